@@ -1,0 +1,17 @@
+"""Checks on the arguments of public functions."""
+
+from numbers import Integral
+from typing import Any, get_args
+
+from raypipe.errors import ConfigError
+
+
+def check_integer(name: str, value: Any, least: int = 0) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
+        raise ConfigError(f"{name} is {value!r}, but it should be a whole number of at least {least}.")
+    return int(value)
+
+
+def check_choice(name: str, value: object, literal: object) -> None:
+    if value not in (choices := get_args(literal)):
+        raise ConfigError(f"{name} is {value!r}, but it should be one of {', '.join(map(repr, choices))}.")

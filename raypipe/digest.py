@@ -1,0 +1,18 @@
+"""Hashes that are the same in every process and every release. Stored states and the order rest on them."""
+
+import hashlib
+import json
+
+
+def digest(*parts: object) -> str:
+    """Sixteen hex digits for any values that JSON can hold."""
+    return digest_bytes(json.dumps(parts, sort_keys=True, separators=(",", ":")).encode())
+
+
+def digest_bytes(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:16]
+
+
+def derive_key(*parts: object) -> int:
+    """A 64-bit key. Parts are hashed and never added, so seed 1 in pass 0 is unrelated to seed 0 in pass 1."""
+    return int(digest(*parts), 16)

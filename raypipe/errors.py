@@ -1,0 +1,29 @@
+"""The errors that raypipe raises."""
+
+
+class RaypipeError(Exception):
+    """The base of every error that raypipe raises on purpose."""
+
+
+class ConfigError(RaypipeError):
+    """A setting or an argument is wrong."""
+
+
+class DataError(RaypipeError):
+    """A file, a record or an example is wrong."""
+
+
+class StateError(RaypipeError):
+    """A loader state cannot be resumed, or a step cannot be reached."""
+
+
+class SampleError(DataError):
+    """A fault in one sample of many, found by code that does not know which file they came from."""
+
+    def __init__(self, index: int, reason: str) -> None:
+        super().__init__(index, reason)
+        self.index = int(index)
+        self.reason = reason
+
+    def __str__(self) -> str:
+        return f"Text {self.index} {self.reason}"

@@ -1,0 +1,199 @@
+"""Plans: the windows of every epoch, in the built-in orders or in a user's."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import lru_cache, partial
+from itertools import count
+
+import numpy as np
+
+from raypipe.arrays import Array, edges_of, ranges, run_of
+from raypipe.config import OrderConfig
+from raypipe.digest import derive_key, digest, digest_bytes
+from raypipe.errors import ConfigError
+from raypipe.plan.permutation import Permutation, epoch_slice, slice_start
+from raypipe.plan.pieces import MIN_WINDOW_PIECES, PieceTable
+from raypipe.plan.tasks import Picks, Slice, Task, Window, divide
+from raypipe.read.shard import Shard
+
+_RUNS_AT_ONCE = 1024
+
+
+class Plan(ABC):
+    """The order of one stream: of all shards, or in a mixture of those `chosen` for one source."""
+
+    def __init__(self, shards: Sequence[Shard], chosen: range, order: OrderConfig) -> None:
+        self.order = order
+        self.table = PieceTable(shards, chosen, order.window_bytes)
+        self._chunked = np.array([shard.kind == "chunks" for shard in shards])
+        filled = [shards[number] for number in chosen if shards[number].num_samples]
+        self.is_chunked = all(shard.kind == "chunks" for shard in filled)
+        """Whether every sample is one row, so that metadata tells the rows of each window."""
+        self.tail_tokens = sum(shards[number].tail_tokens for number in chosen)
+
+    @abstractmethod
+    def windows(self, epoch: int, first: int = 0) -> Iterator[Window]:
+        """An epoch's windows, from number `first`. Every epoch has at least one."""
+
+    @abstractmethod
+    def sampler_name(self) -> str:
+        """What a loader state remembers of the sampler."""
+
+    def some_windows(self, epoch: int, most: int) -> Iterator[Window]:
+        """Windows spread over an epoch, to estimate it by. All of them, if it has few."""
+        total = next(self.windows(epoch)).epoch_windows
+        for index in sorted({(2 * number + 1) * total // (2 * most) for number in range(most)}):
+            yield next(self.windows(epoch, index))
+
+    def onwards(self, epoch: int, first: int) -> Iterator[Window]:
+        """The windows of this epoch and all later ones."""
+        yield from self.windows(epoch, first)
+        for later in count(epoch + 1):
+            yield from self.windows(later)
+
+
+class PiecePlan(Plan):
+    """The two-level shuffle: pieces across all files, then samples within a window. Or both in stored order."""
+
+    def __init__(self, shards: Sequence[Shard], chosen: range, order: OrderConfig, salt: str = "") -> None:
+        """`salt` keeps the sources of a mixture from being shuffled alike."""
+        super().__init__(shards, chosen, order)
+        table = self.table
+        if order.splits > table.num_samples:
+            raise ConfigError(
+                f"order.splits is {order.splits}, but there are only {table.num_samples} samples. Use fewer splits."
+            )
+        self._seed = (order.seed, salt)
+        self._id = digest(order.sampler, self._seed, order.window_bytes, chosen.start)
+        self._shuffled = order.sampler == "shuffle"
+        wanted = max((table.num_bytes + order.window_bytes // 2) // order.window_bytes, 1)
+        if self._shuffled:
+            # Equal numbers of pieces, so that a window is found without looking at the ones before it.
+            windows = max(min(wanted, len(table) // MIN_WINDOW_PIECES), 1)
+            self._piece_edges = slice_start(len(table), windows, np.arange(windows + 1))
+        else:
+            windows = min(wanted, len(table) * 4)
+            firsts = table.holding_bytes(slice_start(table.num_bytes, windows, np.arange(windows)))
+            self._piece_edges = np.append(np.unique(firsts), len(table))
+        self._pass = lru_cache(2)(partial(_lay_out_pass, table, self._piece_edges, self._shuffled, self._seed))
+
+    def sampler_name(self) -> str:
+        return self.order.sampler
+
+    def windows(self, epoch: int, first: int = 0) -> Iterator[Window]:
+        pass_number, start, stop = epoch_slice(self.table.num_samples, self.order.splits, epoch)
+        shuffle, edges = self._pass(pass_number)
+        opening, closing = run_of(edges, [start, stop - 1]).tolist()
+        for number in range(opening + first, closing + 1):
+            base, end = edges[number : number + 2].tolist()
+            low, high = max(start, base), min(stop, end)
+            yield Window(
+                id=f"{self._id} {pass_number} {low} {high}",
+                epoch=epoch,
+                index=number - opening,
+                epoch_windows=closing - opening + 1,
+                samples_before=low - start,
+                num_samples=high - low,
+                epoch_samples=stop - start,
+                make_tasks=partial(self._tasks, shuffle, pass_number, number, low - base, high - base),
+            )
+
+    def _tasks(self, shuffle: Permutation | None, pass_number: int, window: int, start: int, stop: int) -> list[Task]:
+        slots = np.arange(*self._piece_edges[window : window + 2])
+        # In stored order, so that a task reads each file once and forwards.
+        pieces = self.table[np.sort(shuffle.items_at(slots)) if shuffle else slots]
+        edges = edges_of(pieces.counts)
+        samples = shuffle and Permutation(int(edges[-1]), derive_key(self._seed, "samples", pass_number, window))
+        chunked = self._chunked[pieces.shards]
+        shuffle_rows = shuffle and not chunked.all()  # Chunks alone are rows, and are shuffled already.
+        return [
+            Task(
+                pieces[members],
+                Slice(edges[members], samples, start, stop),
+                derive_key(self._seed, "rows", pass_number, window, number) if shuffle_rows else None,
+            )
+            for number, members in enumerate(divide(pieces.sizes, chunked))
+        ]
+
+
+def _lay_out_pass(
+    table: PieceTable, piece_edges: Array, shuffled: bool, seed: tuple[int, str], pass_number: int
+) -> tuple[Permutation | None, Array]:
+    """A pass's order of pieces, and the edges of its windows in samples.
+
+    Most pieces of a large corpus hold the same number of samples, so only the others are looked up.
+    """
+    shuffle = Permutation(len(table), derive_key(seed, "pieces", pass_number)) if shuffled else None
+    counts, kinds = np.unique(table.counts, return_inverse=True)
+    usual = counts[np.bincount(kinds, table.repeats).argmax()]
+    samples = np.diff(piece_edges) * usual
+    unusual = np.flatnonzero(table.counts != usual)
+    for start in range(0, len(unusual), _RUNS_AT_ONCE):
+        runs = unusual[start : start + _RUNS_AT_ONCE]
+        pieces = ranges(table.piece_edges[runs], table.repeats[runs])
+        windows = run_of(piece_edges, shuffle.positions_of(pieces) if shuffle else pieces)
+        np.add.at(samples, windows, np.repeat(table.counts[runs] - usual, table.repeats[runs]))
+    return shuffle, edges_of(samples)
+
+
+class SamplerPlan(Plan):
+    """A user's order: each window is the next stretch of the sampler's indices, read from wherever they lie."""
+
+    def __init__(self, shards: Sequence[Shard], order: OrderConfig) -> None:
+        super().__init__(shards, range(len(shards)), order)
+        self._window_samples = max(order.window_bytes * self.table.num_samples // self.table.num_bytes, 1)
+        self._seekable = np.array([shard.groups is None for shard in shards])
+        self._indices = lru_cache(2)(self._ask_sampler)
+        self._indices(0)
+
+    def sampler_name(self) -> str:
+        return f"Sampler {digest_bytes(self._indices(0).tobytes())}"
+
+    def windows(self, epoch: int, first: int = 0) -> Iterator[Window]:
+        indices = self._indices(epoch)
+        starts = range(0, max(len(indices), 1), self._window_samples)
+        for index in range(first, len(starts)):
+            samples = indices[starts[index] : starts[index] + self._window_samples]
+            yield Window(
+                id=digest(self.order.window_bytes, digest_bytes(samples.tobytes())),
+                epoch=epoch,
+                index=index,
+                epoch_windows=len(starts),
+                samples_before=starts[index],
+                num_samples=len(samples),
+                epoch_samples=len(indices),
+                make_tasks=partial(self._tasks, samples),
+            )
+
+    def _ask_sampler(self, epoch: int) -> Array:
+        answer = self.order.sampler.indices(epoch)
+        indices = np.asarray(list(answer) if isinstance(answer, Iterator) else answer)
+        call = f"{type(self.order.sampler).__name__}.indices({epoch})"
+        if indices.ndim != 1 or (indices.size and indices.dtype.kind not in "iu"):
+            raise ConfigError(f"{call} gave {indices.dtype} values in shape {indices.shape}, not a list of integers.")
+        if len(outside := np.flatnonzero((indices < 0) | (indices >= self.table.num_samples))):
+            raise ConfigError(
+                f"{call} gave index {indices[outside[0]]} at position {outside[0]}, which is out of range: the sources "
+                f"hold {self.table.num_samples} samples, numbered from 0."
+            )
+        return indices.astype("<i8")
+
+    def _tasks(self, samples: Array) -> list[Task]:
+        positions = np.argsort(samples, kind="stable")
+        samples = samples[positions]
+        numbers, firsts, picked = np.unique(self.table.holding_samples(samples), return_index=True, return_counts=True)
+        pieces = self.table[numbers]
+        records = samples - np.repeat(self.table.shard_edges[pieces.shards], picked)
+        # Where the format allows it, read from a piece's first wanted sample to its last and no further.
+        seekable = self._seekable[pieces.shards]
+        starts = np.where(seekable, records[firsts], pieces.starts)
+        counts = np.where(seekable, records[firsts + picked - 1] + 1 - starts, pieces.counts)
+        kept_bytes = np.maximum(pieces.sizes * picked // pieces.counts, 1)
+        pieces = replace(pieces, starts=starts, counts=counts, sizes=kept_bytes)
+        tasks = []
+        for members in divide(pieces.sizes, self._chunked[pieces.shards]):
+            mine = ranges(firsts[members], picked[members])
+            shifts = np.repeat(edges_of(counts[members])[:-1] - starts[members], picked[members])
+            tasks.append(Task(pieces[members], Picks(records[mine] + shifts, positions[mine]), None))
+        return tasks

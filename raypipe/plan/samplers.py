@@ -1,0 +1,75 @@
+"""Orders of sample numbers. They know no files, and work alone or as a pipeline's `order.sampler`."""
+
+import operator
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+import numpy as np
+
+from raypipe.arguments import check_integer
+from raypipe.digest import derive_key
+from raypipe.errors import ConfigError
+from raypipe.plan.permutation import Permutation, epoch_slice
+
+
+class Sampler(ABC):
+    """Decides which samples make up each epoch, and in what order."""
+
+    @abstractmethod
+    def __len__(self) -> int:
+        """The number of samples in the dataset."""
+
+    @abstractmethod
+    def indices(self, epoch: int) -> Sequence[int] | np.ndarray:
+        """The epoch's sample numbers, which may repeat or omit samples.
+
+        The result must depend on `epoch` alone: every rank calls this, some epochs early, and again on resume.
+        """
+
+    @property
+    def epoch_len(self) -> int:
+        """The usual number of samples in an epoch."""
+        return len(self)
+
+
+class SequentialSampler(Sampler):
+    """Every sample in stored order, in every epoch."""
+
+    def __init__(self, n: int) -> None:
+        self._n = check_integer("n", n)
+
+    def __len__(self) -> int:
+        return self._n
+
+    def indices(self, epoch: int) -> list[int]:
+        return list(range(self._n))
+
+
+class SplitSampler(Sampler):
+    """A new permutation for each pass, served as `splits` epochs whose lengths differ by one at most."""
+
+    def __init__(self, n: int, seed: int, splits: int) -> None:
+        self._n = check_integer("n", n)
+        self._seed = operator.index(seed)
+        self._splits = max(check_integer("splits", splits), 1)
+        if self._splits > max(n, 1):
+            raise ConfigError(f"splits is {splits}, but there are only {n} samples. Use at most {max(n, 1)} splits.")
+
+    def __len__(self) -> int:
+        return self._n
+
+    @property
+    def epoch_len(self) -> int:
+        return self._n // self._splits
+
+    def indices(self, epoch: int) -> list[int]:
+        pass_number, start, stop = epoch_slice(self._n, self._splits, check_integer("epoch", epoch))
+        permutation = Permutation(self._n, derive_key(self._seed, "sampler", pass_number))
+        return permutation.items_at(np.arange(start, stop)).tolist()
+
+
+class RandomSampler(SplitSampler):
+    """A new permutation of all samples in each epoch."""
+
+    def __init__(self, n: int, seed: int) -> None:
+        super().__init__(n, seed, splits=1)

@@ -1,0 +1,1 @@
+"""Read: files of any supported format as numbered samples."""

@@ -1,0 +1,101 @@
+"""A file as it was when it was listed, on any file system."""
+
+import platform
+import posixpath
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from pyarrow import fs
+
+from raypipe.arrays import Array
+from raypipe.errors import DataError
+
+
+@dataclass(frozen=True)
+class File:
+    filesystem: fs.FileSystem = field(compare=False)
+    scheme: str
+    """Such as "s3://"; empty for a local file."""
+    path: str
+    name: str
+    """The path below what the source names, which is the same wherever the data is mounted."""
+    size: int
+    mtime_ns: int | None
+    listed_on: str = field(default_factory=platform.node)
+
+    def __str__(self) -> str:
+        return printable(self.url)
+
+    @property
+    def url(self) -> str:
+        return self.scheme + self.path
+
+    @property
+    def basename(self) -> str:
+        return posixpath.basename(self.path)
+
+    def sibling(self, *basenames: str) -> "File | None":
+        """The first of these files that exists in the same folder."""
+        for basename in basenames:
+            info = self.filesystem.get_file_info(posixpath.join(posixpath.dirname(self.path), basename))
+            if info.is_file:
+                name = posixpath.join(posixpath.dirname(self.name), basename)
+                return replace(self, path=info.path, name=name, size=info.size, mtime_ns=info.mtime_ns)
+        return None
+
+    @contextmanager
+    def open(self) -> Iterator["OpenFile"]:
+        """Whatever goes wrong inside becomes a `DataError` that names the file."""
+        try:
+            with self.filesystem.open_input_file(self.path) as handle:
+                yield OpenFile(self, handle)
+        except (OSError, pa.ArrowException) as error:
+            raise self.fault(f"cannot be read: {printable(str(error))}") from error
+
+    def head(self, size: int) -> bytes:
+        """The first bytes, or all of a shorter file."""
+        with self.open() as opened:
+            return opened.array(0, min(size, self.size), np.uint8).tobytes()
+
+    def check_unchanged(self) -> None:
+        try:
+            now = self.filesystem.get_file_info(self.path)
+        except OSError as error:
+            raise self.fault(f"cannot be read: {printable(str(error))}") from error
+        # Nodes that each hold a copy of a local file give it different times.
+        same_clock = bool(self.scheme) or self.listed_on == platform.node()
+        if not now.is_file:
+            raise self.fault("is gone, or not visible from this machine. Every node must see the data at this path.")
+        if now.size != self.size or (same_clock and now.mtime_ns != self.mtime_ns):
+            raise self.fault("changed during the run. Restore it, or start a new run on the new data.")
+
+    def fault(self, reason: str) -> DataError:
+        return DataError(f"{self} {reason}")
+
+
+@dataclass(frozen=True)
+class OpenFile:
+    file: File
+    handle: pa.NativeFile
+
+    def array(self, offset: int, count: int, dtype: Any) -> Array:
+        """Numbers at a byte offset. The range is checked first, so no header can make us allocate beyond the file."""
+        offset, size = int(offset), int(count) * np.dtype(dtype).itemsize
+        if offset < 0 or size < 0 or offset + size > self.file.size:
+            raise self.file.fault(
+                f"is truncated or damaged: it has {self.file.size} bytes, but should hold {size} at offset {offset}."
+            )
+        self.handle.seek(offset)
+        data = self.handle.read_buffer(size)
+        if len(data) != size:
+            raise self.file.fault("changed during the run: it is shorter than it was.")
+        return np.frombuffer(data, dtype)
+
+
+def printable(text: str) -> str:
+    """Names come from the data, so a control character in one must not reach a terminal."""
+    return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)

@@ -1,0 +1,67 @@
+"""datatrove's `.ds`: headerless ids, with optional `.index`, `.metadata` and `.loss` files beside them."""
+
+import numpy as np
+
+from raypipe.errors import ConfigError
+from raypipe.read.files import File
+from raypipe.read.flat import ChunkShard, Flat, TokenShard
+from raypipe.read.shard import ReadSettings, Shard, check_record_sizes
+from raypipe.segments import Segments
+
+
+def open_datatrove(file: File, settings: ReadSettings) -> Shard:
+    index, metadata, loss = (
+        file.sibling(f"{file.basename}.{name}", f"{file.basename}.{name.upper()}")
+        for name in ("index", "metadata", "loss")
+    )
+    ends = Flat.filling(index, "<u8") if index else None
+    indexed = int(ends.read(ends.count - 1, ends.count)[0]) if ends and ends.count else 0
+    if metadata:
+        tokens = _described_tokens(file, metadata)
+    elif settings.source.dtype:
+        tokens = Flat.filling(file, np.dtype(settings.source.dtype).newbyteorder("<"))
+    elif ends:
+        tokens = Flat.filling(file, "<u4" if file.size == 4 * indexed else "<u2")
+    else:
+        raise ConfigError(f"{file} has no .metadata or .index file that gives its width. Set the source's dtype.")
+    mask = Flat.filling(loss, "u1") if loss else None
+    if not ends:
+        return ChunkShard("datatrove", tokens, mask, settings)
+    if indexed != tokens.count:
+        raise file.fault(
+            f"has {tokens.count} tokens, but its index ends at {indexed}. One of them is truncated or damaged."
+        )
+    return DatatroveShard(tokens, mask, ends)
+
+
+def _described_tokens(file: File, metadata: File) -> Flat:
+    """The metadata's lines are "tokenizer|width" and the token count. Old files give no width, and mean 2."""
+    name, count, *_ = [*metadata.head(2**16).splitlines(), b"", b""]
+    width = name.rpartition(b"|")[2].strip() if b"|" in name else b"2"
+    if width not in (b"2", b"4"):
+        raise metadata.fault(f"is damaged: it gives the token width {width!r:.20}, not 2 or 4.")
+    tokens = Flat.filling(file, f"<u{int(width)}")
+    if count.strip() != b"%d" % tokens.count:
+        raise file.fault(
+            f"has {tokens.count} tokens, but its metadata says {count!r:.30}. One of them is truncated or damaged."
+        )
+    return tokens
+
+
+class DatatroveShard(TokenShard):
+    kind = "tokens"
+
+    def __init__(self, tokens: Flat, mask: Flat | None, ends: Flat) -> None:
+        super().__init__("datatrove", tokens, mask)
+        self.sidecars.append(ends.file)
+        self.num_samples = ends.count
+        self._ends = ends
+
+    def _read(self, start: int, stop: int) -> Segments:
+        ends = self._ends.read(max(start - 1, 0), stop).astype(np.int64)
+        edges = ends if start else np.append(0, ends)
+        if edges[0] < 0 or edges[-1] > self._tokens.count or (edges[1:] < edges[:-1]).any():
+            raise self._ends.file.fault(f"is damaged: its ends do not rise between records {start} and {stop - 1}.")
+        check_record_sizes(lengths := np.diff(edges))
+        tokens, labels = self.read_tokens(int(edges[0]), int(edges[-1]))
+        return Segments.whole(tokens, lengths, labels)

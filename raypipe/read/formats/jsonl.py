@@ -1,0 +1,138 @@
+"""JSON Lines, plain or compressed. Every line that is not blank is a record."""
+
+import codecs
+import io
+import json
+from collections.abc import Iterator
+from functools import partial
+from itertools import islice
+from typing import Any
+
+import pyarrow as pa
+from pydantic_core import from_json
+
+from raypipe.cache import cached
+from raypipe.errors import DataError, SampleError
+from raypipe.read import shard
+from raypipe.read.columns import TableShard, type_fault
+from raypipe.read.files import File
+from raypipe.read.shard import OVER_LIMIT, PIECE_BYTES, RECORD_LIMIT, ReadSettings
+from raypipe.read.streams import find_codec, open_stream
+from raypipe.segments import Segments
+
+_KEY_RECORDS = 1000
+"""A file's columns are the keys of this many records at its start."""
+
+
+class JsonlShard(TableShard):
+    def __init__(self, file: File, settings: ReadSettings) -> None:
+        super().__init__(file, "jsonl", settings)
+        head = file.head(4)
+        if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+            raise file.fault("is UTF-16. Save it as UTF-8.")
+        self._codec = find_codec(head)
+        keys, marks = cached(["jsonl", file.url, file.size, file.mtime_ns], self._scan)
+        if self._codec:
+            marks = self._merge(marks)
+        self._places: dict[int, tuple[int, int, int]] = {}
+        """For a group's first record: its byte offset and line number, and the offset where the group stops."""
+        first = 0
+        for offset, line, stop, count, _ in marks:
+            self._places[first] = offset, line, stop
+            first += count
+        self.set_groups([(count, size) for *_, count, size in marks])
+        self.choose_columns(keys)
+
+    def _scan(self) -> list[Any]:
+        """The keys, and for each piece [offset, line number, end offset, records, bytes].
+
+        Sizes leave out line ends and blank lines, so that the order does not depend on how the file was saved.
+        """
+        keys: dict[str, None] = {}
+        marks: list[list[int]] = []
+        mark, records = [0, 1, 0, 0, 0], 0
+        with open_stream(self.file, self._codec) as stream:
+            for number, stop, line in self._lines(stream, 1):
+                if records < _KEY_RECORDS:
+                    keys |= dict.fromkeys(self._parse(line, number))
+                records += 1
+                mark[2:] = stop, mark[3] + 1, mark[4] + len(line)
+                if mark[4] >= PIECE_BYTES:
+                    marks.append(mark)
+                    mark = [stop, number + 1, stop, 0, 0]
+        return [list(keys), [*marks, mark] if mark[3] else marks]
+
+    def _merge(self, marks: list[list[int]]) -> list[list[int]]:
+        """A compressed file can only be read from its start, so it is one piece unless it is very large."""
+        self.is_cut = sum(size for *_, size in marks) > shard.UNCUT_BYTES
+        merged = marks[:1]
+        for mark in marks[1:]:
+            offset, line, _, count, size = merged[-1]
+            if self.is_cut and size >= shard.UNCUT_BYTES // 2:
+                merged.append(mark)
+            else:
+                merged[-1] = [offset, line, mark[2], count + mark[3], size + mark[4]]
+        return merged
+
+    def _lines(self, stream: io.BufferedReader, first_number: int) -> Iterator[tuple[int, int, bytes]]:
+        """Each record's line number, the bytes read so far, and its text."""
+        offset = 0
+        for number, line in enumerate(iter(partial(stream.readline, RECORD_LIMIT + 1), b""), first_number):
+            offset += len(line)
+            if len(line) > RECORD_LIMIT:
+                raise DataError(f"{self.file}, line {number}, is {OVER_LIMIT}")
+            # Files joined by `cat` have byte-order marks in the middle.
+            if line := line.removeprefix(codecs.BOM_UTF8).strip():
+                yield number, offset, line
+
+    def _records(self, start: int, count: int) -> Iterator[tuple[int, int, bytes]]:
+        offset, line, stop = self._places[start]
+        with open_stream(self.file, self._codec, offset, min(stop - offset, 2**22)) as stream:
+            yield from islice(self._lines(stream, line), count)
+
+    def _parse(self, line: bytes, number: int) -> dict[str, Any]:
+        try:
+            record = from_json(line, cache_strings="keys")
+        except ValueError as error:
+            reason = f"is not valid JSON in UTF-8 ({str(error).replace('line 1 ', '')})"
+        else:
+            if isinstance(record, dict | None):
+                return record or {}
+            reason = f"holds a {type(record).__name__}"
+        raise DataError(f"{self.file}, line {number}, {reason}. JSON Lines has one whole object on each line.")
+
+    def _read(self, start: int, stop: int) -> pa.Table | Segments:
+        records = [self._parse(line, number) for number, _, line in self._records(start, stop - start)]
+        columns = {
+            role: _to_column(role, name, [record.get(name) for record in records])
+            for role, name in self.columns.items()
+        }
+        return self.from_columns(columns)
+
+    def fault(self, record: int, reason: str) -> DataError:
+        first = max(start for start in self._places if start <= record)
+        *_, (number, _, _) = self._records(first, record - first + 1)
+        return DataError(f"{self.file}, record {record} (line {number}), {reason}")
+
+
+def _to_column(role: str, name: str, values: list[Any]) -> pa.ChunkedArray:
+    if role in ("messages", "tools"):
+        values = [value if isinstance(value, str | None) else json.dumps(value) for value in values]
+    elif role == "mask":
+        values = [
+            [int(bit) if isinstance(bit, bool) else bit for bit in v] if isinstance(v, list) else v for v in values
+        ]
+    column = _convert(role, values)
+    if column is None:
+        index = next((index for index, value in enumerate(values) if _convert(role, [value]) is None), 0)
+        wanted = type_fault(role, pa.float64())
+        raise SampleError(index, f"has {values[index]!r:.60} under {name!r}, but `{role}` needs {wanted}.")
+    return column
+
+
+def _convert(role: str, values: list[Any]) -> pa.ChunkedArray | None:
+    try:
+        column = pa.chunked_array([values])
+    except (pa.ArrowException, OverflowError):
+        return None
+    return None if type_fault(role, column.type) else column

@@ -1,0 +1,93 @@
+"""Megatron's `.bin` with its `.idx`. The index is read a piece at a time, like the tokens."""
+
+import posixpath
+import struct
+
+import numpy as np
+
+from raypipe.arrays import edges_of
+from raypipe.read.files import File
+from raypipe.read.flat import Flat, TokenShard
+from raypipe.read.shard import ReadSettings, check_record_sizes
+from raypipe.segments import Segments
+
+MAGIC = b"MMIDIDX\0\0"
+HEADER = struct.Struct("<9sQBQQ")
+DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}  # 6 and 7 are floats, and forks disagree on them.
+
+
+def find_index(file: File) -> File | None:
+    stem, suffix = posixpath.splitext(file.basename)
+    return file.sibling(f"{stem}.idx", f"{stem}.IDX") if suffix.lower() == ".bin" else None
+
+
+class MegatronShard(TokenShard):
+    kind = "tokens"
+
+    def __init__(self, file: File, settings: ReadSettings) -> None:
+        index = find_index(file)
+        if index is None:
+            raise file.fault("has no .idx file beside it, which the Megatron format needs.")
+        head = index.head(HEADER.size)
+        if head.startswith(b"TNTIDX"):
+            raise index.fault("is Megatron's old TNTIDX index. Preprocess the data again with the mmap implementation.")
+        if not head.startswith(MAGIC) or len(head) < HEADER.size:
+            raise index.fault(f"is truncated or not a Megatron index: it has no header that starts with {MAGIC!r}.")
+        _, version, code, sequences, entries = HEADER.unpack(head)
+        if version != 1 or code not in DTYPES:
+            raise index.fault(
+                f"has version {version} and dtype code {code}. Known are version 1 and the integer codes."
+            )
+        size = HEADER.size + 12 * sequences + 8 * entries
+        if sequences and index.size == size + sequences:
+            raise index.fault("is a multimodal index. Its data holds images, which are not tokens.")
+        if index.size != size or not entries:
+            raise index.fault(
+                f"is truncated or damaged: its header gives {sequences} sequences and {entries - 1} documents "
+                f"in {size} bytes, but it has {index.size}."
+            )
+        super().__init__("megatron", Flat.filling(file, DTYPES[code]), None)
+        self.sidecars.append(index)
+        self.num_samples = entries - 1
+        self._index, self._sequences = index, sequences
+        self._check_ends()
+
+    def _check_ends(self) -> None:
+        sequences = self._sequences
+        with self._index.open() as index:
+            first, last = (index.array(at, 1, "<i8")[0] for at in (HEADER.size + 12 * sequences, self._index.size - 8))
+            start = end = 0
+            if sequences:
+                start, end = (
+                    int(index.array(HEADER.size + 4 * sequences + 8 * at, 1, "<i8")[0]) for at in (0, sequences - 1)
+                )
+                end += int(index.array(HEADER.size + 4 * (sequences - 1), 1, "<i4")[0]) * self._tokens.dtype.itemsize
+        if (first, last) != (0, sequences):
+            raise self._index.fault(
+                f"is damaged: its documents span sequences {first} to {last}, not 0 to {sequences}."
+            )
+        if (start, end) != (0, self.file.size):
+            raise self.file.fault(
+                f"has {self.file.size} bytes, but its index describes bytes {start} to {end}. "
+                "It is truncated, or the two do not belong together."
+            )
+
+    def _read(self, start: int, stop: int) -> Segments:
+        sequences, width = self._sequences, self._tokens.dtype.itemsize
+        damaged = f"is damaged: it disagrees with itself or with its data between records {start} and {stop - 1}."
+        with self._index.open() as index:
+            documents = index.array(HEADER.size + 12 * sequences + 8 * start, stop - start + 1, "<i8")
+            first, last = int(documents[0]), int(documents[-1])
+            if not 0 <= first <= last <= sequences or (documents[1:] < documents[:-1]).any():
+                raise self._index.fault(damaged)
+            lengths = index.array(HEADER.size + 4 * first, last - first, "<i4")
+            # With the next sequence's start, so that the seams between pieces are checked too.
+            starts = index.array(HEADER.size + 4 * sequences + 8 * first, min(last + 1, sequences) - first, "<i8")
+        starts = np.append(starts, self.file.size) if last == sequences else starts
+        edges = edges_of(lengths)
+        if (lengths < 0).any() or starts[0] % width or (starts - starts[0] != edges * width).any():
+            raise self._index.fault(damaged)
+        lengths = np.diff(edges[documents - first])
+        check_record_sizes(lengths)
+        tokens, _ = self.read_tokens(int(starts[0]) // width, int(starts[-1]) // width)
+        return Segments.whole(tokens, lengths)

@@ -1,0 +1,95 @@
+"""Parquet. A piece is a row group."""
+
+from collections.abc import Iterable
+from functools import lru_cache
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from raypipe.read.columns import TableShard
+from raypipe.read.files import File
+from raypipe.read.shard import ReadSettings
+from raypipe.segments import Segments
+
+MAGIC = b"PAR1"
+_BATCH_BYTES = 2**24
+
+
+class ParquetShard(TableShard):
+    def __init__(self, file: File, settings: ReadSettings) -> None:
+        super().__init__(file, "parquet", settings)
+        footer = _read_footer(file)
+        self.num_samples = footer.num_rows
+        self.use_schema(footer.schema.to_arrow_schema())
+        leaves = {
+            number: role
+            for number in range(footer.num_columns)
+            for role, name in self.columns.items()
+            if f"{footer.schema.column(number).path}.".startswith(f"{name}.")
+        }
+        self._places: dict[int, tuple[int, int, int]] = {}
+        """For a group's first record: its row group, the rows before it there, and how many to decode at a time."""
+        groups, id_chunks, first = [], [], 0
+        for number in range(footer.num_row_groups):
+            row_group = footer.row_group(number)
+            chunks = [(row_group.column(leaf), role) for leaf, role in leaves.items()]
+            id_chunks += [chunk for chunk, role in chunks if role == "tokens" and row_group.num_rows]
+            # Ids are usually dictionary-encoded, so their stored size says little.
+            size = sum(
+                4 * chunk.num_values if self.kind == "tokens" else chunk.total_uncompressed_size for chunk, _ in chunks
+            )
+            batch_rows, group_first = max(_BATCH_BYTES * row_group.num_rows // max(size, 1), 1), first
+            for group in self.cut_group(row_group.num_rows, size):
+                self._places[first] = number, first - group_first, batch_rows
+                groups.append(group)
+                first += group[0]
+        if first != footer.num_rows or any(count < 0 for count, _ in groups):
+            raise file.fault(f"is damaged: its footer gives {footer.num_rows} rows, but its row groups hold {first}.")
+        self.set_groups(groups)
+        if self.kind == "tokens":
+            self._use_statistics([chunk.statistics for chunk in id_chunks])
+
+    def _use_statistics(self, statistics: list[pq.Statistics | None]) -> None:
+        known = [entry for entry in statistics if entry is not None and entry.has_null_count]
+        if len(known) == len(statistics):
+            self.num_tokens = sum(entry.num_values for entry in known)
+        bounds = [bound for entry in known if entry.has_min_max for bound in (entry.min, entry.max)]
+        if min(bounds, default=0) < 0:
+            raise self.file.fault(f"holds the negative token id {min(bounds)} in column {self.columns['tokens']!r}.")
+        self.largest_id = max(bounds, default=None)
+
+    def _read(self, start: int, stop: int) -> pa.Table | Segments:
+        row_group, skip, batch_rows = self._places[start]
+        with self.file.open() as opened:
+            reader = pq.ParquetFile(
+                opened.handle,
+                metadata=_read_footer(self.file),
+                pre_buffer=bool(self.file.scheme) and not self.is_cut,
+                buffer_size=_BATCH_BYTES if self.is_cut else 0,
+                page_checksum_verification=True,
+            )
+            batches = reader.iter_batches(batch_rows, [row_group], list(set(self.columns.values())), use_threads=False)
+            kept = _slice_batches(batches, skip, stop - start)
+            if sum(map(len, kept)) != stop - start:
+                raise self.file.fault(f"is damaged: row group {row_group} holds fewer rows than its footer says.")
+            return self.from_table(pa.Table.from_batches(kept))
+
+
+def _slice_batches(batches: Iterable[pa.RecordBatch], skip: int, count: int) -> list[pa.RecordBatch]:
+    kept = []
+    for batch in batches:
+        if skip < len(batch):
+            kept.append(batch.slice(skip, count))
+            count -= len(kept[-1])
+        skip = max(skip - len(batch), 0)
+        if not count:
+            break
+    return kept
+
+
+@lru_cache(64)
+def _read_footer(file: File) -> pq.FileMetaData:
+    with file.open() as opened:
+        if opened.array(file.size - 4, 4, "u1").tobytes() != MAGIC:
+            raise file.fault("is truncated, still being written, or not Parquet: it has no Parquet footer.")
+        return pq.read_metadata(opened.handle)

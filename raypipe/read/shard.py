@@ -1,0 +1,96 @@
+"""The interface that every format implements."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Literal
+
+import pyarrow as pa
+
+from raypipe.arrays import Array
+from raypipe.config import SourceConfig
+from raypipe.errors import DataError, SampleError
+from raypipe.read.files import File
+from raypipe.segments import Segments
+
+Kind = Literal["text", "messages", "completions", "tokens", "chunks"]
+
+PIECE_BYTES = 2**18
+"""The least that a piece of a flat file should hold."""
+UNCUT_BYTES = 2**28
+"""The most that is decoded in one go. A larger row group or compressed file is cut into parts of half this size."""
+RECORD_LIMIT = 2**26
+"""The most bytes of text, or tokens, in one record."""
+
+
+@dataclass(frozen=True)
+class ReadSettings:
+    source: SourceConfig
+    seq_len: int
+    ignore_index: int
+
+
+class Shard(ABC):
+    """One file as a numbered list of samples. Making one reads metadata only."""
+
+    kind: Kind
+    num_samples: int
+    num_bytes: int
+    """Decoded, as far as metadata tells."""
+    num_tokens: int | None = None
+    has_labels = False
+    """Whether some tokens may not be their own targets."""
+    tail_tokens = 0
+    """Tokens that belong to no sample, because of `tail: drop`."""
+    vocab_size: int | None = None
+    largest_id: int | None = None
+    groups: list[tuple[int, int]] | None = None
+    """The samples and bytes of each part that can only be read whole. None where any run of samples can be read."""
+    is_cut = False
+    """Whether a part was too large, so that reading its later groups decodes the earlier ones again."""
+
+    def __init__(self, file: File, format_name: str) -> None:
+        self.file = file
+        self.format = format_name
+        self.sidecars: list[File] = []
+        self.columns: dict[str, str] = {}
+        """For tables, the column that serves as `text`, as `tokens`, and so on."""
+
+    def read(self, start: int, stop: int) -> pa.Table | Segments:
+        """Samples `start` to `stop`: token ids as segments, anything else as a table of strings."""
+        try:
+            return self._read(start, stop)
+        except SampleError as error:
+            raise self.fault(start + error.index, error.reason) from None
+        finally:
+            # Afterwards, and over any other error: a change explains the rest.
+            for file in self.file, *self.sidecars:
+                file.check_unchanged()
+
+    @abstractmethod
+    def _read(self, start: int, stop: int) -> pa.Table | Segments: ...
+
+    def fault(self, record: int, reason: str) -> DataError:
+        return DataError(f"{self.file}, record {record}, {reason}")
+
+    def set_groups(self, groups: list[tuple[int, int]]) -> None:
+        self.groups = groups
+        self.num_samples = sum(count for count, _ in groups)
+        self.num_bytes = sum(size for _, size in groups)
+
+    def cut_group(self, count: int, size: int) -> list[tuple[int, int]]:
+        """The groups of one indivisible part of the file: itself, unless it is too large to hold in memory."""
+        if size > max(count, 1) * 4 * RECORD_LIMIT:
+            raise self.file.fault(f"has {count} records in {size} bytes, {OVER_LIMIT}")
+        if size <= UNCUT_BYTES:
+            return [(count, size)]
+        self.is_cut = True
+        each = max(count * UNCUT_BYTES // (2 * size), 1)
+        return [(min(each, count - first), size * min(each, count - first) // count) for first in range(0, count, each)]
+
+
+OVER_LIMIT = f"beyond the limit of {RECORD_LIMIT:,} bytes or tokens in one record. Split it into several records."
+
+
+def check_record_sizes(sizes: Array) -> None:
+    if sizes.max(initial=0) > RECORD_LIMIT:
+        raise SampleError(int(sizes.argmax()), f"has size {sizes.max():,}, {OVER_LIMIT}")

@@ -1,0 +1,114 @@
+"""A source, surveyed: its shards, and the checks that need metadata only."""
+
+import logging
+import posixpath
+import re
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import cached_property
+
+from raypipe.config import SourceConfig
+from raypipe.digest import digest
+from raypipe.errors import ConfigError, DataError
+from raypipe.read.detect import open_shard
+from raypipe.read.files import File
+from raypipe.read.listing import list_files, shown
+from raypipe.read.shard import UNCUT_BYTES, Kind, ReadSettings, Shard
+
+logger = logging.getLogger(__name__)
+
+READ_THREADS = 16
+"""Requests in flight, where most of the time goes to waiting for storage."""
+
+_KIND_NAMES: dict[Kind, str] = {
+    "text": "text",
+    "messages": "chats",
+    "completions": "prompts with completions",
+    "tokens": "documents of token ids",
+    "chunks": "token ids with no document index",
+}
+
+
+@dataclass(frozen=True)
+class Source:
+    config: SourceConfig
+    shards: list[Shard]
+
+    @property
+    def name(self) -> str:
+        return source_name(self.config)
+
+    @cached_property
+    def kind(self) -> Kind:
+        return next(shard.kind for shard in self.shards if shard.num_samples)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """The same for the same data, wherever it is mounted and whenever it was copied."""
+        return digest(
+            [
+                [
+                    shard.file.name,
+                    shard.num_samples,
+                    shard.columns,
+                    [file.size for file in (shard.file, *shard.sidecars)],
+                ]
+                for shard in self.shards
+                if shard.num_samples
+            ]
+        )
+
+
+def source_name(config: SourceConfig) -> str:
+    """The given name, or the last part of the path before any glob, without suffixes."""
+    fixed = [part for part in shown(config.paths[0]).split("/") if part and not re.search(r"[*?\[]", part)]
+    return config.name or posixpath.basename(fixed[-1] if fixed else "").partition(".")[0] or "data"
+
+
+def survey_source(settings: ReadSettings) -> Source:
+    def open_file(file: File) -> Shard | None:
+        return open_shard(file, settings)
+
+    config = settings.source
+    pool = ThreadPoolExecutor(READ_THREADS, "raypipe-survey")
+    try:
+        source = Source(config, [shard for shard in pool.map(open_file, list_files(config)) if shard])
+    finally:
+        pool.shutdown(cancel_futures=True)
+    filled = [shard for shard in source.shards if shard.num_samples]
+    if not filled:
+        tails = " No file fills one row, and tail is drop." if any(shard.tail_tokens for shard in source.shards) else ""
+        raise DataError(f"Source {source.name!r} ({shown(config.paths[0])}) holds no samples.{tails}")
+    _check_alike(filled)
+    _check_settings_apply(source, filled[0])
+    if cut := [shard for shard in filled if shard.is_cut]:
+        logger.warning(
+            "%d files, such as %s, have parts of over %d MiB that cannot be read in pieces. Each is decoded several "
+            "times, which is slow. Run `raypipe prepare` once to avoid that.",
+            *(len(cut), cut[0].file, UNCUT_BYTES // 2**20),
+        )
+    return source
+
+
+def _check_alike(shards: list[Shard]) -> None:
+    first = shards[0]
+    for shard in shards:
+        if shard.kind != first.kind:
+            raise shard.file.fault(
+                f"holds {_KIND_NAMES[shard.kind]}, but {first.file} holds {_KIND_NAMES[first.kind]}. "
+                "Name the column to read, or give each kind a source of its own."
+            )
+
+
+def _check_settings_apply(source: Source, example: Shard) -> None:
+    """A setting that would be ignored is a misunderstanding, so it is refused."""
+    columns = {"text", "tokens", "labels", "mask", "messages", "prompt", "completion"}
+    idle = set() if source.kind == "chunks" else {"eos_id", "bos_id", "tail"}
+    if not any(shard.columns for shard in source.shards):
+        idle |= columns
+    if given := idle & source.config.model_dump(exclude_defaults=True).keys():
+        needs = "a table with columns" if min(given) in columns else "token files with no document index"
+        raise ConfigError(
+            f"sources.{min(given)} applies to {needs}, but {example.file} is a {example.format} file of "
+            f"{_KIND_NAMES[source.kind]}. Remove the setting."
+        )
