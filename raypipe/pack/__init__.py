@@ -1,0 +1,1 @@
+"""Pack: tokenized samples to rows, in compact blocks."""

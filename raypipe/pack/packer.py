@@ -1,0 +1,147 @@
+"""Samples to a block: what to do with overlong ones, then rows and their order."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from raypipe.arrays import Array, edges_of, ranges, run_of
+from raypipe.config import Alignment, Overlong, Strategy
+from raypipe.errors import SampleError
+from raypipe.pack.rows import Block, Rows
+from raypipe.pack.strategies import Cuts, assign_rows, stable_order
+from raypipe.plan.permutation import scramble
+from raypipe.segments import NO_TARGET, Segments, masked
+
+
+@dataclass(frozen=True)
+class Samples:
+    """Tokenized samples on their way into rows."""
+
+    segments: Segments
+    origins: Array
+    positions: Array
+    """Where each stands in the window's order. The segments of one chunk share a position."""
+    left_out: Counter[str]
+
+    @staticmethod
+    def join(parts: Sequence["Samples"]) -> "Samples":
+        if not parts:
+            nothing = np.zeros(0, np.int64)
+            return Samples(
+                Segments.whole(nothing.astype(np.uint16), nothing), nothing.reshape(0, 3), nothing, Counter()
+            )
+        return Samples(
+            Segments.join([part.segments for part in parts]),
+            np.concatenate([part.origins for part in parts]),
+            np.concatenate([part.positions for part in parts]),
+            sum((part.left_out for part in parts), Counter()),
+        )
+
+    def without(self, unwanted: Array, reason: str) -> "Samples":
+        """Leave out samples, and count them and their tokens."""
+        if not unwanted.any():
+            return self
+        kept = np.flatnonzero(~unwanted)
+        lost = {
+            f"{reason}_records": int(unwanted.sum()),
+            f"{reason}_tokens": int(self.segments.lengths[unwanted].sum()),
+        }
+        return Samples(
+            self.segments.take(kept), self.origins[kept], self.positions[kept], self.left_out + Counter(lost)
+        )
+
+
+def fit_overlong(samples: Samples, seq_len: int, policy: Overlong, closing: int) -> Samples:
+    """Apply a policy to documents longer than a row. A truncated one keeps its last `closing` tokens, as [SEP]."""
+    documents = samples.segments
+    overlong = documents.lengths > seq_len
+    if policy == "split" or not overlong.any():
+        return samples
+    if policy == "error":
+        first = int(overlong.argmax())
+        raise SampleError(
+            first,
+            f"has {documents.lengths[first]} tokens, more than packing.seq_len ({seq_len}). "
+            "Raise seq_len, or set overlong to split, truncate or drop.",
+        )
+    if policy == "drop":
+        return samples.without(overlong, "overlong")
+    closings = overlong * min(closing, seq_len)
+    lengths = np.minimum(documents.lengths, seq_len)
+    skips = np.column_stack([np.zeros_like(lengths), documents.lengths - closings])
+    heads_and_ends = np.column_stack([lengths - closings, closings])
+    kept = documents.cut(np.arange(len(documents)).repeat(2), skips.ravel(), heads_and_ends.ravel())
+    lost = Counter(truncated_tokens=len(documents.tokens) - len(kept.tokens))
+    return replace(
+        samples, segments=Segments.whole(kept.tokens, lengths, kept.labels), left_out=samples.left_out + lost
+    )
+
+
+def split_at_delimiters(samples: Samples, eos_id: int | None, bos_id: int | None) -> Samples:
+    """Divide chunks where their documents end. No target crosses such an end."""
+    chunks = samples.segments
+    if eos_id is not None:
+        ends = np.flatnonzero(chunks.tokens == eos_id) + 1
+        closed = chunks.tokens[chunks.edges[1:] - 1] == eos_id
+    elif bos_id is not None:
+        ends = np.flatnonzero(chunks.tokens == bos_id)
+        closed = chunks.following == bos_id
+    else:
+        return samples
+    edges = np.union1d(chunks.edges, ends)
+    parents = run_of(chunks.edges, edges[:-1])
+    following = np.where(
+        (edges[1:] == chunks.edges[parents + 1]) & ~closed[parents], chunks.following[parents], NO_TARGET
+    )
+    origins = samples.origins[parents]
+    origins[:, 2] += edges[:-1] - chunks.edges[parents]
+    segments = Segments(chunks.tokens, np.diff(edges), chunks.labels, following)
+    return Samples(segments, origins, samples.positions[parents], samples.left_out)
+
+
+def hide_ignored(segments: Segments, ignore_index: int) -> Segments:
+    """With an `ignore_index` that is also an id, the loss skips that id, so it must not count as a target."""
+    if ignore_index < 0:
+        return segments
+    labels = segments.labels_or_tokens
+    following = np.where(segments.following == ignore_index, NO_TARGET, segments.following)
+    return Segments(segments.tokens, segments.lengths, masked(labels, labels != ignore_index), following)
+
+
+@dataclass(frozen=True)
+class Packer:
+    seq_len: int
+    strategy: Strategy
+    alignment: Alignment
+    ignore_index: int
+
+    def pack(self, samples: Samples, chunked: bool, row_key: int | None) -> Block:
+        """Rows are cut and ordered from lengths; only then are tokens copied, once, into their final order."""
+        order = np.argsort(samples.positions, kind="stable")
+        lengths, positions = samples.segments.lengths[order], samples.positions[order]
+        if chunked:
+            rows = np.cumsum(np.diff(positions, prepend=-1) != 0) - 1
+            cuts = Cuts(np.arange(len(order)), np.zeros_like(lengths), lengths, rows)
+        else:
+            cuts = assign_rows(lengths, self.seq_len, self.strategy)
+
+        by_row, sizes = stable_order(cuts.rows), np.bincount(cuts.rows)
+        starts = edges_of(sizes)[:-1]
+        if row_key is None or self.strategy == "none":
+            row_order = np.argsort(by_row[starts])
+            keys = positions[cuts.parents[by_row[starts]]].astype(np.uint64)[row_order]
+        else:
+            # Best-fit emits rows by length, and the rows of a long document are neighbours.
+            keys = scramble(np.arange(len(sizes)), row_key)
+            row_order = np.argsort(keys)
+            keys = keys[row_order]
+
+        picked = by_row[ranges(starts[row_order], sizes[row_order])]
+        parents, skips = order[cuts.parents[picked]], cuts.skips[picked]
+        segments = hide_ignored(samples.segments.cut(parents, skips, cuts.lengths[picked]), self.ignore_index)
+        origins = samples.origins[parents]
+        origins[:, 2] += skips
+        packed = Rows(segments, origins, edges_of(sizes[row_order]))
+        return Block(packed, keys, packed.count_targets(self.alignment), samples.left_out)

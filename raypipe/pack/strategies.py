@@ -1,0 +1,87 @@
+"""Which tokens go into which row, decided from lengths alone."""
+
+from bisect import bisect_left, insort
+from dataclasses import dataclass
+
+import numpy as np
+
+from raypipe.arrays import Array, edges_of, ramps, ranges, run_of
+from raypipe.config import Strategy
+
+
+@dataclass(frozen=True)
+class Cuts:
+    """Segment i is `lengths[i]` tokens of document `parents[i]`, after `skips[i]`, and lies in row `rows[i]`.
+
+    Segments are in the order of the documents. Rows are numbered from 0 without gaps.
+    """
+
+    parents: Array
+    skips: Array
+    lengths: Array
+    rows: Array
+
+
+def assign_rows(lengths: Array, seq_len: int, strategy: Strategy) -> Cuts:
+    """Lay out documents of these lengths, none of them zero. Those longer than a row are split."""
+    if strategy == "concat":
+        edges = edges_of(lengths)
+        starts = np.union1d(edges[:-1], np.arange(0, edges[-1], seq_len))
+        parents = run_of(edges, starts)
+        return Cuts(parents, starts - edges[parents], np.diff(starts, append=edges[-1]), starts // seq_len)
+    parts = -(-lengths // seq_len)
+    parents = np.repeat(np.arange(len(lengths)), parts)
+    skips = ramps(parts) * seq_len
+    lengths = np.minimum(lengths[parents] - skips, seq_len)
+    return Cuts(
+        parents, skips, lengths, best_fit(lengths, seq_len) if strategy == "best_fit" else np.arange(len(skips))
+    )
+
+
+def best_fit(lengths: Array, seq_len: int) -> Array:
+    """The row of each segment: longest first, each into the fullest row that has room.
+
+    Segments of one length are placed together, and so are neighbouring rows with equal room. The loop therefore runs
+    a few times for each distinct length, however many short documents there are.
+    """
+    rooms: list[int] = []  # the distinct amounts of free space, ascending
+    rows_with: dict[int, list[tuple[int, int]]] = {}  # for each amount, runs of rows as (first, how many)
+    placements = []  # (first row, how many rows, segments in each), longest segments first
+    num_rows = 0
+    distinct, counts = np.unique(lengths, return_counts=True)
+    for length, left in zip(distinct[::-1].tolist(), counts[::-1].tolist()):
+        while left:
+            tightest = bisect_left(rooms, length)
+            if tightest == len(rooms):
+                room, first = seq_len, num_rows
+                each = min(room // length, left)
+                used = left // each
+                num_rows += used
+            else:
+                room = rooms[tightest]
+                runs = rows_with[room]
+                first, available = runs.pop()
+                each = min(room // length, left)
+                used = min(available, left // each)
+                if used < available:
+                    runs.append((first + used, available - used))
+                elif not runs:
+                    del rooms[tightest], rows_with[room]
+            placements.append((first, used, each))
+            left -= used * each
+            room -= each * length
+            if room in rows_with:
+                rows_with[room].append((first, used))
+            elif room:
+                rows_with[room] = [(first, used)]
+                insort(rooms, room)
+    firsts, useds, eaches = np.array(placements, np.int64).reshape(-1, 3).T
+    rows = np.empty(len(lengths), np.int64)
+    rows[stable_order(seq_len - lengths)] = np.repeat(ranges(firsts, useds), np.repeat(eaches, useds))
+    return rows
+
+
+def stable_order(numbers: Array) -> Array:
+    """`argsort` that keeps ties in order, for numbers from 0. NumPy sorts 16-bit keys by radix, many times faster."""
+    small = numbers.max(initial=0) < 2**16
+    return np.argsort(numbers.astype(np.uint16) if small else numbers, kind="stable")

@@ -1,0 +1,1 @@
+"""Tokenize: text to ids, Arrow in and flat arrays out."""

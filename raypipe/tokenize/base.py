@@ -1,0 +1,166 @@
+"""What every tokenizer does, given a way to encode and decode plain text."""
+
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+import pyarrow as pa
+
+from raypipe.arrays import Array, gather, id_dtype, run_of, string_bytes
+from raypipe.digest import digest
+from raypipe.errors import ConfigError, DataError, SampleError
+from raypipe.segments import Segments
+
+_BATCH_BYTES = 2**22
+"""Text encoded in one call. An encoder's working memory is many times its input."""
+
+
+class Tokenizer(ABC):
+    """Turns text into ids and back. Text that spells a special token is ordinary text."""
+
+    file_name: ClassVar[str | None] = None
+    """What the vocabulary is called inside a folder. None for the kinds that store nothing."""
+
+    bos_id: int | None = None
+    eos_id: int | None = None
+    pad_id: int | None = None
+    unk_id: int | None = None
+    opening: tuple[int, ...] = ()
+    """The ids that the tokenizer's own template puts before every text, as Llama's BOS."""
+    closing: tuple[int, ...] = ()
+    is_bert = False
+
+    @abstractmethod
+    def __len__(self) -> int:
+        """The size of the vocabulary: every id is below it."""
+
+    def encode(self, text: str, add_bos: bool = False, add_eos: bool = False) -> list[int]:
+        """The ids of a text, in the tokenizer's template. BOS and EOS are added unless already there or undefined."""
+        return self.frame(self.encode_plain(to_strings([text])), add_bos, add_eos).tokens.tolist()
+
+    def decode(self, ids: Iterable[int], stop_at_eos: bool = True) -> str:
+        """The text of ids, without BOS, EOS and PAD. An id that is both BOS and EOS is BOS when it comes first."""
+        kept = []
+        for position, token in enumerate(map(int, ids)):
+            if not 0 <= token < len(self):
+                raise DataError(f"Id {token} at position {position} is outside the vocabulary of {len(self)}.")
+            if stop_at_eos and token == self.eos_id and not (position == 0 and token == self.bos_id):
+                break
+            if token not in (self.bos_id, self.eos_id, self.pad_id):
+                kept.append(token)
+        return self.decode_plain(kept)
+
+    def validate_corpus(self, texts: Iterable[str]) -> None:
+        """Raise a `DataError` that names the first text, and the place in it, that cannot be encoded."""
+        for first, batch in batches_of(texts):
+            try:
+                self.encode_plain(batch)
+            except SampleError as error:
+                raise DataError(str(SampleError(first + error.index, error.reason))) from None
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the vocabulary to a `.json` file, or into a folder under its usual name."""
+        if self.file_name:
+            target = vocabulary_file(path, self.file_name)
+            target.parent.mkdir(parents=True, exist_ok=True)
+            for name, content in self._files(target.name).items():
+                unfinished = target.with_name(f".{name}.{os.getpid()}")
+                unfinished.write_text(content, "utf-8")
+                unfinished.replace(target.with_name(name))
+
+    def encode_plain(self, texts: pa.Array) -> Segments:
+        """A `large_string` array as ids, with nothing added. A null is an empty text."""
+        edges = string_bytes(texts)[1]
+        starts = np.unique(run_of(edges[:-1], np.arange(_BATCH_BYTES, edges[-1], _BATCH_BYTES))).tolist()
+        dtype, parts = id_dtype(len(self) - 1), []
+        for start, stop in zip([0, *starts], [*starts, len(texts)]):
+            batch = texts[start:stop]
+            try:
+                ids, lengths = self._encode(batch.fill_null("") if batch.null_count else batch)
+            except SampleError as error:
+                raise SampleError(start + error.index, error.reason) from None
+            parts.append(Segments.whole(ids.astype(dtype), lengths))
+        return Segments.join(parts)
+
+    def frame(self, texts: Segments, add_bos: bool, add_eos: bool) -> Segments:
+        """Put the template around each text, and BOS and EOS where they are wanted and missing."""
+        bos = [self.bos_id] if add_bos and self.bos_id is not None and self.bos_id not in self.opening else []
+        eos = [self.eos_id] if add_eos and self.eos_id is not None and self.eos_id not in self.closing else []
+        before, after = [*bos, *self.opening], [*self.closing, *eos]
+        if not before and not after:
+            return texts
+        size, filled = len(texts.tokens), texts.lengths > 0
+        tokens = np.concatenate([texts.tokens, np.array(before + after, texts.tokens.dtype)])
+        has_bos = filled & np.isin(tokens[texts.edges[:-1]], [] if self.opening else bos)
+        has_eos = filled & np.isin(tokens[texts.edges[1:] - 1], [] if self.closing else eos)
+        starts = np.column_stack([size + has_bos, texts.edges[:-1], np.full(len(texts), size + len(before))])
+        lengths = np.column_stack([len(before) - has_bos, texts.lengths, len(after) - has_eos])
+        return Segments.whole(gather(tokens, starts.ravel(), lengths.ravel()), lengths.sum(axis=1))
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Equal for tokenizers that give the same ids, however their files are laid out. Loader states store it."""
+        return digest(self._identity(), self.bos_id, self.eos_id, self.unk_id, self.opening, self.closing)
+
+    @abstractmethod
+    def decode_plain(self, ids: list[int]) -> str:
+        """The text of ids, with special tokens spelt out where they have a spelling."""
+
+    @abstractmethod
+    def _encode(self, texts: pa.Array) -> tuple[Array, Array]:
+        """All ids end to end, and how many each text has."""
+
+    @abstractmethod
+    def _identity(self) -> Any: ...
+
+    def _files(self, name: str) -> dict[str, str]:
+        return {}
+
+
+def vocabulary_file(path: str | os.PathLike[str], *names: str) -> Path:
+    """`path` if it is a file's; else the first name that exists in that folder, or the first of all."""
+    path = Path(path).expanduser()
+    if path.is_file() or (path.suffix.lower() == ".json" and not path.is_dir()):
+        return path
+    return next((path / name for name in names if (path / name).is_file()), path / names[0])
+
+
+def read_vocabulary(path: str | None, *names: str) -> tuple[Path, bytes]:
+    file = vocabulary_file(path, *names) if path else None
+    if file is None or not file.is_file():
+        raise ConfigError(
+            f"{f'There is no vocabulary at {file} yet' if file else 'tokenizer.path is not set'}. Fit one with "
+            "`raypipe.fit_tokenizer(config, texts)` or `raypipe prepare`, which save it at tokenizer.path."
+        )
+    return file, file.read_bytes()
+
+
+def to_strings(texts: Sequence[str]) -> pa.Array:
+    for index, text in enumerate(texts):
+        if not isinstance(text, str):
+            raise SampleError(index, f"is a {type(text).__name__}, not a string.")
+    try:
+        return pa.array(texts, pa.large_string())
+    except UnicodeEncodeError as error:
+        raise SampleError(texts.index(error.object), f"has a lone surrogate at character {error.start}.") from None
+
+
+def batches_of(texts: Iterable[str]) -> Iterator[tuple[int, pa.Array]]:
+    """A corpus of any size in batches, each with the number of its first text."""
+    if isinstance(texts, str):
+        texts = [texts]
+    first, size, batch = 0, 0, []
+    try:
+        for text in texts:
+            batch.append(text)
+            size += 64 + (len(text) if isinstance(text, str) else 0)
+            if size >= _BATCH_BYTES:
+                yield first, to_strings(batch)
+                first, size, batch = first + len(batch), 0, []
+        yield first, to_strings(batch)
+    except SampleError as error:
+        raise DataError(str(SampleError(first + error.index, error.reason))) from None

@@ -1,0 +1,102 @@
+"""Batches for BERT-style encoders, straight from text."""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import tokenizers
+import torch
+
+from raypipe.arguments import check_integer
+from raypipe.errors import ConfigError, DataError
+from raypipe.tokenize.base import to_strings
+from raypipe.tokenize.huggingface import HuggingFaceTokenizer
+from raypipe.tokenize.model_files import TOKENIZER, ModelFiles, spellings
+
+_USUAL_MODEL_MAX_LENGTH = 512
+_KEYS = ("input_ids", "attention_mask", "token_type_ids")
+
+
+@dataclass(frozen=True, eq=False)
+class BertBatch(Mapping[str, torch.Tensor]):
+    """Three int64 tensors of shape [texts, seq_len]. As a mapping, it is the model's arguments."""
+
+    input_ids: torch.Tensor
+    attention_mask: torch.Tensor
+    token_type_ids: torch.Tensor
+
+    @property
+    def seq_len(self) -> int:
+        return self.input_ids.shape[1]
+
+    def __getitem__(self, key: str) -> torch.Tensor:
+        return vars(self)[key]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(_KEYS)
+
+    def __len__(self) -> int:
+        return len(_KEYS)
+
+
+class BertTokenizer:
+    """Encodes as transformers does: unlike in a pipeline, "[MASK]" in a text is the mask token."""
+
+    def __init__(self, files: ModelFiles, max_length: int) -> None:
+        known = HuggingFaceTokenizer(files)
+        limit = files.settings.get("model_max_length", _USUAL_MODEL_MAX_LENGTH)
+        least = max(len(known.opening + known.closing), 1)
+        self.max_length = int(min(check_integer("max_length", max_length, least), limit))
+        self._backend = backend = tokenizers.Tokenizer.from_str(known.encoder.json)
+        for key, entry in files.settings.items():
+            if key.endswith(("_token", "_special_tokens")):
+                for item in entry if isinstance(entry, list) else [entry]:
+                    self._register(item, known)
+        pad_token = files.token("pad")
+        pad_id = known.pad_id if pad_token is None else backend.token_to_id(pad_token)
+        if pad_id is None:
+            raise ConfigError(f"{files.origin} names no pad token. Set pad_token in its tokenizer_config.json.")
+        backend.enable_truncation(self.max_length)
+        backend.enable_padding(pad_id=pad_id, pad_token=backend.id_to_token(pad_id))
+
+    def _register(self, entry: object, known: HuggingFaceTokenizer) -> None:
+        flags = ("single_word", "lstrip", "rstrip", "normalized")
+        options = {flag: entry[flag] for flag in flags if flag in entry} if isinstance(entry, dict) else {}
+        for text in spellings(entry):
+            # A bare string says nothing of spaces, so it must not undo what tokenizer.json says.
+            if options or text not in known.encoder.specials:
+                self._backend.add_special_tokens([tokenizers.AddedToken(text, special=True, **options)])
+
+    @classmethod
+    def from_dir(cls, path: str | os.PathLike[str], max_length: int = _USUAL_MODEL_MAX_LENGTH) -> "BertTokenizer":
+        """From a model's folder, or its name on the hub."""
+        return cls(ModelFiles.find(os.fspath(path)), max_length)
+
+    @classmethod
+    def from_bytes(
+        cls,
+        tokenizer: bytes,
+        config: bytes | None = None,
+        special_tokens_map: bytes | None = None,
+        tokenizer_config: bytes | None = None,
+        max_length: int = _USUAL_MODEL_MAX_LENGTH,
+    ) -> "BertTokenizer":
+        """From the contents of the `.json` files of these names. Pass None for one that the model lacks."""
+        contents = {
+            TOKENIZER: tokenizer,
+            "config.json": config or b"",
+            "special_tokens_map.json": special_tokens_map or b"",
+            "tokenizer_config.json": tokenizer_config or b"",
+        }
+        return cls(ModelFiles("The given tokenizer", contents), max_length)
+
+    def encode_batch(self, texts: Sequence[str]) -> BertBatch:
+        """Each text truncated to `max_length`, with its closing token kept, and padded to the longest."""
+        if isinstance(texts, str) or not len(texts):
+            raise DataError("encode_batch needs a list of one or more texts.")
+        encodings = self._backend.encode_batch_fast(to_strings(list(texts)).to_pylist())
+        return BertBatch(
+            torch.tensor([encoding.ids for encoding in encodings], dtype=torch.int64),
+            torch.tensor([encoding.attention_mask for encoding in encodings], dtype=torch.int64),
+            torch.tensor([encoding.type_ids for encoding in encodings], dtype=torch.int64),
+        )

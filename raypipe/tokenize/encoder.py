@@ -1,0 +1,159 @@
+"""Runs a `tokenizer.json`. `tokenizers` is the reference; fastokens serves wherever it gives the same ids."""
+
+import json
+import threading
+from functools import cached_property
+from itertools import chain
+from typing import Any
+
+import fastokens
+import numpy as np
+import tokenizers
+
+from raypipe.arrays import Array
+from raypipe.digest import digest
+from raypipe.errors import DataError, SampleError
+
+GPT4_PATTERN = (
+    r"'(?i:[sdmt]|ll|ve|re)|[^\r\n\p{L}\p{N}]?+\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]++[\r\n]*|\s*[\r\n]|\s+(?!\S)|\s+"
+)
+_GPT4_AS_FASTOKENS_KNOWS_IT = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
+    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+_GPT2_WITH_SINGLE_DIGITS = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+|\s+(?![^\s\p{N}])|\s+"
+
+_IDENTITY_TEXT = "It's  2024:\tThe ﬁrst Café\r\n\n  naïve Привет 你好 ½ 🙂 x_1=[0.50];"
+"""Its ids stand for the normalizer and pre-tokenizer in a fingerprint, so it must never change."""
+_PROBES = [
+    _IDENTITY_TEXT,
+    *[
+        "",
+        " ",
+        "\n",
+        "  leading",
+        "trailing  ",
+        "a  1  22\n\n333 4444",
+        "\t'refs I'LL we'Ve 'ſ",
+        "e\u0301 A\u030a \u212b",
+    ],
+    *["a\u00a0b\u2003c\u3000\u200b\ufeffd\x85e\x0b\x0c", "👩‍👩‍👧 🇫🇷", "日本語のテキスト、한국어 العربية हिन्दी ١٢٣ Ⅳ²"],
+    *["def f(x):\n    return x**2  # ok\n\n\n", "=" * 70 + " " * 70 + "a" * 70, "https://example.org/a_b?c=1&d=%20"],
+]
+
+
+class Encoder:
+    """Ids of plain text: no template, truncation or padding, and no special token read from the text."""
+
+    def __init__(self, content: bytes | str, origin: str) -> None:
+        try:
+            spec = json.loads(content)
+            self.saved_padding = spec.get("padding") or {}
+            self._json = json.dumps(spec | {"truncation": None, "padding": None})
+            vocabulary = self.reference.get_vocab()
+        except Exception as error:  # `tokenizers` raises nothing narrower.
+            raise DataError(f"{origin} is not a tokenizer.json that `tokenizers` can load: {error}") from None
+        self.size = max(vocabulary.values(), default=0) + 1
+        self.unk_token = spec["model"].get("unk_token")
+        self.processor = (spec.get("post_processor") or {}).get("type")
+        self.specials = {token["content"]: token["id"] for token in spec.get("added_tokens", []) if token["special"]}
+        if spec["model"].get("dropout"):
+            raise DataError(f"{origin} has BPE dropout, so its ids differ from run to run. Set dropout to null.")
+        # Older files spell a merge as one string, newer ones as a pair.
+        merges = [merge if isinstance(merge, str) else " ".join(merge) for merge in spec["model"].get("merges", [])]
+        sample = self.reference.encode(_IDENTITY_TEXT, add_special_tokens=False).ids if self._covers_all(spec) else []
+        self.fingerprint = digest(vocabulary, merges, sample)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {key: value for key, value in vars(self).items() if key not in ("reference", "_fast")}
+
+    @staticmethod
+    def _covers_all(spec: dict[str, Any]) -> bool:
+        """Whether any text can be encoded: a word-level model without its unknown token raises instead."""
+        model = spec["model"]
+        return model.get("unk_token") in (None, *model["vocab"]) and model.get("unk_id", 0) is not None
+
+    @property
+    def json(self) -> str:
+        return self._json
+
+    @cached_property
+    def reference(self) -> tokenizers.Tokenizer:
+        tokenizer = tokenizers.Tokenizer.from_str(self._json)
+        tokenizer.encode_special_tokens = True
+        return tokenizer
+
+    @property
+    def fast(self) -> fastokens.Tokenizer | None:
+        """None where fastokens cannot load the file or gets a probe wrong."""
+        with _LOADING:
+            if "_fast" not in vars(self):
+                self._fast = self._load_fast()
+            return self._fast
+
+    def _load_fast(self) -> fastokens.Tokenizer | None:
+        spec = json.loads(self._json)
+        spec |= {"pre_tokenizer": _faster_equivalent(spec.get("pre_tokenizer")), "post_processor": None}
+        added = [token["content"] for token in spec.get("added_tokens", [])]
+        probes = _PROBES + [form.format(token) for token in added[:50] + added[-50:] for form in ("{0}", "a {0} b{0}c")]
+        try:
+            fast = fastokens.Tokenizer.from_json_str(json.dumps(spec))
+            same = all(map(np.array_equal, _encode_fast(fast, probes), self.encode_by_reference(probes)))
+        except (ValueError, DataError):
+            return None
+        return fast if same else None
+
+    def encode(self, texts: list[str]) -> tuple[Array, Array]:
+        """All ids end to end, and how many each text has."""
+        if (fast := self.fast) is None:
+            return self.encode_by_reference(texts)
+        try:
+            return _encode_fast(fast, texts)
+        except ValueError:
+            # It refuses a byte that has no token, where the reference skips it. Narrow down which text that is.
+            if len(texts) == 1:
+                return self.encode_by_reference(texts)
+        left, right = self.encode(texts[: len(texts) // 2]), self.encode(texts[len(texts) // 2 :])
+        return np.concatenate([left[0], right[0]]), np.concatenate([left[1], right[1]])
+
+    def encode_by_reference(self, texts: list[str]) -> tuple[Array, Array]:
+        try:
+            ids = [encoding.ids for encoding in self.reference.encode_batch_fast(texts, add_special_tokens=False)]
+        except Exception:  # `tokenizers` raises nothing narrower.
+            for index, text in enumerate(texts):
+                try:
+                    self.reference.encode(text, add_special_tokens=False)
+                except Exception as error:
+                    raise SampleError(index, f"cannot be tokenized: {error}") from None
+            raise
+        return np.fromiter(chain.from_iterable(ids), np.uint32), np.fromiter(map(len, ids), np.int64)
+
+
+_LOADING = threading.Lock()
+
+
+def split_bytes_by(pattern: str) -> dict[str, Any]:
+    """The pre-tokenizer of a byte-level BPE with its own pattern."""
+    split = {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
+    to_bytes = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": False}
+    return {"type": "Sequence", "pretokenizers": [split, to_bytes]}
+
+
+def _faster_equivalent(pre_tokenizer: Any) -> Any:
+    """The same splits, spelt in a way that fastokens runs three to four times as fast."""
+    match pre_tokenizer:
+        case {
+            "pretokenizers": [
+                {"type": "Digits", "individual_digits": True},
+                {"type": "ByteLevel", "add_prefix_space": False, "use_regex": True},
+            ]
+        }:
+            return split_bytes_by(_GPT2_WITH_SINGLE_DIGITS)
+    return (
+        split_bytes_by(_GPT4_AS_FASTOKENS_KNOWS_IT) if pre_tokenizer == split_bytes_by(GPT4_PATTERN) else pre_tokenizer
+    )
+
+
+def _encode_fast(tokenizer: fastokens.Tokenizer, texts: list[str]) -> tuple[Array, Array]:
+    ids, edges = tokenizer.encode_batch_flat(texts, add_special_tokens=False, split_special_tokens=True)
+    return np.frombuffer(ids, "<u4"), np.diff(np.frombuffer(edges, "<i8"))

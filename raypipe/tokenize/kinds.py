@@ -1,0 +1,61 @@
+"""Making the tokenizer that a config describes."""
+
+from collections.abc import Iterable, Mapping
+from os import PathLike
+from typing import Any
+
+from raypipe.config import TokenizerConfig
+from raypipe.errors import ConfigError
+from raypipe.tokenize.base import Tokenizer, vocabulary_file
+from raypipe.tokenize.bpe import FILE_NAMES, BpeTokenizer
+from raypipe.tokenize.byte import ByteTokenizer
+from raypipe.tokenize.char import CharTokenizer
+from raypipe.tokenize.huggingface import HuggingFaceTokenizer
+from raypipe.tokenize.model_files import ModelFiles
+from raypipe.tokenize.pretokenized import PretokenizedTokenizer
+
+TokenizerLike = TokenizerConfig | Mapping[str, Any] | str | PathLike[str]
+
+
+def load_tokenizer(config: TokenizerLike) -> Tokenizer:
+    """The tokenizer of a config, or of a bare hub name or path."""
+    config = TokenizerConfig.of(config)
+    match config.type:
+        case "huggingface":
+            return HuggingFaceTokenizer(ModelFiles.find(str(config.path)), config.eos_token, config.chat_template)
+        case "bpe":
+            return BpeTokenizer.load(config)
+        case "char":
+            return CharTokenizer.load(config.path)
+        case "byte":
+            return ByteTokenizer(config.add_special_tokens)
+        case "pretokenized":
+            return PretokenizedTokenizer(config)
+
+
+def fit_tokenizer(config: TokenizerLike, texts: Iterable[str]) -> Tokenizer:
+    """Learn a vocabulary in one pass over `texts`, and save it at the config's `path` if it has one.
+
+    `byte` and `pretokenized` have nothing to learn, and are returned as they are.
+    """
+    config = TokenizerConfig.of(config)
+    tokenizer: Tokenizer
+    match config.type:
+        case "huggingface":
+            raise ConfigError(
+                "A huggingface tokenizer is already fitted. Set tokenizer.type to bpe or char to fit one."
+            )
+        case "bpe":
+            tokenizer = BpeTokenizer.fit(texts, config)
+        case "char":
+            tokenizer = CharTokenizer.fit(texts, config.include_unknown)
+        case _:
+            return load_tokenizer(config)
+    if config.path:
+        tokenizer.save(config.path)
+    return tokenizer
+
+
+def needs_fitting(config: TokenizerConfig) -> bool:
+    names = {"bpe": FILE_NAMES, "char": (CharTokenizer.file_name,)}.get(config.type)
+    return bool(names and config.path and not vocabulary_file(config.path, *names).is_file())

@@ -1,0 +1,90 @@
+"""The files that describe a Hugging Face tokenizer, and what they say about its special tokens."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from raypipe.errors import ConfigError, DataError
+
+TOKENIZER = "tokenizer.json"
+_CONFIGS = ("config.json", "special_tokens_map.json", "tokenizer_config.json")
+_TEMPLATE = "chat_template.jinja"
+
+
+@dataclass(frozen=True)
+class ModelFiles:
+    origin: str
+    contents: Mapping[str, bytes]
+    """By file name. Real folders lack any of them but `tokenizer.json`."""
+
+    @staticmethod
+    def find(name: str) -> "ModelFiles":
+        """From a folder, from a file and those beside it, or from the hub."""
+        path = Path(name).expanduser()
+        if not path.exists():
+            path = _download(name)
+        main = path / TOKENIZER if path.is_dir() else path
+        if not main.is_file():
+            raise ConfigError(
+                f"{name} has no {TOKENIZER}. Load it with transformers and call `save_pretrained` to get one."
+            )
+        others = {other: main.with_name(other) for other in (*_CONFIGS, _TEMPLATE)}
+        files = {TOKENIZER: main} | {other: file for other, file in others.items() if file.is_file()}
+        return ModelFiles(name, {other: file.read_bytes() for other, file in files.items()})
+
+    @cached_property
+    def settings(self) -> dict[str, Any]:
+        """The keys of all the config files. The tokenizer's own file has the last word."""
+        merged: dict[str, Any] = {}
+        for name in _CONFIGS:
+            try:
+                config = json.loads(self.contents.get(name) or b"{}")
+                merged |= {key: value for key, value in config.items() if value is not None}
+            except (ValueError, AttributeError):
+                raise DataError(f"{name} of {self.origin} is not a JSON object.") from None
+        return merged
+
+    def token(self, role: str) -> str | None:
+        """The text of a special token such as "eos"."""
+        return next(iter(spellings(self.settings.get(f"{role}_token"))), None)
+
+    def token_id(self, role: str) -> int | None:
+        """The id that the model's config gives a special token. Of several, the first is the ordinary one."""
+        found = self.settings.get(f"{role}_token_id")
+        found = found[0] if isinstance(found, list) and found else found
+        return found if isinstance(found, int) and found >= 0 else None
+
+    @property
+    def chat_template(self) -> str | None:
+        if _TEMPLATE in self.contents:
+            return self.contents[_TEMPLATE].decode("utf-8-sig")
+        template = self.settings.get("chat_template")
+        if isinstance(template, list):
+            return next((entry["template"] for entry in template if entry["name"] == "default"), None)
+        return template
+
+
+def spellings(entry: Any) -> list[str]:
+    """Special tokens are given as a string, as an object with `content`, or as a list of either."""
+    if isinstance(entry, list):
+        return [text for item in entry for text in spellings(item)]
+    if isinstance(entry, dict):
+        return spellings(entry.get("content"))
+    return [entry] if isinstance(entry, str) else []
+
+
+def _download(name: str) -> Path:
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.utils.tqdm import disable_progress_bars
+
+    try:
+        with disable_progress_bars():
+            return Path(snapshot_download(name, allow_patterns=[TOKENIZER, *_CONFIGS, _TEMPLATE]))
+    except Exception as error:  # The hub's errors share no base class.
+        reason = str(error).strip().partition("\n")[0]
+        raise ConfigError(
+            f"tokenizer.path {name!r} is no file or folder, and the hub does not serve it: {reason}"
+        ) from error
