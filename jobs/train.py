@@ -1,0 +1,143 @@
+"""Train a small Llama on a pipeline, under Ray Train. Copy this file and change the model.
+
+Run it again with the same --storage and --name, and it goes on from its last checkpoint, on any number of workers.
+"""
+
+import math
+import sys
+import tempfile
+import time
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Annotated, Any
+
+import ray.train
+import torch
+import torch.distributed
+import typer
+from ray.train.torch import TorchTrainer, prepare_model
+
+import raypipe
+
+LOG_EVERY = 20
+
+
+def make_llama(vocab_size: int, seq_len: int) -> torch.nn.Module:
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    size = {"hidden_size": 96, "intermediate_size": 256, "num_hidden_layers": 2, "num_attention_heads": 3}
+    torch.manual_seed(0)
+    return LlamaForCausalLM(LlamaConfig(vocab_size=vocab_size, max_position_embeddings=seq_len, **size))  # type: ignore[arg-type]
+
+
+def train_loop(job: dict[str, Any]) -> None:
+    with job["training"].loader() as loader:
+        model = job["make_model"]().to(loader.device)
+        optimizer = torch.optim.AdamW(model.parameters(), lr=job["learning_rate"])
+        parts = {"model": model, "optimizer": optimizer, "loader": loader}
+        if checkpoint := ray.train.get_checkpoint():
+            with checkpoint.as_directory() as folder:
+                for name, state in torch.load(Path(folder, "state.pt"), map_location="cpu").items():
+                    parts[name].load_state_dict(state)
+            say(loader, f"resuming at epoch {loader.epoch}, step {loader.step}")
+        parallel = prepare_model(model.train())
+        while loader.epoch < job["epochs"]:
+            metrics = {"epoch": loader.epoch, "loss": train_epoch(parallel, optimizer, loader)}
+            if job["validation"]:
+                metrics["validation_loss"] = evaluate(model, job["validation"])
+            say(loader, "finished " + ", ".join(f"{name} {value:.4g}" for name, value in metrics.items()))
+            with tempfile.TemporaryDirectory() as folder:
+                if loader.rank == 0:  # The loader's state, like the model's, is the same on all ranks.
+                    torch.save({name: part.state_dict() for name, part in parts.items()}, Path(folder, "state.pt"))
+                ray.train.report(metrics, ray.train.Checkpoint.from_directory(folder) if loader.rank == 0 else None)
+
+
+def train_epoch(model: Any, optimizer: torch.optim.Optimizer, loader: raypipe.Loader) -> float:
+    """Returns the mean loss of the epoch's steps."""
+    first_step, started, before = loader.step, time.perf_counter(), loader.stats()
+    loss_sum, mean_loss = torch.zeros((), device=loader.device), math.nan
+    for batch in loader:
+        # Gradients are exchanged once a step, with its last batch.
+        with nullcontext() if batch.ends_step or loader.world_size == 1 else model.no_sync():
+            loss = batch.scale(model(**batch).loss)
+            loss.backward()
+        loss_sum += loss.detach()
+        if batch.ends_step:
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            optimizer.step()
+            optimizer.zero_grad()
+        if batch.ends_epoch or (batch.ends_step and loader.step % LOG_EVERY == 0):
+            now, seconds = loader.stats(), time.perf_counter() - started
+            losses, tokens = sum_over_ranks(loader, loss_sum.item(), now["tokens"] - before["tokens"])
+            mean_loss = losses / loader.world_size / (loader.step - first_step)
+            say(
+                loader,
+                f"epoch {batch.epoch} {1 if batch.ends_epoch else loader.progress:4.0%}  step {loader.step}  "
+                f"loss {mean_loss:.3f}  {tokens / seconds:,.0f} tokens/s  "
+                f"waiting for data {(now['wait_seconds'] - before['wait_seconds']) / seconds:.1%}",
+            )
+    return mean_loss
+
+
+@torch.no_grad()
+def evaluate(model: torch.nn.Module, pipeline: raypipe.Pipeline) -> float:
+    """The mean loss of every target in the pipeline's first epoch."""
+    model.eval()
+    with pipeline.loader() as loader:
+        scores = [(model(**batch).loss.item(), batch.supervised_tokens) for batch in loader if batch.supervised_tokens]
+    model.train()
+    loss, targets = sum_over_ranks(loader, sum(mean * n for mean, n in scores), sum(n for _, n in scores))
+    return loss / targets if targets else math.nan
+
+
+def sum_over_ranks(loader: raypipe.Loader, *values: float) -> list[float]:
+    total = torch.tensor(values, dtype=torch.float64, device=loader.device)
+    torch.distributed.all_reduce(total)
+    return total.tolist()
+
+
+def say(loader: raypipe.Loader, line: str) -> None:
+    if loader.rank == 0:
+        sys.stdout.write(f"{line}\n")  # Ray Train would show a `print` twice.
+
+
+def main(
+    config: Annotated[Path, typer.Argument(help="The training pipeline's YAML file.")],
+    validation: Annotated[Path | None, typer.Option(help="A pipeline to evaluate after each epoch.")] = None,
+    epochs: int = 4,
+    workers: int = 2,
+    use_gpu: bool = False,
+    learning_rate: float = 3e-3,
+    vocab_size: Annotated[int | None, typer.Option(help="For token files that do not state theirs.")] = None,
+    storage: Annotated[
+        str, typer.Option(help="For checkpoints: a folder or URL that all nodes see.")
+    ] = "~/ray_results",
+    name: Annotated[str | None, typer.Option(help="The run's name. By default, the config's.")] = None,
+) -> None:
+    """Train a small Llama, with a checkpoint after each epoch."""
+    training = raypipe.Pipeline.from_yaml(config)
+    held_out = raypipe.Pipeline.from_yaml(validation) if validation else None
+    # Looking at the data here lets bad input fail before any worker starts.
+    print(f"{training.num_samples:,} training samples, {held_out.num_samples if held_out else 0:,} for validation")
+    if not (size := vocab_size or training.vocab_size):
+        raise typer.BadParameter("The files do not state their vocabulary.", param_hint="--vocab-size")
+    job = {"training": training, "validation": held_out, "epochs": epochs, "learning_rate": learning_rate}
+    raypipe.init_ray()
+    TorchTrainer(
+        train_loop,
+        train_loop_config=job | {"make_model": lambda: make_llama(size, training.config.packing.seq_len)},
+        scaling_config=ray.train.ScalingConfig(num_workers=workers, use_gpu=use_gpu),
+        run_config=ray.train.RunConfig(
+            name=name or config.stem,
+            storage_path=storage if "://" in storage else str(Path(storage).expanduser().absolute()),
+            failure_config=ray.train.FailureConfig(max_failures=3),
+            checkpoint_config=ray.train.CheckpointConfig(num_to_keep=2),
+        ),
+    ).fit()
+
+
+if __name__ == "__main__":
+    try:
+        typer.run(main)
+    except raypipe.RaypipeError as error:
+        raise SystemExit(f"Error: {error}") from None

@@ -1,0 +1,158 @@
+"""Rows to steps: from one stream, or from the streams of a mixture."""
+
+from abc import ABC, abstractmethod
+from collections import Counter
+from typing import NamedTuple
+
+from raypipe.config import Config
+from raypipe.deal.schedule import Schedule
+from raypipe.deal.stream import Cursor, Stream
+from raypipe.deal.windows import Span
+from raypipe.errors import ConfigError, DataError
+
+
+class Account(NamedTuple):
+    """A source's standing in a mixture."""
+
+    tokens: int = 0
+    credit: float = 0.0
+    """Its share of all tokens so far, less those it has given."""
+
+
+class Position(NamedTuple):
+    """The start of a step: all that a dealer needs to go on from there."""
+
+    step: int
+    epoch: int
+    epoch_step: int
+    progress: float
+    cursors: tuple[Cursor, ...]
+    accounts: tuple[Account, ...]
+
+    @staticmethod
+    def first(streams: int) -> "Position":
+        return Position(0, 0, 0, 0.0, (Cursor(),) * streams, (Account(),) * streams)
+
+
+class Step(NamedTuple):
+    spans: list[Span]
+    """Empty where an epoch ends without another step."""
+    before: Position
+    after: Position
+    left_out: Counter[str] | None
+
+    @property
+    def ends_epoch(self) -> bool:
+        return self.after.epoch != self.before.epoch
+
+
+class Dealer(ABC):
+    def __init__(self, config: Config, streams: list[Stream], position: Position) -> None:
+        self.streams, self.position = streams, position
+        self._config = config
+        self._sizes = Schedule(config.batch.global_size)
+
+    @staticmethod
+    def of(config: Config, streams: list[Stream], position: Position) -> "Dealer":
+        return (MixtureDealer if config.is_mixture else EpochDealer)(config, streams, position)
+
+    def deal(self) -> Step:
+        before = self.position
+        spans, ends_epoch, progress, accounts = self._draw(self._sizes.at(before.step))
+        in_epoch = (before.epoch + 1, 0, 0.0) if ends_epoch else (before.epoch, before.epoch_step + 1, progress)
+        cursors = tuple(stream.cursor for stream in self.streams)
+        self.position = Position(before.step + bool(spans), *in_epoch, cursors, accounts)
+        left_out = None
+        for stream in self.streams:
+            if stream.left_out:
+                left_out, stream.left_out = stream.left_out + (left_out or Counter()), Counter()
+        return Step(spans, before, self.position, left_out)
+
+    @abstractmethod
+    def _draw(self, size: int) -> tuple[list[Span], bool, float, tuple[Account, ...]]:
+        """The step's rows, whether they end the epoch, and the progress and accounts after them."""
+
+
+class EpochDealer(Dealer):
+    _empty_epochs = 0
+
+    def _draw(self, size: int) -> tuple[list[Span], bool, float, tuple[Account, ...]]:
+        (stream,), drop = self.streams, self._config.batch.last == "drop"
+        spans = stream.take(size) if not drop or stream.available(size) == size else []
+        # Looking ahead now lets a step know that it is the epoch's last.
+        least = self._sizes.at(self.position.step + bool(spans)) if drop else 1
+        rest = stream.available(least)
+        if rest < least:
+            dropped = sum(span.count_tokens() for span in stream.take(rest))
+            stream.left_out += Counter(last_step_rows=rest, last_step_tokens=dropped)
+            self._empty_epochs = 0 if spans or self.position.epoch_step else self._empty_epochs + 1
+            if self._empty_epochs >= self._config.order.splits:
+                if rest:
+                    raise ConfigError(
+                        f"Epoch {self.position.epoch} has {rest} rows, fewer than batch.global_size ({size}), and "
+                        "batch.last is drop, so there is nothing to train on. Set last to pad, or use smaller steps."
+                    )
+                raise DataError(f"Epoch {self.position.epoch} has no rows. Left out: {dict(stream.left_out)}.")
+            stream.end_epoch()
+        return spans, rest < least, stream.progress, self.position.accounts
+
+
+class MixtureDealer(Dealer):
+    """Weighted fair queueing, a row at a time.
+
+    Of the sources that are not ahead of their share, the next row comes from the one that would soonest be a whole row
+    behind. That keeps each within about one row of its share, whatever the weights and row lengths.
+    """
+
+    _ROUNDING = 1e-6
+
+    def __init__(self, config: Config, streams: list[Stream], position: Position) -> None:
+        super().__init__(config, streams, position)
+        self._weights = weight_schedules(config)
+
+    def _draw(self, size: int) -> tuple[list[Span], bool, float, tuple[Account, ...]]:
+        position, epoch_steps = self.position, self._config.order.epoch_steps or 1
+        if position.epoch_step >= epoch_steps:  # Resumed with shorter epochs.
+            return [], True, 0.0, position.accounts
+        weights = [schedule.at(position.step) for schedule in self._weights]
+        shares = {source: weight / sum(weights) for source, weight in enumerate(weights) if weight}
+        tokens, credits = (
+            [account.tokens for account in position.accounts],
+            [account.credit for account in position.accounts],
+        )
+        lengths = {source: self._peek(source) for source in shares}
+        spans = []
+        for _ in range(size):
+            # Credit that a paused or removed source took with it is nobody's fault.
+            offset = sum(credits[source] for source in shares)
+            _, chosen = min(
+                ((lengths[source] - credit) / share, source)
+                for source, share in shares.items()
+                if (credit := credits[source] - share * offset) >= -self._ROUNDING
+            )
+            spans += self.streams[chosen].take(1)
+            length, lengths[chosen] = lengths[chosen], self._peek(chosen)
+            for source, share in shares.items():
+                credits[source] += share * length
+            credits[chosen] -= length
+            tokens[chosen] += length
+        done = position.epoch_step + 1
+        return spans, done == epoch_steps, done / epoch_steps, tuple(map(Account, tokens, credits))
+
+    def _peek(self, source: int) -> int:
+        """The length of a source's next row, from its next pass if this one is over."""
+        stream = self.streams[source]
+        if not stream.available(1):
+            stream.end_epoch()
+            if not stream.available(1):
+                path = self._config.sources[source].path
+                raise DataError(f"The source at {path!r} has no rows. Left out: {dict(stream.left_out)}.")
+        return stream.next_row_tokens()
+
+
+def weight_schedules(config: Config) -> list[Schedule[float]]:
+    schedules = [Schedule(source.weight or 0.0) for source in config.sources]
+    for step in sorted({start for schedule in schedules for start in schedule.starts}):
+        if not any(schedule.at(step) for schedule in schedules):
+            raise ConfigError(f"Every source has weight 0 at step {step}. Give at least one of them a weight.")
+    return schedules

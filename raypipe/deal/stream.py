@@ -1,0 +1,84 @@
+"""A cursor over the rows of one plan."""
+
+from collections import Counter, deque
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from raypipe.deal.windows import Outline, Span
+from raypipe.errors import StateError
+from raypipe.plan.orders import Plan
+
+
+class Cursor(NamedTuple):
+    """The next row of a stream. In a mixture, a stream's epochs are its passes."""
+
+    epoch: int = 0
+    window: int = 0
+    row: int = 0
+
+
+class Stream:
+    def __init__(self, plan: Plan, outlines: Iterator[Outline], cursor: Cursor) -> None:
+        """`outlines` starts at the cursor's window, and is drawn on only when rows are needed."""
+        self.plan = plan
+        self.loaded: deque[Outline] = deque()
+        self.left_out: Counter[str] = Counter()
+        """What the windows entered so far left out. Whoever takes rows empties it."""
+        self.progress = 0.0
+        self._outlines = outlines
+        self._epoch, self._window, self._row = cursor
+        self._rows_ahead = -self._row
+        self._has_last = False
+
+    @property
+    def cursor(self) -> Cursor:
+        return Cursor(self._epoch, self._window, self._row)
+
+    def available(self, wanted: int) -> int:
+        """How many of the wanted rows the epoch still has."""
+        while self._rows_ahead < wanted and not self._has_last:
+            outline = next(self._outlines)
+            place = outline.window.epoch, outline.window.index
+            if place != (self._epoch, self._window + len(self.loaded)) or (
+                self._rows_ahead + outline.num_rows <= 0 > self._rows_ahead
+            ):
+                raise StateError(
+                    f"The state points at {self.cursor}, which this data does not have. Has the data changed?"
+                )
+            self.loaded.append(outline)
+            self._rows_ahead += outline.num_rows
+            self._has_last = outline.window.is_last
+        return min(self._rows_ahead, wanted)
+
+    def take(self, wanted: int) -> list[Span]:
+        """The next rows, or as many as the epoch still has."""
+        spans, left = [], self.available(wanted)
+        self._rows_ahead -= left
+        while self.loaded and (left or not self.loaded[0].num_rows):
+            outline, start = self.loaded[0], self._row
+            self._row = min(outline.num_rows, start + left)
+            left -= self._row - start
+            if not start:
+                self.left_out += outline.left_out
+            if outline.num_rows:
+                spans.append(Span(outline, start, self._row))
+                window = outline.window
+                self.progress = (
+                    window.samples_before + window.num_samples * self._row / outline.num_rows
+                ) / window.epoch_samples
+            if self._row == outline.num_rows:
+                self.loaded.popleft()
+                self._window, self._row = self._window + 1, 0
+        return spans
+
+    def next_row_tokens(self) -> int:
+        """The length of the next row, which must be available."""
+        outline = next(outline for outline in self.loaded if outline.num_rows)
+        return int(outline.row_tokens[self._row])
+
+    def end_epoch(self) -> None:
+        """Move on, once all of the epoch's rows are taken."""
+        self.take(1)
+        if self.plan.tail_tokens and (self._epoch + 1) % self.plan.order.splits == 0:
+            self.left_out["tail_tokens"] += self.plan.tail_tokens
+        self._epoch, self._window, self._has_last, self.progress = self._epoch + 1, 0, False, 0.0

@@ -1,0 +1,77 @@
+"""A window's rows in the order in which they are dealt."""
+
+import copy
+from collections import Counter
+from collections.abc import Callable
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from raypipe.arrays import Array, edges_of, run_of, run_sums
+from raypipe.pack.rows import Block, Rows
+from raypipe.plan.tasks import Window
+
+
+class Outline:
+    """How many rows a window has, and how full each is. That is enough to find any step without its tokens."""
+
+    def __init__(self, window: Window, num_rows: int, count_tokens: Callable[[], Array]) -> None:
+        self.window = window
+        self.num_rows = num_rows
+        self.left_out: Counter[str] = Counter()
+        self._count_tokens = count_tokens
+
+    @cached_property
+    def row_tokens(self) -> Array:
+        return self._count_tokens()
+
+    def detach(self) -> None:
+        """Stop using memory that belongs to an engine."""
+
+
+class WindowRows(Outline):
+    """An outline with the rows themselves, merged from the window's blocks by key."""
+
+    def __init__(self, window: Window, blocks: list[Block]) -> None:
+        self._blocks, self._is_detached = blocks, False
+        self._block_edges = edges_of(np.array([len(block.rows) for block in blocks], np.int64))
+        self._order = (
+            np.argsort(np.concatenate([block.keys for block in blocks]), kind="stable") if len(blocks) > 1 else None
+        )
+        row_tokens = self._in_order(lambda block: block.rows.count_tokens())
+        super().__init__(window, len(row_tokens), lambda: row_tokens)
+        self.left_out = sum((block.left_out for block in blocks), Counter())
+        self.target_edges = edges_of(self._in_order(lambda block: block.targets))
+
+    @cached_property
+    def row_costs(self) -> Array:
+        """Attention's work on each row: the sum of its squared segment lengths."""
+        return self._in_order(lambda block: run_sums(block.rows.segments.lengths**2, block.rows.edges))
+
+    def rows(self, start: int, stop: int) -> list[Rows]:
+        if self._order is None:
+            return [self._blocks[0].rows.slice(start, stop)]
+        picked = self._order[start:stop]
+        owners = run_of(self._block_edges, picked)
+        rows = picked - self._block_edges[owners]
+        return [self._blocks[owner].rows.slice(row, row + 1) for owner, row in zip(owners.tolist(), rows.tolist())]
+
+    def detach(self) -> None:
+        if not self._is_detached:
+            self._blocks, self._is_detached = copy.deepcopy(self._blocks), True
+
+    def _in_order(self, measure: Callable[[Block], Array]) -> Array:
+        values = np.concatenate([np.zeros(0, np.int64), *map(measure, self._blocks)])
+        return values if self._order is None else values[self._order]
+
+
+class Span(NamedTuple):
+    """Neighbouring rows of one window."""
+
+    window: Outline
+    start: int
+    stop: int
+
+    def count_tokens(self) -> int:
+        return int(self.window.row_tokens[self.start : self.stop].sum())

@@ -1,0 +1,1 @@
+"""Engines: windows to blocks, in order, a bounded distance ahead."""

@@ -1,0 +1,109 @@
+"""What the two engines share: keeping a few windows under way, and handing them over in order."""
+
+import logging
+import time
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from raypipe.config import Config
+from raypipe.engine.survey import Survey, take_survey
+from raypipe.pack.rows import Block
+from raypipe.plan.tasks import Window
+
+logger = logging.getLogger(__name__)
+
+PATIENCE_SECONDS = 30.0
+"""How long to wait for a window before saying so."""
+
+
+@dataclass
+class Request:
+    window: Window
+    ticket: Any = None
+    """The engine's hold on the work. None until it starts, and again after a pause."""
+
+
+class Feed(ABC):
+    """The blocks of some windows, in order."""
+
+    def __init__(self, survey: Survey, windows: Iterator[Window], parallelism: int, read_ahead: int | None) -> None:
+        self._survey, self._windows = survey, windows
+        self._parallelism, self._read_ahead = parallelism, read_ahead
+        self._requests: deque[Request] = deque()
+        self._plan_error: Exception | None = None
+
+    def __iter__(self) -> "Feed":
+        return self
+
+    def __next__(self) -> tuple[Window, list[Block]]:
+        self._request_more()
+        if not self._requests:
+            raise self._plan_error or StopIteration
+        request, since = self._requests[0], time.monotonic()
+        while (blocks := self._collect(request, PATIENCE_SECONDS)) is None:
+            shards = {int(shard) for task in request.window.tasks for shard in task.pieces.shards}
+            logger.warning(
+                "Waited %.0f s for %s, which reads %d files such as %s. %s",
+                *(time.monotonic() - since, request.window, len(shards), self._survey.shards[min(shards)].file),
+                self._explain_wait(),
+            )
+        self._requests.popleft()
+        return request.window, blocks
+
+    def resume(self) -> None:
+        for request in self._requests:
+            if request.ticket is None:
+                self._start(request)
+
+    def _request_more(self) -> None:
+        while not self._plan_error and not (self._requests and self._has_enough(list(self._requests)[1:])):
+            try:
+                self._requests.append(Request(next(self._windows)))
+            except StopIteration:
+                break
+            except Exception as error:
+                # A user's sampler may fail for an epoch that the run never reaches.
+                self._plan_error = error
+        self.resume()
+
+    def _has_enough(self, ahead: list[Request]) -> bool:
+        if self._read_ahead is not None:
+            return len(ahead) >= self._read_ahead
+        return sum(max(len(request.window.tasks), 1) for request in ahead) >= self._parallelism
+
+    @abstractmethod
+    def _start(self, request: Request) -> None: ...
+
+    @abstractmethod
+    def _collect(self, request: Request, timeout: float) -> list[Block] | None:
+        """The window's blocks, or None if they are not ready in time."""
+
+    @abstractmethod
+    def _explain_wait(self) -> str: ...
+
+    @abstractmethod
+    def close(self) -> None:
+        """Give up the windows that are under way."""
+
+
+class Engine(ABC):
+    """Serves one loader. It can be used again after `pause` and after `close`."""
+
+    lends_memory = False
+    """Whether blocks live in memory that others are waiting for."""
+
+    def survey(self, config: Config) -> Survey:
+        return take_survey(config)
+
+    @abstractmethod
+    def feed(self, survey: Survey, windows: Iterator[Window]) -> Feed: ...
+
+    @abstractmethod
+    def pause(self) -> None:
+        """Let go of threads, actors and shared memory, without waiting. Feeds go on when they are next used."""
+
+    def close(self) -> None:
+        self.pause()

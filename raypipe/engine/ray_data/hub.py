@@ -1,0 +1,162 @@
+"""The actor through which all ranks of a job share executions and surveys.
+
+It holds nothing that a reader cannot ask for again, so losing it costs time and nothing else.
+"""
+
+import asyncio
+import logging
+import os
+import pickle
+import time
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import ray
+
+from raypipe.config import Config
+from raypipe.engine.ray_data.dataset import SharedSurvey
+from raypipe.engine.ray_data.execution import Execution, executions
+from raypipe.engine.survey import take_survey
+from raypipe.errors import RaypipeError
+from raypipe.plan.tasks import Task
+
+_LINGER_SECONDS = 2.0
+"""How long work outlives its last reader, for a loop that is left and entered again."""
+_SURVEY_SECONDS = 120.0
+"""How long a survey is offered to ranks that have not seen it."""
+_TICK_SECONDS = 0.5
+
+
+@dataclass(frozen=True)
+class Stretch:
+    """The windows of one execution, as a reader describes them."""
+
+    survey: SharedSurvey
+    windows: list[list[Task]]
+    parallelism: int
+
+
+@dataclass
+class _Shared:
+    execution: Execution
+    edges: list[int]
+    """The number of each window's first task."""
+    readers: set[str] = field(default_factory=set)
+    expires: float = 0.0
+
+
+class Hub:
+    def __init__(self) -> None:
+        os.environ["RAY_WARN_BLOCKING_GET_INSIDE_ASYNC"] = "0"  # Executions block on threads of their own.
+        for handler in logging.getLogger("ray.data").handlers:
+            handler.setLevel(logging.CRITICAL)  # Failures reach the readers, and the rest is noise in a training log.
+        self._stretches: dict[str, list[_Shared]] = {}
+        self._surveys: dict[str, tuple[asyncio.Task[Any], set[str], float]] = {}
+        self._payloads: dict[str, Any] = {}
+        self._readers: dict[str, Any] = {}
+        """For each reader, an object that it owns, and which is therefore lost if it dies."""
+        self._lock = asyncio.Lock()
+        self._used_at = time.monotonic()
+        self._handle: Any = None
+
+    async def join(self, reader: str, sign_of_life: list[Any], handle: Any) -> None:
+        self._readers[reader] = sign_of_life[0]
+        if self._handle is None:
+            # With a handle to itself it outlives the reader that made it, though not that reader's process.
+            self._handle = handle
+            self._watcher = asyncio.create_task(self._watch())
+
+    async def leave(self, reader: str, linger: bool) -> None:
+        self._readers.pop(reader, None)
+        self._used_at = time.monotonic()
+        for stretch_id in list(self._stretches):
+            await self.release(reader, stretch_id, linger)
+
+    async def survey(self, process: str, key: str, config: Config) -> bytes | RaypipeError:
+        """Read the metadata once for all ranks. A process that asks a second time gets a fresh look."""
+        if key not in self._surveys or process in self._surveys[key][1] or self._surveys[key][2] < time.monotonic():
+            self._surveys[key] = (
+                asyncio.create_task(asyncio.to_thread(_survey, config)),
+                set(),
+                time.monotonic() + _SURVEY_SECONDS,
+            )
+        task, askers, _ = self._surveys[key]
+        askers.add(process)
+        return await asyncio.shield(task)
+
+    async def window(self, reader: str, stretch_id: str, stretch: list[Any], index: int, span: int) -> list[Any]:
+        """A window's (label, block reference) pairs. Windows more than `span` before it are forgotten."""
+        async with self._lock:
+            shared = self._find(stretch_id, index) or await self._start(stretch_id, await stretch[0], index)
+        if reader in self._readers:
+            shared.readers.add(reader)
+        results = shared.execution.want(*shared.edges[index : index + 2])
+        shared.execution.forget_before(shared.edges[max(index - span, 0)])
+        return [await asyncio.shield(asyncio.wrap_future(result)) for result in results]
+
+    async def release(self, reader: str, stretch_id: str, linger: bool) -> None:
+        for shared in self._stretches.get(stretch_id, []):
+            if reader in shared.readers:
+                shared.readers.remove(reader)
+                shared.expires = time.monotonic() + linger * _LINGER_SECONDS
+        self._sweep()
+
+    async def note_start(self, execution: str, number: int, node: str) -> None:
+        if found := executions.get(execution):
+            found.note_start(number, node)
+
+    def _find(self, stretch_id: str, index: int) -> _Shared | None:
+        for shared in self._stretches.get(stretch_id, []):
+            if shared.execution.kept_from <= shared.edges[index] <= shared.execution.wanted:
+                return shared
+        return None
+
+    async def _start(self, stretch_id: str, stretch: Stretch, index: int) -> _Shared:
+        # A copy that the hub owns, because the reader that sent this may go away first.
+        if stretch.survey.id not in self._payloads:
+            self._payloads[stretch.survey.id] = ray.put(await stretch.survey.pickled)
+        survey = SharedSurvey(stretch.survey.id, self._payloads[stretch.survey.id])
+        edges = [0]
+        for tasks in stretch.windows:
+            edges.append(edges[-1] + len(tasks))
+        tasks = [task for window in stretch.windows for task in window]
+        announce = partial(_announce, ray.get_runtime_context().current_actor)
+        shared = _Shared(Execution(survey, tasks, edges[index], stretch.parallelism, announce), edges)
+        self._stretches.setdefault(stretch_id, []).append(shared)
+        return shared
+
+    def _sweep(self) -> None:
+        for stretch_id, group in list(self._stretches.items()):
+            for shared in [shared for shared in group if not shared.readers and shared.expires <= time.monotonic()]:
+                shared.execution.close()
+                group.remove(shared)
+            if not group:
+                del self._stretches[stretch_id]
+
+    async def _watch(self) -> None:
+        while self._readers or time.monotonic() - self._used_at < _LINGER_SECONDS:
+            await asyncio.sleep(_TICK_SECONDS)
+            self._sweep()
+            for group in self._stretches.values():
+                for shared in group:
+                    shared.execution.check_starvation()
+            if self._readers:  # One reader a tick, in turn, as there may be thousands.
+                reader = next(iter(self._readers))
+                self._readers[reader] = sign_of_life = self._readers.pop(reader)
+                try:
+                    await sign_of_life
+                except ray.exceptions.RayError:
+                    await self.leave(reader, linger=False)
+        ray.kill(self._handle)
+
+
+def _survey(config: Config) -> bytes | RaypipeError:
+    try:
+        return pickle.dumps(take_survey(config))
+    except RaypipeError as error:
+        return error
+
+
+def _announce(hub: Any, *details: object) -> None:
+    hub.note_start.remote(*details)

@@ -1,0 +1,188 @@
+"""The loader that a training loop iterates."""
+
+import time
+import weakref
+from collections import Counter
+from collections.abc import Callable, Iterator
+from typing import Any, Self
+
+from raypipe.arguments import check_integer
+from raypipe.deal.dealer import Position
+from raypipe.deal.stream import Cursor
+from raypipe.errors import StateError
+from raypipe.load.counting import StepFinder
+from raypipe.load.state import StateCodec
+from raypipe.load.supply import Setup, Supply
+from raypipe.place.batch import Batch
+from raypipe.progress import progress_bar
+
+_LEFT_OUT = (
+    *(
+        "empty_records",
+        "overlong_records",
+        "overlong_tokens",
+        "truncated_tokens",
+        "no_target_records",
+        "no_target_tokens",
+    ),
+    *("tail_tokens", "last_step_rows", "last_step_tokens"),
+)
+
+
+class Loader:
+    """One rank's view of a pipeline's stream. Make one with `Pipeline.loader`.
+
+    Iterating gives the rest of the current epoch. After a `break`, iterating again goes on with the next batch.
+    """
+
+    def __init__(self, setup: Setup) -> None:
+        self.rank, self.world_size, self.device = setup.rank, setup.world_size, setup.placer.device
+        self._setup = setup
+        self._codec = StateCodec(setup.config, setup.survey, setup.plans)
+        self._finder = StepFinder(setup.config, setup.survey, setup.plans, setup.engine)
+        self._position = self._origin = Position.first(len(setup.plans))
+        self._supply: Supply | None = None
+        self._totals: Counter[str] = Counter()
+        self._left_out: Counter[str] = Counter()
+        self._waited = 0.0
+        weakref.finalize(self, setup.engine.pause).atexit = False
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *details: object) -> None:
+        self.close()
+
+    def __iter__(self) -> Iterator[Batch]:
+        if self._supply:
+            self._supply.resume()
+        epoch = self.epoch
+        try:
+            while self.epoch == epoch:
+                if (batch := self._next()) is not None:
+                    yield batch
+        except GeneratorExit:
+            if self._supply:
+                self._supply.pause()
+            self._setup.engine.pause()
+            raise
+
+    def close(self) -> None:
+        """Release threads, actors and memory. The position is kept, and iterating again starts the work again."""
+        self._move_to(self._position)
+        self._setup.engine.close()
+
+    @property
+    def epoch(self) -> int:
+        """Of the next batch."""
+        return self._position.epoch
+
+    @property
+    def step(self) -> int:
+        """Of the next batch, counted from 0 across epochs."""
+        return self._position.step
+
+    @property
+    def progress(self) -> float:
+        """The fraction of the epoch's samples that are done, equal on all ranks. Within a window it goes by rows."""
+        return self._position.progress
+
+    def has_next(self, n: int = 1) -> bool:
+        """Whether the epoch has `n` more steps, the current one included. It may wait while windows are counted."""
+        position, left = self._position, check_integer("n", n)
+        if epoch_steps := self._setup.config.order.epoch_steps:
+            return position.epoch_step + left <= epoch_steps or not left
+        with self._finder.dealer(position, self._supply.loaded if self._supply else []) as dealer:
+            while left and dealer.position.epoch == position.epoch:
+                left -= bool(dealer.deal().spans)
+        return not left
+
+    def state_dict(self, after: Batch | None = None) -> dict[str, Any]:
+        """Plain JSON values, equal on all ranks, that point at the first step not wholly handed out.
+
+        A framework that fetches batches ahead of training passes the last one it trained on as `after`.
+        """
+        if after is None:
+            return self._codec.write(self._position, self._origin)
+        if getattr(after, "_resume_at", None) is None:
+            raise StateError("`after` must be a batch as a loader gave it, not a copy in a plain dict.")
+        return self._codec.write(*after._resume_at)
+
+    def load_state_dict(self, state: dict[str, Any], allow_source_changes: bool = False) -> None:
+        """Go on from a state, at any world size. A state of another stream is refused, and nothing changes."""
+        position, self._origin = self._codec.read(state, allow_source_changes)
+        self._move_to(position)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Move to an epoch's start. Nothing happens for the current epoch. The step counter runs on."""
+        epoch = check_integer("epoch", epoch)
+        if epoch == self.epoch:
+            return
+        first = Position.first(len(self._setup.plans))
+        if self._setup.config.is_mixture:
+            start = next((known for known in (self._position, self._origin) if known.epoch < epoch), first)
+            target = self._advance(start, lambda position: position.epoch - start.epoch, epoch - start.epoch, "epochs")
+        else:
+            target = first._replace(epoch=epoch, cursors=(Cursor(epoch),))
+        self._origin = target._replace(step=self.step)
+        self._move_to(self._origin)
+
+    def seek(self, step: int) -> None:
+        """Move to a step, forwards or backwards. The batches from there are those that streaming would give."""
+        step = check_integer("step", step)
+        if step < self._origin.step:
+            raise StateError(
+                f"Cannot seek to step {step}: the stream was changed or jumped at step {self._origin.step}. "
+                "Load a state from before then, with the settings of that time."
+            )
+        start = self._position if self.step <= step else self._origin
+        self._move_to(self._advance(start, lambda position: position.step - start.step, step - start.step, "steps"))
+
+    def stats(self) -> dict[str, Any]:
+        """What this loader has done since it was made.
+
+        `batches`, `tokens`, `padding` and `wait_seconds` are this rank's. `left_out` is the whole stream's, and so is
+        `sources`, which a mixture counts from the start of the run.
+        """
+        stats: dict[str, Any] = {name: self._totals[name] for name in ("batches", "tokens", "padding")}
+        stats |= {"left_out": {reason: self._left_out[reason] for reason in _LEFT_OUT}, "wait_seconds": self._waited}
+        if self._setup.config.is_mixture:
+            standings = zip(self._setup.survey.sources, self._position.cursors, self._position.accounts)
+            stats["sources"] = {source.name: {"tokens": a.tokens, "passes": c.epoch} for source, c, a in standings}
+        return stats
+
+    def _next(self) -> Batch | None:
+        since = time.perf_counter()
+        self._supply = self._supply or Supply(self._setup, self._position)
+        try:
+            batch, step, ends_step = self._supply.next()
+        except BaseException:
+            # The dealer may have stopped halfway. The position has not moved, so a retry starts cleanly from it.
+            self._move_to(self._position)
+            self._setup.engine.pause()
+            raise
+        if ends_step:
+            self._position = step.after
+            if step.left_out:
+                self._left_out += step.left_out
+        if batch is not None:
+            batch._resume_at = self._position, self._origin
+            tokens, totals = batch.num_tokens, self._totals
+            totals["batches"] += 1
+            totals["tokens"] += tokens
+            totals["padding"] += batch["input_ids"].numel() - tokens
+        self._waited += time.perf_counter() - since
+        return batch
+
+    def _advance(self, start: Position, distance: Callable[[Position], int], goal: int, unit: str) -> Position:
+        with progress_bar(f"Counting {unit}", goal, shown=self.rank == 0) as report:
+            known = self._supply.loaded if self._supply else []
+            with self._finder.dealer(start, known, lambda: report(distance(dealer.position))) as dealer:
+                while distance(dealer.position) < goal:
+                    dealer.deal()
+                return dealer.position
+
+    def _move_to(self, position: Position) -> None:
+        if self._supply:
+            self._supply.close()
+        self._position, self._supply = position, None

@@ -1,0 +1,191 @@
+"""The pipeline: a config, and the ways to use it."""
+
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
+
+import numpy as np
+
+from raypipe.arguments import check_integer
+from raypipe.config import BatchConfig, Config, OrderConfig, PackingConfig, SourceConfig
+from raypipe.config_file import read_config
+from raypipe.engine.base import Engine
+from raypipe.engine.survey import Survey, survey_sources
+from raypipe.errors import ConfigError
+from raypipe.load.context import EngineName, find_device, find_rank, make_engine
+from raypipe.load.counting import StepFinder
+from raypipe.place.layout import Style
+from raypipe.plan.orders import Plan
+from raypipe.plan.pieces import PieceTable
+from raypipe.tokenize.base import Tokenizer
+from raypipe.tokenize.kinds import TokenizerLike, fit_tokenizer, needs_fitting
+
+if TYPE_CHECKING:
+    import ray.data
+    import torch
+
+    from raypipe.export.prepare import Prepared
+    from raypipe.export.writers import ShardFormat
+    from raypipe.load.loader import Loader
+    from raypipe.place.batch import Batch
+
+SourceLike = SourceConfig | Mapping[str, Any] | str | os.PathLike[str]
+
+
+class FileInfo(NamedTuple):
+    path: str
+    num_samples: int
+    num_tokens: int | None
+    """None where only reading the file would tell."""
+
+
+class Pipeline:
+    """Describes a stream of batches. Making one checks the settings; the data is first looked at when it is needed."""
+
+    def __init__(
+        self,
+        sources: SourceLike | Sequence[SourceLike] | None = None,
+        tokenizer: TokenizerLike | None = None,
+        order: OrderConfig | Mapping[str, Any] | None = None,
+        packing: PackingConfig | Mapping[str, Any] | None = None,
+        batch: BatchConfig | Mapping[str, Any] | None = None,
+        **unknown: Any,
+    ) -> None:
+        """Each is a config object or a dict with the same keys. `sources`, `packing` and `batch` are required."""
+        sections = {"sources": sources, "tokenizer": tokenizer, "order": order, "packing": packing, "batch": batch}
+        given: dict[str, Any] = {name: section for name, section in sections.items() if section is not None}
+        self.config = Config.of({"packing": {}, "batch": {}} | given | unknown).anchored(Path.cwd())
+        self._surveyed: tuple[Survey, list[Plan]] | None = None
+
+    @classmethod
+    def from_yaml(cls, path: str | os.PathLike[str]) -> Self:
+        """From a file with the same keys. Its paths are relative to the file."""
+        return cls(**dict(read_config(Path(path))))
+
+    def __getstate__(self) -> dict[str, Any]:
+        """The config alone, so that it travels small."""
+        return vars(self) | {"_surveyed": None}
+
+    def loader(
+        self,
+        *,
+        rank: int | None = None,
+        world_size: int | None = None,
+        device: "torch.device | str | int | None" = None,
+        engine: EngineName = "auto",
+        parallelism: int | None = None,
+        read_ahead: int | None = None,
+    ) -> "Loader":
+        """One rank's loader. None of the arguments changes which rows a step has.
+
+        `rank`, `world_size` and `device` default to Ray Train's, else to `torch.distributed`'s, else to 0 of 1 on the
+        CPU. Tensor-parallel peers pass the same `rank`. Engine `auto` is `ray` where Ray is initialised, else `local`.
+        `parallelism` is the most tasks at once, and `read_ahead` the windows prepared beyond the one in use.
+        """
+        import torch
+
+        from raypipe.load.loader import Loader
+        from raypipe.load.supply import Setup
+        from raypipe.place.placer import Placer
+
+        usual_rank, usual_size = find_rank()
+        rank = check_integer("rank", usual_rank if rank is None else rank)
+        world_size = check_integer("world_size", usual_size if world_size is None else world_size, least=1)
+        if rank >= world_size:
+            raise ConfigError(f"rank is {rank}, but ranks count from 0 and world_size is {world_size}.")
+        running = make_engine(engine, world_size, parallelism, read_ahead)
+        try:
+            survey, plans = self._survey(running)
+            placer = Placer.of(self._style(), torch.device(find_device() if device is None else device))
+            return Loader(Setup(self.config, survey, plans, running, placer, rank, world_size))
+        except BaseException:
+            running.close()
+            raise
+
+    @property
+    def files(self) -> list[FileInfo]:
+        """In the order in which their samples are numbered."""
+        return [FileInfo(shard.file.url, shard.num_samples, shard.num_tokens) for shard in self._survey()[0].shards]
+
+    @property
+    def num_samples(self) -> int:
+        return sum(file.num_samples for file in self.files)
+
+    @property
+    def num_tokens(self) -> int | None:
+        """None where only reading the data would tell."""
+        counts = [file.num_tokens for file in self.files if file.num_samples or file.num_tokens]
+        return None if None in counts else sum(count or 0 for count in counts)
+
+    @property
+    def vocab_size(self) -> int | None:
+        """The tokenizer's, else what the files' headers say, else None."""
+        return self._survey()[0].vocab_size
+
+    @property
+    def tokenizer(self) -> Tokenizer | None:
+        return self._survey()[0].tokenizer
+
+    def num_steps(self, epoch: int = 0, exact: bool = False) -> int:
+        """The steps in an epoch: exact where metadata tells, and else estimated from a few windows unless `exact`."""
+        with closing(make_engine("auto", find_rank()[1])) as engine:
+            return StepFinder(self.config, *self._survey(engine), engine).count_steps(
+                check_integer("epoch", epoch), exact
+            )
+
+    def texts(self) -> Iterator[str]:
+        """The text of all sources in stored order, a piece at a time, as `fit_tokenizer` takes it."""
+        for source in survey_sources(self.config):
+            if source.kind in ("text", "completions"):
+                table = PieceTable(source.shards, range(len(source.shards)), self.config.order.window_bytes)
+                pieces = table[np.arange(len(table))]
+                for shard, start, count in zip(pieces.shards.tolist(), pieces.starts.tolist(), pieces.counts.tolist()):
+                    columns = source.shards[shard].read(start, start + count).to_pydict().values()
+                    yield from (text for record in zip(*columns) for text in record if text)
+
+    def dataset(self, epochs: Iterable[int] = range(1)) -> "ray.data.Dataset":
+        """Rows as a Ray dataset, for `TorchTrainer(datasets=…)`. One stream and exact resume need the loader."""
+        from raypipe.export.rows import rows_dataset
+
+        if self.config.is_mixture:
+            raise ConfigError("A mixture is dealt step by step, so it has no dataset. Use pipeline.loader().")
+        survey, (plan,) = self._survey()
+        return rows_dataset(survey, plan, [check_integer("epoch", epoch) for epoch in epochs], self._style())
+
+    def collate_fn(self) -> "Callable[[Mapping[str, Any]], Batch]":
+        """Makes batches of the rows of `dataset`, on the worker's device. Give it to `iter_torch_batches`."""
+        from raypipe.export.rows import RowCollator
+
+        return RowCollator(self._style())
+
+    def prepare(
+        self, out: str | os.PathLike[str], format: "ShardFormat | None" = None, parallelism: int | None = None
+    ) -> "Prepared":
+        """Tokenize every source once into shards under `out`, as a Ray Data job. Run it again to go on after a failure.
+
+        A `bpe` or `char` tokenizer with no vocabulary yet is fitted first. `format` is by default `megatron`, or
+        `parquet` where there are loss masks to keep.
+        """
+        from raypipe.export.prepare import prepare_shards
+
+        if self.config.tokenizer and needs_fitting(self.config.tokenizer):
+            fit_tokenizer(self.config.tokenizer, self.texts())
+        return prepare_shards(self._survey()[0], self.config.order.window_bytes, os.fspath(out), format, parallelism)
+
+    def _survey(self, engine: Engine | None = None) -> tuple[Survey, list[Plan]]:
+        if self._surveyed is None:
+            if engine is None:
+                world_size = find_rank()[1]
+                with closing(make_engine("auto" if world_size > 1 else "local", world_size)) as own:
+                    return self._survey(own)
+            survey = engine.survey(self.config)
+            self._surveyed = survey, survey.plans(self.config.order)
+        return self._surveyed
+
+    def _style(self) -> Style:
+        survey, batch = self._survey()[0], self.config.batch
+        width = None if self.config.is_tight else self.config.packing.seq_len
+        is_bert = bool(survey.tokenizer and survey.tokenizer.is_bert)
+        return Style(batch.layout, width, batch.labels, batch.ignore_index, survey.pad_id, batch.padding_side, is_bert)

@@ -1,0 +1,1 @@
+"""Place: compact rows to tensors on a device."""

@@ -1,0 +1,134 @@
+"""A batch: the model's arguments as a mapping, and what a training loop needs to know as attributes."""
+
+import copy
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+import torch
+
+from raypipe.arguments import check_choice
+from raypipe.arrays import Array, edges_of
+from raypipe.config import Alignment
+from raypipe.pack.rows import Rows
+from raypipe.place.layout import Style, real_tokens, row_lengths
+
+Reduction = Literal["mean", "sum"]
+
+
+class Segment(NamedTuple):
+    """Where some tokens of a batch came from. Outside a loader, `record` is the example's index."""
+
+    source: str | None
+    file: str | None
+    record: int
+    offset: int
+    """Tokens into the record."""
+    length: int
+
+
+class Batch(Mapping[str, Any]):
+    """One rank's micro-batch. `model(**batch)` is right for transformers. A batch that is kept never changes."""
+
+    step = 0
+    epoch = 0
+    ends_step = True
+    ends_epoch = False
+    _world_size = 1
+    _files: Sequence[tuple[str | None, str | None]] = ((None, None),)
+    """The source and file of each shard."""
+    _resume_at: Any = None
+
+    def __init__(self, arguments: dict[str, Any], rows: Rows, style: Style, supervised_tokens: int) -> None:
+        self._arguments, self._style = arguments, style
+        # Copies, so that a kept batch does not hold on to its window.
+        self._lengths, self._origins = rows.segments.lengths.copy(), rows.origins.copy()
+        self._filled = row_lengths(rows, style)[0]
+        self.supervised_tokens = supervised_tokens
+        """Targets in this batch."""
+        self.step_supervised_tokens = supervised_tokens
+        """Targets in the whole step, over all ranks."""
+
+    def __getitem__(self, key: str) -> Any:
+        return self._arguments[key]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._arguments)
+
+    def __len__(self) -> int:
+        return len(self._arguments)
+
+    def __repr__(self) -> str:
+        return f"Batch(step={self.step}, epoch={self.epoch}, shape={list(self['input_ids'].shape)}, keys={list(self)})"
+
+    @property
+    def attention_mask(self) -> torch.Tensor:
+        """Bool, shaped like `input_ids`, true at real tokens."""
+        return self._beside(real_tokens(self._filled, self["input_ids"].shape[1], self._style.padding_side))
+
+    @property
+    def lengths(self) -> torch.Tensor:
+        """int32: the lengths of the real segments, in order."""
+        return self._beside(self._lengths.astype(np.int32))
+
+    @property
+    def boundaries(self) -> torch.Tensor:
+        """int32: the running sum of `lengths`, from 0."""
+        return self._beside(edges_of(self._lengths).astype(np.int32))
+
+    @property
+    def num_examples(self) -> int:
+        return len(self._lengths)
+
+    @property
+    def num_tokens(self) -> int:
+        """Real tokens, without padding."""
+        return int(self._lengths.sum())
+
+    @property
+    def is_filler(self) -> bool:
+        """Whether this is a row of padding, which keeps a rank in step when there is no row left for it."""
+        return not len(self._lengths)
+
+    @property
+    def ignore_index(self) -> int:
+        return self._style.ignore_index
+
+    @property
+    def alignment(self) -> Alignment:
+        return self._style.alignment
+
+    def scale(self, loss: torch.Tensor, reduction: Reduction = "mean") -> torch.Tensor:
+        """Weigh this batch's mean or summed loss, so that accumulation and DDP give the step's true mean."""
+        check_choice("reduction", reduction, Reduction)
+        if not self.supervised_tokens:
+            # The mean over no targets is NaN, and this rank must still join the all-reduce in the backward pass.
+            return torch.nan_to_num(loss) * 0
+        targets = self.supervised_tokens if reduction == "mean" else 1
+        return loss * (targets * self._world_size / self.step_supervised_tokens)
+
+    def segments(self) -> list[Segment]:
+        """The origin of each real segment, in order."""
+        return [
+            Segment(self._files[shard][0], self._files[shard][1], record, offset, length)
+            for (shard, record, offset), length in zip(self._origins.tolist(), self._lengths.tolist())
+        ]
+
+    def to(self, device: torch.device | str | int, non_blocking: bool = False) -> "Batch":
+        """The same batch on another device."""
+        moved = copy.copy(self)
+        moved._arguments = convert_once(
+            self._arguments, torch.Tensor, lambda x: x.to(device, non_blocking=non_blocking)
+        )
+        return moved
+
+    def _beside(self, array: Array) -> torch.Tensor:
+        tensor, device = torch.from_numpy(array), self["input_ids"].device
+        return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
+
+
+def convert_once(arguments: dict[str, Any], kind: type, convert: Any) -> dict[str, Any]:
+    """Convert the values of one kind. One that stands under two keys is converted once, and stays one."""
+    converted = {id(value): value for value in arguments.values() if isinstance(value, kind)}
+    converted = {key: convert(value) for key, value in converted.items()}
+    return {key: converted.get(id(value), value) for key, value in arguments.items()}

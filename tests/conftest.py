@@ -1,0 +1,37 @@
+import os
+
+# Before anything imports Ray or an S3 client: no test may reach outside this machine for either.
+os.environ.pop("RAY_ADDRESS", None)
+os.environ |= {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "AWS_EC2_METADATA_DISABLED": "true"}
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+import raypipe
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, max_examples=25, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def private_cache(tmp_path_factory):
+    os.environ["RAYPIPE_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session")
+def folder(tmp_path_factory):
+    """Makes a new empty folder at each call, as property tests need."""
+    return lambda: tmp_path_factory.mktemp("data")
+
+
+@pytest.fixture(scope="session")
+def gpt2():
+    return raypipe.load_tokenizer("openai-community/gpt2")
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    """Tests that use Ray go last, so that the others run without it."""
+    items.sort(key=lambda item: {"cluster": 1, "drills": 2}.get(item.path.parent.name, 0))

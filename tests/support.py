@@ -1,0 +1,130 @@
+"""Small pipelines, and ways to look at what they deliver."""
+
+import argparse
+import inspect
+import itertools
+import json
+import random
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+
+import raypipe
+from raypipe.config import BatchConfig, OrderConfig, PackingConfig
+
+ROOT = Path(__file__).parent.parent
+GPT2 = "openai-community/gpt2"
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+BERT = "google-bert/bert-base-uncased"
+ROBERTA = "FacebookAI/roberta-base"
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+
+
+def pipeline(sources, tokenizer=None, **settings):
+    """A pipeline from flat settings: each goes to the section that has it."""
+    settings = {"seq_len": 8, "global_size": 4} | settings
+    sections = {
+        name: {key: settings.pop(key) for key in section.model_fields if key in settings}
+        for name, section in [("order", OrderConfig), ("packing", PackingConfig), ("batch", BatchConfig)]
+    }
+    assert not settings
+    return raypipe.Pipeline(sources=sources, tokenizer=tokenizer, **sections)
+
+
+def numbered(lengths, first=1):
+    """Documents whose tokens count upwards, so that each token identifies itself."""
+    tokens = itertools.count(first)
+    return [list(itertools.islice(tokens, length)) for length in lengths]
+
+
+def random_lengths(count, longest, seed=0):
+    generator = random.Random(seed)
+    return [generator.randint(1, longest) for _ in range(count)]
+
+
+def real_texts(count=200):
+    """Paragraphs of real code and prose."""
+    paragraphs = [part for module in (argparse, inspect) for part in inspect.getsource(module).split("\n\n")]
+    return [paragraph for paragraph in paragraphs if paragraph.strip()][:count]
+
+
+def segments_of(batch, key="input_ids"):
+    values = iter(batch[key][batch.attention_mask].tolist())
+    return [list(itertools.islice(values, length)) for length in batch.lengths.tolist()]
+
+
+def rows_of(batch):
+    """The real tokens of each row."""
+    return (
+        [] if batch.is_filler else [row[real].tolist() for row, real in zip(batch["input_ids"], batch.attention_mask)]
+    )
+
+
+def plain(batch):
+    """All of a batch, in a form that can be compared."""
+    values = {key: value.tolist() if isinstance(value, torch.Tensor) else value for key, value in batch.items()}
+    marks = batch.step, batch.epoch, batch.ends_step, batch.ends_epoch, batch.step_supervised_tokens
+    return values | {"marks": marks, "origins": [segment[2:] for segment in batch.segments()]}
+
+
+def run(source, epochs=1, state=None, engine="local", **options):
+    """The batches of one rank, up to the end of an epoch."""
+    with source.loader(engine=engine, **options) as loader:
+        if state:
+            loader.load_state_dict(json.loads(json.dumps(state)))
+        batches = []
+        while loader.epoch < epochs:
+            batches += loader
+    return batches
+
+
+def steps(source, world_size=1, view=segments_of, **options):
+    """For each step, what `view` sees in the batches of all ranks, in rank order."""
+    found = {}
+    for rank in range(world_size):
+        for batch in run(source, rank=rank, world_size=world_size, **options):
+            found.setdefault(batch.step, []).extend(view(batch))
+    return found
+
+
+def documents(source, tokenizer=None, key="input_ids", **settings):
+    """Every sample of a source, whole and in stored order."""
+    settings = {"sampler": "sequential", "strategy": "none", "seq_len": 2**20, "global_size": 64} | settings
+    return [part for batch in run(pipeline(source, tokenizer, **settings)) for part in segments_of(batch, key)]
+
+
+def stats_after(source, epochs=1):
+    with source.loader(engine="local") as loader:
+        while loader.epoch < epochs:
+            list(loader)
+        return loader.stats()
+
+
+def left_out(source, epochs=1):
+    return {reason: count for reason, count in stats_after(source, epochs)["left_out"].items() if count}
+
+
+def tiny_llama(vocab_size=64):
+    """Weights large enough that attention across documents shows."""
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    torch.manual_seed(0)
+    size = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
+    return LlamaForCausalLM(LlamaConfig(vocab_size=vocab_size, initializer_range=0.2, **size))
+
+
+def gradients(model):
+    found = torch.cat([parameter.grad.flatten() for parameter in model.parameters()])
+    model.zero_grad()
+    return found
+
+
+def python(*arguments, **options):
+    """Run another interpreter, and give what it printed."""
+    done = subprocess.run(
+        [sys.executable, *map(str, arguments)], capture_output=True, text=True, **{"cwd": ROOT} | options
+    )
+    assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-6000:]
+    return done.stdout

@@ -1,0 +1,226 @@
+"""The six promises, on seeded random data and settings."""
+
+import itertools
+import json
+import pickle
+import shutil
+import weakref
+from collections import Counter
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from raypipe import DataError
+from raypipe.engine import local
+from raypipe.read.shard import Shard
+from tests import writers
+from tests.support import numbered, pipeline, plain, random_lengths, rows_of, run, segments_of, stats_after, steps
+
+
+@st.composite
+def cases(draw, lossless=False):
+    """Documents, a format to store them in, and settings."""
+    lengths = draw(st.lists(st.integers(0, 20), min_size=8, max_size=70))
+    settings = {
+        "sampler": draw(st.sampled_from(["shuffle", "sequential"])),
+        "seed": draw(st.integers(0, 3)),
+        "splits": draw(st.integers(1, 3)),
+        "window_bytes": draw(st.sampled_from([150, 400, 2**25])),
+        "seq_len": draw(st.integers(3, 12)),
+        "strategy": draw(st.sampled_from(["best_fit", "concat", "none"])),
+        "overlong": draw(st.sampled_from(["split"] if lossless else ["split", "truncate", "drop"])),
+        "global_size": draw(st.integers(1, 6)),
+        "micro_size": draw(st.sampled_from([None, 1, 2])),
+        "shape": draw(st.sampled_from(["fixed", "tight"])),
+        "labels": draw(st.sampled_from(["next_token", "shifted", "same_position"])),
+        "last": draw(st.sampled_from(["pad"] if lossless else ["pad", "drop"])),
+    }
+    # Enough short documents that no setting leaves a pass without a step.
+    return numbered(lengths + [3] * 80), draw(st.sampled_from(["parquet", "megatron", "raw", "text"])), settings
+
+
+def build(path, case, **changes):
+    stored, kind, settings = case
+    source, tokenizer = {"path": path}, None
+    for number, part in enumerate([stored[:5], stored[5:50], stored[50:]]):
+        if kind == "parquet":
+            writers.parquet(path / f"{number}.parquet", input_ids=part)
+        elif kind == "megatron":
+            writers.megatron(path / f"{number}.bin", part)
+        elif kind == "raw":
+            writers.raw(path / f"{number}.bin", writers.flat(part))
+            source["dtype"] = "uint16"
+        else:
+            writers.parquet(path / f"{number}.parquet", text=list(map(str, part)))
+            tokenizer = {"type": "pretokenized", "vocab_size": 2000}
+    return pipeline(source, tokenizer, **settings | changes)
+
+
+@given(cases(), st.integers(2, 7), st.sampled_from([None, 1, 3]))
+def test_one_stream_at_any_world_size_micro_size_and_mount(folder, case, world_size, micro_size):
+    expected = steps(build(folder(), case), epochs=2)
+    elsewhere = build(folder(), case, micro_size=micro_size)
+    assert steps(elsewhere, world_size, epochs=2, parallelism=3, read_ahead=world_size % 3) == expected
+
+
+@given(cases())
+def test_every_token_is_delivered_once_a_pass_or_counted(folder, case):
+    source, splits = build(folder(), case), case[2]["splits"]
+    stored = writers.flat(case[0])
+    batches = run(source, epochs=2 * splits)
+    for pass_number in 0, 1:
+        seen = Counter(t for b in batches if b.epoch // splits == pass_number for t in writers.flat(segments_of(b)))
+        assert set(seen.values()) == {1}
+        assert set(seen) <= set(stored)
+    stats = stats_after(source, splits)
+    lost = sum(count for reason, count in stats["left_out"].items() if reason.endswith("_tokens"))
+    assert stats["tokens"] == sum(batch.num_tokens for batch in batches if batch.epoch < splits)
+    assert stats["tokens"] + lost == len(stored)
+    assert stats["left_out"]["empty_records"] == (0 if case[1] == "raw" else case[0].count([]))
+
+
+@given(cases(lossless=True))
+def test_segments_say_where_their_tokens_came_from(folder, case):
+    stored, kind, settings = case
+    files = [stored[:5], stored[5:50], stored[50:]]
+    for batch in run(build(folder(), case)):
+        for tokens, origin in zip(segments_of(batch), batch.segments(), strict=True):
+            part = files[int(origin.file.rpartition("/")[2][0])]
+            record = writers.flat(part)[origin.record * settings["seq_len"] :] if kind == "raw" else part[origin.record]
+            assert record[origin.offset : origin.offset + origin.length] == tokens
+
+
+@given(cases(), st.data())
+def test_resume_after_every_step_at_another_world_size(folder, case, data):
+    source = build(folder(), case, global_size=case[2]["global_size"] + 5)
+    expected = steps(source, epochs=2)
+    with source.loader(engine="local", rank=1, world_size=2) as loader:
+        states = [loader.state_dict()]
+        while loader.epoch < 2:
+            states += [loader.state_dict() for batch in loader if batch.ends_step]
+    assert max(len(json.dumps(state)) for state in states) < 1000
+    for step, state in enumerate(states[:-1]):
+        with source.loader(engine="local", read_ahead=0) as loader:
+            loader.load_state_dict(json.loads(json.dumps(state)))
+            batches = (batch for _ in range(9) for batch in loader)
+            first = itertools.takewhile(lambda batch, step=step: batch.step == step, batches)
+            assert writers.flat(map(segments_of, first)) == expected[step]
+    step = data.draw(st.integers(0, len(states) - 1))
+    rest = steps(source, data.draw(st.integers(1, 4)), epochs=2, state=states[step])
+    assert rest == {number: rows for number, rows in expected.items() if number >= step}
+
+
+@given(cases(), st.integers(2, 9))
+def test_ranks_never_disagree(folder, case, world_size):
+    source, settings = build(folder(), case, shape="fixed"), case[2]
+
+    def observe(rank):
+        with source.loader(engine="local", rank=rank, world_size=world_size) as loader:
+            return [(batch, loader.state_dict(), loader.progress) for _ in range(2) for batch in loader]
+
+    ranks = [observe(rank) for rank in range(world_size)]
+    share = -(-settings["global_size"] // world_size)
+    micro_size = settings["micro_size"] or share
+    for together in zip(*ranks, strict=True):
+        assert len({(plain(batch)["marks"], json.dumps(state), progress) for batch, state, progress in together}) == 1
+        assert all(len(batch["input_ids"]) <= micro_size for batch, _, _ in together)
+    for step in {batch.step for batch, _, _ in ranks[0]}:
+        by_rank = [[batch for batch, _, _ in seen if batch.step == step] for seen in ranks]
+        rows = [sum(len(rows_of(batch)) for batch in batches) for batches in by_rank]
+        assert len(by_rank[0]) == -(-share // micro_size)
+        assert max(rows) - min(rows) <= 1
+        assert sum(rows) == settings["global_size"] or (by_rank[0][-1].ends_epoch and settings["last"] == "pad")
+        targets = sum(int((batch["labels"] != -100).sum()) for batch in writers.flat(by_rank))
+        assert targets == by_rank[0][0].step_supervised_tokens
+
+
+@given(cases(lossless=True))
+def test_no_label_crosses_a_document_boundary(folder, case):
+    stored, kind, settings = case
+    ends = {document[-1] for document in stored if document}
+    if kind == "raw":
+        ends = {max(writers.flat(part), default=0) for part in (stored[:5], stored[5:50], stored[50:])}
+    for batch in run(build(folder(), case)):
+        assert (batch["labels"][~batch.attention_mask] == -100).all()
+        assert batch.supervised_tokens == (batch["labels"] != -100).sum()
+        for ids, labels, positions in zip(
+            *(segments_of(batch, key) for key in ("input_ids", "labels", "position_ids"))
+        ):
+            assert positions == list(range(len(ids)))
+            assert ids == list(range(ids[0], ids[-1] + 1))
+            assert not ends & set(ids[:-1])
+            following = -100 if ids[-1] in ends else ids[-1] + 1
+            expected = {"next_token": [-100, *ids[1:]], "shifted": [*ids[1:], following], "same_position": ids}
+            assert labels == expected[settings["labels"]]
+
+
+@given(cases(lossless=True), st.integers(2, 9))
+def test_splits_never_change_the_order_of_samples(folder, case, splits):
+    one_a_row = {"strategy": "none", "seq_len": 20}
+    whole, split = (build(folder(), case, **one_a_row, splits=count) for count in (1, splits))
+    assert writers.flat(steps(split, epochs=2 * splits).values()) == writers.flat(steps(whole, epochs=2).values())
+
+
+@pytest.fixture
+def long_run(tmp_path):
+    writers.megatron(tmp_path / "a.bin", numbered(random_lengths(4000, 12)))
+    return pipeline(tmp_path, window_bytes=512, global_size=8)
+
+
+@pytest.mark.parametrize("fraction", [0.01, 0.99])
+def test_resume_costs_one_window_wherever_it_points(long_run, monkeypatch, fraction):
+    with long_run.loader(engine="local") as loader:
+        states = [loader.state_dict() for _ in loader]
+    read, records = Shard.read, []
+    monkeypatch.setattr(
+        Shard, "read", lambda shard, start, stop: records.append(stop - start) or read(shard, start, stop)
+    )
+    with long_run.loader(engine="local", read_ahead=0) as loader:
+        loader.load_state_dict(states[int(fraction * len(states))])
+        next(iter(loader))
+    assert 0 < sum(records) <= 2 * 144  # A step may reach into a second window of 8 or 9 pieces of 16.
+
+
+def test_memory_is_a_few_windows_even_if_every_batch_is_kept(long_run, monkeypatch):
+    make_block, made = local.make_block, []
+
+    def watched(*arguments):
+        block = make_block(*arguments)
+        made.append(weakref.ref(block.rows.segments.tokens))
+        return block
+
+    monkeypatch.setattr(local, "make_block", watched)
+    kept, most = [], 0
+    with long_run.loader(engine="local", read_ahead=2) as loader:
+        for batch in loader:
+            kept.append((batch, plain(batch)))
+            most = max(most, sum(tokens() is not None for tokens in made))
+    assert len(made) > 25
+    assert most <= 5
+    assert all(plain(batch) == first_seen for batch, first_seen in kept)
+
+
+def test_a_pipeline_pickles_small_and_gives_the_same_stream(long_run):
+    expected = steps(long_run)
+    assert len(pickle.dumps(long_run)) < 2000
+    assert steps(pickle.loads(pickle.dumps(long_run))) == expected
+
+
+def test_a_state_resumes_on_a_copy_of_the_data(tmp_path):
+    writers.parquet(tmp_path / "here/a.parquet", input_ids=numbered(random_lengths(50, 12)))
+    shutil.copytree(tmp_path / "here", tmp_path / "there", copy_function=shutil.copyfile)
+    with pipeline(tmp_path / "here").loader(engine="local") as loader:
+        next(iter(loader))
+        state, rest = loader.state_dict(), list(map(plain, loader))
+    assert list(map(plain, run(pipeline(tmp_path / "there"), state=state))) == rest
+
+
+def test_an_error_leaves_the_loader_where_it_was(tmp_path):
+    writers.parquet(tmp_path / "a.parquet", 1, input_ids=numbered([2] * 6 + [9]))
+    source = pipeline(tmp_path, sampler="sequential", strategy="none", window_bytes=1, global_size=2)
+    with source.loader(engine="local") as loader:
+        for _ in range(2):
+            with pytest.raises(DataError, match="record 6, has 9 tokens"):
+                list(loader)
+            assert loader.step == 2

@@ -1,0 +1,70 @@
+"""Writers of every format, made from the formats' descriptions and sharing no code with raypipe."""
+
+import itertools
+import json
+import struct
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+
+def write(path, data):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(data.encode() if isinstance(data, str) else data)
+    return path
+
+
+def flat(documents):
+    return list(itertools.chain.from_iterable(documents))
+
+
+def parquet(path, group_rows=4, **columns):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    pq.write_table(pa.table(columns), path, row_group_size=group_rows)
+    return path
+
+
+def jsonl(path, records):
+    return write(path, "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in records))
+
+
+def raw(path, tokens, dtype="<u2"):
+    return write(path, np.array(tokens, dtype).tobytes())
+
+
+def llmq(path, tokens, mask=None, version=2, vocab_size=2000, flag=None):
+    flag = int(mask is not None) if flag is None else flag
+    header = (b"BIN.TOK\n" + struct.pack("<5i", version, 4, len(tokens), vocab_size, flag)).ljust(1023, b"*") + b"\n"
+    bits = b"" if mask is None else np.packbits(np.array(mask, bool), bitorder="little").tobytes()
+    return write(path, header + np.array(tokens, "<i4").tobytes() + bits)
+
+
+def llmc(path, tokens, llama=False):
+    magic, version, dtype = (20240801, 7, "<u4") if llama else (20240520, 1, "<u2")
+    header = struct.pack("<3i", magic, version, len(tokens)).ljust(1024, b"\0")
+    return write(path, header + np.array(tokens, dtype).tobytes())
+
+
+def megatron(path, documents, dtype="<u2", sentence=None):
+    """With `sentence`, documents are stored as sequences of that many tokens."""
+    code = {"u1": 1, "i1": 2, "<i2": 3, "<i4": 4, "<i8": 5, "<u2": 8}[dtype]
+    step = sentence or 2**30
+    split = [[document[at : at + step] for at in range(0, len(document), step)] for document in documents]
+    lengths = np.array([len(sequence) for sequence in flat(split)], "<i4")
+    starts = (np.cumsum(lengths, dtype="<i8") - lengths) * np.dtype(dtype).itemsize
+    index = np.cumsum([0, *map(len, split)], dtype="<i8")
+    header = b"MMIDIDX\0\0" + struct.pack("<QBQQ", 1, code, len(lengths), len(index))
+    write(path.with_suffix(".idx"), header + lengths.tobytes() + starts.tobytes() + index.tobytes())
+    return raw(path, flat(documents), dtype)
+
+
+def datatrove(path, documents, width=2, mask=None, index=True, metadata=True):
+    tokens = flat(documents)
+    if index:
+        raw(path.with_suffix(".ds.index"), np.cumsum([len(document) for document in documents]), "<u8")
+    if metadata:
+        write(path.with_suffix(".ds.metadata"), f"some|tokenizer|{width}\n{len(tokens)}\n{len(tokens)} T")
+    if mask is not None:
+        raw(path.with_suffix(".ds.loss"), flat(mask), "u1")
+    return raw(path, tokens, f"<u{width}")
