@@ -220,7 +220,9 @@ def test_batches_are_placed_on_the_device(ten_rows):
 
 
 def test_stats_add_up(data):
-    with pipeline(data, seq_len=13, strategy="none", shape="fixed").loader(engine="local", rank=1, world_size=3) as loader:
+    with pipeline(data, seq_len=13, strategy="none", shape="fixed").loader(
+        engine="local", rank=1, world_size=3
+    ) as loader:
         batches, stats = list(loader), loader.stats()
     assert stats["batches"] == len(batches)
     assert stats["tokens"] == sum(int(batch.attention_mask.sum()) for batch in batches)

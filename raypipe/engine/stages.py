@@ -46,7 +46,7 @@ def read(survey: Survey, task: Task) -> list[Records]:
         content = survey.shards[pieces.shards[number]].read(start, start + count)
         if not np.array_equal(records[mine] - start, np.arange(count)):
             content = content.take(records[mine] - start)
-        with _naming_records(survey, origins[mine]):
+        with naming_records(survey, origins[mine]):
             return _narrow(content, survey) if isinstance(content, Segments) else content
 
     if any(survey.shards[shard].file.scheme for shard in pieces.shards):
@@ -76,9 +76,9 @@ def tokenize(survey: Survey, read_records: list[Records]) -> list[Samples]:
             samples = split_at_delimiters(samples, source.config.eos_id, source.config.bos_id)
         else:
             closing = len(survey.tokenizer.closing) if survey.tokenizer and source.kind == "text" else 0
-            with _naming_records(survey, samples.origins):
+            with naming_records(survey, samples.origins):
                 samples = fit_overlong(samples, survey.config.packing.seq_len, survey.overlong(source), closing)
-        result.append(_without_untrained(samples, source))
+        result.append(without_untrained(samples, source))
     return result
 
 
@@ -95,7 +95,7 @@ def tokenize_records(survey: Survey, records: Records) -> Samples:
     else:
         parts, first = [], 0
         for batch in records.content.to_batches():
-            with _naming_records(survey, records.origins[first:]):
+            with naming_records(survey, records.origins[first:]):
                 parts.append(_encode(survey, batch))
             first += len(batch)
         segments = Segments.join(parts)
@@ -131,7 +131,7 @@ def _emptied(segments: Segments, empty: Array) -> Segments:
     return segments.cut(everything, np.zeros_like(everything), np.where(empty, 0, segments.lengths))
 
 
-def _without_untrained(samples: Samples, source: Source) -> Samples:
+def without_untrained(samples: Samples, source: Source) -> Samples:
     """Leave out chats and completions that have no target, as when truncation took the whole reply."""
     segments = samples.segments
     if source.kind not in ("messages", "completions") or segments.labels is None:
@@ -163,7 +163,7 @@ def _narrow(segments: Segments, survey: Survey) -> Segments:
 
 
 @contextmanager
-def _naming_records(survey: Survey, origins: Array) -> Iterator[None]:
+def naming_records(survey: Survey, origins: Array) -> Iterator[None]:
     """Give a fault in one of these samples its file and record."""
     try:
         yield

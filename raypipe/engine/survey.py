@@ -109,9 +109,7 @@ class Survey:
         plans: list[Plan] = []
         for source, shards in zip(self.sources, self.shard_ranges):
             own = order.model_copy(update={"window_bytes": source.config.window_bytes or order.window_bytes})
-            plans.append(
-                PiecePlan(self.shards, shards, own, source.fingerprint)
-            )
+            plans.append(PiecePlan(self.shards, shards, own, source.fingerprint))
         return plans
 
 

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from raypipe.arrays import Array, edges_of, run_of, string_bytes
-from raypipe.errors import DataError, SampleError
+from raypipe.errors import SampleError
 from raypipe.read.files import File
 from raypipe.read.shard import Kind, ReadSettings, Shard, check_record_sizes
 from raypipe.segments import NO_TARGET, Segments, masked
@@ -22,7 +22,7 @@ _USUAL_COLUMNS = [
     {"text": "text"},
 ]
 _KINDS: dict[str, Kind] = {"tokens": "tokens", "messages": "messages", "prompt": "completions", "text": "text"}
-_USUAL_IGNORE_INDEX = -100
+USUAL_IGNORE_INDEX = -100
 
 
 class TableShard(Shard):
@@ -148,7 +148,7 @@ def _to_segments(columns: Mapping[str, pa.ChunkedArray], ignore_index: int) -> S
         labels = masked(tokens.astype(np.int64), values)
     else:
         labels = values.astype(np.int64)
-        ignored = (labels == ignore_index) | (labels == _USUAL_IGNORE_INDEX)
+        ignored = (labels == ignore_index) | (labels == USUAL_IGNORE_INDEX)
         wrong, rule = (labels < 0) & ~ignored, f"A negative label must equal batch.ignore_index ({ignore_index})."
         labels[ignored] = NO_TARGET
     if wrong.any():
@@ -167,8 +167,6 @@ def _flatten(column: pa.ChunkedArray, what: str) -> tuple[Array, Array]:
     values = lists.flatten()
     if values.null_count:
         raise SampleError(run_of(edges_of(lengths), _to_numpy(values.is_null()).argmax()), f"has a null in its {what}.")
-    if lengths.sum() != len(values):
-        raise DataError(f"A column of {what} has offsets that disagree with its values.")
     return _to_numpy(values), lengths
 
 

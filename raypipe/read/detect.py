@@ -80,7 +80,8 @@ def open_shard(file: File, settings: ReadSettings) -> Shard | None:
         )
     if found == "raw" and format_by_magic(head) not in (None, "raw"):
         raise file.fault(f"has a {format_by_magic(head)} header, which would be read as tokens. Leave format as auto.")
-    return _OPENERS[found](file, settings)
+    with file.blamed():
+        return _OPENERS[found](file, settings)
 
 
 def _refuse_other_files(file: File, head: bytes, is_text: bool) -> None:

@@ -2,6 +2,7 @@
 
 import platform
 import posixpath
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -49,11 +50,15 @@ class File:
 
     @contextmanager
     def open(self) -> Iterator["OpenFile"]:
-        """Whatever goes wrong inside becomes a `DataError` that names the file."""
+        with self.blamed(), self.filesystem.open_input_file(self.path) as handle:
+            yield OpenFile(self, pa.PythonFile(_S3Reads(handle), "r") if self.scheme == "s3://" else handle)
+
+    @contextmanager
+    def blamed(self) -> Iterator[None]:
+        """A failure of storage or of decoding inside this becomes a `DataError` that names the file."""
         try:
-            with self.filesystem.open_input_file(self.path) as handle:
-                yield OpenFile(self, handle)
-        except (OSError, pa.ArrowException) as error:
+            yield
+        except (OSError, UnicodeDecodeError, pa.ArrowException) as error:
             raise self.fault(f"cannot be read: {printable(str(error))}") from error
 
     def head(self, size: int) -> bytes:
@@ -62,10 +67,8 @@ class File:
             return opened.array(0, min(size, self.size), np.uint8).tobytes()
 
     def check_unchanged(self) -> None:
-        try:
+        with self.blamed():
             now = self.filesystem.get_file_info(self.path)
-        except OSError as error:
-            raise self.fault(f"cannot be read: {printable(str(error))}") from error
         # Nodes that each hold a copy of a local file give it different times.
         same_clock = bool(self.scheme) or self.listed_on == platform.node()
         if not now.is_file:
@@ -94,6 +97,35 @@ class OpenFile:
         if len(data) != size:
             raise self.file.fault("changed during the run: it is shorter than it was.")
         return np.frombuffer(data, dtype)
+
+
+class _S3Reads:
+    """Retries the one failure that Arrow's S3 client cannot.
+
+    It receives an error reply into the buffer of the read. If that is shorter than the reply, as for a header or an
+    index entry, it never learns that the error was a passing one.
+    """
+
+    _PAUSES = (0.1, 0.5, 2.0)
+
+    def __init__(self, handle: pa.NativeFile) -> None:
+        self._handle = handle
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._handle, name)
+
+    def read(self, size: int) -> bytes:
+        return self.read_buffer(size).to_pybytes()
+
+    def read_buffer(self, size: int) -> pa.Buffer:
+        for pause in self._PAUSES:
+            try:
+                return self._handle.read_buffer(size)
+            except OSError as error:
+                if "Failed to flush response stream" not in str(error):
+                    raise
+            time.sleep(pause)
+        return self._handle.read_buffer(size)
 
 
 def printable(text: str) -> str:

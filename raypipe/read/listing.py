@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 import posixpath
 import re
 from fnmatch import fnmatchcase
@@ -13,6 +14,7 @@ from raypipe.config import SourceConfig
 from raypipe.errors import ConfigError, DataError
 from raypipe.read.detect import SUFFIXES, format_by_magic, suffix_of
 from raypipe.read.files import File, printable
+from raypipe.read.formats import megatron
 from raypipe.read.formats.raw import mask_names
 
 logger = logging.getLogger(__name__)
@@ -52,6 +54,8 @@ def _list_path(url: str, source: SourceConfig) -> list[File]:
     filesystem, scheme, path = open_filesystem(url)
 
     def describe(info: fs.FileInfo, root: str) -> File:
+        if not info.is_file:
+            raise DataError(f"{printable(info.path)} is a link to a file that does not exist, or is no ordinary file.")
         return File(filesystem, scheme, info.path, posixpath.relpath(info.path, root), info.size, info.mtime_ns)
 
     # Megatron's own tools name a pair of files by their common prefix.
@@ -70,6 +74,7 @@ def _list_path(url: str, source: SourceConfig) -> list[File]:
     if not listing:
         raise DataError(f"{shown(url)} {'matches' if patterns else 'holds'} no files. Check the source's path.")
     _refuse_unfinished(listing)
+    _refuse_lone_indexes(listing)
     listing.sort(key=lambda file: file.name)
     files = _choose_data(listing if patterns and suffix_of(path) else _follow_datasets(listing), source, shown(url))
     if not files:
@@ -114,20 +119,30 @@ def _split_glob(filesystem: fs.FileSystem, path: str) -> tuple[str, list[str]]:
 def _walk(filesystem: fs.FileSystem, folder: str, patterns: list[str]) -> list[fs.FileInfo]:
     """The files that match, and all files in the folders that match."""
     if not patterns or patterns[0] == "**":
-        infos = filesystem.get_file_info(fs.FileSelector(folder, allow_not_found=True, recursive=True))
+        infos = _list_folder(filesystem, folder, recursive=True)
         found = [(info, posixpath.relpath(info.path, folder).split("/")) for info in infos]
         found = [
             (info, names) for info, names in found if _matches(names, patterns) and not any(map(_is_hidden, names))
         ]
-        for info, _ in found:
-            if info.type == fs.FileType.NotFound:
-                raise DataError(f"{printable(info.path)} is a link to a file that does not exist.")
-        return [info for info, _ in found if info.is_file]
+        return [info for info, _ in found if info.type != fs.FileType.Directory]
     files = []
-    for info in filesystem.get_file_info(fs.FileSelector(folder, allow_not_found=True)):
+    for info in _list_folder(filesystem, folder, recursive=False):
         if fnmatchcase(info.base_name, patterns[0]) and (_is_hidden(patterns[0]) or not _is_hidden(info.base_name)):
-            files += [info] * (len(patterns) == 1) if info.is_file else _walk(filesystem, info.path, patterns[1:])
+            if info.type == fs.FileType.Directory:
+                files += _walk(filesystem, info.path, patterns[1:])
+            elif len(patterns) == 1:
+                files.append(info)
     return files
+
+
+def _list_folder(filesystem: fs.FileSystem, folder: str, recursive: bool) -> list[fs.FileInfo]:
+    infos = filesystem.get_file_info(fs.FileSelector(folder, allow_not_found=True, recursive=recursive))
+    if isinstance(filesystem, fs.LocalFileSystem) and os.path.isdir(folder):
+        # Arrow passes over broken links, and each may be a shard that was never downloaded.
+        folders = [folder, *(info.path for info in infos if recursive and info.type == fs.FileType.Directory)]
+        links = [entry.path for path in folders for entry in os.scandir(path) if entry.is_symlink()]
+        infos += [fs.FileInfo(link, fs.FileType.NotFound) for link in links if not os.path.exists(link)]
+    return infos
 
 
 def _matches(names: list[str], patterns: list[str]) -> bool:
@@ -142,6 +157,18 @@ def _refuse_unfinished(listing: list[File]) -> None:
     for file in {posixpath.dirname(file.path): file for file in listing if _PREPARED.match(file.basename)}.values():
         if marker := file.sibling(UNFINISHED):
             raise marker.fault("shows that `raypipe prepare` has not finished this folder. Run it again to go on.")
+
+
+def _refuse_lone_indexes(listing: list[File]) -> None:
+    """An index without its tokens is a lost shard, which would otherwise be passed over as a sidecar."""
+    paths = {file.path.lower() for file in listing}
+    for file in listing:
+        stem, suffix = posixpath.splitext(file.path.lower())
+        data = f"{stem}.bin" if suffix == ".idx" else stem if suffix == ".index" and stem.endswith(".ds") else None
+        if data and data not in paths and (suffix == ".index" or file.head(len(megatron.MAGIC)) == megatron.MAGIC):
+            raise file.fault(
+                f"has no {suffix_of(data)} file with it. Include or restore that file, or remove the index."
+            )
 
 
 def _is_hidden(name: str) -> bool:

@@ -136,4 +136,5 @@ def build_dataset(
     context: DataContext = dataset.context
     context.execution_options.preserve_order = True
     context.raise_original_map_exception = True
+    context.enable_progress_bars = context.print_on_execution_start = False
     return dataset

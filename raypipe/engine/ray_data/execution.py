@@ -121,7 +121,6 @@ class Execution:
             self._survey, self._tasks[first:], [tokenize, pack], self.num_cpus, self._parallelism, announce
         )
         context = dataset.context
-        context.enable_progress_bars = context.print_on_execution_start = False
         context.execution_no_progress_timeout_s = -1  # Readers may be busy with a window for hours.
         context.set_config(_ID_KEY, self.id)
         context.set_config(ENABLED_BACKPRESSURE_POLICIES_CONFIG_KEY, [OnDemand, ConcurrencyCapBackpressurePolicy])

@@ -41,10 +41,7 @@ class ArrowShard(TableShard):
     def _open(self) -> Iterator[pa.NativeFile]:
         """A local file is mapped, so that only the columns and rows in use are ever loaded."""
         with self.file.open() as opened:
-            try:
-                yield opened.handle if self.file.scheme else pa.memory_map(self.file.path)
-            except UnicodeDecodeError:
-                raise self.file.fault("is damaged: a column's name is not UTF-8.") from None
+            yield opened.handle if self.file.scheme else pa.memory_map(self.file.path)
 
     def _reader(self, source: Any) -> Any:
         return pa.ipc.open_stream(source) if self._is_stream else pa.ipc.open_file(source)
