@@ -7,9 +7,11 @@ import math
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 import ray.train
 import torch
@@ -22,6 +24,14 @@ import raypipe
 LOG_EVERY = 20
 
 
+class Job(NamedTuple):
+    make_model: Callable[[], torch.nn.Module]
+    training: raypipe.Pipeline
+    validation: raypipe.Pipeline | None
+    epochs: int
+    learning_rate: float
+
+
 def make_llama(vocab_size: int, seq_len: int) -> torch.nn.Module:
     from transformers import LlamaConfig, LlamaForCausalLM
 
@@ -30,21 +40,21 @@ def make_llama(vocab_size: int, seq_len: int) -> torch.nn.Module:
     return LlamaForCausalLM(LlamaConfig(vocab_size=vocab_size, max_position_embeddings=seq_len, **size))  # type: ignore[arg-type]
 
 
-def train_loop(job: dict[str, Any]) -> None:
-    with job["training"].loader() as loader:
-        model = job["make_model"]().to(loader.device)
-        optimizer = torch.optim.AdamW(model.parameters(), lr=job["learning_rate"])
-        parts = {"model": model, "optimizer": optimizer, "loader": loader}
+def train_loop(job: Job) -> None:
+    with job.training.loader() as loader:
+        model = job.make_model().to(loader.device)
+        optimizer = torch.optim.AdamW(model.parameters(), lr=job.learning_rate)
+        parts: dict[str, Any] = {"model": model, "optimizer": optimizer, "loader": loader}
         if checkpoint := ray.train.get_checkpoint():
             with checkpoint.as_directory() as folder:
                 for name, state in torch.load(Path(folder, "state.pt"), map_location="cpu").items():
                     parts[name].load_state_dict(state)
             say(loader, f"resuming at epoch {loader.epoch}, step {loader.step}")
         parallel = prepare_model(model.train())
-        while loader.epoch < job["epochs"]:
+        while loader.epoch < job.epochs:
             metrics = {"epoch": loader.epoch, "loss": train_epoch(parallel, optimizer, loader)}
-            if job["validation"]:
-                metrics["validation_loss"] = evaluate(model, job["validation"])
+            if job.validation:
+                metrics["validation_loss"] = evaluate(model, job.validation)
             say(loader, "finished " + ", ".join(f"{name} {value:.4g}" for name, value in metrics.items()))
             with tempfile.TemporaryDirectory() as folder:
                 if loader.rank == 0:  # The loader's state, like the model's, is the same on all ranks.
@@ -101,6 +111,22 @@ def say(loader: raypipe.Loader, line: str) -> None:
         sys.stdout.write(f"{line}\n")  # Ray Train would show a `print` twice.
 
 
+def fit(job: Job, workers: int, use_gpu: bool, storage: str, name: str) -> None:
+    # Looking at the data here lets bad input fail before any worker starts.
+    print(f"{job.training.num_samples:,} samples, and {job.validation.num_samples if job.validation else 0:,} held out")
+    raypipe.init_ray()
+    TorchTrainer(
+        lambda: train_loop(job),
+        scaling_config=ray.train.ScalingConfig(num_workers=workers, use_gpu=use_gpu),
+        run_config=ray.train.RunConfig(
+            name=name,
+            storage_path=storage if "://" in storage else str(Path(storage).expanduser().absolute()),
+            failure_config=ray.train.FailureConfig(max_failures=3),
+            checkpoint_config=ray.train.CheckpointConfig(num_to_keep=2),
+        ),
+    ).fit()
+
+
 def main(
     config: Annotated[Path, typer.Argument(help="The training pipeline's YAML file.")],
     validation: Annotated[Path | None, typer.Option(help="A pipeline to evaluate after each epoch.")] = None,
@@ -116,24 +142,13 @@ def main(
 ) -> None:
     """Train a small Llama, with a checkpoint after each epoch."""
     training = raypipe.Pipeline.from_yaml(config)
-    held_out = raypipe.Pipeline.from_yaml(validation) if validation else None
-    # Looking at the data here lets bad input fail before any worker starts.
-    print(f"{training.num_samples:,} training samples, {held_out.num_samples if held_out else 0:,} for validation")
-    if not (size := vocab_size or training.vocab_size):
+    if not (vocab_size := vocab_size or training.vocab_size):
         raise typer.BadParameter("The files do not state their vocabulary.", param_hint="--vocab-size")
-    job = {"training": training, "validation": held_out, "epochs": epochs, "learning_rate": learning_rate}
-    raypipe.init_ray()
-    TorchTrainer(
-        train_loop,
-        train_loop_config=job | {"make_model": lambda: make_llama(size, training.config.packing.seq_len)},
-        scaling_config=ray.train.ScalingConfig(num_workers=workers, use_gpu=use_gpu),
-        run_config=ray.train.RunConfig(
-            name=name or config.stem,
-            storage_path=storage if "://" in storage else str(Path(storage).expanduser().absolute()),
-            failure_config=ray.train.FailureConfig(max_failures=3),
-            checkpoint_config=ray.train.CheckpointConfig(num_to_keep=2),
-        ),
-    ).fit()
+    make_model = partial(make_llama, vocab_size, training.config.packing.seq_len)
+    job = Job(
+        make_model, training, raypipe.Pipeline.from_yaml(validation) if validation else None, epochs, learning_rate
+    )
+    fit(job, workers, use_gpu, storage, name or config.stem)
 
 
 if __name__ == "__main__":

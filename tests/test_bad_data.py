@@ -17,6 +17,7 @@ from pyarrow import feather
 from raypipe import ConfigError, DataError
 from raypipe.read import shard
 from raypipe.read.formats import jsonl, text
+from raypipe.read.formats.parquet import _read_footer
 from tests import writers
 from tests.support import documents, numbered, pipeline, run
 from tests.test_formats import BYTES, arrow_stream, npy
@@ -236,6 +237,22 @@ DAMAGED = {  # The file to damage, and the stretch of it that is header or index
     "arrow file": (arrow_file, None),
     "arrow stream": (stream, None),
 }
+
+
+def test_no_damaged_byte_in_a_parquet_footer_takes_the_process_down(tmp_path):
+    path = writers.parquet(tmp_path / "a.parquet", 8, input_ids=STORED)
+    good, refused = path.read_bytes(), 0
+    for offset in range(len(good) - 8 - struct.unpack("<i", good[-8:-4])[0], good.index(b"ARROW:schema")):
+        for byte in b"\0", b"\2":
+            patch(writers.write(path, good), offset, byte)
+            _read_footer.cache_clear()
+            try:
+                assert pipeline(path).num_samples == len(STORED)
+            except DataError:
+                refused += 1
+    assert refused > 100
+
+
 EXTREMES = [
     b"\0",
     b"\1",

@@ -97,7 +97,7 @@ class Survey:
         if source.kind == "chunks":
             return source.config.model_dump(include={"eos_id", "bos_id", "tail"})
         if source.kind == "messages" and self.chat:
-            return {"overlong": self.overlong(source), "chat_template": digest(self.chat.template_text)}
+            return {"overlong": self.overlong(source), "chat_template": self.chat.fingerprint}
         return {"overlong": self.overlong(source)}
 
     def plans(self, order: OrderConfig) -> list[Plan]:

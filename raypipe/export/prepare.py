@@ -3,6 +3,7 @@
 import re
 import tempfile
 from collections import Counter
+from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -69,9 +70,11 @@ def prepare_shards(
                 names = missing[first : first + _TASKS_AT_ONCE]
                 steps = [tokenize, partial(write, destination=destination, names=names, shard_format=shard_format)]
                 dataset = build_dataset(shared, [tasks[name] for name in names], steps, 1, parallelism or len(names))
-                for table in dataset.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0):
-                    written += Parcel.unwrap(table).result()
-                    report(len(tasks) - len(missing) + written["shards"])
+                tables: Any = iter(dataset.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0))
+                with closing(tables):  # Or the execution would run on after an error.
+                    for table in tables:
+                        written += Parcel.unwrap(table).result()
+                        report(len(tasks) - len(missing) + written["shards"])
         if absent := [name for name in missing[-1:] if not destination.exists(name + SUFFIXES[shard_format])]:
             raise ConfigError(f"{absent[0]} was written on another node and is not seen here. Use shared storage.")
     for folder in folders:
@@ -127,7 +130,7 @@ def _name_folders(sources: list[Source]) -> list[str]:
 def _manifest(survey: Survey, shard_format: ShardFormat, shard_bytes: int) -> dict[str, object]:
     """All that the shards depend on."""
     data = [[source.fingerprint, [shard.file.mtime_ns for shard in source.shards]] for source in survey.sources]
-    tokenizer = digest(survey.tokenizer_name, survey.vocab_size, survey.chat and survey.chat.template_text)
+    tokenizer = digest(survey.tokenizer_name, survey.vocab_size, survey.chat and survey.chat.fingerprint)
     return {
         "version": 1,
         "format": shard_format,

@@ -6,10 +6,12 @@ reply: what the two renderings share before and after the marker is the template
 
 import json
 import re
+import tempfile
 from datetime import date
 from functools import cached_property
 from itertools import chain
 from os.path import commonprefix
+from pathlib import Path
 from typing import Any, NoReturn
 
 import numpy as np
@@ -17,8 +19,10 @@ import pyarrow as pa
 import tokenizers
 
 from raypipe.arrays import Array, id_dtype
+from raypipe.digest import digest
 from raypipe.errors import ConfigError, SampleError
 from raypipe.segments import Segments, masked
+from raypipe.tokenize.encoder import Encoder
 from raypipe.tokenize.huggingface import HuggingFaceTokenizer
 
 Message = dict[str, Any]
@@ -45,13 +49,12 @@ class ChatEncoder:
             raise ConfigError(
                 "A source holds chats, but the tokenizer has no chat template. Set tokenizer.chat_template."
             )
-        self._tokenizer = tokenizer
-        self.template_text = tokenizer.chat_template
-        self._is_marked = bool(_GENERATION_TAGS.search(self.template_text))
+        self._encoder, self._names = _as_transformers_has_it(tokenizer)
+        self._source = tokenizer.chat_template
+        self.fingerprint = digest(self._source, self._encoder.fingerprint, self._names)
+        self._is_marked = bool(_GENERATION_TAGS.search(self._source))
         # Longest first, so that a token wins over its own prefix.
-        self._special = re.compile(
-            "|".join(map(re.escape, sorted(tokenizer.encoder.specials, key=len)[::-1])) or "(?!)"
-        )
+        self._special = re.compile("|".join(map(re.escape, sorted(self._encoder.specials, key=len)[::-1])) or "(?!)")
         turns = [{"role": role, "content": f"Turn {n}."} for n, role in enumerate(["user", "assistant"] * 2)]
         try:
             ending = self._render([turns[0], {"role": "assistant", "content": _REPLY}], None).partition(_REPLY)[2]
@@ -95,7 +98,7 @@ class ChatEncoder:
 
     def _render(self, messages: list[Message], tools: Any, prompt: bool = False) -> str:
         """The text, with each of the template's control tokens replaced by its id in private brackets."""
-        template, specials = self._template, self._tokenizer.encoder.specials
+        template, specials = self._template, self._encoder.specials
         try:
             text = template.render(messages=messages, tools=tools, documents=None, add_generation_prompt=prompt)
         except Exception as error:  # A template can fail in any way that Python can.
@@ -125,7 +128,8 @@ class ChatEncoder:
         if before[start:].strip():
             # The template opens this kind of reply differently, so start where the model would at inference.
             prompt = self._render(messages[:turn], tools, prompt=True)
-            if not (before.startswith(prompt) and text.startswith(prompt)):
+            has_header = prompt != self._render(messages[:turn], tools)
+            if not (has_header and before.startswith(prompt) and text.startswith(prompt)):
                 raise undecidable
             start = len(prompt)
         control = _CONTROL.match(rest[0])
@@ -151,7 +155,7 @@ class ChatEncoder:
     @cached_property
     def _backend(self) -> tuple[tokenizers.Tokenizer, Array]:
         """A tokenizer that knows each control token by its bracketed id only, and the true id of each of its ids."""
-        backend = tokenizers.Tokenizer.from_str(self._tokenizer.encoder.json)
+        backend = tokenizers.Tokenizer.from_str(self._encoder.json)
         backend.encode_special_tokens, backend.post_processor = True, None
         specials = {token: added for token, added in backend.get_added_tokens_decoder().items() if added.special}
         backend.add_tokens(
@@ -162,9 +166,9 @@ class ChatEncoder:
                 for token, old in specials.items()
             ]
         )
-        true_ids = np.arange(len(self._tokenizer) + len(specials))
+        true_ids = np.arange(self._encoder.size + len(specials))
         true_ids[[backend.token_to_id(f"{_OPEN}{token}{_CLOSE}") for token in specials]] = list(specials)
-        return backend, true_ids.astype(id_dtype(len(self._tokenizer) - 1))
+        return backend, true_ids.astype(id_dtype(self._encoder.size - 1))
 
     @cached_property
     def _template(self) -> Any:
@@ -182,14 +186,38 @@ class ChatEncoder:
             value, ensure_ascii=ensure_ascii, **style
         )
         sandbox.filters["generation"] = lambda text: f"{_BEGIN}{text}{_END}"
-        names = {"raise_exception": refuse, "strftime_now": _TEMPLATE_DATE.strftime, **self._tokenizer.named_tokens}
+        names = {"raise_exception": refuse, "strftime_now": _TEMPLATE_DATE.strftime, **self._names}
         source = _GENERATION_TAGS.sub(
-            lambda tag: f"{tag[1]}{'endfilter' if tag[2] else 'filter generation'}{tag[3]}", self.template_text
+            lambda tag: f"{tag[1]}{'endfilter' if tag[2] else 'filter generation'}{tag[3]}", self._source
         )
         try:
             return sandbox.from_string(source, names)
         except TemplateError as error:
             raise ConfigError(f"The chat template is not valid Jinja: {error}") from None
+
+
+def _as_transformers_has_it(tokenizer: HuggingFaceTokenizer) -> tuple[Encoder, dict[str, str]]:
+    """The encoder and the named tokens that `apply_chat_template` would use, as the model will meet them at inference.
+
+    For some models transformers builds its own pre-tokenizer in place of the file's: SmolLM2 loses its digit splitting.
+    """
+    try:
+        from transformers import AutoTokenizer
+    except ImportError:
+        raise ConfigError(
+            "A source holds chats, which need transformers. Install raypipe's `transformers` extra."
+        ) from None
+    if not tokenizer.files.settings.keys() & {"tokenizer_class", "model_type"}:
+        return tokenizer.encoder, tokenizer.named_tokens
+    with tempfile.TemporaryDirectory() as folder:
+        for name, content in tokenizer.files.contents.items():
+            Path(folder, name).write_bytes(content)
+        try:
+            theirs = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        except (ValueError, OSError):  # It wants code or files that only the model's own repository has.
+            return tokenizer.encoder, tokenizer.named_tokens
+    encoder = Encoder(theirs.backend_tokenizer.to_str(), tokenizer.files.origin)
+    return encoder, theirs.special_tokens_map | tokenizer.named_tokens
 
 
 def _as_messages(conversation: Any) -> list[Message]:

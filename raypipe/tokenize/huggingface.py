@@ -15,6 +15,7 @@ class HuggingFaceTokenizer(Tokenizer):
     file_name = TOKENIZER
 
     def __init__(self, files: ModelFiles, eos_token: str | None = None, chat_template: str | None = None) -> None:
+        self.files = files
         self.encoder = Encoder(files.contents[TOKENIZER], files.origin)
         self.chat_template = chat_template or files.chat_template
         self.opening, self.closing = self._find_template()

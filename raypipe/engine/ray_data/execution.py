@@ -38,47 +38,46 @@ class Execution:
     def __init__(
         self, survey: SharedSurvey, tasks: Sequence[Task], first: int, parallelism: int, announce: Callable[..., object]
     ) -> None:
-        """`announce(id, number)` runs in each task as it starts, and must lead to `note_start` here."""
+        """`announce(id, number, node)` runs in each task as it starts, and must lead to `note_start` here."""
         self.id = uuid.uuid4().hex
-        self.results: dict[int, Future[Any]] = {}
         self.kept_from = self.wanted = first
         """Tasks from `kept_from` up to `wanted` have a result, or will."""
-        self.num_cpus = 0
         self._survey, self._tasks, self._parallelism, self._announce = survey, tasks, parallelism, announce
+        self._results: dict[int, Future[Any]] = {}
         self._first_of_run = self._done = first
+        self._num_cpus = 0
         self._nodes: dict[int, str] = {}
         self._progress_at = time.monotonic()
         self._closed = self._starved = False
+        self._failure: Exception | None = None
         self._changed = threading.Condition()
         executions[self.id] = self
         threading.Thread(target=self._run, name="raypipe-execution", daemon=True).start()
 
     def want(self, start: int, stop: int) -> list[Future[Any]]:
+        """Each task's label and block reference."""
         with self._changed:
-            if self._done == self.wanted:
+            if self._failure:
+                raise self._failure
+            if self._done >= self.wanted:
                 self._progress_at = time.monotonic()
-            self.results |= {number: Future() for number in range(self.wanted, stop)}
             self.wanted = max(self.wanted, stop)
             self._changed.notify_all()
-            return [self.results[number] for number in range(start, stop)]
+            return [self._results.setdefault(number, Future()) for number in range(start, stop)]
 
     def forget_before(self, number: int) -> None:
         with self._changed:
             self.kept_from = max(self.kept_from, number)
-            self.results = {n: result for n, result in self.results.items() if n >= min(self.kept_from, self._done)}
+            self._results = {n: result for n, result in self._results.items() if n >= min(self.kept_from, self._done)}
 
     def note_start(self, number: int, node: str) -> None:
-        self._nodes[number] = node
-
-    @property
-    def is_busy(self) -> bool:
-        return bool(self.num_cpus) and self._done < self.wanted and not self._closed
+        self._nodes[number], self._progress_at = node, time.monotonic()
 
     def check_starvation(self) -> None:
-        """If the next task is waiting for a CPU that others now hold, go on without asking for any."""
-        if self.is_busy and time.monotonic() - self._progress_at > _STARVED_SECONDS:
+        """Notice if the next task is waiting for a CPU that others now hold."""
+        if self._holds_cpus and time.monotonic() - self._progress_at > _STARVED_SECONDS:
             alive = {node["NodeID"] for node in ray.nodes() if node["Alive"]}
-            self._starved = self._nodes.get(self._done) not in alive and ray.available_resources().get("CPU", 0) < 1
+            self._starved = self._nodes.get(self._done) not in alive and not _has_spare_cpu()
 
     def close(self) -> None:
         with self._changed:
@@ -86,39 +85,44 @@ class Execution:
             self._changed.notify_all()
 
     def may_submit(self, submitted: int, is_idle: bool) -> bool:
-        with self._changed:
-            if is_idle:  # Ray's scheduling loop never sleeps while it has no task to wait for.
-                self._changed.wait_for(lambda: self._first_of_run + submitted < self.wanted or self._closed, 0.1)
-            if self._closed or (self._starved and self.num_cpus):
-                raise _InterruptedError
+        def is_wanted() -> bool:
             return self._first_of_run + submitted < self.wanted
 
+        with self._changed:
+            if is_idle:  # Ray's scheduling loop never sleeps while it has no task to wait for.
+                self._changed.wait_for(lambda: is_wanted() or self._closed, 0.1)
+            # Running tasks are left to finish. Ray would cancel them with a KeyboardInterrupt, which can leave a lock
+            # held in the worker, and then a later task there hangs.
+            if (self._closed and is_idle) or (self._starved and self._num_cpus):
+                raise _InterruptedError
+            return is_wanted() and not self._closed
+
+    @property
+    def _holds_cpus(self) -> bool:
+        return bool(self._num_cpus) and self._done < self.wanted and not self._failure
+
     def _run(self) -> None:
-        failure: Exception = _InterruptedError()
         try:
-            others = [other for other in list(executions.values()) if other.is_busy]
-            self.num_cpus = int(bool(others) or ray.available_resources().get("CPU", 0) >= 1)
-            while self._done < len(self._tasks) and not self._closed:
+            self._num_cpus = int(any(other._holds_cpus for other in list(executions.values())) or _has_spare_cpu())
+            while self._done < len(self._tasks):
                 try:
                     self._execute()
                 except _InterruptedError:
-                    self.num_cpus = 0
+                    if self._closed:
+                        raise
+                    self._num_cpus = 0
         except Exception as error:
-            failure = error
-        while True:
             with self._changed:
-                for result in self.results.values():
+                self._failure = error.with_traceback(None)
+                for result in self._results.values():
                     if not result.done():
-                        result.set_exception(failure)
-                if self._closed or self._done == len(self._tasks):
-                    return
-                self._changed.wait()
+                        result.set_exception(error)
 
     def _execute(self) -> None:
         self._first_of_run = first = self._done
         announce = partial(_announce_from, self._announce, self.id, first)
         dataset = build_dataset(
-            self._survey, self._tasks[first:], [tokenize, pack], self.num_cpus, self._parallelism, announce
+            self._survey, self._tasks[first:], [tokenize, pack], self._num_cpus, self._parallelism, announce
         )
         context = dataset.context
         context.execution_no_progress_timeout_s = -1  # Readers may be busy with a window for hours.
@@ -127,20 +131,20 @@ class Execution:
         # The hub is our own process. A tenth of a second for each round would cap the rate of windows.
         streaming_executor_state.WAIT_FOR_TASK_COMPLETION_TIMEOUT_S = 0.02
         for bundle in dataset.iter_internal_ref_bundles():
-            for block in bundle.blocks:
-                with self._changed:
-                    self._changed.wait_for(lambda: self._done < self.wanted or self._closed)
-                    if self._closed:
-                        return
-                    self.results[self._done].set_result((self._done - first, block.ref))
-                    self._done += 1
-                    self._progress_at = time.monotonic()
-                    # Ray runs one task unasked whenever its output queue is empty, so leave that one in the queue.
-                    self._changed.wait_for(
-                        lambda: self._done < self.wanted or self._closed or self._done == len(self._tasks)
-                    )
-        if self._done != len(self._tasks) and not self._closed:
+            with self._changed:
+                for block in bundle.blocks:
+                    self._results.setdefault(self._done, Future()).set_result((self._done - first, block.ref))
+                    self._done, self._progress_at = self._done + 1, time.monotonic()
+                # Ray runs a task unasked whenever its output queue is empty, so take no more than is wanted.
+                self._changed.wait_for(
+                    lambda: self._done < self.wanted or self._done >= len(self._tasks) or self._closed
+                )
+        if self._done != len(self._tasks):
             raise RuntimeError(f"Ray Data gave {self._done - first} blocks for {len(self._tasks) - first} tasks.")
+
+
+def _has_spare_cpu() -> bool:
+    return ray.available_resources().get("CPU", 0) >= 1
 
 
 def _announce_from(announce: Callable[..., object], execution: str, first: int, number: int) -> None:
@@ -153,7 +157,5 @@ class OnDemand(BackpressurePolicy):
     def can_add_input(self, op: Any) -> bool:
         if not op.input_dependencies:
             return True
-        execution = executions.get(self._data_context.get_config(_ID_KEY))
-        if execution is None:
-            raise _InterruptedError
+        execution = executions[self._data_context.get_config(_ID_KEY)]
         return execution.may_submit(op.metrics.num_inputs_received, not op.num_active_tasks())

@@ -10,6 +10,7 @@ import pickle
 import time
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import accumulate
 from typing import Any
 
 import ray
@@ -40,6 +41,7 @@ class Stretch:
 @dataclass
 class _Shared:
     execution: Execution
+    survey: SharedSurvey
     edges: list[int]
     """The number of each window's first task."""
     readers: set[str] = field(default_factory=set)
@@ -53,7 +55,6 @@ class Hub:
             handler.setLevel(logging.CRITICAL)  # Failures reach the readers, and the rest is noise in a training log.
         self._stretches: dict[str, list[_Shared]] = {}
         self._surveys: dict[str, tuple[asyncio.Task[Any], set[str], float]] = {}
-        self._payloads: dict[str, Any] = {}
         self._readers: dict[str, Any] = {}
         """For each reader, an object that it owns, and which is therefore lost if it dies."""
         self._lock = asyncio.Lock()
@@ -73,7 +74,7 @@ class Hub:
         for stretch_id in list(self._stretches):
             await self.release(reader, stretch_id, linger)
 
-    async def survey(self, process: str, key: str, config: Config) -> bytes | RaypipeError:
+    async def survey(self, process: str, key: str, config: Config) -> bytes | None:
         """Read the metadata once for all ranks. A process that asks a second time gets a fresh look."""
         if key not in self._surveys or process in self._surveys[key][1] or self._surveys[key][2] < time.monotonic():
             self._surveys[key] = (
@@ -114,15 +115,13 @@ class Hub:
 
     async def _start(self, stretch_id: str, stretch: Stretch, index: int) -> _Shared:
         # A copy that the hub owns, because the reader that sent this may go away first.
-        if stretch.survey.id not in self._payloads:
-            self._payloads[stretch.survey.id] = ray.put(await stretch.survey.pickled)
-        survey = SharedSurvey(stretch.survey.id, self._payloads[stretch.survey.id])
-        edges = [0]
-        for tasks in stretch.windows:
-            edges.append(edges[-1] + len(tasks))
+        copies = [shared.survey for group in self._stretches.values() for shared in group]
+        survey = next((copy for copy in copies if copy.id == stretch.survey.id), None)
+        survey = survey or SharedSurvey(stretch.survey.id, ray.put(await stretch.survey.pickled))
+        edges = list(accumulate(map(len, stretch.windows), initial=0))
         tasks = [task for window in stretch.windows for task in window]
         announce = partial(_announce, ray.get_runtime_context().current_actor)
-        shared = _Shared(Execution(survey, tasks, edges[index], stretch.parallelism, announce), edges)
+        shared = _Shared(Execution(survey, tasks, edges[index], stretch.parallelism, announce), survey, edges)
         self._stretches.setdefault(stretch_id, []).append(shared)
         return shared
 
@@ -134,13 +133,15 @@ class Hub:
             if not group:
                 del self._stretches[stretch_id]
 
+    def _check_starvation(self) -> None:
+        for execution in list(executions.values()):
+            execution.check_starvation()
+
     async def _watch(self) -> None:
         while self._readers or time.monotonic() - self._used_at < _LINGER_SECONDS:
             await asyncio.sleep(_TICK_SECONDS)
             self._sweep()
-            for group in self._stretches.values():
-                for shared in group:
-                    shared.execution.check_starvation()
+            self._check_starvation()
             if self._readers:  # One reader a tick, in turn, as there may be thousands.
                 reader = next(iter(self._readers))
                 self._readers[reader] = sign_of_life = self._readers.pop(reader)
@@ -151,11 +152,11 @@ class Hub:
         ray.kill(self._handle)
 
 
-def _survey(config: Config) -> bytes | RaypipeError:
+def _survey(config: Config) -> bytes | None:
     try:
         return pickle.dumps(take_survey(config))
-    except RaypipeError as error:
-        return error
+    except RaypipeError:
+        return None  # The reader then looks for itself, and meets the error in its own process.
 
 
 def _announce(hub: Any, *details: object) -> None:

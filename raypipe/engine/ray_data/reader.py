@@ -21,7 +21,6 @@ from raypipe.engine.ray_data.dataset import Parcel, SharedSurvey
 from raypipe.engine.ray_data.hub import Hub, Stretch
 from raypipe.engine.ray_data.start import init_ray
 from raypipe.engine.survey import Survey, without_order
-from raypipe.errors import RaypipeError
 from raypipe.pack.rows import Block
 from raypipe.plan.tasks import Window
 
@@ -61,16 +60,13 @@ class RayEngine(Engine):
     def survey(self, config: Config) -> Survey:
         if self._world_size == 1:
             return super().survey(config)
-        config = without_order(config)
+        shared = without_order(config)
         for _ in range(_ATTEMPTS):
             try:
-                answer = ray.get(self.hub.survey.remote(self._worker, digest(config.model_dump_json()), config))
+                answer = ray.get(self.hub.survey.remote(self._worker, digest(shared.model_dump_json()), shared))
+                return pickle.loads(answer) if answer else super().survey(config)
             except _HUB_LOST:
-                self.pause()
-                continue
-            if isinstance(answer, RaypipeError):
-                raise answer
-            return pickle.loads(answer)
+                self.close()
         return super().survey(config)
 
     def feed(self, survey: Survey, windows: Iterator[Window]) -> Feed:

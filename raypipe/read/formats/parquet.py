@@ -1,6 +1,8 @@
 """Parquet. A piece is a row group."""
 
+import io
 from collections.abc import Iterable
+from contextlib import suppress
 from functools import lru_cache
 
 import pyarrow as pa
@@ -21,6 +23,7 @@ class ParquetShard(TableShard):
         footer = _read_footer(file)
         self.num_samples = footer.num_rows
         self.use_schema(footer.schema.to_arrow_schema())
+        _check_chunks(footer, list(self.columns.values()))
         leaves = {
             number: role
             for number in range(footer.num_columns)
@@ -33,6 +36,11 @@ class ParquetShard(TableShard):
         for number in range(footer.num_row_groups):
             row_group = footer.row_group(number)
             chunks = [(row_group.column(leaf), role) for leaf, role in leaves.items()]
+            if any(
+                chunk.physical_type != footer.schema.column(leaf).physical_type
+                for leaf, (chunk, _) in zip(leaves, chunks)
+            ):
+                raise file.fault(f"is damaged: row group {number} and the schema disagree on a column's type.")
             id_chunks += [chunk for chunk, role in chunks if role == "tokens" and row_group.num_rows]
             # Ids are usually dictionary-encoded, so their stored size says little.
             size = sum(
@@ -85,6 +93,25 @@ def _slice_batches(batches: Iterable[pa.RecordBatch], skip: int, count: int) -> 
         if not count:
             break
     return kept
+
+
+class _Unreadable(io.BytesIO):
+    def read(self, size: int | None = None) -> bytes:
+        raise EOFError
+
+    def tell(self) -> int:
+        return 2**62
+
+
+def _check_chunks(footer: pq.FileMetaData, columns: list[str]) -> None:
+    """Have Arrow plan a read of these columns, and stop it at the first byte.
+
+    Asking for the metadata of a damaged column chunk aborts the process, whereas planning to read it raises.
+    """
+    if footer.num_rows:
+        with suppress(EOFError):
+            reader = pq.ParquetFile(_Unreadable(), metadata=footer, pre_buffer=True)
+            next(reader.iter_batches(columns=columns, use_threads=False), None)
 
 
 @lru_cache(64)

@@ -1,0 +1,66 @@
+# A Ray cluster on AWS: a CPU head, CPU nodes that come and go with the data work, and GPU nodes for training.
+#
+#   ray up cluster.yaml
+#   ray dashboard cluster.yaml    # an SSH tunnel to the job server; see docs/clusters.md
+cluster_name: raypipe
+auth_mode: token
+max_workers: 12
+idle_timeout_minutes: 10
+
+provider:
+  type: aws
+  region: us-west-2
+  cache_stopped_nodes: false
+
+auth:
+  ssh_user: ubuntu
+
+docker:
+  container_name: ray
+  image: rayproject/ray:2.61.0-py311-cpu
+  pull_before_run: true
+  run_options: [--ulimit nofile=65536:65536]
+
+head_node_type: head
+available_node_types:
+  head:
+    resources: {CPU: 0} # Data tasks that ask for a CPU stay off the head.
+    node_config:
+      InstanceType: m7i.2xlarge
+      BlockDeviceMappings: &disk
+        - {DeviceName: /dev/sda1, Ebs: {VolumeSize: 200, VolumeType: gp3}}
+  data:
+    min_workers: 0
+    max_workers: 8
+    resources: {}
+    node_config:
+      InstanceType: c7i.4xlarge
+      BlockDeviceMappings: *disk
+  gpu:
+    min_workers: 0
+    max_workers: 4
+    resources: {}
+    docker:
+      worker_image: rayproject/ray:2.61.0-py311-gpu
+    node_config:
+      InstanceType: g6.12xlarge
+      BlockDeviceMappings: *disk
+
+# Set here because the launcher's own defaults install a nightly Ray, and open the dashboard to every address.
+# raypipe itself arrives with each job's working directory.
+setup_commands:
+  - >-
+    pip install 'ray[data,train,default]==2.61.0' torch==2.13.0 transformers==5.27.1 fastokens==0.3.5 numpy==2.4.6
+    pyarrow==27.0.0 pydantic==2.14.4 tokenizers==0.23.3 huggingface_hub==2.8.0 typer==0.29.5 rich==15.0.0
+head_setup_commands:
+  - pip install boto3==1.45.8
+worker_setup_commands: []
+
+head_start_ray_commands:
+  - ray stop
+  - >-
+    ray start --head --port=6379 --object-manager-port=8076 --dashboard-host=127.0.0.1
+    --autoscaling-config=~/ray_bootstrap_config.yaml --disable-usage-stats
+worker_start_ray_commands:
+  - ray stop
+  - ray start --address=$RAY_HEAD_IP:6379 --object-manager-port=8076

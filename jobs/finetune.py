@@ -1,0 +1,48 @@
+"""Fine-tune a chat model on a file of conversations, with the training loop of train.py."""
+
+from typing import Annotated
+
+import ray.cloudpickle
+import torch
+import train
+import typer
+
+import raypipe
+
+
+def main(
+    chats: Annotated[str, typer.Argument(help="A file, folder or URL with a `messages` or `conversations` column.")],
+    model: str = "HuggingFaceTB/SmolLM2-135M-Instruct",
+    seq_len: int = 2048,
+    global_size: Annotated[int, typer.Option(help="Rows in a step.")] = 8,
+    epochs: int = 2,
+    workers: int = 1,
+    use_gpu: bool = False,
+    learning_rate: float = 2e-5,
+    storage: Annotated[
+        str, typer.Option(help="For checkpoints: a folder or URL that all nodes see.")
+    ] = "~/ray_results",
+    name: str = "finetune",
+) -> None:
+    """Train on the assistant's replies only, with conversations packed into rows but never split."""
+
+    def load_model() -> torch.nn.Module:
+        from transformers import AutoModelForCausalLM
+
+        return AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+
+    pipeline = raypipe.Pipeline(
+        sources=chats,
+        tokenizer=model,
+        packing={"seq_len": seq_len},
+        batch={"global_size": global_size, "micro_size": 1, "shape": "tight", "balance": True},
+    )
+    ray.cloudpickle.register_pickle_by_value(train)  # Workers do not have this folder on their path.
+    train.fit(train.Job(load_model, pipeline, None, epochs, learning_rate), workers, use_gpu, storage, name)
+
+
+if __name__ == "__main__":
+    try:
+        typer.run(main)
+    except raypipe.RaypipeError as error:
+        raise SystemExit(f"Error: {error}") from None

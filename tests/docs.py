@@ -1,0 +1,32 @@
+"""The manual's examples, and a folder that has what they refer to."""
+
+import re
+
+import torch
+
+from tests import writers
+from tests.support import ROOT, real_texts, tiny_llama
+
+CONFIG = "sources: data/\ntokenizer: {type: byte}\npacking: {seq_len: 64}\nbatch: {global_size: 16, micro_size: 4}\n"
+
+
+def examples(page):
+    return re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+
+
+def lay_out(folder):
+    writers.parquet(folder / "data/a.parquet", text=real_texts(40))
+    chat = [{"role": "user", "content": "The capital of France?"}, {"role": "assistant", "content": "Paris."}]
+    writers.jsonl(folder / "chats.jsonl", [{"messages": chat}])
+    writers.write(folder / "pipeline.yaml", CONFIG)
+
+
+def given_names(vocab_size=259):
+    model = tiny_llama(vocab_size)
+    return {"model": model, "optimizer": torch.optim.SGD(model.parameters(), lr=0.1), "__name__": "__main__"}
+
+
+def run_examples(sources, names):
+    for source in sources:
+        exec(source, names)
+    return names

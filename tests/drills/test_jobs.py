@@ -1,0 +1,93 @@
+"""The example jobs, as users start them."""
+
+import os
+import re
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import yaml
+from ray.job_submission import JobSubmissionClient
+
+from tests import docs, writers
+from tests.support import ROOT, documents, eventually, python, real_texts
+
+BIN = Path(sys.executable).parent
+
+
+def write_config(folder, **order):
+    writers.parquet(folder / "data/a.parquet", 10, text=real_texts(300))
+    config = {"sources": "data", "tokenizer": {"type": "byte"}, "order": order}
+    config |= {"packing": {"seq_len": 64}, "batch": {"global_size": 5, "micro_size": 2}}
+    return writers.write(folder / "pipeline.yaml", yaml.safe_dump(config))
+
+
+def last_checkpoint(folder):
+    return torch.load(max(folder.glob("checkpoint_*")) / "state.pt")
+
+
+@pytest.fixture
+def job_server(start_cluster, monkeypatch):
+    monkeypatch.setenv("PATH", f"{BIN}{os.pathsep}{os.environ['PATH']}")
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    start_cluster({"num_cpus": 5, "include_dashboard": True, "dashboard_port": port}, connect=False)
+    return f"http://127.0.0.1:{port}"
+
+
+def test_submitted_jobs_share_a_cluster_and_one_that_is_killed_goes_on_the_same(job_server, tmp_path):
+    config, client = write_config(tmp_path, splits=12), JobSubmissionClient(job_server)
+
+    def submit(job, name):
+        command = ["job", "submit", "--address", job_server, "--submission-id", job, "--no-wait", "--working-dir", "."]
+        train = ["python", "jobs/train.py", config, "--validation", validation, "--storage", tmp_path, "--name", name]
+        subprocess.run([BIN / "ray", *command, "--", *train, "--epochs", "6"], cwd=ROOT, check=True)
+
+    def finish(job):
+        eventually(lambda: client.get_job_status(job).is_terminal(), 600)
+        assert client.get_job_status(job) == "SUCCEEDED", client.get_job_logs(job)
+        return client.get_job_logs(job)
+
+    validation = write_config(tmp_path / "validation", splits=50)
+    submit("unbroken", "unbroken")
+    submit("killed", "broken")
+    eventually(
+        lambda: "finished epoch 1" in client.get_job_logs("killed") or client.get_job_status("killed").is_terminal(),
+        600,
+    )
+    client.stop_job("killed")
+    log = finish("unbroken")
+    submit("again", "broken")
+    assert re.search("resuming at epoch [1-5]", finish("again"))
+
+    losses = [float(loss) for loss in re.findall(r"validation_loss (\d\.\d+)", log)]
+    assert losses[-1] < losses[0]
+    assert re.search(r"epoch 0 +\d+% +step \d+ +loss [\d.]+ +[\d,]+ tokens/s +waiting for data [\d.]+%", log)
+    unbroken, broken = last_checkpoint(tmp_path / "unbroken"), last_checkpoint(tmp_path / "broken")
+    assert broken["loader"] == unbroken["loader"]
+    torch.testing.assert_close(broken["model"], unbroken["model"])
+
+    python("jobs/prepare.py", config, tmp_path / "shards", "--format", "parquet", "--address", job_server)
+    assert documents(tmp_path / "shards") == documents(tmp_path / "data", {"type": "byte"})
+
+
+def test_finetuning_smollm2_on_a_ray_of_its_own(tmp_path):
+    chats = [
+        [{"role": "user", "content": f"Code {n}?"}, {"role": "assistant", "content": "Plum tuba."}] for n in range(4)
+    ]
+    data = writers.jsonl(tmp_path / "chats.jsonl", [{"messages": chat} for chat in chats])
+    log = python("jobs/finetune.py", data, "--seq-len", 128, "--global-size", 1, "--storage", tmp_path)
+    first, second = map(float, re.findall(r"finished epoch \d, loss ([\d.]+)", log))
+    assert second < first
+    assert last_checkpoint(tmp_path / "finetune")["loader"]["position"]["epoch"] == 2
+
+
+def test_the_examples_of_the_clusters_page(tmp_path, monkeypatch):
+    docs.lay_out(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path))  # For the runs' folders.
+    log = python(writers.write(tmp_path / "examples.py", "".join(docs.examples("docs/clusters.md"))), cwd=tmp_path)
+    assert re.search(r"\d torch.Size\(\[4, 64\]\)", log)
+    assert re.search(r"m torch.Size\(\[4, 64\]\)", log)

@@ -1,0 +1,22 @@
+import time
+
+from ray._private.internal_api import get_memory_info_reply, get_state_from_address
+
+from tests.support import pipeline
+
+
+def test_a_gigabyte_passes_a_small_object_store_and_a_slow_consumer_without_spilling(start_cluster, tmp_path):
+    cluster = start_cluster({"num_cpus": 2, "object_store_memory": 300 * 10**6})
+    state = get_state_from_address(cluster.address)
+    with (tmp_path / "a.bin").open("wb") as file:
+        file.truncate(2**30)
+    tokens, used = 0, []
+    with pipeline({"path": tmp_path, "dtype": "uint16"}, seq_len=2048, global_size=256).loader() as loader:
+        for batch in loader:
+            tokens += batch.num_tokens
+            if batch.step % 16 == 0:
+                time.sleep(0.3)
+                store = get_memory_info_reply(state).store_stats
+                used.append(store.object_store_bytes_used)
+    assert (tokens, store.spilled_bytes_total, store.object_store_bytes_fallback) == (2**29, 0, 0)
+    assert 2**25 < max(used) < 7 * 2**25  # Windows of 32 MiB.

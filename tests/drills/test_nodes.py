@@ -1,0 +1,56 @@
+"""Several Ray nodes on one machine."""
+
+import itertools
+import os
+from concurrent.futures import ThreadPoolExecutor
+
+import ray
+import ray.train
+
+from tests import spy, training
+from tests.support import eventually, pipeline, plain, run, steps
+
+WINDOWS = {"window_bytes": 1, "seq_len": 16}
+
+
+def test_data_tasks_use_a_cpu_node_and_survive_its_loss_when_trainers_hold_the_rest(start_cluster, tmp_path):
+    cluster = start_cluster({"num_cpus": 0}, {"num_cpus": 2, "num_gpus": 2}, {"num_cpus": 2})
+    data_node = cluster.nodes[1]
+    ray.get(ray.util.placement_group([{"CPU": 1, "GPU": 1}] * 2).ready())
+    source = pipeline(spy.corpus(tmp_path, 96), **WINDOWS)
+    with source.loader(read_ahead=1) as loader:
+        batches = iter(loader)
+        seen = list(itertools.islice(batches, 10))
+        assert {(note["node"], note["cpus"]) for note in spy.reads(tmp_path)} == {(data_node.node_id, 1)}
+        cluster.remove_node(data_node, allow_graceful=False)
+        seen += batches
+    assert list(map(plain, seen)) == list(map(plain, run(source)))
+    assert spy.reads(tmp_path)[-1]["cpus"] == 0
+
+
+def test_an_elastic_run_goes_from_three_workers_to_two_and_back(start_cluster, tmp_path, monkeypatch):
+    monkeypatch.setenv("RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S", "20")
+    cluster = start_cluster({"num_cpus": 2}, {"num_cpus": 1})
+    source = pipeline(spy.corpus(tmp_path / "data", 24), **WINDOWS, global_size=5, micro_size=1)
+    for name in "hold 4 3", "hold 9 2":
+        (tmp_path / name).touch()
+
+    def has_reached(step, world_size):
+        return running.done() or any(note[1] == step and note[3] == world_size for note in training.notes(tmp_path))
+
+    scaling = ray.train.ScalingConfig(num_workers=(2, 3), elastic_resize_monitor_interval_s=2)
+    with ThreadPoolExecutor() as pool:
+        running = pool.submit(training.trainer(source, tmp_path, scaling, save_at=[3, 8]).fit)
+        try:
+            eventually(lambda: has_reached(3, 3), 300)
+            cluster.remove_node(cluster.nodes[0], allow_graceful=False)
+            eventually(lambda: has_reached(8, 2), 300)
+            cluster.add_node(num_cpus=1)
+            eventually(lambda: has_reached(9, 3), 300)
+        finally:
+            for hold in tmp_path.glob("hold *"):
+                os.unlink(hold)
+        running.result()
+    found, attempts = training.trained_steps(tmp_path)
+    assert attempts == [(0, 3), (3, 2), (8, 3)]
+    assert found == steps(source)
