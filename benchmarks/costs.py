@@ -43,7 +43,8 @@ def report_tasks(corpus: Path, tokens: Path) -> None:
             count, size = count + len(block.rows.segments.tokens), size + len(pickle.dumps(block))
         rate = count / (time.process_time() - started) / 1e6
         print(
-            f"  {name:9} {rate:6.1f} M tokens a core-second, blocks of {size / len(tasks) / 2**20:.0f} MiB, {size / count:.2f} bytes a token"
+            f"  {name:9} {rate:6.1f} M tokens a core-second, blocks of {size / len(tasks) / 2**20:.0f} MiB, "
+            f"{size / count:.2f} bytes a token"
         )
 
 
@@ -79,9 +80,7 @@ def main(corpus: Annotated[Path, typer.Argument(help="A folder of Parquet text."
         report_dealing(small)
         report_tasks(corpus, small)
         peaks = [measure.in_fresh_process(peak_memory, tokens) for tokens in (small, large)]
-        print(
-            f"\nPeak memory, local engine: {peaks[0]:.0f} MiB, and {peaks[1] / peaks[0]:.2f} x that on ten times the data"
-        )
+        print(f"\nLocal peak memory: {peaks[0]:.0f} MiB, and {peaks[1] / peaks[0]:.2f} x that on ten times the data")
     report_balance(corpus)
 
 

@@ -6,9 +6,9 @@ from typing import Any, get_args
 from raypipe.errors import ConfigError
 
 
-def check_integer(name: str, value: Any, least: int = 0) -> int:
-    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
-        raise ConfigError(f"{name} is {value!r}, but it should be a whole number of at least {least}.")
+def check_integer(name: str, value: Any, least: int = 0, most: int = 2**63 - 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or not least <= int(value) <= most:
+        raise ConfigError(f"{name} is {value!r}, but it should be a whole number from {least} to {most}.")
     return int(value)
 
 

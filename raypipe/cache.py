@@ -11,7 +11,7 @@ from filelock import FileLock
 
 from raypipe.digest import digest
 
-_VERSION = 1
+_VERSION = 2
 
 
 def recall(key: object) -> Any:

@@ -84,8 +84,6 @@ class Pipeline:
         CPU. Tensor-parallel peers pass the same `rank`. Engine `auto` is `ray` where Ray is initialised, else `local`.
         `parallelism` is the most tasks at once, and `read_ahead` the windows prepared beyond the one in use.
         """
-        import torch
-
         from raypipe.load.loader import Loader
         from raypipe.load.supply import Setup
         from raypipe.place.placer import Placer
@@ -98,7 +96,7 @@ class Pipeline:
         running = make_engine(engine, world_size, parallelism, read_ahead)
         try:
             survey, plans = self._survey(running)
-            placer = Placer.of(self._style(), torch.device(find_device() if device is None else device))
+            placer = Placer.of(self._style(), find_device() if device is None else device)
             return Loader(Setup(self.config, survey, plans, running, placer, rank, world_size))
         except BaseException:
             running.close()

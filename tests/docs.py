@@ -23,7 +23,7 @@ def lay_out(folder):
 
 def given_names(vocab_size=259):
     model = tiny_llama(vocab_size)
-    return {"model": model, "optimizer": torch.optim.SGD(model.parameters(), lr=0.1), "__name__": "__main__"}
+    return {"model": model, "optimizer": torch.optim.SGD(model.parameters(), lr=0.1)}
 
 
 def run_examples(sources, names):

@@ -124,6 +124,12 @@ def test_what_metadata_can_tell_is_refused_before_training(tmp_path, message):
 
 GOOD = b'{"text": "a"}\n\n' * 1200
 WHEN_READ = {
+    r"record 1200 .*has labels, and the file's first records have none": lambda path: writers.jsonl(
+        path / "a.jsonl", [{"input_ids": [1]}] * 1200 + [{"input_ids": [1], "labels": [-100]}]
+    ),
+    r"record 0 .*has \['text'\] where others have 'prompt'": lambda path: writers.jsonl(
+        path / "a.jsonl", [{"text": "a"}, {"prompt": "a", "completion": "b"}]
+    ),
     "a.bin, record 1, holds the negative token id -5": lambda path: writers.llmq(path / "a.bin", [*range(9), -5]),
     "a.bin, record 2, holds the token id 300, beyond": lambda path: writers.megatron(path / "a.bin", [[1], [], [300]]),
     "a.idx is damaged: it disagrees": lambda path: patch(megatron_index(path), 34 + 4, struct.pack("<i", 2)),

@@ -137,6 +137,7 @@ def test_an_unusable_template_fails_before_the_first_step(tmp_path, tokenizer, m
     ("messages", "message"),
     [
         ("hello", "not JSON"),
+        ('[{"role": "user", "content": "\\ud83d"}]', "D83D, which is not a character"),
         ({"role": "user"}, "no list of messages"),
         ([{"content": "a"}], "no object with a role"),
         ([{"role": "user", "content": 3}], "refused by the chat template"),

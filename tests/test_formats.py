@@ -206,7 +206,7 @@ def test_text_files_are_one_document_each_however_they_were_saved(tmp_path):
     writers.write(tmp_path / "1.txt", "é\nb\n")
     writers.write(tmp_path / "2.TXT", "\ufeffé\r\nb\r\n")
     writers.write(tmp_path / "3.txt.gz", gzip.compress("é\nb\n".encode()))
-    writers.write(tmp_path / "4.txt", "PAR1 is only a word")
+    writers.write(tmp_path / "opossum.txt", "PAR1 is only a word")
     writers.write(tmp_path / "README.txt", "notes")
     writers.write(tmp_path / "code/a.py", "pass")
     assert texts(tmp_path) == ["é\nb\n"] * 3 + ["PAR1 is only a word"]
@@ -256,3 +256,18 @@ def test_a_part_too_large_to_hold_is_cut_with_one_warning(tmp_path, monkeypatch,
     assert texts(tmp_path, window_bytes=500) == many * 2
     assert max(sizes) <= 2
     assert caplog.text.count("raypipe prepare") == 1
+
+
+def test_repeated_text_is_planned_at_its_decoded_size(tmp_path, monkeypatch):
+    monkeypatch.setattr(shard, "UNCUT_BYTES", 10**6)
+    repeats = ["x" * 5000] * 600
+    writers.parquet(tmp_path / "a.parquet", 300, before=repeats, text=repeats, messages=[[{"role": "é"}]] * 600)
+    (found,) = pipeline({"path": tmp_path, "text": "text"}, BYTES)._survey()[0].shards
+    assert (found.file.size < 50_000, found.groups) == (True, [(100, 500_000)] * 6)
+
+
+@pytest.mark.parametrize("name", ["a.parquet", "a.jsonl"])
+def test_one_label_for_each_record_is_not_a_labels_column(tmp_path, name):
+    writers.parquet(tmp_path / "a.parquet", input_ids=[[1, 2]], labels=[0])
+    writers.jsonl(tmp_path / "a.jsonl", [{"input_ids": [1, 2], "labels": 0}])
+    assert documents(tmp_path / name, key="labels") == [[X, 2]]

@@ -51,7 +51,7 @@ def test_ids_equal_the_reference_on_awkward_text(pair, texts):
 def test_ids_equal_the_reference_on_real_text_and_fastokens_serves_byte_level_bpe(pair, monkeypatch):
     ours, theirs, name = pair
     monkeypatch.setattr(base, "_BATCH_BYTES", 2000)
-    texts = ["x " * 3000, *real_texts(100), "", "a\x04b"]
+    texts = ["x " * 3000, *real_texts(100), "", "a\x04b", "a \u180eb", "a  \U00011de0"]
     found = ours.frame(ours.encode_plain(base.to_strings(texts)), False, False)
     expected = [encoding.ids for encoding in theirs.encode_batch(texts)]
     assert (found.tokens.tolist(), found.lengths.tolist()) == (writers.flat(expected), list(map(len, expected)))
@@ -70,11 +70,11 @@ def default_bpe():
     return fit_tokenizer({"type": "bpe", "mergeable_vocab_size": 900}, real_texts() + ["".join(PIECES)] * 9).encoder
 
 
-def test_an_engine_that_gets_a_probe_wrong_is_not_used(monkeypatch):
+def test_an_engine_that_gets_a_probe_wrong_is_not_used(monkeypatch, gpt2):
     monkeypatch.setattr(encoder, "_faster_equivalent", lambda _: encoder.split_bytes_by(r"\S+|\s"))
-    tokenizer = load_tokenizer(GPT2)
-    assert tokenizer.encode("Hello world") == [15496, 995]
-    assert tokenizer.encoder.fast is None
+    fresh = encoder.Encoder(gpt2.encoder.json, GPT2)
+    assert fresh.encode(["Hello world"])[0].tolist() == [15496, 995]
+    assert fresh.fast is None
 
 
 def test_special_ids_come_from_the_models_files(pair):

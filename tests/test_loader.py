@@ -62,8 +62,8 @@ def test_a_tiny_dataset_is_one_padded_step_on_all_ranks(tmp_path):
 def test_after_a_break_or_a_close_iterating_goes_on(data):
     source = pipeline(data, window_bytes=200, micro_size=2)
     with source.loader(engine="local") as loader:
-        seen = [next(iter(loader)) for _ in range(7)] + list(itertools.islice(loader, 3))
-        loader.close()
+        seen = [next(iter(loader)) for _ in range(7)] + list(itertools.islice(loader, 4))
+        loader.close()  # In the middle of a step.
         seen += loader
     assert list(map(plain, seen)) == list(map(plain, run(source)))
 
@@ -208,7 +208,14 @@ def test_more_splits_than_samples_is_refused_at_once(ten_rows):
 
 @pytest.mark.parametrize(
     "options",
-    [{"rank": 2, "world_size": 2}, {"world_size": 0}, {"engine": "spark"}, {"parallelism": 0}, {"read_ahead": -1}],
+    [
+        {"rank": 2, "world_size": 2},
+        {"world_size": 0},
+        {"engine": "spark"},
+        {"parallelism": 0},
+        {"read_ahead": -1},
+        {"device": "gpu"},
+    ],
 )
 def test_bad_loader_arguments_are_refused_by_name(ten_rows, options):
     with pytest.raises(ConfigError, match=f"^{next(iter(options))} is"):
@@ -259,3 +266,14 @@ list(raypipe.Pipeline({str(ten_rows)!r}, packing={{"seq_len": 8}}, batch={{"glob
 print("ray" in sys.modules)
 """
     assert python("-c", script).split() == ["[]", "False"]
+
+
+def test_swapping_files_of_one_name_and_size_is_other_data(tmp_path):
+    paths = [writers.llmq(tmp_path / name / "train.bin", range(n, n + 64)) for n, name in enumerate("ab")]
+    with pytest.raises(StateError, match="The data of source"):
+        run(pipeline({"path": paths[::-1]}), state=state_after(pipeline({"path": paths}), 1))
+
+
+def test_shards_of_a_far_other_vocabulary_than_the_tokenizers_get_a_warning(tmp_path, caplog):
+    pipeline(writers.llmq(tmp_path / "a.bin", [1], vocab_size=50257), {"type": "byte"}).loader()
+    assert "a vocabulary of 50257, but the tokenizer has 259" in caplog.text

@@ -162,6 +162,16 @@ def test_set_epoch_has_next_and_progress(tmp_path):
             assert [batch["input_ids"].tolist() for batch in loader] == whole[4 * epoch : 4 * epoch + 4]
 
 
+def test_set_epoch_returns_to_an_epoch_that_began_with_new_weights(tmp_path):
+    with pipeline(sources(tmp_path, [2, 1]), epoch_steps=4).loader(engine="local") as loader:
+        state = loader.state_dict(after=list(loader)[-1])
+    with pipeline(sources(tmp_path, [1, 9]), epoch_steps=4).loader(engine="local") as loader:
+        loader.load_state_dict(state)
+        first = list(map(rows_of, loader))
+        loader.set_epoch(1)
+        assert list(map(rows_of, loader)) == first
+
+
 def test_bad_mixtures(tmp_path):
     a, b = sources(tmp_path, [{0: 1, 7: 0}, 0])
     with pytest.raises(ConfigError, match="weight 0 at step 7"):

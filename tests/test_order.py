@@ -130,6 +130,8 @@ def test_a_sampler_resumes_and_another_is_refused(thirty):
     assert list(map(plain, run(source, epochs=3, state=state))) == list(map(plain, whole[6:]))
     with pytest.raises(StateError, match="order.sampler"):
         run(thirty(RandomSampler(30, 2), window_bytes=50), state=state)
+    with pytest.raises(StateError, match="order.sampler"):
+        run(thirty(Listed(SplitSampler(30, 1, 2).indices(0), range(15)), window_bytes=50), state=state)
 
 
 @pytest.mark.parametrize(

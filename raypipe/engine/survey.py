@@ -1,5 +1,6 @@
 """Everything that metadata tells: the shards, the tokenizer, and the settings that depend on them."""
 
+import logging
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate, pairwise
@@ -16,6 +17,9 @@ from raypipe.tokenize.chat import ChatEncoder
 from raypipe.tokenize.huggingface import HuggingFaceTokenizer
 from raypipe.tokenize.kinds import load_tokenizer
 
+logger = logging.getLogger(__name__)
+
+_MOST_ADDED_TOKENS = 1024
 _TOKEN_KINDS = ("tokens", "chunks")
 _EXAMPLE_KINDS = ("messages", "completions")
 
@@ -170,6 +174,11 @@ def _check_vocabularies(survey: Survey) -> None:
                 f"has a vocabulary of {shard.vocab_size}, but {stated[0].file} has {stated[0].vocab_size}. "
                 "They come from different tokenizers."
             )
+    if stated and survey.tokenizer and abs(len(survey.tokenizer) - (stated[0].vocab_size or 0)) > _MOST_ADDED_TOKENS:
+        logger.warning(
+            "%s has a vocabulary of %d, but the tokenizer has %d. Did another tokenizer make it?",
+            *(stated[0].file, stated[0].vocab_size, len(survey.tokenizer)),
+        )
     # A header's own vocabulary is no limit on ids: llmq leaves added tokens out of it.
     limit = len(survey.tokenizer) if survey.tokenizer else None
     for shard in survey.shards:

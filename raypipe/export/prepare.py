@@ -1,5 +1,6 @@
 """Tokenizing once, into shards. Each task of the sequential order is one shard, whatever the parallelism."""
 
+import logging
 import re
 import tempfile
 from collections import Counter
@@ -27,6 +28,8 @@ from raypipe.plan.tasks import Task
 from raypipe.progress import progress_bar
 from raypipe.read.listing import UNFINISHED
 from raypipe.read.source import Source
+
+logger = logging.getLogger(__name__)
 
 _TASKS_AT_ONCE = 1000
 """Ray Data plans all of an execution's tasks before it runs the first."""
@@ -151,7 +154,16 @@ def _save_tokenizer(survey: Survey, destination: Destination) -> None:
 
 def _describe(survey: Survey, source: Source, path: str, shard_format: ShardFormat) -> dict[str, Any]:
     described = {"path": path} | source.config.model_dump(include={"name", "weight"}, exclude_none=True)
-    if shard_format == "llmq":  # It has no document index.
-        return described | ({"eos_id": survey.tokenizer.eos_id} if survey.tokenizer else {})
+    if shard_format == "llmq":
+        # It has no document index. In a chat, EOS ends every turn and so cannot stand for the end.
+        adds_eos = (
+            source.kind in ("text", "completions") and survey.config.tokenizer and survey.config.tokenizer.add_eos
+        )
+        if adds_eos and survey.tokenizer and survey.tokenizer.eos_id is not None:
+            return described | {"eos_id": survey.tokenizer.eos_id}
+        logger.warning(
+            "llmq shards do not show where the records of %r end. Use parquet to keep them apart.", source.name
+        )
+        return described
     overlong = survey.overlong(source)
     return described | ({"overlong": overlong} if overlong != "split" else {})

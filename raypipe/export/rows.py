@@ -1,6 +1,6 @@
 """Rows as an ordinary Ray dataset, and batches from those rows again."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -24,6 +24,8 @@ from raypipe.segments import NO_TARGET, Segments
 if TYPE_CHECKING:
     from raypipe.place.batch import Batch
 
+_SLICE_TOKENS = 2**20
+
 
 def rows_dataset(survey: Survey, plan: Plan, epochs: list[int], style: Style) -> Dataset:
     init_ray()
@@ -37,14 +39,16 @@ def rows_dataset(survey: Survey, plan: Plan, epochs: list[int], style: Style) ->
     return build_dataset(SharedSurvey.of(survey), [task for task, _ in tasks], [tokenize, pack, widen], 0, parallelism)
 
 
-def to_columns(table: pa.Table, survey: SharedSurvey, style: Style, epochs: Array) -> Mapping[str, Array] | pa.Table:
+def to_columns(table: pa.Table, survey: SharedSurvey, style: Style, epochs: Array) -> Iterator[Mapping[str, Array]]:
+    """In slices, because short rows at full width are many times their block's size."""
     parcel = Parcel.unwrap(table)
-    rows: Rows = parcel.result().rows
-    if not len(rows):
-        return pa.table({})
-    arguments = lay_out(rows, style)
-    columns = {key: arguments[key] for key in ("input_ids", "labels", "position_ids") if key in arguments}
-    return columns | {"length": rows.count_tokens(), "epoch": np.full(len(rows), epochs[parcel.number])}
+    block: Rows = parcel.result().rows
+    step = max(_SLICE_TOKENS // (style.width or 1), 1)
+    for start in range(0, len(block), step):
+        rows = block.slice(start, min(start + step, len(block)))
+        arguments = lay_out(rows, style)
+        columns = {key: arguments[key] for key in ("input_ids", "labels", "position_ids") if key in arguments}
+        yield columns | {"length": rows.count_tokens(), "epoch": np.full(len(rows), epochs[parcel.number])}
 
 
 @dataclass(frozen=True)

@@ -41,6 +41,8 @@ class Loader:
         self._codec = StateCodec(setup.config, setup.survey, setup.plans)
         self._finder = StepFinder(setup.config, setup.survey, setup.plans, setup.engine)
         self._position = self._origin = Position.first(len(setup.plans))
+        self._handed_out = 0
+        """Batches of the current step."""
         self._supply: Supply | None = None
         self._totals: Counter[str] = Counter()
         self._left_out: Counter[str] = Counter()
@@ -69,7 +71,7 @@ class Loader:
 
     def close(self) -> None:
         """Release threads, actors and memory. The position is kept, and iterating again starts the work again."""
-        self._move_to(self._position)
+        self._drop_supply()
         self._setup.engine.close()
 
     @property
@@ -120,7 +122,10 @@ class Loader:
             return
         first = Position.first(len(self._setup.plans))
         if self._setup.config.is_mixture:
-            start = next((known for known in (self._position, self._origin) if known.epoch < epoch), first)
+            earlier = (
+                known for known in (self._position, self._origin) if (known.epoch, known.epoch_step) <= (epoch, 0)
+            )
+            start = next(earlier, first)
             target = self._advance(start, lambda position: position.epoch - start.epoch, epoch - start.epoch, "epochs")
         else:
             target = first._replace(epoch=epoch, cursors=(Cursor(epoch),))
@@ -153,14 +158,18 @@ class Loader:
 
     def _next(self) -> Batch | None:
         since = time.perf_counter()
-        self._supply = self._supply or Supply(self._setup, self._position)
         try:
+            if self._supply is None:
+                self._supply = Supply(self._setup, self._position)
+                for _ in range(self._handed_out):
+                    self._supply.next()
             batch, step, ends_step = self._supply.next()
         except BaseException:
             # The dealer may have stopped halfway. The position has not moved, so a retry starts cleanly from it.
-            self._move_to(self._position)
+            self._drop_supply()
             self._setup.engine.pause()
             raise
+        self._handed_out = 0 if ends_step else self._handed_out + 1
         if ends_step:
             self._position = step.after
             if step.left_out:
@@ -183,6 +192,10 @@ class Loader:
                 return dealer.position
 
     def _move_to(self, position: Position) -> None:
+        self._drop_supply()
+        self._position, self._handed_out = position, 0
+
+    def _drop_supply(self) -> None:
         if self._supply:
             self._supply.close()
-        self._position, self._supply = position, None
+        self._supply = None

@@ -57,11 +57,10 @@ class _State(_Stored):
 class StateCodec:
     def __init__(self, config: Config, survey: Survey, plans: list[Plan]) -> None:
         self._is_mixture = config.is_mixture
-        order = config.order
+        self._plan, order = plans[0], config.order
         self._settings = {
             "tokenizer": survey.tokenizer_name,
             **{f"packing.{key}": value for key, value in survey.packing.items()},
-            "order.sampler": plans[0].sampler_name(),
             "order.seed": order.seed if order.sampler == "shuffle" else None,
             "order.splits": order.splits,
             "order.window_bytes": None if self._is_mixture else order.window_bytes,
@@ -86,7 +85,7 @@ class StateCodec:
     def write(self, position: Position, origin: Position) -> dict[str, Any]:
         state = _State(
             version=VERSION,
-            settings=self._settings,
+            settings=self._settings_at(position),
             sources=self._sources,
             dealing=self._dealing,
             position=_store(position),
@@ -97,7 +96,7 @@ class StateCodec:
     def read(self, state: Any, allow_source_changes: bool) -> tuple[Position, Position]:
         """The position and the origin."""
         saved = _parse(state)
-        for name, value in self._settings.items():
+        for name, value in self._settings_at(saved.position).items():
             before = saved.settings.get(name)
             # A mixture that gains its first text, or loses its last, has no tokenizer to compare.
             if before != value and not (name == "tokenizer" and None in (before, value)):
@@ -112,6 +111,11 @@ class StateCodec:
             return position, _restore(saved.origin, streams)
         logger.warning("Sources, weights or step sizes differ from the state's, as of step %d.", position.step)
         return position, position
+
+    def _settings_at(self, position: Position | _Position) -> dict[str, Any]:
+        """A user's sampler is known by the epoch under way. Between epochs by its first, as there may be no next."""
+        epoch = position.epoch if position.epoch_step else 0
+        return {"order.sampler": self._plan.sampler_name(epoch)} | self._settings
 
     def _match_list(self, saved: _State) -> list[int | None]:
         if len(saved.sources) != len(self._sources):

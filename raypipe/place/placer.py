@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 from raypipe.arrays import Array
+from raypipe.errors import ConfigError
 from raypipe.pack.rows import Rows
 from raypipe.place.batch import Batch, convert_once
 from raypipe.place.layout import Style, lay_out
@@ -18,7 +19,11 @@ class Placer:
         self.style, self.device = style, device
 
     @staticmethod
-    def of(style: Style, device: torch.device) -> "Placer":
+    def of(style: Style, name: torch.device | str | int) -> "Placer":
+        try:
+            device = torch.empty(0, device=name).device
+        except (RuntimeError, AssertionError) as error:  # A build without CUDA asserts.
+            raise ConfigError(f"device is {name!r}, which torch cannot use here: {error}") from None
         return (CudaPlacer if device.type == "cuda" else Placer)(style, device)
 
     def place(self, rows: Rows, supervised_tokens: int) -> Batch:
@@ -38,7 +43,6 @@ class CudaPlacer(Placer):
     def __init__(self, style: Style, device: torch.device) -> None:
         super().__init__(style, device)
         self._stream = torch.cuda.Stream(device)
-        self.device = self._stream.device
 
     def place(self, rows: Rows, supervised_tokens: int) -> Batch:
         with torch.cuda.stream(self._stream):

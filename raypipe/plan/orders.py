@@ -37,8 +37,8 @@ class Plan(ABC):
         """An epoch's windows, from number `first`. Every epoch has at least one."""
 
     @abstractmethod
-    def sampler_name(self) -> str:
-        """What a loader state remembers of the sampler."""
+    def sampler_name(self, epoch: int) -> str:
+        """What a loader state remembers of the sampler, as it is in this epoch."""
 
     def some_windows(self, epoch: int, most: int) -> Iterator[Window]:
         """Windows spread over an epoch, to estimate it by. All of them, if it has few."""
@@ -78,7 +78,7 @@ class PiecePlan(Plan):
             self._piece_edges = np.append(np.unique(firsts), len(table))
         self._pass = lru_cache(2)(partial(_lay_out_pass, table, self._piece_edges, self._shuffled, self._seed))
 
-    def sampler_name(self) -> str:
+    def sampler_name(self, epoch: int) -> str:
         return self.order.sampler
 
     def windows(self, epoch: int, first: int = 0) -> Iterator[Window]:
@@ -145,10 +145,11 @@ class SamplerPlan(Plan):
         self._window_samples = max(order.window_bytes * self.table.num_samples // self.table.num_bytes, 1)
         self._seekable = np.array([shard.groups is None for shard in shards])
         self._indices = lru_cache(2)(self._ask_sampler)
-        self._indices(0)
+        self._names = lru_cache(4)(lambda epoch: f"Sampler {digest_bytes(self._indices(epoch).tobytes())}")
+        self._names(0)
 
-    def sampler_name(self) -> str:
-        return f"Sampler {digest_bytes(self._indices(0).tobytes())}"
+    def sampler_name(self, epoch: int) -> str:
+        return self._names(epoch)
 
     def windows(self, epoch: int, first: int = 0) -> Iterator[Window]:
         indices = self._indices(epoch)

@@ -1,6 +1,5 @@
 """Orders of sample numbers. They know no files, and work alone or as a pipeline's `order.sampler`."""
 
-import operator
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
@@ -50,7 +49,7 @@ class SplitSampler(Sampler):
 
     def __init__(self, n: int, seed: int, splits: int) -> None:
         self._n = check_integer("n", n)
-        self._seed = operator.index(seed)
+        self._seed = check_integer("seed", seed, -(2**63), 2**64 - 1)
         self._splits = max(check_integer("splits", splits), 1)
         if self._splits > max(n, 1):
             raise ConfigError(f"splits is {splits}, but there are only {n} samples. Use at most {max(n, 1)} splits.")

@@ -14,7 +14,7 @@ from raypipe.read.shard import Kind, ReadSettings, Shard, check_record_sizes
 from raypipe.segments import NO_TARGET, Segments, masked
 
 _ROLES = ("text", "tokens", "labels", "mask", "messages", "prompt", "completion")
-_USUAL_COLUMNS = [
+USUAL_COLUMNS = [
     {"tokens": "input_ids"},
     {"messages": "messages"},
     {"messages": "conversations"},
@@ -32,13 +32,13 @@ class TableShard(Shard):
         super().__init__(file, format_name)
         self._settings = settings
 
-    def choose_columns(self, present: Sequence[str]) -> None:
+    def choose_columns(self, present: Sequence[str], has_label_lists: bool) -> None:
         named = {role: name for role in _ROLES if (name := getattr(self._settings.source, role)) is not None}
         if named.keys() & {"labels", "mask"}:
             named = {"tokens": "input_ids"} | named
         if named.keys() & {"prompt", "completion"}:
             named = {"prompt": "prompt", "completion": "completion"} | named
-        choices = [named] if named else _USUAL_COLUMNS
+        choices = [named] if named else USUAL_COLUMNS
         found = next((dict(choice) for choice in choices if set(choice.values()) <= set(present)), None)
         if found is None and self.num_samples:
             missing = [repr(name) for name in named.values() if name not in present]
@@ -47,7 +47,8 @@ class TableShard(Shard):
                 f"Its columns are {list(present)}. Name the right one in the source, as in `text: content`."
             )
         self.columns = found or dict(choices[-1])
-        if self.columns.keys() == {"tokens"} and "labels" in present:
+        self._is_guess = not named
+        if self.columns.keys() == {"tokens"} and has_label_lists:  # One label for each record is something else.
             self.columns["labels"] = "labels"
         if "messages" in self.columns and "tools" in present:
             self.columns["tools"] = "tools"
@@ -57,7 +58,7 @@ class TableShard(Shard):
         self.has_labels = self.kind != "text" and self.columns.keys() != {"tokens"}
 
     def use_schema(self, schema: pa.Schema) -> None:
-        self.choose_columns(schema.names)
+        self.choose_columns(schema.names, any(field.name == "labels" and _is_list(field.type) for field in schema))
         for role, name in self.columns.items():
             if self.num_samples and (wanted := type_fault(role, schema.field(name).type)):
                 raise self.file.fault(

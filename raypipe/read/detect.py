@@ -61,13 +61,13 @@ def format_by_magic(head: bytes) -> str | None:
 
 
 def open_shard(file: File, settings: ReadSettings) -> Shard | None:
-    """None for a file of no bytes, which holds no samples in any format."""
+    """None for a file of no bytes, unless its format gives that a meaning."""
     wanted = settings.source.format
     named = next((name for name, suffixes in SUFFIXES.items() if suffix_of(file.name) in suffixes), None)
     # An index is the surest sign, because the data that it describes may start with any bytes.
     if wanted == "auto" and named == "raw" and megatron.find_index(file):
         wanted = "megatron"
-    if not file.size and wanted != "megatron" and named != "datatrove":
+    if not file.size and wanted != "megatron" and named not in ("datatrove", "text"):
         return None
     head = file.head(_HEAD_BYTES)
     _refuse_other_files(file, head, is_text=(named if wanted == "auto" else wanted) == "text")

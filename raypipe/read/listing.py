@@ -5,6 +5,7 @@ import logging
 import os
 import posixpath
 import re
+from dataclasses import replace
 from fnmatch import fnmatchcase
 
 import pyarrow as pa
@@ -24,7 +25,7 @@ UNFINISHED = "_UNFINISHED"
 _PREPARED = re.compile(r"shard-\d+\.")
 _GLOB = re.compile(r"[*?\[]")
 _NOTES = re.compile(
-    r"(readme|licen[cs]e|notice|copying|.*sums?|checksums?.*)(\.(txt|md|rst))?"
+    r"(readme|licen[cs]e|notice|copying|(md5|sha\d*|b2)sums?|checksums?)(\.(txt|md|rst))?"
     r"|(dataset_infos?|dataset_dict|state|meta|metadata|manifest|stats|index|config|tokenizer.*|vocab|special_tokens_map)"
     r"\.json|merges\.txt|.*\.(crc|md5|sha\d*|idx|ds\.(index|metadata|loss)|csv\.gz|pkl|lock)",
     re.IGNORECASE,
@@ -42,7 +43,11 @@ def list_files(source: SourceConfig) -> list[File]:
                 files.setdefault(file.url, file)
         except (OSError, pa.ArrowException) as error:
             raise DataError(f"{shown(path)} cannot be listed: {printable(str(error))}") from error
-    return list(files.values())
+    if len({file.name for file in files.values()}) == len(files):
+        return list(files.values())
+    # Files of one name in several folders need more of their paths, or swapping them would go unnoticed.
+    root = posixpath.commonpath([posixpath.join("/", file.path) for file in files.values()])
+    return [replace(file, name=posixpath.relpath(posixpath.join("/", file.path), root)) for file in files.values()]
 
 
 def shown(path: str) -> str:

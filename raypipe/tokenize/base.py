@@ -66,11 +66,14 @@ class Tokenizer(ABC):
         """Write the vocabulary to a `.json` file, or into a folder under its usual name."""
         if self.file_name:
             target = vocabulary_file(path, self.file_name)
-            target.parent.mkdir(parents=True, exist_ok=True)
-            for name, content in self._files(target.name).items():
-                unfinished = target.with_name(f".{name}.{os.getpid()}")
-                unfinished.write_text(content, "utf-8")
-                unfinished.replace(target.with_name(name))
+            try:
+                target.parent.mkdir(parents=True, exist_ok=True)
+                for name, content in self._files(target.name).items():
+                    unfinished = target.with_name(f".{name}.{os.getpid()}")
+                    unfinished.write_text(content, "utf-8")
+                    unfinished.replace(target.with_name(name))
+            except OSError as error:
+                raise ConfigError(f"The tokenizer cannot be saved at {target}: {error.strerror}.") from error
 
     def encode_plain(self, texts: pa.Array) -> Segments:
         """A `large_string` array as ids, with nothing added. A null is an empty text."""

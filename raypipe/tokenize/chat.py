@@ -22,14 +22,14 @@ from raypipe.arrays import Array, id_dtype
 from raypipe.digest import digest
 from raypipe.errors import ConfigError, SampleError
 from raypipe.segments import Segments, masked
-from raypipe.tokenize.encoder import Encoder
+from raypipe.tokenize.encoder import Encoder, load_encoder
 from raypipe.tokenize.huggingface import HuggingFaceTokenizer
 
 Message = dict[str, Any]
 
 # Unicode noncharacters, which are set aside for a program's private use.
 _OPEN, _CLOSE, _GUARD, _REPLY, _BEGIN, _END = map(chr, range(0xFDD0, 0xFDD6))
-_RESERVED = re.compile(f"[{_OPEN}-{_END}]")
+_RESERVED = re.compile(rf"[{_OPEN}-{_END}\ud800-\udfff]")
 _CONTROL = re.compile(rf"\s*{_OPEN}\d+{_CLOSE}")
 _GENERATION_TAGS = re.compile(r"(\{%[-+]?\s*)(end)?generation(\s*[-+]?%\})")
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "function_call": "assistant", "observation": "tool"}
@@ -89,8 +89,8 @@ class ChatEncoder:
     def _guard(self, value: Any) -> Any:
         """Break up control tokens that are typed in the data, so that only the template's own are found."""
         if isinstance(value, str):
-            if _RESERVED.search(value):
-                raise _UnusableError("holds one of the noncharacters U+FDD0 to U+FDD5. Remove it.")
+            if found := _RESERVED.search(value):
+                raise _UnusableError(f"holds U+{ord(found[0]):04X}, which is not a character. Remove it.")
             return self._special.sub(lambda found: f"{found[0][0]}{_GUARD}{found[0][1:]}", value)
         if isinstance(value, dict):
             return {self._guard(key): self._guard(item) for key, item in value.items()}
@@ -216,7 +216,7 @@ def _as_transformers_has_it(tokenizer: HuggingFaceTokenizer) -> tuple[Encoder, d
             theirs = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
         except (ValueError, OSError):  # It wants code or files that only the model's own repository has.
             return tokenizer.encoder, tokenizer.named_tokens
-    encoder = Encoder(theirs.backend_tokenizer.to_str(), tokenizer.files.origin)
+    encoder = load_encoder(theirs.backend_tokenizer.to_str(), tokenizer.files.origin)
     return encoder, theirs.special_tokens_map | tokenizer.named_tokens
 
 

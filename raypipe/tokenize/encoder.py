@@ -2,8 +2,9 @@
 
 import json
 import threading
-from functools import cached_property
-from itertools import chain
+from contextlib import suppress
+from functools import cached_property, lru_cache
+from itertools import chain, filterfalse
 from typing import Any
 
 import fastokens
@@ -22,6 +23,9 @@ _GPT4_AS_FASTOKENS_KNOWS_IT = (
     r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
 _GPT2_WITH_SINGLE_DIGITS = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+|\s+(?![^\s\p{N}])|\s+"
+
+_DISPUTED = "".join(map(chr, [0x180E, *range(0x11DE0, 0x11DEA), *range(0x16FF4, 0x16FF7)]))
+"""The two libraries' regex engines disagree on whether the first is a space, and the others (Unicode 17) digits."""
 
 _IDENTITY_TEXT = "It's  2024:\tThe ﬁrst Café\r\n\n  naïve Привет 你好 ½ 🙂 x_1=[0.50];"
 """Its ids stand for the normalizer and pre-tokenizer in a fingerprint, so it must never change."""
@@ -107,12 +111,12 @@ class Encoder:
         """All ids end to end, and how many each text has."""
         if (fast := self.fast) is None:
             return self.encode_by_reference(texts)
-        try:
-            return _encode_fast(fast, texts)
-        except ValueError:
-            # It refuses a byte that has no token, where the reference skips it. Narrow down which text that is.
-            if len(texts) == 1:
-                return self.encode_by_reference(texts)
+        if not any(character in text for text in filterfalse(str.isascii, texts) for character in _DISPUTED):
+            with suppress(ValueError):  # It refuses a byte that has no token, where the reference skips it.
+                return _encode_fast(fast, texts)
+        # Narrow down which text needs the reference.
+        if len(texts) == 1:
+            return self.encode_by_reference(texts)
         left, right = self.encode(texts[: len(texts) // 2]), self.encode(texts[len(texts) // 2 :])
         return np.concatenate([left[0], right[0]]), np.concatenate([left[1], right[1]])
 
@@ -130,6 +134,12 @@ class Encoder:
 
 
 _LOADING = threading.Lock()
+
+
+@lru_cache(4)
+def load_encoder(content: bytes | str, origin: str) -> Encoder:
+    """Pipelines with one tokenizer, as for training and validation, share the cost of loading it."""
+    return Encoder(content, origin)
 
 
 def split_bytes_by(pattern: str) -> dict[str, Any]:

@@ -7,7 +7,7 @@ import pyarrow as pa
 from raypipe.arrays import Array
 from raypipe.errors import ConfigError
 from raypipe.tokenize.base import Tokenizer
-from raypipe.tokenize.encoder import Encoder
+from raypipe.tokenize.encoder import load_encoder
 from raypipe.tokenize.model_files import TOKENIZER, ModelFiles
 
 
@@ -16,7 +16,7 @@ class HuggingFaceTokenizer(Tokenizer):
 
     def __init__(self, files: ModelFiles, eos_token: str | None = None, chat_template: str | None = None) -> None:
         self.files = files
-        self.encoder = Encoder(files.contents[TOKENIZER], files.origin)
+        self.encoder = load_encoder(files.contents[TOKENIZER], files.origin)
         self.chat_template = chat_template or files.chat_template
         self.opening, self.closing = self._find_template()
         reference = self.encoder.reference

@@ -192,10 +192,18 @@ class TestWithWarmHub:
             batches = iter(loader)
             next(batches)
             eventually(lambda: len(spy.reads(tmp_path)) >= 3 * 8)
-            assert len(spy.reads(tmp_path)) <= 4 * 8  # Ray may start one task unasked.
+            assert len(spy.reads(tmp_path)) == 3 * 8
             while not next(batches).ends_epoch:
                 pass
             eventually(lambda: len(spy.reads(tmp_path)) >= 48 + 2 * 8)
+
+    def test_counting_does_not_disturb_the_windows_under_way(self, tmp_path):
+        source = pipeline(spy.corpus(tmp_path), **WINDOWS)
+        with source.loader(parallelism=1, read_ahead=4) as loader:
+            seen = list(loader)
+            assert loader.has_next()
+            seen += loader
+        assert list(map(plain, seen)) == list(map(plain, run(source, epochs=2)))
 
     def test_a_killed_task_is_run_again(self, tmp_path):
         source = pipeline(spy.corpus(tmp_path), **WINDOWS)
@@ -234,6 +242,7 @@ class TestWithWarmHub:
         with source.loader() as loader:
             loader.load_state_dict(loader.state_dict(after=whole[11]))
             assert plain(next(iter(loader))) == plain(whole[12])
+            assert loader.has_next(len(whole) - 13)
             loader.seek(25)
             assert list(map(plain, loader)) == list(map(plain, whole[25:]))
 

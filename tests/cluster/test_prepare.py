@@ -54,6 +54,7 @@ def test_loss_masks_are_kept_or_the_format_is_refused(tmp_path, shard_format):
         writers.flat(documents(each, SMOL, "labels", labels="same_position")) for each in (sources, data)
     )
     assert found == expected
+    assert "eos_id" not in sources[0]  # It would part each reply from its question.
     with pytest.raises(ConfigError, match="loss masks, which the megatron format would lose"):
         pipeline(data, SMOL).prepare(tmp_path / "other", "megatron")
 

@@ -26,7 +26,7 @@ def write_config(folder, **order):
 
 
 def last_checkpoint(folder):
-    return torch.load(max(folder.glob("checkpoint_*")) / "state.pt")
+    return torch.load(max(folder.glob("checkpoint_2*")) / "state.pt")
 
 
 @pytest.fixture
@@ -34,7 +34,10 @@ def job_server(start_cluster, monkeypatch):
     monkeypatch.setenv("PATH", f"{BIN}{os.pathsep}{os.environ['PATH']}")
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    start_cluster({"num_cpus": 5, "include_dashboard": True, "dashboard_port": port}, connect=False)
+    start_cluster(
+        {"num_cpus": 5, "include_dashboard": True, "dashboard_port": port, "dashboard_agent_listen_port": 0},
+        connect=False,
+    )
     return f"http://127.0.0.1:{port}"
 
 
@@ -44,7 +47,7 @@ def test_submitted_jobs_share_a_cluster_and_one_that_is_killed_goes_on_the_same(
     def submit(job, name):
         command = ["job", "submit", "--address", job_server, "--submission-id", job, "--no-wait", "--working-dir", "."]
         train = ["python", "jobs/train.py", config, "--validation", validation, "--storage", tmp_path, "--name", name]
-        subprocess.run([BIN / "ray", *command, "--", *train, "--epochs", "6"], cwd=ROOT, check=True)
+        subprocess.run([BIN / "ray", *command, "--", *train, "--epochs", "5"], cwd=ROOT, check=True)
 
     def finish(job):
         eventually(lambda: client.get_job_status(job).is_terminal(), 600)
@@ -79,7 +82,7 @@ def test_finetuning_smollm2_on_a_ray_of_its_own(tmp_path):
         [{"role": "user", "content": f"Code {n}?"}, {"role": "assistant", "content": "Plum tuba."}] for n in range(4)
     ]
     data = writers.jsonl(tmp_path / "chats.jsonl", [{"messages": chat} for chat in chats])
-    log = python("jobs/finetune.py", data, "--seq-len", 128, "--global-size", 1, "--storage", tmp_path)
+    log = python("jobs/finetune.py", data, "--seq-len", 96, "--global-size", 1, "--storage", tmp_path)
     first, second = map(float, re.findall(r"finished epoch \d, loss ([\d.]+)", log))
     assert second < first
     assert last_checkpoint(tmp_path / "finetune")["loader"]["position"]["epoch"] == 2

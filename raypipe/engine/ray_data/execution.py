@@ -20,15 +20,16 @@ from ray.data._internal.execution.backpressure_policy import (
     ConcurrencyCapBackpressurePolicy,
 )
 
+from raypipe.engine.ray_data.cpus import CpuWatch
 from raypipe.engine.ray_data.dataset import SharedSurvey, build_dataset, pack, tokenize
 from raypipe.plan.tasks import Task
 
 _ID_KEY = "raypipe.execution"
-_STARVED_SECONDS = 5.0
+_cpus = CpuWatch()
 executions: WeakValueDictionary[str, "Execution"] = WeakValueDictionary()
 
 
-class _InterruptedError(Exception):
+class StoppedError(Exception):
     """Ends an executor from inside its own loop, the one place where it can be reached."""
 
 
@@ -72,12 +73,15 @@ class Execution:
 
     def note_start(self, number: int, node: str) -> None:
         self._nodes[number], self._progress_at = node, time.monotonic()
+        if self._num_cpus:
+            _cpus.note_use()
 
     def check_starvation(self) -> None:
         """Notice if the next task is waiting for a CPU that others now hold."""
-        if self._holds_cpus and time.monotonic() - self._progress_at > _STARVED_SECONDS:
-            alive = {node["NodeID"] for node in ray.nodes() if node["Alive"]}
-            self._starved = self._nodes.get(self._done) not in alive and not _has_spare_cpu()
+        if self._num_cpus and self._done < self.wanted and not self._failure:
+            _cpus.note_use()
+            if _cpus.is_starved(time.monotonic() - self._progress_at):
+                self._starved = self._nodes.get(self._done) not in {n["NodeID"] for n in ray.nodes() if n["Alive"]}
 
     def close(self) -> None:
         with self._changed:
@@ -89,25 +93,24 @@ class Execution:
             return self._first_of_run + submitted < self.wanted
 
         with self._changed:
-            if is_idle:  # Ray's scheduling loop never sleeps while it has no task to wait for.
-                self._changed.wait_for(lambda: is_wanted() or self._closed, 0.1)
+            # With no task running, Ray's loop would spin, and start one whatever the answer. So it is held here.
+            while is_idle and not (is_wanted() or self._closed or self._first_of_run + submitted == len(self._tasks)):
+                self._changed.wait(0.1)
+                if self._done < self._first_of_run + submitted:
+                    break  # It may need another round to deliver the last result.
             # Running tasks are left to finish. Ray would cancel them with a KeyboardInterrupt, which can leave a lock
             # held in the worker, and then a later task there hangs.
             if (self._closed and is_idle) or (self._starved and self._num_cpus):
-                raise _InterruptedError
+                raise StoppedError
             return is_wanted() and not self._closed
-
-    @property
-    def _holds_cpus(self) -> bool:
-        return bool(self._num_cpus) and self._done < self.wanted and not self._failure
 
     def _run(self) -> None:
         try:
-            self._num_cpus = int(any(other._holds_cpus for other in list(executions.values())) or _has_spare_cpu())
+            self._num_cpus = int(_cpus.has_spare())
             while self._done < len(self._tasks):
                 try:
                     self._execute()
-                except _InterruptedError:
+                except StoppedError:
                     if self._closed:
                         raise
                     self._num_cpus = 0
@@ -135,16 +138,8 @@ class Execution:
                 for block in bundle.blocks:
                     self._results.setdefault(self._done, Future()).set_result((self._done - first, block.ref))
                     self._done, self._progress_at = self._done + 1, time.monotonic()
-                # Ray runs a task unasked whenever its output queue is empty, so take no more than is wanted.
-                self._changed.wait_for(
-                    lambda: self._done < self.wanted or self._done >= len(self._tasks) or self._closed
-                )
         if self._done != len(self._tasks):
             raise RuntimeError(f"Ray Data gave {self._done - first} blocks for {len(self._tasks) - first} tasks.")
-
-
-def _has_spare_cpu() -> bool:
-    return ray.available_resources().get("CPU", 0) >= 1
 
 
 def _announce_from(announce: Callable[..., object], execution: str, first: int, number: int) -> None:

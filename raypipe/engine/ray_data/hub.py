@@ -10,14 +10,14 @@ import pickle
 import time
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, chain
 from typing import Any
 
 import ray
 
 from raypipe.config import Config
 from raypipe.engine.ray_data.dataset import SharedSurvey
-from raypipe.engine.ray_data.execution import Execution, executions
+from raypipe.engine.ray_data.execution import Execution, StoppedError, executions
 from raypipe.engine.survey import take_survey
 from raypipe.errors import RaypipeError
 from raypipe.plan.tasks import Task
@@ -44,7 +44,8 @@ class _Shared:
     survey: SharedSurvey
     edges: list[int]
     """The number of each window's first task."""
-    readers: set[str] = field(default_factory=set)
+    holders: set[tuple[str, int]] = field(default_factory=set)
+    """The feeds that are using it, as (reader, feed)."""
     expires: float = 0.0
 
 
@@ -57,12 +58,15 @@ class Hub:
         self._surveys: dict[str, tuple[asyncio.Task[Any], set[str], float]] = {}
         self._readers: dict[str, Any] = {}
         """For each reader, an object that it owns, and which is therefore lost if it dies."""
+        self._left: dict[str, float] = {}
+        """When readers left. Ray may deliver a reader's calls in any order, so one may still be on its way."""
         self._lock = asyncio.Lock()
         self._used_at = time.monotonic()
         self._handle: Any = None
 
     async def join(self, reader: str, sign_of_life: list[Any], handle: Any) -> None:
-        self._readers[reader] = sign_of_life[0]
+        if reader not in self._left:
+            self._readers[reader] = sign_of_life[0]
         if self._handle is None:
             # With a handle to itself it outlives the reader that made it, though not that reader's process.
             self._handle = handle
@@ -70,9 +74,12 @@ class Hub:
 
     async def leave(self, reader: str, linger: bool) -> None:
         self._readers.pop(reader, None)
-        self._used_at = time.monotonic()
-        for stretch_id in list(self._stretches):
-            await self.release(reader, stretch_id, linger)
+        self._left[reader] = self._used_at = time.monotonic()
+        for shared in chain.from_iterable(self._stretches.values()):
+            if mine := {holder for holder in shared.holders if holder[0] == reader}:
+                shared.holders -= mine
+                shared.expires = time.monotonic() + linger * _LINGER_SECONDS
+        self._sweep()
 
     async def survey(self, process: str, key: str, config: Config) -> bytes | None:
         """Read the metadata once for all ranks. A process that asks a second time gets a fresh look."""
@@ -86,21 +93,31 @@ class Hub:
         askers.add(process)
         return await asyncio.shield(task)
 
-    async def window(self, reader: str, stretch_id: str, stretch: list[Any], index: int, span: int) -> list[Any]:
-        """A window's (label, block reference) pairs. Windows more than `span` before it are forgotten."""
+    async def window(self, reader: str, feed: int, stretch_id: str, stretch: list[Any], index: int) -> list[Any] | None:
+        """A window's (label, block reference) pairs. None means that its execution was closed first: ask again."""
         async with self._lock:
+            if reader in self._left:
+                return None
             shared = self._find(stretch_id, index) or await self._start(stretch_id, await stretch[0], index)
-        if reader in self._readers:
-            shared.readers.add(reader)
-        results = shared.execution.want(*shared.edges[index : index + 2])
-        shared.execution.forget_before(shared.edges[max(index - span, 0)])
-        return [await asyncio.shield(asyncio.wrap_future(result)) for result in results]
+        for other in self._stretches[stretch_id]:  # One that fell behind gives up the execution that it lost.
+            other.holders.discard((reader, feed))
+        if reader not in self._left:
+            shared.holders.add((reader, feed))
+        try:
+            results = shared.execution.want(*shared.edges[index : index + 2])
+            return [await asyncio.shield(asyncio.wrap_future(result)) for result in results]
+        except StoppedError:
+            return None
 
-    async def release(self, reader: str, stretch_id: str, linger: bool) -> None:
+    async def reach(self, reader: str, feed: int, stretch_id: str, index: int) -> None:
+        """A reader has come to a window, so those before it can go. A rank that is not far behind has them."""
         for shared in self._stretches.get(stretch_id, []):
-            if reader in shared.readers:
-                shared.readers.remove(reader)
-                shared.expires = time.monotonic() + linger * _LINGER_SECONDS
+            if (reader, feed) in shared.holders:
+                shared.execution.forget_before(min(shared.edges[index], shared.execution.wanted))
+
+    async def release(self, reader: str, feed: int, stretch_id: str) -> None:
+        for shared in self._stretches.get(stretch_id, []):
+            shared.holders.discard((reader, feed))
         self._sweep()
 
     async def note_start(self, execution: str, number: int, node: str) -> None:
@@ -127,7 +144,7 @@ class Hub:
 
     def _sweep(self) -> None:
         for stretch_id, group in list(self._stretches.items()):
-            for shared in [shared for shared in group if not shared.readers and shared.expires <= time.monotonic()]:
+            for shared in [shared for shared in group if not shared.holders and shared.expires <= time.monotonic()]:
                 shared.execution.close()
                 group.remove(shared)
             if not group:
@@ -142,6 +159,7 @@ class Hub:
             await asyncio.sleep(_TICK_SECONDS)
             self._sweep()
             self._check_starvation()
+            self._left = {reader: at for reader, at in self._left.items() if at > time.monotonic() - _SURVEY_SECONDS}
             if self._readers:  # One reader a tick, in turn, as there may be thousands.
                 reader = next(iter(self._readers))
                 self._readers[reader] = sign_of_life = self._readers.pop(reader)

@@ -1,6 +1,7 @@
 """A rank's side of the `ray` engine. It plans its own windows, and the hub recognises those that ranks share."""
 
 import pickle
+import time
 import uuid
 import weakref
 from collections import deque
@@ -9,6 +10,7 @@ from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import count
 from typing import Any
 
 import ray
@@ -29,6 +31,7 @@ _STRETCH_WINDOWS = 128
 """Ray Data plans all of an execution's tasks before it runs the first, so a long run is many executions."""
 _MOST_DEFAULT_TASKS = 64
 _ATTEMPTS = 5
+_feed_ids = count()
 _HUB_LOST = (RayActorError, ActorUnavailableError, ObjectLostError)
 
 
@@ -107,10 +110,11 @@ class _Ticket:
 
 class RayFeed(Feed):
     def __init__(self, engine: RayEngine, survey: Survey, windows: Iterator[Window]) -> None:
-        self._engine = engine
+        self._engine, self._id = engine, next(_feed_ids)
         self._places: deque[tuple[_Stretch, int]] = deque()
         """Where each requested window lies in its stretch."""
         self._shared: SharedSurvey | None = None
+        self._current: str | None = None
         super().__init__(survey, _in_stretches(windows, survey.id, self._places), engine.parallelism, engine.read_ahead)
 
     def _start(self, request: Request) -> None:
@@ -121,14 +125,16 @@ class RayFeed(Feed):
                 Stretch(self._shared, [window.tasks for window in stretch.windows], self._parallelism)
             )
         hub = self._engine.hub
-        answer = hub.window.remote(self._engine.reader, stretch.id, [stretch.shared], index, len(self._requests))
+        answer = hub.window.remote(self._engine.reader, self._id, stretch.id, [stretch.shared], index)
         request.ticket = _Ticket(answer)
         answer.future().add_done_callback(partial(_pull, weakref.ref(request.ticket)))
 
     def _collect(self, request: Request, timeout: float) -> list[Block] | None:
         for attempts_left in reversed(range(_ATTEMPTS)):
             try:
-                labelled = ray.get(request.ticket.answer, timeout=timeout)
+                while (labelled := ray.get(request.ticket.answer, timeout=timeout)) is None:
+                    self._engine.pause()
+                    self.resume()
                 tables = ray.get([reference for _, reference in labelled], timeout=timeout)
                 break
             except GetTimeoutError:
@@ -137,14 +143,17 @@ class RayFeed(Feed):
                 if not attempts_left:
                     raise
                 self._engine.close()
+                time.sleep(0.2 * (_ATTEMPTS - attempts_left))  # Ray may still hand out the name of a hub that is dying.
                 self.resume()
         parcels = list(map(Parcel.unwrap, tables))
         if [parcel.number for parcel in parcels] != [label for label, _ in labelled]:
             raise RuntimeError(f"Ray Data delivered the blocks of {request.window} out of order.")
         blocks = [parcel.result() for parcel in parcels]
         stretch, index = self._places.popleft()
-        if index == len(stretch.windows) - 1:
-            self._engine.tell("release", stretch.id, False)
+        if self._current not in (None, stretch.id):
+            self._engine.tell("release", self._id, self._current)
+        self._current = stretch.id
+        self._engine.tell("reach", self._id, stretch.id, index)
         return blocks
 
     def _explain_wait(self) -> str:
@@ -159,8 +168,8 @@ class RayFeed(Feed):
             stretch.shared = None
 
     def close(self) -> None:
-        for stretch_id in {stretch.id for stretch, _ in self._places}:
-            self._engine.tell("release", stretch_id, False)
+        for stretch_id in {self._current, *(stretch.id for stretch, _ in self._places)} - {None}:
+            self._engine.tell("release", self._id, stretch_id)
         self._requests.clear()
         self._places.clear()
 
@@ -185,4 +194,4 @@ def _pull(ticket: weakref.ref[_Ticket], answer: Future[Any]) -> None:
     """Bring a window's blocks to this node before they are needed. `_collect` reports whatever goes wrong."""
     with suppress(RayError):
         if (held := ticket()) and ray.is_initialized():
-            held.pulls = [reference.future() for _, reference in answer.result()]
+            held.pulls = [reference.future() for _, reference in answer.result() or ()]

@@ -14,7 +14,7 @@ from pydantic_core import from_json
 from raypipe.cache import cached
 from raypipe.errors import DataError, SampleError
 from raypipe.read import shard
-from raypipe.read.columns import TableShard, type_fault
+from raypipe.read.columns import USUAL_COLUMNS, TableShard, type_fault
 from raypipe.read.files import File
 from raypipe.read.shard import OVER_LIMIT, PIECE_BYTES, RECORD_LIMIT, ReadSettings
 from raypipe.read.streams import find_codec, open_stream
@@ -41,26 +41,29 @@ class JsonlShard(TableShard):
             self._places[first] = offset, line, stop
             first += count
         self.set_groups([(count, size) for *_, count, size in marks])
-        self.choose_columns(keys)
+        self.choose_columns(
+            [*keys, "tools"] if "messages" in keys and "tools" not in keys else list(keys), keys.get("labels", False)
+        )
 
     def _scan(self) -> list[Any]:
-        """The keys, and for each piece [offset, line number, end offset, records, bytes].
+        """The keys and whether they hold lists, and for each piece [offset, line number, end offset, records, bytes].
 
         Sizes leave out line ends and blank lines, so that the order does not depend on how the file was saved.
         """
-        keys: dict[str, None] = {}
+        keys: dict[str, bool] = {}
         marks: list[list[int]] = []
         mark, records = [0, 1, 0, 0, 0], 0
         with open_stream(self.file, self._codec) as stream:
             for number, stop, line in self._lines(stream, 1):
                 if records < _KEY_RECORDS:
-                    keys |= dict.fromkeys(self._parse(line, number))
+                    for key, value in self._parse(line, number).items():
+                        keys[key] = keys.get(key) or isinstance(value, list)
                 records += 1
                 mark[2:] = stop, mark[3] + 1, mark[4] + len(line)
                 if mark[4] >= PIECE_BYTES:
                     marks.append(mark)
                     mark = [stop, number + 1, stop, 0, 0]
-        return [list(keys), [*marks, mark] if mark[3] else marks]
+        return [keys, [*marks, mark] if mark[3] else marks]
 
     def _merge(self, marks: list[list[int]]) -> list[list[int]]:
         """A compressed file can only be read from its start, so it is one piece unless it is very large."""
@@ -103,11 +106,29 @@ class JsonlShard(TableShard):
 
     def _read(self, start: int, stop: int) -> pa.Table | Segments:
         records = [self._parse(line, number) for number, _, line in self._records(start, stop - start)]
+        self._check_nothing_is_missed(records)
         columns = {
             role: _to_column(role, name, [record.get(name) for record in records])
             for role, name in self.columns.items()
         }
         return self.from_columns(columns)
+
+    def _check_nothing_is_missed(self, records: list[dict[str, Any]]) -> None:
+        """Keys may vary, but not so that the columns chosen from the first records would misread a later one."""
+        if self.columns.keys() == {"tokens"}:
+            for index, record in enumerate(records):
+                if isinstance(record.get("labels"), list):
+                    raise SampleError(
+                        index, "has labels, and the file's first records have none. Give all of them labels."
+                    )
+        if self._is_guess:
+            chosen = next(iter(self.columns.values()))
+            others = [choice for choice in USUAL_COLUMNS if chosen not in choice.values()]
+            for index in [index for index, record in enumerate(records) if record.get(chosen) is None]:
+                for choice in others:
+                    if all(records[index].get(name) for name in choice.values()):
+                        names = list(choice.values())
+                        raise SampleError(index, f"has {names} where others have {chosen!r}. Name the column to read.")
 
     def fault(self, record: int, reason: str) -> DataError:
         first = max(start for start in self._places if start <= record)

@@ -10,6 +10,7 @@ import pyarrow.parquet as pq
 
 from raypipe.read.columns import TableShard
 from raypipe.read.files import File
+from raypipe.read.formats.parquet_sizes import DecodedSizes
 from raypipe.read.shard import ReadSettings
 from raypipe.segments import Segments
 
@@ -32,7 +33,7 @@ class ParquetShard(TableShard):
         }
         self._places: dict[int, tuple[int, int, int]] = {}
         """For a group's first record: its row group, the rows before it there, and how many to decode at a time."""
-        groups, id_chunks, first = [], [], 0
+        decoded, groups, id_chunks, first = DecodedSizes(footer), [], [], 0
         for number in range(footer.num_row_groups):
             row_group = footer.row_group(number)
             chunks = [(row_group.column(leaf), role) for leaf, role in leaves.items()]
@@ -43,9 +44,7 @@ class ParquetShard(TableShard):
                 raise file.fault(f"is damaged: row group {number} and the schema disagree on a column's type.")
             id_chunks += [chunk for chunk, role in chunks if role == "tokens" and row_group.num_rows]
             # Ids are usually dictionary-encoded, so their stored size says little.
-            size = sum(
-                4 * chunk.num_values if self.kind == "tokens" else chunk.total_uncompressed_size for chunk, _ in chunks
-            )
+            size = sum(4 * chunk.num_values if self.kind == "tokens" else decoded.of(chunk) for chunk, _ in chunks)
             batch_rows, group_first = max(_BATCH_BYTES * row_group.num_rows // max(size, 1), 1), first
             for group in self.cut_group(row_group.num_rows, size):
                 self._places[first] = number, first - group_first, batch_rows

@@ -1,0 +1,42 @@
+"""Whether data tasks should reserve CPUs.
+
+Reserving one sends a task to a node with room, and lets the autoscaler see the demand. But if trainers hold every CPU,
+such a task never runs, and Ray says nothing.
+"""
+
+import time
+
+import ray
+from ray.util import placement_group_table
+
+_SETTLING_SECONDS = 10.0
+"""How long Ray may go on counting the CPU of a finished task as taken."""
+_PATIENCE_SECONDS = 30.0
+"""How long a task may take to start, since a new worker holds its CPU while it loads."""
+
+
+class CpuWatch:
+    def __init__(self) -> None:
+        self._used_at = -_SETTLING_SECONDS
+
+    def note_use(self) -> None:
+        self._used_at = time.monotonic()
+
+    def has_spare(self) -> bool:
+        were_ours = time.monotonic() - self._used_at < _SETTLING_SECONDS
+        return _count_free() >= 1 or (were_ours and _count_unreserved() >= 1)
+
+    def is_starved(self, waited: float) -> bool:
+        """Whether a task that has not started after so many seconds should go without."""
+        return waited > 1 and _count_free() < 1 and (waited > _PATIENCE_SECONDS or _count_unreserved() < 1)
+
+
+def _count_free() -> float:
+    return ray.available_resources().get("CPU", 0)
+
+
+def _count_unreserved() -> float:
+    """CPUs outside placement groups, which is where trainers live."""
+    groups = [group for group in placement_group_table().values() if group["state"] == "CREATED"]
+    reserved = sum(bundle.get("CPU", 0) for group in groups for bundle in group["bundles"].values())
+    return ray.cluster_resources().get("CPU", 0) - reserved

@@ -1,0 +1,86 @@
+import re
+
+import pytest
+import torch
+
+import raypipe
+from raypipe import config
+from tests import docs, writers
+from tests.support import ROOT, python, tiny_llama
+
+TORCHRUN, TRAINER, *OTHER_RECIPES = docs.examples("docs/recipes.md")
+
+
+@pytest.fixture(autouse=True)
+def example_folder(tmp_path, monkeypatch):
+    docs.lay_out(tmp_path)
+    monkeypatch.chdir(tmp_path)
+
+
+def weights(model):
+    return torch.cat([parameter.detach().flatten() for parameter in model.parameters()])
+
+
+@pytest.mark.parametrize("page", ["loader", "order", "tokenizers", "finetuning"])
+def test_a_pages_examples_run_and_their_own_assertions_hold(page):
+    sources = docs.examples(f"docs/{page}.md")
+    assert "assert" in "".join(sources)
+    docs.run_examples(sources, docs.given_names())
+
+
+def test_the_readmes_example_trains():
+    names = docs.run_examples(docs.examples("README.md"), docs.given_names(50257))
+    assert not torch.equal(weights(names["model"]), weights(tiny_llama(50257)))
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_the_shifted_flex_and_checkpoint_recipes():
+    names = docs.run_examples(OTHER_RECIPES, docs.given_names())
+    batch, x = names["batch"], names["q"].transpose(0, 1).flatten(1, 2)
+    parts = x.split(batch["cu_seq_lens_q"].diff().tolist(), dim=1)
+    alone = [torch.nn.functional.scaled_dot_product_attention(part, part, part, is_causal=True) for part in parts]
+    torch.testing.assert_close(names["attended"].transpose(0, 1).flatten(1, 2), torch.cat(alone, dim=1))
+    assert not torch.equal(weights(names["model"]), weights(tiny_llama(259)))
+
+
+def test_two_ranks_under_torchrun_train_as_one_does(tmp_path, monkeypatch):
+    script = """
+import torch
+from tests import docs
+from tests.test_docs import TORCHRUN, TRAINER, weights
+from accelerate import PartialState
+PartialState(cpu=True)
+trained = docs.run_examples([TRAINER.replace("report_to=[]", "report_to=[], use_cpu=True")], docs.given_names())
+plain = docs.run_examples([TORCHRUN.replace("torch.distributed.init_process_group", "str")], docs.given_names())
+if plain["loader"].rank == 0:
+    torch.save([weights(plain["model"]), weights(trained["model"]), plain["loader"].world_size], "two.pt")
+"""
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    launcher = [
+        "-m",
+        "torch.distributed.run",
+        "--nproc-per-node=2",
+        "--rdzv-backend=c10d",
+        "--rdzv-endpoint=127.0.0.1:0",
+    ]
+    python(*launcher, "--local-addr=127.0.0.1", writers.write(tmp_path / "two.py", script), cwd=tmp_path)
+    by_hand, by_trainer, world_size = torch.load(tmp_path / "two.pt")
+    one_epoch = docs.examples("docs/loader.md")[0].replace("loader.epoch < 2", "loader.epoch < 1")
+    assert world_size == 2
+    torch.testing.assert_close(by_hand, weights(docs.run_examples([one_epoch], docs.given_names())["model"]))
+    for source in TRAINER, TRAINER.replace(".train()", ".train('out/checkpoint-2')"):
+        names = docs.run_examples([source], docs.given_names())
+        torch.testing.assert_close(weights(names["model"]), by_trainer)
+        assert names["loader"].step == 4
+
+
+def test_the_manual_names_every_setting_and_public_name_and_its_links_lead_somewhere():
+    pages = {path: path.read_text() for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")]}
+    text = "".join(pages.values())
+    keys = [key for section in config.Section.__subclasses__() if section.prefix for key in section.model_fields]
+    assert [name for name in [*map("`{}`".format, keys), *raypipe.__all__] if name not in text] == []
+    for path, page in pages.items():
+        for target, anchor in re.findall(r"]\(([\w/.]+\.md)#?([\w-]*)\)", page):
+            headings = re.findall(r"^#+ (.*)", pages[(path.parent / target).resolve()], re.MULTILINE)
+            assert anchor in ["", *(re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings)]
