@@ -110,6 +110,7 @@ FROM_METADATA = {
     ),
     "a.jsonl, line 3, is not valid JSON": lambda path: writers.write(path / "a.jsonl", '{"text": "a"}\n\n{"text": "b'),
     "a.json, line 1, holds a list. JSON Lines has one": lambda path: writers.write(path / "a.json", '[{"text": "a"}]'),
+    "line 1, .*carriage return alone": lambda path: writers.write(path / "a.jsonl", "{}\r{}\r"),
     "a.jsonl is UTF-16": lambda path: writers.write(path / "a.jsonl", '{"text": "a"}'.encode("utf-16")),
     r"a\\x1b.2J.parquet is truncated": lambda path: writers.write(path / "a\x1b[2J.parquet", "PAR1 and no more"),
 }

@@ -72,6 +72,8 @@ class Feed(ABC):
     def _has_enough(self, ahead: list[Request]) -> bool:
         if self._read_ahead is not None:
             return len(ahead) >= self._read_ahead
+        if ahead and ahead[-1].window.is_last and ahead[-1].window.epoch > self._requests[0].window.epoch:
+            return True  # With short epochs, or a validation set, work further ahead would be wasted.
         return sum(max(len(request.window.tasks), 1) for request in ahead) >= self._parallelism
 
     @abstractmethod

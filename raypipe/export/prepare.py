@@ -71,8 +71,10 @@ def prepare_shards(
             report(len(tasks) - len(missing))
             for first in range(0, len(missing), _TASKS_AT_ONCE):
                 names = missing[first : first + _TASKS_AT_ONCE]
-                steps = [tokenize, partial(write, destination=destination, names=names, shard_format=shard_format)]
-                dataset = build_dataset(shared, [tasks[name] for name in names], steps, 1, parallelism or len(names))
+                store = partial(write, destination=destination, names=names, shard_format=shard_format)
+                dataset = build_dataset(
+                    shared, [tasks[name] for name in names], [tokenize, store], 1, parallelism or len(names)
+                )
                 tables: Any = iter(dataset.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0))
                 with closing(tables):  # Or the execution would run on after an error.
                     for table in tables:

@@ -75,5 +75,6 @@ class RowCollator:
         rows = Rows(segments, origins, np.searchsorted(starts, edges_of(filled)))
         placer = Placer(self.style, torch.device(find_device()))
         batch = placer.place(rows, int(rows.count_targets(self.style.alignment).sum()))
+        batch._arguments["use_cache"] = False  # Ray would turn a mapping of tensors alone into a plain dict.
         batch.epoch = int(columns["epoch"][0])
         return batch

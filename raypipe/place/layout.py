@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from raypipe.arrays import Array, gather, ranges
+from raypipe.arrays import Array, gather, id_dtype, ranges
 from raypipe.config import Alignment, Layout, Side
 from raypipe.pack.rows import Rows
 from raypipe.segments import NO_TARGET, Segments
@@ -61,25 +61,21 @@ def lay_out(rows: Rows, style: Style, dtype: Any = np.int64) -> dict[str, Any]:
         edges.sort()
         padding = ranges(gap_starts, gaps)
 
-    def spread(values: Array, fill: int) -> Array:
-        if len(padding):
-            # Copy a whole row's width from where each row starts; what spills over is then overwritten.
-            margin = np.zeros(width, values.dtype)
-            values = gather(
-                np.concatenate([margin, values, margin]), row_starts - shifts + width, np.full(shape[0], width)
-            )
-        wide = values.astype(dtype)
-        wide[padding] = fill
-        return wide
+    def spread(values: Array) -> Array:
+        """A whole row's width from where each row starts. What spills over is padding, and is overwritten."""
+        if not len(padding):
+            return values
+        margin = np.zeros(width, values.dtype)
+        return gather(np.concatenate([margin, values, margin]), row_starts - shifts + width, np.full(shape[0], width))
 
-    ids = spread(segments.tokens, style.pad_id)
+    narrow_ids = spread(segments.tokens)
+    ids = narrow_ids.astype(dtype)
+    ids[padding] = style.pad_id
     arguments: dict[str, Any] = {"input_ids": ids.reshape(shape)}
     if style.alignment != "none":
-        if segments.labels is None:
-            labels = ids.copy()
-            labels[padding] = style.ignore_index
-        else:
-            labels = spread(segments.labels, NO_TARGET)
+        labels = (narrow_ids if segments.labels is None else spread(segments.labels)).astype(dtype)
+        labels[padding] = style.ignore_index
+        if segments.labels is not None:
             labels[labels == NO_TARGET] = style.ignore_index
         arguments["labels"] = _align(labels, starts, segments, style).reshape(shape)
     if style.alignment == "shifted":
@@ -87,7 +83,7 @@ def lay_out(rows: Rows, style: Style, dtype: Any = np.int64) -> dict[str, Any]:
 
     spans = edges[1:] - edges[:-1]
     longest = int(spans.max())
-    positions = gather(_ramp(1 << longest.bit_length(), dtype), np.zeros(len(spans), np.int64), spans)
+    positions = gather(_ramp(1 << longest.bit_length()), np.zeros(len(spans), np.int64), spans).astype(dtype)
     if style.layout == "packed":
         offsets = edges.astype(np.int32)
         return arguments | {
@@ -117,5 +113,5 @@ def _align(labels: Array, starts: Array, segments: Segments, style: Style) -> Ar
 
 
 @lru_cache(64)
-def _ramp(length: int, dtype: Any) -> Array:
-    return np.arange(length, dtype=dtype)
+def _ramp(length: int) -> Array:
+    return np.arange(length, dtype=id_dtype(length - 1))

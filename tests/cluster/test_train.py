@@ -61,7 +61,9 @@ def test_collating_the_datasets_rows_gives_the_loaders_batches(tmp_path, setting
     for ours, theirs in zip(
         rows.iter_torch_batches(batch_size=4, collate_fn=source.collate_fn()), expected, strict=True
     ):
-        assert {key: plain(ours)[key] for key in ours} == {key: plain(theirs)[key] for key in theirs}
+        assert {key: plain(ours)[key] for key in ours} == {key: plain(theirs)[key] for key in theirs} | {
+            "use_cache": False
+        }
         assert (ours.supervised_tokens, ours.epoch) == (theirs.supervised_tokens, 1)
 
 

@@ -35,14 +35,14 @@ def job_server(start_cluster, monkeypatch):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     start_cluster(
-        {"num_cpus": 5, "include_dashboard": True, "dashboard_port": port, "dashboard_agent_listen_port": 0},
+        {"num_cpus": 4, "include_dashboard": True, "dashboard_port": port, "dashboard_agent_listen_port": 0},
         connect=False,
     )
     return f"http://127.0.0.1:{port}"
 
 
 def test_submitted_jobs_share_a_cluster_and_one_that_is_killed_goes_on_the_same(job_server, tmp_path):
-    config, client = write_config(tmp_path, splits=12), JobSubmissionClient(job_server)
+    config, client = write_config(tmp_path, splits=16), JobSubmissionClient(job_server)
 
     def submit(job, name):
         command = ["job", "submit", "--address", job_server, "--submission-id", job, "--no-wait", "--working-dir", "."]
@@ -54,7 +54,7 @@ def test_submitted_jobs_share_a_cluster_and_one_that_is_killed_goes_on_the_same(
         assert client.get_job_status(job) == "SUCCEEDED", client.get_job_logs(job)
         return client.get_job_logs(job)
 
-    validation = write_config(tmp_path / "validation", splits=50)
+    validation = write_config(tmp_path / "validation", splits=100)
     submit("unbroken", "unbroken")
     submit("killed", "broken")
     eventually(

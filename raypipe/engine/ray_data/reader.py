@@ -30,7 +30,8 @@ NAMESPACE = "raypipe"
 _STRETCH_WINDOWS = 128
 """Ray Data plans all of an execution's tasks before it runs the first, so a long run is many executions."""
 _MOST_DEFAULT_TASKS = 64
-_ATTEMPTS = 5
+_PAUSES = (0, 0.2, 1, 2, 5, 10, 20, 30, 60)
+"""Between attempts to reach a hub. Ray hands out the name of one on a lost node until it has noticed the loss."""
 _feed_ids = count()
 _HUB_LOST = (RayActorError, ActorUnavailableError, ObjectLostError)
 
@@ -52,8 +53,9 @@ class RayEngine(Engine):
     @property
     def hub(self) -> Any:
         if self._hub is None:
-            # It needs no CPU, and stays out of the trainers' placement group.
+            # Outside the trainers' placement group, and on this node: it dies with this process in any case.
             options: dict[str, Any] = {"num_cpus": 0, "scheduling_strategy": "DEFAULT", "max_concurrency": 10**6}
+            options["label_selector"] = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
             name = f"hub-{ray.get_runtime_context().get_job_id()}"
             self._hub = ray.remote(Hub).options(name=name, namespace=NAMESPACE, get_if_exists=True, **options).remote()
             self.reader = uuid.uuid4().hex
@@ -64,12 +66,13 @@ class RayEngine(Engine):
         if self._world_size == 1:
             return super().survey(config)
         shared = without_order(config)
-        for _ in range(_ATTEMPTS):
+        for pause in _PAUSES:
             try:
                 answer = ray.get(self.hub.survey.remote(self._worker, digest(shared.model_dump_json()), shared))
                 return pickle.loads(answer) if answer else super().survey(config)
             except _HUB_LOST:
                 self.close()
+                time.sleep(pause)
         return super().survey(config)
 
     def feed(self, survey: Survey, windows: Iterator[Window]) -> Feed:
@@ -130,7 +133,7 @@ class RayFeed(Feed):
         answer.future().add_done_callback(partial(_pull, weakref.ref(request.ticket)))
 
     def _collect(self, request: Request, timeout: float) -> list[Block] | None:
-        for attempts_left in reversed(range(_ATTEMPTS)):
+        for pause in *_PAUSES, None:
             try:
                 while (labelled := ray.get(request.ticket.answer, timeout=timeout)) is None:
                     self._engine.pause()
@@ -140,10 +143,10 @@ class RayFeed(Feed):
             except GetTimeoutError:
                 return None
             except _HUB_LOST:
-                if not attempts_left:
+                if pause is None:
                     raise
                 self._engine.close()
-                time.sleep(0.2 * (_ATTEMPTS - attempts_left))  # Ray may still hand out the name of a hub that is dying.
+                time.sleep(pause)
                 self.resume()
         parcels = list(map(Parcel.unwrap, tables))
         if [parcel.number for parcel in parcels] != [label for label, _ in labelled]:

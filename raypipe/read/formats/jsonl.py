@@ -98,6 +98,8 @@ class JsonlShard(TableShard):
             record = from_json(line, cache_strings="keys")
         except ValueError as error:
             reason = f"is not valid JSON in UTF-8 ({str(error).replace('line 1 ', '')})"
+            if b"}\r{" in line:
+                reason = "holds records that end in a carriage return alone, with no line feed"
         else:
             if isinstance(record, dict | None):
                 return record or {}
