@@ -14,7 +14,7 @@ from pyarrow import feather
 from raypipe.read import shard
 from raypipe.read.formats import jsonl
 from tests import writers
-from tests.support import documents, left_out, numbered, pipeline, random_lengths, steps
+from tests.support import GPT2, documents, left_out, numbered, pipeline, random_lengths, steps
 
 X = -100
 STORED = numbered(random_lengths(40, 9), first=65_300)  # Beyond int16, within uint16.
@@ -271,3 +271,13 @@ def test_one_label_for_each_record_is_not_a_labels_column(tmp_path, name):
     writers.parquet(tmp_path / "a.parquet", input_ids=[[1, 2]], labels=[0])
     writers.jsonl(tmp_path / "a.jsonl", [{"input_ids": [1, 2], "labels": 0}])
     assert documents(tmp_path / name, key="labels") == [[X, 2]]
+
+
+def test_a_nested_column_in_a_row_group_too_large_to_hold_repeats_no_row(tmp_path, monkeypatch):
+    monkeypatch.setattr(shard, "UNCUT_BYTES", 800)
+    chats = [[{"role": "assistant", "content": f"{number:0200}"}] for number in range(50)]
+    tokenizer = {"path": GPT2, "chat_template": "{% for m in messages %}{{ m.content }}{% endfor %}"}
+    source = pipeline(writers.parquet(tmp_path / "a.parquet", 50, messages=chats), tokenizer)
+    assert len(source._survey()[0].shards[0].groups) > 20
+    found = documents(tmp_path, tokenizer, window_bytes=500)
+    assert [int(source.tokenizer.decode(ids)) for ids in found] == list(range(50))
