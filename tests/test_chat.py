@@ -73,6 +73,7 @@ def encode(path, tokenizer):
         (SMOL, SYSTEM_IN_LAST_TURN, CHAT, [" Paris.<|im_end|>", " Café\n\n 12 🙂<|im_end|>"]),
         (SMOL, MARKED, CHAT, ["Paris.<|im_end|>", "Café\n\n 12 🙂<|im_end|>"]),
         (GPT2, PLAIN_TEXT, CHAT[:4], ["Paris. [END]"]),
+        (ROBERTA, PLAIN_TEXT, CHAT[:3], ["Paris. [END]"]),
         (ROBERTA, "{{ bos_token }}" + PLAIN_TEXT, CHAT[:3], ["Paris. [END]"]),
         (
             "google-t5/t5-small",

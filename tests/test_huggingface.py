@@ -1,4 +1,5 @@
 import json
+import os
 import pickle
 import shutil
 from pathlib import Path
@@ -10,9 +11,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from raypipe import ConfigError, DataError, fit_tokenizer, load_tokenizer
+from raypipe.engine.ray_data.dataset import ONE_THREAD
 from raypipe.tokenize import base, encoder
 from tests import writers
-from tests.support import BERT, GPT2, MINILM, ROBERTA, SMOL, documents, left_out, pipeline, real_texts
+from tests.support import BERT, GPT2, MINILM, ROBERTA, SMOL, documents, left_out, pipeline, python, real_texts
 
 PIECES = [
     *" \t\n\r'_.0123456789aZéß\x00\x04\x85\xa0\u0301\u2028²Ⅳ中🙂",
@@ -162,3 +164,17 @@ def test_missing_tokenizers_and_tokens_are_named(tmp_path):
             pipeline(data, tokenizer).loader()
     with pytest.raises(DataError, match="is not a tokenizer.json"):
         load_tokenizer(writers.write(tmp_path / "other.json", json.dumps({"a": 1})))
+
+
+@pytest.mark.skipif(not Path("/proc/self/task").exists(), reason="counts threads through /proc")
+def test_under_a_ray_tasks_environment_encoding_stays_on_one_thread():
+    script = f"""
+import os, raypipe
+from raypipe.tokenize.base import to_strings
+def cpu_ticks():
+    return [int(open(f"/proc/self/task/{{n}}/stat").read().split()[13]) for n in os.listdir("/proc/self/task")]
+for name, count in ("{GPT2}", 9000), ("{BERT}", 300):
+    raypipe.load_tokenizer(name).encode_plain(to_strings([f"some words {{n}} " * 200 for n in range(count)]))
+print(sum(ticks > 3 for ticks in cpu_ticks()))
+"""
+    assert python("-c", script, env=os.environ | ONE_THREAD | {"OPENBLAS_NUM_THREADS": "1"}).strip() == "1"

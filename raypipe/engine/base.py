@@ -1,6 +1,7 @@
 """What the two engines share: keeping a few windows under way, and handing them over in order."""
 
 import logging
+import math
 import time
 from abc import ABC, abstractmethod
 from collections import deque
@@ -28,6 +29,9 @@ class Request:
 
 class Feed(ABC):
     """The blocks of some windows, in order."""
+
+    _room = math.inf
+    """Bytes that its windows may take up together."""
 
     def __init__(self, survey: Survey, windows: Iterator[Window], parallelism: int, read_ahead: int | None) -> None:
         self._survey, self._windows = survey, windows
@@ -74,6 +78,9 @@ class Feed(ABC):
             return len(ahead) >= self._read_ahead
         if ahead and ahead[-1].window.is_last and ahead[-1].window.epoch > self._requests[0].window.epoch:
             return True  # With short epochs, or a validation set, work further ahead would be wasted.
+        # With one more there would also be the window in use, and the one before it on its way out.
+        if ahead and (len(ahead) + 3) * sum(task.pieces.sizes.sum() for task in ahead[-1].window.tasks) > self._room:
+            return True
         return sum(max(len(request.window.tasks), 1) for request in ahead) >= self._parallelism
 
     @abstractmethod

@@ -187,6 +187,14 @@ class TestWithWarmHub:
         assert len(spy.reads(tmp_path / "train")) == 48
         assert seen == list(map(plain, run(training)))
 
+    def test_a_tokenizer_that_has_run_in_the_driver_serves_two_loaders_at_once(self, tmp_path, gpt2):
+        texts = real_texts(30)
+        assert gpt2.encode(texts[0])
+        sources = [pipeline(writers.parquet(tmp_path / f"{n}.parquet", text=texts[n::2]), GPT2) for n in (0, 1)]
+        with sources[0].loader() as training, sources[1].loader() as validation:
+            seen = [tuple(map(plain, pair)) for pair in zip(training, validation)]
+        assert seen == list(zip(*(map(plain, run(source)) for source in sources)))
+
     def test_read_ahead_reaches_into_the_next_epoch_and_no_further_than_asked(self, tmp_path):
         with pipeline(spy.corpus(tmp_path), **WINDOWS).loader(read_ahead=2) as loader:
             batches = iter(loader)

@@ -1,12 +1,16 @@
 import time
 
+import pytest
 from ray._private.internal_api import get_memory_info_reply, get_state_from_address
 
 from tests.support import pipeline
 
 
-def test_a_gigabyte_passes_a_small_object_store_and_a_slow_consumer_without_spilling(start_cluster, tmp_path):
-    cluster = start_cluster({"num_cpus": 2, "object_store_memory": 300 * 10**6})
+@pytest.mark.parametrize("megabytes", [150, 300])
+def test_a_gigabyte_passes_a_small_object_store_and_a_slow_consumer_without_spilling(
+    start_cluster, tmp_path, megabytes
+):
+    cluster = start_cluster({"num_cpus": 2, "object_store_memory": megabytes * 10**6})
     state = get_state_from_address(cluster.address)
     with (tmp_path / "a.bin").open("wb") as file:
         file.truncate(2**30)

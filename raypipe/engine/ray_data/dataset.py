@@ -17,7 +17,7 @@ from raypipe.engine.survey import Survey
 from raypipe.errors import RaypipeError
 from raypipe.plan.tasks import Task
 
-_ONE_THREAD = {"RAYON_NUM_THREADS": "1", "FASTOKENS_BPE_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
+ONE_THREAD = {"RAYON_NUM_THREADS": "1", "FASTOKENS_BPE_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
 """A task has one CPU at most, and tokenizers would otherwise take all of the node's."""
 _SURVEYS_KEPT = 4
 _surveys: dict[str, Survey] = {}
@@ -125,7 +125,7 @@ def build_dataset(
         return {
             "num_cpus": num_cpus,
             "compute": TaskPoolStrategy(size=min(parallelism, len(tasks))),
-            "runtime_env": {"env_vars": _ONE_THREAD},
+            "runtime_env": {"env_vars": ONE_THREAD},
         }
 
     dataset = ray.data.read_datasource(

@@ -1,5 +1,6 @@
 """A rank's side of the `ray` engine. It plans its own windows, and the hub recognises those that ranks share."""
 
+import math
 import pickle
 import time
 import uuid
@@ -30,6 +31,8 @@ NAMESPACE = "raypipe"
 _STRETCH_WINDOWS = 128
 """Ray Data plans all of an execution's tasks before it runs the first, so a long run is many executions."""
 _MOST_DEFAULT_TASKS = 64
+_STORE_SHARE = 0.7
+"""Ray starts to spill when an object store is 0.8 full."""
 _PAUSES = (0, 0.2, 1, 2, 5, 10, 20, 30, 60)
 """Between attempts to reach a hub. Ray hands out the name of one on a lost node until it has noticed the loss."""
 _feed_ids = count()
@@ -116,6 +119,8 @@ class RayFeed(Feed):
         self._engine, self._id = engine, next(_feed_ids)
         self._places: deque[tuple[_Stretch, int]] = deque()
         """Where each requested window lies in its stretch."""
+        stores = [node["Resources"].get("object_store_memory", math.inf) for node in ray.nodes() if node["Alive"]]
+        self._room = _STORE_SHARE * min(stores) / (len(survey.sources) if survey.config.is_mixture else 1)
         self._shared: SharedSurvey | None = None
         self._current: str | None = None
         super().__init__(survey, _in_stretches(windows, survey.id, self._places), engine.parallelism, engine.read_ahead)
