@@ -114,5 +114,6 @@ class Engine(ABC):
     def pause(self) -> None:
         """Let go of threads, actors and shared memory, without waiting. Feeds go on when they are next used."""
 
+    @abstractmethod
     def close(self) -> None:
-        self.pause()
+        """Like `pause`, but no work is kept for a loop that may go on."""

@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from raypipe.arrays import Array, edges_of, id_dtype, ranges, run_of, run_sums
-from raypipe.engine.survey import Survey
+from raypipe.engine.survey import EXAMPLE_KINDS, Survey
 from raypipe.errors import SampleError
 from raypipe.pack.packer import Packer, Samples, fit_overlong, split_at_delimiters
 from raypipe.pack.rows import Block
@@ -134,7 +134,7 @@ def _emptied(segments: Segments, empty: Array) -> Segments:
 def without_untrained(samples: Samples, source: Source) -> Samples:
     """Leave out chats and completions that have no target, as when truncation took the whole reply."""
     segments = samples.segments
-    if source.kind not in ("messages", "completions") or segments.labels is None:
+    if source.kind not in EXAMPLE_KINDS or segments.labels is None:
         return samples
     return samples.without(run_sums(segments.labels != NO_TARGET, segments.edges) == 0, "no_target")
 

@@ -21,7 +21,7 @@ logger = logging.getLogger(__name__)
 
 _MOST_ADDED_TOKENS = 1024
 _TOKEN_KINDS = ("tokens", "chunks")
-_EXAMPLE_KINDS = ("messages", "completions")
+EXAMPLE_KINDS = ("messages", "completions")
 
 
 @dataclass(frozen=True)
@@ -91,8 +91,8 @@ class Survey:
     def overlong(self, source: Source) -> Overlong:
         """An example is split only where its own source asks, or where no source holds anything else."""
         shared = self.config.packing.overlong
-        if source.kind in _EXAMPLE_KINDS:
-            only_examples = all(other.kind in _EXAMPLE_KINDS for other in self.sources)
+        if source.kind in EXAMPLE_KINDS:
+            only_examples = all(other.kind in EXAMPLE_KINDS for other in self.sources)
             return source.config.overlong or (shared if shared and (only_examples or shared != "split") else "error")
         return source.config.overlong or shared or ("error" if self.config.strategy == "none" else "split")
 
@@ -139,7 +139,7 @@ def take_survey(config: Config) -> Survey:
     survey = Survey(without_order(config), sources, tokenizer, chat)
     for source in sources:
         _check_tokenizer(survey, source)
-        if source.kind in _EXAMPLE_KINDS and config.strategy == "concat" and survey.overlong(source) != "split":
+        if source.kind in EXAMPLE_KINDS and config.strategy == "concat" and survey.overlong(source) != "split":
             raise ConfigError(
                 f"packing.strategy concat would cut the examples of source {source.name!r} between rows. "
                 "Use best_fit, or allow it with `overlong: split` on the source."
