@@ -1,5 +1,6 @@
 """Operations on runs of values that lie end to end in one flat array. None loops in Python."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -7,6 +8,10 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 Array = NDArray[Any]
+
+_INLINE_BYTES = 12
+_VIEW_BITS = 30
+"""A view's offset has 31 bits, so a longer array is seen through several buffers."""
 
 
 def edges_of(lengths: Array) -> Array:
@@ -37,19 +42,33 @@ def run_sums(values: Array, edges: Array) -> Array:
     return np.add.reduceat(values, edges[:-1], dtype=np.int64) if len(values) else np.zeros(0, np.int64)
 
 
+def pooled(count: int, dtype: Any) -> Array:
+    """Like `np.empty`, from Arrow's pool. NumPy's large arrays are fresh pages, which cost more than filling them."""
+    return np.frombuffer(pa.allocate_buffer(int(count) * np.dtype(dtype).itemsize), dtype)
+
+
+def join(parts: Sequence[Array]) -> Array:
+    dtype = np.result_type(*{part.dtype for part in parts})
+    return np.concatenate(parts, out=pooled(sum(map(len, parts)), dtype))
+
+
 def gather(values: Array, starts: Array, lengths: Array) -> Array:
     """`values[ranges(starts, lengths)]`, at the cost of one memcpy a run."""
     if not lengths.any():
         return values[:0]
-    # Arrow's `take` sees each run as a binary string. The gaps between runs are strings too, and are never taken.
-    bounds = np.empty(2 * len(starts) + 2, np.int64)
-    bounds[0], bounds[-1] = 0, len(values)
-    bounds[1:-1:2] = starts
-    bounds[2:-1:2] = bounds[1:-1:2] + lengths
-    buffers = [None, pa.py_buffer(bounds * values.itemsize), pa.py_buffer(np.ascontiguousarray(values))]
-    strings = pa.Array.from_buffers(pa.large_binary(), len(bounds) - 1, buffers)
-    taken = strings.take(to_arrow(np.arange(1, len(bounds) - 1, 2)))
-    return np.frombuffer(taken.buffers()[2], values.dtype, int(lengths.sum()))
+    # Each run becomes one of Arrow's binary views, and casting those to plain binary lays them end to end.
+    data, offsets = np.ascontiguousarray(values).view(np.uint8), starts * values.itemsize
+    views = np.empty((len(starts), 4), np.int32)  # size, unused, buffer, offset
+    views[:, 0], views[:, 2], views[:, 3] = (
+        lengths * values.itemsize,
+        offsets >> _VIEW_BITS,
+        offsets % (1 << _VIEW_BITS),
+    )
+    if len(short := np.flatnonzero(views[:, 0] <= _INLINE_BYTES)):  # These are held in the view itself.
+        views.view(np.uint8)[short, 4:] = data.take(offsets[short, None] + np.arange(_INLINE_BYTES), mode="clip")
+    buffers = [pa.py_buffer(data[start:]) for start in range(0, len(data), 1 << _VIEW_BITS)]
+    strings = pa.Array.from_buffers(pa.binary_view(), len(views), [None, pa.py_buffer(views), *buffers])
+    return np.frombuffer(strings.cast(pa.large_binary()).buffers()[2], values.dtype, int(lengths.sum()))
 
 
 def to_arrow(numbers: Array) -> pa.Array:

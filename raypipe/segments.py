@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from raypipe.arrays import Array, edges_of, gather
+from raypipe.arrays import Array, edges_of, gather, join
 
 NO_TARGET = -1
 """The label of a token that is not trained on. It becomes `ignore_index` only in a batch."""
@@ -33,9 +33,9 @@ class Segments:
             return parts[0]
         labelled = any(part.labels is not None for part in parts)
         return Segments(
-            np.concatenate([part.tokens for part in parts]),
+            join([part.tokens for part in parts]),
             np.concatenate([part.lengths for part in parts]),
-            np.concatenate([part.labels_or_tokens for part in parts]) if labelled else None,
+            join([part.labels_or_tokens for part in parts]) if labelled else None,
             np.concatenate([part.following for part in parts]),
         )
 

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from raypipe import DataError
 from raypipe.engine import local
-from raypipe.read.shard import Shard
+from raypipe.read.flat import TokenShard
 from tests import writers
 from tests.support import numbered, pipeline, plain, random_lengths, rows_of, run, segments_of, stats_after, steps
 
@@ -172,9 +172,11 @@ def long_run(tmp_path):
 def test_resume_costs_one_window_wherever_it_points(long_run, monkeypatch, fraction):
     with long_run.loader(engine="local") as loader:
         states = [loader.state_dict() for _ in loader]
-    read, records = Shard.read, []
+    read, records = TokenShard.read_pieces, []
     monkeypatch.setattr(
-        Shard, "read", lambda shard, start, stop: records.append(stop - start) or read(shard, start, stop)
+        TokenShard,
+        "read_pieces",
+        lambda shard, starts, stops: records.extend(stops - starts) or read(shard, starts, stops),
     )
     with long_run.loader(engine="local", read_ahead=0) as loader:
         loader.load_state_dict(states[int(fraction * len(states))])

@@ -12,7 +12,7 @@ from tests.support import GPT2, numbered, pipeline, plain, random_lengths, real_
 def packed(monkeypatch):
     """The tasks that are run."""
     make_block, tasks = local.make_block, []
-    monkeypatch.setattr(local, "make_block", lambda survey, task: tasks.append(task) or make_block(survey, task))
+    monkeypatch.setattr(local, "make_block", lambda *arguments: tasks.append(arguments[1]) or make_block(*arguments))
     return tasks
 
 

@@ -3,6 +3,8 @@
 import os
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import AbstractContextManager, contextmanager
+from threading import Event
 
 from raypipe.engine.base import Engine, Feed, Request
 from raypipe.engine.stages import make_block
@@ -23,9 +25,9 @@ class LocalEngine(Engine):
     def feed(self, survey: Survey, windows: Iterator[Window]) -> Feed:
         return LocalFeed(self, survey, windows)
 
-    def submit(self, survey: Survey, task: Task) -> Future[Block]:
+    def submit(self, survey: Survey, task: Task, turn: AbstractContextManager[None]) -> Future[Block]:
         self._pool = self._pool or ThreadPoolExecutor(self.parallelism, "raypipe")
-        return self._pool.submit(make_block, survey, task)
+        return self._pool.submit(make_block, survey, task, turn)
 
     def pause(self) -> None:
         # The threads finish what they were given, so that a loop that goes on finds its next windows ready.
@@ -43,9 +45,18 @@ class LocalFeed(Feed):
     def __init__(self, engine: LocalEngine, survey: Survey, windows: Iterator[Window]) -> None:
         super().__init__(survey, windows, engine.parallelism, engine.read_ahead)
         self._engine = engine
+        self._tokenized: Event | None = None
+        """Set when the latest task has had its turn."""
 
     def _start(self, request: Request) -> None:
-        request.ticket = [self._engine.submit(self._survey, task) for task in request.window.tasks]
+        request.ticket = list(map(self._submit, request.window.tasks))
+
+    def _submit(self, task: Task) -> Future[Block]:
+        """Tasks tokenize one at a time, in order: a tokenizer uses every core, and two at once slow each other down."""
+        earlier, done = self._tokenized, Event()
+        future, self._tokenized = self._engine.submit(self._survey, task, _turn(earlier, done)), done
+        future.add_done_callback(lambda _: done.set())  # It may fail or be cancelled before its turn.
+        return future
 
     def _collect(self, request: Request, timeout: float) -> list[Block] | None:
         return None if wait(request.ticket, timeout).not_done else [future.result() for future in request.ticket]
@@ -57,3 +68,11 @@ class LocalFeed(Feed):
         while self._requests:
             for future in self._requests.pop().ticket or ():
                 future.cancel()
+
+
+@contextmanager
+def _turn(earlier: Event | None, done: Event) -> Iterator[None]:
+    if earlier:
+        earlier.wait()
+    yield
+    done.set()

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -14,7 +14,8 @@ from raypipe.engine.survey import EXAMPLE_KINDS, Survey
 from raypipe.errors import SampleError
 from raypipe.pack.packer import Packer, Samples, fit_overlong, split_at_delimiters
 from raypipe.pack.rows import Block
-from raypipe.plan.tasks import Task
+from raypipe.plan.tasks import Slice, Task
+from raypipe.read.flat import TokenShard
 from raypipe.read.source import READ_THREADS, Source
 from raypipe.segments import NO_TARGET, Segments
 
@@ -29,8 +30,13 @@ class Records:
     positions: Array
 
 
-def make_block(survey: Survey, task: Task) -> Block:
-    return pack(survey, task, tokenize(survey, read(survey, task)))
+def make_block(survey: Survey, task: Task, turn: AbstractContextManager[None] | None = None) -> Block:
+    """`turn` is held while tokenizing."""
+    records = read(survey, task)
+    with turn or nullcontext():
+        samples = tokenize(survey, records)
+    del records
+    return pack(survey, task, samples)
 
 
 def read(survey: Survey, task: Task) -> list[Records]:
@@ -38,32 +44,48 @@ def read(survey: Survey, task: Task) -> list[Records]:
     piece_numbers, records = task.locate(picks.samples)
     origins = np.column_stack([pieces.shards[piece_numbers], records, np.zeros_like(records)])
     bounds = np.searchsorted(piece_numbers, np.arange(len(pieces) + 1))
-    needed = np.flatnonzero(np.diff(bounds)).tolist()
+    reads = _group_reads(survey, task, np.flatnonzero(np.diff(bounds)))
 
-    def read_piece(number: int) -> pa.Table | Segments:
-        mine = slice(bounds[number], bounds[number + 1])
-        start, count = int(pieces.starts[number]), int(pieces.counts[number])
-        content = survey.shards[pieces.shards[number]].read(start, start + count)
-        if not np.array_equal(records[mine] - start, np.arange(count)):
-            content = content.take(records[mine] - start)
+    def read_together(numbers: Array) -> pa.Table | Segments:
+        mine = slice(bounds[numbers[0]], bounds[numbers[-1] + 1])
+        shard, starts, counts = survey.shards[pieces.shards[numbers[0]]], pieces.starts[numbers], pieces.counts[numbers]
+        if isinstance(shard, TokenShard):
+            content = shard.read_pieces(starts, starts + counts)
+        else:
+            content = shard.read(int(starts[0]), int(starts[0] + counts[0]))
+        if not np.array_equal(records[mine], stored := ranges(starts, counts)):
+            content = content.take(np.searchsorted(stored, records[mine]))
         with naming_records(survey, origins[mine]):
             return _narrow(content, survey) if isinstance(content, Segments) else content
 
-    if any(survey.shards[shard].file.scheme for shard in pieces.shards):
+    if any(survey.shards[shard].file.scheme for shard in set(pieces.shards.tolist())):
         with ThreadPoolExecutor(READ_THREADS, "raypipe-read") as pool:
-            contents = list(pool.map(read_piece, needed))
+            contents = list(pool.map(read_together, reads))
     else:
-        contents = list(map(read_piece, needed))
+        contents = list(map(read_together, reads))
 
-    by_source: dict[int, list[tuple[int, pa.Table | Segments]]] = {}
-    for number, content in zip(needed, contents):
-        by_source.setdefault(survey.source_numbers[pieces.shards[number]], []).append((number, content))
+    by_source: dict[int, list[tuple[Array, pa.Table | Segments]]] = {}
+    for numbers, content in zip(reads, contents):
+        by_source.setdefault(survey.source_numbers[pieces.shards[numbers[0]]], []).append((numbers, content))
     result = []
     for source, group in by_source.items():
-        mine, parts = slice(bounds[group[0][0]], bounds[group[-1][0] + 1]), [content for _, content in group]
+        mine, parts = slice(bounds[group[0][0][0]], bounds[group[-1][0][-1] + 1]), [content for _, content in group]
         joined = Segments.join(parts) if isinstance(parts[0], Segments) else pa.concat_tables(parts)
         result.append(Records(source, joined, origins[mine], picks.positions[mine]))
     return result
+
+
+def _group_reads(survey: Survey, task: Task, needed: Array) -> list[Array]:
+    """The pieces of each read: all those of a local token file, and else one.
+
+    Remote reads overlap, and a user's sampler may keep so little of each piece that they would not fit together.
+    """
+    reads = []
+    for numbers in np.split(needed, np.flatnonzero(np.diff(task.pieces.shards[needed])) + 1) if len(needed) else []:
+        shard = survey.shards[task.pieces.shards[numbers[0]]]
+        together = isinstance(shard, TokenShard) and not shard.file.scheme and isinstance(task.wanted, Slice)
+        reads += [numbers] if together else list(numbers[:, None])
+    return reads
 
 
 def tokenize(survey: Survey, read_records: list[Records]) -> list[Samples]:
@@ -154,7 +176,8 @@ def _narrow(segments: Segments, survey: Survey) -> Segments:
         return high
 
     tokens, labels = segments.tokens, segments.labels
-    tokens = tokens.astype(id_dtype(largest_of(tokens, 0, segments.lengths, "token id")), copy=False)
+    if tokens.dtype != np.uint16 or limit < 2**16:
+        tokens = tokens.astype(id_dtype(largest_of(tokens, 0, segments.lengths, "token id")), copy=False)
     largest_of(segments.following, NO_TARGET, np.ones(len(segments), np.int64), "following token id")
     if labels is not None:
         largest = largest_of(labels, NO_TARGET, segments.lengths, "label")

@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 from pyarrow import fs
 
-from raypipe.arrays import Array
+from raypipe.arrays import Array, pooled
 from raypipe.errors import DataError
 
 
@@ -86,17 +86,32 @@ class OpenFile:
     handle: pa.NativeFile
 
     def array(self, offset: int, count: int, dtype: Any) -> Array:
-        """Numbers at a byte offset. The range is checked first, so no header can make us allocate beyond the file."""
-        offset, size = int(offset), int(count) * np.dtype(dtype).itemsize
-        if offset < 0 or size < 0 or offset + size > self.file.size:
-            raise self.file.fault(
-                f"is truncated or damaged: it has {self.file.size} bytes, but should hold {size} at offset {offset}."
-            )
-        self.handle.seek(offset)
-        data = self.handle.read_buffer(size)
-        if len(data) != size:
-            raise self.file.fault("changed during the run: it is shorter than it was.")
-        return np.frombuffer(data, dtype)
+        """Numbers at a byte offset."""
+        return self.runs([int(offset)], [int(count)], dtype)
+
+    def runs(self, offsets: list[int], counts: list[int], dtype: Any) -> Array:
+        """Runs of numbers at byte offsets, end to end. Neighbours are one read.
+
+        Ranges are checked first, so no header can make us allocate beyond the file.
+        """
+        width, spans = np.dtype(dtype).itemsize, list[list[int]]()
+        for offset, count in zip(offsets, counts):
+            size = count * width
+            if offset < 0 or size < 0 or offset + size > self.file.size:
+                lack = f"it has {self.file.size} bytes, but should hold {size} at offset {offset}"
+                raise self.file.fault(f"is truncated or damaged: {lack}.")
+            if spans and sum(spans[-1]) == offset:
+                spans[-1][1] += size
+            elif size:
+                spans.append([offset, size])
+        numbers = pooled(sum(counts), dtype)
+        unread = numbers.view(np.uint8).data
+        for offset, size in spans:
+            self.handle.seek(offset)
+            if self.handle.readinto(unread[:size]) != size:
+                raise self.file.fault("changed during the run: it is shorter than it was.")
+            unread = unread[size:]
+        return numbers
 
 
 class _S3Reads:

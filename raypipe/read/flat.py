@@ -1,11 +1,13 @@
 """Token files with no document index, read as chunks of `seq_len` tokens."""
 
+from abc import abstractmethod
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from raypipe.arrays import Array
+from raypipe.arrays import Array, edges_of, gather, ranges
+from raypipe.errors import DataError, SampleError
 from raypipe.read.files import File
 from raypipe.read.shard import ReadSettings, Shard
 from raypipe.segments import NO_TARGET, Segments, masked
@@ -32,16 +34,21 @@ class Flat:
         return Flat(file, np.dtype(dtype), offset, count)
 
     def read(self, start: int, stop: int) -> Array:
+        return self.read_runs(np.array([start]), np.array([stop]))
+
+    def read_runs(self, starts: Array, stops: Array) -> Array:
+        offsets = [self.offset + start * self.dtype.itemsize for start in starts.tolist()]
         with self.file.open() as opened:
-            return opened.array(self.offset + int(start) * self.dtype.itemsize, stop - start, self.dtype)
+            return opened.runs(offsets, (stops - starts).tolist(), self.dtype)
 
 
 class Bits(Flat):
     """One bit for each token, least significant first."""
 
-    def read(self, start: int, stop: int) -> Array:
-        bits = np.unpackbits(super().read(start // 8, -(-stop // 8)), bitorder="little")
-        return bits[start % 8 :][: stop - start]
+    def read_runs(self, starts: Array, stops: Array) -> Array:
+        firsts, lasts = starts // 8, -(-stops // 8)
+        bits = np.unpackbits(super().read_runs(firsts, lasts), bitorder="little")
+        return gather(bits, 8 * edges_of(lasts - firsts)[:-1] + starts % 8, stops - starts)
 
 
 class TokenShard(Shard):
@@ -58,14 +65,32 @@ class TokenShard(Shard):
         self.num_tokens = tokens.count
         self.num_bytes = tokens.count * tokens.dtype.itemsize
 
-    def read_tokens(self, start: int, stop: int) -> tuple[Array, Array | None]:
-        """Ids and their labels."""
-        tokens = self._tokens.read(start, stop)
+    def read_pieces(self, starts: Array, stops: Array) -> Segments:
+        """Several runs of samples, in stored order, for little more than the cost of their bytes."""
+        try:
+            segments = self._read_pieces(starts, stops)
+        except (DataError, SampleError):
+            for start, stop in zip(starts.tolist(), stops.tolist()):
+                self.read(start, stop)  # Which says exactly where the fault is.
+            raise
+        self.check_unchanged()
+        return segments
+
+    def _read(self, start: int, stop: int) -> Segments:
+        return self._read_pieces(np.array([start]), np.array([stop]))
+
+    @abstractmethod
+    def _read_pieces(self, starts: Array, stops: Array) -> Segments: ...
+
+    def read_tokens(self, starts: Array, stops: Array) -> tuple[Array, Array | None]:
+        """Runs of ids, and their labels."""
+        tokens = self._tokens.read_runs(starts, stops)
         if self._mask is None:
             return tokens, None
-        mask = self._mask.read(start, stop)
+        mask = self._mask.read_runs(starts, stops)
         if len(wrong := np.flatnonzero((mask != 0) & (mask != 1))):
-            raise self._mask.file.fault(f"is no mask: entry {start + wrong[0]} is {mask[wrong[0]]}, not 0 or 1.")
+            entry = ranges(starts, stops - starts)[wrong[0]]
+            raise self._mask.file.fault(f"is no mask: entry {entry} is {mask[wrong[0]]}, not 0 or 1.")
         return tokens, masked(tokens.astype(np.int64), mask)
 
 
@@ -83,13 +108,22 @@ class ChunkShard(TokenShard):
     def lengths(self, chunks: Array) -> Array:
         return np.minimum(self._tokens.count - chunks * self._seq_len, self._seq_len)
 
-    def _read(self, start: int, stop: int) -> Segments:
-        size = (stop - start) * self._seq_len
-        first = start * self._seq_len
-        # One token more, which is the last chunk's last target.
-        tokens, labels = self.read_tokens(first, min(first + size + 1, self._tokens.count))
-        following = np.full(stop - start, NO_TARGET)
-        firsts = (tokens if labels is None else labels)[self._seq_len :: self._seq_len]
-        following[: len(firsts)] = firsts
-        lengths = self.lengths(np.arange(start, stop))
+    def _read_pieces(self, starts: Array, stops: Array) -> Segments:
+        chunks, total = ranges(starts, stops - starts), self._tokens.count
+        lengths = self.lengths(chunks)
+        size, ends = int(lengths.sum()), np.minimum(stops * self._seq_len, total)
+        # The token after each piece is its last target. Backwards, so that a lone piece is still one read.
+        followed = np.flatnonzero(ends < total)[::-1]
+        tokens, labels = self.read_tokens(
+            np.append(starts * self._seq_len, ends[followed]), np.append(ends, ends[followed] + 1)
+        )
+        targets, following = tokens if labels is None else labels, np.full(len(chunks), NO_TARGET)
+        following[:-1] = targets[self._seq_len : size : self._seq_len]
+        following[edges_of(stops - starts)[1:][followed] - 1] = targets[size:]
         return Segments(tokens[:size], lengths, None if labels is None else labels[:size], following)
+
+
+def split_edges(edges: Array, counts: Array) -> tuple[Array, Array, Array]:
+    """From an index's `count + 1` edges for each piece: where each piece starts and stops, and its items' sizes."""
+    bounds = edges_of(counts + 1)
+    return edges[bounds[:-1]], edges[bounds[1:] - 1], np.delete(np.diff(edges), bounds[1:-1] - 1)

@@ -62,9 +62,11 @@ class Shard(ABC):
         except SampleError as error:
             raise self.fault(start + error.index, error.reason) from None
         finally:
-            # Afterwards, and over any other error: a change explains the rest.
-            for file in self.file, *self.sidecars:
-                file.check_unchanged()
+            self.check_unchanged()  # Afterwards, and over any other error: a change explains the rest.
+
+    def check_unchanged(self) -> None:
+        for file in self.file, *self.sidecars:
+            file.check_unchanged()
 
     @abstractmethod
     def _read(self, start: int, stop: int) -> pa.Table | Segments: ...

@@ -15,8 +15,8 @@ from raypipe.digest import digest
 from raypipe.errors import ConfigError, DataError, SampleError
 from raypipe.segments import Segments
 
-_BATCH_BYTES = 2**22
-"""Text encoded in one call. An encoder's working memory is many times its input."""
+_BATCH_BYTES = 2**20
+"""Text encoded in one call. An encoder's working memory is many times its input, and is fastest while it is reused."""
 
 
 class Tokenizer(ABC):

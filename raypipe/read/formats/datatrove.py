@@ -2,9 +2,10 @@
 
 import numpy as np
 
+from raypipe.arrays import Array
 from raypipe.errors import ConfigError
 from raypipe.read.files import File
-from raypipe.read.flat import ChunkShard, Flat, TokenShard
+from raypipe.read.flat import ChunkShard, Flat, TokenShard, split_edges
 from raypipe.read.shard import ReadSettings, Shard, check_record_sizes
 from raypipe.segments import Segments
 
@@ -57,11 +58,13 @@ class DatatroveShard(TokenShard):
         self.num_samples = ends.count
         self._ends = ends
 
-    def _read(self, start: int, stop: int) -> Segments:
-        ends = self._ends.read(max(start - 1, 0), stop).astype(np.int64)
-        edges = ends if start else np.append(0, ends)
-        if edges[0] < 0 or edges[-1] > self._tokens.count or (edges[1:] < edges[:-1]).any():
-            raise self._ends.file.fault(f"is damaged: its ends do not rise between records {start} and {stop - 1}.")
-        check_record_sizes(lengths := np.diff(edges))
-        tokens, labels = self.read_tokens(int(edges[0]), int(edges[-1]))
+    def _read_pieces(self, starts: Array, stops: Array) -> Segments:
+        ends = self._ends.read_runs(np.maximum(starts - 1, 0), stops).astype(np.int64)
+        firsts, lasts, lengths = split_edges(ends if starts[0] else np.append(0, ends), stops - starts)
+        if firsts.min() < 0 or lasts.max() > self._tokens.count or lengths.min() < 0:
+            raise self._ends.file.fault(
+                f"is damaged: its ends do not rise between records {starts[0]} and {stops[-1] - 1}."
+            )
+        check_record_sizes(lengths)
+        tokens, labels = self.read_tokens(firsts, lasts)
         return Segments.whole(tokens, lengths, labels)

@@ -5,9 +5,9 @@ import struct
 
 import numpy as np
 
-from raypipe.arrays import edges_of
+from raypipe.arrays import Array, edges_of
 from raypipe.read.files import File
-from raypipe.read.flat import Flat, TokenShard
+from raypipe.read.flat import Flat, TokenShard, split_edges
 from raypipe.read.shard import ReadSettings, check_record_sizes
 from raypipe.segments import Segments
 
@@ -72,22 +72,28 @@ class MegatronShard(TokenShard):
                 "It is truncated, or the two do not belong together."
             )
 
-    def _read(self, start: int, stop: int) -> Segments:
+    def _read_pieces(self, starts: Array, stops: Array) -> Segments:
         sequences, width = self._sequences, self._tokens.dtype.itemsize
-        damaged = f"is damaged: it disagrees with itself or with its data between records {start} and {stop - 1}."
+        damaged = (
+            f"is damaged: it disagrees with itself or with its data between records {starts[0]} and {stops[-1] - 1}."
+        )
         with self._index.open() as index:
-            documents = index.array(HEADER.size + 12 * sequences + 8 * start, stop - start + 1, "<i8")
-            first, last = int(documents[0]), int(documents[-1])
-            if not 0 <= first <= last <= sequences or (documents[1:] < documents[:-1]).any():
+
+            def read(table: int, firsts: Array, lasts: Array, dtype: str) -> Array:
+                offsets = HEADER.size + table + np.dtype(dtype).itemsize * firsts
+                return index.runs(offsets.tolist(), (lasts - firsts).tolist(), dtype)
+
+            firsts, lasts, parts = split_edges(read(12 * sequences, starts, stops + 1, "<i8"), stops - starts)
+            if firsts.min() < 0 or lasts.max() > sequences or parts.min() < 0:
                 raise self._index.fault(damaged)
-            lengths = index.array(HEADER.size + 4 * first, last - first, "<i4")
-            # With the next sequence's start, so that the seams between pieces are checked too.
-            starts = index.array(HEADER.size + 4 * sequences + 8 * first, min(last + 1, sequences) - first, "<i8")
-        starts = np.append(starts, self.file.size) if last == sequences else starts
-        edges = edges_of(lengths)
-        if (lengths < 0).any() or starts[0] % width or (starts - starts[0] != edges * width).any():
+            lengths = read(0, firsts, lasts, "<i4").astype(np.int64)
+            # With the next sequence's offset, so that the seams between pieces are checked too.
+            offsets = read(4 * sequences, firsts, np.minimum(lasts + 1, sequences), "<i8")
+        offsets = np.append(offsets, np.full((lasts == sequences).sum(), self.file.size))
+        first_bytes, last_bytes, sizes = split_edges(offsets, lasts - firsts)
+        if (lengths < 0).any() or (first_bytes % width).any() or (sizes != lengths * width).any():
             raise self._index.fault(damaged)
-        lengths = np.diff(edges[documents - first])
+        lengths = np.diff(edges_of(lengths)[edges_of(parts)])
         check_record_sizes(lengths)
-        tokens, _ = self.read_tokens(int(starts[0]) // width, int(starts[-1]) // width)
+        tokens, _ = self.read_tokens(first_bytes // width, last_bytes // width)
         return Segments.whole(tokens, lengths)

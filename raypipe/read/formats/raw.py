@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.lib import format as npy
 
+from raypipe.arrays import Array
 from raypipe.errors import ConfigError
 from raypipe.read.files import File
 from raypipe.read.flat import ChunkShard, Flat, TokenShard
@@ -71,7 +72,7 @@ class MatrixShard(TokenShard):
         super().__init__("raw", tokens, mask)
         self.num_samples = rows if tokens.count else 0
 
-    def _read(self, start: int, stop: int) -> Segments:
+    def _read_pieces(self, starts: Array, stops: Array) -> Segments:
         width = self._tokens.count // self.num_samples
-        tokens, labels = self.read_tokens(start * width, stop * width)
-        return Segments.whole(tokens, np.full(stop - start, width), labels)
+        tokens, labels = self.read_tokens(starts * width, stops * width)
+        return Segments.whole(tokens, np.full((stops - starts).sum(), width), labels)
