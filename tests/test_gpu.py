@@ -28,12 +28,11 @@ def test_crossing_narrow_and_one_batch_ahead_changes_nothing(data, monkeypatch, 
         expected = [(batch, loader.state_dict()) for _ in range(2) for batch in loader]
     crossed = set()
 
-    def place(self, rows, targets):
-        arguments = placer.widen(placer.lay_out_narrow(rows, self.style), lambda x: crossed.add(x.dtype) or x)
-        return placer.Batch(arguments, rows, self.style, targets)
+    def place(self, sheet, number):
+        return placer.Batch(*placer.cross_narrow(sheet, number, lambda x: crossed.add(x.dtype) or x), self.style)
 
     monkeypatch.setattr(placer.Placer, "place", place)
-    monkeypatch.setattr(placer.Placer, "batches_ahead", 1)
+    monkeypatch.setattr(placer.Placer, "is_ahead", True)
     with source.loader(engine="local") as loader:
         found = [(batch, loader.state_dict()) for _ in range(2) for batch in loader]
     for (ours, state), (theirs, their_state) in zip(found, expected, strict=True):

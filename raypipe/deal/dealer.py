@@ -34,16 +34,17 @@ class Position(NamedTuple):
         return Position(0, 0, 0, 0.0, (Cursor(),) * streams, (Account(),) * streams)
 
 
-class Step(NamedTuple):
+class Steps(NamedTuple):
+    """Neighbouring steps of one epoch, with equally many rows."""
+
     spans: list[Span]
     """Empty where an epoch ends without another step."""
-    before: Position
-    after: Position
-    left_out: Counter[str] | None
-
-    @property
-    def ends_epoch(self) -> bool:
-        return self.after.epoch != self.before.epoch
+    size: int
+    """The rows in a step, unless it is an epoch's short last one."""
+    positions: list[Position]
+    """Before each step, and after the last."""
+    left_out: Counter[str]
+    """By the first step. The others leave out nothing."""
 
 
 class Dealer(ABC):
@@ -56,17 +57,31 @@ class Dealer(ABC):
     def of(config: Config, streams: list[Stream], position: Position) -> "Dealer":
         return (MixtureDealer if config.is_mixture else EpochDealer)(config, streams, position)
 
-    def deal(self) -> Step:
+    def deal(self, most_steps: int = 1, most_rows: int = 2**62) -> Steps:
+        """The next step, and further ones as long as they need no other window, so that none of them waits or fails."""
         before = self.position
-        spans, ends_epoch, progress, accounts = self._draw(self._sizes.at(before.step))
+        size, left_out = self._sizes.at(before.step), Counter[str]()
+        steps = Steps(self._step(size), size, [before, self.position], left_out)
+        for stream in self.streams:
+            left_out.update(stream.left_out)
+            stream.left_out.clear()
+        # A step may look at the size of the one after it.
+        more = self._sizes.steps_unchanged(before.step, min(most_steps, most_rows // size)) - 1
+        if more > 0 and self.position.epoch == before.epoch:
+            self._extend(steps, more)
+        return steps
+
+    def _step(self, size: int) -> list[Span]:
+        before = self.position
+        spans, ends_epoch, progress, accounts = self._draw(size)
         in_epoch = (before.epoch + 1, 0, 0.0) if ends_epoch else (before.epoch, before.epoch_step + 1, progress)
         cursors = tuple(stream.cursor for stream in self.streams)
         self.position = Position(before.step + bool(spans), *in_epoch, cursors, accounts)
-        left_out = None
-        for stream in self.streams:
-            if stream.left_out:
-                left_out, stream.left_out = stream.left_out + (left_out or Counter()), Counter()
-        return Step(spans, before, self.position, left_out)
+        return spans
+
+    @abstractmethod
+    def _extend(self, steps: Steps, most: int) -> None:
+        """Add further steps from within the windows that are in use."""
 
     @abstractmethod
     def _draw(self, size: int) -> tuple[list[Span], bool, float, tuple[Account, ...]]:
@@ -75,6 +90,18 @@ class Dealer(ABC):
 
 class EpochDealer(Dealer):
     _empty_epochs = 0
+
+    def _extend(self, steps: Steps, most: int) -> None:
+        (stream,), size = self.streams, steps.size
+        count = min(most, stream.rows_in_window // size - 1)  # The epoch goes on after each of them.
+        if count > 0 and len(steps.spans) == 1:  # Rows of two windows are copied, so such a step stays alone.
+            step, epoch, epoch_step, _, ((_, window, row),), accounts = self.position
+            (span,) = stream.take(count * size)
+            steps.spans.append(span)
+            for done, stop in enumerate(range(row + size, span.stop + 1, size), 1):
+                progress, cursors = span.window.progress_at(stop), (Cursor(epoch, window, stop),)
+                steps.positions.append(Position(step + done, epoch, epoch_step + done, progress, cursors, accounts))
+            self.position = steps.positions[-1]
 
     def _draw(self, size: int) -> tuple[list[Span], bool, float, tuple[Account, ...]]:
         (stream,), drop = self.streams, self._config.batch.last == "drop"
@@ -109,6 +136,14 @@ class MixtureDealer(Dealer):
     def __init__(self, config: Config, streams: list[Stream], position: Position) -> None:
         super().__init__(config, streams, position)
         self._weights = weight_schedules(config)
+
+    def _extend(self, steps: Steps, most: int) -> None:
+        for _ in range(most):
+            drawn_on = [stream for stream, weight in zip(self.streams, self._weights) if weight.at(self.position.step)]
+            if not self.position.epoch_step or min(stream.rows_in_window for stream in drawn_on) <= steps.size:
+                break
+            steps.spans.extend(self._step(steps.size))
+            steps.positions.append(self.position)
 
     def _draw(self, size: int) -> tuple[list[Span], bool, float, tuple[Account, ...]]:
         position, epoch_steps = self.position, self._config.order.epoch_steps or 1

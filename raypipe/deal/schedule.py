@@ -16,6 +16,10 @@ class Schedule(Generic[Value]):
     def at(self, step: int) -> Value:
         return self.values[bisect_right(self.starts, step) - 1]
 
+    def steps_unchanged(self, step: int, most: int) -> int:
+        """For how many steps after this one the value stays the same, up to `most`."""
+        return min([most, *(start - step - 1 for start in self.starts if start > step)])
+
 
 def count_steps(rows: int, sizes: Schedule[int], first_step: int, keep_short: bool) -> int:
     """How many steps an epoch of so many rows has, if it begins at `first_step`."""

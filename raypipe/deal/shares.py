@@ -1,51 +1,67 @@
-"""A step's rows to one rank's batches."""
+"""Some steps' rows to one rank's batches."""
 
 import heapq
-from itertools import pairwise
+from collections.abc import Callable
 from typing import cast
 
 import numpy as np
 
-from raypipe.deal.windows import Span, WindowRows
-from raypipe.pack.rows import Rows
+from raypipe.arrays import Array, edges_of, ranges
+from raypipe.config import BatchConfig
+from raypipe.deal.dealer import Steps
+from raypipe.deal.windows import WindowRows
+from raypipe.pack.rows import Rows, interleave
 from raypipe.plan.permutation import slice_start
 
 
-def count_targets(spans: list[Span]) -> int:
-    return sum(int(_filled(span).target_edges[span.stop] - _filled(span).target_edges[span.start]) for span in spans)
+class Share:
+    """A rank's batches in neighbouring steps. They are worked out together, as that costs little more than one."""
+
+    def __init__(self, steps: Steps, rank: int, world_size: int, settings: BatchConfig) -> None:
+        known: dict[object, int] = {}
+        spans = [(known.setdefault(window, len(known)), start, stop - start) for window, start, stop in steps.spans]
+        owners, starts, lengths = np.array(spans).T
+        self.windows = cast(list[WindowRows], list(known))
+        self._owners, self._rows = np.repeat(owners, lengths), ranges(starts, lengths)
+
+        shape = num_steps, step_rows = len(steps.positions) - 1, min(steps.size, len(self._rows))
+        first, last = slice_start(step_rows, world_size, rank), slice_start(step_rows, world_size, rank + 1)
+        chosen = np.arange(first, last)
+        if settings.balance and world_size > 1:
+            costs = self._measure(lambda window: window.row_costs).reshape(shape)
+            chosen = np.stack([_balance(step_costs, rank, world_size) for step_costs in costs])
+        self._mine = (np.arange(num_steps)[:, None] * step_rows + chosen).ravel()
+
+        micro_size = settings.micro_size
+        self.batches_a_step = each = -(-steps.size // (world_size * micro_size)) if micro_size else 1
+        """The same on every rank, however few rows it has."""
+        sizes = np.diff(slice_start(last - first, each, np.arange(each + 1)))
+        self._edges = edges_of(np.tile(sizes, num_steps))
+        """Of the batches, among this rank's rows. A batch may be left with none."""
+        targets = self._measure(lambda window: window.row_targets)
+        self.step_targets: list[int] = targets.reshape(shape).sum(axis=1).tolist()
+        self.targets: list[int] = np.diff(edges_of(targets[self._mine])[self._edges]).tolist()
+
+    def rows(self, first: int, most: int) -> tuple[Rows, Array]:
+        """About `most` rows, in whole batches from number `first`, and each batch's edges among them."""
+        edges = self._edges[first:]
+        edges = edges[: max(np.searchsorted(edges, edges[0] + most, side="right"), 2)]
+        mine = self._mine[edges[0] : edges[-1]]
+        return interleave(
+            [window.take for window in self.windows], self._owners[mine], self._rows[mine]
+        ), edges - edges[0]
+
+    def _measure(self, measure: Callable[[WindowRows], Array]) -> Array:
+        """A number for each row of the steps."""
+        values = np.empty(len(self._rows), np.int64)
+        for number, window in enumerate(self.windows):
+            its = self._owners == number
+            values[its] = measure(window)[self._rows[its]]
+        return values
 
 
-def count_batches(global_size: int, world_size: int, micro_size: int | None) -> int:
-    """How many batches every rank gets in a step, however few rows it has."""
-    return -(-global_size // (world_size * micro_size)) if micro_size else 1
-
-
-def deal_share(spans: list[Span], rank: int, world_size: int, batches: int, balance: bool) -> list[list[Span]]:
-    """The rows of each of a rank's batches, spread evenly. A batch may be left with none."""
-    num_rows = sum(span.stop - span.start for span in spans)
-    start, stop = slice_start(num_rows, world_size, rank), slice_start(num_rows, world_size, rank + 1)
-    share = _balanced(spans, rank, world_size) if balance and world_size > 1 else _cut(spans, start, stop)
-    edges = [slice_start(stop - start, batches, number) for number in range(batches + 1)]
-    return [_cut(share, *edge) for edge in pairwise(edges)]
-
-
-def join_rows(spans: list[Span]) -> Rows:
-    return Rows.join([rows for span in spans for rows in _filled(span).rows(span.start, span.stop)])
-
-
-def _cut(spans: list[Span], start: int, stop: int) -> list[Span]:
-    """Rows `start` to `stop` of these spans laid end to end."""
-    kept = []
-    for window, first, last in spans:
-        if max(start, 0) < min(stop, last - first):
-            kept.append(Span(window, first + max(start, 0), min(first + stop, last)))
-        start, stop = start - (last - first), stop - (last - first)
-    return kept
-
-
-def _balanced(spans: list[Span], rank: int, world_size: int) -> list[Span]:
-    """Costliest row first, each to the rank with the least work among those that have room."""
-    costs = np.concatenate([_filled(span).row_costs[span.start : span.stop] for span in spans])
+def _balance(costs: Array, rank: int, world_size: int) -> Array:
+    """A rank's rows of one step: costliest first, each to the rank with the least work among those that have room."""
     rooms = np.diff(slice_start(len(costs), world_size, np.arange(world_size + 1))).tolist()
     # Among idle ranks, those with fewer rows to take get the costliest.
     loads = sorted((0, room, number) for number, room in enumerate(rooms) if room)
@@ -57,8 +73,4 @@ def _balanced(spans: list[Span], rank: int, world_size: int) -> list[Span]:
             mine.append(row)
         if room > 1:
             heapq.heappush(loads, (load + cost, room - 1, number))
-    return [span for row in sorted(mine) for span in _cut(spans, row, row + 1)]
-
-
-def _filled(span: Span) -> WindowRows:
-    return cast(WindowRows, span.window)
+    return np.array(sorted(mine), np.int64)

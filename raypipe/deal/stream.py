@@ -34,6 +34,11 @@ class Stream:
     def cursor(self) -> Cursor:
         return Cursor(self._epoch, self._window, self._row)
 
+    @property
+    def rows_in_window(self) -> int:
+        """How many are left in the cursor's window, once rows have been taken from it."""
+        return self.loaded[0].num_rows - self._row if self.loaded and self._row else 0
+
     def available(self, wanted: int) -> int:
         """How many of the wanted rows the epoch still has."""
         while self._rows_ahead < wanted and not self._has_last:
@@ -62,10 +67,7 @@ class Stream:
                 self.left_out += outline.left_out
             if outline.num_rows:
                 spans.append(Span(outline, start, self._row))
-                window = outline.window
-                self.progress = (
-                    window.samples_before + window.num_samples * self._row / outline.num_rows
-                ) / window.epoch_samples
+                self.progress = outline.progress_at(self._row)
             if self._row == outline.num_rows:
                 self.loaded.popleft()
                 self._window, self._row = self._window + 1, 0

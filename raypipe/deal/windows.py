@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from raypipe.arrays import Array, edges_of, run_of, run_sums
-from raypipe.pack.rows import Block, Rows
+from raypipe.pack.rows import Block, Rows, interleave
 from raypipe.plan.tasks import Window
 
 
@@ -25,6 +25,11 @@ class Outline:
     @cached_property
     def row_tokens(self) -> Array:
         return self._count_tokens()
+
+    def progress_at(self, row: int) -> float:
+        """The fraction of the epoch's samples that are done before a row."""
+        window = self.window
+        return (window.samples_before + window.num_samples * row / self.num_rows) / window.epoch_samples
 
     def detach(self) -> None:
         """Stop using memory that belongs to an engine."""
@@ -42,20 +47,17 @@ class WindowRows(Outline):
         row_tokens = self._in_order(lambda block: block.rows.count_tokens())
         super().__init__(window, len(row_tokens), lambda: row_tokens)
         self.left_out = sum((block.left_out for block in blocks), Counter())
-        self.target_edges = edges_of(self._in_order(lambda block: block.targets))
+        self.row_targets = self._in_order(lambda block: block.targets)
 
     @cached_property
     def row_costs(self) -> Array:
         """Attention's work on each row: the sum of its squared segment lengths."""
         return self._in_order(lambda block: run_sums(block.rows.segments.lengths**2, block.rows.edges))
 
-    def rows(self, start: int, stop: int) -> list[Rows]:
-        if self._order is None:
-            return [self._blocks[0].rows.slice(start, stop)]
-        picked = self._order[start:stop]
+    def take(self, numbers: Array) -> Rows:
+        picked = numbers if self._order is None else self._order[numbers]
         owners = run_of(self._block_edges, picked)
-        rows = picked - self._block_edges[owners]
-        return [self._blocks[owner].rows.slice(row, row + 1) for owner, row in zip(owners.tolist(), rows.tolist())]
+        return interleave([block.rows.take for block in self._blocks], owners, picked - self._block_edges[owners])
 
     def detach(self) -> None:
         if not self._is_detached:

@@ -17,7 +17,7 @@ from raypipe.engine.survey import Survey
 from raypipe.errors import ConfigError
 from raypipe.load.context import find_device
 from raypipe.pack.rows import Rows
-from raypipe.place.layout import Style, lay_out, real_tokens
+from raypipe.place.layout import Sheet, Style, real_tokens
 from raypipe.plan.orders import Plan
 from raypipe.segments import NO_TARGET, Segments
 
@@ -46,7 +46,7 @@ def to_columns(table: pa.Table, survey: SharedSurvey, style: Style, epochs: Arra
     step = max(_SLICE_TOKENS // (style.width or 1), 1)
     for start in range(0, len(block), step):
         rows = block.slice(start, min(start + step, len(block)))
-        arguments = lay_out(rows, style)
+        arguments, _ = Sheet(rows, np.array([0, len(rows)]), style).widen(0, np.int64, np.asarray)
         columns = {key: arguments[key] for key in ("input_ids", "labels", "position_ids") if key in arguments}
         yield columns | {"length": rows.count_tokens(), "epoch": np.full(len(rows), epochs[parcel.number])}
 
@@ -73,8 +73,7 @@ class RowCollator:
                 segments = replace(segments, labels=np.roll(labels, 1), following=labels[edges[1:] - 1])
         origins = np.outer(np.arange(len(starts)), [0, 1, 0])
         rows = Rows(segments, origins, np.searchsorted(starts, edges_of(filled)))
-        placer = Placer(self.style, torch.device(find_device()))
-        batch = placer.place(rows, int(rows.count_targets(self.style.alignment).sum()))
+        batch = Placer(self.style, torch.device(find_device())).place_alone(rows)
         batch._arguments["use_cache"] = False  # Ray would turn a mapping of tensors alone into a plain dict.
         batch.epoch = int(columns["epoch"][0])
         return batch

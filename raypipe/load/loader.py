@@ -44,7 +44,7 @@ class Loader:
         self._handed_out = 0
         """Batches of the current step."""
         self._supply: Supply | None = None
-        self._totals: Counter[str] = Counter()
+        self._batches = self._tokens = self._padding = 0
         self._left_out: Counter[str] = Counter()
         self._waited = 0.0
         weakref.finalize(self, setup.engine.pause).atexit = False
@@ -60,7 +60,7 @@ class Loader:
             self._supply.resume()
         epoch = self.epoch
         try:
-            while self.epoch == epoch:
+            while self._position.epoch == epoch:
                 if (batch := self._next()) is not None:
                     yield batch
         except GeneratorExit:
@@ -96,7 +96,8 @@ class Loader:
             return position.epoch_step + left <= epoch_steps or not left
         with self._finder.dealer(position, self._supply.loaded if self._supply else []) as dealer:
             while left and dealer.position.epoch == position.epoch:
-                left -= bool(dealer.deal().spans)
+                step = dealer.position.step
+                left -= dealer.deal(left).positions[-1].step - step
         return not left
 
     def state_dict(self, after: Batch | None = None) -> dict[str, Any]:
@@ -149,7 +150,7 @@ class Loader:
         `batches`, `tokens`, `padding` and `wait_seconds` are this rank's. `left_out` is the whole stream's, and so is
         `sources`, which a mixture counts from the start of the run.
         """
-        stats: dict[str, Any] = {name: self._totals[name] for name in ("batches", "tokens", "padding")}
+        stats: dict[str, Any] = {"batches": self._batches, "tokens": self._tokens, "padding": self._padding}
         stats |= {"left_out": {reason: self._left_out[reason] for reason in _LEFT_OUT}, "wait_seconds": self._waited}
         if self._setup.config.is_mixture:
             standings = zip(self._setup.survey.sources, self._position.cursors, self._position.accounts)
@@ -162,24 +163,22 @@ class Loader:
             if self._supply is None:
                 self._supply = Supply(self._setup, self._position)
                 for _ in range(self._handed_out):
-                    self._supply.next()
-            batch, step, ends_step = self._supply.next()
+                    next(self._supply.deliveries)
+            batch, after, left_out = next(self._supply.deliveries)
         except BaseException:
             # The dealer may have stopped halfway. The position has not moved, so a retry starts cleanly from it.
             self._drop_supply()
             self._setup.engine.pause()
             raise
-        self._handed_out = 0 if ends_step else self._handed_out + 1
-        if ends_step:
-            self._position = step.after
-            if step.left_out:
-                self._left_out += step.left_out
+        self._handed_out = 0 if after else self._handed_out + 1
+        self._position = after or self._position
+        if left_out:
+            self._left_out += left_out
         if batch is not None:
             batch._resume_at = self._position, self._origin
-            tokens, totals = batch.num_tokens, self._totals
-            totals["batches"] += 1
-            totals["tokens"] += tokens
-            totals["padding"] += batch["input_ids"].numel() - tokens
+            self._batches += 1
+            self._tokens += batch._num_tokens
+            self._padding += batch._num_padding
         self._waited += time.perf_counter() - since
         return batch
 
@@ -188,7 +187,7 @@ class Loader:
             known = self._supply.loaded if self._supply else []
             with self._finder.dealer(start, known, lambda: report(distance(dealer.position))) as dealer:
                 while distance(dealer.position) < goal:
-                    dealer.deal()
+                    dealer.deal(goal - distance(dealer.position) if unit == "steps" else 2**10)
                 return dealer.position
 
     def _move_to(self, position: Position) -> None:

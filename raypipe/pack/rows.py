@@ -1,12 +1,12 @@
 """Rows in compact form, and the blocks that carry them from a task to the ranks."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from raypipe.arrays import Array, edges_of, run_sums
+from raypipe.arrays import Array, edges_of, ranges, run_sums
 from raypipe.config import Alignment
 from raypipe.segments import NO_TARGET, Segments
 
@@ -41,6 +41,13 @@ class Rows:
         segments = Segments(whole.tokens[tokens], whole.lengths[first:last], labels, whole.following[first:last])
         return Rows(segments, self.origins[first:last], self.edges[start : stop + 1] - first)
 
+    def take(self, numbers: Array) -> "Rows":
+        if len(numbers) and (np.diff(numbers) == 1).all():
+            return self.slice(numbers[0], numbers[-1] + 1)
+        sizes = self.edges[numbers + 1] - self.edges[numbers]
+        segments = ranges(self.edges[numbers], sizes)
+        return Rows(self.segments.take(segments), self.origins[segments], edges_of(sizes))
+
     def count_tokens(self) -> Array:
         edges = self.segments.edges[self.edges]
         return edges[1:] - edges[:-1]
@@ -60,6 +67,14 @@ class Rows:
         if alignment == "shifted":
             targets = targets + (segments.following != NO_TARGET)
         return run_sums(targets, self.edges)
+
+
+def interleave(takers: Sequence[Callable[[Array], Rows]], owners: Array, numbers: Array) -> Rows:
+    """Rows from several places: row i is row `numbers[i]` of what `takers[owners[i]]` takes from."""
+    if len(takers) == 1 or not len(owners):
+        return takers[0](numbers)
+    grouped = Rows.join([takers[owner](numbers[owners == owner]) for owner in np.flatnonzero(np.bincount(owners))])
+    return grouped.take(np.argsort(np.argsort(owners, kind="stable")))
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,7 @@ import torch
 from raypipe.arguments import check_choice
 from raypipe.arrays import Array, edges_of
 from raypipe.config import Alignment
-from raypipe.pack.rows import Rows
-from raypipe.place.layout import Style, real_tokens, row_lengths
+from raypipe.place.layout import Contents, Style, real_tokens
 
 Reduction = Literal["mean", "sum"]
 
@@ -34,20 +33,18 @@ class Batch(Mapping[str, Any]):
     epoch = 0
     ends_step = True
     ends_epoch = False
+    supervised_tokens = 0
+    """Targets in this batch."""
+    step_supervised_tokens = 0
+    """Targets in the whole step, over all ranks."""
     _world_size = 1
     _files: Sequence[tuple[str | None, str | None]] = ((None, None),)
     """The source and file of each shard."""
     _resume_at: Any = None
 
-    def __init__(self, arguments: dict[str, Any], rows: Rows, style: Style, supervised_tokens: int) -> None:
+    def __init__(self, arguments: dict[str, Any], contents: Contents, style: Style) -> None:
         self._arguments, self._style = arguments, style
-        # Copies, so that a kept batch does not hold on to its window.
-        self._lengths, self._origins = rows.segments.lengths.copy(), rows.origins.copy()
-        self._filled = row_lengths(rows, style)[0]
-        self.supervised_tokens = supervised_tokens
-        """Targets in this batch."""
-        self.step_supervised_tokens = supervised_tokens
-        """Targets in the whole step, over all ranks."""
+        self._lengths, self._origins, self._filled, self._num_tokens, self._num_padding = contents
 
     def __getitem__(self, key: str) -> Any:
         return self._arguments[key]
@@ -83,7 +80,7 @@ class Batch(Mapping[str, Any]):
     @property
     def num_tokens(self) -> int:
         """Real tokens, without padding."""
-        return int(self._lengths.sum())
+        return self._num_tokens
 
     @property
     def is_filler(self) -> bool:
@@ -117,18 +114,12 @@ class Batch(Mapping[str, Any]):
     def to(self, device: torch.device | str | int, non_blocking: bool = False) -> "Batch":
         """The same batch on another device."""
         moved = copy.copy(self)
-        moved._arguments = convert_once(
-            self._arguments, torch.Tensor, lambda x: x.to(device, non_blocking=non_blocking)
-        )
+        # A tensor that stands under two keys is moved once, and stays one.
+        tensors = {id(value): value for value in self.values() if isinstance(value, torch.Tensor)}
+        tensors = {key: tensor.to(device, non_blocking=non_blocking) for key, tensor in tensors.items()}
+        moved._arguments = {key: tensors.get(id(value), value) for key, value in self.items()}
         return moved
 
     def _beside(self, array: Array) -> torch.Tensor:
         tensor, device = torch.from_numpy(array), self["input_ids"].device
         return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
-
-
-def convert_once(arguments: dict[str, Any], kind: type, convert: Any) -> dict[str, Any]:
-    """Convert the values of one kind. One that stands under two keys is converted once, and stays one."""
-    converted = {id(value): value for value in arguments.values() if isinstance(value, kind)}
-    converted = {key: convert(value) for key, value in converted.items()}
-    return {key: converted.get(id(value), value) for key, value in arguments.items()}

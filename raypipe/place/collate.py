@@ -51,7 +51,7 @@ def collate(
     origins = np.outer(np.arange(len(checked)), [0, 1, 0])
     rows = Rows(segments, origins, np.arange(len(checked) + 1))
     style = Style(layout, None, labels, ignore_index, pad_id, padding_side)
-    return Placer(style, torch.device("cpu")).place(rows, int(rows.count_targets(labels).sum()))
+    return Placer(style, torch.device("cpu")).place_alone(rows)
 
 
 def _check(example: Mapping[str, Any], index: int, ignore_index: int, max_length: int | None) -> tuple[Array, Array]:

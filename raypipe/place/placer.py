@@ -1,5 +1,6 @@
 """Putting batches on a device."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -8,15 +9,17 @@ import torch
 from raypipe.arrays import Array
 from raypipe.errors import ConfigError
 from raypipe.pack.rows import Rows
-from raypipe.place.batch import Batch, convert_once
-from raypipe.place.layout import Style, lay_out
+from raypipe.place.batch import Batch
+from raypipe.place.layout import Contents, Sheet, Style
 
 
 class Placer:
-    batches_ahead = 0
+    is_ahead = False
+    """Whether a batch should be placed while the one before it is in use."""
 
     def __init__(self, style: Style, device: torch.device) -> None:
         self.style, self.device = style, device
+        self._is_cpu = device.type == "cpu"
 
     @staticmethod
     def of(style: Style, name: torch.device | str | int) -> "Placer":
@@ -26,10 +29,15 @@ class Placer:
             raise ConfigError(f"device is {name!r}, which torch cannot use here: {error}") from None
         return (CudaPlacer if device.type == "cuda" else Placer)(style, device)
 
-    def place(self, rows: Rows, supervised_tokens: int) -> Batch:
-        arguments = convert_once(lay_out(rows, self.style), np.ndarray, torch.from_numpy)
-        batch = Batch(arguments, rows, self.style, supervised_tokens)
-        return batch if self.device.type == "cpu" else batch.to(self.device)
+    def place(self, sheet: Sheet, number: int) -> Batch:
+        batch = Batch(*sheet.widen(number, np.int64, torch.from_numpy), self.style)
+        return batch if self._is_cpu else batch.to(self.device)
+
+    def place_alone(self, rows: Rows) -> Batch:
+        """These rows as one batch, which is a whole step."""
+        batch = self.place(Sheet(rows, np.array([0, len(rows)]), self.style), 0)
+        batch.supervised_tokens = batch.step_supervised_tokens = int(rows.count_targets(self.style.alignment).sum())
+        return batch
 
     def hand_over(self, batch: Batch) -> None:
         """Make a placed batch safe to use. Batches are handed over in the order in which they were placed."""
@@ -38,19 +46,17 @@ class Placer:
 class CudaPlacer(Placer):
     """Copies narrow arrays from pinned memory on a side stream, and widens them there. The host never waits."""
 
-    batches_ahead = 1
+    is_ahead = True
 
     def __init__(self, style: Style, device: torch.device) -> None:
         super().__init__(style, device)
         self._stream = torch.cuda.Stream(device)
 
-    def place(self, rows: Rows, supervised_tokens: int) -> Batch:
+    def place(self, sheet: Sheet, number: int) -> Batch:
         with torch.cuda.stream(self._stream):
             # Torch's pinned allocator reuses a buffer only after the copy from it has finished.
-            arguments = widen(
-                lay_out_narrow(rows, self.style), lambda x: x.pin_memory().to(self.device, non_blocking=True)
-            )
-            batch = Batch(arguments, rows, self.style, supervised_tokens)
+            crossed = cross_narrow(sheet, number, lambda x: x.pin_memory().to(self.device, non_blocking=True))
+            batch = Batch(*crossed, self.style)
             vars(batch)["_copied"] = self._stream.record_event()
         return batch
 
@@ -62,19 +68,13 @@ class CudaPlacer(Placer):
                 value.record_stream(stream)  # Or the side stream could reuse its memory while a kernel reads it.
 
 
-def lay_out_narrow(rows: Rows, style: Style) -> dict[str, Any]:
-    """In 32 bits, unless some value needs more."""
-    segments = rows.segments
-    others = [style.pad_id, abs(style.ignore_index), int(segments.following.max(initial=0))]
-    fits = max(others) < 2**31 and max(segments.tokens.itemsize, segments.labels_or_tokens.itemsize) < 8
-    return lay_out(rows, style, np.int32 if fits else np.int64)
+def cross_narrow(
+    sheet: Sheet, number: int, move: Callable[[torch.Tensor], torch.Tensor]
+) -> tuple[dict[str, Any], Contents]:
+    """Tensors of the types that models need, made after `move` has taken each to its device in 32 bits, if it fits."""
 
-
-def widen(arguments: dict[str, Any], move: Any) -> dict[str, Any]:
-    """Tensors of the types that models need, made after `move` has taken each narrow one to its device."""
-
-    def convert(array: Array) -> torch.Tensor:
+    def cross(array: Array) -> torch.Tensor:
         tensor = move(torch.from_numpy(array))
-        return tensor if array.dtype == bool or array is arguments.get("cu_seq_lens_q") else tensor.long()
+        return tensor if array.dtype == bool or array.ndim == 1 else tensor.long()  # `cu_seq_lens` stays int32.
 
-    return convert_once(arguments, np.ndarray, convert)
+    return sheet.widen(number, np.int32 if sheet.fits_int32 else np.int64, cross)
