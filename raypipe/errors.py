@@ -1,5 +1,7 @@
 """The errors that raypipe raises."""
 
+from collections.abc import Callable
+
 
 class RaypipeError(Exception):
     """The base of every error that raypipe raises on purpose."""
@@ -17,6 +19,17 @@ class StateError(RaypipeError):
     """A loader state cannot be resumed, or a step cannot be reached."""
 
 
+class RecordError(DataError):
+    """A fault in one record of a file, whose other records may be sound."""
+
+    def __init__(self, message: str, record: int) -> None:
+        super().__init__(message, record)
+        self.record = int(record)
+
+    def __str__(self) -> str:
+        return self.args[0]
+
+
 class SampleError(DataError):
     """A fault in one sample of many, found by code that does not know which file they came from."""
 
@@ -27,3 +40,11 @@ class SampleError(DataError):
 
     def __str__(self) -> str:
         return f"Text {self.index} {self.reason}"
+
+
+OnFault = Callable[[RaypipeError, str], None]
+"""Is given an error, and the file or path that has it. If it returns, a survey goes on with what is sound."""
+
+
+def refuse(error: RaypipeError, file: str) -> None:
+    raise error

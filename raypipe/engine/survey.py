@@ -4,11 +4,12 @@ import logging
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate, pairwise
+from statistics import mode
 
 from raypipe import __version__
 from raypipe.config import Config, OrderConfig, Overlong
 from raypipe.digest import digest
-from raypipe.errors import ConfigError
+from raypipe.errors import ConfigError, OnFault, refuse
 from raypipe.plan.orders import PiecePlan, Plan, SamplerPlan
 from raypipe.read.shard import ReadSettings, Shard
 from raypipe.read.source import Source, survey_source
@@ -129,7 +130,10 @@ def survey_sources(config: Config) -> list[Source]:
 
 
 def take_survey(config: Config) -> Survey:
-    sources = survey_sources(config)
+    return complete_survey(config, survey_sources(config))
+
+
+def complete_survey(config: Config, sources: list[Source], on_fault: OnFault = refuse) -> Survey:
     tokenizer = load_tokenizer(config.tokenizer) if config.tokenizer else None
     chat = None
     if any(source.kind == "messages" for source in sources):
@@ -144,7 +148,7 @@ def take_survey(config: Config) -> Survey:
                 f"packing.strategy concat would cut the examples of source {source.name!r} between rows. "
                 "Use best_fit, or allow it with `overlong: split` on the source."
             )
-    _check_vocabularies(survey)
+    _check_vocabularies(survey, on_fault)
     return survey
 
 
@@ -166,14 +170,17 @@ def _check_tokenizer(survey: Survey, source: Source) -> None:
             )
 
 
-def _check_vocabularies(survey: Survey) -> None:
+def _check_vocabularies(survey: Survey, on_fault: OnFault) -> None:
     stated = [shard for shard in survey.shards if shard.vocab_size and shard.num_samples]
+    commonest = mode([shard.vocab_size for shard in stated] or [None])
+    stated.sort(key=lambda shard: shard.vocab_size != commonest)
     for shard in stated:
         if shard.vocab_size != stated[0].vocab_size:
-            raise shard.file.fault(
+            reason = (
                 f"has a vocabulary of {shard.vocab_size}, but {stated[0].file} has {stated[0].vocab_size}. "
                 "They come from different tokenizers."
             )
+            on_fault(shard.file.fault(reason), shard.file.url)
     if stated and survey.tokenizer and abs(len(survey.tokenizer) - (stated[0].vocab_size or 0)) > _MOST_ADDED_TOKENS:
         logger.warning(
             "%s has a vocabulary of %d, but the tokenizer has %d. Did another tokenizer make it?",
@@ -183,7 +190,8 @@ def _check_vocabularies(survey: Survey) -> None:
     limit = len(survey.tokenizer) if survey.tokenizer else None
     for shard in survey.shards:
         if limit and (shard.largest_id or 0) >= limit:
-            raise shard.file.fault(
+            reason = (
                 f"holds the token id {shard.largest_id}, beyond the tokenizer's vocabulary of {limit}. "
                 "Use the tokenizer that made it."
             )
+            on_fault(shard.file.fault(reason), shard.file.url)

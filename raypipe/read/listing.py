@@ -12,7 +12,7 @@ import pyarrow as pa
 from pyarrow import fs
 
 from raypipe.config import SourceConfig
-from raypipe.errors import ConfigError, DataError
+from raypipe.errors import ConfigError, DataError, OnFault, refuse
 from raypipe.read.detect import SUFFIXES, format_by_magic, suffix_of
 from raypipe.read.files import File, printable
 from raypipe.read.formats import megatron
@@ -35,14 +35,16 @@ _DOUBTFUL = [(".json",), SUFFIXES["text"]]
 """Suffixes that notes have too, so they count as data only where there is nothing surer."""
 
 
-def list_files(source: SourceConfig) -> list[File]:
+def list_files(source: SourceConfig, on_fault: OnFault = refuse) -> list[File]:
     files: dict[str, File] = {}
     for path in source.paths:
         try:
-            for file in _list_path(path, source):
+            for file in _list_path(path, source, on_fault):
                 files.setdefault(file.url, file)
         except (OSError, pa.ArrowException) as error:
-            raise DataError(f"{shown(path)} cannot be listed: {printable(str(error))}") from error
+            on_fault(DataError(f"{shown(path)} cannot be listed: {printable(str(error))}"), shown(path))
+        except DataError as error:
+            on_fault(error, shown(path))
     if len({file.name for file in files.values()}) == len(files):
         return list(files.values())
     # Files of one name in several folders need more of their paths, or swapping them would go unnoticed.
@@ -55,12 +57,10 @@ def shown(path: str) -> str:
     return printable(re.sub(r"(?<=://)[^/@]*@|\?\w+=.*", "", path))
 
 
-def _list_path(url: str, source: SourceConfig) -> list[File]:
+def _list_path(url: str, source: SourceConfig, on_fault: OnFault) -> list[File]:
     filesystem, scheme, path = open_filesystem(url)
 
     def describe(info: fs.FileInfo, root: str) -> File:
-        if not info.is_file:
-            raise DataError(f"{printable(info.path)} is a link to a file that does not exist, or is no ordinary file.")
         return File(filesystem, scheme, info.path, posixpath.relpath(info.path, root), info.size, info.mtime_ns)
 
     # Megatron's own tools name a pair of files by their common prefix.
@@ -75,13 +75,20 @@ def _list_path(url: str, source: SourceConfig) -> list[File]:
         if not patterns:
             raise DataError(f"{shown(url)} does not exist. Check the source's path.")
 
-    listing = [describe(info, root) for info in _walk(filesystem, root, patterns)]
+    listing = []
+    for info in _walk(filesystem, root, patterns):
+        if info.is_file:
+            listing.append(describe(info, root))
+        else:
+            reason = "is a link to a file that does not exist, or is no ordinary file."
+            on_fault(DataError(f"{printable(info.path)} {reason}"), scheme + info.path)
     if not listing:
         raise DataError(f"{shown(url)} {'matches' if patterns else 'holds'} no files. Check the source's path.")
-    _refuse_unfinished(listing)
-    _refuse_lone_indexes(listing)
+    _refuse_unfinished(listing, on_fault)
+    _refuse_lone_indexes(listing, on_fault)
     listing.sort(key=lambda file: file.name)
-    files = _choose_data(listing if patterns and suffix_of(path) else _follow_datasets(listing), source, shown(url))
+    kept = listing if patterns and suffix_of(path) else _follow_datasets(listing, on_fault)
+    files = _choose_data(kept, source, shown(url))
     if not files:
         raise DataError(
             f"{shown(url)} holds no data files, only {[file.name for file in listing[:5]]}. "
@@ -158,22 +165,22 @@ def _matches(names: list[str], patterns: list[str]) -> bool:
     return bool(names) and fnmatchcase(names[0], patterns[0]) and _matches(names[1:], patterns[1:])
 
 
-def _refuse_unfinished(listing: list[File]) -> None:
+def _refuse_unfinished(listing: list[File], on_fault: OnFault) -> None:
     for file in {posixpath.dirname(file.path): file for file in listing if _PREPARED.match(file.basename)}.values():
         if marker := file.sibling(UNFINISHED):
-            raise marker.fault("shows that `raypipe prepare` has not finished this folder. Run it again to go on.")
+            reason = "shows that `raypipe prepare` has not finished this folder. Run it again to go on."
+            on_fault(marker.fault(reason), marker.url)
 
 
-def _refuse_lone_indexes(listing: list[File]) -> None:
+def _refuse_lone_indexes(listing: list[File], on_fault: OnFault) -> None:
     """An index without its tokens is a lost shard, which would otherwise be passed over as a sidecar."""
     paths = {file.path.lower() for file in listing}
     for file in listing:
         stem, suffix = posixpath.splitext(file.path.lower())
         data = f"{stem}.bin" if suffix == ".idx" else stem if suffix == ".index" and stem.endswith(".ds") else None
         if data and data not in paths and (suffix == ".index" or file.head(len(megatron.MAGIC)) == megatron.MAGIC):
-            raise file.fault(
-                f"has no {suffix_of(data)} file with it. Include or restore that file, or remove the index."
-            )
+            reason = f"has no {suffix_of(data)} file with it. Include or restore that file, or remove the index."
+            on_fault(file.fault(reason), file.url)
 
 
 def _is_hidden(name: str) -> bool:
@@ -181,7 +188,7 @@ def _is_hidden(name: str) -> bool:
     return name.startswith(".") or (name.startswith("_") and "=" not in name)
 
 
-def _follow_datasets(listing: list[File]) -> list[File]:
+def _follow_datasets(listing: list[File], on_fault: OnFault) -> list[File]:
     """In a Hugging Face `save_to_disk` folder, keep the shards that it lists and not the caches beside them."""
     kept = {file.path: file for file in listing}
     for file in listing:
@@ -193,10 +200,11 @@ def _follow_datasets(listing: list[File]) -> list[File]:
                 entry.get("filename") if isinstance(entry, dict) else entry for entry in _read_list(file, "_data_files")
             ]
             shards = [posixpath.join(folder, str(name)) for name in names]
-            if missing := [path for path in shards if path not in kept]:
-                raise file.fault(f"lists {printable(missing[0])}, which does not exist.")
+            for path in shards:
+                if path not in kept:
+                    on_fault(file.fault(f"lists {printable(path)}, which does not exist."), file.scheme + path)
             kept = {path: f for path, f in kept.items() if posixpath.dirname(path) != folder} | {
-                p: kept[p] for p in shards
+                p: kept[p] for p in shards if p in kept
             }
     return list(kept.values())
 

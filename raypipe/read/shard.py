@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from raypipe.arrays import Array
 from raypipe.config import SourceConfig
-from raypipe.errors import DataError, SampleError
+from raypipe.errors import DataError, RecordError, SampleError
 from raypipe.read.files import File
 from raypipe.segments import Segments
 
@@ -70,7 +70,7 @@ class Shard(ABC):
     def _read(self, start: int, stop: int) -> pa.Table | Segments: ...
 
     def fault(self, record: int, reason: str) -> DataError:
-        return DataError(f"{self.file}, record {record}, {reason}")
+        return RecordError(f"{self.file}, record {record}, {reason}", record)
 
     def set_groups(self, groups: list[tuple[int, int]]) -> None:
         self.groups = groups

@@ -3,15 +3,18 @@
 import logging
 import posixpath
 import re
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
+from statistics import mode
 
 from raypipe.config import SourceConfig
 from raypipe.digest import digest
-from raypipe.errors import ConfigError, DataError
+from raypipe.errors import ConfigError, DataError, OnFault, RaypipeError, RecordError, refuse
 from raypipe.read.detect import open_shard
 from raypipe.read.files import File
+from raypipe.read.formats.jsonl import JsonlShard
 from raypipe.read.listing import list_files, shown
 from raypipe.read.shard import UNCUT_BYTES, Kind, ReadSettings, Shard
 
@@ -20,7 +23,7 @@ logger = logging.getLogger(__name__)
 READ_THREADS = 16
 """Requests in flight, where most of the time goes to waiting for storage."""
 
-_KIND_NAMES: dict[Kind, str] = {
+KIND_NAMES: dict[Kind, str] = {
     "text": "text",
     "messages": "chats",
     "completions": "prompts with completions",
@@ -65,21 +68,30 @@ def source_name(config: SourceConfig) -> str:
     return config.name or posixpath.basename(fixed[-1] if fixed else "").partition(".")[0] or "data"
 
 
-def survey_source(settings: ReadSettings) -> Source:
+def survey_source(settings: ReadSettings, on_fault: OnFault = refuse) -> Source:
     def open_file(file: File) -> Shard | None:
-        return open_shard(file, settings)
+        try:
+            try:
+                return open_shard(file, settings)
+            except RecordError as error:
+                # Only JSON Lines has records read this early. Reading it whole will tell of the other bad ones.
+                on_fault(error, file.url)
+                return JsonlShard(file, settings, lenient=True)
+        except RaypipeError as error:
+            on_fault(error, file.url)
+            return None
 
     config = settings.source
     pool = ThreadPoolExecutor(READ_THREADS, "raypipe-survey")
     try:
-        source = Source(config, [shard for shard in pool.map(open_file, list_files(config)) if shard])
+        shards = [shard for shard in pool.map(open_file, list_files(config, on_fault)) if shard]
     finally:
         pool.shutdown(cancel_futures=True)
+    source = Source(config, list(_keep_alike(shards, on_fault)))
     filled = [shard for shard in source.shards if shard.num_samples]
     if not filled:
         tails = " No file fills one row, and tail is drop." if any(shard.tail_tokens for shard in source.shards) else ""
         raise DataError(f"Source {source.name!r} ({shown(config.paths[0])}) holds no samples.{tails}")
-    _check_alike(filled)
     _check_settings_apply(source, filled[0])
     if cut := [shard for shard in filled if shard.is_cut]:
         logger.warning(
@@ -90,14 +102,20 @@ def survey_source(settings: ReadSettings) -> Source:
     return source
 
 
-def _check_alike(shards: list[Shard]) -> None:
-    first = shards[0]
+def _keep_alike(shards: list[Shard], on_fault: OnFault) -> Iterator[Shard]:
+    """The files of the commonest kind, so that the odd one out is blamed even if it comes first."""
+    filled = [shard for shard in shards if shard.num_samples]
+    kind = mode([shard.kind for shard in filled] or [None])
+    usual = next((shard for shard in filled if shard.kind == kind), None)
     for shard in shards:
-        if shard.kind != first.kind:
-            raise shard.file.fault(
-                f"holds {_KIND_NAMES[shard.kind]}, but {first.file} holds {_KIND_NAMES[first.kind]}. "
+        if usual and shard.num_samples and shard.kind != usual.kind:
+            reason = (
+                f"holds {KIND_NAMES[shard.kind]}, but {usual.file} holds {KIND_NAMES[usual.kind]}. "
                 "Name the column to read, or give each kind a source of its own."
             )
+            on_fault(shard.file.fault(reason), shard.file.url)
+        else:
+            yield shard
 
 
 def _check_settings_apply(source: Source, example: Shard) -> None:
@@ -110,5 +128,5 @@ def _check_settings_apply(source: Source, example: Shard) -> None:
         needs = "a table with columns" if min(given) in columns else "token files with no document index"
         raise ConfigError(
             f"sources.{min(given)} applies to {needs}, but {example.file} is a {example.format} file of "
-            f"{_KIND_NAMES[source.kind]}. Remove the setting."
+            f"{KIND_NAMES[source.kind]}. Remove the setting."
         )

@@ -3,16 +3,16 @@
 import codecs
 import io
 import json
-from collections.abc import Iterator
-from functools import partial
-from itertools import islice
+from collections.abc import Iterable, Iterator
+from functools import lru_cache, partial
+from itertools import starmap
 from typing import Any
 
 import pyarrow as pa
 from pydantic_core import from_json
 
 from raypipe.cache import cached
-from raypipe.errors import DataError, SampleError
+from raypipe.errors import DataError, RecordError, SampleError
 from raypipe.read import shard
 from raypipe.read.columns import USUAL_COLUMNS, TableShard, type_fault
 from raypipe.read.files import File
@@ -23,15 +23,19 @@ from raypipe.segments import Segments
 _KEY_RECORDS = 1000
 """A file's columns are the keys of this many records at its start."""
 
+Line = tuple[int, int, bytes]
+"""A record's number, its line number and its text."""
+
 
 class JsonlShard(TableShard):
-    def __init__(self, file: File, settings: ReadSettings) -> None:
+    def __init__(self, file: File, settings: ReadSettings, lenient: bool = False) -> None:
+        """`lenient` leaves bad lines among the first records to be found when they are read."""
         super().__init__(file, "jsonl", settings)
         head = file.head(4)
         if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
             raise file.fault("is UTF-16. Save it as UTF-8.")
         self._codec = find_codec(head)
-        keys, marks = cached(["jsonl", file.url, file.size, file.mtime_ns], self._scan)
+        keys, marks = cached(["jsonl", file.url, file.size, file.mtime_ns, lenient], partial(self._scan, lenient))
         if self._codec:
             marks = self._merge(marks)
         self._places: dict[int, tuple[int, int, int]] = {}
@@ -45,7 +49,7 @@ class JsonlShard(TableShard):
             [*keys, "tools"] if "messages" in keys and "tools" not in keys else list(keys), keys.get("labels", False)
         )
 
-    def _scan(self) -> list[Any]:
+    def _scan(self, lenient: bool) -> list[Any]:
         """The keys and whether they hold lists, and for each piece [offset, line number, end offset, records, bytes].
 
         Sizes leave out line ends and blank lines, so that the order does not depend on how the file was saved.
@@ -56,8 +60,12 @@ class JsonlShard(TableShard):
         with open_stream(self.file, self._codec) as stream:
             for number, stop, line in self._lines(stream, 1):
                 if records < _KEY_RECORDS:
-                    for key, value in self._parse(line, number).items():
-                        keys[key] = keys.get(key) or isinstance(value, list)
+                    try:
+                        for key, value in self._parse(records, number, line).items():
+                            keys[key] = keys.get(key) or isinstance(value, list)
+                    except RecordError:
+                        if not lenient:
+                            raise
                 records += 1
                 mark[2:] = stop, mark[3] + 1, mark[4] + len(line)
                 if mark[4] >= PIECE_BYTES:
@@ -88,26 +96,31 @@ class JsonlShard(TableShard):
             if line := line.removeprefix(codecs.BOM_UTF8).strip():
                 yield number, offset, line
 
-    def _records(self, start: int, count: int) -> Iterator[tuple[int, int, bytes]]:
-        offset, line, stop = self._places[start]
-        with open_stream(self.file, self._codec, offset, min(stop - offset, 2**22)) as stream:
-            yield from islice(self._lines(stream, line), count)
+    def read_lines(self, start: int, stop: int) -> Iterator[Line]:
+        offset, first_number, end = self._places[start]
+        with open_stream(self.file, self._codec, offset, min(end - offset, 2**22)) as stream:
+            for record, (number, _, line) in zip(range(start, stop), self._lines(stream, first_number)):
+                yield record, number, line
 
-    def _parse(self, line: bytes, number: int) -> dict[str, Any]:
+    def _parse(self, record: int, number: int, line: bytes) -> dict[str, Any]:
         try:
-            record = from_json(line, cache_strings="keys")
+            value = from_json(line, cache_strings="keys")
         except ValueError as error:
             reason = f"is not valid JSON in UTF-8 ({str(error).replace('line 1 ', '')})"
             if b"}\r{" in line:
                 reason = "holds records that end in a carriage return alone, with no line feed"
         else:
-            if isinstance(record, dict | None):
-                return record or {}
-            reason = f"holds a {type(record).__name__}"
-        raise DataError(f"{self.file}, line {number}, {reason}. JSON Lines has one whole object on each line.")
+            if isinstance(value, dict | None):
+                return value or {}
+            reason = f"holds a {type(value).__name__}"
+        remedy = "JSON Lines has one whole object on each line."
+        raise RecordError(f"{self.file}, line {number}, {reason}. {remedy}", record)
 
     def _read(self, start: int, stop: int) -> pa.Table | Segments:
-        records = [self._parse(line, number) for number, _, line in self._records(start, stop - start)]
+        return self.from_lines(self.read_lines(start, stop))
+
+    def from_lines(self, lines: Iterable[Line]) -> pa.Table | Segments:
+        records = list(starmap(self._parse, lines))
         self._check_nothing_is_missed(records)
         columns = {
             role: _to_column(role, name, [record.get(name) for record in records])
@@ -134,8 +147,15 @@ class JsonlShard(TableShard):
 
     def fault(self, record: int, reason: str) -> DataError:
         first = max(start for start in self._places if start <= record)
-        *_, (number, _, _) = self._records(first, record - first + 1)
-        return DataError(f"{self.file}, record {record} (line {number}), {reason}")
+        number = _line_numbers(self, first)[record - first]
+        return RecordError(f"{self.file}, record {record} (line {number}), {reason}", record)
+
+
+@lru_cache(32)
+def _line_numbers(lines: JsonlShard, first: int) -> list[int]:
+    """Those of a piece's records. They are kept, as a piece may have many faults."""
+    stop = min((start for start in lines._places if start > first), default=lines.num_samples)
+    return [number for _, number, _ in lines.read_lines(first, stop)]
 
 
 def _to_column(role: str, name: str, values: list[Any]) -> pa.ChunkedArray:
