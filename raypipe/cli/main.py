@@ -1,24 +1,157 @@
 """The command's arguments and help."""
 
-import json
-from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Literal
 
 import typer
 
 import raypipe
-from raypipe.errors import RaypipeError
+from raypipe.errors import ConfigError, RaypipeError
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+# Help in plain text, because importing rich for it would double the time that it takes.
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
 ConfigPath = Annotated[Path, typer.Argument(metavar="CONFIG", help="A pipeline's YAML file.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, for programs.")]
+Parallelism = Annotated[
+    int | None, typer.Option(min=1, metavar="N", help="The most tasks at once. By default, one a CPU.")
+]
+RunSteps = Annotated[
+    int | None,
+    typer.Option(
+        min=1,
+        metavar="N",
+        help="The length of the run. By default one epoch, or enough to reach a mixture's last stage.",
+    ),
+]
 
 
 @app.callback()
 def describe() -> None:
-    """Look at training data, and prepare it."""
+    """Look at training data, and prepare it. Only prepare starts Ray."""
+
+
+@app.command()
+def inspect(
+    path: Annotated[str, typer.Argument(metavar="PATH", help="A file, a folder, a quoted glob or a URL.")],
+    tokenizer: Annotated[
+        str | None, typer.Option(help="A hub name, folder or file, to count tokens with and to put in the config.")
+    ] = None,
+    format: Annotated[str, typer.Option(help="As a source's format, for files whose names do not tell.")] = "auto",
+    dtype: Annotated[str | None, typer.Option(help="Such as uint16, for token files with no header.")] = None,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", metavar="FILE", help="Save the starter config as this new file.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Describe the data at a path, and give a starter config.
+
+    Tells the format, files, columns, documents and tokens. It reads metadata and a small sample.
+    """
+    from raypipe.cli import terminal, views
+    from raypipe.examine import inspection
+
+    found = inspection.inspect(path, format, dtype, tokenizer)
+    if output:
+        _save(output, terminal.as_yaml(found.config), "x")
+    terminal.present(found, views.inspection, as_json)
+
+
+@app.command()
+def plan(
+    config: ConfigPath,
+    run_steps: RunSteps = None,
+    exact: Annotated[bool, typer.Option("--exact", help="Count a whole pass, not a few windows of it.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Tell what a config will deliver.
+
+    Steps in an epoch and a pass, the fill of rows, what is left out, passes over each source, and memory. Estimates
+    rest on three windows of each stream, and are marked with ~.
+    """
+    from raypipe.cli import terminal, views
+    from raypipe.examine.forecast import forecast
+    from raypipe.examine.subject import Subject
+
+    with Subject(raypipe.Pipeline.from_yaml(config).config) as subject:
+        terminal.present(forecast(subject, run_steps, exact), views.forecast, as_json)
+
+
+@app.command()
+def show(
+    config: ConfigPath,
+    step: Annotated[
+        int | None,
+        typer.Option(min=0, metavar="N", help="Counted from 0 across epochs. By default the state's next, or 0."),
+    ] = None,
+    state: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="A loader's state to start from: JSON, or a torch checkpoint.")
+    ] = None,
+    rank: Annotated[int, typer.Option(min=0, metavar="R", help="Show this rank's share of the step.")] = 0,
+    world_size: Annotated[int, typer.Option(min=1, metavar="W", help="The number of ranks that share the step.")] = 1,
+    rows: Annotated[
+        int | None, typer.Option(min=0, metavar="N", help="Show only this many rows. By default, all.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Print a step as text, and where it came from.
+
+    Each segment has a heading with its source, file, record and offset. The margin tells trained tokens from
+    untrained ones.
+    """
+    from raypipe.cli import terminal, views
+    from raypipe.examine import steps
+    from raypipe.examine.decoding import Decoder
+
+    pipeline = steps.row_by_row(raypipe.Pipeline.from_yaml(config).config)
+    with pipeline.loader(rank=rank, world_size=world_size, device="cpu", engine="local") as loader:
+        if state:
+            loader.load_state_dict(steps.read_state(state))
+        if step is not None:
+            loader.seek(step)
+        shown = steps.show_step(loader, next(steps.each_step(loader)), Decoder(pipeline.tokenizer), rows)
+    terminal.present(shown, views.step, as_json)
+
+
+@app.command()
+def check(config: ConfigPath, parallelism: Parallelism = None, as_json: AsJson = False) -> None:
+    """List every bad file and record.
+
+    Reads, tokenizes and packs all the data. The exit status is 1 if there is a fault.
+    """
+    from raypipe.cli import terminal, views
+    from raypipe.examine import checkup
+
+    found = checkup.check(raypipe.Pipeline.from_yaml(config).config, parallelism)
+    terminal.present(found, views.checkup, as_json)
+    raise typer.Exit(0 if found.ok else 1)
+
+
+@app.command()
+def report(
+    config: ConfigPath,
+    output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="The HTML file to write.")],
+    step: Annotated[int, typer.Option(min=0, metavar="N", help="The step whose rows are drawn.")] = 0,
+    run_steps: RunSteps = None,
+) -> None:
+    """Write an HTML page of plots.
+
+    Document lengths, a packed batch, the mixture over steps and the shuffle, in one file that fetches nothing.
+    """
+    from raypipe.cli import terminal
+    from raypipe.examine.overview import take_overview
+
+    try:
+        from raypipe.cli.page import render_page
+    except ModuleNotFoundError as error:
+        raise ConfigError(
+            f"A report needs matplotlib ({error}). Install it, or raypipe with its extra: raypipe[report]."
+        ) from None
+    if not output.parent.is_dir():  # Before the work, which may take a minute.
+        raise ConfigError(f"{output} cannot be written: there is no folder {output.parent}.")
+    overview = take_overview(raypipe.Pipeline.from_yaml(config).config, step, run_steps)
+    _save(output, render_page(config.name, overview), "w")
+    terminal.print_all([f"Wrote {output}"])
 
 
 @app.command()
@@ -31,25 +164,31 @@ def prepare(
         Literal["megatron", "llmq", "parquet"] | None,
         typer.Option(help="By default megatron, or parquet where there are loss masks."),
     ] = None,
-    parallelism: Annotated[int | None, typer.Option(help="The most tasks at once. By default, one a CPU.")] = None,
+    parallelism: Parallelism = None,
     as_json: AsJson = False,
 ) -> None:
-    """Tokenize once into shards, as a Ray Data job. Fits a bpe or char tokenizer that has no vocabulary yet."""
-    import yaml
+    """Tokenize once into shards, as a Ray Data job.
 
-    prepared = raypipe.Pipeline.from_yaml(config).prepare(out, format, parallelism)
-    if as_json:
-        typer.echo(json.dumps(asdict(prepared), indent=2))
-        return
-    counts = ", ".join(f"{count:,} {name.replace('_', ' ')}" for name, count in prepared.written.items())
-    typer.echo(
-        f"{prepared.num_shards} shards are ready. This run: {counts or 'nothing was left to do'}. Train on them with:\n"
-    )
-    typer.echo(yaml.safe_dump({"sources": prepared.sources}, sort_keys=False))
+    Fits a bpe or char tokenizer that has no vocabulary yet.
+    """
+    from raypipe.cli import terminal, views
+
+    terminal.present(raypipe.Pipeline.from_yaml(config).prepare(out, format, parallelism), views.prepared, as_json)
+
+
+def _save(path: Path, text: str, mode: str) -> None:
+    try:
+        with path.open(mode, encoding="utf-8") as file:
+            file.write(text)
+    except OSError as error:
+        raise ConfigError(f"{path} cannot be written: {error.strerror}.") from None
 
 
 def main(arguments: list[str] | None = None) -> None:
+    """Typer itself ends quietly on Ctrl-C and on a closed pipe."""
     try:
         app(arguments, prog_name="raypipe")
-    except RaypipeError as error:
-        raise SystemExit(f"Error: {error}") from None
+    except (RaypipeError, OSError) as error:
+        from raypipe.read.files import printable
+
+        raise SystemExit("\n".join(map(printable, f"Error: {error}".split("\n")))) from None

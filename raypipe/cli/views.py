@@ -1,0 +1,153 @@
+"""Each command's result, in words."""
+
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING
+
+from raypipe.cli.terminal import Output, Styled, Table, as_yaml
+from raypipe.examine.checkup import Checkup
+from raypipe.examine.figures import Figure
+from raypipe.examine.forecast import Forecast
+from raypipe.examine.inspection import Inspection
+from raypipe.examine.steps import ShownSegment, ShownStep
+from raypipe.read.source import KIND_NAMES
+
+if TYPE_CHECKING:
+    from raypipe.export.prepare import Prepared
+
+_LISTED_FILES = 10
+_ESTIMATES = "~ marks an estimate."
+
+
+def inspection(found: Inspection) -> Output:
+    yield Table(
+        [
+            ["Format", ", ".join(found.formats)],
+            ["Holds", KIND_NAMES[found.kind]],
+            ["Files", f"{len(found.files):,}, of {_bytes(sum(file.bytes for file in found.files))}"],
+            ["Documents", _figure(found.documents)],
+            ["Tokens", _figure(found.tokens) + (" (an estimate)" if found.tokens.estimated else "")],
+        ]
+    )
+    yield ""
+    files = [[f.path, _bytes(f.bytes), _figure(f.documents), _figure(f.tokens)] for f in found.files[:_LISTED_FILES]]
+    yield Table(files, ["File", "Size", "Documents", "Tokens"])
+    if len(found.files) > _LISTED_FILES:
+        yield f"and {len(found.files) - _LISTED_FILES:,} more, which --json lists"
+    if found.columns:
+        yield ""
+        yield Table([[c.name, c.type, c.read_as or ""] for c in found.columns], ["Column", "Type", "Read as"])
+    if found.notes:
+        yield from ["", *found.notes]
+    yield ""
+    yield Styled("# A starter config", "bold")
+    yield from as_yaml(found.config).splitlines()
+
+
+def forecast(found: Forecast) -> Output:
+    for table in forecast_tables(found):
+        yield table
+        yield ""
+    yield _ESTIMATES + (" --exact counts a whole pass." if found.fill.estimated else "")
+
+
+def forecast_tables(found: Forecast) -> Iterator[Table]:
+    a_pass = "a pass" if found.pass_steps else "a pass of every source"
+    left_out = ", ".join(f"{_figure(count)} {reason.replace('_', ' ')}" for reason, count in found.left_out.items())
+    memory = found.memory
+    yield Table(
+        [
+            ["Steps in an epoch", _figure(found.epoch_steps)],
+            *([["Steps in a pass", _figure(found.pass_steps)]] if found.pass_steps else []),
+            [f"Rows in {a_pass}", _figure(found.pass_rows)],
+            [f"Tokens in {a_pass}", _figure(found.pass_tokens)],
+            [f"Left out of {a_pass}", left_out or ("nothing in the sample" if found.fill.estimated else "nothing")],
+            ["Fill of rows", _figure(found.fill, "{:.2%}".format)],
+            [
+                "Memory for a window",
+                f"{_figure(memory.window_bytes, _bytes)}, {_figure(memory.block_bytes, _bytes)} packed",
+            ],
+            ["Memory for a loader", _figure(memory.loader_bytes, _bytes)],
+        ]
+    )
+    yield Table(
+        [
+            [s.name, _figure(s.files), _figure(s.samples), _figure(s.pass_tokens), _figure(s.passes, _passes)]
+            for s in found.sources
+        ],
+        ["Source", "Files", "Samples", "Tokens in a pass", f"Passes in {_figure(found.run_steps)} steps"],
+    )
+    if len(found.stages) > 1 or found.stages[0].shares:
+        names = [source.name for source in found.sources] if found.stages[0].shares else []
+        yield Table(
+            [[_figure(s.step), _figure(s.global_size), *map("{:.1%}".format, s.shares or [])] for s in found.stages],
+            ["From step", "Rows a step", *names],
+        )
+
+
+def step(shown: ShownStep) -> Output:
+    share = f", rank {shown.rank} of {shown.world_size}" if shown.world_size > 1 else ""
+    counts = (
+        f"{_many(shown.num_rows, 'row')}, {_many(shown.tokens, 'token')}, {_many(shown.supervised_tokens, 'target')}"
+    )
+    yield Styled(f"Step {shown.step}, epoch {shown.epoch}{share}: {counts}", "bold")
+    for number, row in enumerate(shown.rows):
+        yield ""
+        yield Styled(f"═══ Row {number}: {_many(sum(s.length for s in row.segments), 'token')}", "bold")
+        for segment in row.segments:
+            yield from _segment(segment)
+    if more := shown.num_rows - len(shown.rows):
+        yield from ["", f"and {_many(more, 'more row')}"]
+
+
+def _segment(segment: ShownSegment) -> Iterator[Styled]:
+    """Every line of data has a margin, so none can pass for a heading or for another kind of token."""
+    place = f"record {segment.record}, offset {segment.offset}, {_many(segment.length, 'token')}"
+    yield Styled(f"─── {segment.source}: {segment.file}, {place}", "cyan")
+    parts = [("trained" if run.trained else "untrained", run.text) for run in segment.runs]
+    for margin, text in [*parts, ("following", segment.following_text), ("targets", segment.target_text)]:
+        if text is not None:
+            for line in text.replace("\n", "↵\n").removesuffix("\n").split("\n"):
+                yield Styled(f"{margin:>9} │{line}", "dim" if margin == "untrained" else "")
+
+
+def checkup(found: Checkup) -> Output:
+    yield from (fault.message for fault in found.faults)
+    read = f"{_many(found.samples, 'sample')} in {_many(found.files, 'file')}"
+    if found.ok:
+        left_out = _counts(found.left_out or {}) or "nothing"
+        yield Styled(f"No faults in {read}, with {_many(found.tokens or 0, 'token')}. Left out: {left_out}.", "green")
+    else:
+        files = _many(len({fault.file for fault in found.faults} - {None}), "file")
+        yield ""
+        yield Styled(f"{_many(len(found.faults), 'fault')} in {files}. Checked {read}.", "bold red")
+
+
+def prepared(done: "Prepared") -> Output:
+    this_run = _counts(done.written) or "nothing was left to do"
+    yield f"{done.num_shards} shards are ready. This run: {this_run}. Train on them with:"
+    yield from ["", *as_yaml({"sources": done.sources}).splitlines()]
+
+
+def _figure(figure: Figure | int | None, spell: Callable[[float], str] = "{:,}".format) -> str:
+    if isinstance(figure, Figure):
+        if figure.estimated and isinstance(figure.value, int):  # More digits than three would claim too much.
+            return f"~{spell(round(figure.value, 3 - len(str(figure.value))))}"
+        return "~" * figure.estimated + spell(figure.value)
+    return "unknown" if figure is None else spell(figure)
+
+
+def _bytes(size: float) -> str:
+    power = min(max(int(size).bit_length() - 1, 0) // 10, 4)
+    return f"{size / 1024**power:,.1f} {'KMGT'[power - 1]}iB" if power else f"{size} B"
+
+
+def _passes(passes: float) -> str:
+    return f"{passes:,.2f}" if passes >= 0.1 else f"{passes:.2g}"
+
+
+def _many(count: int, thing: str) -> str:
+    return f"{count:,} {thing}{'s' * (count != 1)}"
+
+
+def _counts(counts: dict[str, int]) -> str:
+    return ", ".join(f"{count:,} {name.replace('_', ' ')}" for name, count in counts.items() if count)

@@ -1,0 +1,115 @@
+"""`raypipe check`: reading and tokenizing everything, and going on after each fault."""
+
+import os
+from collections import Counter, deque
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from raypipe.config import Config
+from raypipe.engine.stages import make_block
+from raypipe.engine.survey import Survey, complete_survey
+from raypipe.errors import DataError, RaypipeError, RecordError
+from raypipe.examine.narrowing import narrow_down
+from raypipe.examine.pieces import task_of
+from raypipe.examine.subject import Subject
+from raypipe.plan.pieces import Pieces, PieceTable
+from raypipe.progress import progress_bar
+from raypipe.read.shard import ReadSettings
+from raypipe.read.source import Source, source_name, survey_source
+
+
+@dataclass(frozen=True)
+class Fault:
+    source: str
+    file: str | None
+    """None for a fault of the whole source."""
+    record: int | None
+    """None for a fault of the whole file, or of a stretch of it."""
+    message: str
+
+
+@dataclass(frozen=True)
+class Checkup:
+    ok: bool
+    files: int
+    """Those that could be opened."""
+    samples: int
+    tokens: int | None
+    """In rows. None where there are faults, and so is `left_out`."""
+    left_out: dict[str, int] | None
+    faults: list[Fault]
+
+
+class _Outcome(NamedTuple):
+    shard: int
+    tokens: int
+    left_out: Counter[str]
+    errors: list[DataError]
+
+
+def check(config: Config, parallelism: int | None = None) -> Checkup:
+    faults: set[Fault] = set()
+
+    def note(source: str, error: RaypipeError, file: str | None) -> None:
+        faults.add(Fault(source, file, error.record if isinstance(error, RecordError) else None, str(error)))
+
+    sources: list[Source] = []
+    for settings in config.sources:
+        before, note_here = len(faults), partial(note, source_name(settings))
+        try:
+            reading = ReadSettings(settings, config.packing.seq_len, config.batch.ignore_index)
+            sources.append(survey_source(reading, note_here))
+        except RaypipeError as error:
+            if len(faults) == before or not isinstance(error, DataError):  # No samples is no news after bad files.
+                note_here(error, None)
+    owners = {shard.file.url: source.name for source in sources for shard in source.shards}
+    survey = complete_survey(config, sources, lambda error, file: note(owners[file], error, file))
+    if not faults:
+        Subject(config, survey)
+
+    tokens = [0] * len(sources)
+    left_out = Counter(tail_tokens=sum(shard.tail_tokens for shard in survey.shards))
+    for outcome in _try_all(survey, config.order.window_bytes, parallelism or os.cpu_count() or 1):
+        number = survey.source_numbers[outcome.shard]
+        tokens[number] += outcome.tokens
+        left_out += outcome.left_out
+        for found in outcome.errors:
+            note(sources[number].name, found, survey.shards[outcome.shard].file.url)
+    if not faults and (config.is_mixture or not any(tokens)):
+        for name in [source.name for source, count in zip(sources, tokens) if not count]:
+            note(name, DataError(f"Source {name!r} has no rows: all of its samples are empty or left out."), None)
+
+    samples = sum(shard.num_samples for shard in survey.shards)
+    if not faults:
+        return Checkup(True, len(survey.shards), samples, sum(tokens), dict(+left_out), [])
+    listed = sorted(faults, key=lambda f: (f.source, f.file or "", -1 if f.record is None else f.record, f.message))
+    return Checkup(False, len(survey.shards), samples, None, None, listed)
+
+
+def _try_all(survey: Survey, window_bytes: int, parallelism: int) -> Iterator[_Outcome]:
+    table = PieceTable(survey.shards, range(len(survey.shards)), window_bytes)
+    pool = ThreadPoolExecutor(parallelism, "raypipe-check")
+    # `map` would make a future for every piece of the corpus at once.
+    under_way: deque[Future[_Outcome]] = deque()
+    try:
+        with progress_bar("Checking pieces", len(table)) as report:
+            for done in range(len(table)):
+                for number in range(done + len(under_way), min(done + 4 * parallelism, len(table))):
+                    under_way.append(pool.submit(_try_piece, survey, table[np.array([number])]))
+                yield under_way.popleft().result()
+                report(done + 1)
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _try_piece(survey: Survey, piece: Pieces) -> _Outcome:
+    try:
+        block = make_block(survey, task_of(piece))
+    except DataError as error:
+        return _Outcome(piece.shards[0], 0, Counter(), narrow_down(survey, piece, error))
+    return _Outcome(piece.shards[0], int(block.rows.count_tokens().sum()), block.left_out, [])

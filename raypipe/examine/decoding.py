@@ -1,0 +1,39 @@
+"""Ids as text that hides nothing."""
+
+from itertools import accumulate, groupby, pairwise
+
+from raypipe.tokenize.base import Tokenizer
+
+
+class Decoder:
+    def __init__(self, tokenizer: Tokenizer | None) -> None:
+        self._tokenizer = tokenizer
+        self._unspelt: dict[int, str] = {}
+        """Names for the special tokens that have no text of their own."""
+        if tokenizer:
+            specials = {tokenizer.pad_id: "<pad>", tokenizer.bos_id: "<bos>", tokenizer.eos_id: "<eos>"}
+            self._unspelt = {
+                token: name
+                for token, name in specials.items()
+                if token is not None and not tokenizer.decode_plain([token])
+            }
+
+    def decode(self, ids: list[int]) -> str:
+        """The ids themselves where there is no tokenizer."""
+        if self._tokenizer is None:
+            return " ".join(map(str, ids))
+        return "".join(
+            name * len(list(run)) if name else self._tokenizer.decode_plain(list(run))
+            for name, run in groupby(ids, self._unspelt.get)
+        )
+
+    def decode_apart(self, ids: list[int], cuts: list[int]) -> list[str]:
+        """The text of all ids, divided where they are cut. A character that a cut runs through goes after it.
+
+        Parts decoded alone would break such characters, and lose the spaces that some tokenizers put between words.
+        """
+        whole, places = self.decode(ids), [0]
+        for cut in cuts:
+            head = self.decode(ids[:cut])
+            places.append(len(head if whole.startswith(head) else head.rstrip("\ufffd")))
+        return [whole[start:stop] for start, stop in pairwise([*accumulate(places, max), len(whole)])]

@@ -1,0 +1,94 @@
+"""`raypipe report`: the numbers behind the plots."""
+
+from dataclasses import dataclass
+from itertools import islice
+
+import numpy as np
+
+from raypipe.arrays import Array, edges_of
+from raypipe.config import Config
+from raypipe.engine.survey import Survey
+from raypipe.examine.decoding import Decoder
+from raypipe.examine.forecast import Forecast, forecast
+from raypipe.examine.pieces import sample_lengths
+from raypipe.examine.steps import ShownStep, each_step, row_by_row, show_step
+from raypipe.examine.subject import Subject
+from raypipe.plan.orders import Plan
+
+_SHOWN_ROWS = 32
+_DEALT_STEPS = 100
+_DEALT_TOKENS = 2**25
+_ORDER_WINDOWS = 100
+_ORDER_SAMPLES = 12_000
+
+Origin = tuple[str | None, str | None]
+"""A segment's source and file."""
+
+
+@dataclass(frozen=True)
+class Overview:
+    config: Config
+    forecast: Forecast
+    lengths: list[Array]
+    """For each source, those of some samples."""
+    step: ShownStep
+    sources_of_files: dict[Origin, int]
+    """The source's number. Its name alone would not tell, since names may repeat outside a mixture."""
+    dealt: Array
+    """For each segment of the first steps: its step, source, place and length."""
+    order: Array
+    """For some samples of the first epoch: how far into it each comes, its source and its place."""
+
+
+def take_overview(config: Config, step: int, steps: int | None) -> Overview:
+    with Subject(config) as subject:
+        survey, planned = subject.survey, forecast(subject, steps)
+    shards: dict[Origin, int] = {
+        (survey.sources[n].name, survey.shards[i].file.url): i for i, n in enumerate(survey.source_numbers)
+    }
+    segments, tokens, shown = [], 0, None
+    with row_by_row(config).loader(rank=0, world_size=1, device="cpu", engine="local") as loader:
+        for number, batches in enumerate(
+            islice(each_step(loader), int(min(planned.run_steps.value or 1, _DEALT_STEPS)))
+        ):
+            found = [segment for batch in batches for segment in batch.segments()]
+            segments += [(number, shards[s.source, s.file], s.record, s.length) for s in found]
+            shown = batches if number == step else shown
+            if (tokens := tokens + sum(segment.length for segment in found)) >= _DEALT_TOKENS:
+                break
+        if not shown:
+            loader.seek(step)
+            shown = next(each_step(loader))
+    steps_dealt, numbers, records, lengths = np.array(segments).T
+    return Overview(
+        config=config,
+        forecast=planned,
+        lengths=[sample_lengths(survey, number)[0] for number in range(len(survey.sources))],
+        step=show_step(loader, shown, Decoder(None), _SHOWN_ROWS),
+        sources_of_files={key: survey.source_numbers[shard] for key, shard in shards.items()},
+        dealt=np.column_stack([steps_dealt, *_locate(survey, numbers, records), lengths]),
+        order=np.concatenate([_sample_order(survey, plan, len(subject.plans)) for plan in subject.plans]),
+    )
+
+
+def _locate(survey: Survey, shards: Array, records: Array) -> tuple[Array, Array]:
+    """Each sample's source, and its place: how far into that source it is stored, from 0 to 1."""
+    edges = edges_of(np.array([shard.num_samples for shard in survey.shards]))
+    sources = np.array(survey.source_numbers)[shards]
+    starts, stops = edges[np.array([[own.start, own.stop] for own in survey.shard_ranges])[sources]].T
+    return sources, (edges[shards] + records + 0.5 - starts) / (stops - starts)
+
+
+def _sample_order(survey: Survey, plan: Plan, streams: int) -> Array:
+    """From the plan alone, without reading."""
+    parts = []
+    for window in plan.some_windows(0, _ORDER_WINDOWS):
+        stride = 1 + window.num_samples * min(window.epoch_windows, _ORDER_WINDOWS) * streams // _ORDER_SAMPLES
+        resolved = [(task, task.wanted.resolve(task.pieces.counts)) for task in window.tasks]
+        # An epoch may begin in the middle of a window.
+        first = min(picks.positions.min() for _, picks in resolved if len(picks.positions))
+        for task, picks in resolved:
+            pieces, records = task.locate(picks.samples[::stride])
+            when = (window.samples_before + picks.positions[::stride] - first + 0.5) / window.epoch_samples
+            parts.append(np.column_stack([when, *_locate(survey, task.pieces.shards[pieces], records)]))
+    return np.concatenate(parts)

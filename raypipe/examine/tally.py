@@ -1,0 +1,84 @@
+"""Packing some or all windows of a pass, to learn what it holds."""
+
+import pickle
+from collections import Counter
+from contextlib import closing
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from raypipe.arrays import Array
+from raypipe.deal.windows import WindowRows
+from raypipe.examine.subject import Subject
+from raypipe.plan.orders import Plan
+from raypipe.plan.permutation import slice_start
+from raypipe.progress import progress_bar
+
+_SAMPLED_WINDOWS = 3
+
+
+@dataclass
+class Seen:
+    """What the windows that were packed of one epoch hold."""
+
+    samples: int = 0
+    rows: int = 0
+    last_rows: Array = field(default_factory=lambda: np.zeros(0, np.int64))
+    """The tokens in each of its last rows, enough for a step."""
+
+
+class Tally:
+    """The first pass of one stream. Unless `exact`, it rests on a few windows of the first epoch."""
+
+    def __init__(self, subject: Subject, plan: Plan, exact: bool) -> None:
+        survey, splits = subject.survey, plan.order.splits
+        self._plan = plan
+        self._samples = np.diff(slice_start(plan.table.num_samples, splits, np.arange(splits + 1))).tolist()
+        self._seen = [Seen() for _ in self._samples]
+        self._source_tokens, self._left_out = np.zeros(len(survey.sources)), Counter[str]()
+        self.window_bytes = self.block_bytes = 0
+        """The largest window as it is read, and as packed rows."""
+
+        windows = (window for epoch in range(splits) for window in plan.windows(epoch))
+        size, owners = subject.config.batch.global_size, np.array(survey.source_numbers)
+        step_rows = max(size.values()) if isinstance(size, dict) else size
+        feed = subject.engine.feed(survey, windows if exact else plan.some_windows(0, _SAMPLED_WINDOWS))
+        with closing(feed), progress_bar("Packing samples", plan.table.num_samples, shown=exact) as report:
+            for window, blocks in feed:
+                seen, packed = self._seen[window.epoch], WindowRows(window, blocks)
+                seen.samples, seen.rows = seen.samples + window.num_samples, seen.rows + packed.num_rows
+                seen.last_rows = np.append(seen.last_rows, packed.row_tokens)[-step_rows:]
+                self._left_out += packed.left_out
+                for rows in (block.rows for block in blocks):
+                    np.add.at(self._source_tokens, owners[rows.origins[:, 0]], rows.segments.lengths)
+                self.window_bytes = max(self.window_bytes, sum(int(task.pieces.sizes.sum()) for task in window.tasks))
+                self.block_bytes = max(self.block_bytes, len(pickle.dumps(blocks)))
+                report(sum(self._samples[: window.epoch]) + seen.samples)
+
+        scale = plan.table.num_samples / sum(seen.samples for seen in self._seen)
+        self.estimated = scale > 1 and not plan.is_chunked
+        self.source_tokens: Array = self._source_tokens * scale
+        """For each source, its tokens in the rows of a pass."""
+        if plan.is_chunked:
+            in_plan = np.diff(plan.table.shard_edges) > 0
+            stated = [(shard.num_tokens or 0) - shard.tail_tokens for shard in survey.shards]
+            self.source_tokens = np.bincount(owners, stated * in_plan, len(survey.sources))
+        self.tokens = float(self.source_tokens.sum())
+        self.rows = sum(self.epoch_rows(epoch) for epoch in range(splits))
+        self.left_out = {reason: count * scale for reason, count in self._left_out.items()}
+
+    def epoch_rows(self, epoch: int) -> int:
+        seen = self._seen[epoch] if self._seen[epoch].samples else self._seen[0]
+        return (seen.rows * self._samples[epoch] + seen.samples // 2) // seen.samples
+
+    def knows_rows(self, epoch: int) -> bool:
+        return self._plan.is_chunked or self.saw_all(epoch)
+
+    def saw_all(self, epoch: int) -> bool:
+        return self._seen[epoch].samples == self._samples[epoch]
+
+    def last_tokens(self, epoch: int, rows: int) -> float:
+        """The tokens in an epoch's last rows."""
+        if self.saw_all(epoch):
+            return int(self._seen[epoch].last_rows[::-1][:rows].sum())
+        return rows * self.tokens / max(self.rows, 1)

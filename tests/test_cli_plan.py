@@ -1,0 +1,96 @@
+"""A plan is right if a loader then does what it said."""
+
+import pytest
+
+import raypipe
+from tests import command, writers
+from tests.command import about, exactly
+from tests.support import left_out, numbered, random_lengths, rows_of, run
+
+LENGTHS = [0, *random_lengths(1500, 20)]
+
+
+@pytest.fixture
+def documents(tmp_path):
+    return writers.megatron(tmp_path / "a.bin", numbered(LENGTHS))
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"overlong": "drop", "splits": 3, "last": "drop", "global_size": {0: 7, 20: 11}},
+        {"overlong": "truncate", "strategy": "none", "sampler": "sequential"},
+    ],
+)
+def test_an_exact_plan_is_what_the_loader_delivers(tmp_path, documents, settings):
+    config = command.config(tmp_path, documents, seq_len=16, window_bytes=2000, **settings)
+    pipeline, splits = raypipe.Pipeline.from_yaml(config), settings.get("splits", 1)
+    batches, lost = run(pipeline, splits), left_out(pipeline, splits)
+    tokens = sum(batch.num_tokens for batch in batches) + lost.get("last_step_tokens", 0)
+    rows = sum(len(rows_of(batch)) for batch in batches) if not settings else None
+
+    plan = command.data("plan", config, "--exact", "--run-steps", len(batches))
+    assert plan["epoch_steps"] == exactly(sum(batch.epoch == 0 for batch in batches))
+    assert (plan["pass_steps"], plan["pass_tokens"]) == (exactly(len(batches)), exactly(tokens))
+    assert plan["left_out"] == {reason: exactly(count) for reason, count in lost.items()}
+    assert plan["sources"][0]["passes"] == exactly(1)
+    assert not rows or plan["fill"] == exactly(tokens / (16 * rows))
+
+    estimate = command.data("plan", config, "--run-steps", len(batches) * 5 // 2)
+    for key in "epoch_steps", "pass_steps", "pass_rows", "pass_tokens", "fill":
+        assert estimate[key] == about(plan[key]["value"])
+    assert estimate["epoch_steps"]["value"] == pipeline.num_steps()
+    assert estimate["sources"][0]["passes"] == about(2.5, 0.15)
+
+
+def test_estimates_are_marked_in_the_text_too(tmp_path, documents):
+    config = command.config(tmp_path, documents, window_bytes=2000)
+    marked = [
+        {line.split("  ")[0] for line in command.text("plan", config, *flags).splitlines()[:8] if "~" in line}
+        for flags in ([], ["--exact"])
+    ]
+    assert marked[0] > {"Steps in an epoch", "Fill of rows"}
+    assert marked[1] == {"Memory for a window", "Memory for a loader"}
+
+
+def test_chunks_need_no_estimate(tmp_path):
+    source = {"path": writers.llmq(tmp_path / "a.bin", range(8003)), "tail": "drop"}
+    plan = command.data("plan", command.config(tmp_path, source, window_bytes=2048, splits=2, global_size=7))
+    assert [plan[key] for key in ("epoch_steps", "pass_steps", "pass_tokens", "fill")] == [
+        *map(exactly, [72, 144, 8000, 1])
+    ]
+    assert (plan["left_out"], plan["sources"][0]["passes"]) == ({"tail_tokens": exactly(3)}, exactly(0.5))
+    assert plan["memory"]["window_bytes"] == about(9 * 512, 0)  # Nine pieces of 16 chunks.
+
+
+def test_sources_without_weights_share_their_passes(tmp_path, documents):
+    other = writers.megatron(tmp_path / "b.bin", [[1, 2, 3]])
+    sources = command.data("plan", command.config(tmp_path, [documents, other]))["sources"]
+    assert [(s["name"], s["pass_tokens"], s["passes"]) for s in sources] == [
+        ("a", exactly(sum(LENGTHS)), exactly(1)),
+        ("b", exactly(3), exactly(1)),
+    ]
+
+
+def test_passes_over_a_scheduled_mixture(tmp_path, documents):
+    half_full = writers.megatron(tmp_path / "b.bin", numbered([9] * 50))
+    sources = [{"path": documents, "weight": 1}, {"path": half_full, "weight": {0: 0, 30: 1, 70: 3}}]
+    config = command.config(tmp_path, sources, seq_len=16, epoch_steps=50, global_size={0: 4, 30: 8})
+    segments = [segment for batch in run(raypipe.Pipeline.from_yaml(config), 2) for segment in batch.segments()]
+    passes = [
+        sum(s.length for s in segments if s.source == name) / size for name, size in [("a", sum(LENGTHS)), ("b", 450)]
+    ]
+
+    plan = command.data("plan", config)
+    assert (plan["epoch_steps"], plan["pass_steps"], plan["run_steps"]) == (exactly(50), None, exactly(100))
+    assert [tuple(stage.values()) for stage in plan["stages"]] == [
+        (0, 4, [1, 0]),
+        (30, 8, [0.5, 0.5]),
+        (70, 8, [0.25, 0.75]),
+    ]
+    assert [source["passes"] for source in plan["sources"]] == [about(count, 0.02) for count in passes]
+    assert [source["passes"] for source in command.data("plan", config, "--exact")["sources"]] == [
+        *map(exactly, passes)
+    ]
+    assert command.data("plan", config, "--run-steps", 30)["sources"][1]["passes"]["value"] == 0
