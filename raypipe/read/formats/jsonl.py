@@ -34,8 +34,8 @@ class JsonlShard(TableShard):
         head = file.head(4)
         if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
             raise file.fault("is UTF-16. Save it as UTF-8.")
-        self._codec = find_codec(head)
-        keys, marks = cached(["jsonl", file.url, file.size, file.mtime_ns, lenient], partial(self._scan, lenient))
+        self._codec, self._lenient = find_codec(head), lenient
+        keys, marks = cached(["jsonl", file.url, file.size, file.mtime_ns, lenient], self._scan)
         if self._codec:
             marks = self._merge(marks)
         self._places: dict[int, tuple[int, int, int]] = {}
@@ -49,7 +49,7 @@ class JsonlShard(TableShard):
             [*keys, "tools"] if "messages" in keys and "tools" not in keys else list(keys), keys.get("labels", False)
         )
 
-    def _scan(self, lenient: bool) -> list[Any]:
+    def _scan(self) -> list[Any]:
         """The keys and whether they hold lists, and for each piece [offset, line number, end offset, records, bytes].
 
         Sizes leave out line ends and blank lines, so that the order does not depend on how the file was saved.
@@ -64,7 +64,7 @@ class JsonlShard(TableShard):
                         for key, value in self._parse(records, number, line).items():
                             keys[key] = keys.get(key) or isinstance(value, list)
                     except RecordError:
-                        if not lenient:
+                        if not self._lenient:
                             raise
                 records += 1
                 mark[2:] = stop, mark[3] + 1, mark[4] + len(line)
