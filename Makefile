@@ -1,8 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
+PEERS := .venv-peers
 
-.PHONY: install demo test drills lint
+.PHONY: install demo test drills lint bench
 
 install: $(INSTALLED)
 
@@ -29,3 +30,18 @@ lint: $(INSTALLED)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# The corpus is checked before the peers are installed, which takes minutes. OPTIONS=--help lists the options.
+bench:
+	@test -d "$(CORPUS)" || { echo "Name a folder of Parquet text: make bench CORPUS=folder" >&2; exit 2; }
+	@$(MAKE) --no-print-directory --silent $(PEERS)/.installed
+	$(PEERS)/bin/python -m benchmarks "$(CORPUS)" $(OPTIONS)
+
+$(PEERS)/.installed: pyproject.toml constraints.txt benchmarks/peers.txt
+	@echo "Installing the peers into $(PEERS)"
+	$(PYTHON) -m venv $(PEERS)
+	$(PEERS)/bin/pip install --quiet --constraint constraints.txt torch
+	$(PEERS)/bin/pip install --quiet --constraint constraints.txt --editable '.[transformers]' \
+		accelerate boto3 datasets matplotlib psutil
+	$(PEERS)/bin/pip install --quiet --no-deps --requirement benchmarks/peers.txt
+	touch $@

@@ -4,6 +4,7 @@ import pickle
 import statistics
 import tempfile
 import time
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Annotated
@@ -11,8 +12,11 @@ from typing import Annotated
 import numpy as np
 import typer
 
-from benchmarks import measure
-from benchmarks.measure import GPT2
+from benchmarks.data import Data, Files
+from benchmarks.loaders import ours
+from benchmarks.probes import passes
+from benchmarks.process import in_fresh_process
+from benchmarks.shape import GPT2
 from raypipe.engine.stages import make_block
 from raypipe.engine.survey import take_survey
 
@@ -20,7 +24,7 @@ from raypipe.engine.survey import take_survey
 def report_dealing(tokens: Path) -> None:
     print("\nOne rank's time for a step, with one row a rank: dealing and building its batch")
     for world_size, balance in (8, False), (4096, False), (4096, True):
-        pipeline = measure.pipeline(tokens, global_size=world_size, balance=balance)
+        pipeline = ours.pipeline(tokens, global_size=world_size, balance=balance)
         seconds = []
         with pipeline.loader(rank=world_size // 2, world_size=world_size, read_ahead=4) as loader:
             batches = (batch for _ in range(100) for batch in loader)
@@ -34,7 +38,7 @@ def report_dealing(tokens: Path) -> None:
 
 def report_tasks(corpus: Path, tokens: Path) -> None:
     print("\nThe work of one pass")
-    for name, pipeline in ("Text", measure.pipeline(corpus, GPT2)), ("Megatron", measure.pipeline(tokens)):
+    for name, pipeline in ("Text", ours.pipeline(corpus, GPT2)), ("Megatron", ours.pipeline(tokens)):
         survey = take_survey(pipeline.config)
         tasks = [task for window in survey.plans(pipeline.config.order)[0].windows(0) for task in window.tasks]
         started, count, size = time.process_time(), 0, 0
@@ -48,12 +52,12 @@ def report_tasks(corpus: Path, tokens: Path) -> None:
         )
 
 
-def peak_memory(tokens: Path) -> float:
-    with measure.pipeline(tokens).loader() as loader:
-        for _ in loader:
-            pass
-    # `getrusage` would include the peak of the parent process.
-    return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) / 1024
+def report_memory(usual: Files, tenfold: Files) -> None:
+    small, large = (
+        in_fresh_process(partial(passes.speed, partial(ours.on_local, folder), num_tokens))["peak_mib"]
+        for folder, num_tokens in (usual, tenfold)
+    )
+    print(f"\nLocal peak memory: {small:.0f} MiB, and {large / small:.2f} x that on ten times the data")
 
 
 def report_balance(corpus: Path, world_size: int = 8, rows_a_rank: int = 4) -> None:
@@ -61,7 +65,7 @@ def report_balance(corpus: Path, world_size: int = 8, rows_a_rank: int = 4) -> N
     for seq_len in 8192, 32768:
         ratios = []
         for balance in False, True:
-            pipeline = measure.pipeline(
+            pipeline = ours.pipeline(
                 corpus, GPT2, seq_len, global_size=world_size * rows_a_rank, balance=balance, last="drop"
             )
             ranks = []
@@ -75,12 +79,11 @@ def report_balance(corpus: Path, world_size: int = 8, rows_a_rank: int = 4) -> N
 
 def main(corpus: Annotated[Path, typer.Argument(help="A folder of Parquet text.")]) -> None:
     with tempfile.TemporaryDirectory() as scratch:
-        documents = measure.tokenize_corpus(corpus)
-        small, large = (measure.write_megatron(documents, Path(scratch, str(copies)), copies) for copies in (4, 40))
-        report_dealing(small)
-        report_tasks(corpus, small)
-        peaks = [measure.in_fresh_process(peak_memory, tokens) for tokens in (small, large)]
-        print(f"\nLocal peak memory: {peaks[0]:.0f} MiB, and {peaks[1] / peaks[0]:.2f} x that on ten times the data")
+        data = Data(corpus, Path(scratch))
+        tokens = data.megatron(4)
+        report_dealing(tokens.folder)
+        report_tasks(corpus, tokens.folder)
+        report_memory(tokens, data.linked(tokens, 10))
     report_balance(corpus)
 
 

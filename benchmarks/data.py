@@ -1,0 +1,180 @@
+"""The corpus in every form that a contender reads. Each is built when first asked for, and kept."""
+
+import hashlib
+import json
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+import raypipe
+from benchmarks import writers
+from benchmarks.shape import GPT2, ROWS, SEQ_LEN, SMOLLM2
+from raypipe.segments import Segments
+
+MOST_TEXT_BYTES = 128 * 10**6
+TOKEN_FILE_TOKENS = 300 * 10**6
+NUM_SOURCES = 64
+_SOURCE_DOCUMENT_TOKENS = 512
+_GIANTS, _GIANT_SIZE = 20, 2 * 10**6
+
+
+class Files(NamedTuple):
+    folder: Path
+    num_tokens: int
+    """What a pass that loses nothing delivers."""
+
+
+class Data:
+    def __init__(self, corpus: Path, scratch: Path, scale: float = 1.0) -> None:
+        self.corpus, self.scale = corpus, scale
+        files = [(str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in parquet_files(corpus)]
+        # Another corpus or scale gets another folder, so kept data is never stale.
+        self._root = scratch.resolve() / hashlib.sha256(repr((files, scale)).encode()).hexdigest()[:12]
+
+    def text(self, tokenizer: str, every: int = 1) -> Files:
+        """With `every` above 1, a sample of the documents."""
+        return self._text(f"text-{every}", tokenizer, lambda: self._texts[::every])
+
+    def text_with_giants(self) -> Files:
+        return self._text("giants", GPT2, lambda: writers.with_giants(self._texts, _GIANTS, _GIANT_SIZE))
+
+    def chats(self, every: int) -> Files:
+        def write(folder: Path) -> int:
+            from transformers import AutoTokenizer
+
+            chats = list(writers.conversations(self._texts[::every]))
+            writers.write_table(folder, pa.table({"messages": chats}))
+            return sum(map(len, AutoTokenizer.from_pretrained(SMOLLM2).apply_chat_template(chats, return_dict=False)))
+
+        return self._files(f"chats-{every}", write)
+
+    @cached_property
+    def copies(self) -> int:
+        """How many times over the token files hold the corpus."""
+        return max(round(self.scale * TOKEN_FILE_TOKENS / len(self._documents.tokens)), 1)
+
+    def flat(self) -> Files:
+        def write(folder: Path) -> int:
+            np.tile(self._documents.tokens, self.copies).tofile(folder / "tokens.bin")
+            return len(self._documents.tokens) * self.copies
+
+        return self._files("flat", write)
+
+    def megatron(self, copies: int) -> Files:
+        return self._copied("megatron", copies, lambda folder: writers.write_megatron(folder, self._documents))
+
+    def short_megatron(self, copies: int) -> Files:
+        return self._copied(
+            "short", copies, lambda folder: writers.write_megatron(folder, writers.shortened(self._documents))
+        )
+
+    def short_sample(self, every: int) -> Files:
+        def write(folder: Path) -> int:
+            sample = writers.shortened(self._documents.take(np.arange(0, len(self._documents), every)))
+            writers.write_megatron(folder, sample)
+            return len(sample.tokens)
+
+        return self._files(f"short-sample-{every}", write)
+
+    def parquet_ids(self, copies: int) -> Files:
+        return self._copied(
+            "ids", copies, lambda folder: writers.write_table(folder, writers.ids_table(self._documents))
+        )
+
+    def warm_up_ids(self) -> Path:
+        """A few documents, on which Ray's workers start and import what they need."""
+        table = writers.ids_table(self._documents)[: writers.GROUP_ROWS]
+        return writers.build_once(self._root / "warm-up", lambda folder: writers.write_table(folder, table))
+
+    def linked(self, files: Files, times: int) -> Files:
+        """The same files under more names, so that they fit in the page cache however many there are."""
+
+        def write(folder: Path) -> int:
+            writers.write_copies(folder, files.folder, times, link=True)
+            return files.num_tokens * times
+
+        return self._files(f"{files.folder.name}-linked-{times}", write)
+
+    def sorted_flat(self) -> Path:
+        def write(folder: Path) -> None:
+            np.concatenate([source.tokens for source in self._sources()]).tofile(folder / "tokens.bin")
+
+        return writers.build_once(self._root / "sorted-flat", write)
+
+    def sorted_megatron(self) -> Path:
+        def write(folder: Path) -> None:
+            for number, source in enumerate(self._sources()):
+                writers.write_megatron(folder, source, f"{number:03}")
+
+        return writers.build_once(self._root / "sorted-megatron", write)
+
+    def sorted_parquet(self) -> Path:
+        def write(folder: Path) -> None:
+            for number, source in enumerate(self._sources()):
+                path = folder / f"{number:03}.parquet"
+                pq.write_table(writers.ids_table(source), path, row_group_size=writers.GROUP_ROWS)
+
+        return writers.build_once(self._root / "sorted-parquet", write)
+
+    def _sources(self) -> Iterator[Segments]:
+        """They count from 1, as 0 is padding."""
+        each = int(self.scale * TOKEN_FILE_TOKENS) // NUM_SOURCES
+        return (writers.one_source(number + 1, each, _SOURCE_DOCUMENT_TOKENS) for number in range(NUM_SOURCES))
+
+    @cached_property
+    def _texts(self) -> list[str]:
+        """The corpus, or as much of its beginning as the benchmark has time for."""
+        paths = [str(file) for file in parquet_files(self.corpus)]
+        source = raypipe.Pipeline({"path": paths}, packing={"seq_len": SEQ_LEN}, batch={"global_size": ROWS})
+        texts, size = [], 0
+        for text in source.texts():
+            texts.append(text)
+            if (size := size + len(text.encode())) >= self.scale * MOST_TEXT_BYTES:
+                break
+        if not texts:
+            raise raypipe.DataError(f"The Parquet files in {self.corpus} hold no text.")
+        return texts
+
+    @cached_property
+    def _documents(self) -> Segments:
+        def write(folder: Path) -> None:
+            documents = _tokenize(self._texts, GPT2)
+            np.savez(folder / "ids", documents.tokens.astype(np.uint16), documents.lengths)
+
+        with np.load(writers.build_once(self._root / "documents", write) / "ids.npz") as saved:
+            return Segments.whole(*saved.values())
+
+    def _text(self, name: str, tokenizer: str, choose: Callable[[], list[str]]) -> Files:
+        def write(folder: Path) -> int:
+            writers.write_table(folder, pa.table({"text": (texts := choose())}))
+            return len(_tokenize(texts, tokenizer).tokens)
+
+        return self._files(f"{name}-{Path(tokenizer).name}", write)
+
+    def _copied(self, name: str, copies: int, write_one: Callable[[Path], None]) -> Files:
+        def write(folder: Path) -> int:
+            writers.write_copies(folder, writers.build_once(self._root / name, write_one), copies)
+            return len(self._documents.tokens) * copies
+
+        return self._files(f"{name}-{copies}", write)
+
+    def _files(self, name: str, write: Callable[[Path], int]) -> Files:
+        """`write` returns the number of tokens, which is kept beside the folder."""
+        count = self._root / f"{name}.json"
+        folder = writers.build_once(self._root / name, lambda folder: count.write_text(json.dumps(write(folder))))
+        return Files(folder, json.loads(count.read_text()))
+
+
+def parquet_files(folder: Path) -> list[Path]:
+    return sorted(folder.resolve().rglob("*.parquet"))
+
+
+def _tokenize(texts: Sequence[str], name: str) -> Segments:
+    """Without a loader, so that the totals are a check on raypipe's loader too."""
+    tokenizer = raypipe.load_tokenizer(name)
+    return tokenizer.frame(tokenizer.encode_plain(pa.array(texts, pa.large_string())), False, True)

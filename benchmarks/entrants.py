@@ -1,0 +1,45 @@
+"""Who stands behind each function of `loaders`, and at what setting. The report prints these."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from benchmarks.contest import Contender, Role
+from benchmarks.process import named
+from benchmarks.shape import Figures
+
+
+@dataclass(frozen=True)
+class Entrant:
+    name: str
+    setting: str
+    role: Role = "peer"
+    convert: str | None = None
+    """The function that writes a folder in the entrant's own format."""
+    needs_peers: bool = False
+
+    def enter(self, measure: Callable[[], Figures], folder: Path, name: str, role: Role | None) -> Contender:
+        prepare = named(f"loaders.{self.convert}", folder) if self.convert else None
+        return Contender(name or self.name, role or self.role, measure, self.setting, prepare, self.needs_peers)
+
+
+ENTRANTS = {
+    "ours.on_local": Entrant("raypipe", "defaults, local engine", "raypipe"),
+    "ours.on_ray": Entrant("raypipe", "defaults, Ray engine", "raypipe"),
+    "memmap.chunks": Entrant("memmap loop", "one index and two casts a batch", "reference"),
+    "memmap.documents": Entrant("uniform shuffle", "of all documents, joined and cut", "reference"),
+    "torchdata.chunks": Entrant("torchdata", "__getitems__ on a memmap, no workers"),
+    "litdata.chunks": Entrant("litdata", "TokensLoader, 64 MB chunks, no workers", convert="litdata.convert"),
+    "grain.chunks": Entrant("grain", "one read a batch, no threads"),
+    "grain.first_fit": Entrant("grain", "first-fit in 1,000 bins, no threads"),
+    "trl.best_fit": Entrant("TRL", "bfd_split ahead and untimed, numpy format", convert="trl.pack"),
+    "ray_data.ids": Entrant("Ray Data", "map_batches on whole blocks, joined and cut"),
+    "streaming.ids": Entrant("datasets streaming", "Arrow format, joined and cut"),
+    "streaming.text": Entrant("datasets streaming", "encode_batch_fast, joined and cut"),
+    "streaming.text_with_fastokens": Entrant(
+        "datasets + fastokens", "raypipe's tokenizer engine, wired in by hand", "reference", needs_peers=True
+    ),
+    "zephon.ids": Entrant("Zephon", "inline runner, row-group cache, wrap"),
+    "zephon.text": Entrant("Zephon", "encode_batch_fast, row-group cache, wrap"),
+    "chat_template.chats": Entrant("transformers", "apply_chat_template on whole files, no loss mask"),
+}

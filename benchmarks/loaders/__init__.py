@@ -1,0 +1,1 @@
+"""One module for each loader. Its functions give one shuffled pass as `shape.Batches`."""

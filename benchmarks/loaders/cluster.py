@@ -1,0 +1,24 @@
+"""The one way in which the benchmark starts Ray, for raypipe and for stock Ray Data alike."""
+
+import logging
+from collections.abc import Iterable
+
+import ray.data
+
+import raypipe
+
+
+def start_cluster(warm_up: Iterable[object] = ()) -> None:
+    """A new Ray that talks to this machine only. `warm_up` is run through, so that workers have made their imports."""
+    raypipe.init_ray(
+        address="local",
+        include_dashboard=False,
+        log_to_driver=False,
+        logging_level=logging.ERROR,
+        _system_config={"idle_worker_killing_time_threshold_ms": 600_000},
+    )
+    ray.data.DataContext.get_current().print_on_execution_start = False
+    for name in "ray.data", "ray.train":
+        logging.getLogger(name).setLevel(logging.ERROR)
+    for _ in warm_up:
+        pass

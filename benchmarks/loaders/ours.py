@@ -1,0 +1,49 @@
+"""raypipe, with default settings."""
+
+import pkgutil
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import raypipe
+from benchmarks.shape import ROWS, SEQ_LEN, Batch, Batches
+
+_NOT_FOR_LOCAL_LOADING = ("raypipe.__main__", "raypipe.cli", "raypipe.export", "raypipe.engine.ray_data")
+
+
+def pipeline(folder: Path, tokenizer: str | None = None, seq_len: int = SEQ_LEN, **batch: Any) -> raypipe.Pipeline:
+    flat = folder / "tokens.bin"
+    source = {"path": flat, "dtype": "uint16"} if flat.exists() else folder
+    return raypipe.Pipeline(source, tokenizer, packing={"seq_len": seq_len}, batch={"global_size": ROWS} | batch)
+
+
+def import_everything() -> None:
+    """raypipe imports its parts when they are first used, and imports are timed for no one."""
+    import_module("huggingface_hub._snapshot_download")
+    for module in pkgutil.walk_packages(raypipe.__path__, "raypipe."):
+        if not module.name.startswith(_NOT_FOR_LOCAL_LOADING):
+            import_module(module.name)
+
+
+def on_local(folder: Path, tokenizer: str | None = None) -> Batches:
+    import_everything()
+    source = pipeline(folder, tokenizer)
+    if tokenizer and source.tokenizer:
+        source.tokenizer.encode("")  # It finishes loading at its first use.
+    return _one_pass(source)
+
+
+def on_ray(folder: Path, warm_up: Path) -> Batches:
+    from benchmarks.loaders.cluster import start_cluster
+
+    start_cluster(_one_pass(pipeline(warm_up)))
+    return _one_pass(pipeline(folder))
+
+
+def take(batch: raypipe.Batch) -> Batch:
+    return Batch(batch.num_tokens, batch["input_ids"], batch["labels"], batch["position_ids"])
+
+
+def _one_pass(source: raypipe.Pipeline) -> Batches:
+    with source.loader() as loader:
+        yield from map(take, loader)

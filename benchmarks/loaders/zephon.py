@@ -1,0 +1,60 @@
+"""Zephon. On two cores, its thread and process runners lose more in hand-overs than they gain, so it runs inline."""
+
+import gc
+import logging
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+from zephon import Pipeline
+from zephon.io import Dataset
+from zephon.work import StaticMixtureWorkSource
+
+from benchmarks.loaders.encoders import Encoder
+from benchmarks.shape import ROWS, SEQ_LEN, Batch, Batches
+
+_RECORDS_AT_ONCE = 1024
+
+logging.getLogger("zephon").setLevel(logging.ERROR)
+
+
+def text(folder: Path, tokenizer: str) -> Batches:
+    return _one_pass(folder, Encoder(tokenizer))
+
+
+def ids(folder: Path) -> Batches:
+    return _one_pass(folder, None)
+
+
+def _one_pass(folder: Path, encode: Encoder | None) -> Batches:
+    torch.set_num_threads(1)  # Torch's idle threads would spin after each batch's cast.
+    gc.freeze()  # Its many small objects set off collections, which need not walk all that was imported.
+    work = StaticMixtureWorkSource(
+        [Dataset.from_path("data", str(folder))],
+        {"data": 1.0},
+        shuffle_within_shard=True,
+        shuffle_block_size="auto",
+        exhausted_policy="redistribute",  # Exactly one pass.
+    )
+    pipeline = Pipeline(work).fetch(parallelism=1, max_batch=_RECORDS_AT_ONCE)
+    if encode:
+        # Its own `tokenize` goes through transformers, which also works out offsets, and hands on lists.
+        pipeline.add_op("encode", process_many=lambda records: _encoded(records, encode), preserves_cursor_order=True)
+    # One token more, because it shifts the labels itself.
+    pipeline.pack_flat(SEQ_LEN + 1, algorithm="wrap").batch(ROWS, drop_last=False)
+    with tempfile.TemporaryDirectory() as cache:
+        # Without this cache, every fetch of shuffled records decodes their row groups again.
+        io_options = {"parquet": {"rg_cache": {"root": cache}}}
+        pipeline.options(
+            runner="inline", prefetch_batches=0, default_stage_prefetch=0, auto_validation="off", io_options=io_options
+        )
+        for records in pipeline:
+            batch = records.to_training(return_labels=True)
+            yield Batch(len(records) * (SEQ_LEN + 1), batch["input_ids"], batch["labels"], batch["positions"])
+
+
+def _encoded(records: list[Any], encode: Encoder) -> list[Any]:
+    for record, document in zip(records, encode([record.payload["text"] for record in records])):
+        record.payload = {"input_ids": document}
+    return records

@@ -1,0 +1,1 @@
+"""What is measured. Each probe runs in a fresh process and returns `shape.Figures`."""

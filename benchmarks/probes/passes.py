@@ -1,0 +1,48 @@
+"""A whole pass into a consumer that does nothing, and how well its batches are mixed."""
+
+import time
+from itertools import islice
+
+import numpy as np
+import torch
+
+from benchmarks.process import peak_mib
+from benchmarks.shape import ROWS, SEQ_LEN, Batch, Figures, Loader
+
+_JUDGED_BATCHES, _STRETCH = 1000, 10
+
+
+def speed(loader: Loader, expected_tokens: int) -> Figures:
+    """From opening the first file to the last batch's tensors."""
+    batches = loader()
+    started = time.perf_counter()
+    first = next(batches)
+    tokens, slots = first.num_tokens, first.input_ids.numel()
+    for batch in batches:
+        tokens += batch.num_tokens
+        slots += batch.input_ids.numel()
+    seconds = time.perf_counter() - started
+    _check(first)
+    return {
+        "rate": tokens / seconds / 1e6,
+        "tokens": tokens,
+        "lost": expected_tokens - tokens,
+        "fill": 100 * tokens / slots,
+        "peak_mib": peak_mib(),
+    }
+
+
+def mixing(loader: Loader) -> Figures:
+    """Distinct sources in a batch and in ten in a row, where each token is its source's number and 0 is padding."""
+    seen = [set(np.unique(batch.input_ids.numpy()).tolist()) - {0} for batch in islice(loader(), _JUDGED_BATCHES)]
+    stretches = [set().union(*seen[start : start + _STRETCH]) for start in range(0, len(seen), _STRETCH)]
+    return {
+        "sources": sum(map(len, seen)) / len(seen),
+        "sources_in_ten": sum(map(len, stretches)) / len(stretches),
+    }
+
+
+def _check(batch: Batch) -> None:
+    for tensor in batch.input_ids, batch.labels, batch.position_ids:
+        if tensor is not None and (tensor.dtype, tensor.shape) != (torch.int64, (ROWS, SEQ_LEN)):
+            raise ValueError(f"A batch holds {tensor.dtype} in {list(tensor.shape)}, not int64 in {[ROWS, SEQ_LEN]}.")

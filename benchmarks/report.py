@@ -1,0 +1,84 @@
+"""Results as Markdown tables, which read well in a terminal too, and as JSON."""
+
+import json
+import os
+import platform
+from collections.abc import Sequence
+from dataclasses import asdict
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from benchmarks.contest import Entry, Result
+from benchmarks.targets import Verdict
+
+_COLUMNS = {
+    "rate": ("M tokens/s", "{:,.2f}"),
+    "seconds": ("Seconds", "{:.3f}"),
+    "sources": ("Sources in a batch", "{:.1f}"),
+    "sources_in_ten": ("In ten batches", "{:.1f}"),
+    "first_window_seconds": ("To the first window", "{:.3f}"),
+    "tokens": ("Tokens", "{:,.0f}"),
+    "lost": ("Lost", "{:,.0f}"),
+    "fill": ("Fill", "{:.3f}%"),
+    "peak_mib": ("Peak MiB", "{:,.0f}"),
+}
+_PACKAGES = (
+    "raypipe torch numpy pyarrow ray tokenizers fastokens transformers datasets torchdata litdata grain trl zephon"
+)
+
+
+def result_table(result: Result) -> str:
+    finished = [entry for entry in result.entries if not entry.error]
+    rows = [_row(result, entry) for entry in finished]
+    headings = [heading for heading in rows[0] if any(row[heading] for row in rows)] if rows else []
+    table = _table(headings, [[row[heading] for heading in headings] for row in rows]) if rows else ""
+    failures = [f"\n\n{entry.name} FAILED: {entry.error}" for entry in result.entries if entry.error]
+    return f"\n## {result.title}\n\n{table}{''.join(failures)}"
+
+
+def target_table(verdicts: Sequence[Verdict]) -> str:
+    rows = [[*verdict[:3], "met" if verdict.met else "MISSED"] for verdict in verdicts]
+    return f"\n## Targets\n\n{_table(['Work', 'Must reach', 'Measured', 'Verdict'], rows)}"
+
+
+def write_json(path: Path, settings: dict[str, Any], results: Sequence[Result], verdicts: Sequence[Verdict]) -> None:
+    installed = {found.name.lower(): found.version for found in metadata.distributions()}
+    content = {
+        "settings": settings,
+        "machine": describe_machine(),
+        "versions": {name: installed[name] for name in _PACKAGES.split() if name in installed},
+        "results": [asdict(result) for result in results],
+        "targets": [verdict._asdict() for verdict in verdicts],
+    }
+    path.write_text(json.dumps(content, indent=2) + "\n")
+
+
+def describe_machine() -> str:
+    names = [line.split(":")[1] for line in Path("/proc/cpuinfo").read_text().splitlines() if "model name" in line]
+    processor = names[0].strip() if names else platform.machine()
+    return f"{len(os.sched_getaffinity(0))} cores of {processor}, Python {platform.python_version()}"
+
+
+def _row(result: Result, entry: Entry) -> dict[str, str]:
+    """Medians, and for the figure that is compared its spread and the first entry's ratio to this one."""
+    heading, form = _COLUMNS[result.figure]
+    values, median, first = entry.values(result.figure), entry.median(result.figure), result.entries[0]
+    compared = entry.role != "raypipe" and first.role == "raypipe" and not first.error
+    row = {
+        "Contender": entry.name,
+        heading: form.format(median),
+        "Spread": f"{form.format(min(values))} to {form.format(max(values))}" if len(values) > 1 else "",
+        "Runs": str(len(values)),
+        "raypipe's ratio": f"{first.median(result.figure) / median:.2f} x" if compared else "",
+    }
+    for figure, (heading, form) in _COLUMNS.items():
+        row.setdefault(heading, form.format(entry.median(figure)) if entry.values(figure) else "")
+    return row | {"Setting": entry.setting}
+
+
+def _table(headings: list[str], rows: list[list[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(headings, *rows)]
+    justify = [str.ljust if heading in (headings[0], "Setting") else str.rjust for heading in headings]
+    lines = [headings, ["-" * width for width in widths], *rows]
+    return "\n".join(f"| {' | '.join(pad(*cell) for pad, *cell in zip(justify, line, widths))} |" for line in lines)

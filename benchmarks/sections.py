@@ -1,0 +1,186 @@
+"""What is compared: each section builds the data that it needs, and names its contenders."""
+
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from benchmarks.contest import Contender, Contest, Role
+from benchmarks.data import NUM_SOURCES, Data, Files
+from benchmarks.entrants import ENTRANTS
+from benchmarks.process import in_fresh_process, named
+from benchmarks.shape import GPT2, SMOLLM2
+
+Section = Callable[[Data], Iterator[Contest]]
+
+_SLOW_SAMPLE = 4
+"""Peers that tokenize get every fourth document, as a whole pass would take them most of a minute."""
+_PLANNED_SHARDS = 100_000
+
+
+def gpt2(data: Data) -> Iterator[Contest]:
+    yield Contest("gpt2", "Raw text to packed batches, GPT-2", _text_contenders(data, GPT2))
+
+
+def smollm2(data: Data) -> Iterator[Contest]:
+    yield Contest("smollm2", "Raw text to packed batches, SmolLM2", _text_contenders(data, SMOLLM2))
+
+
+def packed(data: Data) -> Iterator[Contest]:
+    one_copy = data.megatron(1)
+    contenders = [
+        _timed("ours.on_local", data.megatron(data.copies)),
+        _timed("trl.best_fit", one_copy),
+        _timed("grain.first_fit", one_copy),
+        _timed("memmap.chunks", data.flat()),
+    ]
+    yield Contest("packed", "Megatron documents, shuffled and packed", contenders)
+
+
+def chunks(data: Data) -> Iterator[Contest]:
+    loaders = "ours.on_local", "torchdata.chunks", "litdata.chunks", "grain.chunks", "memmap.chunks"
+    yield Contest("chunks", "Fixed chunks of a flat token file", [_timed(loader, data.flat()) for loader in loaders])
+
+
+def parquet(data: Data) -> Iterator[Contest]:
+    ids, one_copy = data.parquet_ids(data.copies), data.parquet_ids(1)
+    contenders = [
+        _timed("ours.on_ray", ids, data.warm_up_ids()),
+        _timed("ray_data.ids", ids, data.warm_up_ids()),
+        _timed("streaming.ids", one_copy),
+        _timed("zephon.ids", one_copy),
+    ]
+    yield Contest("parquet", "Parquet token ids, with Ray started already", contenders)
+
+
+def train(data: Data) -> Iterator[Contest]:
+    # The last two are the epochs to warm up on and to time. Text is repeated, so both sides' caches are warm.
+    kinds = {
+        "text": (data.text(GPT2).folder, GPT2, 2, 5),
+        "documents": (data.megatron(data.copies).folder, None, 1, 3),
+    }
+    for kind, work in kinds.items():
+        contenders = [
+            Contender("raypipe", "raypipe", named("probes.steady.on_train", *work), "Ray engine, both workers' sum"),
+            Contender("local engine", "reference", named("probes.steady.on_local", *work), "one process"),
+        ]
+        yield Contest(f"train-{kind}", f"Two Ray Train workers in the steady state, {kind}", contenders)
+
+
+def resume(data: Data) -> Iterator[Contest]:
+    kinds = {
+        "chunks": (data.flat().folder, None),
+        "documents": (data.megatron(data.copies).folder, None),
+        "text": (data.text(GPT2).folder, GPT2),
+    }
+    for kind, source in kinds.items():
+        early, late = in_fresh_process(named("probes.startup.states_at", *source, [0.01, 0.99]))
+        contenders = [
+            Contender(name, "raypipe", named("probes.startup.first_batch", *source, state))
+            for name, state in {"new run": None, "resumed at 1%": early, "resumed at 99%": late}.items()
+        ]
+        yield Contest(f"resume-{kind}", f"Time to the first batch, {kind}", contenders, "seconds")
+
+
+def planning(data: Data) -> Iterator[Contest]:
+    shards = max(round(_PLANNED_SHARDS * data.scale), 1)
+    contenders = [
+        Contender(form, "raypipe", named("probes.planning.plan", form, shards))
+        for form in ("flat", "megatron", "parquet")
+    ]
+    title = f"Planning {shards / 10**4:g} trillion tokens in {shards:,} shards, to a window at 99%"
+    yield Contest("planning", title, contenders, "seconds")
+
+
+def growth(data: Data) -> Iterator[Contest]:
+    usual = data.megatron(data.copies)
+    contenders = [
+        _timed("ours.on_local", data.linked(usual, 10), name="ten times"),
+        _timed("ours.on_local", usual, name="once", role="reference"),
+    ]
+    yield Contest("growth", "Ten times the Megatron documents", contenders)
+
+
+def short(data: Data) -> Iterator[Contest]:
+    sample = data.short_sample(2 * _SLOW_SAMPLE)
+    contenders = [
+        _timed("ours.on_local", data.short_megatron(data.copies)),
+        _timed("trl.best_fit", sample),
+        _timed("grain.first_fit", sample),
+        _timed("memmap.chunks", data.flat()),
+    ]
+    yield Contest("short", "Documents of 30 tokens, shuffled and packed", contenders)
+
+
+def chat(data: Data) -> Iterator[Contest]:
+    chats = data.chats(every=2 * _SLOW_SAMPLE)
+    contenders = [_timed(loader, chats, SMOLLM2) for loader in ("ours.on_local", "chat_template.chats")]
+    yield Contest("chat", "Chats to packed batches, SmolLM2", contenders)
+
+
+def giants(data: Data) -> Iterator[Contest]:
+    contenders = [
+        _timed("ours.on_local", data.text_with_giants(), GPT2),
+        _timed("ours.on_local", data.text(GPT2), GPT2, name="without them", role="reference"),
+    ]
+    yield Contest("giants", "Twenty 2 MB documents among the text, GPT-2", contenders)
+
+
+def shuffle(data: Data) -> Iterator[Contest]:
+    flat, megatron, table = data.sorted_flat(), data.sorted_megatron(), data.sorted_parquet()
+    of_chunks = [
+        *(_judged(loader, flat) for loader in ("ours.on_local", "torchdata.chunks", "litdata.chunks", "grain.chunks")),
+        _judged("memmap.chunks", flat, name="uniform shuffle"),
+    ]
+    of_documents = [
+        _judged("ours.on_local", megatron, name="raypipe, Megatron"),
+        _judged("ours.on_local", table, name="raypipe, Parquet"),
+        _judged("trl.best_fit", megatron),
+        _judged("grain.first_fit", megatron),
+        _judged("ray_data.ids", table, None),
+        _judged("streaming.ids", table),
+        _judged("zephon.ids", table),
+        _judged("memmap.documents", megatron),
+    ]
+    for kind, contenders in ("chunks", of_chunks), ("documents", of_documents):
+        title = f"The shuffle of {NUM_SOURCES} sources stored one after another, {kind}"
+        yield Contest(f"shuffle-{kind}", title, contenders, "sources")
+
+
+SECTIONS: dict[str, Section] = {
+    section.__name__: section
+    for section in (
+        gpt2,
+        smollm2,
+        packed,
+        chunks,
+        parquet,
+        train,
+        resume,
+        planning,
+        growth,
+        short,
+        chat,
+        giants,
+        shuffle,
+    )
+}
+
+
+def _text_contenders(data: Data, tokenizer: str) -> list[Contender]:
+    whole, sample = data.text(tokenizer), data.text(tokenizer, _SLOW_SAMPLE)
+    return [
+        _timed("ours.on_local", whole, tokenizer),
+        _timed("streaming.text", sample, tokenizer),
+        _timed("zephon.text", sample, tokenizer),
+        _timed("streaming.text_with_fastokens", whole if tokenizer == GPT2 else sample, tokenizer),
+    ]
+
+
+def _timed(loader: str, files: Files, *arguments: Any, name: str = "", role: Role | None = None) -> Contender:
+    measure = named("probes.passes.speed", named(f"loaders.{loader}", files.folder, *arguments), files.num_tokens)
+    return ENTRANTS[loader].enter(measure, files.folder, name, role)
+
+
+def _judged(loader: str, folder: Path, *arguments: Any, name: str = "") -> Contender:
+    measure = named("probes.passes.mixing", named(f"loaders.{loader}", folder, *arguments))
+    return ENTRANTS[loader].enter(measure, folder, name, None)

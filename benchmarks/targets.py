@@ -1,0 +1,105 @@
+"""What raypipe must reach on two cores, judged from the medians."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from benchmarks.contest import Entry, Result
+
+Results = Mapping[str, Result]
+
+
+class NotMeasuredError(Exception):
+    """A section was left out, or a contender that the figure depends on was left out or failed."""
+
+
+class Verdict(NamedTuple):
+    work: str
+    must_reach: str
+    measured: str
+    met: bool
+
+
+@dataclass(frozen=True)
+class Target:
+    work: str
+    find: Callable[[Results], float]
+    bound: Literal["at least", "above", "at most"]
+    limit: float
+    form: str = "{:.2f} x"
+
+    def judge(self, results: Results) -> Verdict:
+        found = self.find(results)
+        met = {"at least": found >= self.limit, "above": found > self.limit, "at most": found <= self.limit}
+        return Verdict(
+            self.work, f"{self.bound} {self.form.format(self.limit)}", self.form.format(found), met[self.bound]
+        )
+
+
+def _entries(results: Results, key: str, who: str) -> list[Entry]:
+    """By role or by name. A failure among them leaves the best one unknown."""
+    entries = [entry for entry in results[key].entries if who in (entry.role, entry.name)] if key in results else []
+    if not entries or any(entry.error for entry in entries):
+        raise NotMeasuredError
+    return entries
+
+
+def _ratio(key: str, other: str, figure: str = "rate") -> Callable[[Results], float]:
+    """raypipe over the best of the others."""
+
+    def find(results: Results) -> float:
+        ours, theirs = (max(e.median(figure) for e in _entries(results, key, who)) for who in ("raypipe", other))
+        return ours / theirs
+
+    return find
+
+
+def _worst(worst: Callable[[list[float]], float], figure: str, *keys: str) -> Callable[[Results], float]:
+    """Of all raypipe's entries in these contests."""
+    return lambda results: worst([entry.median(figure) for key in keys for entry in _entries(results, key, "raypipe")])
+
+
+def _change(figure: str) -> Callable[[Results], float]:
+    return lambda results: abs(_ratio("growth", "reference", figure)(results) - 1)
+
+
+def _most_lost(results: Results) -> float:
+    """In any one pass, of all that count their tokens. Too many is as wrong as too few."""
+    entries = [entry for result in results.values() for entry in result.entries if entry.role == "raypipe"]
+    if not (lost := [abs(count) for entry in entries for count in entry.values("lost")]):
+        raise NotMeasuredError
+    return max(lost)
+
+
+_TOKEN_FILES, _SECONDS, _PERCENT = ("resume-chunks", "resume-documents"), "{:.3f} s", "{:.3f}%"
+
+TARGETS = [
+    Target("Text, GPT-2: over the best peer", _ratio("gpt2", "peer"), "at least", 20),
+    Target("Text, SmolLM2: over the best peer", _ratio("smollm2", "peer"), "at least", 3),
+    Target("Packed documents: over the best peer", _ratio("packed", "peer"), "at least", 15),
+    Target("Packed documents: over the memmap loop", _ratio("packed", "memmap loop"), "at least", 0.25),
+    Target("Chunks: over the memmap loop", _ratio("chunks", "memmap loop"), "at least", 0.6),
+    Target("Chunks: over the best peer", _ratio("chunks", "peer"), "above", 1),
+    Target("Parquet ids: over stock Ray Data", _ratio("parquet", "Ray Data"), "at least", 3),
+    Target("Train workers, text: over the local engine", _ratio("train-text", "reference"), "at least", 0.7),
+    Target("Train workers, documents: the same", _ratio("train-documents", "reference"), "at least", 0.7),
+    Target("Fill: text, GPT-2", _worst(min, "fill", "gpt2"), "at least", 99.95, _PERCENT),
+    Target("Fill: text, SmolLM2", _worst(min, "fill", "smollm2"), "at least", 99.95, _PERCENT),
+    Target("Fill: packed documents", _worst(min, "fill", "packed"), "at least", 99.95, _PERCENT),
+    Target("Tokens lost", _most_lost, "at most", 0, "{:,.0f}"),
+    Target("Slowest start or resume: token files", _worst(max, "seconds", *_TOKEN_FILES), "at most", 0.3, _SECONDS),
+    Target("Slowest start or resume: text", _worst(max, "seconds", "resume-text"), "at most", 2, _SECONDS),
+    Target("Planning: time", _worst(max, "seconds", "planning"), "at most", 10, _SECONDS),
+    Target("Planning: peak memory", _worst(max, "peak_mib", "planning"), "at most", 1024, "{:,.0f} MiB"),
+    Target("Ten times the data: change in rate", _change("rate"), "at most", 0.15, "{:.1%}"),
+    Target("Ten times the data: change in peak memory", _change("peak_mib"), "at most", 0.15, "{:.1%}"),
+]
+
+
+def judge(results: Sequence[Result]) -> Iterator[Verdict]:
+    """Only the targets that these results can decide."""
+    for target in TARGETS:
+        try:
+            yield target.judge({result.key: result for result in results})
+        except NotMeasuredError:
+            continue

@@ -1,0 +1,87 @@
+"""Documents in the forms that the benchmark reads, and the odd data that it derives from a corpus."""
+
+import os
+import shutil
+from collections.abc import Callable, Iterator, Sequence
+from itertools import cycle, pairwise
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from raypipe.export.writers import encode_shard
+from raypipe.segments import Segments
+
+GROUP_ROWS = 1000
+_TABLE_FILES = 8
+_CHAT_BYTES, _CHAT_ROLES = 1800, ("user", "assistant") * 2
+
+
+def build_once(folder: Path, write: Callable[[Path], object]) -> Path:
+    """Fill a folder unless it is there. It gets its name last, so that a run that was cut short leaves no half."""
+    if not folder.exists():
+        unfinished = folder.with_name(f"{folder.name}.unfinished")
+        shutil.rmtree(unfinished, ignore_errors=True)
+        unfinished.mkdir(parents=True)
+        write(unfinished)
+        unfinished.rename(folder)
+    return folder
+
+
+def write_table(folder: Path, table: pa.Table, num_files: int = _TABLE_FILES) -> None:
+    edges = np.unique(np.linspace(0, len(table), num_files + 1, dtype=int)).tolist()
+    for number, (start, stop) in enumerate(pairwise(edges)):
+        pq.write_table(table[start:stop], folder / f"{number:03}.parquet", row_group_size=GROUP_ROWS)
+
+
+def ids_table(documents: Segments) -> pa.Table:
+    return pa.table({"input_ids": pa.ListArray.from_arrays(documents.edges, documents.tokens.astype(np.int32))})
+
+
+def write_megatron(folder: Path, documents: Segments, name: str = "000") -> None:
+    for suffix, content in encode_shard(documents, "megatron", None).items():
+        (folder / f"{name}{suffix}").write_bytes(content)
+
+
+def write_copies(folder: Path, original: Path, copies: int, link: bool = False) -> None:
+    for number in range(copies):
+        for file in original.iterdir():
+            (os.link if link else shutil.copyfile)(file, folder / f"{number:03}-{file.name}")
+
+
+def shortened(documents: Segments, mean_length: int = 30) -> Segments:
+    """The same tokens, cut into documents of random lengths."""
+    total = len(documents.tokens)
+    cuts = np.unique(np.random.default_rng(0).integers(1, total, total // mean_length))
+    return Segments.whole(documents.tokens, np.diff(cuts, prepend=0, append=total))
+
+
+def one_source(source: int, num_tokens: int, mean_length: int) -> Segments:
+    """Documents in which every token is the number of their source."""
+    lengths = np.random.default_rng(source).integers(1, 2 * mean_length, max(num_tokens // mean_length, 1))
+    return Segments.whole(np.full(lengths.sum(), source, np.uint16), lengths)
+
+
+def conversations(texts: Sequence[str]) -> Iterator[list[dict[str, str]]]:
+    """The texts cut into chats of four turns, each too few bytes to overflow a row with any tokenizer."""
+    for text in texts:
+        encoded = text.encode()
+        for start in range(0, len(encoded), _CHAT_BYTES):
+            part = encoded[start : start + _CHAT_BYTES].decode(errors="ignore")
+            edges = np.linspace(0, len(part), len(_CHAT_ROLES) + 1, dtype=int).tolist()
+            turns = [part[first:last].strip() for first, last in pairwise(edges)]
+            if all(turns):
+                yield [{"role": role, "content": turn} for role, turn in zip(_CHAT_ROLES, turns)]
+
+
+def with_giants(texts: Sequence[str], count: int, size: int) -> list[str]:
+    """The texts, and spread evenly among them `count` documents of `size` characters that are joined from them."""
+    mixed, supply = list(texts), cycle(texts)
+    for number in reversed(range(count)):
+        parts, length = [], 0
+        while length < size:
+            parts.append(next(supply))
+            length += len(parts[-1])
+        mixed.insert(number * len(texts) // count, "".join(parts)[:size])
+    return mixed
