@@ -41,6 +41,7 @@ def main(
 
     started, results = time.perf_counter(), []
     print(heading := f"Batches of {ROWS} x {SEQ_LEN} on {report.describe_machine()}", flush=True)
+    print("Figures are medians. Slow peers get less data, as the column Tokens shows.")
     with nullcontext(data) if data else tempfile.TemporaryDirectory() as scratch:
         forms = Data(corpus, Path(scratch), scale)
         for contest in (contest for name in chosen for contest in SECTIONS[name](forms)):

@@ -4,6 +4,8 @@ import statistics
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
 from typing import Literal
 
 from benchmarks.process import in_fresh_process
@@ -19,8 +21,10 @@ class Contender:
     role: Role
     measure: Callable[[], Figures]
     setting: str = ""
-    prepare: Callable[[], object] | None = None
-    """Converts the data to the contender's own format. It is not timed."""
+    folder: Path | None = None
+    """What it reads."""
+    convert: Callable[[Path], Path] | None = None
+    """Writes the folder in the contender's own format, which it then reads instead. This is not timed."""
     needs_peers: bool = False
     """For a reference that is built on a peer's library."""
 
@@ -41,6 +45,8 @@ class Entry:
     setting: str = ""
     runs: list[Figures] = field(default_factory=list)
     error: str | None = None
+    seconds_spent: float = 0
+    """On all its runs, with starting their processes."""
 
     def values(self, figure: str) -> list[float]:
         return [run[figure] for run in self.runs if figure in run]
@@ -65,17 +71,28 @@ def hold(
     One that has taken `patience` seconds gets no further turn. Nor does one that failed, and the others go on.
     """
     entries = [Entry(contender.name, contender.role, contender.setting) for contender in contest.contenders]
-    spent = [0.0] * len(entries)
+    folders = [contender.folder for contender in contest.contenders]
     for turn in range(repeats):
         for number, (contender, entry) in enumerate(zip(contest.contenders, entries)):
-            if entry.error or (turn and spent[number] >= patience):
+            if entry.error or (turn and entry.seconds_spent >= patience):
                 continue
             try:
-                if contender.prepare and not turn:
-                    in_fresh_process(contender.prepare)
+                if contender.folder and contender.convert and not turn:
+                    folders[number] = in_fresh_process(partial(contender.convert, contender.folder))
+                if folder := folders[number]:
+                    _warm_page_cache(folder)
                 started = time.perf_counter()
                 entry.runs.append(run(contender.measure))
-                spent[number] += time.perf_counter() - started
+                entry.seconds_spent += time.perf_counter() - started
             except Exception as error:
                 entry.error = f"{type(error).__name__}: {error}"
     return Result(contest.key, contest.title, contest.figure, entries)
+
+
+def _warm_page_cache(folder: Path) -> None:
+    """Before every run, as the system may have dropped the files since the last. Links to one file are read once."""
+    buffer = bytearray(2**20)
+    for file in {file.stat().st_ino: file for file in folder.iterdir()}.values():
+        with file.open("rb", buffering=0) as opened:
+            while opened.readinto(buffer):
+                pass

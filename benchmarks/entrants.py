@@ -19,8 +19,8 @@ class Entrant:
     needs_peers: bool = False
 
     def enter(self, measure: Callable[[], Figures], folder: Path, name: str, role: Role | None) -> Contender:
-        prepare = named(f"loaders.{self.convert}", folder) if self.convert else None
-        return Contender(name or self.name, role or self.role, measure, self.setting, prepare, self.needs_peers)
+        convert = named(f"loaders.{self.convert}") if self.convert else None
+        return Contender(name or self.name, role or self.role, measure, self.setting, folder, convert, self.needs_peers)
 
 
 ENTRANTS = {

@@ -12,8 +12,8 @@ from benchmarks.shape import GPT2, SMOLLM2
 
 Section = Callable[[Data], Iterator[Contest]]
 
-_SLOW_SAMPLE = 4
-"""Peers that tokenize get every fourth document, as a whole pass would take them most of a minute."""
+# Where a whole pass would take a minute, the data is every nth document, or one copy of the corpus and not several.
+_TEXT_SAMPLE, _SHORT_SAMPLE, _CHAT_SAMPLE = 4, 32, 16
 _PLANNED_SHARDS = 100_000
 
 
@@ -75,7 +75,7 @@ def resume(data: Data) -> Iterator[Contest]:
     for kind, source in kinds.items():
         early, late = in_fresh_process(named("probes.startup.states_at", *source, [0.01, 0.99]))
         contenders = [
-            Contender(name, "raypipe", named("probes.startup.first_batch", *source, state))
+            Contender(name, "raypipe", named("probes.startup.first_batch", *source, state), folder=source[0])
             for name, state in {"new run": None, "resumed at 1%": early, "resumed at 99%": late}.items()
         ]
         yield Contest(f"resume-{kind}", f"Time to the first batch, {kind}", contenders, "seconds")
@@ -101,7 +101,7 @@ def growth(data: Data) -> Iterator[Contest]:
 
 
 def short(data: Data) -> Iterator[Contest]:
-    sample = data.short_sample(2 * _SLOW_SAMPLE)
+    sample = data.short_sample(_SHORT_SAMPLE)
     contenders = [
         _timed("ours.on_local", data.short_megatron(data.copies)),
         _timed("trl.best_fit", sample),
@@ -112,7 +112,7 @@ def short(data: Data) -> Iterator[Contest]:
 
 
 def chat(data: Data) -> Iterator[Contest]:
-    chats = data.chats(every=2 * _SLOW_SAMPLE)
+    chats = data.chats(_CHAT_SAMPLE)
     contenders = [_timed(loader, chats, SMOLLM2) for loader in ("ours.on_local", "chat_template.chats")]
     yield Contest("chat", "Chats to packed batches, SmolLM2", contenders)
 
@@ -167,7 +167,7 @@ SECTIONS: dict[str, Section] = {
 
 
 def _text_contenders(data: Data, tokenizer: str) -> list[Contender]:
-    whole, sample = data.text(tokenizer), data.text(tokenizer, _SLOW_SAMPLE)
+    whole, sample = data.text(tokenizer), data.text(tokenizer, _TEXT_SAMPLE)
     return [
         _timed("ours.on_local", whole, tokenizer),
         _timed("streaming.text", sample, tokenizer),

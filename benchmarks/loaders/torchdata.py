@@ -1,5 +1,6 @@
 """torchdata's `StatefulDataLoader`. Workers would only add a copy between processes."""
 
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +9,8 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 
 from benchmarks.loaders.common import chunk_batch, chunks_of
 from benchmarks.shape import ROWS, Batches
+
+warnings.filterwarnings("ignore", "'set_vital' is deprecated")
 
 
 class _Chunks:

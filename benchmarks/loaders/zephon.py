@@ -41,7 +41,7 @@ def _one_pass(folder: Path, encode: Encoder | None) -> Batches:
     if encode:
         # Its own `tokenize` goes through transformers, which also works out offsets, and hands on lists.
         pipeline.add_op("encode", process_many=lambda records: _encoded(records, encode), preserves_cursor_order=True)
-    # One token more, because it shifts the labels itself.
+    # One token more, because it shifts the labels itself. That token is never an input, so it counts as lost.
     pipeline.pack_flat(SEQ_LEN + 1, algorithm="wrap").batch(ROWS, drop_last=False)
     with tempfile.TemporaryDirectory() as cache:
         # Without this cache, every fetch of shuffled records decodes their row groups again.
@@ -51,7 +51,7 @@ def _one_pass(folder: Path, encode: Encoder | None) -> Batches:
         )
         for records in pipeline:
             batch = records.to_training(return_labels=True)
-            yield Batch(len(records) * (SEQ_LEN + 1), batch["input_ids"], batch["labels"], batch["positions"])
+            yield Batch(batch["input_ids"].numel(), batch["input_ids"], batch["labels"], batch["positions"])
 
 
 def _encoded(records: list[Any], encode: Encoder) -> list[Any]:
