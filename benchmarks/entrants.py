@@ -33,13 +33,13 @@ ENTRANTS = {
     "grain.chunks": Entrant("grain", "one read a batch, no threads"),
     "grain.first_fit": Entrant("grain", "first-fit in 1,000 bins, no threads"),
     "trl.best_fit": Entrant("TRL", "bfd_split ahead and untimed, numpy format", convert="trl.pack"),
-    "ray_data.ids": Entrant("Ray Data", "map_batches on whole blocks, joined and cut"),
+    "ray_data.ids": Entrant("Ray Data", "older reader, a block a file, joined and cut"),
     "streaming.ids": Entrant("datasets streaming", "Arrow format, joined and cut"),
     "streaming.text": Entrant("datasets streaming", "encode_batch_fast, joined and cut"),
     "streaming.text_with_fastokens": Entrant(
         "datasets + fastokens", "raypipe's tokenizer engine, wired in by hand", "reference", needs_peers=True
     ),
     "zephon.ids": Entrant("Zephon", "inline runner, row-group cache, wrap"),
-    "zephon.text": Entrant("Zephon", "encode_batch_fast, row-group cache, wrap"),
+    "zephon.text": Entrant("Zephon", "inline runner, row-group cache, wrap, encode_batch_fast"),
     "chat_template.chats": Entrant("transformers", "apply_chat_template on whole files, no loss mask"),
 }

@@ -16,7 +16,7 @@ from benchmarks import report, targets, writers
 from benchmarks.contest import Contender, Contest, Entry, Result, hold
 from benchmarks.data import Data
 from benchmarks.entrants import ENTRANTS
-from benchmarks.loaders import common, memmap, ours
+from benchmarks.loaders import common, joining, memmap, ours
 from benchmarks.probes import passes, planning, startup
 from benchmarks.process import in_fresh_process
 from benchmarks.sections import SECTIONS
@@ -149,7 +149,7 @@ def test_imagined_shards_add_up_and_can_be_planned(form):
 
 
 def test_positions_start_again_with_each_document_and_row():
-    rows = common.join_and_cut([np.full(3, 7), np.full(2 * SEQ_LEN, 8)])
+    rows = joining.join_and_cut([np.full(3, 7), np.full(2 * SEQ_LEN, 8)])
     assert rows["input_ids"][0, :5].tolist() == [7, 7, 7, 8, 8]
     assert rows["position_ids"][:, :5].tolist() == [[0, 1, 2, 0, 1], [0, 1, 2, 3, 4]]
 

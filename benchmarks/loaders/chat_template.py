@@ -7,7 +7,8 @@ import numpy as np
 import pyarrow.parquet as pq
 from transformers import AutoTokenizer
 
-from benchmarks.loaders.common import join_and_cut, packed_batch
+from benchmarks.loaders.common import packed_batch
+from benchmarks.loaders.joining import join_and_cut
 from benchmarks.shape import ROWS, Batches
 
 

@@ -17,7 +17,8 @@ def start_cluster(warm_up: Iterable[object] = ()) -> None:
         logging_level=logging.ERROR,
         _system_config={"idle_worker_killing_time_threshold_ms": 600_000},
     )
-    ray.data.DataContext.get_current().print_on_execution_start = False
+    context = ray.data.DataContext.get_current()
+    context.print_on_execution_start = context.enable_progress_bars = False
     for name in "ray.data", "ray.train":
         logging.getLogger(name).setLevel(logging.ERROR)
     for _ in warm_up:

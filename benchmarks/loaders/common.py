@@ -1,6 +1,5 @@
 """The glue that a peer leaves to its user, written in NumPy so that it costs the peer as little as it can."""
 
-from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -24,19 +23,6 @@ def documents_of(folder: Path) -> list[np.ndarray]:
         tokens = np.asarray(np.memmap(index.with_suffix(".bin"), np.uint16, "r"))
         documents += [tokens[start:end] for start, end in zip([0, *ends], ends)]
     return documents
-
-
-def join_and_cut(documents: Sequence[np.ndarray]) -> dict[str, np.ndarray]:
-    """Rows of ids and of positions in their documents. What does not fill the last row is lost, as is usual."""
-    lengths = np.array([len(document) for document in documents], np.int32)
-    size = int(lengths.sum()) // SEQ_LEN * SEQ_LEN
-    starts = np.union1d(lengths.cumsum() - lengths, np.arange(0, size, SEQ_LEN)).astype(np.int32)
-    starts = starts[starts < size]
-    positions = np.arange(size, dtype=np.int32) - np.repeat(starts, np.diff(starts, append=size))
-    return {
-        "input_ids": np.concatenate(documents)[:size].astype(np.uint16).reshape(-1, SEQ_LEN),
-        "position_ids": positions.astype(np.uint16).reshape(-1, SEQ_LEN),
-    }
 
 
 def chunk_batch(rows: np.ndarray) -> Batch:

@@ -2,12 +2,11 @@
 
 from pathlib import Path
 
-import numpy as np
-import pyarrow as pa
 import ray.data
 
 from benchmarks.loaders.cluster import start_cluster
-from benchmarks.loaders.common import join_and_cut, packed_batch
+from benchmarks.loaders.common import packed_batch
+from benchmarks.loaders.joining import shuffle_join_and_cut
 from benchmarks.shape import ROWS, Batches
 
 
@@ -17,11 +16,12 @@ def ids(folder: Path, warm_up: Path | None) -> Batches:
 
 
 def _one_pass(folder: Path) -> Batches:
-    stored = ray.data.read_parquet(str(folder), shuffle="files")
-    rows = stored.map_batches(_to_rows, batch_size=None, batch_format="pyarrow")
-    for batch in rows.iter_batches(batch_size=ROWS):
-        yield packed_batch(batch["input_ids"], batch["position_ids"])
-
-
-def _to_rows(table: pa.Table) -> dict[str, np.ndarray]:
-    return join_and_cut(np.random.default_rng(0).permutation(table["input_ids"].to_numpy()).tolist())
+    # The newer reader starts actors for every read, and the default number of blocks is several times slower.
+    ray.data.DataContext.get_current().use_datasource_v2 = False
+    stored = ray.data.read_parquet(str(folder), shuffle="files", override_num_blocks=len(list(folder.iterdir())))
+    blocks = stored.map_batches(shuffle_join_and_cut, batch_size=None, batch_format="pyarrow")
+    # Cutting batches here is faster than `iter_torch_batches`, or than asking Ray for each.
+    for block in blocks.iter_batches(batch_size=None):
+        rows, positions = block["input_ids"], block["position_ids"]
+        for start in range(0, len(rows), ROWS):
+            yield packed_batch(rows[start : start + ROWS], positions[start : start + ROWS])

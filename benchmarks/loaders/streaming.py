@@ -8,10 +8,13 @@ import numpy as np
 import pyarrow as pa
 
 from benchmarks.loaders import encoders
-from benchmarks.loaders.common import join_and_cut, packed_batch
+from benchmarks.loaders.common import packed_batch
+from benchmarks.loaders.joining import join_and_cut
 from benchmarks.shape import ROWS, SEQ_LEN, Batches
 
 _SHUFFLE_BUFFER, _DOCUMENTS_AT_ONCE = 10_000, 1000
+
+datasets.config.SLEEP_TIME_ON_THREADS_SHUTDOWN = 0  # Else it sleeps for five seconds as a pass ends.
 
 
 def text(folder: Path, tokenizer: str) -> Batches:
