@@ -5,7 +5,7 @@ import json
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -49,7 +49,8 @@ class Data:
 
             chats = list(writers.conversations(self._texts[::every]))
             writers.write_table(folder, pa.table({"messages": chats}))
-            return sum(map(len, AutoTokenizer.from_pretrained(SMOLLM2).apply_chat_template(chats, return_dict=False)))
+            reference: Any = AutoTokenizer.from_pretrained(SMOLLM2)
+            return sum(map(len, reference.apply_chat_template(chats, return_dict=False)))
 
         return self._files(f"chats-{every}", write)
 

@@ -81,4 +81,5 @@ def _table(headings: list[str], rows: list[list[str]]) -> str:
     widths = [max(map(len, column)) for column in zip(headings, *rows)]
     justify = [str.ljust if heading in (headings[0], "Setting") else str.rjust for heading in headings]
     lines = [headings, ["-" * width for width in widths], *rows]
-    return "\n".join(f"| {' | '.join(pad(*cell) for pad, *cell in zip(justify, line, widths))} |" for line in lines)
+    padded = ([pad(cell, width) for pad, cell, width in zip(justify, line, widths)] for line in lines)
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in padded)

@@ -27,7 +27,7 @@ class ImaginedShard(Shard):
             group_rows = _GROUP_TOKENS // document_tokens
             full, rest = divmod(self.num_samples, group_rows)
             # No two row groups are quite the same size, as in real files.
-            sizes = np.random.default_rng(num_tokens).integers(3.6 * _GROUP_TOKENS, 4.4 * _GROUP_TOKENS, full)
+            sizes = (np.random.default_rng(num_tokens).uniform(3.6, 4.4, full) * _GROUP_TOKENS).astype(int)
             self.set_groups([*((group_rows, size) for size in sizes.tolist()), (rest, 4 * rest * document_tokens)])
 
     def _read(self, start: int, stop: int) -> NoReturn:
