@@ -1,0 +1,27 @@
+"""Stock Ray Data: files shuffled, then each block's documents shuffled, joined and cut."""
+
+from pathlib import Path
+
+import ray.data
+
+from benchmarks.loaders.cluster import start_cluster
+from benchmarks.loaders.common import packed_batch
+from benchmarks.loaders.joining import shuffle_join_and_cut
+from benchmarks.shape import ROWS, Batches
+
+
+def ids(folder: Path, warm_up: Path | None) -> Batches:
+    start_cluster(_one_pass(warm_up) if warm_up else ())
+    return _one_pass(folder)
+
+
+def _one_pass(folder: Path) -> Batches:
+    # The newer reader starts actors for every read, and the default number of blocks is several times slower.
+    ray.data.DataContext.get_current().use_datasource_v2 = False
+    stored = ray.data.read_parquet(str(folder), shuffle="files", override_num_blocks=len(list(folder.iterdir())))
+    blocks = stored.map_batches(shuffle_join_and_cut, batch_size=None, batch_format="pyarrow")
+    # Cutting batches here is faster than `iter_torch_batches`, or than asking Ray for each.
+    for block in blocks.iter_batches(batch_size=None):
+        rows, positions = block["input_ids"], block["position_ids"]
+        for start in range(0, len(rows), ROWS):
+            yield packed_batch(rows[start : start + ROWS], positions[start : start + ROWS])
