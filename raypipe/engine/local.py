@@ -52,7 +52,7 @@ class LocalFeed(Feed):
         request.ticket = list(map(self._submit, request.window.tasks))
 
     def _submit(self, task: Task) -> Future[Block]:
-        """Tasks tokenize one at a time, in order: a tokenizer uses every core, and two at once slow each other down."""
+        """Tasks tokenize one at a time, in order: a tokenizer uses every core, so the first is ready soonest."""
         earlier, done = self._tokenized, Event()
         future, self._tokenized = self._engine.submit(self._survey, task, _turn(earlier, done)), done
         future.add_done_callback(lambda _: done.set())  # It may fail or be cancelled before its turn.

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pyarrow as pa
 
-from raypipe.arrays import Array, edges_of, id_dtype, ranges, run_of, run_sums
+from raypipe.arrays import Array, edges_of, id_dtype, ranges, run_of, run_sums, to_arrow
 from raypipe.engine.survey import EXAMPLE_KINDS, Survey
 from raypipe.errors import SampleError
 from raypipe.pack.packer import Packer, Samples, fit_overlong, split_at_delimiters
@@ -54,7 +54,8 @@ def read(survey: Survey, task: Task) -> list[Records]:
         else:
             content = shard.read(int(starts[0]), int(starts[0] + counts[0]))
         if not np.array_equal(records[mine], stored := ranges(starts, counts)):
-            content = content.take(np.searchsorted(stored, records[mine]))
+            kept = np.searchsorted(stored, records[mine])
+            content = content.take(kept if isinstance(content, Segments) else to_arrow(kept))
         with naming_records(survey, origins[mine]):
             return _narrow(content, survey) if isinstance(content, Segments) else content
 

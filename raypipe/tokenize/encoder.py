@@ -2,6 +2,7 @@
 
 import json
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cached_property, lru_cache
 from itertools import chain, filterfalse
@@ -50,40 +51,41 @@ class Encoder:
     """Ids of plain text: no template, truncation or padding, and no special token read from the text."""
 
     def __init__(self, content: bytes | str, origin: str) -> None:
-        try:
-            spec = json.loads(content)
-            self.saved_padding = spec.get("padding") or {}
-            self._json = json.dumps(spec | {"truncation": None, "padding": None})
-            vocabulary = self.reference.get_vocab()
-        except Exception as error:  # `tokenizers` raises nothing narrower.
-            raise DataError(f"{origin} is not a tokenizer.json that `tokenizers` can load: {error}") from None
+        # fastokens takes as long to load as all the rest, and does not hold the GIL.
+        with ThreadPoolExecutor(1) as pool:
+            try:
+                spec = json.loads(content)
+                self.saved_padding = spec.get("padding") or {}
+                self.json = json.dumps(spec | {"truncation": None, "padding": None})
+                loading = pool.submit(_load_fast, spec)
+                vocabulary = self.reference.get_vocab()
+            except Exception as error:  # `tokenizers` raises nothing narrower.
+                raise DataError(f"{origin} is not a tokenizer.json that `tokenizers` can load: {error}") from None
+            if spec["model"].get("dropout"):
+                raise DataError(f"{origin} has BPE dropout, so its ids differ from run to run. Set dropout to null.")
+            self.fingerprint = self._take_fingerprint(spec, vocabulary)
         self.size = max(vocabulary.values(), default=0) + 1
         self.unk_token = spec["model"].get("unk_token")
         self.processor = (spec.get("post_processor") or {}).get("type")
         self.specials = {token["content"]: token["id"] for token in spec.get("added_tokens", []) if token["special"]}
-        if spec["model"].get("dropout"):
-            raise DataError(f"{origin} has BPE dropout, so its ids differ from run to run. Set dropout to null.")
-        # Older files spell a merge as one string, newer ones as a pair.
-        merges = [merge if isinstance(merge, str) else " ".join(merge) for merge in spec["model"].get("merges", [])]
-        sample = self.reference.encode(_IDENTITY_TEXT, add_special_tokens=False).ids if self._covers_all(spec) else []
-        self.fingerprint = digest(vocabulary, merges, sample)
+        self._added = [token["content"] for token in spec.get("added_tokens", [])]
+        self._fast = self._if_right(loading.result())
 
     def __getstate__(self) -> dict[str, Any]:
         return {key: value for key, value in vars(self).items() if key not in ("reference", "_fast")}
 
-    @staticmethod
-    def _covers_all(spec: dict[str, Any]) -> bool:
-        """Whether any text can be encoded: a word-level model without its unknown token raises instead."""
+    def _take_fingerprint(self, spec: dict[str, Any], vocabulary: dict[str, int]) -> str:
         model = spec["model"]
-        return model.get("unk_token") in (None, *model["vocab"]) and model.get("unk_id", 0) is not None
-
-    @property
-    def json(self) -> str:
-        return self._json
+        # Older files spell a merge as one string, newer ones as a pair.
+        merges = [merge if isinstance(merge, str) else " ".join(merge) for merge in model.get("merges", [])]
+        # A word-level model without its unknown token raises on text that it does not know.
+        covers_all = model.get("unk_token") in (None, *model["vocab"]) and model.get("unk_id", 0) is not None
+        sample = self.reference.encode(_IDENTITY_TEXT, add_special_tokens=False).ids if covers_all else []
+        return digest(sorted(f"{number} {token}" for token, number in vocabulary.items()), merges, sample)
 
     @cached_property
     def reference(self) -> tokenizers.Tokenizer:
-        tokenizer = tokenizers.Tokenizer.from_str(self._json)
+        tokenizer = tokenizers.Tokenizer.from_str(self.json)
         tokenizer.encode_special_tokens = True
         return tokenizer
 
@@ -92,17 +94,14 @@ class Encoder:
         """None where fastokens cannot load the file or gets a probe wrong."""
         with _LOADING:
             if "_fast" not in vars(self):
-                self._fast = self._load_fast()
+                self._fast = self._if_right(_load_fast(json.loads(self.json)))
             return self._fast
 
-    def _load_fast(self) -> fastokens.Tokenizer | None:
-        spec = json.loads(self._json)
-        spec |= {"pre_tokenizer": _faster_equivalent(spec.get("pre_tokenizer")), "post_processor": None}
-        added = [token["content"] for token in spec.get("added_tokens", [])]
-        probes = _PROBES + [form.format(token) for token in added[:50] + added[-50:] for form in ("{0}", "a {0} b{0}c")]
+    def _if_right(self, fast: fastokens.Tokenizer | None) -> fastokens.Tokenizer | None:
+        added = self._added[:50] + self._added[-50:]
+        probes = _PROBES + [form.format(token) for token in added for form in ("{0}", "a {0} b{0}c")]
         try:
-            fast = fastokens.Tokenizer.from_json_str(json.dumps(spec))
-            same = all(map(np.array_equal, _encode_fast(fast, probes), self.encode_by_reference(probes)))
+            same = fast and all(map(np.array_equal, _encode_fast(fast, probes), self.encode_by_reference(probes)))
         except (ValueError, DataError):
             return None
         return fast if same else None
@@ -147,6 +146,15 @@ def split_bytes_by(pattern: str) -> dict[str, Any]:
     split = {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
     to_bytes = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": False}
     return {"type": "Sequence", "pretokenizers": [split, to_bytes]}
+
+
+def _load_fast(spec: dict[str, Any]) -> fastokens.Tokenizer | None:
+    plain = dict.fromkeys(["truncation", "padding", "post_processor"])
+    pre_tokenizer = _faster_equivalent(spec.get("pre_tokenizer"))
+    try:
+        return fastokens.Tokenizer.from_json_str(json.dumps(spec | plain | {"pre_tokenizer": pre_tokenizer}))
+    except ValueError:
+        return None
 
 
 def _faster_equivalent(pre_tokenizer: Any) -> Any:
