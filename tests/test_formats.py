@@ -263,7 +263,7 @@ def test_repeated_text_is_planned_at_its_decoded_size(tmp_path, monkeypatch):
     repeats = ["x" * 5000] * 600
     writers.parquet(tmp_path / "a.parquet", 300, before=repeats, text=repeats, messages=[[{"role": "é"}]] * 600)
     (found,) = pipeline({"path": tmp_path, "text": "text"}, BYTES)._survey()[0].shards
-    assert (found.file.size < 50_000, found.groups) == (True, [(100, 500_000)] * 6)
+    assert (found.file.size < 50_000, found.groups.tolist()) == (True, [[100, 500_000]] * 6)
 
 
 @pytest.mark.parametrize("name", ["a.parquet", "a.jsonl"])

@@ -1,6 +1,5 @@
 """Finding every bad record of a piece, with stages that stop at the first."""
 
-import copy
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import pairwise
@@ -15,7 +14,7 @@ from raypipe.errors import DataError, RecordError, SampleError
 from raypipe.examine.pieces import task_of
 from raypipe.pack.packer import Samples, fit_overlong
 from raypipe.plan.pieces import Pieces
-from raypipe.read.columns import TableShard
+from raypipe.read.columnar import ColumnarShard
 from raypipe.read.formats.jsonl import JsonlShard
 from raypipe.read.shard import Shard
 from raypipe.read.source import Source
@@ -30,7 +29,7 @@ def narrow_down(survey: Survey, piece: Pieces, error: DataError) -> list[DataErr
     if not isinstance(error, RecordError):
         return [error]
     shard, start, count = survey.shards[piece.shards[0]], int(piece.starts[0]), int(piece.counts[0])
-    if isinstance(shard, TableShard):
+    if isinstance(shard, ColumnarShard | JsonlShard):
         try:
             survey = _swapped(survey, shard, _HeldPiece(shard, start, start + count))
         except DataError as other:
@@ -72,17 +71,12 @@ def _swapped(survey: Survey, old: Shard, new: Shard) -> Survey:
 class _HeldPiece(Shard):
     """One piece of a table, kept as it is stored. The file gives it only from its start, and this gives any part."""
 
-    def __init__(self, shard: TableShard, start: int, stop: int) -> None:
+    def __init__(self, shard: ColumnarShard | JsonlShard, start: int, stop: int) -> None:
         vars(self).update(vars(shard))
         self._shard, self._start = shard, start
-        self._stored: Any
-        if isinstance(shard, JsonlShard):
-            self._stored = list(shard.read_lines(start, stop))
-        else:
-            # It is `from_table` that checks records, so a copy without it reads them unchecked.
-            unchecked = copy.copy(shard)
-            vars(unchecked)["from_table"] = lambda table: table
-            self._stored = unchecked.read(start, stop)
+        self._stored: Any = (
+            list(shard.read_lines(start, stop)) if isinstance(shard, JsonlShard) else shard.load(start, stop)
+        )
 
     def _read(self, start: int, stop: int) -> pa.Table | Segments:
         shard, part = self._shard, self._stored[start - self._start : stop - self._start]

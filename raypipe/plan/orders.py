@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import lru_cache, partial
-from itertools import count
+from itertools import count, pairwise
 
 import numpy as np
 
@@ -12,12 +12,12 @@ from raypipe.arrays import Array, edges_of, ranges, run_of
 from raypipe.config import OrderConfig
 from raypipe.digest import derive_key, digest, digest_bytes
 from raypipe.errors import ConfigError
-from raypipe.plan.permutation import Permutation, epoch_slice, slice_start
+from raypipe.plan.permutation import Permutation, epoch_slice, slice_holding, slice_start
 from raypipe.plan.pieces import MIN_WINDOW_PIECES, PieceTable
 from raypipe.plan.tasks import Picks, Slice, Task, Window, divide
 from raypipe.read.shard import Shard
 
-_RUNS_AT_ONCE = 1024
+_PIECES_AT_ONCE = 2**15
 
 
 class Plan(ABC):
@@ -125,15 +125,20 @@ def _lay_out_pass(
     Most pieces of a large corpus hold the same number of samples, so only the others are looked up.
     """
     shuffle = Permutation(len(table), derive_key(seed, "pieces", pass_number)) if shuffled else None
-    counts, kinds = np.unique(table.counts, return_inverse=True)
-    usual = counts[np.bincount(kinds, table.repeats).argmax()]
+    long_runs = np.flatnonzero(np.diff(table.piece_edges) > 1)
+    counts, kinds = np.unique(table.samples_in_each(long_runs), return_inverse=True)
+    usual = counts[np.bincount(kinds, table.repeats(long_runs)).argmax()] if len(counts) else 0
     samples = np.diff(piece_edges) * usual
-    unusual = np.flatnonzero(table.counts != usual)
-    for start in range(0, len(unusual), _RUNS_AT_ONCE):
-        runs = unusual[start : start + _RUNS_AT_ONCE]
-        pieces = ranges(table.piece_edges[runs], table.repeats[runs])
-        windows = run_of(piece_edges, shuffle.positions_of(pieces) if shuffle else pieces)
-        np.add.at(samples, windows, np.repeat(table.counts[runs] - usual, table.repeats[runs]))
+    starts = np.unique(run_of(table.piece_edges, np.arange(0, len(table), _PIECES_AT_ONCE))).tolist()
+    for start, stop in pairwise([*starts, len(table.piece_edges) - 1]):
+        runs = np.arange(start, stop)
+        runs = runs[table.samples_in_each(runs) != usual]
+        pieces = ranges(table.piece_edges[runs], table.repeats(runs))
+        if shuffle:
+            windows = slice_holding(len(table), len(samples), shuffle.positions_of(pieces))
+        else:
+            windows = run_of(piece_edges, pieces)
+        np.add.at(samples, windows, np.repeat(table.samples_in_each(runs) - usual, table.repeats(runs)))
     return shuffle, edges_of(samples)
 
 

@@ -25,10 +25,16 @@ def scramble(numbers: Array, key: int) -> Array:
     return bits ^ (bits >> np.uint64(31))
 
 
-def slice_start(total: Any, slices: int, number: Any) -> Any:
+def slice_start(total: int, slices: int, number: Any) -> Any:
     """Where a slice starts, when the first `total % slices` slices hold one more item than the others."""
     size, extra = divmod(total, slices)
     return number * size + extra + (number < extra) * (number - extra)
+
+
+def slice_holding(total: int, slices: int, items: Array) -> Array:
+    """The slice that each item is in. No slice may be empty."""
+    size, extra = divmod(total, slices)
+    return np.maximum(items // (size + 1), (items - extra) // size)
 
 
 def epoch_slice(total: int, splits: int, epoch: int) -> tuple[int, int, int]:

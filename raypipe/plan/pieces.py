@@ -31,11 +31,13 @@ class Pieces:
 class PieceTable:
     def __init__(self, shards: Sequence[Shard], chosen: range, window_bytes: int) -> None:
         piece_bytes = min(PIECE_BYTES, window_bytes // MIN_WINDOW_PIECES)
-        runs = [(number, *run) for number in chosen for run in _runs(shards[number], piece_bytes) if run[0]]
-        self._shards, self.repeats, self.counts, self._sizes = np.array(runs, np.int64).reshape(-1, 4).T
-        self.piece_edges = edges_of(self.repeats)
-        self._sample_edges = edges_of(self.repeats * self.counts)
-        self._byte_edges = edges_of(self.repeats * self._sizes)
+        # Running sums are all that is kept, and are made in place: there may be ten million row groups.
+        most = sum(2 if (groups := shards[number].groups) is None else len(groups) for number in chosen)
+        edges, filled = np.zeros((3, most + 1), np.int64), 1
+        for number in chosen:
+            runs = _runs(shards[number], piece_bytes)
+            edges[:, filled : filled + runs.shape[1]], filled = runs, filled + runs.shape[1]
+        self.piece_edges, self._sample_edges, self._byte_edges = (np.cumsum(row, out=row) for row in edges[:, :filled])
         self.shard_edges = edges_of(np.array([shard.num_samples * (n in chosen) for n, shard in enumerate(shards)]))
         self.num_samples = int(self._sample_edges[-1])
         self.num_bytes = int(self._byte_edges[-1])
@@ -45,30 +47,42 @@ class PieceTable:
 
     def __getitem__(self, numbers: Array) -> Pieces:
         runs = run_of(self.piece_edges, numbers)
-        shards, counts = self._shards[runs], self.counts[runs]
+        counts = self.samples_in_each(runs)
         firsts = self._sample_edges[runs] + (numbers - self.piece_edges[runs]) * counts
-        return Pieces(shards, firsts - self.shard_edges[shards], counts, self._sizes[runs])
+        shards = run_of(self.shard_edges, firsts)
+        return Pieces(shards, firsts - self.shard_edges[shards], counts, self._in_each(self._byte_edges, runs))
+
+    def repeats(self, runs: Array) -> Array:
+        """How many pieces each of these runs has."""
+        return self.piece_edges[runs + 1] - self.piece_edges[runs]
+
+    def samples_in_each(self, runs: Array) -> Array:
+        return self._in_each(self._sample_edges, runs)
 
     def holding_samples(self, samples: Array) -> Array:
-        return self._holding(samples, self._sample_edges, self.counts)
+        return self._holding(samples, self._sample_edges)
 
     def holding_bytes(self, offsets: Array) -> Array:
-        return self._holding(offsets, self._byte_edges, self._sizes)
+        return self._holding(offsets, self._byte_edges)
 
-    def _holding(self, offsets: Array, edges: Array, each: Array) -> Array:
+    def _in_each(self, edges: Array, runs: Array) -> Array:
+        return (edges[runs + 1] - edges[runs]) // self.repeats(runs)
+
+    def _holding(self, offsets: Array, edges: Array) -> Array:
         runs = run_of(edges, offsets)
-        return self.piece_edges[runs] + (offsets - edges[runs]) // each[runs]
+        return self.piece_edges[runs] + (offsets - edges[runs]) // self._in_each(edges, runs)
 
 
-def _runs(shard: Shard, piece_bytes: int) -> list[tuple[int, int, int]]:
-    """A shard's pieces in order, as (how many alike, samples in each, bytes in each)."""
+def _runs(shard: Shard, piece_bytes: int) -> Array:
+    """A shard's runs of like pieces, in order. The three rows are their pieces, samples and bytes."""
     if shard.groups is not None:
-        return [(1, count, max(size, 1)) for count, size in shard.groups if count]
-    if not shard.num_samples:
-        return []
-    # A power of four, so that most shards of a corpus have pieces of one count and a pass is planned quickly.
-    count, sample_bytes = 1, max(shard.num_bytes // shard.num_samples, 1)
-    while count * sample_bytes < piece_bytes:
-        count *= 4
-    full, rest = divmod(shard.num_samples, count)
-    return [(full, count, count * sample_bytes), (int(rest > 0), rest, rest * sample_bytes)]
+        runs = np.ones((3, len(shard.groups)), np.int64)
+        runs[1], runs[2] = shard.groups[:, 0], np.maximum(shard.groups[:, 1], 1)
+    else:
+        # A power of four, so that most shards of a corpus have pieces of one count and a pass is planned quickly.
+        count, sample_bytes = 1, max(shard.num_bytes // max(shard.num_samples, 1), 1)
+        while count * sample_bytes < piece_bytes:
+            count *= 4
+        full, rest = divmod(shard.num_samples, count)
+        runs = np.array([[full, 1], [full * count, rest], [full * count * sample_bytes, rest * sample_bytes]])
+    return runs if runs[1].all() else runs[:, runs[1] > 0]

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Literal
 
+import numpy as np
 import pyarrow as pa
 
 from raypipe.arrays import Array
@@ -43,7 +44,7 @@ class Shard(ABC):
     """Tokens that belong to no sample, because of `tail: drop`."""
     vocab_size: int | None = None
     largest_id: int | None = None
-    groups: list[tuple[int, int]] | None = None
+    groups: Array | None = None
     """The samples and bytes of each part that can only be read whole. None where any run of samples can be read."""
     is_cut = False
     """Whether a part was too large, so that reading its later groups decodes the earlier ones again."""
@@ -75,19 +76,8 @@ class Shard(ABC):
         return RecordError(f"{self.file}, record {record}, {reason}", record)
 
     def set_groups(self, groups: list[tuple[int, int]]) -> None:
-        self.groups = groups
-        self.num_samples = sum(count for count, _ in groups)
-        self.num_bytes = sum(size for _, size in groups)
-
-    def cut_group(self, count: int, size: int) -> list[tuple[int, int]]:
-        """The groups of one indivisible part of the file: itself, unless it is too large to hold in memory."""
-        if size > max(count, 1) * 4 * RECORD_LIMIT:
-            raise self.file.fault(f"has {count} records in {size} bytes, {OVER_LIMIT}")
-        if size <= UNCUT_BYTES:
-            return [(count, size)]
-        self.is_cut = True
-        each = max(count * UNCUT_BYTES // (2 * size), 1)
-        return [(min(each, count - first), size * min(each, count - first) // count) for first in range(0, count, each)]
+        self.groups = np.array(groups, np.int64).reshape(-1, 2)
+        self.num_samples, self.num_bytes = self.groups.sum(axis=0).tolist()
 
 
 OVER_LIMIT = f"beyond the limit of {RECORD_LIMIT:,} bytes or tokens in one record. Split it into several records."

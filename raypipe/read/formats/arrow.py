@@ -7,15 +7,14 @@ from typing import Any
 import pyarrow as pa
 
 from raypipe.cache import cached
-from raypipe.read.columns import TableShard
+from raypipe.read.columnar import ColumnarShard
 from raypipe.read.files import File
 from raypipe.read.shard import ReadSettings
-from raypipe.segments import Segments
 
 FILE_MAGIC = b"ARROW1"
 
 
-class ArrowShard(TableShard):
+class ArrowShard(ColumnarShard):
     def __init__(self, file: File, settings: ReadSettings) -> None:
         super().__init__(file, "arrow", settings)
         self._is_stream = file.head(len(FILE_MAGIC)) != FILE_MAGIC
@@ -26,16 +25,7 @@ class ArrowShard(TableShard):
             schema = self._reader(handle).schema
         self.use_schema(schema)
         fields = [number for number, name in enumerate(schema.names) if name in self.columns.values()]
-        self._places: dict[int, tuple[int, int]] = {}
-        """For a group's first record: its record batch, and the rows before it there."""
-        groups, first = [], 0
-        for number, (rows, sizes) in enumerate(self._index["batches"]):
-            batch_first = first
-            for group in self.cut_group(rows, sum(sizes[field] for field in fields)):
-                self._places[first] = number, first - batch_first
-                groups.append(group)
-                first += group[0]
-        self.set_groups(groups)
+        self.set_parts([(rows, sum(sizes[field] for field in fields)) for rows, sizes in self._index["batches"]])
 
     @contextmanager
     def _open(self) -> Iterator[pa.NativeFile]:
@@ -60,14 +50,13 @@ class ArrowShard(TableShard):
                     raise self.file.fault("is truncated or still being written: its stream has no end marker.")
             return index
 
-    def _read(self, start: int, stop: int) -> pa.Table | Segments:
-        number, skip = self._places[start]
+    def _load(self, part: int, skip: int, count: int) -> pa.Table:
         with self._open() as handle:
-            batch = self._batch_of_stream(handle, number) if self._is_stream else self._reader(handle).get_batch(number)
-            batch = batch.select(list(set(self.columns.values()))).slice(skip, stop - start)
+            batch = self._batch_of_stream(handle, part) if self._is_stream else self._reader(handle).get_batch(part)
+            batch = batch.select(list(set(self.columns.values()))).slice(skip, count)
             batch.validate(full=True)
             # Copied, because a mapped file that changes later would take the process down.
-            return self.from_table(pa.Table.from_batches([pa.concat_batches([batch])]))
+            return pa.Table.from_batches([pa.concat_batches([batch])])
 
     def _batch_of_stream(self, handle: pa.NativeFile, number: int) -> pa.RecordBatch:
         def read(start: int, stop: int) -> pa.Buffer:

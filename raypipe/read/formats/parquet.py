@@ -5,20 +5,20 @@ from collections.abc import Iterable
 from contextlib import suppress
 from functools import lru_cache
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from raypipe.read.columns import TableShard
+from raypipe.read.columnar import ColumnarShard
 from raypipe.read.files import File
 from raypipe.read.formats.parquet_sizes import DecodedSizes
 from raypipe.read.shard import ReadSettings
-from raypipe.segments import Segments
 
 MAGIC = b"PAR1"
 _BATCH_BYTES = 2**24
 
 
-class ParquetShard(TableShard):
+class ParquetShard(ColumnarShard):
     def __init__(self, file: File, settings: ReadSettings) -> None:
         super().__init__(file, "parquet", settings)
         footer = _read_footer(file)
@@ -31,9 +31,7 @@ class ParquetShard(TableShard):
             for role, name in self.columns.items()
             if f"{footer.schema.column(number).path}.".startswith(f"{name}.")
         }
-        self._places: dict[int, tuple[int, int, int]] = {}
-        """For a group's first record: its row group, the rows before it there, and how many to decode at a time."""
-        decoded, groups, id_chunks, first = DecodedSizes(footer), [], [], 0
+        decoded, parts, id_chunks = DecodedSizes(footer), [], []
         for number in range(footer.num_row_groups):
             row_group = footer.row_group(number)
             chunks = [(row_group.column(leaf), role) for leaf, role in leaves.items()]
@@ -45,14 +43,15 @@ class ParquetShard(TableShard):
             id_chunks += [chunk for chunk, role in chunks if role == "tokens" and row_group.num_rows]
             # Ids are usually dictionary-encoded, so their stored size says little.
             size = sum(4 * chunk.num_values if self.kind == "tokens" else decoded.of(chunk) for chunk, _ in chunks)
-            batch_rows, group_first = max(_BATCH_BYTES * row_group.num_rows // max(size, 1), 1), first
-            for group in self.cut_group(row_group.num_rows, size):
-                self._places[first] = number, first - group_first, batch_rows
-                groups.append(group)
-                first += group[0]
-        if first != footer.num_rows or any(count < 0 for count, _ in groups):
-            raise file.fault(f"is damaged: its footer gives {footer.num_rows} rows, but its row groups hold {first}.")
-        self.set_groups(groups)
+            parts.append((row_group.num_rows, size))
+        counts = [count for count, _ in parts]
+        if sum(counts) != footer.num_rows or min(counts, default=0) < 0:
+            raise file.fault(
+                f"is damaged: its footer gives {footer.num_rows} rows, but its row groups hold {sum(counts)}."
+            )
+        self.set_parts(parts)
+        self._batch_rows = np.array([min(max(_BATCH_BYTES * count // max(size, 1), 1), count) for count, size in parts])
+        """For each row group, how many rows to decode at a time."""
         if self.kind == "tokens":
             self._use_statistics([chunk.statistics for chunk in id_chunks])
 
@@ -65,8 +64,7 @@ class ParquetShard(TableShard):
             raise self.file.fault(f"holds the negative token id {min(bounds)} in column {self.columns['tokens']!r}.")
         self.largest_id = max(bounds, default=None)
 
-    def _read(self, start: int, stop: int) -> pa.Table | Segments:
-        row_group, skip, batch_rows = self._places[start]
+    def _load(self, part: int, skip: int, count: int) -> pa.Table:
         with self.file.open() as opened:
             reader = pq.ParquetFile(
                 opened.handle,
@@ -75,11 +73,12 @@ class ParquetShard(TableShard):
                 buffer_size=_BATCH_BYTES if self.is_cut else 0,
                 page_checksum_verification=True,
             )
-            batches = reader.iter_batches(batch_rows, [row_group], list(set(self.columns.values())), use_threads=False)
-            kept = _slice_batches(batches, skip, stop - start)
-            if sum(map(len, kept)) != stop - start:
-                raise self.file.fault(f"is damaged: row group {row_group} holds fewer rows than its footer says.")
-            return self.from_table(pa.Table.from_batches(kept))
+            columns = list(set(self.columns.values()))
+            batches = reader.iter_batches(int(self._batch_rows[part]), [part], columns, use_threads=False)
+            kept = _slice_batches(batches, skip, count)
+            if sum(map(len, kept)) != count:
+                raise self.file.fault(f"is damaged: row group {part} holds fewer rows than its footer says.")
+            return pa.Table.from_batches(kept)
 
 
 def _slice_batches(batches: Iterable[pa.RecordBatch], skip: int, count: int) -> list[pa.RecordBatch]:
