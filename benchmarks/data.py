@@ -87,11 +87,6 @@ class Data:
             "ids", copies, lambda folder: writers.write_table(folder, writers.ids_table(self._documents))
         )
 
-    def warm_up_ids(self) -> Path:
-        """A few documents, on which Ray's workers start and import what they need."""
-        table = writers.ids_table(self._documents)[: writers.GROUP_ROWS]
-        return writers.build_once(self._root / "warm-up", lambda folder: writers.write_table(folder, table))
-
     def linked(self, files: Files, times: int) -> Files:
         """The same files under more names, so that they fit in the page cache however many there are."""
 

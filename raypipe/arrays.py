@@ -47,6 +47,14 @@ def pooled(count: int, dtype: Any) -> Array:
     return np.frombuffer(pa.allocate_buffer(int(count) * np.dtype(dtype).itemsize), dtype)
 
 
+def as_type(values: Array, dtype: Any) -> Array:
+    if values.dtype == dtype:
+        return values
+    converted = pooled(len(values), dtype)
+    converted[:] = values
+    return converted
+
+
 def join(parts: Sequence[Array]) -> Array:
     dtype = np.result_type(*{part.dtype for part in parts})
     return np.concatenate(parts, out=pooled(sum(map(len, parts)), dtype))
@@ -77,8 +85,13 @@ def to_arrow(numbers: Array) -> pa.Array:
     return pa.Array.from_buffers(pa.from_numpy_dtype(numbers.dtype), len(numbers), [None, buffer])
 
 
+def single_chunk(column: pa.ChunkedArray) -> pa.Array:
+    """`combine_chunks` copies even a lone chunk."""
+    return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+
+
 def string_bytes(strings: pa.Array) -> tuple[Array, Array]:
-    """The UTF-8 bytes of a `large_string` array, and each string's edges among them."""
+    """The bytes of a `large_string` or `large_binary` array, and each string's edges among them."""
     _, offsets, data = strings.buffers()
     edges = np.frombuffer(offsets, np.int64, len(strings) + 1, 8 * strings.offset)
     return np.frombuffer(data or b"", np.uint8)[edges[0] : edges[-1]], edges - edges[0]

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pyarrow as pa
 
-from raypipe.arrays import Array, edges_of, id_dtype, ranges, run_of, run_sums, to_arrow
+from raypipe.arrays import Array, as_type, edges_of, id_dtype, ranges, run_of, run_sums, to_arrow
 from raypipe.engine.survey import EXAMPLE_KINDS, Survey
 from raypipe.errors import SampleError
 from raypipe.pack.packer import Packer, Samples, fit_overlong, split_at_delimiters
@@ -178,11 +178,11 @@ def _narrow(segments: Segments, survey: Survey) -> Segments:
 
     tokens, labels = segments.tokens, segments.labels
     if tokens.dtype != np.uint16 or limit < 2**16:
-        tokens = tokens.astype(id_dtype(largest_of(tokens, 0, segments.lengths, "token id")), copy=False)
+        tokens = as_type(tokens, id_dtype(largest_of(tokens, 0, segments.lengths, "token id")))
     largest_of(segments.following, NO_TARGET, np.ones(len(segments), np.int64), "following token id")
     if labels is not None:
         largest = largest_of(labels, NO_TARGET, segments.lengths, "label")
-        labels = labels.astype(np.promote_types(id_dtype(largest), np.int32), copy=False)
+        labels = as_type(labels, np.promote_types(id_dtype(largest), np.int32))
     return Segments(tokens, segments.lengths, labels, segments.following)
 
 

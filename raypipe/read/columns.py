@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from raypipe.arrays import Array, edges_of, run_of, string_bytes
+from raypipe.arrays import Array, edges_of, run_of, single_chunk, string_bytes
 from raypipe.errors import SampleError
 from raypipe.read.files import File
 from raypipe.read.shard import Kind, ReadSettings, Shard, check_record_sizes
@@ -114,7 +114,7 @@ def _to_strings(column: pa.ChunkedArray) -> pa.Array:
             None if value is None else json.dumps(_drop_nulls(value), default=str) for value in column.to_pylist()
         ]
         return pa.array(values, pa.large_string())
-    binary = column.cast(pa.large_binary()).combine_chunks()
+    binary = single_chunk(column.cast(pa.large_binary()))
     check_record_sizes(np.diff(string_bytes(binary)[1]))
     try:
         return binary.cast(pa.large_string())
@@ -162,7 +162,7 @@ def _flatten(column: pa.ChunkedArray, what: str) -> tuple[Array, Array]:
     """A list column's values and lengths. A null list is an empty one."""
     if pa.types.is_null(column.type):
         return np.zeros(0, np.uint16), np.zeros(len(column), np.int64)
-    lists = column.combine_chunks()
+    lists = single_chunk(column)
     sizes = pc.list_value_length(lists)
     lengths = _to_numpy(sizes) * _to_numpy(sizes.is_valid()).astype(np.int64)
     values = lists.flatten()

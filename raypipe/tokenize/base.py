@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 import numpy as np
 import pyarrow as pa
 
-from raypipe.arrays import Array, gather, id_dtype, run_of, string_bytes
+from raypipe.arrays import Array, as_type, gather, id_dtype, run_of, string_bytes
 from raypipe.digest import digest
 from raypipe.errors import ConfigError, DataError, SampleError
 from raypipe.segments import Segments
@@ -86,7 +86,7 @@ class Tokenizer(ABC):
                 ids, lengths = self._encode(batch.fill_null("") if batch.null_count else batch)
             except SampleError as error:
                 raise SampleError(start + error.index, error.reason) from None
-            parts.append(Segments.whole(ids.astype(dtype), lengths))
+            parts.append(Segments.whole(as_type(ids, dtype), lengths))
         return Segments.join(parts)
 
     def frame(self, texts: Segments, add_bos: bool, add_eos: bool) -> Segments:

@@ -12,6 +12,7 @@ import ray
 from ray.data import DataContext, Dataset, Datasource, ReadTask, TaskPoolStrategy
 from ray.data.block import BlockMetadata
 
+from raypipe.arrays import single_chunk, string_bytes
 from raypipe.engine import stages
 from raypipe.engine.survey import Survey
 from raypipe.errors import RaypipeError
@@ -55,7 +56,8 @@ class Parcel:
     def unwrap(table: pa.Table) -> "Parcel":
         if len(table) != 1:
             raise RuntimeError(f"Ray Data merged or dropped the results of tasks: a block has {len(table)} rows.")
-        head, *buffers = (column[0].as_buffer() for column in table.columns)
+        # Not through a scalar, which would be a copy.
+        head, *buffers = (string_bytes(single_chunk(column))[0].data for column in table.columns)
         return pickle.loads(head, buffers=buffers)
 
     def wrap(self) -> pa.Table:

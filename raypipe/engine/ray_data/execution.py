@@ -129,9 +129,10 @@ class Execution:
         )
         context = dataset.context
         context.execution_no_progress_timeout_s = -1  # Readers may be busy with a window for hours.
+        context.op_resource_reservation_enabled = False  # Its budgets serve policies that are not in use, and are slow.
         context.set_config(_ID_KEY, self.id)
         context.set_config(ENABLED_BACKPRESSURE_POLICIES_CONFIG_KEY, [OnDemand, ConcurrencyCapBackpressurePolicy])
-        # The hub is our own process. A tenth of a second for each round would cap the rate of windows.
+        # The hub is our own process. Longer rounds would cap the rate of windows, and shorter ones use up its CPU.
         streaming_executor_state.WAIT_FOR_TASK_COMPLETION_TIMEOUT_S = 0.02
         for bundle in dataset.iter_internal_ref_bundles():
             with self._changed:

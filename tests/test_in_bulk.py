@@ -1,0 +1,104 @@
+"""Whatever is done for many at once gives what doing it for each would."""
+
+import threading
+from unittest import mock
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from raypipe import arrays
+from raypipe.engine import stages
+from raypipe.load import supply
+from raypipe.plan.permutation import slice_holding, slice_start
+from raypipe.segments import Segments
+from tests import writers
+from tests.support import numbered, pipeline, plain, random_lengths, run
+
+
+@given(
+    st.sampled_from(["u1", "u2", "i4", "i8"]),
+    st.lists(st.tuples(st.integers(0, 100), st.integers(0, 100)).map(sorted), max_size=8),
+    st.sampled_from([4, 30]),
+)
+def test_gather_is_slicing_also_across_buffers(dtype, runs, view_bits):
+    values = np.arange(100, 200).astype(dtype)
+    starts, stops = np.array(runs, np.int64).reshape(-1, 2).T
+    with mock.patch.object(arrays, "_VIEW_BITS", view_bits):
+        found = arrays.gather(values, starts, stops - starts)
+    assert (found.dtype, found.tolist()) == (dtype, writers.flat(values[start:stop] for start, stop in runs))
+
+
+@given(st.integers(1, 200), st.integers(1, 200))
+def test_slice_holding_undoes_slice_start(slices, spare):
+    sizes = np.diff(slice_start(slices + spare, slices, np.arange(slices + 1)))
+    assert (
+        slice_holding(slices + spare, slices, np.arange(slices + spare)).tolist()
+        == np.arange(slices).repeat(sizes).tolist()
+    )
+
+
+@pytest.mark.parametrize("form", ["megatron", "datatrove", "llmq", "matrix"])
+def test_pieces_read_together_are_the_pieces_read_apart(tmp_path, form):
+    documents = numbered([*random_lengths(20, 9), 0, 0, 3, 0, 0])
+    mask = [[token % 3 > 0 for token in document] for document in documents]
+    write = {
+        "megatron": lambda: writers.megatron(tmp_path / "a.bin", documents, sentence=4),
+        "datatrove": lambda: writers.datatrove(tmp_path / "a.ds", documents, mask=mask),
+        "llmq": lambda: writers.llmq(tmp_path / "a.bin", writers.flat(documents), writers.flat(mask)),
+        "matrix": lambda: np.save(tmp_path / "a.npy", np.arange(60).reshape(20, 3)),
+    }
+    write[form]()
+    (shard,) = pipeline(tmp_path, seq_len=5)._survey()[0].shards
+    generator = np.random.default_rng(0)
+    for _ in range(30):
+        edges = np.unique([0, *generator.integers(0, shard.num_samples, 8), shard.num_samples])
+        kept = np.unique(generator.integers(0, len(edges) - 1, 5))
+        together = shard.read_pieces(edges[kept], edges[kept + 1])
+        apart = Segments.join([shard.read(edges[piece], edges[piece + 1]) for piece in kept])
+        for part in "tokens", "lengths", "labels_or_tokens", "following":
+            assert getattr(together, part).tolist() == getattr(apart, part).tolist()
+
+
+@pytest.mark.parametrize("weights", [None, [{0: 1, 7: 0, 20: 3}, 2]])
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"global_size": {0: 2, 9: 5, 15: 1}, "last": "drop", "overlong": "truncate"},
+        {"global_size": 5, "micro_size": 1, "labels": "shifted", "balance": True},
+        {"shape": "tight", "micro_size": 1, "global_size": 3},
+        {"layout": "padded", "pad_id": 0, "padding_side": "left", "overlong": "drop", "micro_size": 2},
+    ],
+)
+def test_steps_dealt_together_are_the_steps_dealt_one_by_one(tmp_path, monkeypatch, weights, settings):
+    files = [writers.megatron(tmp_path / f"{n}.bin", numbered(random_lengths(150, 10, n))) for n in range(2)]
+    sources = [{"path": file, "weight": weight} for file, weight in zip(files, weights)] if weights else files
+    source = pipeline(sources, window_bytes=700, epoch_steps=weights and 40, **settings)
+
+    def observe():
+        with source.loader(engine="local", rank=1, world_size=2) as loader:
+            return [
+                (plain(batch), batch.supervised_tokens, loader.state_dict(), loader.stats() | {"wait_seconds": 0})
+                for _ in range(2)
+                for batch in loader
+            ]
+
+    together = observe()
+    monkeypatch.setattr(supply, "_MOST_TOKENS", 1)
+    assert together == observe()
+
+
+def test_tasks_tokenize_in_their_order_even_if_a_later_one_has_read_first(tmp_path, monkeypatch):
+    writers.parquet(tmp_path / "a.parquet", text=[f"Text {number:03}" for number in range(64)])
+    read, tokenize, second_has_read, firsts = stages.read, stages.tokenize, threading.Event(), []
+
+    def read_second_first(survey, task):
+        records = read(survey, task)
+        second_has_read.set() if task.pieces.starts[0] else second_has_read.wait(60)
+        return records
+
+    monkeypatch.setattr(stages, "read", read_second_first)
+    monkeypatch.setattr(stages, "tokenize", lambda *given: firsts.append(given[1][0].origins[0, 1]) or tokenize(*given))
+    run(pipeline(tmp_path, {"type": "byte"}, sampler="sequential", window_bytes=200), parallelism=2)
+    assert firsts[0] == 0 < firsts[1] < firsts[2]
