@@ -68,13 +68,13 @@ def hold(
 ) -> Result:
     """Run the contenders in turns, so that they share the machine's noise.
 
-    One that has taken `patience` seconds gets no further turn. Nor does one that failed, and the others go on.
+    A peer that has taken `patience` seconds gets no further turn. Nor does one that failed, and the others go on.
     """
     entries = [Entry(contender.name, contender.role, contender.setting) for contender in contest.contenders]
     folders = [contender.folder for contender in contest.contenders]
     for turn in range(repeats):
         for number, (contender, entry) in enumerate(zip(contest.contenders, entries)):
-            if entry.error or (turn and entry.seconds_spent >= patience):
+            if entry.error or (turn and entry.role == "peer" and entry.seconds_spent >= patience):
                 continue
             try:
                 if contender.folder and contender.convert and not turn:

@@ -1,5 +1,6 @@
 """A file as it was when it was listed, on any file system."""
 
+import os
 import platform
 import posixpath
 import time
@@ -14,6 +15,9 @@ from pyarrow import fs
 
 from raypipe.arrays import Array, pooled
 from raypipe.errors import DataError
+
+_MOST_TARGETS = 1024
+"""Buffers that the system fills in one read."""
 
 
 @dataclass(frozen=True)
@@ -50,7 +54,7 @@ class File:
 
     @contextmanager
     def open(self) -> Iterator["OpenFile"]:
-        with self.blamed(), self.filesystem.open_input_file(self.path) as handle:
+        with self.blamed(), (self.filesystem.open_input_file if self.scheme else pa.OSFile)(self.path) as handle:
             yield OpenFile(self, pa.PythonFile(_S3Reads(handle), "r") if self.scheme == "s3://" else handle)
 
     @contextmanager
@@ -90,28 +94,41 @@ class OpenFile:
         return self.runs([int(offset)], [int(count)], dtype)
 
     def runs(self, offsets: list[int], counts: list[int], dtype: Any) -> Array:
-        """Runs of numbers at byte offsets, end to end. Neighbours are one read.
+        """Runs of numbers at byte offsets, end to end. Those that are neighbours in the file are one read.
 
         Ranges are checked first, so no header can make us allocate beyond the file.
         """
-        width, spans = np.dtype(dtype).itemsize, list[list[int]]()
-        for offset, count in zip(offsets, counts):
-            size = count * width
+        width = np.dtype(dtype).itemsize
+        sizes = [count * width for count in counts]
+        for offset, size in zip(offsets, sizes):
             if offset < 0 or size < 0 or offset + size > self.file.size:
                 lack = f"it has {self.file.size} bytes, but should hold {size} at offset {offset}"
                 raise self.file.fault(f"is truncated or damaged: {lack}.")
-            if spans and sum(spans[-1]) == offset:
-                spans[-1][1] += size
-            elif size:
-                spans.append([offset, size])
         numbers = pooled(sum(counts), dtype)
         unread = numbers.view(np.uint8).data
-        for offset, size in spans:
-            self.handle.seek(offset)
-            if self.handle.readinto(unread[:size]) != size:
-                raise self.file.fault("changed during the run: it is shorter than it was.")
-            unread = unread[size:]
+        reads: list[tuple[int, list[memoryview]]] = []
+        ending_at: dict[int, list[memoryview]] = {}
+        for offset, size in zip(offsets, sizes):
+            if not (targets := ending_at.pop(offset, [])):
+                reads.append((offset, targets))
+            targets.append(unread[:size])
+            ending_at[offset + size], unread = targets, unread[size:]
+        for offset, targets in reads:
+            self._fill(targets, offset)
         return numbers
+
+    def _fill(self, targets: list[memoryview], offset: int) -> None:
+        size = sum(map(len, targets))
+        # One call and no copy: each call makes the rank's thread hand over the GIL.
+        is_direct = isinstance(self.handle, pa.OSFile) and len(targets) <= _MOST_TARGETS
+        if not size or (is_direct and os.preadv(self.handle.fileno(), targets, offset) == size):
+            return
+        self.handle.seek(offset)
+        data = memoryview(self.handle.read_buffer(size)).cast("B")
+        if len(data) != size:
+            raise self.file.fault("changed during the run: it is shorter than it was.")
+        for target in targets:
+            target[:], data = data[: len(target)], data[len(target) :]
 
 
 class _S3Reads:

@@ -112,8 +112,8 @@ class ChunkShard(TokenShard):
         chunks, total = ranges(starts, stops - starts), self._tokens.count
         lengths = self.lengths(chunks)
         size, ends = int(lengths.sum()), np.minimum(stops * self._seq_len, total)
-        # The token after each piece is its last target. Backwards, so that a lone piece is still one read.
-        followed = np.flatnonzero(ends < total)[::-1]
+        # The token after each piece is its last target.
+        followed = np.flatnonzero(ends < total)
         tokens, labels = self.read_tokens(
             np.append(starts * self._seq_len, ends[followed]), np.append(ends, ends[followed] + 1)
         )

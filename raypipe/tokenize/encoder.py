@@ -56,8 +56,8 @@ class Encoder:
             try:
                 spec = json.loads(content)
                 self.saved_padding = spec.get("padding") or {}
+                loading = pool.submit(_load_fast, _for_fastokens(spec))
                 self.json = json.dumps(spec | {"truncation": None, "padding": None})
-                loading = pool.submit(_load_fast, spec)
                 vocabulary = self.reference.get_vocab()
             except Exception as error:  # `tokenizers` raises nothing narrower.
                 raise DataError(f"{origin} is not a tokenizer.json that `tokenizers` can load: {error}") from None
@@ -93,8 +93,8 @@ class Encoder:
     def fast(self) -> fastokens.Tokenizer | None:
         """None where fastokens cannot load the file or gets a probe wrong."""
         with _LOADING:
-            if "_fast" not in vars(self):
-                self._fast = self._if_right(_load_fast(json.loads(self.json)))
+            if "_fast" not in vars(self):  # It came from another process.
+                self._fast = self._if_right(_load_fast(_for_fastokens(json.loads(self.json))))
             return self._fast
 
     def _if_right(self, fast: fastokens.Tokenizer | None) -> fastokens.Tokenizer | None:
@@ -148,11 +148,14 @@ def split_bytes_by(pattern: str) -> dict[str, Any]:
     return {"type": "Sequence", "pretokenizers": [split, to_bytes]}
 
 
-def _load_fast(spec: dict[str, Any]) -> fastokens.Tokenizer | None:
+def _for_fastokens(spec: dict[str, Any]) -> str:
     plain = dict.fromkeys(["truncation", "padding", "post_processor"])
-    pre_tokenizer = _faster_equivalent(spec.get("pre_tokenizer"))
+    return json.dumps(spec | plain | {"pre_tokenizer": _faster_equivalent(spec.get("pre_tokenizer"))})
+
+
+def _load_fast(text: str) -> fastokens.Tokenizer | None:
     try:
-        return fastokens.Tokenizer.from_json_str(json.dumps(spec | plain | {"pre_tokenizer": pre_tokenizer}))
+        return fastokens.Tokenizer.from_json_str(text)
     except ValueError:
         return None
 

@@ -8,6 +8,7 @@ import ray
 import raypipe
 from raypipe import DataError
 from raypipe.engine.ray_data import dataset, reader
+from raypipe.errors import RecordError
 from raypipe.plan import tasks
 from tests import spy, writers
 from tests.support import BERT, GPT2, SMOL, eventually, numbered, pipeline, plain, random_lengths, real_texts, run
@@ -224,7 +225,7 @@ class TestWithWarmHub:
         for rank in 0, 1:
             with pytest.raises(DataError, match="a.parquet, record 1, has 9 tokens") as caught:
                 run(pipeline(tmp_path, strategy="none"), engine="ray", rank=rank, world_size=2)
-            assert type(caught.value) is DataError
+            assert type(caught.value) is RecordError  # A DataError, and not wrapped in one of Ray's.
         with pytest.raises(DataError, match="does not exist"):
             pipeline(tmp_path / "missing").loader(rank=0, world_size=2)
 
