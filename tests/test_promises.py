@@ -1,5 +1,6 @@
 """The six promises, on seeded random data and settings."""
 
+import gc
 import itertools
 import json
 import pickle
@@ -226,3 +227,15 @@ def test_an_error_leaves_the_loader_where_it_was(tmp_path):
             with pytest.raises(DataError, match="record 6, has 9 tokens"):
                 list(loader)
             assert loader.step == 2
+
+
+def test_a_loader_that_is_dropped_frees_its_window_without_the_garbage_collector(long_run):
+    loader = long_run.loader(engine="local")
+    next(iter(loader))
+    window = weakref.ref(loader._supply.loaded[0])
+    gc.disable()
+    try:
+        del loader
+        assert window() is None
+    finally:
+        gc.enable()

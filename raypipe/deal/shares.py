@@ -47,9 +47,8 @@ class Share:
         edges = self._edges[first:]
         edges = edges[: max(np.searchsorted(edges, edges[0] + most, side="right"), 2)]
         mine = self._mine[edges[0] : edges[-1]]
-        return interleave(
-            [window.take for window in self.windows], self._owners[mine], self._rows[mine]
-        ), edges - edges[0]
+        takers = [window.take for window in self.windows]
+        return interleave(takers, self._owners[mine], self._rows[mine]), edges - edges[0]
 
     def _measure(self, measure: Callable[[WindowRows], Array]) -> Array:
         """A number for each row of the steps."""

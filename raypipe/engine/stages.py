@@ -1,33 +1,20 @@
 """Pieces to a block, in three pure stages. Both engines run exactly these."""
 
 from collections import Counter
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass, replace
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
 
-from raypipe.arrays import Array, as_type, edges_of, id_dtype, ranges, run_of, run_sums, to_arrow
+from raypipe.arrays import Array, ranges, run_sums
+from raypipe.engine.reading import Records, naming_records, read
 from raypipe.engine.survey import EXAMPLE_KINDS, Survey
-from raypipe.errors import SampleError
 from raypipe.pack.packer import Packer, Samples, fit_overlong, split_at_delimiters
 from raypipe.pack.rows import Block
-from raypipe.plan.tasks import Slice, Task
-from raypipe.read.flat import TokenShard
-from raypipe.read.source import READ_THREADS, Source
+from raypipe.plan.tasks import Task
+from raypipe.read.source import Source
 from raypipe.segments import NO_TARGET, Segments
-
-
-@dataclass(frozen=True)
-class Records:
-    """What a task read from one source."""
-
-    source: int
-    content: pa.Table | Segments
-    origins: Array
-    positions: Array
 
 
 def make_block(survey: Survey, task: Task, turn: AbstractContextManager[None] | None = None) -> Block:
@@ -37,56 +24,6 @@ def make_block(survey: Survey, task: Task, turn: AbstractContextManager[None] | 
         samples = tokenize(survey, records)
     del records
     return pack(survey, task, samples)
-
-
-def read(survey: Survey, task: Task) -> list[Records]:
-    pieces, picks = task.pieces, task.wanted.resolve(task.pieces.counts)
-    piece_numbers, records = task.locate(picks.samples)
-    origins = np.column_stack([pieces.shards[piece_numbers], records, np.zeros_like(records)])
-    bounds = np.searchsorted(piece_numbers, np.arange(len(pieces) + 1))
-    reads = _group_reads(survey, task, np.flatnonzero(np.diff(bounds)))
-
-    def read_together(numbers: Array) -> pa.Table | Segments:
-        mine = slice(bounds[numbers[0]], bounds[numbers[-1] + 1])
-        shard, starts, counts = survey.shards[pieces.shards[numbers[0]]], pieces.starts[numbers], pieces.counts[numbers]
-        if isinstance(shard, TokenShard):
-            content = shard.read_pieces(starts, starts + counts)
-        else:
-            content = shard.read(int(starts[0]), int(starts[0] + counts[0]))
-        if not np.array_equal(records[mine], stored := ranges(starts, counts)):
-            kept = np.searchsorted(stored, records[mine])
-            content = content.take(kept if isinstance(content, Segments) else to_arrow(kept))
-        with naming_records(survey, origins[mine]):
-            return _narrow(content, survey) if isinstance(content, Segments) else content
-
-    if any(survey.shards[shard].file.scheme for shard in set(pieces.shards.tolist())):
-        with ThreadPoolExecutor(READ_THREADS, "raypipe-read") as pool:
-            contents = list(pool.map(read_together, reads))
-    else:
-        contents = list(map(read_together, reads))
-
-    by_source: dict[int, list[tuple[Array, pa.Table | Segments]]] = {}
-    for numbers, content in zip(reads, contents):
-        by_source.setdefault(survey.source_numbers[pieces.shards[numbers[0]]], []).append((numbers, content))
-    result = []
-    for source, group in by_source.items():
-        mine, parts = slice(bounds[group[0][0][0]], bounds[group[-1][0][-1] + 1]), [content for _, content in group]
-        joined = Segments.join(parts) if isinstance(parts[0], Segments) else pa.concat_tables(parts)
-        result.append(Records(source, joined, origins[mine], picks.positions[mine]))
-    return result
-
-
-def _group_reads(survey: Survey, task: Task, needed: Array) -> list[Array]:
-    """The pieces of each read: all those of a local token file, and else one.
-
-    Remote reads overlap, and a user's sampler may keep so little of each piece that they would not fit together.
-    """
-    reads = []
-    for numbers in np.split(needed, np.flatnonzero(np.diff(task.pieces.shards[needed])) + 1) if len(needed) else []:
-        shard = survey.shards[task.pieces.shards[numbers[0]]]
-        together = isinstance(shard, TokenShard) and not shard.file.scheme and isinstance(task.wanted, Slice)
-        reads += [numbers] if together else list(numbers[:, None])
-    return reads
 
 
 def tokenize(survey: Survey, read_records: list[Records]) -> list[Samples]:
@@ -160,37 +97,3 @@ def without_untrained(samples: Samples, source: Source) -> Samples:
     if source.kind not in EXAMPLE_KINDS or segments.labels is None:
         return samples
     return samples.without(run_sums(segments.labels != NO_TARGET, segments.edges) == 0, "no_target")
-
-
-def _narrow(segments: Segments, survey: Survey) -> Segments:
-    """Check stored ids, and give them the narrowest type that holds them."""
-    limit = len(survey.tokenizer) if survey.tokenizer else 2**63
-
-    def largest_of(values: Array, least: int, lengths: Array, what: str) -> int:
-        low, high = int(values.min(initial=0)) if values.dtype.kind == "i" else 0, int(values.max(initial=0))
-        if low < least or high >= limit:
-            index = run_of(edges_of(lengths), values.argmin() if low < least else values.argmax())
-            cause = (
-                f"the negative {what} {low}" if low < least else f"the {what} {high}, beyond the vocabulary of {limit}"
-            )
-            raise SampleError(index, f"holds {cause}. Check the source's dtype, and the tokenizer that made it.")
-        return high
-
-    tokens, labels = segments.tokens, segments.labels
-    if tokens.dtype != np.uint16 or limit < 2**16:
-        tokens = as_type(tokens, id_dtype(largest_of(tokens, 0, segments.lengths, "token id")))
-    largest_of(segments.following, NO_TARGET, np.ones(len(segments), np.int64), "following token id")
-    if labels is not None:
-        largest = largest_of(labels, NO_TARGET, segments.lengths, "label")
-        labels = as_type(labels, np.promote_types(id_dtype(largest), np.int32))
-    return Segments(tokens, segments.lengths, labels, segments.following)
-
-
-@contextmanager
-def naming_records(survey: Survey, origins: Array) -> Iterator[None]:
-    """Give a fault in one of these samples its file and record."""
-    try:
-        yield
-    except SampleError as error:
-        shard, record, _ = origins[error.index].tolist()
-        raise survey.shards[shard].fault(record, error.reason) from None

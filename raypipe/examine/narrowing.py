@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from raypipe.engine.stages import read, tokenize_records
+from raypipe.engine.reading import read
+from raypipe.engine.stages import tokenize_records
 from raypipe.engine.survey import Survey
 from raypipe.errors import DataError, RecordError, SampleError
 from raypipe.examine.pieces import task_of

@@ -3,7 +3,7 @@
 import numpy as np
 
 from raypipe.arrays import Array
-from raypipe.engine import stages
+from raypipe.engine import reading, stages
 from raypipe.engine.survey import Survey
 from raypipe.plan.pieces import Pieces, PieceTable
 from raypipe.plan.tasks import Picks, Task
@@ -31,5 +31,5 @@ def sample_lengths(survey: Survey, source: int) -> tuple[Array, float]:
     """The tokens in each sample of some pieces, before any is cut or dropped, and the share that was read."""
     pieces, share = sample_pieces(survey.sources[source])
     in_survey = Pieces(pieces.shards + survey.shard_ranges[source].start, pieces.starts, pieces.counts, pieces.sizes)
-    (records,) = stages.read(survey, task_of(in_survey))
+    (records,) = reading.read(survey, task_of(in_survey))
     return stages.tokenize_records(survey, records).segments.lengths, share

@@ -15,7 +15,7 @@ import pyarrow as pa
 from raypipe.arguments import check_choice, check_integer
 from raypipe.config import OrderConfig
 from raypipe.digest import digest
-from raypipe.engine import stages
+from raypipe.engine import reading, stages
 from raypipe.engine.ray_data.dataset import Parcel, SharedSurvey, build_dataset
 from raypipe.engine.ray_data.start import init_ray
 from raypipe.engine.survey import Survey
@@ -91,7 +91,7 @@ def prepare_shards(
 
 
 def tokenize(table: pa.Table, survey: SharedSurvey) -> pa.Table:
-    def whole_documents(_: Task, read: list[stages.Records]) -> Samples:
+    def whole_documents(_: Task, read: list[reading.Records]) -> Samples:
         (records,) = read
         source = survey.get().sources[records.source]
         return stages.without_untrained(stages.tokenize_records(survey.get(), records), source)
@@ -103,7 +103,7 @@ def write(
     table: pa.Table, survey: SharedSurvey, destination: Destination, names: list[str], shard_format: ShardFormat
 ) -> pa.Table:
     def write_shard(_: Task, samples: Samples) -> Counter[str]:
-        with stages.naming_records(survey.get(), samples.origins):
+        with reading.naming_records(survey.get(), samples.origins):
             files = encode_shard(samples.segments, shard_format, survey.get().vocab_size)
         for suffix, content in files.items():
             destination.write(names[parcel.number] + suffix, content)

@@ -12,20 +12,20 @@ from raypipe.deal.stream import Cursor
 from raypipe.errors import StateError
 from raypipe.load.counting import StepFinder
 from raypipe.load.state import StateCodec
-from raypipe.load.supply import Setup, Supply
+from raypipe.load.supply import Delivery, Setup, Supply
 from raypipe.place.batch import Batch
 from raypipe.progress import progress_bar
 
 _LEFT_OUT = (
-    *(
-        "empty_records",
-        "overlong_records",
-        "overlong_tokens",
-        "truncated_tokens",
-        "no_target_records",
-        "no_target_tokens",
-    ),
-    *("tail_tokens", "last_step_rows", "last_step_tokens"),
+    "empty_records",
+    "overlong_records",
+    "overlong_tokens",
+    "truncated_tokens",
+    "no_target_records",
+    "no_target_tokens",
+    "tail_tokens",
+    "last_step_rows",
+    "last_step_tokens",
 )
 
 
@@ -44,6 +44,7 @@ class Loader:
         self._handed_out = 0
         """Batches of the current step."""
         self._supply: Supply | None = None
+        self._deliveries: Iterator[Delivery] = iter(())
         self._batches = self._tokens = self._padding = 0
         self._left_out: Counter[str] = Counter()
         self._waited = 0.0
@@ -162,9 +163,10 @@ class Loader:
         try:
             if self._supply is None:
                 self._supply = Supply(self._setup, self._position)
+                self._deliveries = self._supply.deliver()
                 for _ in range(self._handed_out):
-                    next(self._supply.deliveries)
-            batch, after, left_out = next(self._supply.deliveries)
+                    next(self._deliveries)
+            batch, after, left_out = next(self._deliveries)
         except BaseException:
             # The dealer may have stopped halfway. The position has not moved, so a retry starts cleanly from it.
             self._drop_supply()
@@ -187,7 +189,7 @@ class Loader:
             known = self._supply.loaded if self._supply else []
             with self._finder.dealer(start, known, lambda: report(distance(dealer.position))) as dealer:
                 while distance(dealer.position) < goal:
-                    dealer.deal(goal - distance(dealer.position) if unit == "steps" else 2**10)
+                    dealer.deal(goal - distance(dealer.position))
                 return dealer.position
 
     def _move_to(self, position: Position) -> None:
@@ -197,4 +199,4 @@ class Loader:
     def _drop_supply(self) -> None:
         if self._supply:
             self._supply.close()
-        self._supply = None
+        self._supply, self._deliveries = None, iter(())

@@ -2,7 +2,7 @@
 
 import copy
 from collections import Counter
-from collections.abc import Generator, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import pairwise, starmap
 
@@ -56,7 +56,10 @@ class Supply:
         self._windows: list[WindowRows] = []
         """Those of the steps under way."""
         self._sheet: Sheet | None = None
-        self.deliveries = self._place_ahead(self._place()) if setup.placer.is_ahead else self._place()
+
+    def deliver(self) -> Iterator[Delivery]:
+        """Endless. It can be called once."""
+        return self._place_ahead(self._place()) if self._setup.placer.is_ahead else self._place()
 
     @property
     def loaded(self) -> list[Outline]:
@@ -73,11 +76,10 @@ class Supply:
             feed.resume()
 
     def close(self) -> None:
-        self.deliveries.close()
         for feed in self._feeds:
             feed.close()
 
-    def _place(self) -> Generator[Delivery, None, None]:
+    def _place(self) -> Iterator[Delivery]:
         while True:
             yield from self._place_steps(self._dealer.deal(_MOST_STEPS, self._most_rows))
             self._windows, self._sheet = [], None  # Or they would stay in memory while the next window is awaited.
@@ -103,7 +105,7 @@ class Supply:
                 yield (batch, None, None) if to_come else (batch, after, left_out)
             left_out = None
 
-    def _place_ahead(self, deliveries: Iterator[Delivery]) -> Generator[Delivery, None, None]:
+    def _place_ahead(self, deliveries: Iterator[Delivery]) -> Iterator[Delivery]:
         """Each is handed over once the one after it is on its way to the device."""
         current = next(deliveries)
         while True:

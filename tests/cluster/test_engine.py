@@ -2,6 +2,7 @@ import itertools
 import threading
 from collections import Counter
 
+import numpy as np
 import pytest
 import ray
 
@@ -264,3 +265,8 @@ def test_ray_listens_on_loopback_only():
     addresses = {address.ip for socket in sockets for address in (socket.laddr, socket.raddr) if address}
     assert addresses
     assert addresses <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
+
+
+def test_a_parcel_is_unwrapped_without_a_copy():
+    tokens = np.arange(1000)
+    assert np.shares_memory(dataset.Parcel.unwrap(dataset.Parcel(0, None, tokens).wrap()).result(), tokens)

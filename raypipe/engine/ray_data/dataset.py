@@ -13,7 +13,7 @@ from ray.data import DataContext, Dataset, Datasource, ReadTask, TaskPoolStrateg
 from ray.data.block import BlockMetadata
 
 from raypipe.arrays import single_chunk, string_bytes
-from raypipe.engine import stages
+from raypipe.engine import reading, stages
 from raypipe.engine.survey import Survey
 from raypipe.errors import RaypipeError
 from raypipe.plan.tasks import Task
@@ -101,7 +101,7 @@ class WindowDatasource(Datasource):
 def _read(survey: SharedSurvey, parcel: Parcel, announce: Callable[[int], object] | None) -> Iterable[pa.Table]:
     if announce:
         announce(parcel.number)
-    return [parcel.then(lambda task, _: stages.read(survey.get(), task)).wrap()]
+    return [parcel.then(lambda task, _: reading.read(survey.get(), task)).wrap()]
 
 
 def tokenize(table: pa.Table, survey: SharedSurvey) -> pa.Table:
