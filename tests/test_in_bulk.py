@@ -14,7 +14,7 @@ from raypipe.load import supply
 from raypipe.plan.permutation import slice_holding, slice_start
 from raypipe.segments import Segments
 from tests import writers
-from tests.support import numbered, pipeline, plain, random_lengths, run
+from tests.support import eventually, numbered, pipeline, plain, random_lengths, run
 
 
 @given(
@@ -102,3 +102,24 @@ def test_tasks_tokenize_in_their_order_even_if_a_later_one_has_read_first(tmp_pa
     monkeypatch.setattr(stages, "tokenize", lambda *given: firsts.append(given[1][0].origins[0, 1]) or tokenize(*given))
     run(pipeline(tmp_path, {"type": "byte"}, sampler="sequential", window_bytes=200), parallelism=2)
     assert firsts[0] == 0 < firsts[1] < firsts[2]
+
+
+def test_closing_stops_the_windows_that_are_being_tokenized(tmp_path, monkeypatch):
+    writers.parquet(tmp_path / "a.parquet", text=[f"Text {number:03}" for number in range(96)])
+    loader = pipeline(tmp_path, {"type": "byte"}, sampler="sequential", window_bytes=400).loader(engine="local")
+    encode, encoded, started = stages._encode, [], threading.Event()
+    window = next(loader._setup.plans[0].windows(0))
+
+    def stall_in_the_second_window(survey, batch):
+        encoded.extend(batch["text"].to_pylist())
+        if len(encoded) > window.num_samples:
+            started.set()
+            eventually(lambda: loader._supply is None)
+        return encode(survey, batch)
+
+    monkeypatch.setattr(stages, "_encode", stall_in_the_second_window)
+    next(batches := iter(loader))
+    assert started.wait(60)
+    loader.close()
+    assert len(encoded) == window.num_samples + 4 < 48
+    batches.close()

@@ -2,12 +2,12 @@
 
 import os
 from collections.abc import Iterator
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
 from contextlib import AbstractContextManager, contextmanager
 from threading import Event
 
 from raypipe.engine.base import Engine, Feed, Request
-from raypipe.engine.stages import make_block
+from raypipe.engine.stages import Check, make_block
 from raypipe.engine.survey import Survey
 from raypipe.pack.rows import Block
 from raypipe.plan.tasks import Task, Window
@@ -25,7 +25,7 @@ class LocalEngine(Engine):
     def feed(self, survey: Survey, windows: Iterator[Window]) -> Feed:
         return LocalFeed(self, survey, windows)
 
-    def submit(self, survey: Survey, task: Task, turn: AbstractContextManager[None]) -> Future[Block]:
+    def submit(self, survey: Survey, task: Task, turn: AbstractContextManager[Check]) -> Future[Block]:
         self._pool = self._pool or ThreadPoolExecutor(self.parallelism, "raypipe")
         return self._pool.submit(make_block, survey, task, turn)
 
@@ -47,6 +47,7 @@ class LocalFeed(Feed):
         self._engine = engine
         self._tokenized: Event | None = None
         """Set when the latest task has had its turn."""
+        self._is_closed = False
 
     def _start(self, request: Request) -> None:
         request.ticket = list(map(self._submit, request.window.tasks))
@@ -54,9 +55,22 @@ class LocalFeed(Feed):
     def _submit(self, task: Task) -> Future[Block]:
         """Tasks tokenize one at a time, in order: a tokenizer uses every core, so the first is ready soonest."""
         earlier, done = self._tokenized, Event()
-        future, self._tokenized = self._engine.submit(self._survey, task, _turn(earlier, done)), done
+        future, self._tokenized = self._engine.submit(self._survey, task, self._turn(earlier, done)), done
         future.add_done_callback(lambda _: done.set())  # It may fail or be cancelled before its turn.
         return future
+
+    @contextmanager
+    def _turn(self, earlier: Event | None, done: Event) -> Iterator[Check]:
+        if earlier:
+            earlier.wait()
+        self._check_open()
+        yield self._check_open
+        done.set()
+
+    def _check_open(self) -> None:
+        """Or closing the loader would wait for windows that nobody will read."""
+        if self._is_closed:
+            raise CancelledError
 
     def _collect(self, request: Request, timeout: float) -> list[Block] | None:
         return None if wait(request.ticket, timeout).not_done else [future.result() for future in request.ticket]
@@ -65,14 +79,7 @@ class LocalFeed(Feed):
         return f"It is read and tokenized in this process, on {self._parallelism} threads."
 
     def close(self) -> None:
+        self._is_closed = True
         while self._requests:
             for future in self._requests.pop().ticket or ():
                 future.cancel()
-
-
-@contextmanager
-def _turn(earlier: Event | None, done: Event) -> Iterator[None]:
-    if earlier:
-        earlier.wait()
-    yield
-    done.set()

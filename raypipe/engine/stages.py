@@ -1,6 +1,7 @@
 """Pieces to a block, in three pure stages. Both engines run exactly these."""
 
 from collections import Counter
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 
@@ -16,22 +17,25 @@ from raypipe.plan.tasks import Task
 from raypipe.read.source import Source
 from raypipe.segments import NO_TARGET, Segments
 
+Check = Callable[[], None]
+"""Called between parts of a long stage. It raises if the result is no longer wanted."""
 
-def make_block(survey: Survey, task: Task, turn: AbstractContextManager[None] | None = None) -> Block:
+
+def make_block(survey: Survey, task: Task, turn: AbstractContextManager[Check] | None = None) -> Block:
     """`turn` is held while tokenizing."""
     records = read(survey, task)
-    with turn or nullcontext():
-        samples = tokenize(survey, records)
+    with turn or nullcontext(lambda: None) as check:
+        samples = tokenize(survey, records, check)
     del records
     return pack(survey, task, samples)
 
 
-def tokenize(survey: Survey, read_records: list[Records]) -> list[Samples]:
+def tokenize(survey: Survey, read_records: list[Records], check: Check = lambda: None) -> list[Samples]:
     """Each source's samples as segments that are ready to pack."""
     result = []
     for records in read_records:
         source = survey.sources[records.source]
-        samples = tokenize_records(survey, records)
+        samples = tokenize_records(survey, records, check)
         if source.kind == "chunks":
             samples = split_at_delimiters(samples, source.config.eos_id, source.config.bos_id)
         else:
@@ -48,13 +52,14 @@ def pack(survey: Survey, task: Task, samples: list[Samples]) -> Block:
     return packer.pack(Samples.join(samples), survey.shards[task.pieces.shards[0]].kind == "chunks", task.row_key)
 
 
-def tokenize_records(survey: Survey, records: Records) -> Samples:
+def tokenize_records(survey: Survey, records: Records, check: Check = lambda: None) -> Samples:
     """Whole samples as ids, with the empty ones left out."""
     if isinstance(records.content, Segments):
         segments = records.content
     else:
         parts, first = [], 0
         for batch in records.content.to_batches():
+            check()
             with naming_records(survey, records.origins[first:]):
                 parts.append(_encode(survey, batch))
             first += len(batch)
