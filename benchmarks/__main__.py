@@ -25,7 +25,7 @@ def main(
     sections: Annotated[str, typer.Option(help=f"Some of these, with commas: {', '.join(SECTIONS)}.")] = "all",
     peers: Annotated[bool, typer.Option(help="Without them, only raypipe and the references run.")] = True,
     repeats: Annotated[int, typer.Option(min=1, help="The most runs of each contender.")] = 3,
-    patience: Annotated[float, typer.Option(help="Seconds after which a peer gets no further run.")] = 45,
+    patience: Annotated[float, typer.Option(help="Seconds after which a peer gets no further run.")] = 20,
     scale: Annotated[float, typer.Option(min=0.01, help="Shrinks or grows all the data. Targets are set for 1.")] = 1,
     data: Annotated[Path | None, typer.Option(help="Keep the built data here, and use what is here already.")] = None,
     out: Annotated[Path, typer.Option(help="The folder for the tables, the JSON and the plot.")] = Path("runs/bench"),

@@ -21,6 +21,8 @@ class _StrictLoader(yaml.SafeLoader):
 
 def read_config(path: Path) -> Config:
     path = path.expanduser().absolute()
+    if path.is_dir():
+        raise ConfigError(f"{path} is a folder, not a config. `raypipe inspect PATH -o FILE` writes one for data.")
     try:
         with path.open("rb") as file:
             settings = yaml.load(file, _StrictLoader)

@@ -48,3 +48,8 @@ OnFault = Callable[[RaypipeError, str], None]
 
 def refuse(error: RaypipeError, file: str) -> None:
     raise error
+
+
+def printable(text: str) -> str:
+    """Names and text come from the data, so a control character in them must not reach a terminal."""
+    return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)

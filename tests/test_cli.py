@@ -6,6 +6,7 @@ import re
 import signal
 import subprocess
 import sys
+from importlib import metadata
 from types import SimpleNamespace
 
 import pytest
@@ -57,6 +58,10 @@ def test_the_manuals_commands_run_and_it_names_every_option_and_json_key(tmp_pat
         assert {word for word in keys + options if not re.search(rf"\W{word}\W", page)} == {"--help"}
 
 
+def test_the_version():
+    assert command.text("--version") == f"raypipe {metadata.version('raypipe')}\n"
+
+
 def test_errors_are_one_message(tmp_path):
     config = command.config(tmp_path, writers.parquet(tmp_path / "a.parquet", input_ids=[[1]]))
     for message, arguments in {
@@ -69,7 +74,8 @@ def test_errors_are_one_message(tmp_path):
         "This is not a state": ["show", config, "--state", writers.write(tmp_path / "state", "[1]")],
         "rank is 2": ["show", config, "--rank", 2],
         "there is no folder": ["report", config, "-o", tmp_path / "missing/a.html"],
-        "cannot be written: Is a directory": ["report", config, "-o", tmp_path],
+        "it exists, and is no .html file": ["report", config, "-o", config],
+        "is a folder, not a config": ["plan", tmp_path],
     }.items():
         assert message in command.text(*arguments, status=1)
 

@@ -101,3 +101,9 @@ def test_a_config_that_cannot_train_does_not_pass(tmp_path):
     assert "has no rows" in command.text("check", command.config(tmp_path, empty, BYTES), status=1)
     ids = writers.megatron(tmp_path / "a.bin", [[1]])
     assert "needs a pad id" in command.text("check", command.config(tmp_path, ids, layout="padded"), status=1)
+
+
+@pytest.mark.parametrize("name", ["check", "plan"])
+def test_sound_data_that_is_too_little_for_one_step(tmp_path, name):
+    config = command.config(tmp_path, writers.llmq(tmp_path / "a.bin", range(24)), last="drop")
+    assert "has 3 rows, fewer than batch.global_size (4)" in command.text(name, config, status=1)

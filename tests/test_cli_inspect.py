@@ -97,3 +97,10 @@ def test_a_large_source_is_sampled(tmp_path, monkeypatch):
     table = pa.table({"input_ids": numbered(lengths)})
     feather.write_feather(table, tmp_path / "a.arrow", chunksize=20)
     assert command.data("inspect", tmp_path)["tokens"] == about(sum(lengths))
+
+
+def test_text_that_a_guess_leaves_unread_is_named(tmp_path):
+    path = writers.jsonl(tmp_path / "a.jsonl", [{"instruction": "Translate", "input": "Salut", "output": "Hi"}])
+    found = command.data("inspect", path, "--tokenizer", "byte")
+    assert "The text in ['input'] is not read" in found["notes"][1]
+    assert (found["config"]["tokenizer"], found["tokens"]) == ({"type": "byte"}, command.exactly(12))

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 import typer
 
 import raypipe
-from raypipe.errors import ConfigError, RaypipeError
+from raypipe.errors import ConfigError, RaypipeError, printable
 
 # Help in plain text, because importing rich for it would double the time that it takes.
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -26,8 +26,16 @@ RunSteps = Annotated[
 ]
 
 
+def _tell_version(asked: bool) -> None:
+    if asked:
+        print(f"raypipe {raypipe.__version__}")
+        raise typer.Exit
+
+
 @app.callback()
-def describe() -> None:
+def describe(
+    version: Annotated[bool, typer.Option("--version", callback=_tell_version, help="Print the version.")] = False,
+) -> None:
     """Look at training data, and prepare it. Only prepare starts Ray."""
 
 
@@ -35,7 +43,8 @@ def describe() -> None:
 def inspect(
     path: Annotated[str, typer.Argument(metavar="PATH", help="A file, a folder, a quoted glob or a URL.")],
     tokenizer: Annotated[
-        str | None, typer.Option(help="A hub name, folder or file, to count tokens with and to put in the config.")
+        str | None,
+        typer.Option(help="A hub name, a path or byte, to count tokens with and to put in the config."),
     ] = None,
     format: Annotated[str, typer.Option(help="As a source's format, for files whose names do not tell.")] = "auto",
     dtype: Annotated[str | None, typer.Option(help="Such as uint16, for token files with no header.")] = None,
@@ -102,11 +111,12 @@ def show(
     from raypipe.cli import terminal, views
     from raypipe.examine import steps
     from raypipe.examine.decoding import Decoder
+    from raypipe.examine.state_file import read_state
 
     pipeline = steps.row_by_row(raypipe.Pipeline.from_yaml(config).config)
     with pipeline.loader(rank=rank, world_size=world_size, device="cpu", engine="local") as loader:
         if state:
-            loader.load_state_dict(steps.read_state(state))
+            loader.load_state_dict(read_state(state))
         if step is not None:
             loader.seek(step)
         shown = steps.show_step(loader, next(steps.each_step(loader)), Decoder(pipeline.tokenizer), rows)
@@ -149,6 +159,8 @@ def report(
         ) from None
     if not output.parent.is_dir():  # Before the work, which may take a minute.
         raise ConfigError(f"{output} cannot be written: there is no folder {output.parent}.")
+    if output.is_dir() or (output.exists() and output.suffix.lower() not in (".html", ".htm")):
+        raise ConfigError(f"{output} cannot be written: it exists, and is no .html file. Choose another name.")
     overview = take_overview(raypipe.Pipeline.from_yaml(config).config, step, run_steps)
     _save(output, render_page(config.name, overview), "w")
     terminal.print_all([f"Wrote {output}"])
@@ -189,6 +201,4 @@ def main(arguments: list[str] | None = None) -> None:
     try:
         app(arguments, prog_name="raypipe")
     except (RaypipeError, OSError) as error:
-        from raypipe.read.files import printable
-
         raise SystemExit("\n".join(map(printable, f"Error: {error}".split("\n")))) from None

@@ -9,8 +9,8 @@ import numpy as np
 from raypipe.cli import plots
 from raypipe.cli.terminal import Table
 from raypipe.cli.views import forecast_tables
+from raypipe.errors import printable
 from raypipe.examine.overview import Overview
-from raypipe.read.files import printable
 
 _HEAD = """<!doctype html>
 <html lang="en">

@@ -13,7 +13,7 @@ from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 
-from raypipe.read.files import printable
+from raypipe.errors import printable
 
 
 @dataclass(frozen=True)

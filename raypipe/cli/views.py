@@ -117,9 +117,10 @@ def checkup(found: Checkup) -> Output:
         left_out = _counts(found.left_out or {}) or "nothing"
         yield Styled(f"No faults in {read}, with {_many(found.tokens or 0, 'token')}. Left out: {left_out}.", "green")
     else:
-        files = _many(len({fault.file for fault in found.faults} - {None}), "file")
+        files = len({fault.file for fault in found.faults} - {None})
+        where = f" in {_many(files, 'file')}" if files else ""
         yield ""
-        yield Styled(f"{_many(len(found.faults), 'fault')} in {files}. Checked {read}.", "bold red")
+        yield Styled(f"{_many(len(found.faults), 'fault')}{where}. Checked {read}.", "bold red")
 
 
 def prepared(done: "Prepared") -> Output:

@@ -69,8 +69,7 @@ def check(config: Config, parallelism: int | None = None) -> Checkup:
                 note_here(error, None)
     owners = {shard.file.url: source.name for source in sources for shard in source.shards}
     survey = complete_survey(config, sources, lambda error, file: note(owners[file], error, file))
-    if not faults:
-        Subject(config, survey)
+    subject = None if faults else Subject(config, survey)  # Before the long part, as it checks the settings.
 
     tokens = [0] * len(sources)
     left_out = Counter(tail_tokens=sum(shard.tail_tokens for shard in survey.shards))
@@ -85,7 +84,9 @@ def check(config: Config, parallelism: int | None = None) -> Checkup:
             note(name, DataError(f"Source {name!r} has no rows: all of its samples are empty or left out."), None)
 
     samples = sum(shard.num_samples for shard in survey.shards)
-    if not faults:
+    if subject and not faults:
+        with subject:
+            subject.deal(1)  # Sound data may still be too little for a step.
         return Checkup(True, len(survey.shards), samples, sum(tokens), dict(+left_out), [])
     listed = sorted(faults, key=lambda f: (f.source, f.file or "", -1 if f.record is None else f.record, f.message))
     return Checkup(False, len(survey.shards), samples, None, None, listed)

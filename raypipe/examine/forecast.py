@@ -7,14 +7,12 @@ import numpy as np
 
 from raypipe.arrays import Array
 from raypipe.config import Config
-from raypipe.deal.dealer import Position, weight_schedules
+from raypipe.deal.dealer import weight_schedules
 from raypipe.deal.schedule import Schedule, count_steps
 from raypipe.errors import DataError
 from raypipe.examine.figures import Figure
 from raypipe.examine.subject import Subject
 from raypipe.examine.tally import Tally
-from raypipe.load.counting import StepFinder
-from raypipe.progress import progress_bar
 
 
 @dataclass(frozen=True)
@@ -75,6 +73,8 @@ def forecast(subject: Subject, steps: int | None = None, exact: bool = False) ->
     else:
         (tally,) = tallies
         lengths, dropped = _cut_epochs(config, tally)
+        if not any(lengths):
+            subject.deal(1)  # Says why there is nothing to train on.
         epoch_steps, pass_steps = Figure(lengths[0], not tally.knows_rows(0)), Figure(sum(lengths), estimated)
         left_out |= dropped
         run_steps = Figure(steps) if steps else epoch_steps
@@ -143,7 +143,7 @@ def _dataset_passes(subject: Subject, tally: Tally, steps: int | None, exact: bo
     if not steps:
         return Figure(1 / splits)
     if exact:
-        position = _deal(subject, steps)
+        position = subject.deal(steps)
         return Figure((position.epoch + position.progress) / splits)
     sizes, step, epochs = Schedule(config.batch.global_size), 0, 0.0
     for rows in cycle(map(tally.epoch_rows, range(splits))):
@@ -163,7 +163,7 @@ def _mixture_passes(
             raise DataError(f"Source {source.name!r} has no rows in what was read. Left out: {tally.left_out}.")
     drawn: Array = np.zeros(len(tallies))
     if exact:
-        drawn += [account.tokens for account in _deal(subject, steps).accounts]
+        drawn += [account.tokens for account in subject.deal(steps).accounts]
     else:
         # Weights share out tokens, but steps are counted in rows, which some sources fill better than others.
         rows_a_token = np.array([tally.rows / tally.tokens for tally in tallies])
@@ -171,18 +171,6 @@ def _mixture_passes(
             shares, rows = np.array(stage.shares), max(min(stop, steps) - stage.step, 0) * stage.global_size
             drawn += shares * rows / (shares @ rows_a_token)
     return [Figure(tokens / tally.tokens, not exact) for tokens, tally in zip(drawn.tolist(), tallies)]
-
-
-def _deal(subject: Subject, steps: int) -> Position:
-    finder = StepFinder(subject.config, subject.survey, subject.plans, subject.engine)
-    with (
-        finder.dealer(Position.first(len(subject.plans)), []) as dealer,
-        progress_bar("Counting steps", steps) as report,
-    ):
-        while dealer.position.step < steps:
-            dealer.deal()
-            report(dealer.position.step)
-        return dealer.position
 
 
 def _memory(tallies: list[Tally], threads: int) -> Memory:

@@ -59,8 +59,9 @@ class Inspection:
 
 def inspect(path: str, format_name: str, dtype: str | None, tokenizer: str | None) -> Inspection:
     given = {"path": path, "format": format_name, "dtype": dtype}
+    named: Any = {"type": "byte"} if tokenizer == "byte" else tokenizer
     # Anchored, so that the starter loads wherever it is saved.
-    config = Config.of({"sources": given, "tokenizer": tokenizer, **_SIZES}).anchored(Path.cwd())
+    config = Config.of({"sources": given, "tokenizer": named, **_SIZES}).anchored(Path.cwd())
     source, columns, notes = _open_by_guessing(config.sources[0])
     settings, dtype_is_guess = source.config.model_dump(exclude_defaults=True), source.config.dtype != dtype
     filled = [shard for shard in source.shards if shard.num_samples]
@@ -71,9 +72,9 @@ def inspect(path: str, format_name: str, dtype: str | None, tokenizer: str | Non
     else:
         tokens = Figure(sum(shard.num_tokens or 0 for shard in filled), dtype_is_guess)
     if config.tokenizer:
-        tokenizer = config.tokenizer.path
+        named = config.tokenizer.path or named
     elif source.kind not in ("tokens", "chunks"):
-        tokenizer = _CHAT_TOKENIZER if source.kind == "messages" else _TEXT_TOKENIZER
+        named = _CHAT_TOKENIZER if source.kind == "messages" else _TEXT_TOKENIZER
         notes.append(f"Tokens are reckoned at {_BYTES_A_TOKEN} bytes each. Give your model's --tokenizer to do better.")
     if not has_documents:
         notes.append("There is no document index. If an id ends each document, set it as the source's eos_id.")
@@ -95,7 +96,7 @@ def inspect(path: str, format_name: str, dtype: str | None, tokenizer: str | Non
         documents=sum(shard.num_samples for shard in filled) if has_documents else None,
         tokens=tokens,
         notes=notes,
-        config={"sources": [settings]} | ({"tokenizer": tokenizer} if tokenizer else {}) | _SIZES,
+        config={"sources": [settings]} | ({"tokenizer": named} if named else {}) | _SIZES,
     )
 
 
@@ -109,7 +110,11 @@ def _open_by_guessing(given: SourceConfig) -> tuple[Source, Columns, list[str]]:
     columns = next(filter(None, (peek_columns(file, given.format) for file in files[:_PEEKED_FILES])), {})
     if guess := guess_columns(columns):
         names = " and ".join(map(repr, guess.values()))
-        return survey(guess), columns, [f"None of the usual columns is there, so reading {names} is a guess."]
+        notes = [f"None of the usual columns is there, so reading {names} is a guess."]
+        unread = [name for name, values in columns.items() if type_name(values) == "string" and any(values)]
+        if unread := [name for name in unread if name not in guess.values()]:
+            notes.append(f"The text in {unread} is not read. If it belongs to the examples, join it to them first.")
+        return survey(guess), columns, notes
     try:
         return survey({}), columns, []
     except ConfigError:  # With so few settings, only a missing dtype can be the cause.

@@ -1,16 +1,11 @@
 """`raypipe show`: a step as text, taken from the batches of a real loader."""
 
-import json
-import pickle
-import zipfile
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import accumulate, groupby, islice
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from raypipe.config import Alignment, Config
-from raypipe.errors import StateError
 from raypipe.examine.decoding import Decoder
 from raypipe.pipeline import Pipeline
 
@@ -67,24 +62,6 @@ def row_by_row(config: Config) -> Pipeline:
     """The same steps with one row in each batch, since a tight batch does not show where its rows end."""
     batch = config.batch.model_copy(update={"micro_size": 1})
     return Pipeline(config.sources, config.tokenizer, config.order, config.packing, batch)
-
-
-def read_state(path: Path) -> Any:
-    """From JSON or from what `torch.save` wrote, as the whole of the file or under its key `loader`."""
-    import torch
-
-    try:
-        if zipfile.is_zipfile(path):
-            saved = torch.load(path, "cpu", weights_only=True, mmap=True)  # So no code is run, and no weight is read.
-        else:
-            saved = json.loads(path.read_bytes())
-    except OSError as error:
-        raise StateError(f"The state {path} cannot be read: {error.strerror}.") from None
-    except (ValueError, RuntimeError, pickle.UnpicklingError):
-        raise StateError(
-            f"{path} is neither JSON nor a torch checkpoint of plain values. Save `loader.state_dict()` as JSON."
-        ) from None
-    return saved.get("loader", saved) if isinstance(saved, dict) else saved
 
 
 def each_step(loader: "Loader") -> Iterator[list["Batch"]]:

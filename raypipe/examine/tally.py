@@ -10,11 +10,10 @@ import numpy as np
 from raypipe.arrays import Array
 from raypipe.deal.windows import WindowRows
 from raypipe.examine.subject import Subject
+from raypipe.load.counting import SAMPLED_WINDOWS
 from raypipe.plan.orders import Plan
 from raypipe.plan.permutation import slice_start
 from raypipe.progress import progress_bar
-
-_SAMPLED_WINDOWS = 3
 
 
 @dataclass
@@ -42,7 +41,7 @@ class Tally:
         windows = (window for epoch in range(splits) for window in plan.windows(epoch))
         size, owners = subject.config.batch.global_size, np.array(survey.source_numbers)
         step_rows = max(size.values()) if isinstance(size, dict) else size
-        feed = subject.engine.feed(survey, windows if exact else plan.some_windows(0, _SAMPLED_WINDOWS))
+        feed = subject.engine.feed(survey, windows if exact else plan.some_windows(0, SAMPLED_WINDOWS))
         with closing(feed), progress_bar("Packing samples", plan.table.num_samples, shown=exact) as report:
             for window, blocks in feed:
                 seen, packed = self._seen[window.epoch], WindowRows(window, blocks)

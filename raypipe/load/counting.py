@@ -1,9 +1,10 @@
 """Finding steps without delivering them: from metadata where it tells, and else by packing each window once."""
 
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from functools import partial
-from typing import cast
+from operator import attrgetter
+from typing import Literal, cast
 
 import numpy as np
 
@@ -18,9 +19,11 @@ from raypipe.engine.base import Engine
 from raypipe.engine.survey import Survey
 from raypipe.plan.orders import Plan
 from raypipe.plan.tasks import Window
+from raypipe.progress import progress_bar
 from raypipe.read.flat import ChunkShard
 
-_SAMPLED_WINDOWS = 3
+SAMPLED_WINDOWS = 3
+"""How many an estimate rests on."""
 
 
 class StepFinder:
@@ -29,7 +32,7 @@ class StepFinder:
 
     @contextmanager
     def dealer(
-        self, position: Position, known: list[Outline], on_count: Callable[[], object] = lambda: None
+        self, position: Position, known: Sequence[Outline], on_count: Callable[[], object] = lambda: None
     ) -> Iterator[Dealer]:
         """A dealer of outlines: it moves as the real one does. `known` are windows that are loaded anyway."""
         with ExitStack() as stack:
@@ -38,6 +41,24 @@ class StepFinder:
                 outlines = self._outlines(plan, plan.onwards(cursor.epoch, cursor.window), known, on_count)
                 streams.append(Stream(plan, stack.enter_context(closing(outlines)), cursor))
             yield Dealer.of(self._config, streams, position)
+
+    def advance(
+        self,
+        start: Position,
+        unit: Literal["step", "epoch"],
+        goal: int,
+        known: Sequence[Outline] = (),
+        shown: bool = True,
+    ) -> Position:
+        """The first position from `start` that is at this step or epoch."""
+        counter = attrgetter(unit)
+        with (
+            progress_bar(f"Counting {unit}s", goal - counter(start), shown) as report,
+            self.dealer(start, known, lambda: report(counter(dealer.position) - counter(start))) as dealer,
+        ):
+            while (left := goal - counter(dealer.position)) > 0:
+                dealer.deal(left)
+            return dealer.position
 
     def count_steps(self, epoch: int, exact: bool) -> int:
         if self._config.order.epoch_steps:
@@ -55,14 +76,14 @@ class StepFinder:
         first = next(plan.windows(epoch))
         if plan.is_chunked or not first.epoch_samples:
             return first.epoch_samples
-        windows = plan.windows(epoch) if exact else plan.some_windows(epoch, _SAMPLED_WINDOWS)
+        windows = plan.windows(epoch) if exact else plan.some_windows(epoch, SAMPLED_WINDOWS)
         rows = samples = 0
         for outline in self._outlines(plan, windows, [], lambda: None):
             rows, samples = rows + outline.num_rows, samples + outline.window.num_samples
         return (rows * first.epoch_samples + samples // 2) // samples
 
     def _outlines(
-        self, plan: Plan, windows: Iterator[Window], known: list[Outline], on_count: Callable[[], object]
+        self, plan: Plan, windows: Iterator[Window], known: Sequence[Outline], on_count: Callable[[], object]
     ) -> Generator[Outline, None, None]:
         if plan.is_chunked:
             yield from (Outline(window, window.num_samples, partial(self._chunk_lengths, window)) for window in windows)

@@ -3,18 +3,18 @@
 import time
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, Self
 
 from raypipe.arguments import check_integer
 from raypipe.deal.dealer import Position
 from raypipe.deal.stream import Cursor
+from raypipe.deal.windows import Outline
 from raypipe.errors import StateError
 from raypipe.load.counting import StepFinder
 from raypipe.load.state import StateCodec
 from raypipe.load.supply import Delivery, Setup, Supply
 from raypipe.place.batch import Batch
-from raypipe.progress import progress_bar
 
 _LEFT_OUT = (
     "empty_records",
@@ -95,7 +95,7 @@ class Loader:
         position, left = self._position, check_integer("n", n)
         if epoch_steps := self._setup.config.order.epoch_steps:
             return position.epoch_step + left <= epoch_steps or not left
-        with self._finder.dealer(position, self._supply.loaded if self._supply else []) as dealer:
+        with self._finder.dealer(position, self._loaded) as dealer:
             while left and dealer.position.epoch == position.epoch:
                 step = dealer.position.step
                 left -= dealer.deal(left).positions[-1].step - step
@@ -128,7 +128,7 @@ class Loader:
                 known for known in (self._position, self._origin) if (known.epoch, known.epoch_step) <= (epoch, 0)
             )
             start = next(earlier, first)
-            target = self._advance(start, lambda position: position.epoch - start.epoch, epoch - start.epoch, "epochs")
+            target = self._finder.advance(start, "epoch", epoch, self._loaded, shown=self.rank == 0)
         else:
             target = first._replace(epoch=epoch, cursors=(Cursor(epoch),))
         self._origin = target._replace(step=self.step)
@@ -143,7 +143,7 @@ class Loader:
                 "Load a state from before then, with the settings of that time."
             )
         start = self._position if self.step <= step else self._origin
-        self._move_to(self._advance(start, lambda position: position.step - start.step, step - start.step, "steps"))
+        self._move_to(self._finder.advance(start, "step", step, self._loaded, shown=self.rank == 0))
 
     def stats(self) -> dict[str, Any]:
         """What this loader has done since it was made.
@@ -157,6 +157,10 @@ class Loader:
             standings = zip(self._setup.survey.sources, self._position.cursors, self._position.accounts)
             stats["sources"] = {source.name: {"tokens": a.tokens, "passes": c.epoch} for source, c, a in standings}
         return stats
+
+    @property
+    def _loaded(self) -> list[Outline]:
+        return self._supply.loaded if self._supply else []
 
     def _next(self) -> Batch | None:
         since = time.perf_counter()
@@ -183,14 +187,6 @@ class Loader:
             self._padding += batch._num_padding
         self._waited += time.perf_counter() - since
         return batch
-
-    def _advance(self, start: Position, distance: Callable[[Position], int], goal: int, unit: str) -> Position:
-        with progress_bar(f"Counting {unit}", goal, shown=self.rank == 0) as report:
-            known = self._supply.loaded if self._supply else []
-            with self._finder.dealer(start, known, lambda: report(distance(dealer.position))) as dealer:
-                while distance(dealer.position) < goal:
-                    dealer.deal(goal - distance(dealer.position))
-                return dealer.position
 
     def _move_to(self, position: Position) -> None:
         self._drop_supply()

@@ -149,14 +149,18 @@ class StateCodec:
 
 
 def _parse(state: Any) -> _State:
-    version = state.get("version") if isinstance(state, dict) else None
+    if not isinstance(state, dict):
+        raise StateError(
+            f"This is not a state from `loader.state_dict()`, which is a dict: it is a {type(state).__name__}."
+        )
+    version = state.get("version")
     if isinstance(version, int) and version > VERSION:
         raise StateError(f"The state has version {version}, and this raypipe reads up to {VERSION}. Upgrade raypipe.")
     try:
         saved = _State.model_validate(state)
     except ValidationError as error:
         fault = error.errors()[0]
-        where = ".".join(map(str, fault["loc"])) or "the whole"
+        where = ".".join(map(str, fault["loc"]))
         raise StateError(f"This is not a state from `loader.state_dict()`. At {where!r}: {fault['msg']}.") from None
     streams = len(saved.sources) if saved.settings.get("mixture") else 1
     if {len(saved.position.streams), len(saved.origin.streams)} != {streams}:

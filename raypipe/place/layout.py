@@ -45,8 +45,7 @@ class Sheet:
         self._style = style
         segments, grid = rows.segments, _Grid(rows, batch_edges, style)
         segment_edges, padding_edges = rows.edges[batch_edges], edges_of(grid.gaps)[grid.line_edges]
-        # Copies, so that a kept batch does not hold on to its window.
-        self._lengths, self._origins, self._filled = segments.lengths.copy(), rows.origins.copy(), grid.filled
+        self._lengths, self._origins, self._filled = segments.lengths, rows.origins, grid.filled
         self._has_labels = segments.labels is not None
         self._ids = grid.spread(segments.tokens)
         self._labels = self._ids if segments.labels is None else grid.spread(segments.labels)
@@ -86,7 +85,9 @@ class Sheet:
         )
         style, places, segments = self._style, slice(start, stop), slice(segment, end_segment)
         filled, padded, has_labels = self._filled[line:end_line], end_pad - pad, style.alignment != "none"
-        contents = self._lengths[segments], self._origins[segments], filled, stop - start - padded, padded
+        # Copies, so that a kept batch does not hold on to its window.
+        lengths, origins = self._lengths[segments].copy(), self._origins[segments].copy()
+        contents = lengths, origins, filled.copy(), stop - start - padded, padded
 
         positions = self._positions[: stop - start] if self._is_periodic else self._positions[places]
         # One after another, because each pushes the interpreter out of the cache.

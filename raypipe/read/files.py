@@ -14,7 +14,7 @@ import pyarrow as pa
 from pyarrow import fs
 
 from raypipe.arrays import Array, pooled
-from raypipe.errors import DataError
+from raypipe.errors import DataError, printable
 
 _MOST_TARGETS = 1024
 """Buffers that the system fills in one read."""
@@ -158,8 +158,3 @@ class _S3Reads:
                     raise
             time.sleep(pause)
         return self._handle.read_buffer(size)
-
-
-def printable(text: str) -> str:
-    """Names come from the data, so a control character in one must not reach a terminal."""
-    return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)

@@ -12,9 +12,9 @@ import pyarrow as pa
 from pyarrow import fs
 
 from raypipe.config import SourceConfig
-from raypipe.errors import ConfigError, DataError, OnFault, refuse
+from raypipe.errors import ConfigError, DataError, OnFault, printable, refuse
 from raypipe.read.detect import SUFFIXES, format_by_magic, suffix_of
-from raypipe.read.files import File, printable
+from raypipe.read.files import File
 from raypipe.read.formats import megatron
 from raypipe.read.formats.raw import mask_names
 
