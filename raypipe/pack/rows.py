@@ -73,7 +73,7 @@ def interleave(takers: Sequence[Callable[[Array], Rows]], owners: Array, numbers
     """Rows from several places: row i is row `numbers[i]` of what `takers[owners[i]]` takes from."""
     if len(takers) == 1 or not len(owners):
         return takers[0](numbers)
-    grouped = Rows.join([takers[owner](numbers[owners == owner]) for owner in np.flatnonzero(np.bincount(owners))])
+    grouped = Rows.join([takers[owner](numbers[owners == owner]) for owner in np.unique(owners).tolist()])
     return grouped.take(np.argsort(np.argsort(owners, kind="stable")))
 
 
