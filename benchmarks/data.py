@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -47,9 +48,11 @@ class Data:
         def write(folder: Path) -> int:
             from transformers import AutoTokenizer
 
-            chats = list(writers.conversations(self._texts[::every]))
-            writers.write_table(folder, pa.table({"messages": chats}))
             reference: Any = AutoTokenizer.from_pretrained(SMOLLM2)
+            # A control token that is typed in a message is text to raypipe but not to transformers, so there is none.
+            typed = re.compile("|".join(map(re.escape, reference.get_added_vocab())))
+            chats = list(writers.conversations([typed.sub(" ", text) for text in self._texts[::every]]))
+            writers.write_table(folder, pa.table({"messages": chats}))
             return sum(map(len, reference.apply_chat_template(chats, return_dict=False)))
 
         return self._files(f"chats-{every}", write)
