@@ -6,6 +6,7 @@ import re
 import signal
 import subprocess
 import sys
+from contextlib import suppress
 from importlib import metadata
 from types import SimpleNamespace
 
@@ -94,8 +95,11 @@ def test_ctrl_c_ends_the_command_quietly(tmp_path):
     os.mkfifo(config := tmp_path / "config.yaml")
     arguments = [sys.executable, "-c", INTERRUPTIBLE, "check", config]
     # Opening the pipe waits until the command reads its config.
-    with subprocess.Popen(arguments, stderr=subprocess.PIPE, cwd=ROOT) as process, config.open("w"):
-        process.send_signal(signal.SIGINT)
+    with subprocess.Popen(arguments, stderr=subprocess.PIPE, cwd=ROOT) as process:
+        # A signal that lands just before the read does not break it off, and is acted on when the pipe closes.
+        with config.open("w"), suppress(subprocess.TimeoutExpired):
+            process.send_signal(signal.SIGINT)
+            process.wait(10)
         assert (process.stderr.read(), process.wait()) == (b"", 130)
 
 
