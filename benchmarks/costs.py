@@ -44,7 +44,7 @@ def report_tasks(corpus: Path, tokens: Path) -> None:
         started, count, size = time.process_time(), 0, 0
         for task in tasks:
             block = make_block(survey, task)
-            count, size = count + len(block.rows.segments.tokens), size + len(pickle.dumps(block))
+            count, size = count + len(block.rows.tokens), size + len(pickle.dumps(block))
         rate = count / (time.process_time() - started) / 1e6
         print(
             f"  {name:9} {rate:6.1f} M tokens a core-second, blocks of {size / len(tasks) / 2**20:.0f} MiB, "

@@ -1,6 +1,6 @@
 """Operations on runs of values that lie end to end in one flat array. None loops in Python."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -42,6 +42,12 @@ def run_sums(values: Array, edges: Array) -> Array:
     return np.add.reduceat(values, edges[:-1], dtype=np.int64) if len(values) else np.zeros(0, np.int64)
 
 
+def split(values: Array, edges: Array) -> Iterator[Array]:
+    """A view of each run."""
+    bounds = edges.tolist()
+    return map(values.__getitem__, map(slice, bounds, bounds[1:]))
+
+
 def pooled(count: int, dtype: Any) -> Array:
     """Like `np.empty`, from Arrow's pool. NumPy's large arrays are fresh pages, which cost more than filling them."""
     return np.frombuffer(pa.allocate_buffer(int(count) * np.dtype(dtype).itemsize), dtype)
@@ -60,23 +66,32 @@ def join(parts: Sequence[Array]) -> Array:
     return np.concatenate(parts, out=pooled(sum(map(len, parts)), dtype))
 
 
+class Runs:
+    """Runs of an array, of which any slice can be laid end to end at the cost of one memcpy a run."""
+
+    def __init__(self, values: Array, starts: Array, lengths: Array) -> None:
+        # Each run becomes one of Arrow's binary views, and casting those to plain binary copies them.
+        data, offsets = np.ascontiguousarray(values).view(np.uint8), starts * values.itemsize
+        views = np.empty((len(starts), 4), np.int32)  # size, unused, buffer, offset
+        views[:, 0], views[:, 2], views[:, 3] = (
+            lengths * values.itemsize,
+            offsets >> _VIEW_BITS,
+            offsets & ((1 << _VIEW_BITS) - 1),
+        )
+        if len(short := np.flatnonzero(views[:, 0] <= _INLINE_BYTES)):  # These are held in the view itself.
+            views.view(np.uint8)[short, 4:] = data.take(offsets[short, None] + np.arange(_INLINE_BYTES), mode="clip")
+        buffers = [pa.py_buffer(data[start:]) for start in range(0, len(data), 1 << _VIEW_BITS)]
+        self._views = pa.Array.from_buffers(pa.binary_view(), len(views), [None, pa.py_buffer(views), *buffers])
+        self._dtype = values.dtype
+
+    def join(self, runs: slice) -> Array:
+        """They must not all be empty."""
+        return np.frombuffer(self._views[runs].cast(pa.large_binary()).buffers()[2], self._dtype)
+
+
 def gather(values: Array, starts: Array, lengths: Array) -> Array:
-    """`values[ranges(starts, lengths)]`, at the cost of one memcpy a run."""
-    if not lengths.any():
-        return values[:0]
-    # Each run becomes one of Arrow's binary views, and casting those to plain binary lays them end to end.
-    data, offsets = np.ascontiguousarray(values).view(np.uint8), starts * values.itemsize
-    views = np.empty((len(starts), 4), np.int32)  # size, unused, buffer, offset
-    views[:, 0], views[:, 2], views[:, 3] = (
-        lengths * values.itemsize,
-        offsets >> _VIEW_BITS,
-        offsets % (1 << _VIEW_BITS),
-    )
-    if len(short := np.flatnonzero(views[:, 0] <= _INLINE_BYTES)):  # These are held in the view itself.
-        views.view(np.uint8)[short, 4:] = data.take(offsets[short, None] + np.arange(_INLINE_BYTES), mode="clip")
-    buffers = [pa.py_buffer(data[start:]) for start in range(0, len(data), 1 << _VIEW_BITS)]
-    strings = pa.Array.from_buffers(pa.binary_view(), len(views), [None, pa.py_buffer(views), *buffers])
-    return np.frombuffer(strings.cast(pa.large_binary()).buffers()[2], values.dtype, int(lengths.sum()))
+    """`values[ranges(starts, lengths)]`, many times faster."""
+    return Runs(values, starts, lengths).join(slice(None)) if lengths.any() else values[:0]
 
 
 def to_arrow(numbers: Array) -> pa.Array:

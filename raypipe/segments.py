@@ -55,12 +55,17 @@ class Segments:
 
     def cut(self, parents: Array, skips: Array, lengths: Array) -> "Segments":
         """New segments: number i is `lengths[i]` tokens of segment `parents[i]`, after its first `skips[i]`."""
+        starts, following = self.locate(parents, skips, lengths)
+        labels = None if self.labels is None else gather(self.labels, starts, lengths)
+        return Segments(gather(self.tokens, starts, lengths), lengths, labels, following)
+
+    def locate(self, parents: Array, skips: Array, lengths: Array) -> tuple[Array, Array]:
+        """Where the segments that `cut` would give start among these tokens, and what follows each."""
         starts = self.edges[parents] + skips
         following = self.following[parents]
         inside = skips + lengths < self.lengths[parents]
         following[inside] = self.labels_or_tokens[(starts + lengths)[inside]]
-        labels = None if self.labels is None else gather(self.labels, starts, lengths)
-        return Segments(gather(self.tokens, starts, lengths), lengths, labels, following)
+        return starts, following
 
 
 def masked(tokens: Array, mask: Array) -> Array:

@@ -28,8 +28,8 @@ def test_crossing_narrow_and_one_batch_ahead_changes_nothing(data, monkeypatch, 
         expected = [(batch, loader.state_dict()) for _ in range(2) for batch in loader]
     crossed = set()
 
-    def place(self, sheet, number):
-        return placer.Batch(*placer.cross_narrow(sheet, number, lambda x: crossed.add(x.dtype) or x), self.style)
+    def place(self, draft):
+        return placer.cross_narrow(draft, self.style, lambda x: crossed.add(x.dtype) or x)
 
     monkeypatch.setattr(placer.Placer, "place", place)
     monkeypatch.setattr(placer.Placer, "is_ahead", True)

@@ -11,7 +11,9 @@ from hypothesis import strategies as st
 from raypipe import arrays
 from raypipe.engine import stages
 from raypipe.load import supply
-from raypipe.plan.permutation import slice_holding, slice_start
+from raypipe.pack.strategies import stable_order
+from raypipe.place import sheet
+from raypipe.plan.permutation import Permutation, slice_holding, slice_start
 from raypipe.segments import Segments
 from tests import writers
 from tests.support import eventually, numbered, pipeline, plain, random_lengths, run
@@ -27,7 +29,22 @@ def test_gather_is_slicing_also_across_buffers(dtype, runs, view_bits):
     starts, stops = np.array(runs, np.int64).reshape(-1, 2).T
     with mock.patch.object(arrays, "_VIEW_BITS", view_bits):
         found = arrays.gather(values, starts, stops - starts)
+        if later := writers.flat(values[start:stop] for start, stop in runs[2:]):
+            assert arrays.Runs(values, starts, stops - starts).join(slice(2, None)).tolist() == later
     assert (found.dtype, found.tolist()) == (dtype, writers.flat(values[start:stop] for start, stop in runs))
+
+
+@given(st.lists(st.integers(0, 5)), st.sampled_from([1, 2**16, 2**57, 2**60]))
+def test_stable_order_keeps_ties_in_order_at_any_size_of_key(numbers, scale):
+    found = stable_order(np.array(numbers, np.int64) * scale)
+    assert found.tolist() == sorted(range(len(numbers)), key=numbers.__getitem__)
+
+
+@pytest.mark.parametrize("size", [1025, 2048, 3000])
+def test_a_permutation_looked_up_whole_is_the_one_looked_up_in_parts(size):
+    shuffle, parts = Permutation(size, 7), np.array_split(np.arange(size), 5)
+    for look_up in shuffle.items_at, shuffle.positions_of:
+        assert look_up(np.arange(size)).tolist() == writers.flat(map(look_up, parts))
 
 
 @given(st.integers(1, 200), st.integers(1, 200))
@@ -85,6 +102,8 @@ def test_steps_dealt_together_are_the_steps_dealt_one_by_one(tmp_path, monkeypat
             ]
 
     together = observe()
+    monkeypatch.setattr(sheet, "_STRIP_TOKENS", 100)
+    assert together == observe()
     monkeypatch.setattr(supply, "_MOST_TOKENS", 1)
     assert together == observe()
 

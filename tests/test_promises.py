@@ -190,7 +190,7 @@ def test_memory_is_a_few_windows_even_if_every_batch_is_kept(long_run, monkeypat
 
     def watched(*arguments):
         block = make_block(*arguments)
-        made.append(weakref.ref(block.rows.segments.tokens))
+        made.append(weakref.ref(block.rows.tokens))
         return block
 
     monkeypatch.setattr(local, "make_block", watched)

@@ -2,13 +2,17 @@
 
 from abc import ABC, abstractmethod
 from collections import Counter
+from itertools import count, repeat
 from typing import NamedTuple
+
+import numpy as np
 
 from raypipe.config import Config
 from raypipe.deal.schedule import Schedule
 from raypipe.deal.stream import Cursor, Stream
 from raypipe.deal.windows import Span
 from raypipe.errors import ConfigError, DataError
+from raypipe.tuples import from_columns
 
 
 class Account(NamedTuple):
@@ -93,14 +97,15 @@ class EpochDealer(Dealer):
 
     def _extend(self, steps: Steps, most: int) -> None:
         (stream,), size = self.streams, steps.size
-        count = min(most, stream.rows_in_window // size - 1)  # The epoch goes on after each of them.
-        if count > 0 and len(steps.spans) == 1:  # Rows of two windows are copied, so such a step stays alone.
+        more = min(most, stream.rows_in_window // size - 1)  # The epoch goes on after each of them.
+        if more > 0 and len(steps.spans) == 1:  # Rows of two windows are copied, so such a step stays alone.
             step, epoch, epoch_step, _, ((_, window, row),), accounts = self.position
-            (span,) = stream.take(count * size)
+            (span,) = stream.take(more * size)
             steps.spans.append(span)
-            for done, stop in enumerate(range(row + size, span.stop + 1, size), 1):
-                progress, cursors = span.window.progress_at(stop), (Cursor(epoch, window, stop),)
-                steps.positions.append(Position(step + done, epoch, epoch_step + done, progress, cursors, accounts))
+            stops = np.arange(row + size, span.stop + 1, size)
+            cursors = zip(from_columns(Cursor, repeat(epoch), repeat(window), stops.tolist()))
+            in_epoch = repeat(epoch), count(epoch_step + 1), span.window.progress_at(stops).tolist()
+            steps.positions.extend(from_columns(Position, count(step + 1), *in_epoch, cursors, repeat(accounts)))
             self.position = steps.positions[-1]
 
     def _draw(self, size: int) -> tuple[list[Span], bool, float, tuple[Account, ...]]:

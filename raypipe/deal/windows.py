@@ -4,7 +4,7 @@ import copy
 from collections import Counter
 from collections.abc import Callable
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -26,8 +26,8 @@ class Outline:
     def row_tokens(self) -> Array:
         return self._count_tokens()
 
-    def progress_at(self, row: int) -> float:
-        """The fraction of the epoch's samples that are done before a row."""
+    def progress_at(self, row: Any) -> Any:
+        """The fraction of the epoch's samples that are done before a row, or before each of an array of rows."""
         window = self.window
         return (window.samples_before + window.num_samples * row / self.num_rows) / window.epoch_samples
 
@@ -52,7 +52,7 @@ class WindowRows(Outline):
     @cached_property
     def row_costs(self) -> Array:
         """Attention's work on each row: the sum of its squared segment lengths."""
-        return self._in_order(lambda block: run_sums(block.rows.segments.lengths**2, block.rows.edges))
+        return self._in_order(lambda block: run_sums(block.rows.lengths**2, block.rows.edges))
 
     def take(self, numbers: Array) -> Rows:
         picked = numbers if self._order is None else self._order[numbers]

@@ -49,7 +49,7 @@ class Tally:
                 seen.last_rows = np.append(seen.last_rows, packed.row_tokens)[-step_rows:]
                 self._left_out += packed.left_out
                 for rows in (block.rows for block in blocks):
-                    np.add.at(self._source_tokens, owners[rows.origins[:, 0]], rows.segments.lengths)
+                    np.add.at(self._source_tokens, owners[rows.origins[:, 0]], rows.lengths)
                 self.window_bytes = max(self.window_bytes, sum(int(task.pieces.sizes.sum()) for task in window.tasks))
                 self.block_bytes = max(self.block_bytes, len(pickle.dumps(blocks)))
                 report(sum(self._samples[: window.epoch]) + seen.samples)

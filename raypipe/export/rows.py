@@ -17,7 +17,8 @@ from raypipe.engine.survey import Survey
 from raypipe.errors import ConfigError
 from raypipe.load.context import find_device
 from raypipe.pack.rows import Rows
-from raypipe.place.layout import Sheet, Style, real_tokens
+from raypipe.place.layout import Style, real_tokens, widen
+from raypipe.place.sheet import draft_alone
 from raypipe.plan.orders import Plan
 from raypipe.segments import NO_TARGET, Segments
 
@@ -33,10 +34,10 @@ def rows_dataset(survey: Survey, plan: Plan, epochs: list[int], style: Style) ->
     if not tasks:
         raise ConfigError(f"epochs is {epochs}, which holds no samples. Name at least one epoch.")
     style = replace(style, layout="packed", width=survey.config.packing.seq_len, padding_side="right")
-    widen = partial(to_columns, style=style, epochs=np.array([epoch for _, epoch in tasks]))
+    last = partial(to_columns, style=style, epochs=np.array([epoch for _, epoch in tasks]))
     # Trainers start later and may take every CPU, so these tasks ask for none.
     parallelism = max(int(ray.cluster_resources().get("CPU", 1)), 1)
-    return build_dataset(SharedSurvey.of(survey), [task for task, _ in tasks], [tokenize, pack, widen], 0, parallelism)
+    return build_dataset(SharedSurvey.of(survey), [task for task, _ in tasks], [tokenize, pack, last], 0, parallelism)
 
 
 def to_columns(table: pa.Table, survey: SharedSurvey, style: Style, epochs: Array) -> Iterator[Mapping[str, Array]]:
@@ -45,8 +46,8 @@ def to_columns(table: pa.Table, survey: SharedSurvey, style: Style, epochs: Arra
     block: Rows = parcel.result().rows
     step = max(_SLICE_TOKENS // (style.width or 1), 1)
     for start in range(0, len(block), step):
-        rows = block.slice(start, min(start + step, len(block)))
-        arguments, _ = Sheet(rows, np.array([0, len(rows)]), style).widen(0, np.int64, np.asarray)
+        rows = block.take(np.arange(start, min(start + step, len(block))))
+        arguments = widen(draft_alone(rows, style), style, np.int64, np.asarray)
         columns = {key: arguments[key] for key in ("input_ids", "labels", "position_ids") if key in arguments}
         yield columns | {"length": rows.count_tokens(), "epoch": np.full(len(rows), epochs[parcel.number])}
 
@@ -72,7 +73,7 @@ class RowCollator:
             if self.style.alignment == "shifted":
                 segments = replace(segments, labels=np.roll(labels, 1), following=labels[edges[1:] - 1])
         origins = np.outer(np.arange(len(starts)), [0, 1, 0])
-        rows = Rows(segments, origins, np.searchsorted(starts, edges_of(filled)))
+        rows = Rows.of(segments, origins, np.searchsorted(starts, edges_of(filled)))
         batch = Placer(self.style, torch.device(find_device())).place_alone(rows)
         batch._arguments["use_cache"] = False  # Ray would turn a mapping of tensors alone into a plain dict.
         batch.epoch = int(columns["epoch"][0])

@@ -1,21 +1,21 @@
 """One rank's batches from a position onwards, each with the step that it belongs to."""
 
-import copy
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import pairwise, starmap
+from itertools import starmap
 
 from raypipe.config import Config
-from raypipe.deal.dealer import Dealer, Position, Steps
+from raypipe.deal.dealer import Dealer, Position
 from raypipe.deal.shares import Share
 from raypipe.deal.stream import Stream
 from raypipe.deal.windows import Outline, WindowRows
 from raypipe.engine.base import Engine
 from raypipe.engine.survey import Survey
 from raypipe.place.batch import Batch
-from raypipe.place.layout import Sheet
+from raypipe.place.layout import Draft
 from raypipe.place.placer import Placer
+from raypipe.place.sheet import Sheet
 from raypipe.plan.orders import Plan
 
 _MOST_TOKENS, _MOST_STEPS = 2**23, 256
@@ -55,7 +55,7 @@ class Supply:
         self._most_rows = _MOST_TOKENS // setup.config.packing.seq_len
         self._windows: list[WindowRows] = []
         """Those of the steps under way."""
-        self._sheet: Sheet | None = None
+        self._drafts: Iterator[Draft] = iter(())
 
     def deliver(self) -> Iterator[Delivery]:
         """Endless. It can be called once."""
@@ -69,7 +69,7 @@ class Supply:
         if self._setup.engine.lends_memory:
             for outline in self.loaded:
                 outline.detach()
-            self._sheet = copy.deepcopy(self._sheet)
+            self._drafts = iter(())
 
     def resume(self) -> None:
         for feed in self._feeds:
@@ -80,30 +80,35 @@ class Supply:
             feed.close()
 
     def _place(self) -> Iterator[Delivery]:
+        placer, world_size, files = self._setup.placer, self._setup.world_size, self._files
         while True:
-            yield from self._place_steps(self._dealer.deal(_MOST_STEPS, self._most_rows))
-            self._windows, self._sheet = [], None  # Or they would stay in memory while the next window is awaited.
-
-    def _place_steps(self, steps: Steps) -> Iterator[Delivery]:
-        if not steps.spans:
-            yield None, steps.positions[-1], steps.left_out
-            return
-        placer, world_size = self._setup.placer, self._setup.world_size
-        share = Share(steps, self._setup.rank, world_size, self._setup.config.batch)
-        self._windows, number, first = share.windows, 0, 0
-        left_out: Counter[str] | None = steps.left_out
-        for (before, after), step_targets in zip(pairwise(steps.positions), share.step_targets):
-            for to_come in reversed(range(share.batches_a_step)):
-                if self._sheet is None or number - first == len(self._sheet):
-                    self._sheet, first = Sheet(*share.rows(number, self._most_rows), placer.style), number
-                batch = placer.place(self._sheet, number - first)
-                batch.step, batch.epoch, batch.ends_step = before.step, before.epoch, not to_come
-                batch.ends_epoch = not to_come and after.epoch != before.epoch
-                batch.supervised_tokens, batch.step_supervised_tokens = share.targets[number], step_targets
-                batch._world_size, batch._files = world_size, self._files
-                number += 1
-                yield (batch, None, None) if to_come else (batch, after, left_out)
-            left_out = None
+            steps = self._dealer.deal(_MOST_STEPS, self._most_rows)
+            left_out: Counter[str] | None = steps.left_out
+            if not steps.spans:
+                yield None, steps.positions[-1], left_out
+                continue
+            share = Share(steps, self._setup.rank, world_size, self._setup.config.batch)
+            self._windows, positions, each = share.windows, steps.positions, share.batches_a_step
+            for number, targets in enumerate(share.targets):
+                if (draft := next(self._drafts, None)) is None:
+                    self._drafts = iter(Sheet(*share.rows(number, self._most_rows), placer.style))
+                    draft = next(self._drafts)
+                batch, step = placer.place(draft), number // each
+                before, after = positions[step], positions[step + 1]
+                batch.step, batch.epoch = before.step, before.epoch
+                batch.supervised_tokens, batch.step_supervised_tokens = targets, share.step_targets[step]
+                batch._world_size, batch._files = world_size, files
+                del draft  # It points into the window.
+                if (number + 1) % each:
+                    batch.ends_step = False
+                    yield batch, None, None
+                else:
+                    batch.ends_epoch = after.epoch != before.epoch
+                    yield batch, after, left_out
+                    left_out = None
+            # Or the windows would stay in memory while the next is awaited.
+            self._windows, self._drafts = [], iter(())
+            del steps, share
 
     def _place_ahead(self, deliveries: Iterator[Delivery]) -> Iterator[Delivery]:
         """Each is handed over once the one after it is on its way to the device."""

@@ -118,8 +118,8 @@ class Packer:
     ignore_index: int
 
     def pack(self, samples: Samples, chunked: bool, row_key: int | None) -> Block:
-        """Rows are cut and ordered from lengths; only then are tokens copied, once, into their final order."""
-        order = np.argsort(samples.positions, kind="stable")
+        """Rows are cut and ordered from lengths alone."""
+        order = stable_order(samples.positions)
         lengths, positions = samples.segments.lengths[order], samples.positions[order]
         if chunked:
             rows = np.cumsum(np.diff(positions, prepend=-1) != 0) - 1
@@ -128,20 +128,23 @@ class Packer:
             cuts = assign_rows(lengths, self.seq_len, self.strategy)
 
         by_row, sizes = stable_order(cuts.rows), np.bincount(cuts.rows)
-        starts = edges_of(sizes)[:-1]
+        firsts = edges_of(sizes)[:-1]
         if row_key is None or self.strategy == "none":
-            row_order = np.argsort(by_row[starts])
-            keys = positions[cuts.parents[by_row[starts]]].astype(np.uint64)[row_order]
+            row_order = np.argsort(by_row[firsts])
+            keys = positions[cuts.parents[by_row[firsts]]].astype(np.uint64)[row_order]
         else:
             # Best-fit emits rows by length, and the rows of a long document are neighbours.
             keys = scramble(np.arange(len(sizes)), row_key)
             row_order = np.argsort(keys)
             keys = keys[row_order]
 
-        picked = by_row[ranges(starts[row_order], sizes[row_order])]
-        parents, skips = order[cuts.parents[picked]], cuts.skips[picked]
-        segments = hide_ignored(samples.segments.cut(parents, skips, cuts.lengths[picked]), self.ignore_index)
-        origins = samples.origins[parents]
+        picked = by_row[ranges(firsts[row_order], sizes[row_order])]
+        parents, skips, lengths = order[cuts.parents[picked]], cuts.skips[picked], cuts.lengths[picked]
+        whole = hide_ignored(samples.segments, self.ignore_index)
+        starts, following = whole.locate(parents, skips, lengths)
+        origins = samples.origins.take(parents, axis=0)
         origins[:, 2] += skips
-        packed = Rows(segments, origins, edges_of(sizes[row_order]))
+        packed = Rows(whole.tokens, whole.labels, starts, lengths, following, origins, edges_of(sizes[row_order]))
+        if chunked:  # They need no padding, so once they are in order a rank can use them where they lie.
+            packed = Rows.of(packed.gather(), packed.origins, packed.edges)
         return Block(packed, keys, packed.count_targets(self.alignment), samples.left_out)

@@ -6,67 +6,75 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from raypipe.arrays import Array, edges_of, ranges, run_sums
+from raypipe.arrays import Array, edges_of, gather, ranges, run_sums
 from raypipe.config import Alignment
 from raypipe.segments import NO_TARGET, Segments
 
 
 @dataclass(frozen=True)
 class Rows:
-    segments: Segments
-    """Row after row, with no padding."""
+    """Rows of segments whose tokens still lie as they were read, so that a rank copies only its own, and once."""
+
+    tokens: Array
+    labels: Array | None
+    """As in `Segments`, and so are `lengths` and `following`."""
+    starts: Array
+    """Where each segment lies in `tokens`. Segments are listed row after row."""
+    lengths: Array
+    following: Array
     origins: Array
     """For each segment: its shard, its record there, and how many tokens into that record it starts."""
     edges: Array
     """Where each row's segments start, and where the last row's stop."""
 
     @staticmethod
+    def of(segments: Segments, origins: Array, edges: Array) -> "Rows":
+        """Of segments that are in their order already."""
+        starts = segments.edges[:-1]
+        return Rows(segments.tokens, segments.labels, starts, segments.lengths, segments.following, origins, edges)
+
+    @staticmethod
     def join(parts: Sequence["Rows"]) -> "Rows":
         if len(parts) == 1:
             return parts[0]
-        return Rows(
-            Segments.join([part.segments for part in parts]),
+        return Rows.of(
+            Segments.join([part.gather() for part in parts]),
             np.concatenate([part.origins for part in parts]),
-            edges_of(np.concatenate([part.edges[1:] - part.edges[:-1] for part in parts])),
+            edges_of(np.concatenate([np.diff(part.edges) for part in parts])),
         )
 
     def __len__(self) -> int:
         return len(self.edges) - 1
 
-    def slice(self, start: int, stop: int) -> "Rows":
-        """Some neighbouring rows, without a copy."""
-        whole, first, last = self.segments, self.edges[start], self.edges[stop]
-        tokens = slice(whole.edges[first], whole.edges[last])
-        labels = None if whole.labels is None else whole.labels[tokens]
-        segments = Segments(whole.tokens[tokens], whole.lengths[first:last], labels, whole.following[first:last])
-        return Rows(segments, self.origins[first:last], self.edges[start : stop + 1] - first)
-
     def take(self, numbers: Array) -> "Rows":
-        if len(numbers) and (np.diff(numbers) == 1).all():
-            return self.slice(numbers[0], numbers[-1] + 1)
         sizes = self.edges[numbers + 1] - self.edges[numbers]
-        segments = ranges(self.edges[numbers], sizes)
-        return Rows(self.segments.take(segments), self.origins[segments], edges_of(sizes))
+        picked = ranges(self.edges[numbers], sizes)
+        starts, lengths, following = self.starts[picked], self.lengths[picked], self.following[picked]
+        origins = self.origins.take(picked, axis=0)
+        return Rows(self.tokens, self.labels, starts, lengths, following, origins, edges_of(sizes))
 
     def count_tokens(self) -> Array:
-        edges = self.segments.edges[self.edges]
-        return edges[1:] - edges[:-1]
+        return run_sums(self.lengths, self.edges)
 
     def count_targets(self, alignment: Alignment) -> Array:
         """How many labels each row will have that are not `ignore_index`."""
-        segments = self.segments
         if alignment == "none":
             return np.zeros(len(self), np.int64)
-        if segments.labels is None:
-            targets = segments.lengths - (alignment != "same_position")
+        if self.labels is None:
+            targets = self.lengths - (alignment != "same_position")
         else:
-            trained = segments.labels != NO_TARGET
-            targets = run_sums(trained, segments.edges)
+            trained = self.labels != NO_TARGET
+            targets = run_sums(gather(trained, self.starts, self.lengths), edges_of(self.lengths))
             if alignment != "same_position":
-                targets -= trained[segments.edges[:-1]]
+                targets -= trained[self.starts]
         if alignment == "shifted":
-            targets = targets + (segments.following != NO_TARGET)
+            targets = targets + (self.following != NO_TARGET)
         return run_sums(targets, self.edges)
+
+    def gather(self) -> Segments:
+        """A copy of the segments, end to end."""
+        labels = None if self.labels is None else gather(self.labels, self.starts, self.lengths)
+        return Segments(gather(self.tokens, self.starts, self.lengths), self.lengths, labels, self.following)
 
 
 def interleave(takers: Sequence[Callable[[Array], Rows]], owners: Array, numbers: Array) -> Rows:

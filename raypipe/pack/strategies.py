@@ -46,28 +46,29 @@ def best_fit(lengths: Array, seq_len: int) -> Array:
     """
     rooms: list[int] = []  # the distinct amounts of free space, ascending
     rows_with: dict[int, list[tuple[int, int]]] = {}  # for each amount, runs of rows as (first, how many)
-    placements = []  # (first row, how many rows, segments in each), longest segments first
+    placements: list[int] = []  # in threes: first row, how many rows, segments in each. Longest segments first
     num_rows = 0
     distinct, counts = np.unique(lengths, return_counts=True)
     for length, left in zip(distinct[::-1].tolist(), counts[::-1].tolist()):
         while left:
             tightest = bisect_left(rooms, length)
-            if tightest == len(rooms):
-                room, first = seq_len, num_rows
-                each = min(room // length, left)
-                used = left // each
+            is_new = tightest == len(rooms)
+            room = seq_len if is_new else rooms[tightest]
+            each = left if left * length <= room else room // length
+            used = left // each
+            if is_new:
+                first = num_rows
                 num_rows += used
             else:
-                room = rooms[tightest]
                 runs = rows_with[room]
                 first, available = runs.pop()
-                each = min(room // length, left)
-                used = min(available, left // each)
                 if used < available:
                     runs.append((first + used, available - used))
-                elif not runs:
-                    del rooms[tightest], rows_with[room]
-            placements.append((first, used, each))
+                else:
+                    used = available
+                    if not runs:
+                        del rooms[tightest], rows_with[room]
+            placements += first, used, each
             left -= used * each
             room -= each * length
             if room in rows_with:
@@ -82,6 +83,8 @@ def best_fit(lengths: Array, seq_len: int) -> Array:
 
 
 def stable_order(numbers: Array) -> Array:
-    """`argsort` that keeps ties in order, for numbers from 0. NumPy sorts 16-bit keys by radix, many times faster."""
-    small = numbers.max(initial=0) < 2**16
-    return np.argsort(numbers.astype(np.uint16) if small else numbers, kind="stable")
+    """`argsort` that keeps ties in order, for numbers from 0, and many times faster than NumPy's own."""
+    largest, bits = int(numbers.max(initial=0)), len(numbers).bit_length()
+    if largest < 2**16 or largest >> (63 - bits):  # NumPy sorts 16-bit keys by radix.
+        return np.argsort(numbers.astype(np.uint16) if largest < 2**16 else numbers, kind="stable")
+    return np.sort(numbers << bits | np.arange(len(numbers))) & ((1 << bits) - 1)

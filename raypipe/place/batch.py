@@ -10,7 +10,7 @@ import torch
 from raypipe.arguments import check_choice
 from raypipe.arrays import Array, edges_of
 from raypipe.config import Alignment
-from raypipe.place.layout import Contents, Style, real_tokens
+from raypipe.place.layout import Draft, Style, count_filled, real_tokens
 
 Reduction = Literal["mean", "sum"]
 
@@ -42,9 +42,9 @@ class Batch(Mapping[str, Any]):
     """The source and file of each shard."""
     _resume_at: Any = None
 
-    def __init__(self, arguments: dict[str, Any], contents: Contents, style: Style) -> None:
+    def __init__(self, arguments: dict[str, Any], draft: Draft, style: Style) -> None:
         self._arguments, self._style = arguments, style
-        self._lengths, self._origins, self._filled, self._num_tokens, self._num_padding = contents
+        self._segments, self._num_tokens, self._num_padding = draft.segments, draft.num_tokens, len(draft.padding)
 
     def __getitem__(self, key: str) -> Any:
         return self._arguments[key]
@@ -61,21 +61,22 @@ class Batch(Mapping[str, Any]):
     @property
     def attention_mask(self) -> torch.Tensor:
         """Bool, shaped like `input_ids`, true at real tokens."""
-        return self._beside(real_tokens(self._filled, self["input_ids"].shape[1], self._style.padding_side))
+        height, width = self["input_ids"].shape
+        return self._beside(real_tokens(count_filled(self._segments, height), width, self._style.padding_side))
 
     @property
     def lengths(self) -> torch.Tensor:
         """int32: the lengths of the real segments, in order."""
-        return self._beside(self._lengths.astype(np.int32))
+        return self._beside(self._segments[:, 0].astype(np.int32))
 
     @property
     def boundaries(self) -> torch.Tensor:
         """int32: the running sum of `lengths`, from 0."""
-        return self._beside(edges_of(self._lengths).astype(np.int32))
+        return self._beside(edges_of(self._segments[:, 0]).astype(np.int32))
 
     @property
     def num_examples(self) -> int:
-        return len(self._lengths)
+        return len(self._segments)
 
     @property
     def num_tokens(self) -> int:
@@ -85,7 +86,7 @@ class Batch(Mapping[str, Any]):
     @property
     def is_filler(self) -> bool:
         """Whether this is a row of padding, which keeps a rank in step when there is no row left for it."""
-        return not len(self._lengths)
+        return not len(self._segments)
 
     @property
     def ignore_index(self) -> int:
@@ -108,7 +109,7 @@ class Batch(Mapping[str, Any]):
         """The origin of each real segment, in order."""
         return [
             Segment(self._files[shard][0], self._files[shard][1], record, offset, length)
-            for (shard, record, offset), length in zip(self._origins.tolist(), self._lengths.tolist())
+            for length, _, shard, record, offset in self._segments.tolist()
         ]
 
     def to(self, device: torch.device | str | int, non_blocking: bool = False) -> "Batch":

@@ -49,7 +49,7 @@ def collate(
     lengths = np.array([len(example) for example, _ in checked])
     segments = hide_ignored(Segments.whole(ids, lengths, targets), ignore_index)
     origins = np.outer(np.arange(len(checked)), [0, 1, 0])
-    rows = Rows(segments, origins, np.arange(len(checked) + 1))
+    rows = Rows.of(segments, origins, np.arange(len(checked) + 1))
     style = Style(layout, None, labels, ignore_index, pad_id, padding_side)
     return Placer(style, torch.device("cpu")).place_alone(rows)
 

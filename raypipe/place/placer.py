@@ -1,7 +1,6 @@
 """Putting batches on a device."""
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import torch
@@ -10,7 +9,10 @@ from raypipe.arrays import Array
 from raypipe.errors import ConfigError
 from raypipe.pack.rows import Rows
 from raypipe.place.batch import Batch
-from raypipe.place.layout import Contents, Sheet, Style
+from raypipe.place.layout import Draft, Style, widen
+from raypipe.place.sheet import draft_alone
+
+_INT64 = np.dtype(np.int64)
 
 
 class Placer:
@@ -29,13 +31,13 @@ class Placer:
             raise ConfigError(f"device is {name!r}, which torch cannot use here: {error}") from None
         return (CudaPlacer if device.type == "cuda" else Placer)(style, device)
 
-    def place(self, sheet: Sheet, number: int) -> Batch:
-        batch = Batch(*sheet.widen(number, np.int64, torch.from_numpy), self.style)
+    def place(self, draft: Draft) -> Batch:
+        batch = Batch(widen(draft, self.style, _INT64, torch.from_numpy), draft, self.style)
         return batch if self._is_cpu else batch.to(self.device)
 
     def place_alone(self, rows: Rows) -> Batch:
         """These rows as one batch, which is a whole step."""
-        batch = self.place(Sheet(rows, np.array([0, len(rows)]), self.style), 0)
+        batch = self.place(draft_alone(rows, self.style))
         batch.supervised_tokens = batch.step_supervised_tokens = int(rows.count_targets(self.style.alignment).sum())
         return batch
 
@@ -52,11 +54,10 @@ class CudaPlacer(Placer):
         super().__init__(style, device)
         self._stream = torch.cuda.Stream(device)
 
-    def place(self, sheet: Sheet, number: int) -> Batch:
+    def place(self, draft: Draft) -> Batch:
         with torch.cuda.stream(self._stream):
             # Torch's pinned allocator reuses a buffer only after the copy from it has finished.
-            crossed = cross_narrow(sheet, number, lambda x: x.pin_memory().to(self.device, non_blocking=True))
-            batch = Batch(*crossed, self.style)
+            batch = cross_narrow(draft, self.style, lambda x: x.pin_memory().to(self.device, non_blocking=True))
             vars(batch)["_copied"] = self._stream.record_event()
         return batch
 
@@ -68,13 +69,11 @@ class CudaPlacer(Placer):
                 value.record_stream(stream)  # Or the side stream could reuse its memory while a kernel reads it.
 
 
-def cross_narrow(
-    sheet: Sheet, number: int, move: Callable[[torch.Tensor], torch.Tensor]
-) -> tuple[dict[str, Any], Contents]:
+def cross_narrow(draft: Draft, style: Style, move: Callable[[torch.Tensor], torch.Tensor]) -> Batch:
     """Tensors of the types that models need, made after `move` has taken each to its device in 32 bits, if it fits."""
 
     def cross(array: Array) -> torch.Tensor:
         tensor = move(torch.from_numpy(array))
         return tensor if array.dtype == bool or array.ndim == 1 else tensor.long()  # `cu_seq_lens` stays int32.
 
-    return sheet.widen(number, np.int32 if sheet.fits_int32 else np.int64, cross)
+    return Batch(widen(draft, style, np.int32 if draft.fits_int32 else np.int64, cross), draft, style)

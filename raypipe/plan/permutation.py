@@ -4,8 +4,9 @@ The order is a stored format, so it rests on integer arithmetic alone: NumPy doe
 give the same numbers in later versions.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -81,10 +82,13 @@ class Permutation:
 
     def _walk(self, numbers: Array, rounds: range) -> Array:
         """Apply the network, which permutes up to the next power of two, until each number is in range again."""
-        result = self._feistel(numbers.astype(np.int64), rounds)
+        apply: Callable[[Array], Array] = partial(self._feistel, rounds=rounds)
+        if 2 * len(numbers) > self.size:  # Then the walks visit so many numbers that a table of all is cheaper.
+            apply = apply(np.arange(1 << sum(self._widths))).take
+        result = apply(numbers.astype(np.int64))
         outside = np.flatnonzero(result >= self.size)
         while len(outside):
-            result[outside] = self._feistel(result[outside], rounds)
+            result[outside] = apply(result[outside])
             outside = outside[result[outside] >= self.size]
         return result
 

@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -106,22 +107,28 @@ class OpenFile:
                 raise self.file.fault(f"is truncated or damaged: {lack}.")
         numbers = pooled(sum(counts), dtype)
         unread = numbers.view(np.uint8).data
-        reads: list[tuple[int, list[memoryview]]] = []
+        starts: list[int] = []
+        reads: list[list[memoryview]] = []
         ending_at: dict[int, list[memoryview]] = {}
         for offset, size in zip(offsets, sizes):
             if not (targets := ending_at.pop(offset, [])):
-                reads.append((offset, targets))
+                starts.append(offset)
+                reads.append(targets)
             targets.append(unread[:size])
             ending_at[offset + size], unread = targets, unread[size:]
-        for offset, targets in reads:
-            self._fill(targets, offset)
+        if not self._fill_directly(starts, reads, sum(sizes)):
+            for offset, targets in zip(starts, reads):
+                self._fill(targets, offset)
         return numbers
 
+    def _fill_directly(self, offsets: list[int], reads: list[list[memoryview]], size: int) -> bool:
+        """With no copy, and no Python between the reads: the rank's thread would have to wait for it."""
+        if not isinstance(self.handle, pa.OSFile) or max(map(len, reads), default=0) > _MOST_TARGETS:
+            return False
+        return sum(map(os.preadv, repeat(self.handle.fileno()), reads, offsets)) == size
+
     def _fill(self, targets: list[memoryview], offset: int) -> None:
-        size = sum(map(len, targets))
-        # One call and no copy: each call makes the rank's thread hand over the GIL.
-        is_direct = isinstance(self.handle, pa.OSFile) and len(targets) <= _MOST_TARGETS
-        if not size or (is_direct and os.preadv(self.handle.fileno(), targets, offset) == size):
+        if not (size := sum(map(len, targets))):
             return
         self.handle.seek(offset)
         data = memoryview(self.handle.read_buffer(size)).cast("B")
