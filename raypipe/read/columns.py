@@ -7,11 +7,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from raypipe.arrays import Array, edges_of, run_of, single_chunk, string_bytes
+from raypipe.arrays import Array, edges_of, pooled, run_of, single_chunk, string_bytes
 from raypipe.errors import SampleError
 from raypipe.read.files import File
 from raypipe.read.shard import Kind, ReadSettings, Shard, check_record_sizes
-from raypipe.segments import NO_TARGET, Segments, masked
+from raypipe.segments import NO_TARGET, Segments
 
 _ROLES = ("text", "tokens", "labels", "mask", "messages", "prompt", "completion")
 USUAL_COLUMNS = [
@@ -146,16 +146,25 @@ def _to_segments(columns: Mapping[str, pa.ChunkedArray], ignore_index: int) -> S
         raise SampleError(index, f"has {lengths[index]} token ids but {counts[index]} entries in its {role}.")
     if role == "mask":
         wrong, rule = (values != 0) & (values != 1), "A mask holds 0 and 1 only."
-        labels = masked(tokens.astype(np.int64), values)
+        labels, ignored = _as_labels(tokens), values == 0
     else:
-        labels = values.astype(np.int64)
-        ignored = (labels == ignore_index) | (labels == USUAL_IGNORE_INDEX)
+        labels = _as_labels(values)
+        ignored = labels == USUAL_IGNORE_INDEX
+        if ignore_index != USUAL_IGNORE_INDEX:
+            ignored |= labels == ignore_index
         wrong, rule = (labels < 0) & ~ignored, f"A negative label must equal batch.ignore_index ({ignore_index})."
-        labels[ignored] = NO_TARGET
     if wrong.any():
         first = wrong.argmax()
         raise SampleError(run_of(edges_of(lengths), first), f"has {values[first]} in its {role}. {rule}")
+    np.copyto(labels, NO_TARGET, where=ignored)
     return Segments.whole(tokens, lengths, labels)
+
+
+def _as_labels(values: Array) -> Array:
+    """A copy with room for negative numbers."""
+    labels = pooled(len(values), np.int32 if np.can_cast(values.dtype, np.int32) else np.int64)
+    labels[:] = values
+    return labels
 
 
 def _flatten(column: pa.ChunkedArray, what: str) -> tuple[Array, Array]:
@@ -164,14 +173,14 @@ def _flatten(column: pa.ChunkedArray, what: str) -> tuple[Array, Array]:
         return np.zeros(0, np.uint16), np.zeros(len(column), np.int64)
     lists = single_chunk(column)
     sizes = pc.list_value_length(lists)
-    lengths = _to_numpy(sizes) * _to_numpy(sizes.is_valid()).astype(np.int64)
+    lengths = to_numpy(sizes) * to_numpy(sizes.is_valid()).astype(np.int64)
     values = lists.flatten()
     if values.null_count:
-        raise SampleError(run_of(edges_of(lengths), _to_numpy(values.is_null()).argmax()), f"has a null in its {what}.")
-    return _to_numpy(values), lengths
+        raise SampleError(run_of(edges_of(lengths), to_numpy(values.is_null()).argmax()), f"has a null in its {what}.")
+    return to_numpy(values), lengths
 
 
-def _to_numpy(numbers: pa.Array) -> Array:
+def to_numpy(numbers: pa.Array) -> Array:
     """The stored numbers, whatever lies under nulls. Arrow's own `to_numpy` would first import pandas."""
     if not pa.types.is_integer(numbers.type):
         numbers = numbers.cast(pa.uint8())

@@ -10,11 +10,12 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from raypipe.read.columnar import ColumnarShard
-from raypipe.read.files import File
+from raypipe.read.files import File, OpenFile
+from raypipe.read.formats.parquet_flat import MAGIC as MAGIC
+from raypipe.read.formats.parquet_lists import is_worthwhile, read_lists
 from raypipe.read.formats.parquet_sizes import DecodedSizes
 from raypipe.read.shard import ReadSettings
 
-MAGIC = b"PAR1"
 _BATCH_BYTES = 2**24
 
 
@@ -31,6 +32,7 @@ class ParquetShard(ColumnarShard):
             for role, name in self.columns.items()
             if f"{footer.schema.column(number).path}.".startswith(f"{name}.")
         }
+        self._leaves = {self.columns[role]: number for number, role in leaves.items()}
         decoded, parts, id_chunks = DecodedSizes(footer), [], []
         for number in range(footer.num_row_groups):
             row_group = footer.row_group(number)
@@ -52,7 +54,11 @@ class ParquetShard(ColumnarShard):
         self.set_parts(parts)
         self._batch_rows = np.array([min(max(_BATCH_BYTES * count // max(size, 1), 1), count) for count, size in parts])
         """For each row group, how many rows to decode at a time."""
+        self._is_quick = np.zeros(len(parts), bool)
+        """For each row group, whether to try `read_lists` before Arrow's reader."""
         if self.kind == "tokens":
+            if not self.is_cut and len(leaves) == len(self._leaves) == len(set(self.columns.values())) > 0:
+                self._is_quick[:] = [is_worthwhile(count, size // (4 * len(leaves))) for count, size in parts]
             self._use_statistics([chunk.statistics for chunk in id_chunks])
 
     def _use_statistics(self, statistics: list[pq.Statistics | None]) -> None:
@@ -66,6 +72,8 @@ class ParquetShard(ColumnarShard):
 
     def _load(self, part: int, skip: int, count: int) -> pa.Table:
         with self.file.open() as opened:
+            if self._is_quick[part] and (table := self._load_lists(opened, part)) is not None:
+                return table.slice(skip, count)
             reader = pq.ParquetFile(
                 opened.handle,
                 metadata=_read_footer(self.file),
@@ -79,6 +87,17 @@ class ParquetShard(ColumnarShard):
             if sum(map(len, kept)) != count:
                 raise self.file.fault(f"is damaged: row group {part} holds fewer rows than its footer says.")
             return pa.Table.from_batches(kept)
+
+    def _load_lists(self, opened: OpenFile, part: int) -> pa.Table | None:
+        footer, columns = _read_footer(self.file), {}
+        if not _has_known_codecs(footer, part, list(self._leaves.values())):
+            return None
+        schema = footer.schema.to_arrow_schema()
+        for name, leaf in self._leaves.items():
+            columns[name] = read_lists(opened, footer, part, leaf, schema.field(name))
+            if columns[name] is None:
+                return None
+        return pa.table(columns)
 
 
 def _slice_batches(batches: Iterable[pa.RecordBatch], skip: int, count: int) -> list[pa.RecordBatch]:
@@ -110,6 +129,17 @@ def _check_chunks(footer: pq.FileMetaData, columns: list[str]) -> None:
         with suppress(EOFError):
             reader = pq.ParquetFile(_Unreadable(), metadata=footer, pre_buffer=True)
             next(reader.iter_batches(columns=columns, use_threads=False), None)
+
+
+def _has_known_codecs(footer: pq.FileMetaData, part: int, leaves: list[int]) -> bool:
+    """Asking for a damaged codec's name aborts, too. A buffered read looks the codecs up before its first byte."""
+    reader = pq.ParquetReader()
+    reader.open(_Unreadable(), metadata=footer, buffer_size=1, pre_buffer=False)
+    try:
+        reader.read_row_group(part, leaves, use_threads=False)
+    except (EOFError, OSError, pa.ArrowException) as error:
+        return isinstance(error, EOFError)
+    return False
 
 
 @lru_cache(64)
