@@ -53,6 +53,11 @@ def pooled(count: int, dtype: Any) -> Array:
     return np.frombuffer(pa.allocate_buffer(int(count) * np.dtype(dtype).itemsize), dtype)
 
 
+def keep_pages(size: int) -> None:
+    """Have NumPy's arrays up to this size reuse memory. glibc gives back all above the largest block it has freed."""
+    np.empty(size, np.uint8)
+
+
 def as_type(values: Array, dtype: Any) -> Array:
     if values.dtype == dtype:
         return values

@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from raypipe import arrays
+from raypipe.deal import shares
 from raypipe.engine import stages
 from raypipe.load import supply
 from raypipe.pack.strategies import stable_order
@@ -104,7 +105,9 @@ def test_steps_dealt_together_are_the_steps_dealt_one_by_one(tmp_path, monkeypat
     together = observe()
     monkeypatch.setattr(sheet, "_STRIP_TOKENS", 100)
     assert together == observe()
-    monkeypatch.setattr(supply, "_MOST_TOKENS", 1)
+    monkeypatch.setattr(shares, "SHEET_BYTES", 3000)
+    assert together == observe()
+    monkeypatch.setattr(supply, "_MOST_ROWS", 1)
     assert together == observe()
 
 

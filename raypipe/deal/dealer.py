@@ -97,7 +97,8 @@ class EpochDealer(Dealer):
 
     def _extend(self, steps: Steps, most: int) -> None:
         (stream,), size = self.streams, steps.size
-        more = min(most, stream.rows_in_window // size - 1)  # The epoch goes on after each of them.
+        least = size if self._config.batch.last == "drop" else 1
+        more = min(most, (stream.rows_in_window - least) // size)  # The epoch goes on after each of them.
         if more > 0 and len(steps.spans) == 1:  # Rows of two windows are copied, so such a step stays alone.
             step, epoch, epoch_step, _, ((_, window, row),), accounts = self.position
             (span,) = stream.take(more * size)

@@ -13,6 +13,9 @@ from raypipe.deal.windows import WindowRows
 from raypipe.pack.rows import Rows, interleave
 from raypipe.plan.permutation import slice_start
 
+SHEET_BYTES, _SEGMENT_BYTES = 2**24, 200
+"""The memory that laying out batches may take, and about what it takes for each segment."""
+
 
 class Share:
     """A rank's batches in neighbouring steps. They are worked out together, as that costs little more than one."""
@@ -42,10 +45,13 @@ class Share:
         self.step_targets: list[int] = targets.reshape(shape).sum(axis=1).tolist()
         self.targets: list[int] = np.diff(edges_of(targets[self._mine])[self._edges]).tolist()
 
-    def rows(self, first: int, most: int) -> tuple[Rows, Array]:
-        """About `most` rows, in whole batches from number `first`, and each batch's edges among them."""
-        edges = self._edges[first:]
-        edges = edges[: max(np.searchsorted(edges, edges[0] + most, side="right"), 2)]
+    def rows(self, first: int) -> tuple[Rows, Array]:
+        """The rows of as many batches as a sheet should hold, from number `first`, and their edges among the rows."""
+        blocks = [block.rows for window in self.windows for block in window.blocks]
+        is_copied = len(blocks) > 1
+        size = sum(_SEGMENT_BYTES * len(rows.lengths) + is_copied * 2 * rows.tokens.nbytes for rows in blocks)
+        most, edges = SHEET_BYTES * sum(map(len, blocks)) // size, self._edges[first:]
+        edges = edges[: max(edges.searchsorted(edges[0] + most, side="right"), 2)]
         mine = self._mine[edges[0] : edges[-1]]
         takers = [window.take for window in self.windows]
         return interleave(takers, self._owners[mine], self._rows[mine]), edges - edges[0]

@@ -39,7 +39,7 @@ class WindowRows(Outline):
     """An outline with the rows themselves, merged from the window's blocks by key."""
 
     def __init__(self, window: Window, blocks: list[Block]) -> None:
-        self._blocks, self._is_detached = blocks, False
+        self.blocks, self._is_detached = blocks, False
         self._block_edges = edges_of(np.array([len(block.rows) for block in blocks], np.int64))
         self._order = (
             np.argsort(np.concatenate([block.keys for block in blocks]), kind="stable") if len(blocks) > 1 else None
@@ -57,14 +57,14 @@ class WindowRows(Outline):
     def take(self, numbers: Array) -> Rows:
         picked = numbers if self._order is None else self._order[numbers]
         owners = run_of(self._block_edges, picked)
-        return interleave([block.rows.take for block in self._blocks], owners, picked - self._block_edges[owners])
+        return interleave([block.rows.take for block in self.blocks], owners, picked - self._block_edges[owners])
 
     def detach(self) -> None:
         if not self._is_detached:
-            self._blocks, self._is_detached = copy.deepcopy(self._blocks), True
+            self.blocks, self._is_detached = copy.deepcopy(self.blocks), True
 
     def _in_order(self, measure: Callable[[Block], Array]) -> Array:
-        values = np.concatenate([np.zeros(0, np.int64), *map(measure, self._blocks)])
+        values = np.concatenate([np.zeros(0, np.int64), *map(measure, self.blocks)])
         return values if self._order is None else values[self._order]
 
 

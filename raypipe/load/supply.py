@@ -5,9 +5,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import starmap
 
+from raypipe.arrays import keep_pages
 from raypipe.config import Config
 from raypipe.deal.dealer import Dealer, Position
-from raypipe.deal.shares import Share
+from raypipe.deal.shares import SHEET_BYTES, Share
 from raypipe.deal.stream import Stream
 from raypipe.deal.windows import Outline, WindowRows
 from raypipe.engine.base import Engine
@@ -18,8 +19,8 @@ from raypipe.place.placer import Placer
 from raypipe.place.sheet import Sheet
 from raypipe.plan.orders import Plan
 
-_MOST_TOKENS, _MOST_STEPS = 2**23, 256
-"""How much is dealt and laid out at a time."""
+_MOST_STEPS, _MOST_ROWS = 2**10, 2**14
+"""How much is dealt at a time."""
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,7 @@ Delivery = tuple[Batch | None, Position | None, Counter[str] | None]
 
 class Supply:
     def __init__(self, setup: Setup, position: Position) -> None:
+        keep_pages(SHEET_BYTES)
         self._setup = setup
         self._feeds = [
             setup.engine.feed(setup.survey, plan.onwards(cursor.epoch, cursor.window))
@@ -52,7 +54,6 @@ class Supply:
         ]
         self._dealer = Dealer.of(setup.config, streams, position)
         self._files = [(source.name, shard.file.url) for source in setup.survey.sources for shard in source.shards]
-        self._most_rows = _MOST_TOKENS // setup.config.packing.seq_len
         self._windows: list[WindowRows] = []
         """Those of the steps under way."""
         self._drafts: Iterator[Draft] = iter(())
@@ -82,7 +83,7 @@ class Supply:
     def _place(self) -> Iterator[Delivery]:
         placer, world_size, files = self._setup.placer, self._setup.world_size, self._files
         while True:
-            steps = self._dealer.deal(_MOST_STEPS, self._most_rows)
+            steps = self._dealer.deal(_MOST_STEPS, _MOST_ROWS)
             left_out: Counter[str] | None = steps.left_out
             if not steps.spans:
                 yield None, steps.positions[-1], left_out
@@ -91,7 +92,7 @@ class Supply:
             self._windows, positions, each = share.windows, steps.positions, share.batches_a_step
             for number, targets in enumerate(share.targets):
                 if (draft := next(self._drafts, None)) is None:
-                    self._drafts = iter(Sheet(*share.rows(number, self._most_rows), placer.style))
+                    self._drafts = iter(Sheet(*share.rows(number), placer.style))
                     draft = next(self._drafts)
                 batch, step = placer.place(draft), number // each
                 before, after = positions[step], positions[step + 1]

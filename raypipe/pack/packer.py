@@ -10,7 +10,7 @@ from raypipe.arrays import Array, edges_of, ranges, run_of
 from raypipe.config import Alignment, Overlong, Strategy
 from raypipe.errors import SampleError
 from raypipe.pack.rows import Block, Rows
-from raypipe.pack.strategies import Cuts, assign_rows, stable_order
+from raypipe.pack.strategies import assign_rows, stable_order
 from raypipe.plan.permutation import scramble
 from raypipe.segments import NO_TARGET, Segments, masked
 
@@ -119,32 +119,45 @@ class Packer:
 
     def pack(self, samples: Samples, chunked: bool, row_key: int | None) -> Block:
         """Rows are cut and ordered from lengths alone."""
-        order = stable_order(samples.positions)
-        lengths, positions = samples.segments.lengths[order], samples.positions[order]
-        if chunked:
-            rows = np.cumsum(np.diff(positions, prepend=-1) != 0) - 1
-            cuts = Cuts(np.arange(len(order)), np.zeros_like(lengths), lengths, rows)
-        else:
-            cuts = assign_rows(lengths, self.seq_len, self.strategy)
+        samples = replace(samples, segments=hide_ignored(samples.segments, self.ignore_index))
+        row_key = None if self.strategy == "none" else row_key
+        rows, keys = _order_chunks(samples, row_key) if chunked else self._pack_documents(samples, row_key)
+        return Block(rows, keys, rows.count_targets(self.alignment), samples.left_out)
 
+    def _pack_documents(self, samples: Samples, row_key: int | None) -> tuple[Rows, Array]:
+        whole, order = samples.segments, stable_order(samples.positions)
+        cuts = assign_rows(whole.lengths[order], self.seq_len, self.strategy)
         by_row, sizes = stable_order(cuts.rows), np.bincount(cuts.rows)
         firsts = edges_of(sizes)[:-1]
-        if row_key is None or self.strategy == "none":
+        if row_key is None:
             row_order = np.argsort(by_row[firsts])
-            keys = positions[cuts.parents[by_row[firsts]]].astype(np.uint64)[row_order]
-        else:
-            # Best-fit emits rows by length, and the rows of a long document are neighbours.
-            keys = scramble(np.arange(len(sizes)), row_key)
-            row_order = np.argsort(keys)
-            keys = keys[row_order]
+            keys = samples.positions[order[cuts.parents[by_row[firsts]]]].astype(np.uint64)[row_order]
+        else:  # Best-fit emits rows by length, and the rows of a long document are neighbours.
+            row_order, keys = _shuffle_rows(len(sizes), row_key)
 
         picked = by_row[ranges(firsts[row_order], sizes[row_order])]
         parents, skips, lengths = order[cuts.parents[picked]], cuts.skips[picked], cuts.lengths[picked]
-        whole = hide_ignored(samples.segments, self.ignore_index)
         starts, following = whole.locate(parents, skips, lengths)
         origins = samples.origins.take(parents, axis=0)
         origins[:, 2] += skips
-        packed = Rows(whole.tokens, whole.labels, starts, lengths, following, origins, edges_of(sizes[row_order]))
-        if chunked:  # They need no padding, so once they are in order a rank can use them where they lie.
-            packed = Rows.of(packed.gather(), packed.origins, packed.edges)
-        return Block(packed, keys, packed.count_targets(self.alignment), samples.left_out)
+        return Rows(whole.tokens, whole.labels, starts, lengths, following, origins, edges_of(sizes[row_order])), keys
+
+
+def _order_chunks(samples: Samples, row_key: int | None) -> tuple[Rows, Array]:
+    """They are rows already and need no padding, so once they are copied into order a rank uses them where they lie."""
+    order = stable_order(samples.positions)
+    positions = samples.positions[order]
+    edges = np.flatnonzero(np.diff(positions, prepend=-1, append=-1))
+    keys = positions[edges[:-1]].astype(np.uint64)
+    if row_key is not None:
+        row_order, keys = _shuffle_rows(len(keys), row_key)
+        sizes = np.diff(edges)[row_order]
+        order, edges = order[ranges(edges[row_order], sizes)], edges_of(sizes)
+    return Rows.of(samples.segments.take(order), samples.origins.take(order, axis=0), edges), keys
+
+
+def _shuffle_rows(count: int, row_key: int) -> tuple[Array, Array]:
+    """The rows in their new order, and their keys in that order."""
+    keys = scramble(np.arange(count), row_key)
+    order = np.argsort(keys)
+    return order, keys[order]

@@ -6,7 +6,7 @@ from itertools import chain, pairwise, repeat, starmap
 
 import numpy as np
 
-from raypipe.arrays import Array, Runs, edges_of, id_dtype, ranges, split
+from raypipe.arrays import Array, Runs, as_type, edges_of, id_dtype, ranges, split
 from raypipe.pack.rows import Rows
 from raypipe.place.layout import Draft, Style
 from raypipe.segments import NO_TARGET
@@ -32,7 +32,8 @@ class Sheet:
         self._grid = grid = _Grid(rows, batch_edges, style)
         self._ids = grid.spread(rows.tokens)
         self._labels = None if rows.labels is None else grid.spread(rows.labels)
-        ramp = np.arange(longest := grid.spans.max(), dtype=id_dtype(longest - 1))
+        # Pooled, and so aligned: some AMD cores copy many times slower to 16 bytes past the source's place in a page.
+        ramp = as_type(np.arange(longest := grid.spans.max()), id_dtype(longest - 1))
         self._positions: Array | _Spread
         if grid.spans.min() == longest and (grid.shapes == grid.shapes[0]).all():  # As with chunks.
             self._positions = np.resize(ramp, grid.shapes[0])
