@@ -13,7 +13,7 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 import ray
-from ray.data._internal.execution import streaming_executor_state
+from ray.data._internal.execution import metadata_fetcher, streaming_executor_state
 from ray.data._internal.execution.backpressure_policy import (
     ENABLED_BACKPRESSURE_POLICIES_CONFIG_KEY,
     BackpressurePolicy,
@@ -25,6 +25,8 @@ from raypipe.engine.ray_data.dataset import SharedSurvey, build_dataset, pack, t
 from raypipe.plan.tasks import Task
 
 _ID_KEY = "raypipe.execution"
+_ROUND_SECONDS, _GLANCE_SECONDS = 0.25, 0.004
+"""The longest that Ray's loop is held while tasks run, and how soon it learns that more are wanted."""
 _cpus = CpuWatch()
 executions: WeakValueDictionary[str, "Execution"] = WeakValueDictionary()
 
@@ -45,7 +47,7 @@ class Execution:
         """Tasks from `kept_from` up to `wanted` have a result, or will."""
         self._survey, self._tasks, self._parallelism, self._announce = survey, tasks, parallelism, announce
         self._results: dict[int, Future[Any]] = {}
-        self._first_of_run = self._done = first
+        self._first_of_run = self._done = self._wanted_last_round = first
         self._num_cpus = 0
         self._nodes: dict[int, str] = {}
         self._progress_at = time.monotonic()
@@ -87,6 +89,14 @@ class Execution:
         with self._changed:
             self._closed = True
             self._changed.notify_all()
+
+    def await_news(self, running: list[Any]) -> None:
+        """Hold Ray's loop until a task has a result or another can start. A round costs milliseconds of CPU."""
+        has_room, deadline = len(running) < self._parallelism, time.monotonic() + _ROUND_SECONDS
+        while running and time.monotonic() < deadline and not (has_room and self.wanted > self._wanted_last_round):
+            if ray.wait(running, fetch_local=False, timeout=_GLANCE_SECONDS if has_room else _ROUND_SECONDS)[0]:
+                break
+        self._wanted_last_round = self.wanted
 
     def may_submit(self, submitted: int, is_idle: bool) -> bool:
         def is_wanted() -> bool:
@@ -132,8 +142,9 @@ class Execution:
         context.op_resource_reservation_enabled = False  # Its budgets serve policies that are not in use, and are slow.
         context.set_config(_ID_KEY, self.id)
         context.set_config(ENABLED_BACKPRESSURE_POLICIES_CONFIG_KEY, [OnDemand, ConcurrencyCapBackpressurePolicy])
-        # The hub is our own process. Longer rounds would cap the rate of windows, and shorter ones use up its CPU.
-        streaming_executor_state.WAIT_FOR_TASK_COMPLETION_TIMEOUT_S = 0.02
+        # The hub is our own process. `await_news` does the waiting, and a result is handed on in the same round.
+        streaming_executor_state.WAIT_FOR_TASK_COMPLETION_TIMEOUT_S = 0.001
+        metadata_fetcher._PREFETCH_ON_THREAD = False
         for bundle in dataset.iter_internal_ref_bundles():
             with self._changed:
                 for block in bundle.blocks:
@@ -153,5 +164,13 @@ class OnDemand(BackpressurePolicy):
     def can_add_input(self, op: Any) -> bool:
         if not op.input_dependencies:
             return True
-        execution = executions[self._data_context.get_config(_ID_KEY)]
-        return execution.may_submit(op.metrics.num_inputs_received, not op.num_active_tasks())
+        return self._execution.may_submit(op.metrics.num_inputs_received, not op.num_active_tasks())
+
+    def max_task_output_bytes_to_read(self, op: Any) -> None:
+        """No limit. Ray asks once a round, just before it looks for results."""
+        if op.input_dependencies:
+            self._execution.await_news([task.get_waitable() for task in op.get_active_tasks()])
+
+    @property
+    def _execution(self) -> Execution:
+        return executions[self._data_context.get_config(_ID_KEY)]
