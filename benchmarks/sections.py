@@ -55,9 +55,10 @@ def parquet(data: Data) -> Iterator[Contest]:
 
 def train(data: Data) -> Iterator[Contest]:
     # The last two are the epochs to warm up on and to time. Text is repeated, so both sides' caches are warm.
+    # Ray's object store takes a few seconds at this rate before it reuses its pages.
     kinds = {
         "text": (data.text(GPT2).folder, GPT2, 2, 5),
-        "documents": (data.megatron(data.copies).folder, None, 1, 3),
+        "documents": (data.megatron(data.copies).folder, None, 6, 10),
     }
     for kind, work in kinds.items():
         contenders = [

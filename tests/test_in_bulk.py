@@ -1,5 +1,6 @@
 """Whatever is done for many at once gives what doing it for each would."""
 
+import random
 import threading
 from unittest import mock
 
@@ -10,11 +11,12 @@ from hypothesis import strategies as st
 
 from raypipe import arrays
 from raypipe.deal import shares
-from raypipe.engine import stages
+from raypipe.engine import reading, stages
 from raypipe.load import supply
 from raypipe.pack.strategies import stable_order
 from raypipe.place import sheet
 from raypipe.plan.permutation import Permutation, slice_holding, slice_start
+from raypipe.read import scatter
 from raypipe.segments import Segments
 from tests import writers
 from tests.support import eventually, numbered, pipeline, plain, random_lengths, run
@@ -77,6 +79,36 @@ def test_pieces_read_together_are_the_pieces_read_apart(tmp_path, form):
         apart = Segments.join([shard.read(edges[piece], edges[piece + 1]) for piece in kept])
         for part in "tokens", "lengths", "labels_or_tokens", "following":
             assert getattr(together, part).tolist() == getattr(apart, part).tolist()
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_chunks_read_to_their_places_are_the_chunks_read_and_then_shuffled(tmp_path, monkeypatch, seed):
+    rng = random.Random(seed)
+    dtype, seq_len = rng.choice(["u1", "<u2", ">u2", "<i4", "<u8"]), rng.choice([1, 3, 8])
+    for number in range(rng.randint(1, 4)):
+        size = rng.choice([seq_len, 40 * seq_len, rng.randint(20, 400), 1300])
+        np.save(tmp_path / f"{number}.npy", np.array(rng.choices(range(200), k=size), dtype))
+    files = {"path": tmp_path, "tail": rng.choice(["keep", "drop"]), "eos_id": rng.choice([None, 7])}
+    order = {"window_bytes": rng.choice([200, 2**20]), "sampler": rng.choice(["shuffle", "shuffle", "sequential"])}
+    source = pipeline(files, seq_len=seq_len, global_size=16, labels="shifted", **order)
+
+    def observe():
+        with source.loader(engine="local") as loader:
+            return [(plain(batch), batch.segments()) for batch in loader]
+
+    with mock.patch.object(reading, "read_in_order", wraps=reading.read_in_order) as spy:
+        direct = observe()
+    assert spy.called
+    with mock.patch.object(scatter, "_preadv", return_value=-1):
+        assert observe() == direct
+    monkeypatch.setattr(reading, "find_plain_shards", lambda *_: [])
+    assert observe() == direct
+
+
+@pytest.mark.parametrize(("place", "size"), [(-1, 1), (8, 1), (0, 9), (4, -1)])
+def test_a_scattered_read_never_writes_outside_its_array(place, size):
+    with pytest.raises(ValueError, match="do not fit"):
+        scatter.read_scattered(None, np.zeros(4, np.uint16), *np.array([[0], [place], [size]]))
 
 
 @pytest.mark.parametrize("weights", [None, [{0: 1, 7: 0, 20: 3}, 2]])

@@ -9,8 +9,10 @@ import numpy as np
 import pyarrow as pa
 
 from raypipe.arrays import Array, as_type, edges_of, id_dtype, ranges, run_of, to_arrow
+from raypipe.engine.chunks import find_plain_shards, read_in_order
 from raypipe.engine.survey import Survey
 from raypipe.errors import SampleError
+from raypipe.pack.strategies import stable_order
 from raypipe.plan.tasks import Slice, Task
 from raypipe.read.flat import TokenShard
 from raypipe.read.source import READ_THREADS
@@ -31,6 +33,13 @@ def read(survey: Survey, task: Task) -> list[Records]:
     pieces, picks = task.pieces, task.wanted.resolve(task.pieces.counts)
     piece_numbers, records = task.locate(picks.samples)
     origins = np.column_stack([pieces.shards[piece_numbers], records, np.zeros_like(records)])
+    is_whole = isinstance(task.wanted, Slice) and len(records) == pieces.counts.sum()
+    if is_whole and (shards := find_plain_shards(survey, pieces)):
+        order = stable_order(picks.positions)
+        origins = origins.take(order, axis=0)
+        with naming_records(survey, origins):
+            chunks = _narrow(read_in_order(shards, pieces, records, order), survey)
+        return [Records(survey.source_numbers[pieces.shards[0]], chunks, origins, picks.positions[order])]
     bounds = np.searchsorted(piece_numbers, np.arange(len(pieces) + 1))
     reads = _group_reads(survey, task, np.flatnonzero(np.diff(bounds)))
 

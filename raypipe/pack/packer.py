@@ -39,18 +39,19 @@ class Samples:
             sum((part.left_out for part in parts), Counter()),
         )
 
+    def take(self, indices: Array) -> "Samples":
+        origins = self.origins.take(indices, axis=0)
+        return Samples(self.segments.take(indices), origins, self.positions[indices], self.left_out)
+
     def without(self, unwanted: Array, reason: str) -> "Samples":
         """Leave out samples, and count them and their tokens."""
         if not unwanted.any():
             return self
-        kept = np.flatnonzero(~unwanted)
         lost = {
             f"{reason}_records": int(unwanted.sum()),
             f"{reason}_tokens": int(self.segments.lengths[unwanted].sum()),
         }
-        return Samples(
-            self.segments.take(kept), self.origins[kept], self.positions[kept], self.left_out + Counter(lost)
-        )
+        return replace(self.take(np.flatnonzero(~unwanted)), left_out=self.left_out + Counter(lost))
 
 
 def fit_overlong(samples: Samples, seq_len: int, policy: Overlong, closing: int) -> Samples:
@@ -144,16 +145,16 @@ class Packer:
 
 
 def _order_chunks(samples: Samples, row_key: int | None) -> tuple[Rows, Array]:
-    """They are rows already and need no padding, so once they are copied into order a rank uses them where they lie."""
-    order = stable_order(samples.positions)
-    positions = samples.positions[order]
-    edges = np.flatnonzero(np.diff(positions, prepend=-1, append=-1))
-    keys = positions[edges[:-1]].astype(np.uint64)
-    if row_key is not None:
-        row_order, keys = _shuffle_rows(len(keys), row_key)
-        sizes = np.diff(edges)[row_order]
-        order, edges = order[ranges(edges[row_order], sizes)], edges_of(sizes)
-    return Rows.of(samples.segments.take(order), samples.origins.take(order, axis=0), edges), keys
+    """They are rows already and need no padding, so once they are in order a rank uses them where they lie."""
+    if (samples.positions[1:] < samples.positions[:-1]).any():
+        samples = samples.take(stable_order(samples.positions))
+    edges = np.flatnonzero(np.diff(samples.positions, prepend=-1, append=-1))
+    if row_key is None:
+        return Rows.of(samples.segments, samples.origins, edges), samples.positions[edges[:-1]].astype(np.uint64)
+    order, keys = _shuffle_rows(len(edges) - 1, row_key)
+    sizes = np.diff(edges)[order]
+    samples = samples.take(ranges(edges[order], sizes))
+    return Rows.of(samples.segments, samples.origins, edges_of(sizes)), keys
 
 
 def _shuffle_rows(count: int, row_key: int) -> tuple[Array, Array]:

@@ -17,7 +17,7 @@ from pyarrow import fs
 from raypipe.arrays import Array, pooled
 from raypipe.errors import DataError, printable
 
-_MOST_TARGETS = 1024
+MOST_TARGETS = 1024
 """Buffers that the system fills in one read."""
 
 
@@ -123,7 +123,7 @@ class OpenFile:
 
     def _fill_directly(self, offsets: list[int], reads: list[list[memoryview]], size: int) -> bool:
         """With no copy, and no Python between the reads: the rank's thread would have to wait for it."""
-        if not isinstance(self.handle, pa.OSFile) or max(map(len, reads), default=0) > _MOST_TARGETS:
+        if not isinstance(self.handle, pa.OSFile) or max(map(len, reads), default=0) > MOST_TARGETS:
             return False
         return sum(map(os.preadv, repeat(self.handle.fileno()), reads, offsets)) == size
 

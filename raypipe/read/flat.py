@@ -9,6 +9,7 @@ import numpy as np
 from raypipe.arrays import Array, edges_of, gather, ranges
 from raypipe.errors import DataError, SampleError
 from raypipe.read.files import File
+from raypipe.read.scatter import read_scattered
 from raypipe.read.shard import ReadSettings, Shard
 from raypipe.segments import NO_TARGET, Segments, masked
 
@@ -99,7 +100,9 @@ class ChunkShard(TokenShard):
 
     def __init__(self, format_name: str, tokens: Flat, mask: Flat | None, settings: ReadSettings) -> None:
         super().__init__(format_name, tokens, mask)
-        self._seq_len = settings.seq_len
+        self._seq_len, self.dtype = settings.seq_len, tokens.dtype
+        self.is_plain = mask is None and not tokens.file.scheme
+        """Whether to `read_into`."""
         full, tail = divmod(tokens.count, self._seq_len)
         self.tail_tokens = tail if settings.source.tail == "drop" else 0
         self.num_samples = full + (tail > self.tail_tokens)
@@ -107,6 +110,28 @@ class ChunkShard(TokenShard):
 
     def lengths(self, chunks: Array) -> Array:
         return np.minimum(self._tokens.count - chunks * self._seq_len, self._seq_len)
+
+    def read_into(self, tokens: Array, chunks: Array, places: Array, spare: int) -> Array:
+        """Read ascending chunks to their places in `tokens`, and give the token that follows each.
+
+        A chunk before a gap is read with that token, which goes to a place of its own from `spare` on.
+        """
+        starts, lengths = chunks * self._seq_len, self.lengths(chunks)
+        has_next = starts[-1] + lengths[-1] < self._tokens.count
+        stops = np.flatnonzero(np.append(chunks[1:] - chunks[:-1] > 1, has_next)) + 1
+        spares = spare + np.arange(len(stops))
+        extra = [starts[stops - 1] + self._seq_len, spares, np.ones_like(stops)]
+        runs = np.insert([starts, places, lengths], stops, extra, axis=1) * tokens.itemsize
+        try:
+            read_scattered(self.file, tokens, runs[0] + self._tokens.offset, *runs[1:])
+        finally:
+            self.check_unchanged()
+        nexts = np.append(places[1:], 0)
+        nexts[stops - 1] = spares
+        following = tokens[nexts].astype(np.int64)
+        if not has_next:
+            following[-1] = NO_TARGET
+        return following
 
     def _read_pieces(self, starts: Array, stops: Array) -> Segments:
         chunks, total = ranges(starts, stops - starts), self._tokens.count
