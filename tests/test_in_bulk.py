@@ -105,6 +105,24 @@ def test_chunks_read_to_their_places_are_the_chunks_read_and_then_shuffled(tmp_p
     assert observe() == direct
 
 
+@pytest.mark.parametrize("masked", [False, True])
+@pytest.mark.parametrize("labels", ["next_token", "shifted", "same_position", "none"])
+@pytest.mark.parametrize("settings", [{}, {"layout": "padded", "pad_id": 0, "micro_size": 2}])
+def test_stacked_batches_are_those_of_a_sheet(tmp_path, monkeypatch, masked, labels, settings):
+    writers.llmq(tmp_path / "a.bin", range(1003), [token % 3 > 0 for token in range(1003)] if masked else None)
+    source = pipeline(tmp_path, seq_len=5, global_size=8, labels=labels, window_bytes=1500, **settings)
+
+    def observe():
+        batches = [batch for world in (1, 2) for batch in source.loader(engine="local", rank=0, world_size=world)]
+        return [(plain(batch), batch.segments(), batch.num_tokens, batch.attention_mask.tolist()) for batch in batches]
+
+    with mock.patch.object(sheet, "stack", wraps=sheet.stack) as spy:
+        stacked = observe()
+    assert max(call.args[1] for call in spy.call_args_list) > 1
+    monkeypatch.setattr(sheet, "can_stack", lambda *_: False)
+    assert observe() == stacked
+
+
 @pytest.mark.parametrize(("place", "size"), [(-1, 1), (8, 1), (0, 9), (4, -1)])
 def test_a_scattered_read_never_writes_outside_its_array(place, size):
     with pytest.raises(ValueError, match="do not fit"):

@@ -16,7 +16,7 @@ from raypipe.engine.survey import Survey
 from raypipe.place.batch import Batch
 from raypipe.place.layout import Draft
 from raypipe.place.placer import Placer
-from raypipe.place.sheet import Sheet
+from raypipe.place.sheet import draft_batches
 from raypipe.plan.orders import Plan
 
 _MOST_STEPS, _MOST_ROWS = 2**10, 2**14
@@ -92,7 +92,7 @@ class Supply:
             self._windows, positions, each = share.windows, steps.positions, share.batches_a_step
             for number, targets in enumerate(share.targets):
                 if (draft := next(self._drafts, None)) is None:
-                    self._drafts = iter(Sheet(*share.rows(number), placer.style))
+                    self._drafts = draft_batches(*share.rows(number), placer.style)
                     draft = next(self._drafts)
                 batch, step = placer.place(draft), number // each
                 before, after = positions[step], positions[step + 1]

@@ -8,6 +8,7 @@ import numpy as np
 
 from raypipe.arrays import Array
 from raypipe.config import Alignment, Layout, Side
+from raypipe.pack.rows import Rows
 from raypipe.segments import NO_TARGET
 
 
@@ -42,6 +43,20 @@ class Draft(NamedTuple):
     segments: Array
     """For each real segment: its length, its line, which is a row of the tensors, and its origin."""
     num_tokens: int
+
+
+def fits_int32(rows: Rows, style: Style) -> bool:
+    extremes = [style.pad_id, abs(style.ignore_index), rows.following.max(initial=0)]
+    widest = max(values.itemsize for values in (rows.tokens, rows.labels) if values is not None)
+    return bool(max(extremes) < 2**31 and widest < 8)
+
+
+def find_odd_labels(rows: Rows, style: Style) -> Array:
+    """For each segment, the label of its last token if labels are shifted, and else of its first."""
+    labels = np.full(len(rows.lengths), style.ignore_index)
+    if style.alignment == "shifted":
+        np.copyto(labels, rows.following, where=rows.following != NO_TARGET)
+    return labels
 
 
 def count_filled(segments: Array, num_lines: int) -> Array:

@@ -8,8 +8,8 @@ import numpy as np
 
 from raypipe.arrays import Array, Runs, as_type, edges_of, id_dtype, ranges, split
 from raypipe.pack.rows import Rows
-from raypipe.place.layout import Draft, Style
-from raypipe.segments import NO_TARGET
+from raypipe.place.layout import Draft, Style, find_odd_labels, fits_int32
+from raypipe.place.stack import can_stack, stack
 from raypipe.tuples import from_columns
 
 _STRIP_TOKENS = 2**19
@@ -34,11 +34,7 @@ class Sheet:
         self._labels = None if rows.labels is None else grid.spread(rows.labels)
         # Pooled, and so aligned: some AMD cores copy many times slower to 16 bytes past the source's place in a page.
         ramp = as_type(np.arange(longest := grid.spans.max()), id_dtype(longest - 1))
-        self._positions: Array | _Spread
-        if grid.spans.min() == longest and (grid.shapes == grid.shapes[0]).all():  # As with chunks.
-            self._positions = np.resize(ramp, grid.shapes[0])
-        else:
-            self._positions = Runs(ramp, np.zeros_like(grid.spans), grid.spans).join
+        self._positions = Runs(ramp, np.zeros_like(grid.spans), grid.spans).join
 
     def __iter__(self) -> Iterator[Draft]:
         grid = self._grid
@@ -52,34 +48,36 @@ class Sheet:
         if self._style.alignment == "shifted":
             labels = np.roll(ids if labels is None else labels, -1)
         shaped = partial(_shaped, shapes=shapes.tolist())
-        positions = shaped(self._positions(spans)) if callable(self._positions) else repeat(self._positions)
+        positions = shaped(self._positions(spans))
         return from_columns(Draft, shaped(ids), repeat(None) if labels is None else shaped(labels), positions, *details)
 
     def _details(self) -> list[Iterator[object]]:
         """The drafts' other fields. What a batch keeps is copied, so that it holds on to nothing else."""
         rows, style, grid, segment_edges = self._rows, self._style, self._grid, self._segment_edges
-        extremes = [style.pad_id, abs(style.ignore_index), rows.following.max(initial=0)]
-        widest = max(values.itemsize for values in (rows.tokens, rows.labels) if values is not None)
         padding_edges = edges_of(grid.gaps)[grid.line_edges]
         odd_places = grid.within_batches(grid.starts, segment_edges)
         lines = odd_places // np.repeat(grid.shapes[:, 1], np.diff(segment_edges))
-        odd_labels = np.full(len(rows.lengths), style.ignore_index)
         if style.alignment == "shifted":
             odd_places += rows.lengths - 1
-            np.copyto(odd_labels, rows.following, where=rows.following != NO_TARGET)
         counts = np.diff(grid.span_edges) + 1
         offsets = grid.within_batches(grid.places[ranges(grid.span_edges[:-1], counts)], edges_of(counts))
         return [
             repeat(rows.labels is not None),
-            repeat(bool(max(extremes) < 2**31 and widest < 8)),
+            repeat(fits_int32(rows, style)),
             split(grid.within_batches(ranges(grid.gap_starts, grid.gaps), padding_edges), padding_edges),
             split(odd_places, segment_edges),
-            split(odd_labels, segment_edges),
+            split(find_odd_labels(rows, style), segment_edges),
             map(np.ndarray.copy, split(offsets.astype(np.int32), edges_of(counts))),
             iter(np.maximum.reduceat(grid.spans, grid.span_edges[:-1]).tolist()),
             map(np.ndarray.copy, split(np.column_stack([rows.lengths, lines, rows.origins]), segment_edges)),
             iter((np.diff(grid.batch_edges) - np.diff(padding_edges)).tolist()),
         ]
+
+
+def draft_batches(rows: Rows, batch_edges: Array, style: Style) -> Iterator[Draft]:
+    if can_stack(rows, batch_edges, style):
+        return stack(rows, len(batch_edges) - 1, style)
+    return iter(Sheet(rows, batch_edges, style))
 
 
 def draft_alone(rows: Rows, style: Style) -> Draft:
@@ -126,10 +124,8 @@ class _Grid:
 
     def spread(self, values: Array) -> _Spread:
         """The rows' tokens or labels. The gaps get whatever is at hand."""
-        widest, sources, places = self.gaps.max(), self._sources, self.places
-        if not widest and (sources - sources[0] == places[:-1]).all():
-            return lambda spans: values[sources[spans.start] : sources[0] + places[spans.stop]]
-        return Runs(values if len(values) >= widest else np.resize(values, widest), sources, self.spans).join
+        widest = self.gaps.max()
+        return Runs(values if len(values) >= widest else np.resize(values, widest), self._sources, self.spans).join
 
     def within_batches(self, places: Array, edges: Array) -> Array:
         """Places as counted from their own batch's start. `edges` divide them among the batches."""
