@@ -107,7 +107,7 @@ def test_chunks_read_to_their_places_are_the_chunks_read_and_then_shuffled(tmp_p
 
 @pytest.mark.parametrize("masked", [False, True])
 @pytest.mark.parametrize("labels", ["next_token", "shifted", "same_position", "none"])
-@pytest.mark.parametrize("settings", [{}, {"layout": "padded", "pad_id": 0, "micro_size": 2}])
+@pytest.mark.parametrize("settings", [{}, {"layout": "padded", "shape": "fixed", "pad_id": 0, "micro_size": 2}])
 def test_stacked_batches_are_those_of_a_sheet(tmp_path, monkeypatch, masked, labels, settings):
     writers.llmq(tmp_path / "a.bin", range(3003), [token % 3 > 0 for token in range(3003)] if masked else None)
     source = pipeline(tmp_path, seq_len=5, global_size=8, labels=labels, window_bytes=1500, **settings)
