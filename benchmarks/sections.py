@@ -44,9 +44,10 @@ def chunks(data: Data) -> Iterator[Contest]:
 def parquet(data: Data) -> Iterator[Contest]:
     ids, one_copy = data.parquet_ids(data.copies), data.parquet_ids(1)
     contenders = [
-        # A pass over one copy comes first, in which all of Ray's workers start and make their imports.
-        _timed("ours.on_ray", ids, one_copy.folder),
-        _timed("ray_data.ids", ids, one_copy.folder),
+        # An untimed pass comes first, in which all of Ray's workers start and make their imports.
+        _timed("ours.on_ray", ids, ids.folder),
+        _timed("ray_data.ids", ids, ids.folder),
+        _timed("ray_data.ids_as_usual", ids, one_copy.folder),
         _timed("streaming.ids", one_copy),
         _timed("zephon.ids", one_copy),
     ]

@@ -19,6 +19,7 @@ from raypipe.load.counting import StepFinder
 from raypipe.place.layout import Style
 from raypipe.plan.orders import Plan
 from raypipe.plan.pieces import PieceTable
+from raypipe.segments import Segments
 from raypipe.tokenize.base import Tokenizer
 from raypipe.tokenize.kinds import TokenizerLike, fit_tokenizer, needs_fitting
 
@@ -138,10 +139,9 @@ class Pipeline:
         for source in survey_sources(self.config):
             if source.kind in ("text", "completions"):
                 table = PieceTable(source.shards, range(len(source.shards)), self.config.order.window_bytes)
-                pieces = table[np.arange(len(table))]
-                for shard, start, count in zip(pieces.shards.tolist(), pieces.starts.tolist(), pieces.counts.tolist()):
-                    columns = source.shards[shard].read(start, start + count).to_pydict().values()
-                    yield from (text for record in zip(*columns) for text in record if text)
+                for piece in table[np.arange(len(table))].read_each(source.shards):
+                    assert not isinstance(piece, Segments)
+                    yield from (text for record in zip(*piece.to_pydict().values()) for text in record if text)
 
     def dataset(self, epochs: Iterable[int] = range(1)) -> "ray.data.Dataset":
         """Rows as a Ray dataset, for `TorchTrainer(datasets=…)`. One stream and exact resume need the loader."""

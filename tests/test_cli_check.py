@@ -45,7 +45,9 @@ RECORDS = {
     "ids.parquet": lambda path: writers.parquet(path, 100, input_ids=IDS),
     "ids.arrow": lambda path: feather.write_feather(pa.table({"input_ids": IDS}), path, chunksize=30),
     "megatron.bin": lambda path: writers.megatron(path, spoilt([1], [300], [1] * 9)),
-    "llmq.bin": lambda path: writers.llmq(path, writers.flat(spoilt([1] * 8, [1] * 7 + [-2])), vocab_size=259),
+    "llmq.bin": lambda path: writers.llmq(
+        path, writers.flat(spoilt([1] * 8, [1] * 7 + [-2], [300] + [1] * 7, [-2] * 8)), vocab_size=259
+    ),
 }
 
 

@@ -15,6 +15,18 @@ def ids(folder: Path, warm_up: Path | None) -> Batches:
     return _one_pass(folder)
 
 
+def ids_as_usual(folder: Path, warm_up: Path) -> Batches:
+    start_cluster(_usual_pass(warm_up))
+    return _usual_pass(folder)
+
+
+def _usual_pass(folder: Path) -> Batches:
+    stored = ray.data.read_parquet(str(folder), shuffle="files")
+    blocks = stored.map_batches(shuffle_join_and_cut, batch_size=None, batch_format="pyarrow")
+    for batch in blocks.iter_torch_batches(batch_size=ROWS):
+        yield packed_batch(batch["input_ids"].numpy(), batch["position_ids"].numpy())
+
+
 def _one_pass(folder: Path) -> Batches:
     # The newer reader starts actors for every read, and the default number of blocks is several times slower.
     ray.data.DataContext.get_current().use_datasource_v2 = False

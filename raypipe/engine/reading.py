@@ -37,8 +37,7 @@ def read(survey: Survey, task: Task) -> list[Records]:
     if is_whole and (shards := find_plain_shards(survey, pieces)):
         order = stable_order(picks.positions)
         origins = origins.take(order, axis=0)
-        with naming_records(survey, origins):
-            chunks = _narrow(read_in_order(shards, pieces, records, order), survey)
+        chunks = _narrow(read_in_order(shards, pieces, records, order), survey, origins)
         return [Records(survey.source_numbers[pieces.shards[0]], chunks, origins, picks.positions[order])]
     bounds = np.searchsorted(piece_numbers, np.arange(len(pieces) + 1))
     reads = _group_reads(survey, task, np.flatnonzero(np.diff(bounds)))
@@ -53,8 +52,7 @@ def read(survey: Survey, task: Task) -> list[Records]:
         if not np.array_equal(records[mine], stored := ranges(starts, counts)):
             kept = np.searchsorted(stored, records[mine])
             content = content.take(kept if isinstance(content, Segments) else to_arrow(kept))
-        with naming_records(survey, origins[mine]):
-            return _narrow(content, survey) if isinstance(content, Segments) else content
+        return _narrow(content, survey, origins[mine]) if isinstance(content, Segments) else content
 
     if any(survey.shards[shard].file.scheme for shard in set(pieces.shards.tolist())):
         with ThreadPoolExecutor(READ_THREADS, "raypipe-read") as pool:
@@ -86,24 +84,27 @@ def _group_reads(survey: Survey, task: Task, needed: Array) -> list[Array]:
     return reads
 
 
-def _narrow(segments: Segments, survey: Survey) -> Segments:
+def _narrow(segments: Segments, survey: Survey, origins: Array) -> Segments:
     """Check stored ids, and give them the narrowest type that holds them."""
     limit = len(survey.tokenizer) if survey.tokenizer else 2**63
 
-    def largest_of(values: Array, least: int, lengths: Array, what: str) -> int:
+    def largest_of(values: Array, least: int, lengths: Array, what: str, later: int = 0) -> int:
         low, high = int(values.min(initial=0)) if values.dtype.kind == "i" else 0, int(values.max(initial=0))
         if low < least or high >= limit:
             index = run_of(edges_of(lengths), values.argmin() if low < least else values.argmax())
             cause = (
                 f"the negative {what} {low}" if low < least else f"the {what} {high}, beyond the vocabulary of {limit}"
             )
-            raise SampleError(index, f"holds {cause}. Check the source's dtype, and the tokenizer that made it.")
+            shard, record, _ = origins[index].tolist()
+            advice = "Check the source's dtype, and the tokenizer that made it."
+            raise survey.shards[shard].fault(record + later, f"holds {cause}. {advice}")
         return high
 
     tokens, labels = segments.tokens, segments.labels
     if tokens.dtype != np.uint16 or limit < 2**16:
         tokens = as_type(tokens, id_dtype(largest_of(tokens, 0, segments.lengths, "token id")))
-    largest_of(segments.following, NO_TARGET, np.ones(len(segments), np.int64), "following token id")
+    # What follows a chunk is the first token of the next.
+    largest_of(segments.following, NO_TARGET, np.ones(len(segments), np.int64), "token id", later=1)
     if labels is not None:
         largest = largest_of(labels, NO_TARGET, segments.lengths, "label")
         labels = as_type(labels, np.promote_types(id_dtype(largest), np.int32))

@@ -129,8 +129,7 @@ def _sample_tokens(config: Config, source: Source) -> Figure:
         return Figure.count(lengths.sum() / share, share < 1)
     pieces, share = sample_pieces(source)
     size = 0
-    for shard, start, count in zip(pieces.shards.tolist(), pieces.starts.tolist(), pieces.counts.tolist()):
-        table = source.shards[shard].read(start, start + count)
+    for table in pieces.read_each(source.shards):
         assert not isinstance(table, Segments)
         size += sum(len(string_bytes(chunk)[0]) for column in table.columns for chunk in column.chunks)
     return Figure.count(size / share / _BYTES_A_TOKEN, estimated=True)

@@ -1,12 +1,14 @@
 """The numbered list of all pieces. It is stored as runs of like pieces, so its size follows files, not tokens."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import pyarrow as pa
 
 from raypipe.arrays import Array, edges_of, run_of
 from raypipe.read.shard import PIECE_BYTES, Shard
+from raypipe.segments import Segments
 
 MIN_WINDOW_PIECES = 8
 
@@ -26,6 +28,10 @@ class Pieces:
 
     def __getitem__(self, which: Array) -> "Pieces":
         return Pieces(self.shards[which], self.starts[which], self.counts[which], self.sizes[which])
+
+    def read_each(self, shards: Sequence[Shard]) -> Iterator[pa.Table | Segments]:
+        for shard, start, count in zip(self.shards.tolist(), self.starts.tolist(), self.counts.tolist()):
+            yield shards[shard].read(start, start + count)
 
 
 class PieceTable:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 
 from raypipe.read.files import File
-from raypipe.read.formats import arrow, datatrove, jsonl, llmc, llmq, megatron, parquet, raw, text
+from raypipe.read.formats import arrow, datatrove, jsonl, llmc, llmq, megatron, parquet, parquet_pages, raw, text
 from raypipe.read.shard import ReadSettings, Shard
 
 _OPENERS: dict[str, Callable[[File, ReadSettings], Shard]] = {
@@ -19,7 +19,7 @@ _OPENERS: dict[str, Callable[[File, ReadSettings], Shard]] = {
     "raw": raw.open_raw,
 }
 _MAGICS = {
-    parquet.MAGIC: "parquet",
+    parquet_pages.MAGIC: "parquet",
     arrow.FILE_MAGIC: "arrow",
     llmq.MAGIC: "llmq",
     raw.NUMPY_MAGIC: "raw",

@@ -11,8 +11,8 @@ import pyarrow.parquet as pq
 
 from raypipe.read.columnar import ColumnarShard
 from raypipe.read.files import File, OpenFile
-from raypipe.read.formats.parquet_flat import MAGIC as MAGIC
 from raypipe.read.formats.parquet_lists import is_worthwhile, read_lists
+from raypipe.read.formats.parquet_pages import MAGIC
 from raypipe.read.formats.parquet_sizes import DecodedSizes
 from raypipe.read.shard import ReadSettings
 

@@ -9,10 +9,9 @@ import pyarrow.parquet as pq
 from raypipe.arrays import Array, join
 from raypipe.read.columns import to_numpy
 from raypipe.read.formats import thrift
-from raypipe.read.formats.parquet_pages import DATA_PAGE, DETAILS, DICTIONARY_PAGE, RLE, Page, require
+from raypipe.read.formats.parquet_pages import DATA_PAGE, DETAILS, DICTIONARY_PAGE, MAGIC, RLE, Page, require
 from raypipe.read.formats.thrift import I64
 
-MAGIC = b"PAR1"
 _TYPES = {"BOOLEAN": 0, "INT32": 1, "INT64": 2}
 _PLAIN = 0
 _BATCH_VALUES = 2**19

@@ -13,6 +13,7 @@ from raypipe.read import shard
 from raypipe.read.files import OpenFile
 from raypipe.read.formats import thrift
 
+MAGIC = b"PAR1"
 _CODECS = ("UNCOMPRESSED", "SNAPPY", "ZSTD")
 """pyarrow does not say how many bytes it decompressed. With these, too few cannot go unnoticed."""
 DATA_PAGE, DICTIONARY_PAGE, _DATA_PAGE_V2 = 0, 2, 3
