@@ -21,6 +21,13 @@ def edges_of(lengths: Array) -> Array:
     return edges
 
 
+def edges_of_equal(values: Array) -> Array:
+    """The edges of the runs of equal values: [7, 7, 4] gives [0, 2, 3], and [] gives [0]."""
+    is_edge = np.ones(len(values) + 1, bool)
+    is_edge[1:-1] = values[1:] != values[:-1]
+    return np.flatnonzero(is_edge)
+
+
 def ramps(lengths: Array) -> Array:
     """Counts that restart with each run: [3, 2] gives [0, 1, 2, 0, 1]."""
     edges = edges_of(lengths)

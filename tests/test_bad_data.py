@@ -1,5 +1,6 @@
 """Bad input names the file, the record where there is one, and the cause."""
 
+import base64
 import gzip
 import os
 import pickle
@@ -7,12 +8,14 @@ import struct
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import safetensors.torch
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from pyarrow import feather
+from pyarrow.parquet import encryption
 
 from raypipe import ConfigError, DataError
 from raypipe.read import shard
@@ -166,6 +169,31 @@ def test_the_rest_is_refused_when_it_is_read(tmp_path, message):
     WHEN_READ[message](tmp_path)
     with pytest.raises(DataError, match=message):
         run(pipeline(tmp_path, BYTES))
+
+
+@pytest.mark.parametrize(("tail", "message"), [("keep", "record 4, holds"), ("drop", "record 3, is followed by")])
+def test_a_bad_id_at_the_start_of_a_tail_names_a_record_that_exists(tmp_path, tail, message):
+    path = npy(tmp_path / "a.npy", np.array([1] * 32 + [300, 1, 1], "u2"))
+    with pytest.raises(DataError, match=f"{message} the token id 300"):
+        run(pipeline({"path": path, "tail": tail}, BYTES))
+
+
+class KeysInTheClear(encryption.KmsClient):
+    def wrap_key(self, key, master_key):
+        return base64.b64encode(key)
+
+
+@pytest.mark.parametrize("plain_footer", [True, False])
+def test_parquet_with_an_encrypted_column(tmp_path, plain_footer):
+    table, path = pa.table({"text": ["a", "b"], "secret": ["c", "d"]}), tmp_path / "a.parquet"
+    keys = encryption.EncryptionConfiguration("key", column_keys={"key": ["secret"]}, plaintext_footer=plain_footer)
+    factory = encryption.CryptoFactory(lambda _: KeysInTheClear())
+    properties = factory.file_encryption_properties(encryption.KmsConnectionConfig(), keys)
+    pq.write_table(table, path, encryption_properties=properties)
+    if plain_footer:
+        assert documents(path, BYTES) == documents(writers.parquet(tmp_path / "b.parquet", text=["a", "b"]), BYTES)
+    with pytest.raises(DataError, match=r"a\.parquet .*crypt"):
+        documents({"path": path, "text": "secret"}, BYTES)
 
 
 @pytest.mark.parametrize(

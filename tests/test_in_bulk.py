@@ -1,5 +1,6 @@
 """Whatever is done for many at once gives what doing it for each would."""
 
+import itertools
 import random
 import threading
 from unittest import mock
@@ -35,6 +36,12 @@ def test_gather_is_slicing_also_across_buffers(dtype, runs, view_bits):
         if later := writers.flat(values[start:stop] for start, stop in runs[2:]):
             assert arrays.Runs(values, starts, stops - starts).join(slice(2, None)).tolist() == later
     assert (found.dtype, found.tolist()) == (dtype, writers.flat(values[start:stop] for start, stop in runs))
+
+
+@given(st.lists(st.integers(-2, 1)))
+def test_edges_of_equal_are_those_of_groupby(numbers):
+    lengths = [len(list(group)) for _, group in itertools.groupby(numbers)]
+    assert arrays.edges_of_equal(np.array(numbers, np.int64)).tolist() == [0, *itertools.accumulate(lengths)]
 
 
 @given(st.lists(st.integers(0, 5)), st.sampled_from([1, 2**16, 2**57, 2**60]))

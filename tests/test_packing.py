@@ -112,6 +112,15 @@ def test_each_source_may_have_its_own_overlong_policy(tmp_path):
     assert documents(sources, strategy="best_fit", seq_len=4) == [[1] * 4, [2] * 4, [2]]
 
 
+def test_a_split_may_take_none_of_the_chunks_in_its_window(tmp_path):
+    sources = [
+        writers.llmq(tmp_path / "a.bin", range(8)),
+        writers.parquet(tmp_path / "b.parquet", input_ids=[[9]] * 10),
+    ]
+    batches = run(pipeline(sources, splits=2, sampler="sequential"), epochs=2)
+    assert [token for batch in batches for token in writers.flat(rows_of(batch))] == [*range(8), *[9] * 10]
+
+
 def test_sources_of_different_kinds_are_one_dataset(tmp_path):
     sources = [
         writers.parquet(tmp_path / "a.parquet", text=["ab"] * 40),

@@ -4,7 +4,7 @@ from itertools import repeat
 
 import numpy as np
 
-from raypipe.arrays import Array, edges_of, pooled, split
+from raypipe.arrays import Array, edges_of, edges_of_equal, pooled, split
 from raypipe.engine.survey import Survey
 from raypipe.plan.pieces import Pieces
 from raypipe.read.flat import ChunkShard
@@ -22,7 +22,7 @@ def find_plain_shards(survey: Survey, pieces: Pieces) -> list[ChunkShard]:
 
 def read_in_order(shards: list[ChunkShard], pieces: Pieces, chunks: Array, order: Array) -> Segments:
     """`chunks` are the numbers of all the pieces' chunks in their files, and `order` picks from them."""
-    edges = edges_of(pieces.counts)[np.flatnonzero(np.diff(pieces.shards, prepend=-1, append=-1))]
+    edges = edges_of(pieces.counts)[edges_of_equal(pieces.shards)]
     by_shard = list(split(chunks, edges))
     lengths = np.concatenate(list(map(ChunkShard.lengths, shards, by_shard)))[order]
     ends, places = edges_of(lengths), np.empty_like(order)

@@ -95,9 +95,11 @@ def _narrow(segments: Segments, survey: Survey, origins: Array) -> Segments:
             cause = (
                 f"the negative {what} {low}" if low < least else f"the {what} {high}, beyond the vocabulary of {limit}"
             )
-            shard, record, _ = origins[index].tolist()
-            advice = "Check the source's dtype, and the tokenizer that made it."
-            raise survey.shards[shard].fault(record + later, f"holds {cause}. {advice}")
+            number, record, _ = origins[index].tolist()
+            shard, advice = survey.shards[number], "Check the source's dtype, and the tokenizer that made it."
+            if record + later == shard.num_samples:  # A dropped tail is no record.
+                raise shard.fault(record, f"is followed by {cause}. {advice}")
+            raise shard.fault(record + later, f"holds {cause}. {advice}")
         return high
 
     tokens, labels = segments.tokens, segments.labels

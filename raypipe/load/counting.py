@@ -9,7 +9,7 @@ from typing import Literal, cast
 import numpy as np
 
 from raypipe import cache
-from raypipe.arrays import Array
+from raypipe.arrays import Array, edges_of_equal
 from raypipe.config import Config
 from raypipe.deal.dealer import Dealer, Position
 from raypipe.deal.schedule import Schedule, count_steps
@@ -138,5 +138,5 @@ def _until_known(
 
 def _run_lengths(values: Array) -> list[list[int]]:
     """Values and how often each repeats. Most packed rows are full, so this is short."""
-    starts = np.flatnonzero(np.diff(values, prepend=-1))
-    return [values[starts].tolist(), np.diff(starts, append=len(values)).tolist()]
+    edges = edges_of_equal(values)
+    return [values[edges[:-1]].tolist(), np.diff(edges).tolist()]

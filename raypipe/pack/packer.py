@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from raypipe.arrays import Array, edges_of, ranges, run_of
+from raypipe.arrays import Array, edges_of, edges_of_equal, ranges, run_of
 from raypipe.config import Alignment, Overlong, Strategy
 from raypipe.errors import SampleError
 from raypipe.pack.rows import Block, Rows
@@ -148,7 +148,7 @@ def _order_chunks(samples: Samples, row_key: int | None) -> tuple[Rows, Array]:
     """They are rows already and need no padding, so once they are in order a rank uses them where they lie."""
     if (samples.positions[1:] < samples.positions[:-1]).any():
         samples = samples.take(stable_order(samples.positions))
-    edges = np.flatnonzero(np.diff(samples.positions, prepend=-1, append=-1))
+    edges = edges_of_equal(samples.positions)
     if row_key is None:
         return Rows.of(samples.segments, samples.origins, edges), samples.positions[edges[:-1]].astype(np.uint64)
     order, keys = _shuffle_rows(len(edges) - 1, row_key)

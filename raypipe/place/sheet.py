@@ -6,7 +6,7 @@ from itertools import chain, pairwise, repeat, starmap
 
 import numpy as np
 
-from raypipe.arrays import Array, Runs, as_type, edges_of, id_dtype, ranges, split
+from raypipe.arrays import Array, Runs, as_type, edges_of, edges_of_equal, id_dtype, ranges, split
 from raypipe.pack.rows import Rows
 from raypipe.place.layout import Draft, Style, find_odd_labels, fits_int32
 from raypipe.place.stack import can_stack, stack
@@ -38,7 +38,7 @@ class Sheet:
 
     def __iter__(self) -> Iterator[Draft]:
         grid = self._grid
-        firsts = np.flatnonzero(np.diff(grid.batch_edges[:-1] // _STRIP_TOKENS, prepend=-1, append=-1))
+        firsts = edges_of_equal(grid.batch_edges[:-1] // _STRIP_TOKENS)
         spans = starmap(slice, pairwise(grid.span_edges[firsts].tolist()))
         return chain.from_iterable(map(self._draft_strip, spans, split(grid.shapes, firsts), repeat(self._details())))
 

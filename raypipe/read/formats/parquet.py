@@ -4,6 +4,7 @@ import io
 from collections.abc import Iterable
 from contextlib import suppress
 from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -17,12 +18,13 @@ from raypipe.read.formats.parquet_sizes import DecodedSizes
 from raypipe.read.shard import ReadSettings
 
 _BATCH_BYTES = 2**24
+_ENCRYPTED_MAGIC = b"PARE"
 
 
 class ParquetShard(ColumnarShard):
     def __init__(self, file: File, settings: ReadSettings) -> None:
         super().__init__(file, "parquet", settings)
-        footer = _read_footer(file)
+        footer, encoded = _read_footer(file)
         self.num_samples = footer.num_rows
         self.use_schema(footer.schema.to_arrow_schema())
         _check_chunks(footer, list(self.columns.values()))
@@ -33,7 +35,7 @@ class ParquetShard(ColumnarShard):
             if f"{footer.schema.column(number).path}.".startswith(f"{name}.")
         }
         self._leaves = {self.columns[role]: number for number, role in leaves.items()}
-        decoded, parts, id_chunks = DecodedSizes(footer), [], []
+        decoded, parts, id_chunks = DecodedSizes(encoded), [], []
         for number in range(footer.num_row_groups):
             row_group = footer.row_group(number)
             chunks = [(row_group.column(leaf), role) for leaf, role in leaves.items()]
@@ -76,7 +78,7 @@ class ParquetShard(ColumnarShard):
                 return table.slice(skip, count)
             reader = pq.ParquetFile(
                 opened.handle,
-                metadata=_read_footer(self.file),
+                metadata=_read_footer(self.file).parsed,
                 pre_buffer=bool(self.file.scheme) and not self.is_cut,
                 buffer_size=_BATCH_BYTES if self.is_cut else 0,
                 page_checksum_verification=True,
@@ -89,7 +91,7 @@ class ParquetShard(ColumnarShard):
             return pa.Table.from_batches(kept)
 
     def _load_lists(self, opened: OpenFile, part: int) -> pa.Table | None:
-        footer, columns = _read_footer(self.file), {}
+        footer, columns = _read_footer(self.file).parsed, {}
         if not _has_known_codecs(footer, part, list(self._leaves.values())):
             return None
         schema = footer.schema.to_arrow_schema()
@@ -142,9 +144,20 @@ def _has_known_codecs(footer: pq.FileMetaData, part: int, leaves: list[int]) -> 
     return False
 
 
+class _Footer(NamedTuple):
+    parsed: pq.FileMetaData
+    encoded: bytes
+    """As stored. Having Arrow write it out again crashes on one that mentions encryption."""
+
+
 @lru_cache(64)
-def _read_footer(file: File) -> pq.FileMetaData:
+def _read_footer(file: File) -> _Footer:
     with file.open() as opened:
-        if opened.array(file.size - 4, 4, "u1").tobytes() != MAGIC:
+        end = opened.array(file.size - 8, 8, "u1").tobytes()
+        if end.endswith(_ENCRYPTED_MAGIC):
+            raise file.fault("has an encrypted footer, and raypipe takes no keys. Read a decrypted copy.")
+        if not end.endswith(MAGIC):
             raise file.fault("is truncated, still being written, or not Parquet: it has no Parquet footer.")
-        return pq.read_metadata(opened.handle)
+        size = int.from_bytes(end[:4], "little")
+        encoded = opened.array(file.size - 8 - size, size, "u1").tobytes() + end
+        return _Footer(pq.read_metadata(pa.BufferReader(encoded)), encoded)

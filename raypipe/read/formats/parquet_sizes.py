@@ -4,8 +4,6 @@ A dictionary can hold gigabytes of repeated text in a few bytes. Writers since 2
 but pyarrow does not show it, so that one field is read here from the footer's Thrift compact encoding.
 """
 
-import io
-
 import pyarrow.parquet as pq
 
 from raypipe.read.formats import thrift
@@ -16,10 +14,8 @@ _NEXT_IS_I64 = b"\x16"
 
 
 class DecodedSizes:
-    def __init__(self, footer: pq.FileMetaData) -> None:
-        sink = io.BytesIO()
-        footer.write_metadata_file(sink)
-        self._data, self._at = sink.getvalue(), 0
+    def __init__(self, footer: bytes) -> None:
+        self._data, self._at = footer, 0
 
     def of(self, chunk: pq.ColumnChunkMetaData) -> int:
         """Ask in the footer's order. Parsing all of it would be slow, so a chunk is found by its two stored sizes."""
