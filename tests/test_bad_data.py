@@ -4,6 +4,7 @@ import base64
 import gzip
 import os
 import pickle
+import re
 import struct
 
 import numpy as np
@@ -167,6 +168,20 @@ WHEN_READ = {
 @pytest.mark.parametrize("message", WHEN_READ)
 def test_the_rest_is_refused_when_it_is_read(tmp_path, message):
     WHEN_READ[message](tmp_path)
+    with pytest.raises(DataError, match=message):
+        run(pipeline(tmp_path, BYTES))
+
+
+@pytest.mark.parametrize("message", [message for message in WHEN_READ if re.match(r"a\.(bin|idx|ds)", message)])
+def test_a_fault_is_found_among_good_files_of_its_kind(tmp_path, message):
+    WHEN_READ[message](tmp_path)
+    for name in "0", "z":
+        if (tmp_path / "a.ds").exists():
+            writers.datatrove(tmp_path / f"{name}.ds", [[1, 2]], mask=[[1, 1]] if "loss" in message else None)
+        elif (tmp_path / "a.idx").exists():
+            writers.megatron(tmp_path / f"{name}.bin", STORED)
+        else:
+            writers.llmq(tmp_path / f"{name}.bin", IDS)
     with pytest.raises(DataError, match=message):
         run(pipeline(tmp_path, BYTES))
 

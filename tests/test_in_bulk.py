@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from raypipe import arrays
+from raypipe import DataError, arrays
 from raypipe.deal import shares
 from raypipe.engine import reading, stages
 from raypipe.load import supply
@@ -18,6 +18,7 @@ from raypipe.pack.strategies import stable_order
 from raypipe.place import sheet
 from raypipe.plan.permutation import Permutation, slice_holding, slice_start
 from raypipe.read import scatter
+from raypipe.read.chunks import ChunkShard
 from raypipe.segments import Segments
 from tests import writers
 from tests.support import eventually, numbered, pipeline, plain, random_lengths, run
@@ -66,26 +67,63 @@ def test_slice_holding_undoes_slice_start(slices, spare):
     )
 
 
-@pytest.mark.parametrize("form", ["megatron", "datatrove", "llmq", "matrix"])
-def test_pieces_read_together_are_the_pieces_read_apart(tmp_path, form):
-    documents = numbered([*random_lengths(20, 9), 0, 0, 3, 0, 0])
+def write_tokens(form, path, documents):
     mask = [[token % 3 > 0 for token in document] for document in documents]
-    write = {
-        "megatron": lambda: writers.megatron(tmp_path / "a.bin", documents, sentence=4),
-        "datatrove": lambda: writers.datatrove(tmp_path / "a.ds", documents, mask=mask),
-        "llmq": lambda: writers.llmq(tmp_path / "a.bin", writers.flat(documents), writers.flat(mask)),
-        "matrix": lambda: np.save(tmp_path / "a.npy", np.arange(60).reshape(20, 3)),
-    }
-    write[form]()
-    (shard,) = pipeline(tmp_path, seq_len=5)._survey()[0].shards
-    generator = np.random.default_rng(0)
+    tokens = writers.flat(documents)
+    {
+        "megatron": lambda: writers.megatron(path.with_suffix(".bin"), documents, sentence=4),
+        "datatrove": lambda: writers.datatrove(path.with_suffix(".ds"), documents),
+        "datatrove masked": lambda: writers.datatrove(path.with_suffix(".ds"), documents, mask=mask),
+        "llmq": lambda: writers.llmq(path.with_suffix(".bin"), tokens),
+        "llmq masked": lambda: writers.llmq(path.with_suffix(".bin"), tokens, writers.flat(mask)),
+        "llmc": lambda: writers.llmc(path.with_suffix(".bin"), tokens),
+        "matrix": lambda: np.save(path, np.resize(tokens, (len(documents), len(documents[0])))),
+    }[form]()
+
+
+@pytest.mark.parametrize("files", [1, 4])
+@pytest.mark.parametrize("form", ["megatron", "datatrove", "datatrove masked", "llmq", "llmq masked", "matrix"])
+def test_pieces_read_together_are_the_pieces_read_apart(tmp_path, form, files):
+    for number in range(files):
+        lengths = [*random_lengths(20 - number, 9, number), 0, 0, 3, 0, 0]
+        write_tokens(form, tmp_path / str(number), numbered(lengths, first=500 * number))
+    generator, shards = np.random.default_rng(0), pipeline(tmp_path, seq_len=5)._survey()[0].shards
     for _ in range(30):
-        edges = np.unique([0, *generator.integers(0, shard.num_samples, 8), shard.num_samples])
-        kept = np.unique(generator.integers(0, len(edges) - 1, 5))
-        together = shard.read_pieces(edges[kept], edges[kept + 1])
-        apart = Segments.join([shard.read(edges[piece], edges[piece + 1]) for piece in kept])
+        pieces = []
+        for shard in shards:
+            edges = np.unique([0, *generator.integers(0, shard.num_samples, 8), shard.num_samples])
+            kept = np.unique(generator.integers(0, len(edges) - 1, 5))
+            pieces += [(shard, edges[piece], edges[piece + 1]) for piece in kept]
+        each, starts, stops = zip(*pieces)
+        together = each[0].read_pieces(each, np.array(starts), np.array(stops))
+        apart = Segments.join([shard.read(start, stop) for shard, start, stop in pieces])
         for part in "tokens", "lengths", "labels_or_tokens", "following":
             assert getattr(together, part).tolist() == getattr(apart, part).tolist()
+
+
+@pytest.mark.parametrize(
+    "forms", [["llmq", "llmq masked", "llmc", "llmq"], ["megatron", "datatrove", "datatrove masked", "matrix"]]
+)
+@pytest.mark.parametrize("splits", [1, 3])
+def test_only_files_that_are_stored_alike_are_read_together(tmp_path, monkeypatch, forms, splits):
+    for number, form in enumerate(2 * sorted(forms)):
+        write_tokens(form, tmp_path / str(number), numbered(random_lengths(20, 9, number), first=500 * number))
+    source = pipeline([tmp_path, tmp_path / "0.*[ns]"], labels="shifted", splits=splits)
+    together = list(map(plain, run(source, splits)))
+    monkeypatch.setattr(reading, "_group_reads", lambda _, __, needed: list(needed[:, None]))
+    assert together == list(map(plain, run(source, splits)))
+
+
+@pytest.mark.parametrize("form", ["megatron", "datatrove", "llmq", "llmq masked", "matrix"])
+@pytest.mark.parametrize("change", [b"", bytes(9999), None], ids=["emptied", "grown", "removed"])
+def test_among_files_read_together_the_one_that_changed_is_named(tmp_path, form, change):
+    for number in range(3):
+        write_tokens(form, tmp_path / str(number), numbered([5] * 9))
+    with pipeline(tmp_path).loader(engine="local") as loader:
+        changed = min(tmp_path.glob("1.*"))
+        changed.unlink() if change is None else changed.write_bytes(change)
+        with pytest.raises(DataError, match=f"{changed.name} (changed during|is gone)"):
+            list(loader)
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -103,12 +141,12 @@ def test_chunks_read_to_their_places_are_the_chunks_read_and_then_shuffled(tmp_p
         with source.loader(engine="local") as loader:
             return [(plain(batch), batch.segments()) for batch in loader]
 
-    with mock.patch.object(reading, "read_in_order", wraps=reading.read_in_order) as spy:
+    with mock.patch.object(ChunkShard, "read_in_order", wraps=ChunkShard.read_in_order) as spy:
         direct = observe()
     assert spy.called
     with mock.patch.object(scatter, "_preadv", return_value=-1):
         assert observe() == direct
-    monkeypatch.setattr(reading, "find_plain_shards", lambda *_: [])
+    monkeypatch.setattr(reading, "_is_plain", lambda *_: False)
     assert observe() == direct
 
 
@@ -133,7 +171,7 @@ def test_stacked_batches_are_those_of_a_sheet(tmp_path, monkeypatch, masked, lab
 @pytest.mark.parametrize(("place", "size"), [(-1, 1), (8, 1), (0, 9), (4, -1)])
 def test_a_scattered_read_never_writes_outside_its_array(place, size):
     with pytest.raises(ValueError, match="do not fit"):
-        scatter.read_scattered(None, np.zeros(4, np.uint16), *np.array([[0], [place], [size]]))
+        scatter.read_scattered([], np.zeros(4, np.uint16), *np.array([[0], [0], [place], [size]]))
 
 
 @pytest.mark.parametrize("weights", [None, [{0: 1, 7: 0, 20: 3}, 2]])

@@ -173,11 +173,11 @@ def long_run(tmp_path):
 def test_resume_costs_one_window_wherever_it_points(long_run, monkeypatch, fraction):
     with long_run.loader(engine="local") as loader:
         states = [loader.state_dict() for _ in loader]
-    read, records = TokenShard.read_pieces, []
+    read, records = TokenShard.read_pieces.__func__, []
     monkeypatch.setattr(
         TokenShard,
         "read_pieces",
-        lambda shard, starts, stops: records.extend(stops - starts) or read(shard, starts, stops),
+        classmethod(lambda cls, *pieces: records.extend(pieces[2] - pieces[1]) or read(cls, *pieces)),
     )
     with long_run.loader(engine="local", read_ahead=0) as loader:
         loader.load_state_dict(states[int(fraction * len(states))])

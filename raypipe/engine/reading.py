@@ -4,17 +4,20 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import groupby
+from typing import cast
 
 import numpy as np
 import pyarrow as pa
 
 from raypipe.arrays import Array, as_type, edges_of, id_dtype, ranges, run_of, to_arrow
-from raypipe.engine.chunks import find_plain_shards, read_in_order
 from raypipe.engine.survey import Survey
 from raypipe.errors import SampleError
 from raypipe.pack.strategies import stable_order
 from raypipe.plan.tasks import Slice, Task
+from raypipe.read.chunks import ChunkShard
 from raypipe.read.flat import TokenShard
+from raypipe.read.shard import Shard
 from raypipe.read.source import READ_THREADS
 from raypipe.segments import NO_TARGET, Segments
 
@@ -33,28 +36,31 @@ def read(survey: Survey, task: Task) -> list[Records]:
     pieces, picks = task.pieces, task.wanted.resolve(task.pieces.counts)
     piece_numbers, records = task.locate(picks.samples)
     origins = np.column_stack([pieces.shards[piece_numbers], records, np.zeros_like(records)])
-    is_whole = isinstance(task.wanted, Slice) and len(records) == pieces.counts.sum()
-    if is_whole and (shards := find_plain_shards(survey, pieces)):
-        order = stable_order(picks.positions)
-        origins = origins.take(order, axis=0)
-        chunks = _narrow(read_in_order(shards, pieces, records, order), survey, origins)
-        return [Records(survey.source_numbers[pieces.shards[0]], chunks, origins, picks.positions[order])]
     bounds = np.searchsorted(piece_numbers, np.arange(len(pieces) + 1))
     reads = _group_reads(survey, task, np.flatnonzero(np.diff(bounds)))
+    shards, stops = [survey.shards[number] for number in pieces.shards.tolist()], pieces.starts + pieces.counts
+    if len(reads) == 1 and len(records) == pieces.counts.sum() and _is_plain(shards[0], task):
+        order = stable_order(picks.positions)
+        origins = origins.take(order, axis=0)
+        chunks = ChunkShard.read_in_order(cast(list[ChunkShard], shards), pieces.starts, stops, order)
+        source = survey.source_numbers[pieces.shards[0]]
+        return [Records(source, _narrow(chunks, survey, origins), origins, picks.positions[order])]
+
+    firsts = edges_of(pieces.counts)
 
     def read_together(numbers: Array) -> pa.Table | Segments:
         mine = slice(bounds[numbers[0]], bounds[numbers[-1] + 1])
-        shard, starts, counts = survey.shards[pieces.shards[numbers[0]]], pieces.starts[numbers], pieces.counts[numbers]
+        shard, starts, counts = shards[numbers[0]], pieces.starts[numbers], pieces.counts[numbers]
         if isinstance(shard, TokenShard):
-            content = shard.read_pieces(starts, starts + counts)
+            content = shard.read_pieces(cast(list[TokenShard], [shards[n] for n in numbers]), starts, stops[numbers])
         else:
             content = shard.read(int(starts[0]), int(starts[0] + counts[0]))
-        if not np.array_equal(records[mine], stored := ranges(starts, counts)):
-            kept = np.searchsorted(stored, records[mine])
+        if not np.array_equal(picks.samples[mine], stored := ranges(firsts[numbers], counts)):
+            kept = np.searchsorted(stored, picks.samples[mine])
             content = content.take(kept if isinstance(content, Segments) else to_arrow(kept))
         return _narrow(content, survey, origins[mine]) if isinstance(content, Segments) else content
 
-    if any(survey.shards[shard].file.scheme for shard in set(pieces.shards.tolist())):
+    if any(shard.file.scheme for shard in shards):
         with ThreadPoolExecutor(READ_THREADS, "raypipe-read") as pool:
             contents = list(pool.map(read_together, reads))
     else:
@@ -72,16 +78,25 @@ def read(survey: Survey, task: Task) -> list[Records]:
 
 
 def _group_reads(survey: Survey, task: Task, needed: Array) -> list[Array]:
-    """The pieces of each read: all those of a local token file, and else one.
+    """The pieces of each read: all those of a source's local token files that are stored alike, and else one.
 
     Remote reads overlap, and a user's sampler may keep so little of each piece that they would not fit together.
     """
-    reads = []
-    for numbers in np.split(needed, np.flatnonzero(np.diff(task.pieces.shards[needed])) + 1) if len(needed) else []:
-        shard = survey.shards[task.pieces.shards[numbers[0]]]
-        together = isinstance(shard, TokenShard) and not shard.file.scheme and isinstance(task.wanted, Slice)
-        reads += [numbers] if together else list(numbers[:, None])
-    return reads
+    numbers = task.pieces.shards.tolist()
+
+    def read_of(piece: int) -> object:
+        shard = survey.shards[numbers[piece]]
+        if isinstance(shard, TokenShard) and not shard.file.scheme and isinstance(task.wanted, Slice):
+            return survey.source_numbers[numbers[piece]], shard.storage
+        return piece
+
+    return [np.array(list(pieces)) for _, pieces in groupby(needed.tolist(), read_of)]
+
+
+def _is_plain(shard: Shard, task: Task) -> bool:
+    """Whether chunks can be read straight to their shuffled places."""
+    is_local = isinstance(shard, ChunkShard) and not shard.file.scheme
+    return is_local and not shard.has_labels and isinstance(task.wanted, Slice)
 
 
 def _narrow(segments: Segments, survey: Survey, origins: Array) -> Segments:

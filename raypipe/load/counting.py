@@ -20,7 +20,7 @@ from raypipe.engine.survey import Survey
 from raypipe.plan.orders import Plan
 from raypipe.plan.tasks import Window
 from raypipe.progress import progress_bar
-from raypipe.read.flat import ChunkShard
+from raypipe.read.chunks import ChunkShard
 
 SAMPLED_WINDOWS = 3
 """How many an estimate rests on."""

@@ -71,6 +71,11 @@ class File:
         with self.open() as opened:
             return opened.array(0, min(size, self.size), np.uint8).tobytes()
 
+    def check_holds(self, offset: int, size: int) -> None:
+        if offset < 0 or size < 0 or offset + size > self.size:
+            lack = f"it has {self.size} bytes, but should hold {size} at offset {offset}"
+            raise self.fault(f"is truncated or damaged: {lack}.")
+
     def check_unchanged(self) -> None:
         with self.blamed():
             now = self.filesystem.get_file_info(self.path)
@@ -102,9 +107,7 @@ class OpenFile:
         width = np.dtype(dtype).itemsize
         sizes = [count * width for count in counts]
         for offset, size in zip(offsets, sizes):
-            if offset < 0 or size < 0 or offset + size > self.file.size:
-                lack = f"it has {self.file.size} bytes, but should hold {size} at offset {offset}"
-                raise self.file.fault(f"is truncated or damaged: {lack}.")
+            self.file.check_holds(offset, size)
         numbers = pooled(sum(counts), dtype)
         unread = numbers.view(np.uint8).data
         starts: list[int] = []

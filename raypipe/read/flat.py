@@ -1,17 +1,23 @@
-"""Token files with no document index, read as chunks of `seq_len` tokens."""
+"""Token files whose ids lie end to end.
+
+In a large corpus nearly every piece of a window has a file of its own. So pieces are read many at a time across files,
+and a sequence of shards or flats has one entry for each piece.
+"""
 
 from abc import abstractmethod
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
 from raypipe.arrays import Array, edges_of, gather, ranges
 from raypipe.errors import DataError, SampleError
 from raypipe.read.files import File
-from raypipe.read.scatter import read_scattered
-from raypipe.read.shard import ReadSettings, Shard
-from raypipe.segments import NO_TARGET, Segments, masked
+from raypipe.read.scatter import open_each
+from raypipe.read.shard import Shard
+from raypipe.segments import Segments, masked
 
 
 @dataclass(frozen=True)
@@ -35,20 +41,24 @@ class Flat:
         return Flat(file, np.dtype(dtype), offset, count)
 
     def read(self, start: int, stop: int) -> Array:
-        return self.read_runs(np.array([start]), np.array([stop]))
+        return self.read_runs([self], np.array([start]), np.array([stop]))
 
-    def read_runs(self, starts: Array, stops: Array) -> Array:
-        offsets = [self.offset + start * self.dtype.itemsize for start in starts.tolist()]
-        with self.file.open() as opened:
-            return opened.runs(offsets, (stops - starts).tolist(), self.dtype)
+    @staticmethod
+    def read_runs(flats: Sequence["Flat"], starts: Array, stops: Array) -> Array:
+        """A run from each, end to end. They must be of one type."""
+        dtype = flats[0].dtype
+        offsets = [flat.offset + start * dtype.itemsize for flat, start in zip(flats, starts.tolist())]
+        with open_each([flat.file for flat in flats]) as read:
+            return read(offsets, (stops - starts).tolist(), dtype)
 
 
 class Bits(Flat):
     """One bit for each token, least significant first."""
 
-    def read_runs(self, starts: Array, stops: Array) -> Array:
+    @staticmethod
+    def read_runs(flats: Sequence[Flat], starts: Array, stops: Array) -> Array:
         firsts, lasts = starts // 8, -(-stops // 8)
-        bits = np.unpackbits(super().read_runs(firsts, lasts), bitorder="little")
+        bits = np.unpackbits(Flat.read_runs(flats, firsts, lasts), bitorder="little")
         return gather(bits, 8 * edges_of(lasts - firsts)[:-1] + starts % 8, stops - starts)
 
 
@@ -66,86 +76,53 @@ class TokenShard(Shard):
         self.num_tokens = tokens.count
         self.num_bytes = tokens.count * tokens.dtype.itemsize
 
-    def read_pieces(self, starts: Array, stops: Array) -> Segments:
-        """Several runs of samples, in stored order, for little more than the cost of their bytes."""
-        try:
-            segments = self._read_pieces(starts, stops)
-        except (DataError, SampleError):
-            for start, stop in zip(starts.tolist(), stops.tolist()):
-                self.read(start, stop)  # Which says exactly where the fault is.
-            raise
-        self.check_unchanged()
-        return segments
+    @property
+    def storage(self) -> object:
+        """Local shards can be read together if this is equal."""
+        return type(self), self._tokens.dtype, self._mask and (type(self._mask), self._mask.dtype)
+
+    @classmethod
+    def read_pieces(cls, shards: Sequence[Self], starts: Array, stops: Array) -> Segments:
+        """A run of samples from each shard, for little more than the cost of their bytes."""
+        with checked(shards, starts, stops):
+            return cls._read_pieces(shards, starts, stops)
 
     def _read(self, start: int, stop: int) -> Segments:
-        return self._read_pieces(np.array([start]), np.array([stop]))
+        return self._read_pieces([self], np.array([start]), np.array([stop]))
 
+    @classmethod
     @abstractmethod
-    def _read_pieces(self, starts: Array, stops: Array) -> Segments: ...
+    def _read_pieces(cls, shards: Sequence[Self], starts: Array, stops: Array) -> Segments:
+        """Its errors need be exact only for a single piece."""
 
-    def read_tokens(self, starts: Array, stops: Array) -> tuple[Array, Array | None]:
+    @staticmethod
+    def count_stored(shards: Sequence["TokenShard"]) -> Array:
+        return np.array([shard._tokens.count for shard in shards])
+
+    @staticmethod
+    def read_tokens(shards: Sequence["TokenShard"], starts: Array, stops: Array) -> tuple[Array, Array | None]:
         """Runs of ids, and their labels."""
-        tokens = self._tokens.read_runs(starts, stops)
-        if self._mask is None:
+        tokens = Flat.read_runs([shard._tokens for shard in shards], starts, stops)
+        if not (masks := [shard._mask for shard in shards if shard._mask]):
             return tokens, None
-        mask = self._mask.read_runs(starts, stops)
+        mask = masks[0].read_runs(masks, starts, stops)
         if len(wrong := np.flatnonzero((mask != 0) & (mask != 1))):
             entry = ranges(starts, stops - starts)[wrong[0]]
-            raise self._mask.file.fault(f"is no mask: entry {entry} is {mask[wrong[0]]}, not 0 or 1.")
+            raise masks[0].file.fault(f"is no mask: entry {entry} is {mask[wrong[0]]}, not 0 or 1.")
         return tokens, masked(tokens.astype(np.int64), mask)
 
 
-class ChunkShard(TokenShard):
-    kind = "chunks"
-
-    def __init__(self, format_name: str, tokens: Flat, mask: Flat | None, settings: ReadSettings) -> None:
-        super().__init__(format_name, tokens, mask)
-        self._seq_len, self.dtype = settings.seq_len, tokens.dtype
-        self.is_plain = mask is None and not tokens.file.scheme
-        """Whether to `read_into`."""
-        full, tail = divmod(tokens.count, self._seq_len)
-        self.tail_tokens = tail if settings.source.tail == "drop" else 0
-        self.num_samples = full + (tail > self.tail_tokens)
-        self.num_bytes = self.num_samples * self._seq_len * tokens.dtype.itemsize
-
-    def lengths(self, chunks: Array) -> Array:
-        return np.minimum(self._tokens.count - chunks * self._seq_len, self._seq_len)
-
-    def read_into(self, tokens: Array, chunks: Array, places: Array, spare: int) -> Array:
-        """Read ascending chunks to their places in `tokens`, and give the token that follows each.
-
-        A chunk before a gap is read with that token, which goes to a place of its own from `spare` on.
-        """
-        starts, lengths = chunks * self._seq_len, self.lengths(chunks)
-        has_next = starts[-1] + lengths[-1] < self._tokens.count
-        stops = np.flatnonzero(np.append(chunks[1:] - chunks[:-1] > 1, has_next)) + 1
-        spares = spare + np.arange(len(stops))
-        extra = [starts[stops - 1] + self._seq_len, spares, np.ones_like(stops)]
-        runs = np.insert([starts, places, lengths], stops, extra, axis=1) * tokens.itemsize
-        try:
-            read_scattered(self.file, tokens, runs[0] + self._tokens.offset, *runs[1:])
-        finally:
-            self.check_unchanged()
-        nexts = np.append(places[1:], 0)
-        nexts[stops - 1] = spares
-        following = tokens[nexts].astype(np.int64)
-        if not has_next:
-            following[-1] = NO_TARGET
-        return following
-
-    def _read_pieces(self, starts: Array, stops: Array) -> Segments:
-        chunks, total = ranges(starts, stops - starts), self._tokens.count
-        lengths = self.lengths(chunks)
-        size, ends = int(lengths.sum()), np.minimum(stops * self._seq_len, total)
-        # The token after each piece is its last target.
-        followed = np.flatnonzero(ends < total)
-        tokens, labels = self.read_tokens(
-            np.append(starts * self._seq_len, ends[followed]), np.append(ends, ends[followed] + 1)
-        )
-        targets, following = tokens if labels is None else labels, np.full(len(chunks), NO_TARGET)
-        following[:-1] = targets[self._seq_len : size : self._seq_len]
-        following[edges_of(stops - starts)[1:][followed] - 1] = targets[size:]
-        return Segments(tokens[:size], lengths, None if labels is None else labels[:size], following)
+@contextmanager
+def checked(shards: Sequence[Shard], starts: Array, stops: Array) -> Iterator[None]:
+    """Around a read of many pieces, so that it fails as `Shard.read` would."""
+    try:
+        yield
+    except (DataError, SampleError):
+        for shard, start, stop in zip(shards, starts.tolist(), stops.tolist()):
+            shard.read(start, stop)  # Which says exactly where the fault is.
+        raise
+    for shard in dict.fromkeys(shards):
+        shard.check_unchanged()
 
 
 def split_edges(edges: Array, counts: Array) -> tuple[Array, Array, Array]:

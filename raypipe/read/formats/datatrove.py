@@ -1,11 +1,15 @@
 """datatrove's `.ds`: headerless ids, with optional `.index`, `.metadata` and `.loss` files beside them."""
 
+from collections.abc import Sequence
+from typing import Self
+
 import numpy as np
 
-from raypipe.arrays import Array
+from raypipe.arrays import Array, edges_of
 from raypipe.errors import ConfigError
+from raypipe.read.chunks import ChunkShard
 from raypipe.read.files import File
-from raypipe.read.flat import ChunkShard, Flat, TokenShard, split_edges
+from raypipe.read.flat import Flat, TokenShard, split_edges
 from raypipe.read.shard import ReadSettings, Shard, check_record_sizes
 from raypipe.segments import Segments
 
@@ -58,13 +62,16 @@ class DatatroveShard(TokenShard):
         self.num_samples = ends.count
         self._ends = ends
 
-    def _read_pieces(self, starts: Array, stops: Array) -> Segments:
-        ends = self._ends.read_runs(np.maximum(starts - 1, 0), stops).astype(np.int64)
-        firsts, lasts, lengths = split_edges(ends if starts[0] else np.append(0, ends), stops - starts)
-        if firsts.min() < 0 or lasts.max() > self._tokens.count or lengths.min() < 0:
-            raise self._ends.file.fault(
+    @classmethod
+    def _read_pieces(cls, shards: Sequence[Self], starts: Array, stops: Array) -> Segments:
+        before = np.maximum(starts - 1, 0)
+        ends = Flat.read_runs([shard._ends for shard in shards], before, stops).astype(np.int64)
+        edges = np.insert(ends, edges_of(stops - before)[:-1][starts == 0], 0)
+        firsts, lasts, lengths = split_edges(edges, stops - starts)
+        if firsts.min() < 0 or (lasts > cls.count_stored(shards)).any() or lengths.min() < 0:
+            raise shards[0]._ends.file.fault(
                 f"is damaged: its ends do not rise between records {starts[0]} and {stops[-1] - 1}."
             )
         check_record_sizes(lengths)
-        tokens, labels = self.read_tokens(firsts, lasts)
+        tokens, labels = cls.read_tokens(shards, firsts, lasts)
         return Segments.whole(tokens, lengths, labels)

@@ -4,8 +4,9 @@ import struct
 
 import numpy as np
 
+from raypipe.read.chunks import ChunkShard
 from raypipe.read.files import File
-from raypipe.read.flat import ChunkShard, Flat
+from raypipe.read.flat import Flat
 from raypipe.read.shard import ReadSettings, Shard
 
 _HEADER_BYTES = 1024

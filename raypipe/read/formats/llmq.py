@@ -4,8 +4,9 @@ import struct
 
 import numpy as np
 
+from raypipe.read.chunks import ChunkShard
 from raypipe.read.files import File
-from raypipe.read.flat import Bits, ChunkShard, Flat
+from raypipe.read.flat import Bits, Flat
 from raypipe.read.shard import ReadSettings, Shard
 
 MAGIC = b"BIN.TOK\n"

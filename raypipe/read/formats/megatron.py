@@ -2,12 +2,15 @@
 
 import posixpath
 import struct
+from collections.abc import Sequence
+from typing import Self
 
 import numpy as np
 
 from raypipe.arrays import Array, edges_of
 from raypipe.read.files import File
 from raypipe.read.flat import Flat, TokenShard, split_edges
+from raypipe.read.scatter import open_each
 from raypipe.read.shard import ReadSettings, check_record_sizes
 from raypipe.segments import Segments
 
@@ -72,28 +75,31 @@ class MegatronShard(TokenShard):
                 "It is truncated, or the two do not belong together."
             )
 
-    def _read_pieces(self, starts: Array, stops: Array) -> Segments:
-        sequences, width = self._sequences, self._tokens.dtype.itemsize
+    @classmethod
+    def _read_pieces(cls, shards: Sequence[Self], starts: Array, stops: Array) -> Segments:
+        sequences, width = np.array([shard._sequences for shard in shards]), shards[0]._tokens.dtype.itemsize
         damaged = (
             f"is damaged: it disagrees with itself or with its data between records {starts[0]} and {stops[-1] - 1}."
         )
-        with self._index.open() as index:
+        with open_each([shard._index for shard in shards]) as read_runs:
 
-            def read(table: int, firsts: Array, lasts: Array, dtype: str) -> Array:
-                offsets = HEADER.size + table + np.dtype(dtype).itemsize * firsts
-                return index.runs(offsets.tolist(), (lasts - firsts).tolist(), dtype)
+            def read(tables: Array | int, firsts: Array, lasts: Array, dtype: str) -> Array:
+                offsets = HEADER.size + tables + np.dtype(dtype).itemsize * firsts
+                return read_runs(offsets.tolist(), (lasts - firsts).tolist(), dtype)
 
             firsts, lasts, parts = split_edges(read(12 * sequences, starts, stops + 1, "<i8"), stops - starts)
-            if firsts.min() < 0 or lasts.max() > sequences or parts.min() < 0:
-                raise self._index.fault(damaged)
+            if firsts.min() < 0 or (lasts > sequences).any() or parts.min() < 0:
+                raise shards[0]._index.fault(damaged)
             lengths = read(0, firsts, lasts, "<i4").astype(np.int64)
-            # With the next sequence's offset, so that the seams between pieces are checked too.
-            offsets = read(4 * sequences, firsts, np.minimum(lasts + 1, sequences), "<i8")
-        offsets = np.append(offsets, np.full((lasts == sequences).sum(), self.file.size))
+            # With the next sequence's offset, or else the file's size, so that the seams between pieces are checked.
+            at_end = lasts == sequences
+            offsets = read(4 * sequences, firsts, lasts + ~at_end, "<i8")
+        ends = edges_of(lasts + ~at_end - firsts)[1:]
+        offsets = np.insert(offsets, ends[at_end], cls.count_stored(shards)[at_end] * width)
         first_bytes, last_bytes, sizes = split_edges(offsets, lasts - firsts)
         if (lengths < 0).any() or (first_bytes % width).any() or (sizes != lengths * width).any():
-            raise self._index.fault(damaged)
+            raise shards[0]._index.fault(damaged)
         lengths = np.diff(edges_of(lengths)[edges_of(parts)])
         check_record_sizes(lengths)
-        tokens, _ = self.read_tokens(first_bytes // width, last_bytes // width)
+        tokens, _ = cls.read_tokens(shards, first_bytes // width, last_bytes // width)
         return Segments.whole(tokens, lengths)

@@ -5,15 +5,17 @@ import math
 import re
 import tokenize
 import warnings
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, Self
 
 import numpy as np
 from numpy.lib import format as npy
 
 from raypipe.arrays import Array
 from raypipe.errors import ConfigError
+from raypipe.read.chunks import ChunkShard
 from raypipe.read.files import File
-from raypipe.read.flat import ChunkShard, Flat, TokenShard
+from raypipe.read.flat import Flat, TokenShard
 from raypipe.read.shard import ReadSettings, Shard
 from raypipe.segments import Segments
 
@@ -72,7 +74,8 @@ class MatrixShard(TokenShard):
         super().__init__("raw", tokens, mask)
         self.num_samples = rows if tokens.count else 0
 
-    def _read_pieces(self, starts: Array, stops: Array) -> Segments:
-        width = self._tokens.count // self.num_samples
-        tokens, labels = self.read_tokens(starts * width, stops * width)
-        return Segments.whole(tokens, np.full((stops - starts).sum(), width), labels)
+    @classmethod
+    def _read_pieces(cls, shards: Sequence[Self], starts: Array, stops: Array) -> Segments:
+        widths = cls.count_stored(shards) // [shard.num_samples for shard in shards]
+        tokens, labels = cls.read_tokens(shards, starts * widths, stops * widths)
+        return Segments.whole(tokens, np.repeat(widths, stops - starts), labels)
