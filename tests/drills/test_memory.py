@@ -8,8 +8,10 @@ from tests.support import pipeline
 
 @pytest.mark.parametrize("megabytes", [150, 300])
 def test_a_gigabyte_passes_a_small_object_store_and_a_slow_consumer_without_spilling(
-    start_cluster, tmp_path, megabytes
+    start_cluster, tmp_path, monkeypatch, megabytes
 ):
+    if megabytes == 300:  # With room to spare, Ray frees once a second, and the peak would depend on the timing.
+        monkeypatch.setenv("RAY_free_objects_batch_size", "1")
     cluster = start_cluster({"num_cpus": 2, "object_store_memory": megabytes * 10**6})
     state = get_state_from_address(cluster.address)
     with (tmp_path / "a.bin").open("wb") as file:
