@@ -235,15 +235,15 @@ class TestWithWarmHub:
             file.truncate(2**35)  # Sparse.
         source = pipeline({"path": tmp_path, "dtype": "uint16"}, seq_len=2048, window_bytes=2**15)
         assert next(source._survey()[1][0].windows(0)).epoch_windows > 10**6
-        planned, stretch = [], reader.Stretch
+        planned, stretch = {}, reader.Stretch  # By identity, as a reader that loses its hub sends a stretch again.
         monkeypatch.setattr(
             reader,
             "Stretch",
-            lambda survey, windows, size: planned.append(len(windows)) or stretch(survey, windows, size),
+            lambda survey, windows, size: planned.update({id(windows[0]): windows}) or stretch(survey, windows, size),
         )
         with source.loader() as loader:
             assert next(iter(loader)).num_tokens == 4 * 2048
-        assert planned == [128]
+        assert list(map(len, planned.values())) == [128]
 
     def test_resume_seek_and_counting(self, tmp_path):
         source = pipeline(spy.corpus(tmp_path), **WINDOWS)
