@@ -7,6 +7,8 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from raypipe.memory import pooled
+
 Array = NDArray[Any]
 
 _INLINE_BYTES = 12
@@ -30,18 +32,20 @@ def edges_of_equal(values: Array) -> Array:
 
 def ramps(lengths: Array) -> Array:
     """Counts that restart with each run: [3, 2] gives [0, 1, 2, 0, 1]."""
-    edges = edges_of(lengths)
-    return np.arange(edges[-1]) - np.repeat(edges[:-1], lengths)
+    return ranges(0, lengths)
 
 
-def ranges(starts: Array, lengths: Array) -> Array:
+def ranges(starts: Array | int, lengths: Array) -> Array:
     """The indices of the runs: starts [10, 4] and lengths [3, 2] give [10, 11, 12, 4, 5]."""
-    return np.repeat(starts, lengths) + ramps(lengths)
+    edges = edges_of(lengths)
+    indices = (starts - edges[:-1]).repeat(lengths)
+    indices += np.arange(len(indices))
+    return indices
 
 
 def run_of(edges: Array, indices: Any) -> Any:
     """The run that holds each index. Empty runs hold none."""
-    return np.searchsorted(edges, indices, side="right") - 1
+    return edges.searchsorted(indices, "right") - 1
 
 
 def run_sums(values: Array, edges: Array) -> Array:
@@ -53,16 +57,6 @@ def split(values: Array, edges: Array) -> Iterator[Array]:
     """A view of each run."""
     bounds = edges.tolist()
     return map(values.__getitem__, map(slice, bounds, bounds[1:]))
-
-
-def pooled(count: int, dtype: Any) -> Array:
-    """Like `np.empty`, from Arrow's pool. NumPy's large arrays are fresh pages, which cost more than filling them."""
-    return np.frombuffer(pa.allocate_buffer(int(count) * np.dtype(dtype).itemsize), dtype)
-
-
-def keep_pages(size: int) -> None:
-    """Have NumPy's arrays up to this size reuse memory. glibc gives back all above the largest block it has freed."""
-    np.empty(size, np.uint8)
 
 
 def as_type(values: Array, dtype: Any) -> Array:

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import starmap
 
-from raypipe.arrays import keep_pages
 from raypipe.config import Config
 from raypipe.deal.dealer import Dealer, Position
 from raypipe.deal.shares import SHEET_BYTES, Share
@@ -13,6 +12,7 @@ from raypipe.deal.stream import Stream
 from raypipe.deal.windows import Outline, WindowRows
 from raypipe.engine.base import Engine
 from raypipe.engine.survey import Survey
+from raypipe.memory import keep_pages
 from raypipe.place.batch import Batch
 from raypipe.place.layout import Draft
 from raypipe.place.placer import Placer

@@ -5,7 +5,8 @@ from typing import Self
 
 import numpy as np
 
-from raypipe.arrays import Array, edges_of, pooled, ranges
+from raypipe.arrays import Array, edges_of, ranges
+from raypipe.memory import pooled
 from raypipe.read.flat import Flat, TokenShard, checked
 from raypipe.read.scatter import read_scattered
 from raypipe.read.shard import ReadSettings

@@ -7,8 +7,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from raypipe.arrays import Array, edges_of, pooled, run_of, single_chunk, string_bytes
+from raypipe.arrays import Array, edges_of, run_of, single_chunk, string_bytes
 from raypipe.errors import SampleError
+from raypipe.memory import pooled
 from raypipe.read.files import File
 from raypipe.read.shard import Kind, ReadSettings, Shard, check_record_sizes
 from raypipe.segments import NO_TARGET, Segments

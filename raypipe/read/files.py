@@ -14,8 +14,9 @@ import numpy as np
 import pyarrow as pa
 from pyarrow import fs
 
-from raypipe.arrays import Array, pooled
+from raypipe.arrays import Array
 from raypipe.errors import DataError, printable
+from raypipe.memory import pooled
 
 MOST_TARGETS = 1024
 """Buffers that the system fills in one read."""

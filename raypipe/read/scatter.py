@@ -14,7 +14,8 @@ from typing import Any
 
 import numpy as np
 
-from raypipe.arrays import Array, edges_of, pooled
+from raypipe.arrays import Array, edges_of
+from raypipe.memory import pooled
 from raypipe.read.files import MOST_TARGETS, File
 
 _preadv = ctypes.CDLL(None).preadv

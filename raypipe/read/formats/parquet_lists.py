@@ -11,7 +11,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from raypipe.arrays import Array, as_type, id_dtype, pooled, to_arrow
+from raypipe.arrays import Array, as_type, id_dtype, to_arrow
+from raypipe.memory import pooled
 from raypipe.read.files import OpenFile
 from raypipe.read.formats import thrift
 from raypipe.read.formats.parquet_flat import decode
