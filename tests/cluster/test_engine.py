@@ -235,15 +235,14 @@ class TestWithWarmHub:
             file.truncate(2**35)  # Sparse.
         source = pipeline({"path": tmp_path, "dtype": "uint16"}, seq_len=2048, window_bytes=2**15)
         assert next(source._survey()[1][0].windows(0)).epoch_windows > 10**6
-        planned, stretch = {}, reader.Stretch  # By identity, as a reader that loses its hub sends a stretch again.
-        monkeypatch.setattr(
-            reader,
-            "Stretch",
-            lambda survey, windows, size: planned.update({id(windows[0]): windows}) or stretch(survey, windows, size),
-        )
+        sent, stretch, drop_tickets = [], reader.Stretch, reader.RayFeed.drop_tickets
+        monkeypatch.setattr(reader, "Stretch", lambda *parts: sent.append(len(parts[1])) or stretch(*parts))
+        # A reader that loses its hub sends the stretch to the next.
+        monkeypatch.setattr(reader.RayFeed, "drop_tickets", lambda feed: sent.clear() or drop_tickets(feed))
         with source.loader() as loader:
-            assert next(iter(loader)).num_tokens == 4 * 2048
-        assert list(map(len, planned.values())) == [128]
+            batches = iter(loader)
+            assert next(batches).num_tokens == 4 * 2048
+            assert sent == [128]
 
     def test_resume_seek_and_counting(self, tmp_path):
         source = pipeline(spy.corpus(tmp_path), **WINDOWS)
@@ -267,6 +266,10 @@ def test_ray_listens_on_loopback_only():
     assert addresses <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
 
 
-def test_a_parcel_is_unwrapped_without_a_copy():
-    tokens = np.arange(1000)
-    assert np.shares_memory(dataset.Parcel.unwrap(dataset.Parcel(0, None, tokens).wrap()).result(), tokens)
+def test_a_parcel_has_a_column_for_each_large_array_and_copies_none_of_them():
+    tokens, lengths = np.arange(10**6), np.arange(1000)
+    table = dataset.Parcel(0, None, (lengths, tokens, lengths + 1)).wrap()
+    before, large, after = dataset.Parcel.unwrap(table).result()
+    assert table.num_columns == 2
+    assert np.shares_memory(large, tokens)
+    np.testing.assert_array_equal([before, after], [lengths, lengths + 1])

@@ -20,6 +20,8 @@ from raypipe.plan.tasks import Task
 
 ONE_THREAD = {"RAYON_NUM_THREADS": "1", "FASTOKENS_BPE_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
 """A task has one CPU at most, and tokenizers would otherwise take all of the node's."""
+_LEAST_COLUMN_BYTES = 2**20
+"""Ray takes longer over a column than a smaller array takes to copy."""
 _SURVEYS_KEPT = 4
 _surveys: dict[str, Survey] = {}
 
@@ -61,11 +63,17 @@ class Parcel:
         return pickle.loads(head, buffers=buffers)
 
     def wrap(self) -> pa.Table:
-        """Each array becomes a column, without a copy."""
-        buffers: list[pickle.PickleBuffer] = []
-        head = pickle.dumps(self, protocol=5, buffer_callback=buffers.append)
-        columns = {}
-        for number, buffer in enumerate(map(pa.py_buffer, [head, *(buffer.raw() for buffer in buffers)])):
+        """Each large array becomes a column, without a copy."""
+        large: list[memoryview] = []
+
+        def is_small(buffer: pickle.PickleBuffer) -> bool:
+            if buffer.raw().nbytes < _LEAST_COLUMN_BYTES:
+                return True
+            large.append(buffer.raw())
+            return False
+
+        head, columns = pickle.dumps(self, protocol=5, buffer_callback=is_small), {}
+        for number, buffer in enumerate(map(pa.py_buffer, [head, *large])):
             edges = pa.py_buffer(np.array([0, len(buffer)], np.int64))
             columns[str(number)] = pa.Array.from_buffers(pa.large_binary(), 1, [None, edges, buffer])
         return pa.table(columns)

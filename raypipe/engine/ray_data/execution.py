@@ -41,7 +41,7 @@ class Execution:
     def __init__(
         self, survey: SharedSurvey, tasks: Sequence[Task], first: int, parallelism: int, announce: Callable[..., object]
     ) -> None:
-        """`announce(id, number, node)` runs in each task as it starts, and must lead to `note_start` here."""
+        """`announce(id, number, node)` runs as a task with a CPU starts, and must lead to `note_start` here."""
         self.id = uuid.uuid4().hex
         self.kept_from = self.wanted = first
         """Tasks from `kept_from` up to `wanted` have a result, or will."""
@@ -75,8 +75,7 @@ class Execution:
 
     def note_start(self, number: int, node: str) -> None:
         self._nodes[number], self._progress_at = node, time.monotonic()
-        if self._num_cpus:
-            _cpus.note_use()
+        _cpus.note_use()
 
     def check_starvation(self) -> None:
         """Notice if the next task is waiting for a CPU that others now hold."""
@@ -133,7 +132,8 @@ class Execution:
 
     def _execute(self) -> None:
         self._first_of_run = first = self._done
-        announce = partial(_announce_from, self._announce, self.id, first)
+        # Only a task that reserves a CPU can starve, and a call to the hub costs milliseconds.
+        announce = partial(_announce_from, self._announce, self.id, first) if self._num_cpus else None
         dataset = build_dataset(
             self._survey, self._tasks[first:], [tokenize, pack], self._num_cpus, self._parallelism, announce
         )
