@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import groupby
-from typing import cast
+from typing import TypeGuard, cast
 
 import numpy as np
 import pyarrow as pa
@@ -78,25 +78,25 @@ def read(survey: Survey, task: Task) -> list[Records]:
 
 
 def _group_reads(survey: Survey, task: Task, needed: Array) -> list[Array]:
-    """The pieces of each read: all those of a source's local token files that are stored alike, and else one.
-
-    Remote reads overlap, and a user's sampler may keep so little of each piece that they would not fit together.
-    """
+    """The pieces of each read: all those of a source's token files that are stored alike, and else one."""
     numbers = task.pieces.shards.tolist()
+    kinds = {
+        number: (survey.source_numbers[number], shard.storage)
+        for number in set(numbers)
+        if _reads_in_bulk(shard := survey.shards[number], task)
+    }
+    groups = groupby(needed.tolist(), lambda piece: kinds.get(numbers[piece], piece))
+    return [np.array(list(pieces)) for _, pieces in groups]
 
-    def read_of(piece: int) -> object:
-        shard = survey.shards[numbers[piece]]
-        if isinstance(shard, TokenShard) and not shard.file.scheme and isinstance(task.wanted, Slice):
-            return survey.source_numbers[numbers[piece]], shard.storage
-        return piece
 
-    return [np.array(list(pieces)) for _, pieces in groupby(needed.tolist(), read_of)]
+def _reads_in_bulk(shard: Shard, task: Task) -> TypeGuard[TokenShard]:
+    """Remote reads overlap, and a user's sampler may keep so little of each piece that they would not fit together."""
+    return isinstance(shard, TokenShard) and not shard.file.scheme and isinstance(task.wanted, Slice)
 
 
 def _is_plain(shard: Shard, task: Task) -> bool:
     """Whether chunks can be read straight to their shuffled places."""
-    is_local = isinstance(shard, ChunkShard) and not shard.file.scheme
-    return is_local and not shard.has_labels and isinstance(task.wanted, Slice)
+    return isinstance(shard, ChunkShard) and not shard.has_labels and _reads_in_bulk(shard, task)
 
 
 def _narrow(segments: Segments, survey: Survey, origins: Array) -> Segments:

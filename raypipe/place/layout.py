@@ -25,7 +25,7 @@ class Style:
 
 
 class Draft(NamedTuple):
-    """A batch in its final shape, but still narrow, and with anything at its padding. Places are flat indices."""
+    """A batch in its final shape, but mostly still narrow, and with anything at its padding. Places are flat indices."""
 
     ids: Array
     labels: Array | None
@@ -74,8 +74,9 @@ def widen(draft: Draft, style: Style, dtype: Any, wrap: Callable[[Array], Any]) 
     narrow, labels, positions, has_untrained, _, padding, odd_places, odd_labels, offsets, longest, segments, _ = draft
     has_labels = style.alignment != "none"
     ids = narrow.astype(dtype)
+    # Not a copy of `ids`: it would lie 16 bytes further into a page, which some AMD cores copy to many times slower.
     labels = (narrow if labels is None else labels).astype(dtype) if has_labels else ids
-    positions = positions.astype(dtype)
+    positions = positions.astype(dtype, "C")
     if has_labels and has_untrained:
         labels[labels == NO_TARGET] = style.ignore_index
     if len(padding):

@@ -5,7 +5,7 @@ from itertools import repeat
 
 import numpy as np
 
-from raypipe.arrays import Array, id_dtype
+from raypipe.arrays import Array
 from raypipe.pack.rows import Rows
 from raypipe.place.layout import Draft, Style, find_odd_labels, fits_int32
 from raypipe.tuples import from_columns
@@ -38,7 +38,7 @@ def stack(rows: Rows, count: int, style: Style) -> Iterator[Draft]:
         Draft,
         cut(rows.tokens),
         labels,
-        repeat(np.arange(width, dtype=id_dtype(width - 1))[None].repeat(height, axis=0)),
+        repeat(np.broadcast_to(np.arange(width), (height, width))),  # Wide already: one row stays in the cache.
         repeat(rows.labels is not None),
         repeat(fits_int32(rows, style)),
         repeat(offsets[:0]),
