@@ -15,7 +15,7 @@ from raypipe.deal import shares
 from raypipe.engine import reading, stages
 from raypipe.load import supply
 from raypipe.pack.strategies import stable_order
-from raypipe.place import sheet
+from raypipe.place import drafting, sheet
 from raypipe.plan.permutation import Permutation, slice_holding, slice_start
 from raypipe.read import scatter
 from raypipe.read.chunks import ChunkShard
@@ -51,7 +51,7 @@ def test_stable_order_keeps_ties_in_order_at_any_size_of_key(numbers, scale):
     assert found.tolist() == sorted(range(len(numbers)), key=numbers.__getitem__)
 
 
-@pytest.mark.parametrize("size", [1025, 2048, 3000])
+@pytest.mark.parametrize("size", [4096, 4097, 6000])
 def test_a_permutation_looked_up_whole_is_the_one_looked_up_in_parts(size):
     shuffle, parts = Permutation(size, 7), np.array_split(np.arange(size), 5)
     for look_up in shuffle.items_at, shuffle.positions_of:
@@ -161,11 +161,33 @@ def test_stacked_batches_are_those_of_a_sheet(tmp_path, monkeypatch, masked, lab
         batches = [batch for world in (1, 2) for batch in source.loader(engine="local", rank=0, world_size=world)]
         return [(plain(batch), batch.segments(), batch.num_tokens, batch.attention_mask.tolist()) for batch in batches]
 
-    with mock.patch.object(sheet, "stack", wraps=sheet.stack) as spy:
+    with mock.patch.object(drafting, "stack", wraps=drafting.stack) as spy:
         stacked = observe()
     assert max(call.args[1] for call in spy.call_args_list) > 1
-    monkeypatch.setattr(sheet, "can_stack", lambda *_: False)
+    monkeypatch.setattr(drafting, "can_stack", lambda *_: False)
     assert observe() == stacked
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_batches_around_tails_are_stacked_and_are_those_of_one_sheet(tmp_path, monkeypatch, seed):
+    rng = random.Random(seed)
+    for number in range(3):
+        writers.llmq(tmp_path / f"{number}.bin", range(5 * rng.randrange(20, 60) + rng.randrange(1, 5)), None)
+    settings = {"global_size": rng.choice([1, 4, 7]), "micro_size": rng.choice([None, 1, 3])}
+    source = pipeline(tmp_path, seq_len=5, labels=rng.choice(["next_token", "shifted"]), **settings)
+
+    def observe(world):
+        loaders = [source.loader(engine="local", rank=rank, world_size=world) for rank in range(world)]
+        return [(plain(batch), batch.segments(), batch.num_tokens) for loader in loaders for batch in loader]
+
+    worlds = range(1, min(settings["global_size"], 3) + 1)
+    on_sheets = list(map(observe, worlds))
+    monkeypatch.setattr(drafting, "_LEAST_BATCHES_A_TAIL", 1)
+    with mock.patch.object(drafting, "Sheet", wraps=drafting.Sheet) as spy:
+        assert observe(1) == on_sheets[0]
+    if not settings["micro_size"]:
+        assert {len(call.args[1]) - 1 for call in spy.call_args_list} == {1}
+    assert list(map(observe, worlds)) == on_sheets
 
 
 @pytest.mark.parametrize(("place", "size"), [(-1, 1), (8, 1), (0, 9), (4, -1)])

@@ -25,7 +25,7 @@ class Style:
 
 
 class Draft(NamedTuple):
-    """A batch in its final shape, but mostly still narrow, and with anything at its padding. Places are flat indices."""
+    """A batch in its final shape, but not yet widened, and with anything at its padding. Places are flat indices."""
 
     ids: Array
     labels: Array | None

@@ -9,8 +9,8 @@ from raypipe.arrays import Array
 from raypipe.errors import ConfigError
 from raypipe.pack.rows import Rows
 from raypipe.place.batch import Batch
+from raypipe.place.drafting import draft_alone
 from raypipe.place.layout import Draft, Style, widen
-from raypipe.place.sheet import draft_alone
 
 _INT64 = np.dtype(np.int64)
 

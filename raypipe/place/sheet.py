@@ -1,4 +1,4 @@
-"""Rows to drafts of batches. This is where tokens are copied into their shuffled order."""
+"""Drafts of batches of any shape. This is where tokens are copied into their shuffled order."""
 
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
@@ -9,7 +9,6 @@ import numpy as np
 from raypipe.arrays import Array, Runs, as_type, edges_of, edges_of_equal, id_dtype, ranges, split
 from raypipe.pack.rows import Rows
 from raypipe.place.layout import Draft, Style, find_odd_labels, fits_int32
-from raypipe.place.stack import can_stack, stack
 from raypipe.tuples import from_columns
 
 _STRIP_TOKENS = 2**19
@@ -72,18 +71,6 @@ class Sheet:
             map(np.ndarray.copy, split(np.column_stack([rows.lengths, lines, rows.origins]), segment_edges)),
             iter((np.diff(grid.batch_edges) - np.diff(padding_edges)).tolist()),
         ]
-
-
-def draft_batches(rows: Rows, batch_edges: Array, style: Style) -> Iterator[Draft]:
-    if can_stack(rows, batch_edges, style):
-        return stack(rows, len(batch_edges) - 1, style)
-    return iter(Sheet(rows, batch_edges, style))
-
-
-def draft_alone(rows: Rows, style: Style) -> Draft:
-    """All these rows as one batch."""
-    (draft,) = Sheet(rows, np.array([0, len(rows)]), style)
-    return draft
 
 
 def _shaped(values: Array, shapes: list[list[int]]) -> Iterable[Array]:
