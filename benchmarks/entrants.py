@@ -33,8 +33,8 @@ ENTRANTS = {
     "grain.chunks": Entrant("grain", "one read a batch, no threads"),
     "grain.first_fit": Entrant("grain", "first-fit in 1,000 bins, no threads"),
     "trl.best_fit": Entrant("TRL", "bfd_split ahead and untimed, numpy format", convert="trl.pack"),
-    "ray_data.ids": Entrant("Ray Data", "older reader, a block a file, joined and cut"),
-    "ray_data.ids_as_usual": Entrant("Ray Data, untuned", "its defaults, and iter_torch_batches"),
+    "ray_data.ids": Entrant("Ray Data, tuned", "older reader, a block a file, joined and cut"),
+    "ray_data.ids_as_usual": Entrant("Ray Data, stock", "its defaults, map_batches and iter_torch_batches"),
     "streaming.ids": Entrant("datasets streaming", "Arrow format, joined and cut"),
     "streaming.text": Entrant("datasets streaming", "encode_batch_fast, joined and cut"),
     "streaming.text_with_fastokens": Entrant(

@@ -47,7 +47,7 @@ def parquet(data: Data) -> Iterator[Contest]:
         # An untimed pass comes first, in which all of Ray's workers start and make their imports.
         _timed("ours.on_ray", ids, ids.folder),
         _timed("ray_data.ids", ids, ids.folder),
-        _timed("ray_data.ids_as_usual", ids, one_copy.folder),
+        _timed("ray_data.ids_as_usual", ids, ids.folder),
         _timed("streaming.ids", one_copy),
         _timed("zephon.ids", one_copy),
     ]

@@ -1,4 +1,4 @@
-"""Stock Ray Data: files shuffled, then each block's documents shuffled, joined and cut."""
+"""Ray Data alone, stock and tuned: files shuffled, then each block's documents shuffled, joined and cut."""
 
 from pathlib import Path
 

@@ -17,8 +17,8 @@ from raypipe.engine.survey import Survey
 from raypipe.errors import ConfigError
 from raypipe.load.context import find_device
 from raypipe.pack.rows import Rows
+from raypipe.place.drafting import draft_alone
 from raypipe.place.layout import Style, real_tokens, widen
-from raypipe.place.sheet import draft_alone
 from raypipe.plan.orders import Plan
 from raypipe.segments import NO_TARGET, Segments
 

@@ -14,9 +14,9 @@ from raypipe.engine.base import Engine
 from raypipe.engine.survey import Survey
 from raypipe.memory import keep_pages
 from raypipe.place.batch import Batch
+from raypipe.place.drafting import draft_batches
 from raypipe.place.layout import Draft
 from raypipe.place.placer import Placer
-from raypipe.place.sheet import draft_batches
 from raypipe.plan.orders import Plan
 
 _MOST_STEPS, _MOST_ROWS = 2**10, 2**14
