@@ -12,7 +12,7 @@ from raypipe.place.sheet import Sheet
 from raypipe.place.stack import can_stack, stack
 
 _LEAST_BATCHES_A_TAIL = 128
-"""With fewer, one sheet for all is quicker than a sheet for each tail and stacks between them."""
+"""Each sheet and each stack has a fixed cost, which only many stacked batches repay."""
 
 
 def draft_batches(rows: Rows, batch_edges: Array, style: Style) -> Iterator[Draft]:
