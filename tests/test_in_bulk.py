@@ -51,7 +51,7 @@ def test_stable_order_keeps_ties_in_order_at_any_size_of_key(numbers, scale):
     assert found.tolist() == sorted(range(len(numbers)), key=numbers.__getitem__)
 
 
-@pytest.mark.parametrize("size", [4096, 4097, 6000])
+@pytest.mark.parametrize("size", [1025, 2048, 3000])
 def test_a_permutation_looked_up_whole_is_the_one_looked_up_in_parts(size):
     shuffle, parts = Permutation(size, 7), np.array_split(np.arange(size), 5)
     for look_up in shuffle.items_at, shuffle.positions_of:

@@ -16,7 +16,6 @@ from raypipe.digest import derive_key
 
 _ROUNDS = 6
 _SORTED_UP_TO = 1024  # A Feistel network on a few bits shows patterns.
-_TABLED_BELOW = 4096
 
 
 def scramble(numbers: Array, key: int) -> Array:
@@ -84,8 +83,7 @@ class Permutation:
     def _walk(self, numbers: Array, rounds: range) -> Array:
         """Apply the network, which permutes up to the next power of two, until each number is in range again."""
         apply: Callable[[Array], Array] = partial(self._feistel, rounds=rounds)
-        # A table of all is cheaper if it is small, or if the walks would visit most of it.
-        if self.size < max(_TABLED_BELOW, 2 * len(numbers)):
+        if 2 * len(numbers) > self.size:  # Then the walks visit so many numbers that a table of all is cheaper.
             apply = apply(np.arange(1 << sum(self._widths))).take
         result = apply(numbers.astype(np.int64))
         outside = np.flatnonzero(result >= self.size)
