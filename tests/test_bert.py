@@ -1,12 +1,11 @@
 import json
-from pathlib import Path
 
 import pytest
 import torch
-from huggingface_hub import snapshot_download
 from transformers import AutoModel, AutoTokenizer
 
 from raypipe import BertTokenizer, ConfigError, DataError
+from raypipe.tokenize.download import download
 from tests import writers
 from tests.support import BERT, MINILM, ROBERTA, pipeline, real_texts, run
 
@@ -15,7 +14,7 @@ TEXTS = ["Hello, World!", "Café  naïve 你好", "word " * 700, *real_texts(5)]
 
 
 def folder_of(name):
-    return Path(snapshot_download(name, allow_patterns=NAMES))
+    return download(name, NAMES[0], NAMES[1:])[NAMES[0]].parent
 
 
 def files_of(name, **changes):

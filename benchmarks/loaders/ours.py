@@ -19,8 +19,7 @@ def pipeline(folder: Path, tokenizer: str | None = None, seq_len: int = SEQ_LEN,
 
 def import_everything() -> None:
     """raypipe imports its parts when they are first used, and imports are timed for no one."""
-    for lazy in "huggingface_hub._snapshot_download", "numpy.ma":
-        import_module(lazy)
+    import_module("numpy.ma")
     for module in pkgutil.walk_packages(raypipe.__path__, "raypipe."):
         if not module.name.startswith(_NOT_FOR_LOCAL_LOADING):
             import_module(module.name)

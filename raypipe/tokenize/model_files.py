@@ -12,6 +12,7 @@ from raypipe.errors import ConfigError, DataError
 TOKENIZER = "tokenizer.json"
 _CONFIGS = ("config.json", "special_tokens_map.json", "tokenizer_config.json")
 _TEMPLATE = "chat_template.jinja"
+_OPTIONAL = (*_CONFIGS, _TEMPLATE)
 
 
 @dataclass(frozen=True)
@@ -24,15 +25,19 @@ class ModelFiles:
     def find(name: str) -> "ModelFiles":
         """From a folder, from a file and those beside it, or from the hub."""
         path = Path(name).expanduser()
-        if not path.exists():
-            path = _download(name)
-        main = path / TOKENIZER if path.is_dir() else path
-        if not main.is_file():
-            raise ConfigError(
-                f"{name} has no {TOKENIZER}. Load it with transformers and call `save_pretrained` to get one."
-            )
-        others = {other: main.with_name(other) for other in (*_CONFIGS, _TEMPLATE)}
-        files = {TOKENIZER: main} | {other: file for other, file in others.items() if file.is_file()}
+        if path.exists():
+            main = path / TOKENIZER if path.is_dir() else path
+            if not main.is_file():
+                raise ConfigError(
+                    f"{name} has no {TOKENIZER}. Load it with transformers and call `save_pretrained` to get one."
+                )
+            files = {TOKENIZER: main} | {
+                other: file for other in _OPTIONAL if (file := main.with_name(other)).is_file()
+            }
+        else:
+            from raypipe.tokenize.download import download
+
+            files = download(name, TOKENIZER, _OPTIONAL)
         return ModelFiles(name, {other: file.read_bytes() for other, file in files.items()})
 
     @cached_property
@@ -74,17 +79,3 @@ def spellings(entry: Any) -> list[str]:
     if isinstance(entry, dict):
         return spellings(entry.get("content"))
     return [entry] if isinstance(entry, str) else []
-
-
-def _download(name: str) -> Path:
-    from huggingface_hub import snapshot_download
-    from huggingface_hub.utils.tqdm import disable_progress_bars
-
-    try:
-        with disable_progress_bars():
-            return Path(snapshot_download(name, allow_patterns=[TOKENIZER, *_CONFIGS, _TEMPLATE]))
-    except Exception as error:  # The hub's errors share no base class.
-        reason = str(error).strip().partition("\n")[0]
-        raise ConfigError(
-            f"tokenizer.path {name!r} is no file or folder, and the hub does not serve it: {reason}"
-        ) from error
