@@ -1,0 +1,109 @@
+"""Digests of release 1's stream at default settings. A change that breaks one sends saved states to other rows."""
+
+import functools
+import hashlib
+import json
+
+import numpy as np
+import pytest
+
+import raypipe
+from tests.order import corpora
+from tests.order.rows import dealt_steps
+
+BYTES = {"type": "byte"}
+WEIGHTS = [0.67, 0.15, 0.045, 0.045, 0.045, 0.025, 0.02]
+
+
+class EverySeventh(raypipe.Sampler):
+    def __len__(self):
+        return 54_000
+
+    def indices(self, epoch):
+        return np.arange(30_000) * 7 % len(self)
+
+
+def source(corpus, **settings):
+    return {"corpus": corpus} | settings
+
+
+def mixture(weights):
+    kinds = [source("llmc"), source("datatrove"), source("jsonl"), source("llmq"), source("matrix")]
+    kinds += [source("llmc", tail="drop"), source("raw", dtype="uint16")]
+    return [kind | {"weight": weight, "name": str(n)} for n, (kind, weight) in enumerate(zip(kinds, weights))]
+
+
+CASES = {
+    "megatron": {"sources": [source("megatron")]},
+    "megatron, several tasks": {"sources": [source("megatron")], "order": {"window_bytes": 2**28}},
+    "megatron, concat": {"sources": [source("megatron")], "order": {"splits": 2}, "packing": {"strategy": "concat"}},
+    "megatron, sequential": {"sources": [source("megatron")], "order": {"sampler": "sequential"}},
+    "megatron, sampler": {"sources": [source("megatron")], "order": {"sampler": EverySeventh()}},
+    "datatrove": {"sources": [source("datatrove")]},
+    "llmq": {"sources": [source("llmq")]},
+    "llmc": {"sources": [source("llmc")]},
+    "raw": {"sources": [source("raw", dtype="uint16")]},
+    "raw, several tasks": {"sources": [source("raw", dtype="uint16")], "order": {"window_bytes": 2**28}},
+    "matrix": {"sources": [source("matrix")]},
+    "parquet ids": {"sources": [source("parquet_ids")]},
+    "parquet, cut": {"sources": [source("parquet_text")], "packing": {"overlong": "truncate", "seq_len": 50_000}},
+    "arrow": {"sources": [source("arrow")]},
+    "jsonl": {"sources": [source("jsonl")]},
+    "jsonl, cut": {"sources": [source("jsonl_gzip")]},
+    "jsonl, sequential": {"sources": [source("jsonl")], "order": {"sampler": "sequential", "window_bytes": 2**15}},
+    "text": {"sources": [source("text")]},
+    "documents and chunks": {"sources": [source("datatrove"), source("llmc")]},
+    "mixture": {"sources": mixture(WEIGHTS), "order": {"epoch_steps": 400}},
+    "mixture, scheduled": {"sources": mixture([{0: 1, 150: 0.1}, 0.3]), "order": {"epoch_steps": 300}},
+    "mixture of chunks": {"sources": mixture([0.1, 0, 0, 0.7, 0, 0.2]), "order": {"epoch_steps": 100}},
+}
+DIGESTS = {
+    "megatron": "d493a60ad219b5c0",
+    "megatron, several tasks": "7e6c7aea88b94f4c",
+    "megatron, concat": "27d7e07f51eeac21",
+    "megatron, sequential": "a8b81db76eaccf95",
+    "megatron, sampler": "ebaa558523f92921",
+    "datatrove": "9b669a2dedc28206",
+    "llmq": "354f92d042abac3d",
+    "llmc": "b3ed1a7632826295",
+    "raw": "59125d60e665e2fa",
+    "raw, several tasks": "d3635891e7af80cf",
+    "matrix": "16fc4617fe11db82",
+    "parquet ids": "6202da9ece54a462",
+    "parquet, cut": "384d27418436912f",
+    "arrow": "89d231a42d437c25",
+    "jsonl": "45ecf7a23b78ab4a",
+    "jsonl, cut": "49fc3b56f3e43349",
+    "jsonl, sequential": "c27e1069e8324fbe",
+    "text": "c718cc9604a5cf7e",
+    "documents and chunks": "20fcde702a6729b7",
+    "mixture": "609fd9b7f6f17483",
+    "mixture, scheduled": "fd28fe37bf9bd79d",
+    "mixture of chunks": "a52caa2249f0a329",
+}
+
+
+@pytest.fixture(scope="module")
+def corpus(folder):
+    @functools.cache
+    def write(name):
+        getattr(corpora, name)(path := folder())
+        return path
+
+    return write
+
+
+def digest_of(case, corpus):
+    sections = CASES[case]
+    sources = [
+        {"path": corpus(one["corpus"])} | {k: v for k, v in one.items() if k != "corpus"} for one in sections["sources"]
+    ]
+    packing = {"seq_len": 2048} | sections.get("packing", {})
+    pipeline = raypipe.Pipeline(sources, BYTES, sections.get("order"), packing, {"global_size": 64})
+    steps = list(dealt_steps(pipeline))
+    return hashlib.sha256(json.dumps(steps).encode()).hexdigest()[:16]
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_the_first_epoch_is_that_of_release_1(case, corpus):
+    assert digest_of(case, corpus) == DIGESTS[case]
