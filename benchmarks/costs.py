@@ -17,8 +17,9 @@ from benchmarks.loaders import ours
 from benchmarks.probes import passes
 from benchmarks.process import in_fresh_process
 from benchmarks.shape import GPT2
-from raypipe.engine.stages import make_block
-from raypipe.engine.survey import take_survey
+from raypipe.stages import run_stages
+from raypipe.stages.context import TaskContext
+from raypipe.stages.metadata import read_metadata
 
 
 def report_dealing(tokens: Path) -> None:
@@ -39,12 +40,12 @@ def report_dealing(tokens: Path) -> None:
 def report_tasks(corpus: Path, tokens: Path) -> None:
     print("\nThe work of one pass")
     for name, pipeline in ("Text", ours.pipeline(corpus, GPT2)), ("Megatron", ours.pipeline(tokens)):
-        survey = take_survey(pipeline.config)
-        tasks = [task for window in survey.plans(pipeline.config.order)[0].windows(0) for task in window.tasks]
+        metadata = read_metadata(pipeline.config)
+        tasks = [task for window in metadata.plans(pipeline.config.order)[0].windows(0) for task in window.tasks]
         started, count, size = time.process_time(), 0, 0
         for task in tasks:
-            block = make_block(survey, task)
-            count, size = count + len(block.rows.tokens), size + len(pickle.dumps(block))
+            block = run_stages(TaskContext(metadata, task))
+            count, size = count + int(block.lengths.sum()), size + len(pickle.dumps(block))
         rate = count / (time.process_time() - started) / 1e6
         print(
             f"  {name:9} {rate:6.1f} M tokens a core-second, blocks of {size / len(tasks) / 2**20:.0f} MiB, "

@@ -15,7 +15,7 @@ import pyarrow.parquet as pq
 import raypipe
 from benchmarks import writers
 from benchmarks.shape import GPT2, ROWS, SEQ_LEN, SMOLLM2
-from raypipe.segments import Segments
+from raypipe.util.documents import Documents
 
 MOST_TEXT_BYTES = 128 * 10**6
 TOKEN_FILE_TOKENS = 300 * 10**6
@@ -120,7 +120,7 @@ class Data:
 
         return writers.build_once(self._root / "sorted-parquet", write)
 
-    def _sources(self) -> Iterator[Segments]:
+    def _sources(self) -> Iterator[Documents]:
         """They count from 1, as 0 is padding."""
         each = int(self.scale * TOKEN_FILE_TOKENS) // NUM_SOURCES
         return (writers.one_source(number + 1, each, _SOURCE_DOCUMENT_TOKENS) for number in range(NUM_SOURCES))
@@ -140,13 +140,13 @@ class Data:
         return texts
 
     @cached_property
-    def _documents(self) -> Segments:
+    def _documents(self) -> Documents:
         def write(folder: Path) -> None:
             documents = _tokenize(self._texts, GPT2)
             np.savez(folder / "ids", documents.tokens.astype(np.uint16), documents.lengths)
 
         with np.load(writers.build_once(self._root / "documents", write) / "ids.npz") as saved:
-            return Segments.whole(*saved.values())
+            return Documents.of(*saved.values())
 
     def _text(self, name: str, tokenizer: str, choose: Callable[[], list[str]]) -> Files:
         def write(folder: Path) -> int:
@@ -173,7 +173,7 @@ def parquet_files(folder: Path) -> list[Path]:
     return sorted(folder.resolve().rglob("*.parquet"))
 
 
-def _tokenize(texts: Sequence[str], name: str) -> Segments:
+def _tokenize(texts: Sequence[str], name: str) -> Documents:
     """Without a loader, so that the totals are a check on raypipe's loader too."""
     tokenizer = raypipe.load_tokenizer(name)
     return tokenizer.frame(tokenizer.encode_plain(pa.array(texts, pa.large_string())), False, True)

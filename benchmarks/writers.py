@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from raypipe.export.writers import encode_shard
-from raypipe.segments import Segments
+from raypipe.util.documents import Documents
 
 GROUP_ROWS = 1000
 _TABLE_FILES = 8
@@ -35,11 +35,11 @@ def write_table(folder: Path, table: pa.Table, num_files: int = _TABLE_FILES) ->
         pq.write_table(table[start:stop], folder / f"{number:03}.parquet", row_group_size=GROUP_ROWS)
 
 
-def ids_table(documents: Segments) -> pa.Table:
-    return pa.table({"input_ids": pa.ListArray.from_arrays(documents.edges, documents.tokens.astype(np.int32))})
+def ids_table(documents: Documents) -> pa.Table:
+    return pa.table({"input_ids": pa.ListArray.from_arrays(documents.offsets, documents.tokens.astype(np.int32))})
 
 
-def write_megatron(folder: Path, documents: Segments, name: str = "000") -> None:
+def write_megatron(folder: Path, documents: Documents, name: str = "000") -> None:
     for suffix, content in encode_shard(documents, "megatron", None).items():
         (folder / f"{name}{suffix}").write_bytes(content)
 
@@ -50,17 +50,17 @@ def write_copies(folder: Path, original: Path, copies: int, link: bool = False) 
             (os.link if link else shutil.copyfile)(file, folder / f"{number:03}-{file.name}")
 
 
-def shortened(documents: Segments, mean_length: int = 30) -> Segments:
+def shortened(documents: Documents, mean_length: int = 30) -> Documents:
     """The same tokens, cut into documents of random lengths."""
     total = len(documents.tokens)
     cuts = np.unique(np.random.default_rng(0).integers(1, total, total // mean_length))
-    return Segments.whole(documents.tokens, np.diff(cuts, prepend=0, append=total))
+    return Documents.of(documents.tokens, np.diff(cuts, prepend=0, append=total))
 
 
-def one_source(source: int, num_tokens: int, mean_length: int) -> Segments:
+def one_source(source: int, num_tokens: int, mean_length: int) -> Documents:
     """Documents in which every token is the number of their source."""
     lengths = np.random.default_rng(source).integers(1, 2 * mean_length, max(num_tokens // mean_length, 1))
-    return Segments.whole(np.full(lengths.sum(), source, np.uint16), lengths)
+    return Documents.of(np.full(lengths.sum(), source, np.uint16), lengths)
 
 
 def conversations(texts: Sequence[str]) -> Iterator[list[dict[str, str]]]:

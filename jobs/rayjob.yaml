@@ -15,6 +15,7 @@ spec:
     pip:
       - fastokens==0.3.5
       - huggingface_hub==2.8.0
+      - numba==0.68.1
       - numpy==2.4.6
       - pyarrow==27.0.0
       - pydantic==2.14.4

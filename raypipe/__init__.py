@@ -13,10 +13,10 @@ _NAMES = {
     "config": ["BatchConfig", "OrderConfig", "PackingConfig", "SourceConfig", "TokenizerConfig"],
     "engine.ray_data.start": ["init_ray"],
     "errors": ["ConfigError", "DataError", "RaypipeError", "StateError"],
-    "load.loader": ["Loader"],
+    "loader.loader": ["Loader"],
     "pipeline": ["Pipeline"],
-    "place.batch": ["Batch"],
-    "place.collate": ["collate"],
+    "batch.batch": ["Batch"],
+    "batch.collate": ["collate"],
     "plan.samplers": ["RandomSampler", "Sampler", "SequentialSampler", "SplitSampler"],
     "tokenize.base": ["Tokenizer"],
     "tokenize.bert": ["BertTokenizer"],
@@ -25,6 +25,8 @@ _NAMES = {
 _MODULES = {name: module for module, names in _NAMES.items() for name in names}
 
 if TYPE_CHECKING:
+    from raypipe.batch.batch import Batch as Batch
+    from raypipe.batch.collate import collate as collate
     from raypipe.config import BatchConfig as BatchConfig
     from raypipe.config import OrderConfig as OrderConfig
     from raypipe.config import PackingConfig as PackingConfig
@@ -35,10 +37,8 @@ if TYPE_CHECKING:
     from raypipe.errors import DataError as DataError
     from raypipe.errors import RaypipeError as RaypipeError
     from raypipe.errors import StateError as StateError
-    from raypipe.load.loader import Loader as Loader
+    from raypipe.loader.loader import Loader as Loader
     from raypipe.pipeline import Pipeline as Pipeline
-    from raypipe.place.batch import Batch as Batch
-    from raypipe.place.collate import collate as collate
     from raypipe.plan.samplers import RandomSampler as RandomSampler
     from raypipe.plan.samplers import Sampler as Sampler
     from raypipe.plan.samplers import SequentialSampler as SequentialSampler

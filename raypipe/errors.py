@@ -43,7 +43,7 @@ class SampleError(DataError):
 
 
 OnFault = Callable[[RaypipeError, str], None]
-"""Is given an error, and the file or path that has it. If it returns, a survey goes on with what is sound."""
+"""Is given an error, and the file or path that has it. If it returns, reading metadata goes on with what is sound."""
 
 
 def refuse(error: RaypipeError, file: str) -> None:

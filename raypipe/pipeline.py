@@ -8,29 +8,29 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 
-from raypipe.arguments import check_integer
+from raypipe.batch.spec import BatchSpec
 from raypipe.config import BatchConfig, Config, OrderConfig, PackingConfig, SourceConfig
-from raypipe.config_file import read_config
+from raypipe.config.file import read_config
 from raypipe.engine.base import Engine
-from raypipe.engine.survey import Survey, survey_sources
 from raypipe.errors import ConfigError
-from raypipe.load.context import EngineName, find_device, find_rank, make_engine
-from raypipe.load.counting import StepFinder
-from raypipe.place.layout import Style
+from raypipe.loader.context import EngineName, find_device, find_rank, make_engine
+from raypipe.loader.seeking import StepFinder
 from raypipe.plan.orders import Plan
 from raypipe.plan.pieces import PieceTable
-from raypipe.segments import Segments
+from raypipe.stages.metadata import Metadata, open_sources
 from raypipe.tokenize.base import Tokenizer
 from raypipe.tokenize.kinds import TokenizerLike, fit_tokenizer, needs_fitting
+from raypipe.util.arguments import check_integer
+from raypipe.util.documents import Documents
 
 if TYPE_CHECKING:
     import ray.data
     import torch
 
+    from raypipe.batch.batch import Batch
     from raypipe.export.prepare import Prepared
     from raypipe.export.writers import ShardFormat
-    from raypipe.load.loader import Loader
-    from raypipe.place.batch import Batch
+    from raypipe.loader.loader import Loader
 
 SourceLike = SourceConfig | Mapping[str, Any] | str | os.PathLike[str]
 
@@ -45,6 +45,8 @@ class FileInfo(NamedTuple):
 class Pipeline:
     """Describes a stream of batches. Making one checks the settings; the data is first looked at when it is needed."""
 
+    _planned: tuple[Metadata, list[Plan]] | None = None
+
     def __init__(
         self,
         sources: SourceLike | Sequence[SourceLike] | None = None,
@@ -58,7 +60,6 @@ class Pipeline:
         sections = {"sources": sources, "tokenizer": tokenizer, "order": order, "packing": packing, "batch": batch}
         given: dict[str, Any] = {name: section for name, section in sections.items() if section is not None}
         self.config = Config.of({"packing": {}, "batch": {}} | given | unknown).anchored(Path.cwd())
-        self._surveyed: tuple[Survey, list[Plan]] | None = None
 
     @classmethod
     def from_yaml(cls, path: str | os.PathLike[str]) -> Self:
@@ -67,7 +68,7 @@ class Pipeline:
 
     def __getstate__(self) -> dict[str, Any]:
         """The config alone, so that it travels small."""
-        return vars(self) | {"_surveyed": None}
+        return vars(self) | {"_planned": None}
 
     def loader(
         self,
@@ -85,9 +86,9 @@ class Pipeline:
         CPU. Tensor-parallel peers pass the same `rank`. Engine `auto` is `ray` where Ray is initialised, else `local`.
         `parallelism` is the most tasks at once, and `read_ahead` the windows prepared beyond the one in use.
         """
-        from raypipe.load.loader import Loader
-        from raypipe.load.supply import Setup
-        from raypipe.place.placer import Placer
+        from raypipe.batch.builder import BatchBuilder
+        from raypipe.loader.iterator import LoaderContext
+        from raypipe.loader.loader import Loader
 
         usual_rank, usual_size = find_rank()
         rank = check_integer("rank", usual_rank if rank is None else rank)
@@ -96,9 +97,9 @@ class Pipeline:
             raise ConfigError(f"rank is {rank}, but ranks count from 0 and world_size is {world_size}.")
         running = make_engine(engine, world_size, parallelism, read_ahead)
         try:
-            survey, plans = self._survey(running)
-            placer = Placer.of(self._style(), find_device() if device is None else device)
-            return Loader(Setup(self.config, survey, plans, running, placer, rank, world_size))
+            metadata, plans = self._plan(running)
+            builder = BatchBuilder.of(self._batch_spec(), find_device() if device is None else device)
+            return Loader(LoaderContext(self.config, metadata, plans, running, builder, rank, world_size))
         except BaseException:
             running.close()
             raise
@@ -106,7 +107,7 @@ class Pipeline:
     @property
     def files(self) -> list[FileInfo]:
         """In the order in which their samples are numbered."""
-        return [FileInfo(shard.file.url, shard.num_samples, shard.num_tokens) for shard in self._survey()[0].shards]
+        return [FileInfo(shard.file.url, shard.num_samples, shard.num_tokens) for shard in self._plan()[0].shards]
 
     @property
     def num_samples(self) -> int:
@@ -121,26 +122,26 @@ class Pipeline:
     @property
     def vocab_size(self) -> int | None:
         """The tokenizer's, else what the files' headers say, else None."""
-        return self._survey()[0].vocab_size
+        return self._plan()[0].vocab_size
 
     @property
     def tokenizer(self) -> Tokenizer | None:
-        return self._survey()[0].tokenizer
+        return self._plan()[0].tokenizer
 
     def num_steps(self, epoch: int = 0, exact: bool = False) -> int:
         """The steps in an epoch: exact where metadata tells, and else estimated from a few windows unless `exact`."""
         with closing(make_engine("auto", find_rank()[1])) as engine:
-            return StepFinder(self.config, *self._survey(engine), engine).count_steps(
+            return StepFinder(self.config, *self._plan(engine), engine).count_steps(
                 check_integer("epoch", epoch), exact
             )
 
     def texts(self) -> Iterator[str]:
         """The text of all sources in stored order, a piece at a time, as `fit_tokenizer` takes it."""
-        for source in survey_sources(self.config):
+        for source in open_sources(self.config):
             if source.kind in ("text", "completions"):
                 table = PieceTable(source.shards, range(len(source.shards)), self.config.order.window_bytes)
                 for piece in table[np.arange(len(table))].read_each(source.shards):
-                    assert not isinstance(piece, Segments)
+                    assert not isinstance(piece, Documents)
                     yield from (text for record in zip(*piece.to_pydict().values()) for text in record if text)
 
     def dataset(self, epochs: Iterable[int] = range(1)) -> "ray.data.Dataset":
@@ -149,14 +150,14 @@ class Pipeline:
 
         if self.config.is_mixture:
             raise ConfigError("A mixture is dealt step by step, so it has no dataset. Use pipeline.loader().")
-        survey, (plan,) = self._survey()
-        return rows_dataset(survey, plan, [check_integer("epoch", epoch) for epoch in epochs], self._style())
+        metadata, (plan,) = self._plan()
+        return rows_dataset(metadata, plan, [check_integer("epoch", epoch) for epoch in epochs], self._batch_spec())
 
     def collate_fn(self) -> "Callable[[Mapping[str, Any]], Batch]":
         """Makes batches of the rows of `dataset`, on the worker's device. Give it to `iter_torch_batches`."""
         from raypipe.export.rows import RowCollator
 
-        return RowCollator(self._style())
+        return RowCollator(self._batch_spec())
 
     def prepare(
         self, out: str | os.PathLike[str], format: "ShardFormat | None" = None, parallelism: int | None = None
@@ -170,20 +171,22 @@ class Pipeline:
 
         if self.config.tokenizer and needs_fitting(self.config.tokenizer):
             fit_tokenizer(self.config.tokenizer, self.texts())
-        return prepare_shards(self._survey()[0], self.config.order.window_bytes, os.fspath(out), format, parallelism)
+        return prepare_shards(self._plan()[0], self.config.order.window_bytes, os.fspath(out), format, parallelism)
 
-    def _survey(self, engine: Engine | None = None) -> tuple[Survey, list[Plan]]:
-        if self._surveyed is None:
+    def _plan(self, engine: Engine | None = None) -> tuple[Metadata, list[Plan]]:
+        if self._planned is None:
             if engine is None:
                 world_size = find_rank()[1]
                 with closing(make_engine("auto" if world_size > 1 else "local", world_size)) as own:
-                    return self._survey(own)
-            survey = engine.survey(self.config)
-            self._surveyed = survey, survey.plans(self.config.order)
-        return self._surveyed
+                    return self._plan(own)
+            metadata = engine.read_metadata(self.config)
+            self._planned = metadata, metadata.plans(self.config.order)
+        return self._planned
 
-    def _style(self) -> Style:
-        survey, batch = self._survey()[0], self.config.batch
+    def _batch_spec(self) -> BatchSpec:
+        metadata, batch = self._plan()[0], self.config.batch
         width = None if self.config.is_tight else self.config.packing.seq_len
-        is_bert = bool(survey.tokenizer and survey.tokenizer.is_bert)
-        return Style(batch.layout, width, batch.labels, batch.ignore_index, survey.pad_id, batch.padding_side, is_bert)
+        is_bert = bool(metadata.tokenizer and metadata.tokenizer.is_bert)
+        return BatchSpec(
+            batch.layout, width, batch.labels, batch.ignore_index, metadata.pad_id, batch.padding_side, is_bert
+        )

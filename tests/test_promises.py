@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 from raypipe import DataError
 from raypipe.engine import local
-from raypipe.read.flat import TokenShard
+from raypipe.read.tokens.flat import TokenShard
 from tests import writers
 from tests.support import numbered, pipeline, plain, random_lengths, rows_of, run, segments_of, stats_after, steps
 
@@ -186,14 +186,14 @@ def test_resume_costs_one_window_wherever_it_points(long_run, monkeypatch, fract
 
 
 def test_memory_is_a_few_windows_even_if_every_batch_is_kept(long_run, monkeypatch):
-    make_block, made = local.make_block, []
+    run_stages, made = local.run_stages, []
 
     def watched(*arguments):
-        block = make_block(*arguments)
-        made.append(weakref.ref(block.rows.tokens))
+        block = run_stages(*arguments)
+        made.append(weakref.ref(block.token_columns["input_ids"]))
         return block
 
-    monkeypatch.setattr(local, "make_block", watched)
+    monkeypatch.setattr(local, "run_stages", watched)
     kept, most = [], 0
     with long_run.loader(engine="local", read_ahead=2) as loader:
         for batch in loader:
@@ -232,7 +232,7 @@ def test_an_error_leaves_the_loader_where_it_was(tmp_path):
 def test_a_loader_that_is_dropped_frees_its_window_without_the_garbage_collector(long_run):
     loader = long_run.loader(engine="local")
     next(iter(loader))
-    window = weakref.ref(loader._supply.loaded[0])
+    window = weakref.ref(loader._iterator.loaded[0])
     gc.disable()
     try:
         del loader

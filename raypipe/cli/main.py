@@ -57,8 +57,7 @@ def inspect(
 
     Tells the format, files, columns, documents and tokens. It reads metadata and a small sample.
     """
-    from raypipe.cli import terminal, views
-    from raypipe.examine import inspection
+    from raypipe.cli import inspection, terminal, views
 
     found = inspection.inspect(path, format, dtype, tokenizer)
     if output:
@@ -79,11 +78,11 @@ def plan(
     rest on three windows of each stream, and are marked with ~.
     """
     from raypipe.cli import terminal, views
-    from raypipe.examine.forecast import forecast
-    from raypipe.examine.subject import Subject
+    from raypipe.cli.dry_run import DryRun
+    from raypipe.cli.forecast import forecast
 
-    with Subject(raypipe.Pipeline.from_yaml(config).config) as subject:
-        terminal.present(forecast(subject, run_steps, exact), views.forecast, as_json)
+    with DryRun(raypipe.Pipeline.from_yaml(config).config) as dry_run:
+        terminal.present(forecast(dry_run, run_steps, exact), views.forecast, as_json)
 
 
 @app.command()
@@ -108,10 +107,9 @@ def show(
     Each segment has a heading with its source, file, record and offset. The margin tells trained tokens from
     untrained ones.
     """
-    from raypipe.cli import terminal, views
-    from raypipe.examine import steps
-    from raypipe.examine.decoding import Decoder
-    from raypipe.examine.state_file import read_state
+    from raypipe.cli import steps, terminal, views
+    from raypipe.cli.decoding import Decoder
+    from raypipe.cli.state_file import read_state
 
     pipeline = steps.row_by_row(raypipe.Pipeline.from_yaml(config).config)
     with pipeline.loader(rank=rank, world_size=world_size, device="cpu", engine="local") as loader:
@@ -130,10 +128,10 @@ def check(config: ConfigPath, parallelism: Parallelism = None, as_json: AsJson =
     Reads, tokenizes and packs all the data. The exit status is 1 if there is a fault.
     """
     from raypipe.cli import terminal, views
-    from raypipe.examine import checkup
+    from raypipe.cli.check import check_data
 
-    found = checkup.check(raypipe.Pipeline.from_yaml(config).config, parallelism)
-    terminal.present(found, views.checkup, as_json)
+    found = check_data(raypipe.Pipeline.from_yaml(config).config, parallelism)
+    terminal.present(found, views.check_result, as_json)
     raise typer.Exit(0 if found.ok else 1)
 
 
@@ -149,7 +147,7 @@ def report(
     Document lengths, a packed batch, the mixture over steps and the shuffle, in one file that fetches nothing.
     """
     from raypipe.cli import terminal
-    from raypipe.examine.overview import take_overview
+    from raypipe.cli.overview import take_overview
 
     try:
         from raypipe.cli.page import render_page

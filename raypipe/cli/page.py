@@ -7,10 +7,10 @@ from collections.abc import Iterator
 import numpy as np
 
 from raypipe.cli import plots
+from raypipe.cli.overview import Overview
 from raypipe.cli.terminal import Table
 from raypipe.cli.views import forecast_tables
 from raypipe.errors import printable
-from raypipe.examine.overview import Overview
 
 _HEAD = """<!doctype html>
 <html lang="en">

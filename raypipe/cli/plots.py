@@ -11,8 +11,8 @@ from matplotlib.colors import to_hex, to_rgba
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, NullFormatter, PercentFormatter
 
-from raypipe.arrays import Array
-from raypipe.examine.overview import Overview
+from raypipe.cli.overview import Overview
+from raypipe.util.arrays import Array
 
 _INK = "#3b4252"
 _STYLE = {

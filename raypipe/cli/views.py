@@ -3,12 +3,12 @@
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
+from raypipe.cli.check import CheckResult
+from raypipe.cli.figures import Figure
+from raypipe.cli.forecast import Forecast
+from raypipe.cli.inspection import Inspection
+from raypipe.cli.steps import ShownSegment, ShownStep
 from raypipe.cli.terminal import Output, Styled, Table, as_yaml
-from raypipe.examine.checkup import Checkup
-from raypipe.examine.figures import Figure
-from raypipe.examine.forecast import Forecast
-from raypipe.examine.inspection import Inspection
-from raypipe.examine.steps import ShownSegment, ShownStep
 from raypipe.read.source import KIND_NAMES
 
 if TYPE_CHECKING:
@@ -110,7 +110,7 @@ def _segment(segment: ShownSegment) -> Iterator[Styled]:
                 yield Styled(f"{margin:>9} │{line}", "dim" if margin == "untrained" else "")
 
 
-def checkup(found: Checkup) -> Output:
+def check_result(found: CheckResult) -> Output:
     yield from (fault.message for fault in found.faults)
     read = f"{_many(found.samples, 'sample')} in {_many(found.files, 'file')}"
     if found.ok:

@@ -6,15 +6,12 @@ from typing import cast
 
 import numpy as np
 
-from raypipe.arrays import Array, edges_of, ranges
 from raypipe.config import BatchConfig
 from raypipe.deal.dealer import Steps
 from raypipe.deal.windows import WindowRows
-from raypipe.pack.rows import Rows, interleave
+from raypipe.pack.block import Block, interleave
 from raypipe.plan.permutation import slice_start
-
-SHEET_BYTES, _SEGMENT_BYTES = 2**24, 200
-"""The memory that laying out batches may take, and about what it takes for each segment."""
+from raypipe.util.arrays import Array, offsets_of, ranges
 
 
 class Share:
@@ -22,8 +19,8 @@ class Share:
 
     def __init__(self, steps: Steps, rank: int, world_size: int, settings: BatchConfig) -> None:
         known: dict[object, int] = {}
-        spans = [(known.setdefault(window, len(known)), start, stop - start) for window, start, stop in steps.spans]
-        owners, starts, lengths = np.array(spans).T
+        runs = [(known.setdefault(window, len(known)), start, stop - start) for window, start, stop in steps.rows]
+        owners, starts, lengths = np.array(runs).T
         self.windows = cast(list[WindowRows], list(known))
         self._owners, self._rows = np.repeat(owners, lengths), ranges(starts, lengths)
 
@@ -39,22 +36,15 @@ class Share:
         self.batches_a_step = each = -(-steps.size // (world_size * micro_size)) if micro_size else 1
         """The same on every rank, however few rows it has."""
         sizes = np.diff(slice_start(last - first, each, np.arange(each + 1)))
-        self._edges = edges_of(np.tile(sizes, num_steps))
+        self.batch_offsets: list[int] = offsets_of(np.tile(sizes, num_steps)).tolist()
         """Of the batches, among this rank's rows. A batch may be left with none."""
         targets = self._measure(lambda window: window.row_targets)
         self.step_targets: list[int] = targets.reshape(shape).sum(axis=1).tolist()
-        self.targets: list[int] = np.diff(edges_of(targets[self._mine])[self._edges]).tolist()
+        self.targets: list[int] = np.diff(offsets_of(targets[self._mine])[self.batch_offsets]).tolist()
 
-    def rows(self, first: int) -> tuple[Rows, Array]:
-        """The rows of as many batches as a sheet should hold, from number `first`, and their edges among the rows."""
-        blocks = [block.rows for window in self.windows for block in window.blocks]
-        is_copied = len(blocks) > 1
-        size = sum(_SEGMENT_BYTES * len(rows.lengths) + is_copied * 2 * rows.tokens.nbytes for rows in blocks)
-        most, edges = SHEET_BYTES * sum(map(len, blocks)) // size, self._edges[first:]
-        edges = edges[: max(edges.searchsorted(edges[0] + most, side="right"), 2)]
-        mine = self._mine[edges[0] : edges[-1]]
-        takers = [window.take for window in self.windows]
-        return interleave(takers, self._owners[mine], self._rows[mine]), edges - edges[0]
+    def block(self) -> Block:
+        """This rank's rows, in order."""
+        return interleave([window.take for window in self.windows], self._owners[self._mine], self._rows[self._mine])
 
     def _measure(self, measure: Callable[[WindowRows], Array]) -> Array:
         """A number for each row of the steps."""

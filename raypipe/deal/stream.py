@@ -4,7 +4,7 @@ from collections import Counter, deque
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from raypipe.deal.windows import Outline, Span
+from raypipe.deal.windows import RowRange, WindowSummary
 from raypipe.errors import StateError
 from raypipe.plan.orders import Plan
 
@@ -18,14 +18,14 @@ class Cursor(NamedTuple):
 
 
 class Stream:
-    def __init__(self, plan: Plan, outlines: Iterator[Outline], cursor: Cursor) -> None:
-        """`outlines` starts at the cursor's window, and is drawn on only when rows are needed."""
+    def __init__(self, plan: Plan, summaries: Iterator[WindowSummary], cursor: Cursor) -> None:
+        """`summaries` starts at the cursor's window, and is drawn on only when rows are needed."""
         self.plan = plan
-        self.loaded: deque[Outline] = deque()
+        self.loaded: deque[WindowSummary] = deque()
         self.left_out: Counter[str] = Counter()
         """What the windows entered so far left out. Whoever takes rows empties it."""
         self.progress = 0.0
-        self._outlines = outlines
+        self._summaries = summaries
         self._epoch, self._window, self._row = cursor
         self._rows_ahead = -self._row
         self._has_last = False
@@ -42,41 +42,41 @@ class Stream:
     def available(self, wanted: int) -> int:
         """How many of the wanted rows the epoch still has."""
         while self._rows_ahead < wanted and not self._has_last:
-            outline = next(self._outlines)
-            place = outline.window.epoch, outline.window.index
+            summary = next(self._summaries)
+            place = summary.window.epoch, summary.window.index
             if place != (self._epoch, self._window + len(self.loaded)) or (
-                self._rows_ahead + outline.num_rows <= 0 > self._rows_ahead
+                self._rows_ahead + summary.num_rows <= 0 > self._rows_ahead
             ):
                 raise StateError(
                     f"The state points at {self.cursor}, which this data does not have. Has the data changed?"
                 )
-            self.loaded.append(outline)
-            self._rows_ahead += outline.num_rows
-            self._has_last = outline.window.is_last
+            self.loaded.append(summary)
+            self._rows_ahead += summary.num_rows
+            self._has_last = summary.window.is_last
         return min(self._rows_ahead, wanted)
 
-    def take(self, wanted: int) -> list[Span]:
+    def take(self, wanted: int) -> list[RowRange]:
         """The next rows, or as many as the epoch still has."""
-        spans, left = [], self.available(wanted)
+        taken, left = [], self.available(wanted)
         self._rows_ahead -= left
         while self.loaded and (left or not self.loaded[0].num_rows):
-            outline, start = self.loaded[0], self._row
-            self._row = min(outline.num_rows, start + left)
+            summary, start = self.loaded[0], self._row
+            self._row = min(summary.num_rows, start + left)
             left -= self._row - start
             if not start:
-                self.left_out += outline.left_out
-            if outline.num_rows:
-                spans.append(Span(outline, start, self._row))
-                self.progress = outline.progress_at(self._row)
-            if self._row == outline.num_rows:
+                self.left_out += summary.left_out
+            if summary.num_rows:
+                taken.append(RowRange(summary, start, self._row))
+                self.progress = summary.progress_at(self._row)
+            if self._row == summary.num_rows:
                 self.loaded.popleft()
                 self._window, self._row = self._window + 1, 0
-        return spans
+        return taken
 
     def next_row_tokens(self) -> int:
         """The length of the next row, which must be available."""
-        outline = next(outline for outline in self.loaded if outline.num_rows)
-        return int(outline.row_tokens[self._row])
+        summary = next(summary for summary in self.loaded if summary.num_rows)
+        return int(summary.row_tokens[self._row])
 
     def end_epoch(self) -> None:
         """Move on, once all of the epoch's rows are taken."""

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from raypipe.arrays import Array, edges_of, run_of, run_sums
-from raypipe.pack.rows import Block, Rows, interleave
+from raypipe.pack.block import Block, interleave
 from raypipe.plan.tasks import Window
+from raypipe.util.arrays import Array, offsets_of, run_of, run_sums
 
 
-class Outline:
+class WindowSummary:
     """How many rows a window has, and how full each is. That is enough to find any step without its tokens."""
 
     def __init__(self, window: Window, num_rows: int, count_tokens: Callable[[], Array]) -> None:
@@ -35,29 +35,31 @@ class Outline:
         """Stop using memory that belongs to an engine."""
 
 
-class WindowRows(Outline):
-    """An outline with the rows themselves, merged from the window's blocks by key."""
+class WindowRows(WindowSummary):
+    """A summary with the rows themselves, merged from the window's blocks by key."""
 
     def __init__(self, window: Window, blocks: list[Block]) -> None:
         self.blocks, self._is_detached = blocks, False
-        self._block_edges = edges_of(np.array([len(block.rows) for block in blocks], np.int64))
+        self._block_offsets = offsets_of(np.array([len(block) for block in blocks], np.int64))
         self._order = (
-            np.argsort(np.concatenate([block.keys for block in blocks]), kind="stable") if len(blocks) > 1 else None
+            np.argsort(np.concatenate([block.row_columns["key"] for block in blocks]), kind="stable")
+            if len(blocks) > 1
+            else None
         )
-        row_tokens = self._in_order(lambda block: block.rows.count_tokens())
+        row_tokens = self._in_order(lambda block: block.count_tokens())
         super().__init__(window, len(row_tokens), lambda: row_tokens)
         self.left_out = sum((block.left_out for block in blocks), Counter())
-        self.row_targets = self._in_order(lambda block: block.targets)
+        self.row_targets = self._in_order(lambda block: block.row_columns["targets"])
 
     @cached_property
     def row_costs(self) -> Array:
         """Attention's work on each row: the sum of its squared segment lengths."""
-        return self._in_order(lambda block: run_sums(block.rows.lengths**2, block.rows.edges))
+        return self._in_order(lambda block: run_sums(block.lengths**2, block.row_offsets))
 
-    def take(self, numbers: Array) -> Rows:
+    def take(self, numbers: Array) -> Block:
         picked = numbers if self._order is None else self._order[numbers]
-        owners = run_of(self._block_edges, picked)
-        return interleave([block.rows.take for block in self.blocks], owners, picked - self._block_edges[owners])
+        owners = run_of(self._block_offsets, picked)
+        return interleave([block.take for block in self.blocks], owners, picked - self._block_offsets[owners])
 
     def detach(self) -> None:
         if not self._is_detached:
@@ -68,12 +70,12 @@ class WindowRows(Outline):
         return values if self._order is None else values[self._order]
 
 
-class Span(NamedTuple):
+class RowRange(NamedTuple):
     """Neighbouring rows of one window."""
 
-    window: Outline
+    summary: WindowSummary
     start: int
     stop: int
 
     def count_tokens(self) -> int:
-        return int(self.window.row_tokens[self.start : self.stop].sum())
+        return int(self.summary.row_tokens[self.start : self.stop].sum())

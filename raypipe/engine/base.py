@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from raypipe.config import Config
-from raypipe.engine.survey import Survey, take_survey
-from raypipe.pack.rows import Block
+from raypipe.pack.block import Block
 from raypipe.plan.tasks import Window
+from raypipe.stages.metadata import Metadata, read_metadata
 
 logger = logging.getLogger(__name__)
 
@@ -23,23 +23,23 @@ PATIENCE_SECONDS = 30.0
 @dataclass
 class Request:
     window: Window
-    ticket: Any = None
-    """The engine's hold on the work. None until it starts, and again after a pause."""
+    handle: Any = None
+    """What the engine needs to collect or cancel the work. None until it starts, and again after a pause."""
 
 
-class Feed(ABC):
+class WindowPrefetcher(ABC):
     """The blocks of some windows, in order."""
 
     _room = math.inf
     """Bytes that its windows may take up together."""
 
-    def __init__(self, survey: Survey, windows: Iterator[Window], parallelism: int, read_ahead: int | None) -> None:
-        self._survey, self._windows = survey, windows
+    def __init__(self, metadata: Metadata, windows: Iterator[Window], parallelism: int, read_ahead: int | None) -> None:
+        self._metadata, self._windows = metadata, windows
         self._parallelism, self._read_ahead = parallelism, read_ahead
         self._requests: deque[Request] = deque()
         self._plan_error: Exception | None = None
 
-    def __iter__(self) -> "Feed":
+    def __iter__(self) -> "WindowPrefetcher":
         return self
 
     def __next__(self) -> tuple[Window, list[Block]]:
@@ -51,7 +51,7 @@ class Feed(ABC):
             shards = {int(shard) for task in request.window.tasks for shard in task.pieces.shards}
             logger.warning(
                 "Waited %.0f s for %s, which reads %d files such as %s. %s",
-                *(time.monotonic() - since, request.window, len(shards), self._survey.shards[min(shards)].file),
+                *(time.monotonic() - since, request.window, len(shards), self._metadata.shards[min(shards)].file),
                 self._explain_wait(),
             )
         self._requests.popleft()
@@ -59,7 +59,7 @@ class Feed(ABC):
 
     def resume(self) -> None:
         for request in self._requests:
-            if request.ticket is None:
+            if request.handle is None:
                 self._start(request)
 
     def _request_more(self) -> None:
@@ -78,7 +78,7 @@ class Feed(ABC):
             return len(ahead) >= self._read_ahead
         if ahead and ahead[-1].window.is_last and ahead[-1].window.epoch > self._requests[0].window.epoch:
             return True  # With short epochs, or a validation set, work further ahead would be wasted.
-        # With one more there would also be the window in use, and the one before it on its way out.
+        # Three more must fit: the next request, the window in use, and the one before it until Ray frees that.
         if ahead and (len(ahead) + 3) * sum(task.pieces.sizes.sum() for task in ahead[-1].window.tasks) > self._room:
             return True
         return sum(max(len(request.window.tasks), 1) for request in ahead) >= self._parallelism
@@ -101,18 +101,18 @@ class Feed(ABC):
 class Engine(ABC):
     """Serves one loader. It can be used again after `pause` and after `close`."""
 
-    lends_memory = False
-    """Whether blocks live in memory that others are waiting for."""
+    shares_memory = False
+    """Whether blocks lie in Ray's object store, which a paused loader should give back."""
 
-    def survey(self, config: Config) -> Survey:
-        return take_survey(config)
+    def read_metadata(self, config: Config) -> Metadata:
+        return read_metadata(config)
 
     @abstractmethod
-    def feed(self, survey: Survey, windows: Iterator[Window]) -> Feed: ...
+    def prefetch(self, metadata: Metadata, windows: Iterator[Window]) -> WindowPrefetcher: ...
 
     @abstractmethod
     def pause(self) -> None:
-        """Let go of threads, actors and shared memory, without waiting. Feeds go on when they are next used."""
+        """Let go of threads, actors and shared memory, without waiting. Prefetchers go on when they are next used."""
 
     @abstractmethod
     def close(self) -> None:

@@ -10,7 +10,7 @@ from pathlib import Path
 from pyarrow import fs
 
 from raypipe.errors import ConfigError, RaypipeError
-from raypipe.read.listing import open_filesystem, shown
+from raypipe.read.storage.listing import open_filesystem, shown
 
 _MANIFEST = "_prepared.json"
 _PARTIAL = ".partial"

@@ -12,22 +12,25 @@ from typing import Any
 
 import pyarrow as pa
 
-from raypipe.arguments import check_choice, check_integer
 from raypipe.config import OrderConfig
-from raypipe.digest import digest
-from raypipe.engine import reading, stages
-from raypipe.engine.ray_data.dataset import Parcel, SharedSurvey, build_dataset
+from raypipe.engine.ray_data.dataset import SharedMetadata, build_dataset
 from raypipe.engine.ray_data.start import init_ray
-from raypipe.engine.survey import Survey
+from raypipe.engine.ray_data.task_result import TaskResult
 from raypipe.errors import ConfigError
 from raypipe.export.destination import Destination
 from raypipe.export.writers import SUFFIXES, ShardFormat, encode_shard
-from raypipe.pack.packer import Samples
 from raypipe.plan.orders import PiecePlan
 from raypipe.plan.tasks import Task
-from raypipe.progress import progress_bar
-from raypipe.read.listing import UNFINISHED
+from raypipe.read.discovery import UNFINISHED
 from raypipe.read.source import Source
+from raypipe.stages import TO_DOCUMENTS
+from raypipe.stages.context import TaskContext
+from raypipe.stages.metadata import Metadata
+from raypipe.stages.packing import without_untrained
+from raypipe.util.arguments import check_choice, check_integer
+from raypipe.util.digest import digest
+from raypipe.util.documents import Documents
+from raypipe.util.progress import progress_bar
 
 logger = logging.getLogger(__name__)
 
@@ -45,40 +48,41 @@ class Prepared:
 
 
 def prepare_shards(
-    survey: Survey, shard_bytes: int, out: str, shard_format: ShardFormat | None, parallelism: int | None
+    metadata: Metadata, shard_bytes: int, out: str, shard_format: ShardFormat | None, parallelism: int | None
 ) -> Prepared:
-    shard_format = _choose_format(survey, shard_format)
+    shard_format = _choose_format(metadata, shard_format)
     if parallelism is not None:
         check_integer("parallelism", parallelism, least=1)
-    folders = _name_folders(survey.sources)
+    folders = _name_folders(metadata.sources)
     order = OrderConfig(sampler="sequential", window_bytes=shard_bytes)
     tasks: dict[str, Task] = {}
-    for folder, shards in zip(folders, survey.shard_ranges):
-        own = [task for window in PiecePlan(survey.shards, shards, order).windows(0) for task in window.tasks]
+    for folder, shards in zip(folders, metadata.shard_ranges):
+        own = [task for window in PiecePlan(metadata.shards, shards, order).windows(0) for task in window.tasks]
         tasks |= {f"{folder}shard-{number:0{max(len(str(len(own))), 5)}}": task for number, task in enumerate(own)}
 
     destination = Destination(out)
-    present = destination.claim(_manifest(survey, shard_format, shard_bytes))
+    present = destination.claim(_manifest(metadata, shard_format, shard_bytes))
     missing = [name for name in tasks if name + SUFFIXES[shard_format] not in present]
     for folder in folders:
         destination.write(folder + UNFINISHED, b"")
-    _save_tokenizer(survey, destination)
+    _save_tokenizer(metadata, destination)
     written: Counter[str] = Counter()
     if missing:
         init_ray(include_dashboard=False)
-        shared = SharedSurvey.of(survey)
+        shared = SharedMetadata.of(metadata)
         with progress_bar("Preparing shards", len(tasks)) as report:
             report(len(tasks) - len(missing))
             for first in range(0, len(missing), _TASKS_AT_ONCE):
                 names = missing[first : first + _TASKS_AT_ONCE]
-                store = partial(write, destination=destination, names=names, shard_format=shard_format)
-                dataset = build_dataset(
-                    shared, [tasks[name] for name in names], [tokenize, store], 1, parallelism or len(names)
+                write = partial(
+                    _write, metadata=shared, destination=destination, names=names, shard_format=shard_format
                 )
+                its_tasks = [tasks[name] for name in names]
+                dataset = build_dataset(shared, its_tasks, TO_DOCUMENTS, 1, parallelism or len(names), finish=write)
                 tables: Any = iter(dataset.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0))
                 with closing(tables):  # Or the execution would run on after an error.
                     for table in tables:
-                        written += Parcel.unwrap(table).result()
+                        written += TaskResult.from_table(table).get()
                         report(len(tasks) - len(missing) + written["shards"])
         if absent := [name for name in missing[-1:] if not destination.exists(name + SUFFIXES[shard_format])]:
             raise ConfigError(f"{absent[0]} was written on another node and is not seen here. Use shared storage.")
@@ -86,41 +90,33 @@ def prepare_shards(
         destination.delete(folder + UNFINISHED)
     root, _, options = destination.url.partition("?")
     paths = [f"{root}/{folder}{'?' + options if options else ''}" for folder in folders]
-    sources = [_describe(survey, source, path, shard_format) for source, path in zip(survey.sources, paths)]
+    sources = [_describe(metadata, source, path, shard_format) for source, path in zip(metadata.sources, paths)]
     return Prepared(sources, len(tasks), dict(written))
 
 
-def tokenize(table: pa.Table, survey: SharedSurvey) -> pa.Table:
-    def whole_documents(_: Task, read: list[reading.Records]) -> Samples:
-        (records,) = read
-        source = survey.get().sources[records.source]
-        return stages.without_untrained(stages.tokenize_records(survey.get(), records), source)
-
-    return Parcel.unwrap(table).then(whole_documents).wrap()
-
-
-def write(
-    table: pa.Table, survey: SharedSurvey, destination: Destination, names: list[str], shard_format: ShardFormat
+def _write(
+    table: pa.Table, metadata: SharedMetadata, destination: Destination, names: list[str], shard_format: ShardFormat
 ) -> pa.Table:
-    def write_shard(_: Task, samples: Samples) -> Counter[str]:
-        with reading.naming_records(survey.get(), samples.origins):
-            files = encode_shard(samples.segments, shard_format, survey.get().vocab_size)
+    def write_shard(context: TaskContext, by_source: dict[int, Documents]) -> Counter[str]:
+        ((source, documents),) = by_source.items()
+        documents = without_untrained(documents, context.metadata.sources[source])
+        with context.naming_records(documents.segment_columns):
+            files = encode_shard(documents, shard_format, context.metadata.vocab_size)
         for suffix, content in files.items():
-            destination.write(names[parcel.number] + suffix, content)
-        documents = samples.segments
-        return samples.left_out + Counter(shards=1, documents=len(documents), tokens=len(documents.tokens))
+            destination.write(names[tokenized.number] + suffix, content)
+        return documents.left_out + Counter(shards=1, documents=len(documents), tokens=len(documents.tokens))
 
-    parcel = Parcel.unwrap(table)
-    return parcel.then(write_shard).wrap()
+    tokenized = TaskResult.from_table(table)
+    return metadata.run(write_shard, tokenized)
 
 
-def _choose_format(survey: Survey, wanted: ShardFormat | None) -> ShardFormat:
-    labelled = next((shard for shard in survey.shards if shard.has_labels and shard.num_samples), None)
+def _choose_format(metadata: Metadata, wanted: ShardFormat | None) -> ShardFormat:
+    labelled = next((shard for shard in metadata.shards if shard.has_labels and shard.num_samples), None)
     shard_format = wanted or ("parquet" if labelled else "megatron")
     check_choice("format", shard_format, ShardFormat)
     if labelled and shard_format == "megatron":
         raise ConfigError(f"{labelled.file} has loss masks, which the megatron format would lose. Use parquet or llmq.")
-    for source in survey.sources:
+    for source in metadata.sources:
         if source.kind == "chunks":
             raise ConfigError(f"Source {source.name!r} is flat token files already. Train on it as it is.")
     return shard_format
@@ -132,10 +128,10 @@ def _name_folders(sources: list[Source]) -> list[str]:
     return [f"{number}-{re.sub(r'[^0-9A-Za-z_-]+', '-', source.name)}/" for number, source in enumerate(sources)]
 
 
-def _manifest(survey: Survey, shard_format: ShardFormat, shard_bytes: int) -> dict[str, object]:
+def _manifest(metadata: Metadata, shard_format: ShardFormat, shard_bytes: int) -> dict[str, object]:
     """All that the shards depend on."""
-    data = [[source.fingerprint, [shard.file.mtime_ns for shard in source.shards]] for source in survey.sources]
-    tokenizer = digest(survey.tokenizer_name, survey.vocab_size, survey.chat and survey.chat.fingerprint)
+    data = [[source.fingerprint, [shard.file.mtime_ns for shard in source.shards]] for source in metadata.sources]
+    tokenizer = digest(metadata.tokenizer_name, metadata.vocab_size, metadata.chat and metadata.chat.fingerprint)
     return {
         "version": 1,
         "format": shard_format,
@@ -145,27 +141,27 @@ def _manifest(survey: Survey, shard_format: ShardFormat, shard_bytes: int) -> di
     }
 
 
-def _save_tokenizer(survey: Survey, destination: Destination) -> None:
+def _save_tokenizer(metadata: Metadata, destination: Destination) -> None:
     """Beside the shards, because one that a submitted job fitted would vanish with the job's folder."""
-    if survey.tokenizer:
+    if metadata.tokenizer:
         with tempfile.TemporaryDirectory() as folder:
-            survey.tokenizer.save(folder)
+            metadata.tokenizer.save(folder)
             for file in Path(folder).iterdir():
                 destination.write(f"_tokenizer/{file.name}", file.read_bytes())
 
 
-def _describe(survey: Survey, source: Source, path: str, shard_format: ShardFormat) -> dict[str, Any]:
+def _describe(metadata: Metadata, source: Source, path: str, shard_format: ShardFormat) -> dict[str, Any]:
     described = {"path": path} | source.config.model_dump(include={"name", "weight"}, exclude_none=True)
     if shard_format == "llmq":
         # It has no document index. In a chat, EOS ends every turn and so cannot stand for the end.
         adds_eos = (
-            source.kind in ("text", "completions") and survey.config.tokenizer and survey.config.tokenizer.add_eos
+            source.kind in ("text", "completions") and metadata.config.tokenizer and metadata.config.tokenizer.add_eos
         )
-        if adds_eos and survey.tokenizer and survey.tokenizer.eos_id is not None:
-            return described | {"eos_id": survey.tokenizer.eos_id}
+        if adds_eos and metadata.tokenizer and metadata.tokenizer.eos_id is not None:
+            return described | {"eos_id": metadata.tokenizer.eos_id}
         logger.warning(
             "llmq shards do not show where the records of %r end. Use parquet to keep them apart.", source.name
         )
         return described
-    overlong = survey.overlong(source)
+    overlong = metadata.overlong(source)
     return described | ({"overlong": overlong} if overlong != "split" else {})

@@ -6,58 +6,60 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from raypipe.arrays import run_of, to_arrow
 from raypipe.errors import SampleError
-from raypipe.read.columns import USUAL_IGNORE_INDEX
-from raypipe.read.formats import llmq, megatron
-from raypipe.read.shard import PIECE_BYTES
-from raypipe.segments import NO_TARGET, Segments
+from raypipe.read.tables.columns import USUAL_IGNORE_INDEX
+from raypipe.read.tokens import llmq, megatron
+from raypipe.util.arrays import run_of, to_arrow
+from raypipe.util.documents import NO_TARGET, Documents
+from raypipe.util.order_constants import PIECE_BYTES
 
 ShardFormat = Literal["megatron", "llmq", "parquet"]
 SUFFIXES: dict[ShardFormat, str] = {"megatron": ".bin", "llmq": ".bin", "parquet": ".parquet"}
 _MEGATRON_UINT16_BELOW = 65500
 
 
-def encode_shard(documents: Segments, shard_format: ShardFormat, vocab_size: int | None) -> dict[str, bytes]:
+def encode_shard(documents: Documents, shard_format: ShardFormat, vocab_size: int | None) -> dict[str, bytes]:
     if documents.tokens.itemsize > 4:
-        index = run_of(documents.edges, documents.tokens.argmax())
+        index = run_of(documents.offsets, documents.tokens.argmax())
         raise SampleError(index, f"holds the token id {documents.tokens.max()}, and prepared shards store 31 bits.")
     if shard_format == "megatron":
         return _megatron(documents, vocab_size)
     return _llmq(documents, vocab_size) if shard_format == "llmq" else _parquet(documents)
 
 
-def _megatron(documents: Segments, vocab_size: int | None) -> dict[str, bytes]:
+def _megatron(documents: Documents, vocab_size: int | None) -> dict[str, bytes]:
     largest = max(int(documents.tokens.max(initial=0)) + 1, vocab_size or 0)
     dtype = "<u2" if largest < _MEGATRON_UINT16_BELOW else "<i4"
     code = next(code for code, known in megatron.DTYPES.items() if known == dtype)
     index = [
         megatron.HEADER.pack(megatron.MAGIC, 1, code, len(documents), len(documents) + 1),
         documents.lengths.astype("<i4").tobytes(),
-        (documents.edges[:-1] * np.dtype(dtype).itemsize).astype("<i8").tobytes(),
+        (documents.offsets[:-1] * np.dtype(dtype).itemsize).astype("<i8").tobytes(),
         np.arange(len(documents) + 1, dtype="<i8").tobytes(),
     ]
     # The index first: alone it is no shard, whereas a lone .bin would look like a headerless file.
     return {".idx": b"".join(index), ".bin": documents.tokens.astype(dtype).tobytes()}
 
 
-def _llmq(documents: Segments, vocab_size: int | None) -> dict[str, bytes]:
-    tokens, labels, bits = documents.tokens, documents.labels, b""
+def _llmq(documents: Documents, vocab_size: int | None) -> dict[str, bytes]:
+    tokens, labels, bits = documents.tokens, documents.token_columns.get("labels"), b""
     if labels is not None:
         if (others := (labels != NO_TARGET) & (labels != tokens)).any():
-            index = run_of(documents.edges, others.argmax())
+            index = run_of(documents.offsets, others.argmax())
             raise SampleError(index, "has labels that differ from its ids, and llmq stores only a mask. Use parquet.")
         bits = np.packbits(labels != NO_TARGET, bitorder="little").tobytes()
     header = llmq.HEADER.pack(llmq.MAGIC, 2, 4, len(tokens), vocab_size or 0, labels is not None)
     return {".bin": header.ljust(llmq.HEADER_BYTES - 1, b"*") + b"\n" + tokens.astype("<i4").tobytes() + bits}
 
 
-def _parquet(documents: Segments) -> dict[str, bytes]:
+def _parquet(documents: Documents) -> dict[str, bytes]:
     columns = {"input_ids": documents.tokens.astype(np.int32)}
-    if documents.labels is not None:
-        columns["labels"] = np.where(documents.labels == NO_TARGET, USUAL_IGNORE_INDEX, documents.labels)
-    edges = to_arrow(documents.edges)
-    table = pa.table({name: pa.LargeListArray.from_arrays(edges, to_arrow(values)) for name, values in columns.items()})
+    if (labels := documents.token_columns.get("labels")) is not None:
+        columns["labels"] = np.where(labels == NO_TARGET, USUAL_IGNORE_INDEX, labels)
+    offsets = to_arrow(documents.offsets)
+    table = pa.table(
+        {name: pa.LargeListArray.from_arrays(offsets, to_arrow(values)) for name, values in columns.items()}
+    )
     # Small row groups, because they are the pieces that the shuffle permutes.
     group_rows = max(PIECE_BYTES * len(documents) // max(len(documents.tokens), 1), 1)
     sink = pa.BufferOutputStream()

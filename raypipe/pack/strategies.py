@@ -5,12 +5,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from raypipe.arrays import Array, edges_of, ramps, ranges, run_of
 from raypipe.config import Strategy
+from raypipe.util.arrays import Array, offsets_of, ramps, ranges, run_of
 
 
 @dataclass(frozen=True)
-class Cuts:
+class RowAssignment:
     """Segment i is `lengths[i]` tokens of document `parents[i]`, after `skips[i]`, and lies in row `rows[i]`.
 
     Segments are in the order of the documents. Rows are numbered from 0 without gaps.
@@ -22,18 +22,18 @@ class Cuts:
     rows: Array
 
 
-def assign_rows(lengths: Array, seq_len: int, strategy: Strategy) -> Cuts:
+def assign_rows(lengths: Array, seq_len: int, strategy: Strategy) -> RowAssignment:
     """Lay out documents of these lengths, none of them zero. Those longer than a row are split."""
     if strategy == "concat":
-        edges = edges_of(lengths)
-        starts = np.union1d(edges[:-1], np.arange(0, edges[-1], seq_len))
-        parents = run_of(edges, starts)
-        return Cuts(parents, starts - edges[parents], np.diff(starts, append=edges[-1]), starts // seq_len)
+        offsets = offsets_of(lengths)
+        starts = np.union1d(offsets[:-1], np.arange(0, offsets[-1], seq_len))
+        parents = run_of(offsets, starts)
+        return RowAssignment(parents, starts - offsets[parents], np.diff(starts, append=offsets[-1]), starts // seq_len)
     parts = -(-lengths // seq_len)
     parents = np.repeat(np.arange(len(lengths)), parts)
     skips = ramps(parts) * seq_len
     lengths = np.minimum(lengths[parents] - skips, seq_len)
-    return Cuts(
+    return RowAssignment(
         parents, skips, lengths, best_fit(lengths, seq_len) if strategy == "best_fit" else np.arange(len(skips))
     )
 

@@ -8,14 +8,15 @@ from itertools import count, pairwise
 
 import numpy as np
 
-from raypipe.arrays import Array, edges_of, ranges, run_of
 from raypipe.config import OrderConfig
-from raypipe.digest import derive_key, digest, digest_bytes
 from raypipe.errors import ConfigError
 from raypipe.plan.permutation import Permutation, epoch_slice, slice_holding, slice_start
-from raypipe.plan.pieces import MIN_WINDOW_PIECES, PieceTable
-from raypipe.plan.tasks import Picks, Slice, Task, Window, divide
+from raypipe.plan.pieces import PieceTable
+from raypipe.plan.tasks import SampleRange, SampleSelection, Task, Window, divide
 from raypipe.read.shard import Shard
+from raypipe.util import order_constants
+from raypipe.util.arrays import Array, offsets_of, ranges, run_of
+from raypipe.util.digest import derive_key, digest, digest_bytes
 
 _PIECES_AT_ONCE = 2**15
 
@@ -70,23 +71,23 @@ class PiecePlan(Plan):
         wanted = max((table.num_bytes + order.window_bytes // 2) // order.window_bytes, 1)
         if self._shuffled:
             # Equal numbers of pieces, so that a window is found without looking at the ones before it.
-            windows = max(min(wanted, len(table) // MIN_WINDOW_PIECES), 1)
-            self._piece_edges = slice_start(len(table), windows, np.arange(windows + 1))
+            windows = max(min(wanted, len(table) // order_constants.MIN_WINDOW_PIECES), 1)
+            self._piece_offsets = slice_start(len(table), windows, np.arange(windows + 1))
         else:
-            windows = min(wanted, len(table) * 4)
+            windows = min(wanted, len(table) * order_constants.SEQUENTIAL_WINDOWS_A_PIECE)
             firsts = table.holding_bytes(slice_start(table.num_bytes, windows, np.arange(windows)))
-            self._piece_edges = np.append(np.unique(firsts), len(table))
-        self._pass = lru_cache(2)(partial(_lay_out_pass, table, self._piece_edges, self._shuffled, self._seed))
+            self._piece_offsets = np.append(np.unique(firsts), len(table))
+        self._pass = lru_cache(2)(partial(_lay_out_pass, table, self._piece_offsets, self._shuffled, self._seed))
 
     def sampler_name(self, epoch: int) -> str:
         return self.order.sampler
 
     def windows(self, epoch: int, first: int = 0) -> Iterator[Window]:
         pass_number, start, stop = epoch_slice(self.table.num_samples, self.order.splits, epoch)
-        shuffle, edges = self._pass(pass_number)
-        opening, closing = run_of(edges, [start, stop - 1]).tolist()
+        shuffle, offsets = self._pass(pass_number)
+        opening, closing = run_of(offsets, [start, stop - 1]).tolist()
         for number in range(opening + first, closing + 1):
-            base, end = edges[number : number + 2].tolist()
+            base, end = offsets[number : number + 2].tolist()
             low, high = max(start, base), min(stop, end)
             yield Window(
                 id=f"{self._id} {pass_number} {low} {high}",
@@ -100,17 +101,17 @@ class PiecePlan(Plan):
             )
 
     def _tasks(self, shuffle: Permutation | None, pass_number: int, window: int, start: int, stop: int) -> list[Task]:
-        slots = np.arange(*self._piece_edges[window : window + 2])
+        indices = np.arange(*self._piece_offsets[window : window + 2])
         # In stored order, so that a task reads each file once and forwards.
-        pieces = self.table[np.sort(shuffle.items_at(slots)) if shuffle else slots]
-        edges = edges_of(pieces.counts)
-        samples = shuffle and Permutation(int(edges[-1]), derive_key(self._seed, "samples", pass_number, window))
+        pieces = self.table[np.sort(shuffle.items_at(indices)) if shuffle else indices]
+        offsets = offsets_of(pieces.counts)
+        samples = shuffle and Permutation(int(offsets[-1]), derive_key(self._seed, "samples", pass_number, window))
         chunked = self._chunked[pieces.shards]
         shuffle_rows = shuffle and not chunked.all()  # Chunks alone are rows, and are shuffled already.
         return [
             Task(
                 pieces[members],
-                Slice(edges[members], samples, start, stop),
+                SampleRange(offsets[members], samples, start, stop),
                 derive_key(self._seed, "rows", pass_number, window, number) if shuffle_rows else None,
             )
             for number, members in enumerate(divide(pieces.sizes, chunked))
@@ -118,32 +119,32 @@ class PiecePlan(Plan):
 
 
 def _lay_out_pass(
-    table: PieceTable, piece_edges: Array, shuffled: bool, seed: tuple[int, str], pass_number: int
+    table: PieceTable, piece_offsets: Array, shuffled: bool, seed: tuple[int, str], pass_number: int
 ) -> tuple[Permutation | None, Array]:
-    """A pass's order of pieces, and the edges of its windows in samples.
+    """A pass's order of pieces, and the offsets of its windows in samples.
 
     Most pieces of a large corpus hold the same number of samples, so only the others are looked up.
     """
     shuffle = Permutation(len(table), derive_key(seed, "pieces", pass_number)) if shuffled else None
-    long_runs = np.flatnonzero(np.diff(table.piece_edges) > 1)
+    long_runs = np.flatnonzero(np.diff(table.piece_offsets) > 1)
     counts, kinds = np.unique(table.samples_in_each(long_runs), return_inverse=True)
     usual = counts[np.bincount(kinds, table.repeats(long_runs)).argmax()] if len(counts) else 0
-    samples = np.diff(piece_edges) * usual
-    starts = np.unique(run_of(table.piece_edges, np.arange(0, len(table), _PIECES_AT_ONCE))).tolist()
-    for start, stop in pairwise([*starts, len(table.piece_edges) - 1]):
+    samples = np.diff(piece_offsets) * usual
+    starts = np.unique(run_of(table.piece_offsets, np.arange(0, len(table), _PIECES_AT_ONCE))).tolist()
+    for start, stop in pairwise([*starts, len(table.piece_offsets) - 1]):
         runs = np.arange(start, stop)
         runs = runs[table.samples_in_each(runs) != usual]
-        pieces = ranges(table.piece_edges[runs], table.repeats(runs))
+        pieces = ranges(table.piece_offsets[runs], table.repeats(runs))
         if shuffle:
-            windows = slice_holding(len(table), len(samples), shuffle.positions_of(pieces))
+            windows = slice_holding(len(table), len(samples), shuffle.indices_of(pieces))
         else:
-            windows = run_of(piece_edges, pieces)
+            windows = run_of(piece_offsets, pieces)
         np.add.at(samples, windows, np.repeat(table.samples_in_each(runs) - usual, table.repeats(runs)))
-    return shuffle, edges_of(samples)
+    return shuffle, offsets_of(samples)
 
 
 class SamplerPlan(Plan):
-    """A user's order: each window is the next stretch of the sampler's indices, read from wherever they lie."""
+    """A user's order: each window is the next run of the sampler's indices, read from wherever they lie."""
 
     def __init__(self, shards: Sequence[Shard], order: OrderConfig) -> None:
         super().__init__(shards, range(len(shards)), order)
@@ -186,11 +187,11 @@ class SamplerPlan(Plan):
         return indices.astype("<i8")
 
     def _tasks(self, samples: Array) -> list[Task]:
-        positions = np.argsort(samples, kind="stable")
-        samples = samples[positions]
+        keys = np.argsort(samples, kind="stable")
+        samples = samples[keys]
         numbers, firsts, picked = np.unique(self.table.holding_samples(samples), return_index=True, return_counts=True)
         pieces = self.table[numbers]
-        records = samples - np.repeat(self.table.shard_edges[pieces.shards], picked)
+        records = samples - np.repeat(self.table.shard_offsets[pieces.shards], picked)
         # Where the format allows it, read from a piece's first wanted sample to its last and no further.
         seekable = self._seekable[pieces.shards]
         starts = np.where(seekable, records[firsts], pieces.starts)
@@ -200,6 +201,6 @@ class SamplerPlan(Plan):
         tasks = []
         for members in divide(pieces.sizes, self._chunked[pieces.shards]):
             mine = ranges(firsts[members], picked[members])
-            shifts = np.repeat(edges_of(counts[members])[:-1] - starts[members], picked[members])
-            tasks.append(Task(pieces[members], Picks(records[mine] + shifts, positions[mine]), None))
+            shifts = np.repeat(offsets_of(counts[members])[:-1] - starts[members], picked[members])
+            tasks.append(Task(pieces[members], SampleSelection(records[mine] + shifts, keys[mine]), None))
         return tasks

@@ -11,19 +11,18 @@ from typing import Any
 
 import numpy as np
 
-from raypipe.arrays import Array
-from raypipe.digest import derive_key
-
-_ROUNDS = 6
-_SORTED_UP_TO = 1024  # A Feistel network on a few bits shows patterns.
+from raypipe.util import order_constants
+from raypipe.util.arrays import Array
+from raypipe.util.digest import derive_key
 
 
 def scramble(numbers: Array, key: int) -> Array:
     """A keyed 64-bit hash of each number (SplitMix64's output function). Distinct numbers never collide."""
-    bits = numbers.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15) + np.uint64(key)
-    bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return bits ^ (bits >> np.uint64(31))
+    multipliers, shifts = map(np.uint64, order_constants.HASH_MULTIPLIERS), map(np.uint64, order_constants.HASH_SHIFTS)
+    bits = numbers.astype(np.uint64) * next(multipliers) + np.uint64(key)
+    for multiplier in multipliers:
+        bits = (bits ^ (bits >> next(shifts))) * multiplier
+    return bits ^ (bits >> next(shifts))
 
 
 def slice_start(total: int, slices: int, number: Any) -> Any:
@@ -51,15 +50,15 @@ class Permutation:
     size: int
     key: int
 
-    def items_at(self, positions: Array) -> Array:
-        if self.size <= _SORTED_UP_TO:
-            return self._sorted[positions]
-        return self._walk(positions, range(_ROUNDS))
+    def items_at(self, indices: Array) -> Array:
+        if self.size <= order_constants.SORTED_UP_TO:
+            return self._sorted[indices]
+        return self._walk(indices, range(order_constants.FEISTEL_ROUNDS))
 
-    def positions_of(self, items: Array) -> Array:
-        if self.size <= _SORTED_UP_TO:
+    def indices_of(self, items: Array) -> Array:
+        if self.size <= order_constants.SORTED_UP_TO:
             return np.argsort(self._sorted)[items]
-        return self._walk(items, range(_ROUNDS)[::-1])
+        return self._walk(items, range(order_constants.FEISTEL_ROUNDS)[::-1])
 
     @cached_property
     def _sorted(self) -> Array:
@@ -75,7 +74,7 @@ class Permutation:
     def _round_tables(self) -> list[Array]:
         """Each round's hash of one half, cut to the width of the other. A table has about sqrt(size) entries."""
         tables = []
-        for number in range(_ROUNDS):
+        for number in range(order_constants.FEISTEL_ROUNDS):
             hashes = scramble(np.arange(1 << self._widths[1 - number % 2]), derive_key(self.key, number))
             tables.append((hashes >> np.uint64(64 - self._widths[number % 2])).astype(np.int64))
         return tables

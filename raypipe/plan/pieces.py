@@ -6,11 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
-from raypipe.arrays import Array, edges_of, run_of
-from raypipe.read.shard import PIECE_BYTES, Shard
-from raypipe.segments import Segments
-
-MIN_WINDOW_PIECES = 8
+from raypipe.read.shard import Shard
+from raypipe.util import order_constants
+from raypipe.util.arrays import Array, offsets_of, run_of
+from raypipe.util.documents import Documents
 
 
 @dataclass(frozen=True)
@@ -29,54 +28,56 @@ class Pieces:
     def __getitem__(self, which: Array) -> "Pieces":
         return Pieces(self.shards[which], self.starts[which], self.counts[which], self.sizes[which])
 
-    def read_each(self, shards: Sequence[Shard]) -> Iterator[pa.Table | Segments]:
+    def read_each(self, shards: Sequence[Shard]) -> Iterator[pa.Table | Documents]:
         for shard, start, count in zip(self.shards.tolist(), self.starts.tolist(), self.counts.tolist()):
             yield shards[shard].read(start, start + count)
 
 
 class PieceTable:
     def __init__(self, shards: Sequence[Shard], chosen: range, window_bytes: int) -> None:
-        piece_bytes = min(PIECE_BYTES, window_bytes // MIN_WINDOW_PIECES)
+        piece_bytes = min(order_constants.PIECE_BYTES, window_bytes // order_constants.MIN_WINDOW_PIECES)
         # Running sums are all that is kept, and are made in place: there may be ten million row groups.
         most = sum(2 if (groups := shards[number].groups) is None else len(groups) for number in chosen)
-        edges, filled = np.zeros((3, most + 1), np.int64), 1
+        offsets, filled = np.zeros((3, most + 1), np.int64), 1
         for number in chosen:
             runs = _runs(shards[number], piece_bytes)
-            edges[:, filled : filled + runs.shape[1]], filled = runs, filled + runs.shape[1]
-        self.piece_edges, self._sample_edges, self._byte_edges = (np.cumsum(row, out=row) for row in edges[:, :filled])
-        self.shard_edges = edges_of(np.array([shard.num_samples * (n in chosen) for n, shard in enumerate(shards)]))
-        self.num_samples = int(self._sample_edges[-1])
-        self.num_bytes = int(self._byte_edges[-1])
+            offsets[:, filled : filled + runs.shape[1]], filled = runs, filled + runs.shape[1]
+        self.piece_offsets, self._sample_offsets, self._byte_offsets = (
+            np.cumsum(row, out=row) for row in offsets[:, :filled]
+        )
+        self.shard_offsets = offsets_of(np.array([shard.num_samples * (n in chosen) for n, shard in enumerate(shards)]))
+        self.num_samples = int(self._sample_offsets[-1])
+        self.num_bytes = int(self._byte_offsets[-1])
 
     def __len__(self) -> int:
-        return int(self.piece_edges[-1])
+        return int(self.piece_offsets[-1])
 
     def __getitem__(self, numbers: Array) -> Pieces:
-        runs = run_of(self.piece_edges, numbers)
+        runs = run_of(self.piece_offsets, numbers)
         counts = self.samples_in_each(runs)
-        firsts = self._sample_edges[runs] + (numbers - self.piece_edges[runs]) * counts
-        shards = run_of(self.shard_edges, firsts)
-        return Pieces(shards, firsts - self.shard_edges[shards], counts, self._in_each(self._byte_edges, runs))
+        firsts = self._sample_offsets[runs] + (numbers - self.piece_offsets[runs]) * counts
+        shards = run_of(self.shard_offsets, firsts)
+        return Pieces(shards, firsts - self.shard_offsets[shards], counts, self._in_each(self._byte_offsets, runs))
 
     def repeats(self, runs: Array) -> Array:
         """How many pieces each of these runs has."""
-        return self.piece_edges[runs + 1] - self.piece_edges[runs]
+        return self.piece_offsets[runs + 1] - self.piece_offsets[runs]
 
     def samples_in_each(self, runs: Array) -> Array:
-        return self._in_each(self._sample_edges, runs)
+        return self._in_each(self._sample_offsets, runs)
 
     def holding_samples(self, samples: Array) -> Array:
-        return self._holding(samples, self._sample_edges)
+        return self._holding(samples, self._sample_offsets)
 
-    def holding_bytes(self, offsets: Array) -> Array:
-        return self._holding(offsets, self._byte_edges)
+    def holding_bytes(self, byte_offsets: Array) -> Array:
+        return self._holding(byte_offsets, self._byte_offsets)
 
-    def _in_each(self, edges: Array, runs: Array) -> Array:
-        return (edges[runs + 1] - edges[runs]) // self.repeats(runs)
+    def _in_each(self, offsets: Array, runs: Array) -> Array:
+        return (offsets[runs + 1] - offsets[runs]) // self.repeats(runs)
 
-    def _holding(self, offsets: Array, edges: Array) -> Array:
-        runs = run_of(edges, offsets)
-        return self.piece_edges[runs] + (offsets - edges[runs]) // self._in_each(edges, runs)
+    def _holding(self, wanted: Array, offsets: Array) -> Array:
+        runs = run_of(offsets, wanted)
+        return self.piece_offsets[runs] + (wanted - offsets[runs]) // self._in_each(offsets, runs)
 
 
 def _runs(shard: Shard, piece_bytes: int) -> Array:
@@ -85,10 +86,9 @@ def _runs(shard: Shard, piece_bytes: int) -> Array:
         runs = np.ones((3, len(shard.groups)), np.int64)
         runs[1], runs[2] = shard.groups[:, 0], np.maximum(shard.groups[:, 1], 1)
     else:
-        # A power of four, so that most shards of a corpus have pieces of one count and a pass is planned quickly.
         count, sample_bytes = 1, max(shard.num_bytes // max(shard.num_samples, 1), 1)
         while count * sample_bytes < piece_bytes:
-            count *= 4
+            count *= order_constants.PIECE_GROWTH
         full, rest = divmod(shard.num_samples, count)
         runs = np.array([[full, 1], [full * count, rest], [full * count * sample_bytes, rest * sample_bytes]])
     return runs if runs[1].all() else runs[:, runs[1] > 0]

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from raypipe.arguments import check_integer
-from raypipe.digest import derive_key
 from raypipe.errors import ConfigError
 from raypipe.plan.permutation import Permutation, epoch_slice
+from raypipe.util.arguments import check_integer
+from raypipe.util.digest import derive_key
 
 
 class Sampler(ABC):

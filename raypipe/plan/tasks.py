@@ -6,29 +6,28 @@ from functools import cached_property
 
 import numpy as np
 
-from raypipe.arrays import Array, edges_of, ranges, run_of
 from raypipe.plan.permutation import Permutation
 from raypipe.plan.pieces import Pieces
-
-_TASK_BYTES = 64 * 2**20
+from raypipe.util import order_constants
+from raypipe.util.arrays import Array, offsets_of, ranges, run_of
 
 
 @dataclass(frozen=True)
-class Picks:
+class SampleSelection:
     """The samples that a task keeps, ordered by piece."""
 
     samples: Array
     """Counted through the task's pieces, laid end to end."""
-    positions: Array
+    keys: Array
     """Where each stands in the window's order."""
 
-    def resolve(self, counts: Array) -> "Picks":
+    def resolve(self, counts: Array) -> "SampleSelection":
         return self
 
 
 @dataclass(frozen=True)
-class Slice:
-    """The samples at positions `start` to `stop` of a window. A task works them out itself, so it travels small."""
+class SampleRange:
+    """The samples from `start` to `stop` in a window's order. A task works them out itself, so it travels small."""
 
     firsts: Array
     """For each piece, the number of its first sample in the window before shuffling."""
@@ -36,11 +35,11 @@ class Slice:
     start: int
     stop: int
 
-    def resolve(self, counts: Array) -> Picks:
+    def resolve(self, counts: Array) -> SampleSelection:
         numbers = ranges(self.firsts, counts)
-        positions = self.shuffle.positions_of(numbers) if self.shuffle else numbers
-        kept = np.flatnonzero((self.start <= positions) & (positions < self.stop))
-        return Picks(kept, positions[kept])
+        keys = self.shuffle.indices_of(numbers) if self.shuffle else numbers
+        kept = np.flatnonzero((self.start <= keys) & (keys < self.stop))
+        return SampleSelection(kept, keys[kept])
 
 
 @dataclass(frozen=True)
@@ -48,15 +47,15 @@ class Task:
     """All that one block depends on, beside the settings."""
 
     pieces: Pieces
-    wanted: Slice | Picks
-    row_key: int | None
+    wanted: SampleRange | SampleSelection
+    row_seed: int | None
     """Shuffles packed rows. With None, rows follow their first samples."""
 
     def locate(self, samples: Array) -> tuple[Array, Array]:
         """The piece of each picked sample, and its record in that piece's file."""
-        edges = edges_of(self.pieces.counts)
-        pieces = run_of(edges, samples)
-        return pieces, self.pieces.starts[pieces] + samples - edges[pieces]
+        offsets = offsets_of(self.pieces.counts)
+        pieces = run_of(offsets, samples)
+        return pieces, self.pieces.starts[pieces] + samples - offsets[pieces]
 
 
 @dataclass(frozen=True)
@@ -89,7 +88,7 @@ def divide(sizes: Array, chunked: Array) -> list[Array]:
     tasks: list[Array] = []
     for group in np.flatnonzero(~chunked), np.flatnonzero(chunked):
         if len(group):
-            edges = edges_of(sizes[group])
-            task_bytes = -(-edges[-1] // -(-edges[-1] // _TASK_BYTES))
-            tasks += np.split(group, np.flatnonzero(np.diff(edges[:-1] // task_bytes)) + 1)
+            offsets = offsets_of(sizes[group])
+            task_bytes = -(-offsets[-1] // -(-offsets[-1] // order_constants.TASK_BYTES))
+            tasks += np.split(group, np.flatnonzero(np.diff(offsets[:-1] // task_bytes)) + 1)
     return tasks

@@ -3,9 +3,11 @@
 import re
 from collections.abc import Callable
 
-from raypipe.read.files import File
-from raypipe.read.formats import arrow, datatrove, jsonl, llmc, llmq, megatron, parquet, parquet_pages, raw, text
 from raypipe.read.shard import ReadSettings, Shard
+from raypipe.read.storage.files import File
+from raypipe.read.tables import arrow, jsonl, parquet, text
+from raypipe.read.tables.parquet_pages.pages import MAGIC as PARQUET_MAGIC
+from raypipe.read.tokens import datatrove, llmc, llmq, megatron, raw
 
 _OPENERS: dict[str, Callable[[File, ReadSettings], Shard]] = {
     "parquet": parquet.ParquetShard,
@@ -19,7 +21,7 @@ _OPENERS: dict[str, Callable[[File, ReadSettings], Shard]] = {
     "raw": raw.open_raw,
 }
 _MAGICS = {
-    parquet_pages.MAGIC: "parquet",
+    PARQUET_MAGIC: "parquet",
     arrow.FILE_MAGIC: "arrow",
     llmq.MAGIC: "llmq",
     raw.NUMPY_MAGIC: "raw",

@@ -7,18 +7,14 @@ from typing import Literal
 import numpy as np
 import pyarrow as pa
 
-from raypipe.arrays import Array
 from raypipe.config import SourceConfig
 from raypipe.errors import DataError, RecordError, SampleError
-from raypipe.read.files import File
-from raypipe.segments import Segments
+from raypipe.read.storage.files import File
+from raypipe.util.arrays import Array
+from raypipe.util.documents import Documents
 
 Kind = Literal["text", "messages", "completions", "tokens", "chunks"]
 
-PIECE_BYTES = 2**18
-"""The least that a piece of a flat file should hold."""
-UNCUT_BYTES = 2**28
-"""The most that is decoded in one go. A larger row group or compressed file is cut into parts of half this size."""
 RECORD_LIMIT = 2**26
 """The most bytes of text, or tokens, in one record."""
 
@@ -56,21 +52,21 @@ class Shard(ABC):
         self.columns: dict[str, str] = {}
         """For tables, the column that serves as `text`, as `tokens`, and so on."""
 
-    def read(self, start: int, stop: int) -> pa.Table | Segments:
-        """Samples `start` to `stop`: token ids as segments, anything else as a table of strings."""
+    def read(self, start: int, stop: int) -> pa.Table | Documents:
+        """Samples `start` to `stop`: token ids as documents, anything else as a table of strings."""
         try:
             return self._read(start, stop)
         except SampleError as error:
             raise self.fault(start + error.index, error.reason) from None
         finally:
-            self.check_unchanged()  # Afterwards, and over any other error: a change explains the rest.
+            self.check_unchanged()  # Its error replaces any other, since a changed file is then the likely cause.
 
     def check_unchanged(self) -> None:
         for file in self.file, *self.sidecars:
             file.check_unchanged()
 
     @abstractmethod
-    def _read(self, start: int, stop: int) -> pa.Table | Segments: ...
+    def _read(self, start: int, stop: int) -> pa.Table | Documents: ...
 
     def fault(self, record: int, reason: str) -> DataError:
         return RecordError(f"{self.file}, record {record}, {reason}", record)

@@ -1,4 +1,4 @@
-"""A source, surveyed: its shards, and the checks that need metadata only."""
+"""A source: its shards, and the checks that need metadata only."""
 
 import logging
 import posixpath
@@ -10,13 +10,15 @@ from functools import cached_property
 from statistics import mode
 
 from raypipe.config import SourceConfig
-from raypipe.digest import digest
 from raypipe.errors import ConfigError, DataError, OnFault, RaypipeError, RecordError, refuse
 from raypipe.read.detect import open_shard
-from raypipe.read.files import File
-from raypipe.read.formats.jsonl import JsonlShard
-from raypipe.read.listing import list_files, shown
-from raypipe.read.shard import UNCUT_BYTES, Kind, ReadSettings, Shard
+from raypipe.read.discovery import list_files
+from raypipe.read.shard import Kind, ReadSettings, Shard
+from raypipe.read.storage.files import File
+from raypipe.read.storage.listing import shown
+from raypipe.read.tables.jsonl import JsonlShard
+from raypipe.util.digest import digest
+from raypipe.util.order_constants import UNCUT_BYTES
 
 logger = logging.getLogger(__name__)
 
@@ -68,7 +70,7 @@ def source_name(config: SourceConfig) -> str:
     return config.name or posixpath.basename(fixed[-1] if fixed else "").partition(".")[0] or "data"
 
 
-def survey_source(settings: ReadSettings, on_fault: OnFault = refuse) -> Source:
+def open_source(settings: ReadSettings, on_fault: OnFault = refuse) -> Source:
     def open_file(file: File) -> Shard | None:
         try:
             try:
@@ -82,7 +84,7 @@ def survey_source(settings: ReadSettings, on_fault: OnFault = refuse) -> Source:
             return None
 
     config = settings.source
-    pool = ThreadPoolExecutor(READ_THREADS, "raypipe-survey")
+    pool = ThreadPoolExecutor(READ_THREADS, "raypipe-metadata")
     try:
         shards = [shard for shard in pool.map(open_file, list_files(config, on_fault)) if shard]
     finally:

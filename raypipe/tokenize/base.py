@@ -10,10 +10,10 @@ from typing import Any, ClassVar
 import numpy as np
 import pyarrow as pa
 
-from raypipe.arrays import Array, as_type, gather, id_dtype, run_of, string_bytes
-from raypipe.digest import digest
 from raypipe.errors import ConfigError, DataError, SampleError
-from raypipe.segments import Segments
+from raypipe.util.arrays import Array, as_type, gather, id_dtype, run_of, string_bytes
+from raypipe.util.digest import digest
+from raypipe.util.documents import Documents
 
 _BATCH_BYTES = 2**20
 """Text encoded in one call. An encoder's working memory is many times its input, and is fastest while it is reused."""
@@ -75,10 +75,10 @@ class Tokenizer(ABC):
             except OSError as error:
                 raise ConfigError(f"The tokenizer cannot be saved at {target}: {error.strerror}.") from error
 
-    def encode_plain(self, texts: pa.Array) -> Segments:
+    def encode_plain(self, texts: pa.Array) -> Documents:
         """A `large_string` array as ids, with nothing added. A null is an empty text."""
-        edges = string_bytes(texts)[1]
-        starts = np.unique(run_of(edges[:-1], np.arange(_BATCH_BYTES, edges[-1], _BATCH_BYTES))).tolist()
+        offsets = string_bytes(texts)[1]
+        starts = np.unique(run_of(offsets[:-1], np.arange(_BATCH_BYTES, offsets[-1], _BATCH_BYTES))).tolist()
         dtype, parts = id_dtype(len(self) - 1), []
         for start, stop in zip([0, *starts], [*starts, len(texts)]):
             batch = texts[start:stop]
@@ -86,10 +86,10 @@ class Tokenizer(ABC):
                 ids, lengths = self._encode(batch.fill_null("") if batch.null_count else batch)
             except SampleError as error:
                 raise SampleError(start + error.index, error.reason) from None
-            parts.append(Segments.whole(as_type(ids, dtype), lengths))
-        return Segments.join(parts)
+            parts.append(Documents.of(as_type(ids, dtype), lengths))
+        return Documents.join(parts)
 
-    def frame(self, texts: Segments, add_bos: bool, add_eos: bool) -> Segments:
+    def frame(self, texts: Documents, add_bos: bool, add_eos: bool) -> Documents:
         """Put the template around each text, and BOS and EOS where they are wanted and missing."""
         bos = [self.bos_id] if add_bos and self.bos_id is not None and self.bos_id not in self.opening else []
         eos = [self.eos_id] if add_eos and self.eos_id is not None and self.eos_id not in self.closing else []
@@ -98,11 +98,11 @@ class Tokenizer(ABC):
             return texts
         size, filled = len(texts.tokens), texts.lengths > 0
         tokens = np.concatenate([texts.tokens, np.array(before + after, texts.tokens.dtype)])
-        has_bos = filled & np.isin(tokens[texts.edges[:-1]], [] if self.opening else bos)
-        has_eos = filled & np.isin(tokens[texts.edges[1:] - 1], [] if self.closing else eos)
-        starts = np.column_stack([size + has_bos, texts.edges[:-1], np.full(len(texts), size + len(before))])
+        has_bos = filled & np.isin(tokens[texts.offsets[:-1]], [] if self.opening else bos)
+        has_eos = filled & np.isin(tokens[texts.offsets[1:] - 1], [] if self.closing else eos)
+        starts = np.column_stack([size + has_bos, texts.offsets[:-1], np.full(len(texts), size + len(before))])
         lengths = np.column_stack([len(before) - has_bos, texts.lengths, len(after) - has_eos])
-        return Segments.whole(gather(tokens, starts.ravel(), lengths.ravel()), lengths.sum(axis=1))
+        return Documents.of(gather(tokens, starts.ravel(), lengths.ravel()), lengths.sum(axis=1))
 
     @cached_property
     def fingerprint(self) -> str:

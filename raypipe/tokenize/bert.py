@@ -7,11 +7,11 @@ from dataclasses import dataclass
 import tokenizers
 import torch
 
-from raypipe.arguments import check_integer
 from raypipe.errors import ConfigError, DataError
 from raypipe.tokenize.base import to_strings
 from raypipe.tokenize.huggingface import HuggingFaceTokenizer
 from raypipe.tokenize.model_files import TOKENIZER, ModelFiles, spellings
+from raypipe.util.arguments import check_integer
 
 _USUAL_MODEL_MAX_LENGTH = 512
 _KEYS = ("input_ids", "attention_mask", "token_type_ids")
@@ -55,7 +55,7 @@ class BertTokenizer:
         pad_token = files.token("pad")
         pad_id = known.pad_id if pad_token is None else backend.token_to_id(pad_token)
         if pad_id is None:
-            raise ConfigError(f"{files.origin} names no pad token. Set pad_token in its tokenizer_config.json.")
+            raise ConfigError(f"{files.name} names no pad token. Set pad_token in its tokenizer_config.json.")
         backend.enable_truncation(self.max_length)
         backend.enable_padding(pad_id=pad_id, pad_token=backend.id_to_token(pad_id))
 

@@ -9,11 +9,11 @@ from typing import Any
 import pyarrow as pa
 import tokenizers
 
-from raypipe.arrays import Array
 from raypipe.config import TokenizerConfig
 from raypipe.errors import ConfigError, DataError
 from raypipe.tokenize.base import Tokenizer, batches_of, read_vocabulary
 from raypipe.tokenize.encoder import GPT4_PATTERN, Encoder, split_bytes_by
+from raypipe.util.arrays import Array
 
 FILE_NAMES = ("tokenizer.json", "tokenizer.rustbpe.json")
 

@@ -3,8 +3,8 @@
 import numpy as np
 import pyarrow as pa
 
-from raypipe.arrays import Array, string_bytes
 from raypipe.tokenize.base import Tokenizer
+from raypipe.util.arrays import Array, string_bytes
 
 
 class ByteTokenizer(Tokenizer):
@@ -19,8 +19,8 @@ class ByteTokenizer(Tokenizer):
         return bytes(token for token in ids if token < 256).decode(errors="replace")
 
     def _encode(self, texts: pa.Array) -> tuple[Array, Array]:
-        data, edges = string_bytes(texts)
-        return data, np.diff(edges)
+        data, offsets = string_bytes(texts)
+        return data, np.diff(offsets)
 
     def _identity(self) -> str:
         return "byte"

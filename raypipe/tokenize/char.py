@@ -9,9 +9,9 @@ import numpy as np
 import pyarrow as pa
 from pydantic import BaseModel, NonNegativeInt, ValidationError
 
-from raypipe.arrays import Array, edges_of, run_of, string_bytes
 from raypipe.errors import DataError, SampleError
 from raypipe.tokenize.base import Tokenizer, batches_of, read_vocabulary
+from raypipe.util.arrays import Array, offsets_of, run_of, string_bytes
 
 
 class _Vocabulary(BaseModel):
@@ -81,12 +81,12 @@ class CharTokenizer(Tokenizer):
         points, lengths = _code_points(texts)
         ids = self._ids.take(points, mode="clip")
         if ids.min(initial=0) < 0:
-            edges, first = edges_of(lengths), ids.argmin()
-            text = run_of(edges, first)
+            offsets, first = offsets_of(lengths), ids.argmin()
+            text = run_of(offsets, first)
             raise SampleError(
                 text,
-                f"has {chr(points[first])!r} (U+{points[first]:04X}) at character {first - edges[text]}, which is not "
-                "in the vocabulary. Fit the tokenizer on this text too, or with include_unknown.",
+                f"has {chr(points[first])!r} (U+{points[first]:04X}) at character {first - offsets[text]}, which is "
+                "not in the vocabulary. Fit the tokenizer on this text too, or with include_unknown.",
             )
         return ids, lengths
 
@@ -99,7 +99,7 @@ class CharTokenizer(Tokenizer):
 
 def _code_points(texts: pa.Array) -> tuple[Array, Array]:
     """All characters end to end, and how many each text has."""
-    data, edges = string_bytes(texts)
+    data, offsets = string_bytes(texts)
     points = np.frombuffer(data.tobytes().decode().encode("utf-32-le"), "<u4")
     continuations = np.flatnonzero(data >> 6 == 0b10)
-    return points, np.diff(edges - np.searchsorted(continuations, edges))
+    return points, np.diff(offsets - np.searchsorted(continuations, offsets))

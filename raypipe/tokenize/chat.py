@@ -18,12 +18,12 @@ import numpy as np
 import pyarrow as pa
 import tokenizers
 
-from raypipe.arrays import Array, id_dtype
-from raypipe.digest import digest
 from raypipe.errors import ConfigError, SampleError
-from raypipe.segments import Segments, masked
 from raypipe.tokenize.encoder import Encoder, load_encoder
 from raypipe.tokenize.huggingface import HuggingFaceTokenizer
+from raypipe.util.arrays import Array, id_dtype
+from raypipe.util.digest import digest
+from raypipe.util.documents import Documents, masked
 
 Message = dict[str, Any]
 
@@ -68,7 +68,7 @@ class ChatEncoder:
     def __getstate__(self) -> dict[str, Any]:
         return {key: value for key, value in vars(self).items() if key not in ("_template", "_backend")}
 
-    def encode(self, conversations: pa.Array, tools: pa.Array) -> Segments:
+    def encode(self, conversations: pa.Array, tools: pa.Array) -> Documents:
         """Both arrays hold JSON text. An empty conversation gives an empty segment."""
         rendered = []
         for index, (messages, offered) in enumerate(zip(conversations.to_pylist(), tools.to_pylist())):
@@ -78,7 +78,7 @@ class ChatEncoder:
             except _UnusableError as error:
                 raise SampleError(index, str(error)) from None
         starts = range(0, max(len(rendered), 1), _CONVERSATIONS_AT_ONCE)
-        return Segments.join([self._tokenize(rendered[start : start + _CONVERSATIONS_AT_ONCE]) for start in starts])
+        return Documents.join([self._tokenize(rendered[start : start + _CONVERSATIONS_AT_ONCE]) for start in starts])
 
     def _parse(self, text: str | None) -> Any:
         try:
@@ -111,8 +111,8 @@ class ChatEncoder:
         text = self._render(messages, tools)
         if self._is_marked:
             parts = re.split(f"[{_BEGIN}{_END}]", text)
-            edges = np.cumsum([len(part) for part in parts]).tolist()
-            return "".join(parts), list(zip(edges[::2], edges[1::2]))
+            offsets = np.cumsum([len(part) for part in parts]).tolist()
+            return "".join(parts), list(zip(offsets[::2], offsets[1::2]))
         turns = [turn for turn, message in enumerate(messages) if message["role"] == "assistant"]
         return text, [self._find_reply(messages, tools, turn, text) for turn in turns]
 
@@ -139,7 +139,7 @@ class ChatEncoder:
             raise undecidable
         return start, len(text) - len(after)
 
-    def _tokenize(self, rendered: list[tuple[str, list[tuple[int, int]]]]) -> Segments:
+    def _tokenize(self, rendered: list[tuple[str, list[tuple[int, int]]]]) -> Documents:
         backend, true_ids = self._backend
         encodings = backend.encode_batch([text for text, _ in rendered], add_special_tokens=False)
         ids, masks = [], [np.zeros(0, bool)]
@@ -150,7 +150,7 @@ class ChatEncoder:
             for start, stop in replies:
                 masks[-1] |= (starts < stop) & (stops > start) & (start < stop)
         tokens = true_ids[np.fromiter(chain.from_iterable(ids), np.int64)]
-        return Segments.whole(tokens, np.fromiter(map(len, ids), np.int64), masked(tokens, np.concatenate(masks)))
+        return Documents.of(tokens, np.fromiter(map(len, ids), np.int64), labels=masked(tokens, np.concatenate(masks)))
 
     @cached_property
     def _backend(self) -> tuple[tokenizers.Tokenizer, Array]:
@@ -216,7 +216,7 @@ def _as_transformers_has_it(tokenizer: HuggingFaceTokenizer) -> tuple[Encoder, d
             theirs = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
         except (ValueError, OSError):  # It wants code or files that only the model's own repository has.
             return tokenizer.encoder, tokenizer.named_tokens
-    encoder = load_encoder(theirs.backend_tokenizer.to_str(), tokenizer.files.origin)
+    encoder = load_encoder(theirs.backend_tokenizer.to_str(), tokenizer.files.name)
     return encoder, theirs.special_tokens_map | tokenizer.named_tokens
 
 

@@ -6,8 +6,8 @@ from pathlib import Path
 from huggingface_hub import constants, hf_hub_download, try_to_load_from_cache
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
-from raypipe import cache
 from raypipe.errors import ConfigError
+from raypipe.util import cache
 
 
 def download(model: str, required: str, optional: Sequence[str]) -> dict[str, Path]:

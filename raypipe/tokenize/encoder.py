@@ -12,9 +12,9 @@ import fastokens
 import numpy as np
 import tokenizers
 
-from raypipe.arrays import Array
-from raypipe.digest import digest
 from raypipe.errors import DataError, SampleError
+from raypipe.util.arrays import Array
+from raypipe.util.digest import digest
 
 GPT4_PATTERN = (
     r"'(?i:[sdmt]|ll|ve|re)|[^\r\n\p{L}\p{N}]?+\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]++[\r\n]*|\s*[\r\n]|\s+(?!\S)|\s+"
@@ -50,7 +50,7 @@ _PROBES = [
 class Encoder:
     """Ids of plain text: no template, truncation or padding, and no special token read from the text."""
 
-    def __init__(self, content: bytes | str, origin: str) -> None:
+    def __init__(self, content: bytes | str, name: str) -> None:
         # fastokens takes as long to load as all the rest, and does not hold the GIL.
         with ThreadPoolExecutor(1) as pool:
             try:
@@ -60,9 +60,9 @@ class Encoder:
                 self.json = json.dumps(spec | {"truncation": None, "padding": None})
                 vocabulary = self.reference.get_vocab()
             except Exception as error:  # `tokenizers` raises nothing narrower.
-                raise DataError(f"{origin} is not a tokenizer.json that `tokenizers` can load: {error}") from None
+                raise DataError(f"{name} is not a tokenizer.json that `tokenizers` can load: {error}") from None
             if spec["model"].get("dropout"):
-                raise DataError(f"{origin} has BPE dropout, so its ids differ from run to run. Set dropout to null.")
+                raise DataError(f"{name} has BPE dropout, so its ids differ from run to run. Set dropout to null.")
             self.fingerprint = self._take_fingerprint(spec, vocabulary)
         self.size = max(vocabulary.values(), default=0) + 1
         self.unk_token = spec["model"].get("unk_token")
@@ -136,9 +136,9 @@ _LOADING = threading.Lock()
 
 
 @lru_cache(4)
-def load_encoder(content: bytes | str, origin: str) -> Encoder:
+def load_encoder(content: bytes | str, name: str) -> Encoder:
     """Pipelines with one tokenizer, as for training and validation, share the cost of loading it."""
-    return Encoder(content, origin)
+    return Encoder(content, name)
 
 
 def split_bytes_by(pattern: str) -> dict[str, Any]:
@@ -176,5 +176,5 @@ def _faster_equivalent(pre_tokenizer: Any) -> Any:
 
 
 def _encode_fast(tokenizer: fastokens.Tokenizer, texts: list[str]) -> tuple[Array, Array]:
-    ids, edges = tokenizer.encode_batch_flat(texts, add_special_tokens=False, split_special_tokens=True)
-    return np.frombuffer(ids, "<u4"), np.diff(np.frombuffer(edges, "<i8"))
+    ids, offsets = tokenizer.encode_batch_flat(texts, add_special_tokens=False, split_special_tokens=True)
+    return np.frombuffer(ids, "<u4"), np.diff(np.frombuffer(offsets, "<i8"))

@@ -4,11 +4,11 @@ import json
 
 import pyarrow as pa
 
-from raypipe.arrays import Array
 from raypipe.errors import ConfigError
 from raypipe.tokenize.base import Tokenizer
 from raypipe.tokenize.encoder import load_encoder
 from raypipe.tokenize.model_files import TOKENIZER, ModelFiles
+from raypipe.util.arrays import Array
 
 
 class HuggingFaceTokenizer(Tokenizer):
@@ -16,7 +16,7 @@ class HuggingFaceTokenizer(Tokenizer):
 
     def __init__(self, files: ModelFiles, eos_token: str | None = None, chat_template: str | None = None) -> None:
         self.files = files
-        self.encoder = load_encoder(files.contents[TOKENIZER], files.origin)
+        self.encoder = load_encoder(files.contents[TOKENIZER], files.name)
         self.chat_template = chat_template or files.chat_template
         self.opening, self.closing = self._find_template()
         reference = self.encoder.reference
@@ -34,7 +34,7 @@ class HuggingFaceTokenizer(Tokenizer):
             self.eos_id = reference.token_to_id(eos_token)
             if self.eos_id is None:
                 raise ConfigError(
-                    f"tokenizer.eos_token is {eos_token!r}, which is not in the vocabulary of {files.origin}. "
+                    f"tokenizer.eos_token is {eos_token!r}, which is not in the vocabulary of {files.name}. "
                     f"Its special tokens include {list(self.encoder.specials)[:8]}."
                 )
         self.is_bert = bool(self.opening and self.closing) and (

@@ -17,7 +17,7 @@ _OPTIONAL = (*_CONFIGS, _TEMPLATE)
 
 @dataclass(frozen=True)
 class ModelFiles:
-    origin: str
+    name: str
     contents: Mapping[str, bytes]
     """By file name. Real folders lack any of them but `tokenizer.json`."""
 
@@ -49,7 +49,7 @@ class ModelFiles:
                 config = json.loads(self.contents.get(name) or b"{}")
                 merged |= {key: value for key, value in config.items() if value is not None}
             except (ValueError, AttributeError):
-                raise DataError(f"{name} of {self.origin} is not a JSON object.") from None
+                raise DataError(f"{name} of {self.name} is not a JSON object.") from None
         return merged
 
     def token(self, role: str) -> str | None:

@@ -4,10 +4,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from raypipe.arrays import Array
 from raypipe.config import TokenizerConfig
 from raypipe.errors import ConfigError, SampleError
 from raypipe.tokenize.base import Tokenizer
+from raypipe.util.arrays import Array
 
 _SEPARATORS = r"[\t-\r\x{85}\p{Z},\[\]]+"
 _DECIMAL = r"^\+?0*[0-9]{1,18}$"

@@ -2,7 +2,6 @@ import itertools
 import threading
 from collections import Counter
 
-import numpy as np
 import pytest
 import ray
 
@@ -10,7 +9,8 @@ import raypipe
 from raypipe import DataError
 from raypipe.engine.ray_data import dataset, reader
 from raypipe.errors import RecordError
-from raypipe.plan import tasks
+from raypipe.stages import TO_BLOCK
+from raypipe.util import order_constants
 from tests import spy, writers
 from tests.support import BERT, GPT2, SMOL, eventually, numbered, pipeline, plain, random_lengths, real_texts, run
 
@@ -130,18 +130,16 @@ class TestWithWarmHub:
         )
 
     def test_windows_of_several_tasks_and_runs_of_several_executions(self, tmp_path, monkeypatch):
-        monkeypatch.setattr(tasks, "_TASK_BYTES", 1500)
-        monkeypatch.setattr(reader, "_STRETCH_WINDOWS", 2)
+        monkeypatch.setattr(order_constants, "TASK_BYTES", 1500)
+        monkeypatch.setattr(reader, "_RANGE_WINDOWS", 2)
         source = pipeline(spy.corpus(tmp_path), **WINDOWS)
         (tmp_path / "_jitter").touch()
         same_on_both_engines(source, epochs=2, parallelism=2, read_ahead=3)
 
     def test_reading_tokenizing_and_packing_fuse_into_one_task(self, tmp_path):
-        survey, (plan,) = pipeline(spy.corpus(tmp_path), **WINDOWS)._survey()
+        metadata, (plan,) = pipeline(spy.corpus(tmp_path), **WINDOWS)._plan()
         work = [task for window in plan.windows(0) for task in window.tasks]
-        done = dataset.build_dataset(
-            dataset.SharedSurvey.of(survey), work, [dataset.tokenize, dataset.pack], 0, 2
-        ).materialize()
+        done = dataset.build_dataset(dataset.SharedMetadata.of(metadata), work, TO_BLOCK, 0, 2).materialize()
         assert "ReadWindow->MapBatches(tokenize)->MapBatches(pack): 6 tasks executed, 6 blocks produced" in done.stats()
 
     def test_each_window_is_worked_once_for_all_ranks_and_peers_get_equal_batches(self, tmp_path):
@@ -230,15 +228,17 @@ class TestWithWarmHub:
         with pytest.raises(DataError, match="does not exist"):
             pipeline(tmp_path / "missing").loader(rank=0, world_size=2)
 
-    def test_a_million_windows_cost_ray_one_stretch_of_planning(self, tmp_path, monkeypatch):
+    def test_a_million_windows_cost_ray_one_range_of_planning(self, tmp_path, monkeypatch):
         with (tmp_path / "a.bin").open("wb") as file:
             file.truncate(2**35)  # Sparse.
         source = pipeline({"path": tmp_path, "dtype": "uint16"}, seq_len=2048, window_bytes=2**15)
-        assert next(source._survey()[1][0].windows(0)).epoch_windows > 10**6
-        sent, stretch, drop_tickets = [], reader.Stretch, reader.RayFeed.drop_tickets
-        monkeypatch.setattr(reader, "Stretch", lambda *parts: sent.append(len(parts[1])) or stretch(*parts))
-        # A reader that loses its hub sends the stretch to the next.
-        monkeypatch.setattr(reader.RayFeed, "drop_tickets", lambda feed: sent.clear() or drop_tickets(feed))
+        assert next(source._plan()[1][0].windows(0)).epoch_windows > 10**6
+        sent, describe, drop_handles = [], reader.WindowRange, reader.RayPrefetcher.drop_handles
+        monkeypatch.setattr(reader, "WindowRange", lambda *parts: sent.append(len(parts[1])) or describe(*parts))
+        # A reader that loses its hub sends the range to the next.
+        monkeypatch.setattr(
+            reader.RayPrefetcher, "drop_handles", lambda prefetcher: sent.clear() or drop_handles(prefetcher)
+        )
         with source.loader() as loader:
             batches = iter(loader)
             assert next(batches).num_tokens == 4 * 2048
@@ -264,12 +264,3 @@ def test_ray_listens_on_loopback_only():
     addresses = {address.ip for socket in sockets for address in (socket.laddr, socket.raddr) if address}
     assert addresses
     assert addresses <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
-
-
-def test_a_parcel_has_a_column_for_each_large_array_and_copies_none_of_them():
-    tokens, lengths = np.arange(10**6), np.arange(1000)
-    table = dataset.Parcel(0, None, (lengths, tokens, lengths + 1)).wrap()
-    before, large, after = dataset.Parcel.unwrap(table).result()
-    assert table.num_columns == 2
-    assert np.shares_memory(large, tokens)
-    np.testing.assert_array_equal([before, after], [lengths, lengths + 1])

@@ -8,7 +8,7 @@ from pathlib import Path
 import yaml
 
 import raypipe
-from raypipe.load.state import VERSION
+from raypipe.loader.state import VERSION
 from tests import writers
 from tests.stored import TEXT, following
 from tests.support import GPT2, SMOL, numbered, random_lengths

@@ -15,7 +15,7 @@ _PATIENCE_SECONDS = 30.0
 """How long a task may take to start, since a new worker holds its CPU while it loads."""
 
 
-class CpuWatch:
+class CpuMonitor:
     def __init__(self) -> None:
         self._used_at = -_SETTLING_SECONDS
 

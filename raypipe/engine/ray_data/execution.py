@@ -6,9 +6,11 @@ Every use of Ray Data's developer and internal interfaces is in this file.
 import threading
 import time
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import Future
+from dataclasses import dataclass
 from functools import partial
+from itertools import accumulate
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -20,14 +22,15 @@ from ray.data._internal.execution.backpressure_policy import (
     ConcurrencyCapBackpressurePolicy,
 )
 
-from raypipe.engine.ray_data.cpus import CpuWatch
-from raypipe.engine.ray_data.dataset import SharedSurvey, build_dataset, pack, tokenize
+from raypipe.engine.ray_data.cpus import CpuMonitor
+from raypipe.engine.ray_data.dataset import SharedMetadata, build_dataset
 from raypipe.plan.tasks import Task
+from raypipe.stages import TO_BLOCK
 
 _ID_KEY = "raypipe.execution"
-_ROUND_SECONDS, _GLANCE_SECONDS = 0.25, 0.004
+_ROUND_SECONDS, _POLL_SECONDS = 0.25, 0.004
 """The longest that Ray's loop is held while tasks run, and how soon it learns that more are wanted."""
-_cpus = CpuWatch()
+_cpus = CpuMonitor()
 executions: WeakValueDictionary[str, "Execution"] = WeakValueDictionary()
 
 
@@ -35,17 +38,26 @@ class StoppedError(Exception):
     """Ends an executor from inside its own loop, the one place where it can be reached."""
 
 
+@dataclass(frozen=True)
+class WindowRange:
+    """The windows of one execution, as a reader describes them."""
+
+    metadata: SharedMetadata
+    windows: list[list[Task]]
+    parallelism: int
+
+
 class Execution:
     """Turns tasks into block references on a thread of its own."""
 
-    def __init__(
-        self, survey: SharedSurvey, tasks: Sequence[Task], first: int, parallelism: int, announce: Callable[..., object]
-    ) -> None:
+    def __init__(self, window_range: WindowRange, first_window: int, announce: Callable[..., object]) -> None:
         """`announce(id, number, node)` runs as a task with a CPU starts, and must lead to `note_start` here."""
-        self.id = uuid.uuid4().hex
-        self.kept_from = self.wanted = first
-        """Tasks from `kept_from` up to `wanted` have a result, or will."""
-        self._survey, self._tasks, self._parallelism, self._announce = survey, tasks, parallelism, announce
+        self.id, self.metadata = uuid.uuid4().hex, window_range.metadata
+        self._parallelism, self._announce = window_range.parallelism, announce
+        self._tasks = [task for window in window_range.windows for task in window]
+        self._window_offsets = list(accumulate(map(len, window_range.windows), initial=0))
+        self._wanted = first = self._window_offsets[first_window]
+        """Tasks up to this one have been asked for."""
         self._results: dict[int, Future[Any]] = {}
         self._first_of_run = self._done = self._wanted_last_round = first
         self._num_cpus = 0
@@ -57,21 +69,22 @@ class Execution:
         executions[self.id] = self
         threading.Thread(target=self._run, name="raypipe-execution", daemon=True).start()
 
-    def want(self, start: int, stop: int) -> list[Future[Any]]:
-        """Each task's label and block reference."""
+    def want(self, window: int) -> list[Future[Any]]:
+        """For each of its tasks, the number that its `TaskResult` should have, and its block reference."""
+        start, stop = self._window_offsets[window : window + 2]
         with self._changed:
             if self._failure:
                 raise self._failure
-            if self._done >= self.wanted:
+            if self._done >= self._wanted:
                 self._progress_at = time.monotonic()
-            self.wanted = max(self.wanted, stop)
+            self._wanted = max(self._wanted, stop)
             self._changed.notify_all()
             return [self._results.setdefault(number, Future()) for number in range(start, stop)]
 
-    def forget_before(self, number: int) -> None:
+    def forget_before(self, window: int) -> None:
         with self._changed:
-            self.kept_from = max(self.kept_from, number)
-            self._results = {n: result for n, result in self._results.items() if n >= min(self.kept_from, self._done)}
+            first_kept = min(self._window_offsets[window], self._done)  # A reader may be waiting for a later one.
+            self._results = {number: result for number, result in self._results.items() if number >= first_kept}
 
     def note_start(self, number: int, node: str) -> None:
         self._nodes[number], self._progress_at = node, time.monotonic()
@@ -79,7 +92,7 @@ class Execution:
 
     def check_starvation(self) -> None:
         """Notice if the next task is waiting for a CPU that others now hold."""
-        if self._num_cpus and self._done < self.wanted and not self._failure:
+        if self._num_cpus and self._done < self._wanted and not self._failure:
             _cpus.note_use()
             if _cpus.is_starved(time.monotonic() - self._progress_at):
                 self._starved = self._nodes.get(self._done) not in {n["NodeID"] for n in ray.nodes() if n["Alive"]}
@@ -89,17 +102,17 @@ class Execution:
             self._closed = True
             self._changed.notify_all()
 
-    def await_news(self, running: list[Any]) -> None:
+    def wait_for_work(self, running: list[Any]) -> None:
         """Hold Ray's loop until a task has a result or another can start. A round costs milliseconds of CPU."""
         has_room, deadline = len(running) < self._parallelism, time.monotonic() + _ROUND_SECONDS
-        while running and time.monotonic() < deadline and not (has_room and self.wanted > self._wanted_last_round):
-            if ray.wait(running, fetch_local=False, timeout=_GLANCE_SECONDS if has_room else _ROUND_SECONDS)[0]:
+        while running and time.monotonic() < deadline and not (has_room and self._wanted > self._wanted_last_round):
+            if ray.wait(running, fetch_local=False, timeout=_POLL_SECONDS if has_room else _ROUND_SECONDS)[0]:
                 break
-        self._wanted_last_round = self.wanted
+        self._wanted_last_round = self._wanted
 
     def may_submit(self, submitted: int, is_idle: bool) -> bool:
         def is_wanted() -> bool:
-            return self._first_of_run + submitted < self.wanted
+            return self._first_of_run + submitted < self._wanted
 
         with self._changed:
             # With no task running, Ray's loop would spin, and start one whatever the answer. So it is held here.
@@ -135,14 +148,14 @@ class Execution:
         # Only a task that reserves a CPU can starve, and a call to the hub costs milliseconds.
         announce = partial(_announce_from, self._announce, self.id, first) if self._num_cpus else None
         dataset = build_dataset(
-            self._survey, self._tasks[first:], [tokenize, pack], self._num_cpus, self._parallelism, announce
+            self.metadata, self._tasks[first:], TO_BLOCK, self._num_cpus, self._parallelism, announce
         )
         context = dataset.context
         context.execution_no_progress_timeout_s = -1  # Readers may be busy with a window for hours.
         context.op_resource_reservation_enabled = False  # Its budgets serve policies that are not in use, and are slow.
         context.set_config(_ID_KEY, self.id)
         context.set_config(ENABLED_BACKPRESSURE_POLICIES_CONFIG_KEY, [OnDemand, ConcurrencyCapBackpressurePolicy])
-        # The hub is our own process. `await_news` does the waiting, and a result is handed on in the same round.
+        # The hub is our own process. `wait_for_work` does the waiting, and a result is handed on in the same round.
         streaming_executor_state.WAIT_FOR_TASK_COMPLETION_TIMEOUT_S = 0.001
         metadata_fetcher._PREFETCH_ON_THREAD = False
         for bundle in dataset.iter_internal_ref_bundles():
@@ -169,7 +182,7 @@ class OnDemand(BackpressurePolicy):
     def max_task_output_bytes_to_read(self, op: Any) -> None:
         """No limit. Ray asks once a round, just before it looks for results."""
         if op.input_dependencies:
-            self._execution.await_news([task.get_waitable() for task in op.get_active_tasks()])
+            self._execution.wait_for_work([task.get_waitable() for task in op.get_active_tasks()])
 
     @property
     def _execution(self) -> Execution:

@@ -1,4 +1,4 @@
-"""The actor through which all ranks of a job share executions and surveys.
+"""The actor through which all ranks of a job share executions and metadata. The decisions are `Registry`'s.
 
 It holds nothing that a reader cannot ask for again, so losing it costs time and nothing else.
 """
@@ -8,45 +8,28 @@ import logging
 import os
 import pickle
 import time
-from dataclasses import dataclass, field
+from dataclasses import replace
 from functools import partial
-from itertools import accumulate, chain
-from typing import Any
+from typing import Any, NamedTuple
 
 import ray
 
 from raypipe.config import Config
-from raypipe.engine.ray_data.dataset import SharedSurvey
-from raypipe.engine.ray_data.execution import Execution, StoppedError, executions
-from raypipe.engine.survey import take_survey
+from raypipe.engine.ray_data.dataset import SharedMetadata
+from raypipe.engine.ray_data.execution import Execution, StoppedError, WindowRange, executions
+from raypipe.engine.ray_data.registry import Holder, Registry
 from raypipe.errors import RaypipeError
-from raypipe.plan.tasks import Task
+from raypipe.stages.metadata import read_metadata
 
-_LINGER_SECONDS = 2.0
-"""How long work outlives its last reader, for a loop that is left and entered again."""
-_SURVEY_SECONDS = 120.0
-"""How long a survey is offered to ranks that have not seen it."""
+_METADATA_SECONDS = 120.0
+"""How long metadata is offered to ranks that have not seen it."""
 _TICK_SECONDS = 0.5
 
 
-@dataclass(frozen=True)
-class Stretch:
-    """The windows of one execution, as a reader describes them."""
-
-    survey: SharedSurvey
-    windows: list[list[Task]]
-    parallelism: int
-
-
-@dataclass
-class _Shared:
-    execution: Execution
-    survey: SharedSurvey
-    edges: list[int]
-    """The number of each window's first task."""
-    holders: set[tuple[str, int]] = field(default_factory=set)
-    """The feeds that are using it, as (reader, feed)."""
-    expires: float = 0.0
+class _MetadataRead(NamedTuple):
+    result: "asyncio.Future[bytes | None]"
+    askers: set[str]
+    expires: float
 
 
 class Hub:
@@ -54,125 +37,86 @@ class Hub:
         os.environ["RAY_WARN_BLOCKING_GET_INSIDE_ASYNC"] = "0"  # Executions block on threads of their own.
         for handler in logging.getLogger("ray.data").handlers:
             handler.setLevel(logging.CRITICAL)  # Failures reach the readers, and the rest is noise in a training log.
-        self._stretches: dict[str, list[_Shared]] = {}
-        self._surveys: dict[str, tuple[asyncio.Task[Any], set[str], float]] = {}
-        self._readers: dict[str, Any] = {}
-        """For each reader, an object that it owns, and which is therefore lost if it dies."""
-        self._left: dict[str, float] = {}
-        """When readers left. Ray may deliver a reader's calls in any order, so one may still be on its way."""
-        self._lock = asyncio.Lock()
-        self._used_at = time.monotonic()
+        self._registry = Registry[Execution]()
+        self._reads: dict[str, _MetadataRead] = {}
+        self._starting = asyncio.Lock()
         self._handle: Any = None
 
     async def join(self, reader: str, sign_of_life: list[Any], handle: Any) -> None:
-        if reader not in self._left:
-            self._readers[reader] = sign_of_life[0]
+        """`sign_of_life` holds an object that the reader owns, and which is therefore lost if the reader dies."""
+        self._registry.join(reader, sign_of_life[0])
         if self._handle is None:
             # With a handle to itself it outlives the reader that made it, though not that reader's process.
             self._handle = handle
-            self._watcher = asyncio.create_task(self._watch())
+            self._tick()
 
     async def leave(self, reader: str, linger: bool) -> None:
-        self._readers.pop(reader, None)
-        self._left[reader] = self._used_at = time.monotonic()
-        for shared in chain.from_iterable(self._stretches.values()):
-            if mine := {holder for holder in shared.holders if holder[0] == reader}:
-                shared.holders -= mine
-                shared.expires = time.monotonic() + linger * _LINGER_SECONDS
-        self._sweep()
+        self._registry.leave(reader, linger)
 
-    async def survey(self, process: str, key: str, config: Config) -> bytes | None:
-        """Read the metadata once for all ranks. A process that asks a second time gets a fresh look."""
-        if key not in self._surveys or process in self._surveys[key][1] or self._surveys[key][2] < time.monotonic():
-            self._surveys[key] = (
-                asyncio.create_task(asyncio.to_thread(_survey, config)),
-                set(),
-                time.monotonic() + _SURVEY_SECONDS,
-            )
-        task, askers, _ = self._surveys[key]
-        askers.add(process)
-        return await asyncio.shield(task)
+    async def metadata(self, process: str, key: str, config: Config) -> bytes | None:
+        """Read it once for all ranks. A process that asks a second time gets a fresh look."""
+        read = self._reads.get(key)
+        if read is None or process in read.askers or read.expires < time.monotonic():
+            result = asyncio.get_running_loop().run_in_executor(None, _read_pickled, config)
+            read = self._reads[key] = _MetadataRead(result, set(), time.monotonic() + _METADATA_SECONDS)
+        read.askers.add(process)
+        return await asyncio.shield(read.result)
 
-    async def window(self, reader: str, feed: int, stretch_id: str, stretch: list[Any], index: int) -> list[Any] | None:
-        """A window's (label, block reference) pairs. None means that its execution was closed first: ask again."""
-        async with self._lock:
-            if reader in self._left:
-                return None
-            shared = self._find(stretch_id, index) or await self._start(stretch_id, await stretch[0], index)
-        for other in self._stretches[stretch_id]:  # One that fell behind gives up the execution that it lost.
-            other.holders.discard((reader, feed))
-        if reader not in self._left:
-            shared.holders.add((reader, feed))
+    async def window(self, holder: Holder, range_id: str, window_range: list[Any], index: int) -> list[Any] | None:
+        """The number and block reference of each task of a window. None means that the reader should ask again."""
         try:
-            results = shared.execution.want(*shared.edges[index : index + 2])
+            async with self._starting:  # Or ranks that arrive together would each fetch the range.
+                is_new = not (self._registry.has_execution(range_id, index) or self._registry.has_left(holder.reader))
+                loaded = await self._load(window_range[0]) if is_new else None
+                results = self._registry.request(holder, range_id, index, partial(_start, loaded, index))
+            if results is None:
+                return None
             return [await asyncio.shield(asyncio.wrap_future(result)) for result in results]
         except StoppedError:
             return None
 
-    async def reach(self, reader: str, feed: int, stretch_id: str, index: int) -> None:
-        """A reader has come to a window, so those before it can go. A rank that is not far behind has them."""
-        for shared in self._stretches.get(stretch_id, []):
-            if (reader, feed) in shared.holders:
-                shared.execution.forget_before(min(shared.edges[index], shared.execution.wanted))
+    async def reach(self, holder: Holder, range_id: str, index: int) -> None:
+        self._registry.reach(holder, range_id, index)
 
-    async def release(self, reader: str, feed: int, stretch_id: str) -> None:
-        for shared in self._stretches.get(stretch_id, []):
-            shared.holders.discard((reader, feed))
-        self._sweep()
+    async def release(self, holder: Holder, range_id: str) -> None:
+        self._registry.release(holder, range_id)
 
     async def note_start(self, execution: str, number: int, node: str) -> None:
         if found := executions.get(execution):
             found.note_start(number, node)
 
-    def _find(self, stretch_id: str, index: int) -> _Shared | None:
-        for shared in self._stretches.get(stretch_id, []):
-            if shared.execution.kept_from <= shared.edges[index] <= shared.execution.wanted:
-                return shared
-        return None
+    async def _load(self, reference: Any) -> WindowRange:
+        """With a copy of its metadata that the hub owns, because the reader that sent it may go away first."""
+        sent: WindowRange = await reference
+        copies = {execution.metadata.id: execution.metadata for execution in self._registry.executions}
+        copy = copies.get(sent.metadata.id) or SharedMetadata(sent.metadata.id, ray.put(await sent.metadata.pickled))
+        return replace(sent, metadata=copy)
 
-    async def _start(self, stretch_id: str, stretch: Stretch, index: int) -> _Shared:
-        # A copy that the hub owns, because the reader that sent this may go away first.
-        copies = [shared.survey for group in self._stretches.values() for shared in group]
-        survey = next((copy for copy in copies if copy.id == stretch.survey.id), None)
-        survey = survey or SharedSurvey(stretch.survey.id, ray.put(await stretch.survey.pickled))
-        edges = list(accumulate(map(len, stretch.windows), initial=0))
-        tasks = [task for window in stretch.windows for task in window]
-        announce = partial(_announce, ray.get_runtime_context().current_actor)
-        shared = _Shared(Execution(survey, tasks, edges[index], stretch.parallelism, announce), survey, edges)
-        self._stretches.setdefault(stretch_id, []).append(shared)
-        return shared
-
-    def _sweep(self) -> None:
-        for stretch_id, group in list(self._stretches.items()):
-            for shared in [shared for shared in group if not shared.holders and shared.expires <= time.monotonic()]:
-                shared.execution.close()
-                group.remove(shared)
-            if not group:
-                del self._stretches[stretch_id]
-
-    def _check_starvation(self) -> None:
-        for execution in list(executions.values()):
+    def _tick(self) -> None:
+        """A timer and not a task, which would be left pending when the job ends. asyncio logs an error in it."""
+        asyncio.get_running_loop().call_later(_TICK_SECONDS, self._tick)  # First, so that an error ends this tick only.
+        if self._registry.is_idle:
+            ray.kill(self._handle)
+        self._registry.sweep()
+        if checked := self._registry.next_to_check():  # One reader a tick, as there may be thousands.
+            reader, sign_of_life = checked
+            asyncio.wrap_future(sign_of_life.future()).add_done_callback(partial(self._leave_if_dead, reader))
+        for execution in list(executions.values()):  # Closed ones too: they end only when their tasks have run.
             execution.check_starvation()
 
-    async def _watch(self) -> None:
-        while self._readers or time.monotonic() - self._used_at < _LINGER_SECONDS:
-            await asyncio.sleep(_TICK_SECONDS)
-            self._sweep()
-            self._check_starvation()
-            self._left = {reader: at for reader, at in self._left.items() if at > time.monotonic() - _SURVEY_SECONDS}
-            if self._readers:  # One reader a tick, in turn, as there may be thousands.
-                reader = next(iter(self._readers))
-                self._readers[reader] = sign_of_life = self._readers.pop(reader)
-                try:
-                    await sign_of_life
-                except ray.exceptions.RayError:
-                    await self.leave(reader, linger=False)
-        ray.kill(self._handle)
+    def _leave_if_dead(self, reader: str, sign_of_life: "asyncio.Future[Any]") -> None:
+        if sign_of_life.exception():
+            self._registry.leave(reader, linger=False)
 
 
-def _survey(config: Config) -> bytes | None:
+def _start(window_range: WindowRange | None, index: int) -> Execution:
+    assert window_range
+    return Execution(window_range, index, partial(_announce, ray.get_runtime_context().current_actor))
+
+
+def _read_pickled(config: Config) -> bytes | None:
     try:
-        return pickle.dumps(take_survey(config))
+        return pickle.dumps(read_metadata(config))
     except RaypipeError:
         return None  # The reader then looks for itself, and meets the error in its own process.
 

@@ -1,0 +1,1 @@
+"""Batch: rows to tensors on a device."""

@@ -1,0 +1,134 @@
+"""A batch: the model's arguments as a mapping, and what a training loop needs to know as attributes."""
+
+import copy
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+import torch
+
+from raypipe.batch.layout import real_tokens
+from raypipe.batch.spec import BatchSpec
+from raypipe.config import Alignment
+from raypipe.util.arguments import check_choice
+from raypipe.util.arrays import Array, offsets_of
+from raypipe.util.documents import Columns
+
+Reduction = Literal["mean", "sum"]
+
+
+class Segment(NamedTuple):
+    """Where some tokens of a batch came from. Outside a loader, `record` is the example's index."""
+
+    source: str | None
+    file: str | None
+    record: int
+    offset: int
+    """Tokens into the record."""
+    length: int
+
+
+class Batch(Mapping[str, Any]):
+    """One rank's micro-batch. `model(**batch)` is right for transformers. A batch that is kept never changes."""
+
+    step = 0
+    epoch = 0
+    ends_step = True
+    ends_epoch = False
+    supervised_tokens = 0
+    """Targets in this batch."""
+    step_supervised_tokens = 0
+    """Targets in the whole step, over all ranks."""
+    _world_size = 1
+    _files: Sequence[tuple[str | None, str | None]] = ((None, None),)
+    """The source and file of each shard."""
+    _resume_at: Any = None
+
+    def __init__(
+        self,
+        arguments: dict[str, Any],
+        spec: BatchSpec,
+        segment_columns: Columns,
+        filled: Array,
+        num_tokens: int,
+        num_padding: int,
+    ) -> None:
+        """`filled` counts the real tokens in each row of the tensors."""
+        self._arguments, self._spec, self._segment_columns, self._filled = arguments, spec, segment_columns, filled
+        self._num_tokens, self._num_padding = num_tokens, num_padding
+
+    def __getitem__(self, key: str) -> Any:
+        return self._arguments[key]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._arguments)
+
+    def __len__(self) -> int:
+        return len(self._arguments)
+
+    def __repr__(self) -> str:
+        return f"Batch(step={self.step}, epoch={self.epoch}, shape={list(self['input_ids'].shape)}, keys={list(self)})"
+
+    @property
+    def attention_mask(self) -> torch.Tensor:
+        """Bool, shaped like `input_ids`, true at real tokens."""
+        return self._on_device(real_tokens(self._filled, self["input_ids"].shape[1], self._spec.padding_side))
+
+    @property
+    def lengths(self) -> torch.Tensor:
+        """int32: the lengths of the real segments, in order."""
+        return self._on_device(self._segment_columns["length"].astype(np.int32))
+
+    @property
+    def boundaries(self) -> torch.Tensor:
+        """int32: the running sum of `lengths`, from 0."""
+        return self._on_device(offsets_of(self._segment_columns["length"]).astype(np.int32))
+
+    @property
+    def num_examples(self) -> int:
+        return len(self._segment_columns["length"])
+
+    @property
+    def num_tokens(self) -> int:
+        """Real tokens, without padding."""
+        return self._num_tokens
+
+    @property
+    def is_filler(self) -> bool:
+        """Whether this is a row of padding, which keeps a rank in step when there is no row left for it."""
+        return not self._num_tokens
+
+    @property
+    def ignore_index(self) -> int:
+        return self._spec.ignore_index
+
+    @property
+    def alignment(self) -> Alignment:
+        return self._spec.alignment
+
+    def scale(self, loss: torch.Tensor, reduction: Reduction = "mean") -> torch.Tensor:
+        """Weigh this batch's mean or summed loss, so that accumulation and DDP give the step's true mean."""
+        check_choice("reduction", reduction, Reduction)
+        if not self.supervised_tokens:
+            # The mean over no targets is NaN, and this rank must still join the all-reduce in the backward pass.
+            return torch.nan_to_num(loss) * 0
+        targets = self.supervised_tokens if reduction == "mean" else 1
+        return loss * (targets * self._world_size / self.step_supervised_tokens)
+
+    def segments(self) -> list[Segment]:
+        """Where each real segment came from, in order."""
+        shards, *others = (self._segment_columns[name].tolist() for name in ("shard", "record", "offset", "length"))
+        return [Segment(*self._files[shard], *rest) for shard, *rest in zip(shards, *others)]
+
+    def to(self, device: torch.device | str | int, non_blocking: bool = False) -> "Batch":
+        """The same batch on another device."""
+        moved = copy.copy(self)
+        # A tensor that stands under two keys is moved once, and stays one.
+        tensors = {id(value): value for value in self.values() if isinstance(value, torch.Tensor)}
+        tensors = {key: tensor.to(device, non_blocking=non_blocking) for key, tensor in tensors.items()}
+        moved._arguments = {key: tensors.get(id(value), value) for key, value in self.items()}
+        return moved
+
+    def _on_device(self, array: Array) -> torch.Tensor:
+        tensor, device = torch.from_numpy(array), self["input_ids"].device
+        return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)

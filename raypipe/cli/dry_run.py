@@ -1,0 +1,31 @@
+"""A config made ready to be examined, in this process and without torch."""
+
+from typing import Self
+
+from raypipe.config import Config
+from raypipe.deal.dealer import Position
+from raypipe.engine.local import LocalEngine
+from raypipe.loader.seeking import StepFinder
+from raypipe.loader.state import StateCodec
+from raypipe.stages.metadata import Metadata, read_metadata
+
+
+class DryRun:
+    """Making one refuses whatever making a loader would refuse."""
+
+    def __init__(self, config: Config, metadata: Metadata | None = None) -> None:
+        self.config, self.metadata = config, metadata or read_metadata(config)
+        self.plans = self.metadata.plans(config.order)
+        self.engine = LocalEngine(None, None)
+        _ = self.metadata.pad_id, StateCodec(config, self.metadata, self.plans)
+
+    def deal(self, steps: int) -> Position:
+        """Where a new run stands after so many steps."""
+        finder = StepFinder(self.config, self.metadata, self.plans, self.engine)
+        return finder.advance(Position.first(len(self.plans)), "step", steps)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *details: object) -> None:
+        self.engine.close()

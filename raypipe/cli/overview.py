@@ -1,0 +1,94 @@
+"""`raypipe report`: the numbers behind the plots."""
+
+from dataclasses import dataclass
+from itertools import islice
+
+import numpy as np
+
+from raypipe.cli.decoding import Decoder
+from raypipe.cli.dry_run import DryRun
+from raypipe.cli.forecast import Forecast, forecast
+from raypipe.cli.sampling import sample_lengths
+from raypipe.cli.steps import ShownStep, each_step, row_by_row, show_step
+from raypipe.config import Config
+from raypipe.plan.orders import Plan
+from raypipe.stages.metadata import Metadata
+from raypipe.util.arrays import Array, offsets_of
+
+_SHOWN_ROWS = 32
+_DEALT_STEPS = 100
+_DEALT_TOKENS = 2**25
+_ORDER_WINDOWS = 100
+_ORDER_SAMPLES = 12_000
+
+SourceFile = tuple[str | None, str | None]
+"""A segment's source and file."""
+
+
+@dataclass(frozen=True)
+class Overview:
+    config: Config
+    forecast: Forecast
+    lengths: list[Array]
+    """For each source, those of some samples."""
+    step: ShownStep
+    sources_of_files: dict[SourceFile, int]
+    """The source's number. Its name alone would not tell, since names may repeat outside a mixture."""
+    dealt: Array
+    """For each segment of the first steps: its step, source, place and length."""
+    order: Array
+    """For some samples of the first epoch: how far into it each comes, its source and its place."""
+
+
+def take_overview(config: Config, step: int, steps: int | None) -> Overview:
+    with DryRun(config) as dry_run:
+        metadata, planned = dry_run.metadata, forecast(dry_run, steps)
+    shards: dict[SourceFile, int] = {
+        (metadata.sources[n].name, metadata.shards[i].file.url): i for i, n in enumerate(metadata.source_numbers)
+    }
+    segments, tokens, shown = [], 0, None
+    with row_by_row(config).loader(rank=0, world_size=1, device="cpu", engine="local") as loader:
+        for number, batches in enumerate(
+            islice(each_step(loader), int(min(planned.run_steps.value or 1, _DEALT_STEPS)))
+        ):
+            found = [segment for batch in batches for segment in batch.segments()]
+            segments += [(number, shards[s.source, s.file], s.record, s.length) for s in found]
+            shown = batches if number == step else shown
+            if (tokens := tokens + sum(segment.length for segment in found)) >= _DEALT_TOKENS:
+                break
+        if not shown:
+            loader.seek(step)
+            shown = next(each_step(loader))
+    steps_dealt, numbers, records, lengths = np.array(segments).T
+    return Overview(
+        config=config,
+        forecast=planned,
+        lengths=[sample_lengths(metadata, number)[0] for number in range(len(metadata.sources))],
+        step=show_step(loader, shown, Decoder(None), _SHOWN_ROWS),
+        sources_of_files={key: metadata.source_numbers[shard] for key, shard in shards.items()},
+        dealt=np.column_stack([steps_dealt, *_locate(metadata, numbers, records), lengths]),
+        order=np.concatenate([_sample_order(metadata, plan, len(dry_run.plans)) for plan in dry_run.plans]),
+    )
+
+
+def _locate(metadata: Metadata, shards: Array, records: Array) -> tuple[Array, Array]:
+    """Each sample's source, and its place: how far into that source it is stored, from 0 to 1."""
+    offsets = offsets_of(np.array([shard.num_samples for shard in metadata.shards]))
+    sources = np.array(metadata.source_numbers)[shards]
+    starts, stops = offsets[np.array([[own.start, own.stop] for own in metadata.shard_ranges])[sources]].T
+    return sources, (offsets[shards] + records + 0.5 - starts) / (stops - starts)
+
+
+def _sample_order(metadata: Metadata, plan: Plan, streams: int) -> Array:
+    """From the plan alone, without reading."""
+    parts = []
+    for window in plan.some_windows(0, _ORDER_WINDOWS):
+        stride = 1 + window.num_samples * min(window.epoch_windows, _ORDER_WINDOWS) * streams // _ORDER_SAMPLES
+        resolved = [(task, task.wanted.resolve(task.pieces.counts)) for task in window.tasks]
+        # An epoch may begin in the middle of a window.
+        first = min(selection.keys.min() for _, selection in resolved if len(selection.keys))
+        for task, selection in resolved:
+            pieces, records = task.locate(selection.samples[::stride])
+            when = (window.samples_before + selection.keys[::stride] - first + 0.5) / window.epoch_samples
+            parts.append(np.column_stack([when, *_locate(metadata, task.pieces.shards[pieces], records)]))
+    return np.concatenate(parts)

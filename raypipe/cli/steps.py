@@ -1,0 +1,115 @@
+"""`raypipe show`: a step as text, taken from the batches of a real loader."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import accumulate, groupby, islice
+from typing import TYPE_CHECKING
+
+from raypipe.cli.decoding import Decoder
+from raypipe.config import Alignment, Config
+from raypipe.pipeline import Pipeline
+
+if TYPE_CHECKING:
+    from raypipe.batch.batch import Batch
+    from raypipe.loader.loader import Loader
+
+
+@dataclass(frozen=True)
+class Run:
+    """Neighbouring tokens that are all targets, or all not."""
+
+    trained: bool
+    length: int
+    text: str
+
+
+@dataclass(frozen=True)
+class ShownSegment:
+    source: str | None
+    file: str | None
+    record: int
+    offset: int
+    length: int
+    runs: list[Run]
+    target_text: str | None
+    """Where the data gives labels other than its tokens: those, decoded."""
+    following_text: str | None
+    """With shifted labels: the token after the segment, if that is its last target."""
+    input_ids: list[int]
+    labels: list[int] | None
+    """As the batch has them."""
+
+
+@dataclass(frozen=True)
+class Row:
+    segments: list[ShownSegment]
+
+
+@dataclass(frozen=True)
+class ShownStep:
+    step: int
+    epoch: int
+    rank: int
+    world_size: int
+    num_rows: int
+    """Of this rank. With a limit, `rows` has only the first of them."""
+    tokens: int
+    supervised_tokens: int
+    rows: list[Row]
+
+
+def row_by_row(config: Config) -> Pipeline:
+    """The same steps with one row in each batch, since a tight batch does not show where its rows end."""
+    batch = config.batch.model_copy(update={"micro_size": 1})
+    return Pipeline(config.sources, config.tokenizer, config.order, config.packing, batch)
+
+
+def each_step(loader: "Loader") -> Iterator[list["Batch"]]:
+    """The batches of one step after another, through all epochs."""
+    batches = []
+    while True:
+        for batch in loader:
+            batches.append(batch)
+            if batch.ends_step:
+                yield batches
+                batches = []
+
+
+def show_step(loader: "Loader", batches: list["Batch"], decoder: Decoder, most_rows: int | None) -> ShownStep:
+    """From a step's batches, of one row each."""
+    rows = [batch for batch in batches if not batch.is_filler]
+    return ShownStep(
+        step=batches[0].step,
+        epoch=batches[0].epoch,
+        rank=loader.rank,
+        world_size=loader.world_size,
+        num_rows=len(rows),
+        tokens=sum(batch.num_tokens for batch in rows),
+        supervised_tokens=sum(batch.supervised_tokens for batch in rows),
+        rows=[Row(list(_show_segments(batch, decoder))) for batch in rows[:most_rows]],
+    )
+
+
+def _show_segments(batch: "Batch", decoder: Decoder) -> Iterator[ShownSegment]:
+    real = {key: iter(batch[key][batch.attention_mask].tolist()) for key in ("input_ids", "labels") if key in batch}
+    for segment in batch.segments():
+        ids = list(islice(real["input_ids"], segment.length))
+        labels = list(islice(real["labels"], segment.length)) if "labels" in real else None
+        *targets, next_label = _unshift(labels or [batch.ignore_index] * len(ids), batch.alignment, batch.ignore_index)
+        runs = [(trained, len(list(run))) for trained, run in groupby(target is not None for target in targets)]
+        texts = decoder.decode_apart(ids, list(accumulate(length for _, length in runs))[:-1])
+        differ = any(target not in (None, token) for target, token in zip(targets, ids))
+        yield ShownSegment(
+            *segment,
+            runs=[Run(trained, length, text) for (trained, length), text in zip(runs, texts)],
+            target_text=decoder.decode([target for target in targets if target is not None]) if differ else None,
+            following_text=None if next_label is None else decoder.decode([next_label]),
+            input_ids=ids,
+            labels=labels,
+        )
+
+
+def _unshift(labels: list[int], alignment: Alignment, ignore_index: int) -> list[int | None]:
+    """What is to be predicted in each token's place, and in the place after the last."""
+    targets = [None if label == ignore_index else label for label in labels]
+    return [None, *targets] if alignment == "shifted" else [*targets, None]

@@ -1,0 +1,22 @@
+"""The settings of a pipeline, checked without touching any data."""
+
+from raypipe.config.section import Overlong, Section
+from raypipe.config.settings import Alignment, BatchConfig, Config, Layout, OrderConfig, PackingConfig, Side, Strategy
+from raypipe.config.source import Format, SourceConfig
+from raypipe.config.tokenizer import TokenizerConfig
+
+__all__ = [
+    "Alignment",
+    "BatchConfig",
+    "Config",
+    "Format",
+    "Layout",
+    "OrderConfig",
+    "Overlong",
+    "PackingConfig",
+    "Section",
+    "Side",
+    "SourceConfig",
+    "Strategy",
+    "TokenizerConfig",
+]

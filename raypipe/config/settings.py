@@ -1,0 +1,153 @@
+"""The settings of order, packing and batches, and the checks across sections."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from raypipe.config.section import Integer, Natural, Overlong, Positive, Section, check_schedule
+from raypipe.config.source import SourceConfig
+from raypipe.config.tokenizer import TokenizerConfig
+from raypipe.errors import ConfigError
+from raypipe.util import order_constants
+
+Strategy = Literal["best_fit", "concat", "none"]
+Layout = Literal["packed", "padded"]
+Alignment = Literal["next_token", "shifted", "same_position", "none"]
+Side = Literal["right", "left"]
+
+
+class OrderConfig(Section):
+    """The order of samples, and where epochs end."""
+
+    prefix = "order."
+
+    sampler: Any = "shuffle"
+    seed: int = order_constants.DEFAULT_SEED
+    splits: Natural = 1
+    window_bytes: Positive = order_constants.DEFAULT_WINDOW_BYTES
+    epoch_steps: Positive | None = None
+
+    @field_validator("sampler")
+    @staticmethod
+    def _check_sampler(value: Any) -> Any:
+        if isinstance(value, type) or not (hasattr(value, "indices") or value in ("shuffle", "sequential")):
+            raise ValueError("it should be 'shuffle', 'sequential' or an instance of a Sampler")
+        return value
+
+    @field_validator("splits")
+    @staticmethod
+    def _count_zero_as_one(value: int) -> int:
+        return max(value, 1)
+
+
+class PackingConfig(Section):
+    """How samples become rows. None stands for a default that depends on other settings."""
+
+    prefix = "packing."
+
+    seq_len: Annotated[Positive, Field(le=2**30)]
+    strategy: Strategy | None = None
+    overlong: Overlong | None = None
+
+
+class BatchConfig(Section):
+    """How rows become batches. None stands for a default that depends on other settings."""
+
+    prefix = "batch."
+
+    global_size: Positive | dict[Natural, Positive]
+    micro_size: Positive | None = None
+    layout: Layout = "packed"
+    shape: Literal["fixed", "tight"] | None = None
+    labels: Alignment = "next_token"
+    ignore_index: Integer = -100
+    pad_id: Natural | None = None
+    padding_side: Side = "right"
+    last: Literal["pad", "drop"] = "pad"
+    balance: bool = False
+
+    _size_schedule = field_validator("global_size")(check_schedule)
+
+
+class Config(Section):
+    """All the settings of a pipeline."""
+
+    sources: Annotated[tuple[SourceConfig, ...], Field(min_length=1)]
+    tokenizer: TokenizerConfig | None = None
+    order: OrderConfig = OrderConfig()
+    packing: PackingConfig
+    batch: BatchConfig
+
+    @field_validator("sources", mode="before")
+    @staticmethod
+    def _read_sources(value: Any) -> list[SourceConfig]:
+        return [SourceConfig.of(item) for item in (value if isinstance(value, list | tuple) else [value])]
+
+    @field_validator("tokenizer", mode="before")
+    @staticmethod
+    def _read_tokenizer(value: Any) -> TokenizerConfig | None:
+        return None if value is None else TokenizerConfig.of(value)
+
+    @field_validator("order", "packing", "batch", mode="before")
+    @classmethod
+    def _read_section(cls, value: Any, info: Any) -> Any:
+        section: Any = cls.model_fields[info.field_name].annotation
+        return section.of({} if value is None else value)
+
+    @model_validator(mode="after")
+    def _check_together(self) -> Self:
+        order, has_sampler = self.order, not isinstance(self.order.sampler, str)
+        padded = self.batch.layout == "padded"
+        rules = {
+            "batch.layout padded holds one sample a row, so packing.strategy must be none. Use layout packed.": (
+                padded and self.strategy != "none"
+            ),
+            "sources.eos_id and bos_id put several documents in a row, which needs batch.layout packed.": (
+                padded and any(source.eos_id is not None or source.bos_id is not None for source in self.sources)
+            ),
+            "batch.padding_side left needs batch.layout padded.": not padded and self.batch.padding_side == "left",
+            "order.splits cannot be used with a Sampler, which has its own epochs. Use SplitSampler.": (
+                has_sampler and order.splits > 1
+            ),
+        }
+        if self.is_mixture:
+            rules |= {
+                "Some sources have a weight and some have none. Give every source a weight, or no source.": any(
+                    source.weight is None for source in self.sources
+                ),
+                "order.epoch_steps is required with weights: a mixture has no end of its own.": not order.epoch_steps,
+                "order.splits cannot be used with weights. Set order.epoch_steps instead.": order.splits > 1,
+                "A Sampler cannot be used with weights. Remove one of them.": has_sampler,
+            }
+        else:
+            rules |= {
+                "order.epoch_steps needs sources with weights. For shorter epochs set order.splits.": bool(
+                    order.epoch_steps
+                ),
+                "sources.window_bytes needs sources with weights. Set order.window_bytes instead.": any(
+                    source.window_bytes for source in self.sources
+                ),
+            }
+        for message, broken in rules.items():
+            if broken:
+                raise ConfigError(message)
+        return self
+
+    @property
+    def is_mixture(self) -> bool:
+        return any(source.weight is not None for source in self.sources)
+
+    @property
+    def strategy(self) -> Strategy:
+        return self.packing.strategy or ("none" if self.batch.layout == "padded" else "best_fit")
+
+    @property
+    def is_tight(self) -> bool:
+        return self.batch.shape == "tight" if self.batch.shape else self.strategy == "none"
+
+    def anchored(self, base: Path) -> Self:
+        """With local paths made absolute, since workers run in other folders."""
+        sources = tuple(source.anchored(base) for source in self.sources)
+        tokenizer = self.tokenizer and self.tokenizer.anchored(base)
+        return self.model_copy(update={"sources": sources, "tokenizer": tokenizer})

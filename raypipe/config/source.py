@@ -1,0 +1,58 @@
+"""The settings of one source."""
+
+from pathlib import Path
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from raypipe.config.section import Natural, Overlong, PathText, Positive, Section, Weight, anchor, check_schedule
+from raypipe.errors import ConfigError
+
+Format = Literal["auto", "parquet", "arrow", "jsonl", "text", "llmq", "llmc", "megatron", "datatrove", "raw"]
+
+
+class SourceConfig(Section):
+    """Files of one kind."""
+
+    prefix = "sources."
+
+    path: PathText | Annotated[tuple[PathText, ...], Field(min_length=1)]
+    name: str | None = None
+    format: Format = "auto"
+    text: str | None = None
+    tokens: str | None = None
+    labels: str | None = None
+    mask: str | None = None
+    messages: str | None = None
+    prompt: str | None = None
+    completion: str | None = None
+    dtype: Literal["uint8", "int8", "uint16", "int16", "uint32", "int32", "uint64", "int64"] | None = None
+    eos_id: Natural | None = None
+    bos_id: Natural | None = None
+    tail: Literal["keep", "drop"] = "keep"
+    weight: Weight | dict[Natural, Weight] | None = None
+    overlong: Overlong | None = None
+    window_bytes: Positive | None = None
+
+    _weight_schedule = field_validator("weight")(check_schedule)
+
+    @model_validator(mode="after")
+    def _check_columns(self) -> Self:
+        kinds = [self.text, self.tokens or self.labels or self.mask, self.messages, self.prompt or self.completion]
+        if sum(kind is not None for kind in kinds) > 1:
+            raise ConfigError(
+                "A source reads one kind of column: text, messages, prompt with completion, or tokens (with labels or "
+                "mask). Name the columns of one kind."
+            )
+        for first, second in ("labels", "mask"), ("eos_id", "bos_id"):
+            if getattr(self, first) is not None and getattr(self, second) is not None:
+                raise ConfigError(f"sources.{first} and sources.{second} are both set. Keep one of them.")
+        return self
+
+    @property
+    def paths(self) -> tuple[str, ...]:
+        return (self.path,) if isinstance(self.path, str) else self.path
+
+    def anchored(self, base: Path) -> Self:
+        paths = tuple(anchor(path, base) for path in self.paths)
+        return self.model_copy(update={"path": paths[0] if isinstance(self.path, str) else paths})

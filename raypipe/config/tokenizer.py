@@ -1,0 +1,60 @@
+"""The settings of a tokenizer."""
+
+from pathlib import Path
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, model_validator
+
+from raypipe.config.section import Integer, Natural, PathText, Positive, Section, anchor
+from raypipe.errors import ConfigError
+
+_SPECIAL_IDS = {"bos_id", "eos_id", "pad_id", "unk_id"}
+_TOKENIZER_KEYS = {  # for each type: what it needs, and what else it takes
+    "huggingface": ({"path"}, {"eos_token", "chat_template"}),
+    "bpe": (set(), {"path", "mergeable_vocab_size", "pattern", *_SPECIAL_IDS}),
+    "char": (set(), {"path", "include_unknown"}),
+    "byte": (set(), {"path", "add_special_tokens"}),
+    "pretokenized": ({"vocab_size"}, {"path", *_SPECIAL_IDS}),
+}
+
+
+class TokenizerConfig(Section):
+    """How text becomes ids. `type` decides which other keys apply."""
+
+    prefix = "tokenizer."
+
+    type: Literal["huggingface", "bpe", "char", "byte", "pretokenized"] = "huggingface"
+    path: PathText | None = None
+    add_bos: bool = False
+    add_eos: bool = True
+    eos_token: str | None = None
+    chat_template: str | None = None
+    include_unknown: bool = True
+    add_special_tokens: bool = True
+    vocab_size: Positive | None = None
+    mergeable_vocab_size: Annotated[Integer, Field(ge=256)] | None = None
+    pattern: str | None = None
+    bos_id: Natural | None = None
+    eos_id: Natural | None = None
+    pad_id: Natural | None = None
+    unk_id: Natural | None = None
+
+    @model_validator(mode="after")
+    def _check_keys(self) -> Self:
+        needed, optional = _TOKENIZER_KEYS[self.type]
+        given = self.model_dump(exclude_defaults=True).keys() - {"type", "add_bos", "add_eos"}
+        if missing := needed - given:
+            raise ConfigError(f"tokenizer.{min(missing)} is required with type {self.type}.")
+        if foreign := given - needed - optional:
+            raise ConfigError(
+                f"tokenizer.{min(foreign)} does not apply to type {self.type}, "
+                f"which takes {', '.join(sorted(needed | optional))}."
+            )
+        return self
+
+    def anchored(self, base: Path) -> Self:
+        if self.path is None:
+            return self
+        path = anchor(self.path, base)
+        is_hub_name = self.type == "huggingface" and not self.path.startswith((".", "~")) and not Path(path).exists()
+        return self if is_hub_name else self.model_copy(update={"path": path})

@@ -1,1 +1,0 @@
-"""Examine: what the commands find out about data and configs. Each result's fields are the keys of its JSON."""

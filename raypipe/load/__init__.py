@@ -1,1 +1,0 @@
-"""The loader: it joins an engine, the dealer and a placer, and keeps the position that a state records."""

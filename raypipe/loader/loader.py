@@ -1,0 +1,198 @@
+"""The loader that a training loop iterates."""
+
+import time
+import weakref
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any, Self
+
+from raypipe.batch.batch import Batch
+from raypipe.deal.dealer import Position
+from raypipe.deal.stream import Cursor
+from raypipe.deal.windows import WindowSummary
+from raypipe.errors import StateError
+from raypipe.loader.iterator import BatchIterator, LoaderContext, Progress
+from raypipe.loader.seeking import StepFinder
+from raypipe.loader.state import StateCodec
+from raypipe.util.arguments import check_integer
+
+_LEFT_OUT = (
+    "empty_records",
+    "overlong_records",
+    "overlong_tokens",
+    "truncated_tokens",
+    "no_target_records",
+    "no_target_tokens",
+    "tail_tokens",
+    "last_step_rows",
+    "last_step_tokens",
+)
+
+
+class Loader:
+    """One rank's view of a pipeline's stream. Make one with `Pipeline.loader`.
+
+    Iterating gives the rest of the current epoch. After a `break`, iterating again goes on with the next batch.
+    """
+
+    def __init__(self, context: LoaderContext) -> None:
+        self.rank, self.world_size, self.device = context.rank, context.world_size, context.builder.device
+        self._context = context
+        self._codec = StateCodec(context.config, context.metadata, context.plans)
+        self._finder = StepFinder(context.config, context.metadata, context.plans, context.engine)
+        self._position = self._origin = Position.first(len(context.plans))
+        self._handed_out = 0
+        """Batches of the current step."""
+        self._iterator: BatchIterator | None = None
+        self._dealt: Iterator[Progress] = iter(())
+        self._batches = self._tokens = self._padding = 0
+        self._left_out: Counter[str] = Counter()
+        self._waited = 0.0
+        weakref.finalize(self, context.engine.pause).atexit = False
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *details: object) -> None:
+        self.close()
+
+    def __iter__(self) -> Iterator[Batch]:
+        if self._iterator:
+            self._iterator.resume()
+        epoch = self.epoch
+        try:
+            while self._position.epoch == epoch:
+                if (batch := self._next()) is not None:
+                    yield batch
+        except GeneratorExit:
+            if self._iterator:
+                self._iterator.pause()
+            self._context.engine.pause()
+            raise
+
+    def close(self) -> None:
+        """Release threads, actors and memory. The position is kept, and iterating again starts the work again."""
+        self._drop_iterator()
+        self._context.engine.close()
+
+    @property
+    def epoch(self) -> int:
+        """Of the next batch."""
+        return self._position.epoch
+
+    @property
+    def step(self) -> int:
+        """Of the next batch, counted from 0 across epochs."""
+        return self._position.step
+
+    @property
+    def progress(self) -> float:
+        """The fraction of the epoch's samples that are done, equal on all ranks. Within a window it goes by rows."""
+        return self._position.progress
+
+    def has_next(self, n: int = 1) -> bool:
+        """Whether the epoch has `n` more steps, the current one included. It may wait while windows are counted."""
+        position, left = self._position, check_integer("n", n)
+        if epoch_steps := self._context.config.order.epoch_steps:
+            return position.epoch_step + left <= epoch_steps or not left
+        with self._finder.dealer(position, self._loaded) as dealer:
+            while left and dealer.position.epoch == position.epoch:
+                step = dealer.position.step
+                left -= dealer.deal(left).positions[-1].step - step
+        return not left
+
+    def state_dict(self, after: Batch | None = None) -> dict[str, Any]:
+        """Plain JSON values, equal on all ranks, that point at the first step not wholly handed out.
+
+        A framework that fetches batches ahead of training passes the last one it trained on as `after`.
+        """
+        if after is None:
+            return self._codec.write(self._position, self._origin)
+        if getattr(after, "_resume_at", None) is None:
+            raise StateError("`after` must be a batch as a loader gave it, not a copy in a plain dict.")
+        return self._codec.write(*after._resume_at)
+
+    def load_state_dict(self, state: dict[str, Any], allow_source_changes: bool = False) -> None:
+        """Go on from a state, at any world size. A state of another stream is refused, and nothing changes."""
+        position, self._origin = self._codec.read(state, allow_source_changes)
+        self._move_to(position)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Move to an epoch's start. Nothing happens for the current epoch. The step counter runs on."""
+        epoch = check_integer("epoch", epoch)
+        if epoch == self.epoch:
+            return
+        first = Position.first(len(self._context.plans))
+        if self._context.config.is_mixture:
+            earlier = (
+                known for known in (self._position, self._origin) if (known.epoch, known.epoch_step) <= (epoch, 0)
+            )
+            start = next(earlier, first)
+            target = self._finder.advance(start, "epoch", epoch, self._loaded, shown=self.rank == 0)
+        else:
+            target = first._replace(epoch=epoch, cursors=(Cursor(epoch),))
+        self._origin = target._replace(step=self.step)
+        self._move_to(self._origin)
+
+    def seek(self, step: int) -> None:
+        """Move to a step, forwards or backwards. The batches from there are those that streaming would give."""
+        step = check_integer("step", step)
+        if step < self._origin.step:
+            raise StateError(
+                f"Cannot seek to step {step}: the stream was changed or jumped at step {self._origin.step}. "
+                "Load a state from before then, with the settings of that time."
+            )
+        start = self._position if self.step <= step else self._origin
+        self._move_to(self._finder.advance(start, "step", step, self._loaded, shown=self.rank == 0))
+
+    def stats(self) -> dict[str, Any]:
+        """What this loader has done since it was made.
+
+        `batches`, `tokens`, `padding` and `wait_seconds` are this rank's. `left_out` is the whole stream's, and so is
+        `sources`, which a mixture counts from the start of the run.
+        """
+        stats: dict[str, Any] = {"batches": self._batches, "tokens": self._tokens, "padding": self._padding}
+        stats |= {"left_out": {reason: self._left_out[reason] for reason in _LEFT_OUT}, "wait_seconds": self._waited}
+        if self._context.config.is_mixture:
+            standings = zip(self._context.metadata.sources, self._position.cursors, self._position.accounts)
+            stats["sources"] = {source.name: {"tokens": a.tokens, "passes": c.epoch} for source, c, a in standings}
+        return stats
+
+    @property
+    def _loaded(self) -> list[WindowSummary]:
+        return self._iterator.loaded if self._iterator else []
+
+    def _next(self) -> Batch | None:
+        since = time.perf_counter()
+        try:
+            if self._iterator is None:
+                self._iterator = BatchIterator(self._context, self._position)
+                self._dealt = self._iterator.run()
+                for _ in range(self._handed_out):
+                    next(self._dealt)
+            batch, after, left_out = next(self._dealt)
+        except BaseException:
+            # The dealer may have stopped halfway. The position has not moved, so a retry starts cleanly from it.
+            self._drop_iterator()
+            self._context.engine.pause()
+            raise
+        self._handed_out = 0 if after else self._handed_out + 1
+        self._position = after or self._position
+        if left_out:
+            self._left_out += left_out
+        if batch is not None:
+            batch._resume_at = self._position, self._origin
+            self._batches += 1
+            self._tokens += batch._num_tokens
+            self._padding += batch._num_padding
+        self._waited += time.perf_counter() - since
+        return batch
+
+    def _move_to(self, position: Position) -> None:
+        self._drop_iterator()
+        self._position, self._handed_out = position, 0
+
+    def _drop_iterator(self) -> None:
+        if self._iterator:
+            self._iterator.close()
+        self._iterator, self._dealt = None, iter(())

@@ -1,0 +1,202 @@
+"""The loader's state: a position, and enough about the data and settings to refuse a different stream."""
+
+import logging
+from collections.abc import Sequence
+from typing import Annotated, Any
+
+from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, NonNegativeInt, ValidationError
+
+from raypipe.config import Config
+from raypipe.deal.dealer import Account, Position, weight_schedules
+from raypipe.deal.schedule import Schedule
+from raypipe.deal.stream import Cursor
+from raypipe.errors import ConfigError, StateError
+from raypipe.plan.orders import Plan
+from raypipe.stages.metadata import Metadata
+from raypipe.util.digest import digest
+
+logger = logging.getLogger(__name__)
+
+VERSION = 1
+_NAME_LENGTH = 40
+
+Count = NonNegativeInt
+
+
+class _Stored(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+
+class _Source(_Stored):
+    name: str
+    data: str
+    samples: Count
+    rules: dict[str, Any]
+
+
+class _Position(_Stored):
+    step: Count
+    epoch: Count
+    epoch_step: Count
+    progress: FiniteFloat
+    streams: list[tuple[Count, Count, Count, Count, FiniteFloat]]
+    """For each stream, its cursor and then its account."""
+
+
+class _State(_Stored):
+    version: Annotated[int, Field(ge=VERSION, le=VERSION)]
+    settings: dict[str, Any]
+    sources: list[_Source]
+    dealing: str
+    """Stands for the settings that may change on resume and that move the steps."""
+    position: _Position
+    origin: _Position
+    """Where the stream was last changed or jumped. Steps from there on can be worked out again."""
+
+
+class StateCodec:
+    def __init__(self, config: Config, metadata: Metadata, plans: list[Plan]) -> None:
+        self._is_mixture = config.is_mixture
+        self._plan, order = plans[0], config.order
+        self._settings = {
+            "tokenizer": metadata.tokenizer_name,
+            **{f"packing.{key}": value for key, value in metadata.packing.items()},
+            "order.seed": order.seed if order.sampler == "shuffle" else None,
+            "order.splits": order.splits,
+            "order.window_bytes": None if self._is_mixture else order.window_bytes,
+            "mixture": self._is_mixture,
+        }
+        self._sources = [
+            _Source(
+                name=source.name if len(source.name) <= _NAME_LENGTH else f"{source.name[:20]}~{digest(source.name)}",
+                data=source.fingerprint,
+                samples=sum(shard.num_samples for shard in source.shards),
+                rules=metadata.rules(source)
+                | ({"window_bytes": plans[n].order.window_bytes} if self._is_mixture else {}),
+            )
+            for n, source in enumerate(metadata.sources)
+        ]
+        names = [source.name for source in self._sources]
+        if self._is_mixture and (repeated := [name for name in names if names.count(name) > 1]):
+            raise ConfigError(f"Two sources of the mixture are called {repeated[0]!r}. Give each a name of its own.")
+        schedules = [Schedule(config.batch.global_size), *(weight_schedules(config) if self._is_mixture else [])]
+        self._dealing = digest([vars(schedule) for schedule in schedules], config.batch.last, order.epoch_steps)
+
+    def write(self, position: Position, origin: Position) -> dict[str, Any]:
+        state = _State(
+            version=VERSION,
+            settings=self._settings_at(position),
+            sources=self._sources,
+            dealing=self._dealing,
+            position=_store(position),
+            origin=_store(origin),
+        )
+        return state.model_dump(mode="json")
+
+    def read(self, state: Any, allow_source_changes: bool) -> tuple[Position, Position]:
+        """The position and the origin."""
+        saved = _parse(state)
+        for name, value in self._settings_at(saved.position).items():
+            before = saved.settings.get(name)
+            # A mixture that gains its first text, or loses its last, has no tokenizer to compare.
+            if before != value and not (name == "tokenizer" and None in (before, value)):
+                raise _differs(name, before, value)
+        matches = self._match_mixture(saved, allow_source_changes) if self._is_mixture else self._match_list(saved)
+        for source, match in zip(self._sources, matches):
+            if match is not None:
+                _check_source(saved.sources[match], source)
+        streams = matches if self._is_mixture else [0]
+        position = _restore(saved.position, streams)
+        if saved.dealing == self._dealing and matches == list(range(len(saved.sources))):
+            return position, _restore(saved.origin, streams)
+        logger.warning("Sources, weights or step sizes differ from the state's, as of step %d.", position.step)
+        return position, position
+
+    def _settings_at(self, position: Position | _Position) -> dict[str, Any]:
+        """A user's sampler is known by the epoch under way. Between epochs by its first, as there may be no next."""
+        epoch = position.epoch if position.epoch_step else 0
+        return {"order.sampler": self._plan.sampler_name(epoch)} | self._settings
+
+    def _match_list(self, saved: _State) -> list[int | None]:
+        if len(saved.sources) != len(self._sources):
+            raise StateError(
+                f"The state was saved with the sources {[source.name for source in saved.sources]}, not "
+                f"{[source.name for source in self._sources]}. Only a mixture, with weights, can gain or lose a source."
+            )
+        return list(range(len(self._sources)))
+
+    def _match_mixture(self, saved: _State, allow_changes: bool) -> list[int | None]:
+        """For each source, its number in the state. A name may have come from a mount point, so data counts too."""
+        unmatched = dict(enumerate(saved.sources))
+        matches: list[int | None] = [None] * len(self._sources)
+        for fields in ("name", "data"), ("data",), ("name",):
+            for number, source in enumerate(self._sources):
+                alike = [
+                    n for n, old in unmatched.items() if all(getattr(old, f) == getattr(source, f) for f in fields)
+                ]
+                if alike and matches[number] is None:
+                    matches[number] = alike[0]
+                    del unmatched[alike[0]]
+        added = [source.name for source, match in zip(self._sources, matches) if match is None]
+        if added or unmatched:
+            change = f"Sources added: {added}. Sources removed: {[source.name for source in unmatched.values()]}."
+            if not allow_changes:
+                raise StateError(
+                    f"The mixture differs from the state's. {change} Pass allow_source_changes=True to go on."
+                )
+            logger.warning("%s The others go on from where they were.", change)
+        return matches
+
+
+def _parse(state: Any) -> _State:
+    if not isinstance(state, dict):
+        raise StateError(
+            f"This is not a state from `loader.state_dict()`, which is a dict: it is a {type(state).__name__}."
+        )
+    version = state.get("version")
+    if isinstance(version, int) and version > VERSION:
+        raise StateError(f"The state has version {version}, and this raypipe reads up to {VERSION}. Upgrade raypipe.")
+    try:
+        saved = _State.model_validate(state)
+    except ValidationError as error:
+        fault = error.errors()[0]
+        where = ".".join(map(str, fault["loc"]))
+        raise StateError(f"This is not a state from `loader.state_dict()`. At {where!r}: {fault['msg']}.") from None
+    streams = len(saved.sources) if saved.settings.get("mixture") else 1
+    if {len(saved.position.streams), len(saved.origin.streams)} != {streams}:
+        raise StateError("The state is damaged: it does not have one cursor for each stream.")
+    return saved
+
+
+def _check_source(saved: _Source, source: _Source) -> None:
+    if saved.data != source.data:
+        # Chunks are counted by their rules, so a changed rule is the better explanation.
+        if saved.rules.get("tail") != source.rules.get("tail") and "tail" in saved.rules.keys() & source.rules.keys():
+            raise _differs("tail", saved.rules["tail"], source.rules["tail"])
+        raise StateError(
+            f"The data of source {source.name!r} is not what the state was saved with: its files' names, sizes, counts "
+            f"or columns differ ({saved.samples} samples then, {source.samples} now). Restore it, or start a new run."
+        )
+    for name, value in source.rules.items():
+        if saved.rules.get(name) != value:
+            section = {"overlong": "packing.", "chat_template": "tokenizer."}.get(name, "")
+            raise _differs(f"{section}{name} of source {source.name!r}", saved.rules.get(name), value)
+
+
+def _differs(name: str, before: object, now: object) -> StateError:
+    return StateError(
+        f"{name} was {before!r} when the state was saved, and is {now!r} now. That would give another stream. "
+        "Set it back, or start a new run."
+    )
+
+
+def _store(position: Position) -> _Position:
+    streams = [(*cursor, *account) for cursor, account in zip(position.cursors, position.accounts)]
+    step, epoch, epoch_step, progress, *_ = position
+    return _Position(step=step, epoch=epoch, epoch_step=epoch_step, progress=progress, streams=streams)
+
+
+def _restore(stored: _Position, streams: Sequence[int | None]) -> Position:
+    cursors = tuple(Cursor() if n is None else Cursor(*stored.streams[n][:3]) for n in streams)
+    accounts = tuple(Account() if n is None else Account(*stored.streams[n][3:]) for n in streams)
+    return Position(stored.step, stored.epoch, stored.epoch_step, stored.progress, cursors, accounts)

@@ -1,0 +1,82 @@
+"""The block: rows in compact form, as they travel from a task to the ranks."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from raypipe.config import Alignment
+from raypipe.util.arrays import Array, gather, offsets_of, ranges, run_sums
+from raypipe.util.documents import NO_TARGET, Columns, Documents, gather_columns, take_columns
+
+
+@dataclass(frozen=True)
+class Block:
+    """Rows of segments. The tokens still lie as they were read, so that a rank copies only its own, and only once."""
+
+    token_columns: Columns
+    starts: Array
+    """Where each segment lies in the token columns. Segments are listed row after row."""
+    lengths: Array
+    segment_columns: Columns
+    row_offsets: Array
+    """Where each row's segments start, and where the last row's stop."""
+    row_columns: Columns = field(default_factory=dict)
+    """From a task: each row's `key`, by which a window's blocks are merged, and its count of `targets`."""
+    left_out: Counter[str] = field(default_factory=Counter)
+
+    @staticmethod
+    def of(documents: Documents, row_offsets: Array) -> "Block":
+        """Of segments that are in their order already."""
+        columns = documents.segment_columns | {"next_label": documents.segment_column("next_label")}
+        return Block(documents.token_columns, documents.offsets[:-1], documents.lengths, columns, row_offsets)
+
+    @staticmethod
+    def join(parts: Sequence["Block"]) -> "Block":
+        """Their rows, with the tokens copied."""
+        if len(parts) == 1:
+            return parts[0]
+        copies = [
+            Documents(part.lengths, gather_columns(part.token_columns, part.starts, part.lengths), part.segment_columns)
+            for part in parts
+        ]
+        sizes = np.concatenate([np.diff(part.row_offsets) for part in parts])
+        return Block.of(Documents.join(copies), offsets_of(sizes))
+
+    def __len__(self) -> int:
+        return len(self.row_offsets) - 1
+
+    def take(self, rows: Array) -> "Block":
+        """Some rows, with no token copied."""
+        sizes = self.row_offsets[rows + 1] - self.row_offsets[rows]
+        segments = ranges(self.row_offsets[rows], sizes)
+        columns = take_columns(self.segment_columns, segments)
+        return Block(self.token_columns, self.starts[segments], self.lengths[segments], columns, offsets_of(sizes))
+
+    def count_tokens(self) -> Array:
+        """In each row."""
+        return run_sums(self.lengths, self.row_offsets)
+
+    def count_targets(self, alignment: Alignment) -> Array:
+        """How many labels each row will have that are not `ignore_index`."""
+        if alignment == "none":
+            return np.zeros(len(self), np.int64)
+        if "labels" in self.token_columns:
+            trained = self.token_columns["labels"] != NO_TARGET
+            targets = run_sums(gather(trained, self.starts, self.lengths), offsets_of(self.lengths))
+            if alignment != "same_position":
+                targets -= trained[self.starts]
+        else:
+            targets = self.lengths - (alignment != "same_position")
+        if alignment == "shifted":
+            targets = targets + (self.segment_columns["next_label"] != NO_TARGET)
+        return run_sums(targets, self.row_offsets)
+
+
+def interleave(takers: Sequence[Callable[[Array], Block]], owners: Array, rows: Array) -> Block:
+    """Rows from several places: row i is row `rows[i]` of what `takers[owners[i]]` takes from."""
+    if len(takers) == 1 or not len(owners):
+        return takers[0](rows)
+    grouped = Block.join([takers[owner](rows[owners == owner]) for owner in np.unique(owners).tolist()])
+    return grouped.take(np.argsort(np.argsort(owners, kind="stable")))

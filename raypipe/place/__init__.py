@@ -1,1 +1,0 @@
-"""Place: compact rows to tensors on a device."""

@@ -1,1 +1,0 @@
-"""One module for each file format. Each opens a file as a `Shard`."""

@@ -1,0 +1,1 @@
+"""Bytes and listings, on any file system."""

@@ -1,0 +1,156 @@
+"""A file as it was when it was listed, on any file system."""
+
+import os
+import platform
+import posixpath
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from pyarrow import fs
+
+from raypipe.errors import DataError, printable
+from raypipe.util.arrays import Array, allocate
+
+_MOST_TARGETS = 1024
+"""Buffers that the system fills in one read."""
+
+
+@dataclass(frozen=True)
+class File:
+    filesystem: fs.FileSystem = field(compare=False)
+    scheme: str
+    """Such as "s3://"; empty for a local file."""
+    path: str
+    name: str
+    """The path below what the source names, which is the same wherever the data is mounted."""
+    size: int
+    mtime_ns: int | None
+    listed_on: str = field(default_factory=platform.node)
+
+    def __str__(self) -> str:
+        return printable(self.url)
+
+    @property
+    def url(self) -> str:
+        return self.scheme + self.path
+
+    @property
+    def basename(self) -> str:
+        return posixpath.basename(self.path)
+
+    def sibling(self, *basenames: str) -> "File | None":
+        """The first of these files that exists in the same folder."""
+        for basename in basenames:
+            info = self.filesystem.get_file_info(posixpath.join(posixpath.dirname(self.path), basename))
+            if info.is_file:
+                name = posixpath.join(posixpath.dirname(self.name), basename)
+                return replace(self, path=info.path, name=name, size=info.size, mtime_ns=info.mtime_ns)
+        return None
+
+    @contextmanager
+    def open(self) -> Iterator["OpenFile"]:
+        with self.blamed(), (self.filesystem.open_input_file if self.scheme else pa.OSFile)(self.path) as handle:
+            yield OpenFile(self, pa.PythonFile(_S3Reads(handle), "r") if self.scheme == "s3://" else handle)
+
+    @contextmanager
+    def blamed(self) -> Iterator[None]:
+        """A failure of storage or of decoding inside this becomes a `DataError` that names the file."""
+        try:
+            yield
+        except (OSError, UnicodeDecodeError, pa.ArrowException) as error:
+            raise self.fault(f"cannot be read: {printable(str(error))}") from error
+
+    def head(self, size: int) -> bytes:
+        """The first bytes, or all of a shorter file."""
+        with self.open() as opened:
+            return opened.array(0, min(size, self.size), np.uint8).tobytes()
+
+    def check_holds(self, offset: int, size: int) -> None:
+        if offset < 0 or size < 0 or offset + size > self.size:
+            lack = f"it has {self.size} bytes, but should hold {size} at offset {offset}"
+            raise self.fault(f"is truncated or damaged: {lack}.")
+
+    def check_unchanged(self) -> None:
+        with self.blamed():
+            now = self.filesystem.get_file_info(self.path)
+        # Nodes that each hold a copy of a local file give it different times.
+        same_clock = bool(self.scheme) or self.listed_on == platform.node()
+        if not now.is_file:
+            raise self.fault("is gone, or not visible from this machine. Every node must see the data at this path.")
+        if now.size != self.size or (same_clock and now.mtime_ns != self.mtime_ns):
+            raise self.fault("changed during the run. Restore it, or start a new run on the new data.")
+
+    def fault(self, reason: str) -> DataError:
+        return DataError(f"{self} {reason}")
+
+
+@dataclass(frozen=True)
+class OpenFile:
+    file: File
+    handle: pa.NativeFile
+
+    def array(self, offset: int, count: int, dtype: Any) -> Array:
+        """Numbers at a byte offset. The range is checked first, so no header can make us allocate beyond the file."""
+        self.file.check_holds(offset, int(count) * np.dtype(dtype).itemsize)
+        numbers = allocate(count, dtype)
+        self.fill([(int(offset), numbers.view(np.uint8).data)])
+        return numbers
+
+    def fill(self, targets: list[tuple[int, memoryview]]) -> None:
+        """Fill each buffer from its byte offset. Those that are neighbours in the file are one read."""
+        reads: list[tuple[int, list[memoryview]]] = []
+        ending_at: dict[int, list[memoryview]] = {}
+        for offset, target in targets:
+            if not 0 < len(neighbours := ending_at.pop(offset, [])) < _MOST_TARGETS:
+                reads.append((offset, neighbours := []))
+            neighbours.append(target)
+            ending_at[offset + len(target)] = neighbours
+        for offset, buffers in reads:
+            size = sum(map(len, buffers))
+            # A local read needs no copy. If it comes short, as it may beyond 2 GB, Arrow's read has the last word.
+            if size and not (
+                isinstance(self.handle, pa.OSFile) and os.preadv(self.handle.fileno(), buffers, offset) == size
+            ):
+                self._copy_into(buffers, offset, size)
+
+    def _copy_into(self, buffers: list[memoryview], offset: int, size: int) -> None:
+        self.handle.seek(offset)
+        data = memoryview(self.handle.read_buffer(size)).cast("B")
+        if len(data) != size:
+            raise self.file.fault("changed during the run: it is shorter than it was.")
+        for buffer in buffers:
+            buffer[:], data = data[: len(buffer)], data[len(buffer) :]
+
+
+class _S3Reads:
+    """Retries the one failure that Arrow's S3 client cannot.
+
+    It receives an error reply into the buffer of the read. If that is shorter than the reply, as for a header or an
+    index entry, it never learns that the error was a passing one.
+    """
+
+    _PAUSES = (0.1, 0.5, 2.0)
+
+    def __init__(self, handle: pa.NativeFile) -> None:
+        self._handle = handle
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._handle, name)
+
+    def read(self, size: int) -> bytes:
+        return self.read_buffer(size).to_pybytes()
+
+    def read_buffer(self, size: int) -> pa.Buffer:
+        for pause in self._PAUSES:
+            try:
+                return self._handle.read_buffer(size)
+            except OSError as error:
+                if "Failed to flush response stream" not in str(error):
+                    raise
+            time.sleep(pause)
+        return self._handle.read_buffer(size)

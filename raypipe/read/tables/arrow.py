@@ -1,0 +1,76 @@
+"""Arrow IPC, as a file or as the stream that Hugging Face's `save_to_disk` writes. A piece is a record batch."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import pyarrow as pa
+
+from raypipe.read.shard import ReadSettings
+from raypipe.read.storage.files import File
+from raypipe.read.tables.columnar import ColumnarShard
+from raypipe.util.cache import cached
+
+FILE_MAGIC = b"ARROW1"
+
+
+class ArrowShard(ColumnarShard):
+    def __init__(self, file: File, settings: ReadSettings) -> None:
+        super().__init__(file, "arrow", settings)
+        self._is_stream = file.head(len(FILE_MAGIC)) != FILE_MAGIC
+        # Neither form stores its row counts in one place, so the whole file is walked.
+        self._index = cached(["arrow", file.url, file.size, file.mtime_ns], self._walk)
+        self.num_samples = sum(rows for rows, _ in self._index["batches"])
+        with self._open() as handle:
+            schema = self._reader(handle).schema
+        self.use_schema(schema)
+        fields = [number for number, name in enumerate(schema.names) if name in self.columns.values()]
+        self.set_parts([(rows, sum(sizes[field] for field in fields)) for rows, sizes in self._index["batches"]])
+
+    @contextmanager
+    def _open(self) -> Iterator[pa.NativeFile]:
+        """A local file is mapped, so that only the columns and rows in use are ever loaded."""
+        with self.file.open() as opened:
+            yield opened.handle if self.file.scheme else pa.memory_map(self.file.path)
+
+    def _reader(self, source: Any) -> Any:
+        return pa.ipc.open_stream(source) if self._is_stream else pa.ipc.open_file(source)
+
+    def _walk(self) -> dict[str, Any]:
+        with self._open() as handle:
+            reader = self._reader(handle)
+            batches = reader if self._is_stream else map(reader.get_batch, range(reader.num_record_batches))
+            index = {"batches": [_measure(batch) for batch in batches], "messages": []}
+            if self._is_stream:
+                handle.seek(0)
+                start = 0
+                for message in pa.ipc.MessageReader.open_stream(handle):
+                    index["messages"].append([message.type == "record batch", start, start := handle.tell()])
+                if handle.tell() == start:
+                    raise self.file.fault("is truncated or still being written: its stream has no end marker.")
+            return index
+
+    def _load(self, part: int, skip: int, count: int) -> pa.Table:
+        with self._open() as handle:
+            batch = self._batch_of_stream(handle, part) if self._is_stream else self._reader(handle).get_batch(part)
+            batch = batch.select(list(set(self.columns.values()))).slice(skip, count)
+            batch.validate(full=True)
+            # Copied, because a mapped file that changes later would take the process down.
+            return pa.Table.from_batches([pa.concat_batches([batch])])
+
+    def _batch_of_stream(self, handle: pa.NativeFile, number: int) -> pa.RecordBatch:
+        def read(start: int, stop: int) -> pa.Buffer:
+            handle.seek(start)
+            return handle.read_buffer(stop - start)
+
+        messages = self._index["messages"]
+        _, start, stop = [message for message in messages if message[0]][number]
+        schema, *dictionaries = [read(*span) for is_batch, *span in messages if not is_batch and span[0] < start]
+        if not dictionaries:
+            return pa.ipc.read_record_batch(read(start, stop), pa.ipc.read_schema(schema))
+        return pa.ipc.open_stream(b"".join([schema, *dictionaries, read(start, stop)])).read_next_batch()
+
+
+def _measure(batch: pa.RecordBatch) -> list[Any]:
+    batch.validate()
+    return [len(batch), [column.get_total_buffer_size() for column in batch.columns]]

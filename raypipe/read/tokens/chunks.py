@@ -1,0 +1,47 @@
+"""Token files with no document index, read as chunks of `seq_len` tokens."""
+
+from collections.abc import Sequence
+from typing import Self
+
+import numpy as np
+
+from raypipe.read.shard import ReadSettings
+from raypipe.read.tokens.flat import FlatArray, TokenShard
+from raypipe.util.arrays import Array, offsets_of
+from raypipe.util.documents import NO_TARGET, Documents
+
+
+class ChunkShard(TokenShard):
+    kind = "chunks"
+
+    def __init__(self, format_name: str, tokens: FlatArray, mask: FlatArray | None, settings: ReadSettings) -> None:
+        super().__init__(format_name, tokens, mask)
+        self._seq_len = settings.seq_len
+        full, tail = divmod(tokens.count, self._seq_len)
+        self.tail_tokens = tail if settings.source.tail == "drop" else 0
+        self.num_samples = full + (tail > self.tail_tokens)
+        self.num_bytes = self.num_samples * self._seq_len * tokens.dtype.itemsize
+
+    def lengths(self, chunks: Array) -> Array:
+        return np.minimum(self._tokens.count - chunks * self._seq_len, self._seq_len)
+
+    @classmethod
+    def _read_pieces(cls, shards: Sequence[Self], starts: Array, stops: Array) -> Documents:
+        seq_len, stored = shards[0]._seq_len, cls.count_stored(shards)
+        firsts, ends = starts * seq_len, np.minimum(stops * seq_len, stored)
+        last_chunks = offsets_of(stops - starts)[1:] - 1
+        lengths = np.full(last_chunks[-1] + 1, seq_len)
+        lengths[last_chunks] = ends - (stops - 1) * seq_len
+        offsets = offsets_of(lengths)
+        # The token after each piece is read too, and lands after all the pieces: it is its last chunk's `next_label`.
+        followed = np.flatnonzero(ends < stored)
+        read = cls.read_tokens(
+            [*shards, *(shards[piece] for piece in followed.tolist())],
+            np.append(firsts, ends[followed]),
+            np.append(ends, ends[followed] + 1),
+        )
+        labels, next_label = read.get("labels", read["input_ids"]), np.empty(len(lengths), np.int64)
+        next_label[:-1], next_label[last_chunks] = labels[offsets[1:-1]], NO_TARGET
+        next_label[last_chunks[followed]] = labels[offsets[-1] :]
+        columns = {name: column[: offsets[-1]] for name, column in read.items()}
+        return Documents(lengths, columns, {"next_label": next_label})

@@ -1,0 +1,31 @@
+"""What every stage is given."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
+
+from raypipe.errors import SampleError
+from raypipe.plan.tasks import Task
+from raypipe.stages.metadata import Metadata
+from raypipe.util.documents import Columns
+
+
+@dataclass(frozen=True)
+class TaskContext:
+    """A stage's result may depend on `metadata` and `task` alone. The rest is how an engine schedules it."""
+
+    metadata: Metadata
+    task: Task
+    all_cores: Callable[[], AbstractContextManager[object]] = nullcontext
+    """Entered once, around work that uses every core. The tasks of one process take turns at it, in their order."""
+    check_cancelled: Callable[[], object] = lambda: None
+    """Called between parts of a long stage. It raises if the result is no longer wanted."""
+
+    @contextmanager
+    def naming_records(self, columns: Columns, first: int = 0) -> Iterator[None]:
+        """Give a `SampleError` its file and record. Its index counts from entry `first` of these segment columns."""
+        try:
+            yield
+        except SampleError as error:
+            shard, record = (int(columns[name][first + error.index]) for name in ("shard", "record"))
+            raise self.metadata.shards[shard].fault(record, error.reason) from None

@@ -1,0 +1,201 @@
+"""Everything that metadata tells: the shards, the tokenizer, and the settings that depend on them."""
+
+import logging
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate, pairwise
+from statistics import mode
+
+from raypipe import __version__
+from raypipe.config import Config, OrderConfig, Overlong
+from raypipe.errors import ConfigError, OnFault, refuse
+from raypipe.plan.orders import PiecePlan, Plan, SamplerPlan
+from raypipe.read.shard import ReadSettings, Shard
+from raypipe.read.source import Source, open_source
+from raypipe.tokenize.base import Tokenizer
+from raypipe.tokenize.chat import ChatEncoder
+from raypipe.tokenize.huggingface import HuggingFaceTokenizer
+from raypipe.tokenize.kinds import load_tokenizer
+from raypipe.util.digest import digest
+
+logger = logging.getLogger(__name__)
+
+_MOST_ADDED_TOKENS = 1024
+_TOKEN_KINDS = ("tokens", "chunks")
+EXAMPLE_KINDS = ("messages", "completions")
+
+
+@dataclass(frozen=True)
+class Metadata:
+    """All that a task needs beside its pieces. It travels once to each worker."""
+
+    config: Config
+    """Without the order, which tasks do not need and which may hold a user's object."""
+    sources: list[Source]
+    tokenizer: Tokenizer | None
+    chat: ChatEncoder | None
+
+    @cached_property
+    def shards(self) -> list[Shard]:
+        return [shard for source in self.sources for shard in source.shards]
+
+    @cached_property
+    def source_numbers(self) -> list[int]:
+        """For each shard."""
+        return [number for number, source in enumerate(self.sources) for _ in source.shards]
+
+    @cached_property
+    def shard_ranges(self) -> list[range]:
+        """For each source, the numbers of its shards."""
+        offsets = accumulate((len(source.shards) for source in self.sources), initial=0)
+        return [range(start, stop) for start, stop in pairwise(offsets)]
+
+    @cached_property
+    def id(self) -> str:
+        """Equal for two surveys only if the same task gives the same block in both."""
+        files = [
+            [file.url, file.size, file.mtime_ns] for shard in self.shards for file in (shard.file, *shard.sidecars)
+        ]
+        sources = [source.config.model_dump(exclude={"weight", "name"}) for source in self.sources]
+        rules = [self.packing, [self.rules(source) for source in self.sources], self.tokenizer and len(self.tokenizer)]
+        batch = self.config.batch
+        return digest(__version__, files, sources, self.tokenizer_name, rules, batch.labels, batch.ignore_index)
+
+    @cached_property
+    def tokenizer_name(self) -> str | None:
+        """Stands for all that decides the ids. None where no source is tokenized."""
+        if not (self.tokenizer and self.config.tokenizer) or all(
+            source.kind in _TOKEN_KINDS for source in self.sources
+        ):
+            return None
+        return digest(self.tokenizer.fingerprint, self.config.tokenizer.add_bos, self.config.tokenizer.add_eos)
+
+    @property
+    def packing(self) -> dict[str, object]:
+        return {"seq_len": self.config.packing.seq_len, "strategy": self.config.strategy}
+
+    @property
+    def vocab_size(self) -> int | None:
+        if self.tokenizer:
+            return len(self.tokenizer)
+        return max((shard.vocab_size for shard in self.shards if shard.vocab_size), default=None)
+
+    @property
+    def pad_id(self) -> int:
+        pad_id = self.config.batch.pad_id
+        if pad_id is None and self.tokenizer:
+            pad_id = self.tokenizer.pad_id
+        if pad_id is None and self.config.batch.layout == "padded":
+            raise ConfigError("batch.layout padded needs a pad id, and no tokenizer gives one. Set batch.pad_id.")
+        return pad_id or 0
+
+    def overlong(self, source: Source) -> Overlong:
+        """An example is split only where its own source asks, or where no source holds anything else."""
+        shared = self.config.packing.overlong
+        if source.kind in EXAMPLE_KINDS:
+            only_examples = all(other.kind in EXAMPLE_KINDS for other in self.sources)
+            return source.config.overlong or (shared if shared and (only_examples or shared != "split") else "error")
+        return source.config.overlong or shared or ("error" if self.config.strategy == "none" else "split")
+
+    def rules(self, source: Source) -> dict[str, object]:
+        """The resolved settings, beside `packing`, that decide how a source's samples become rows."""
+        if source.kind == "chunks":
+            return source.config.model_dump(include={"eos_id", "bos_id", "tail"})
+        if source.kind == "messages" and self.chat:
+            return {"overlong": self.overlong(source), "chat_template": self.chat.fingerprint}
+        return {"overlong": self.overlong(source)}
+
+    def plans(self, order: OrderConfig) -> list[Plan]:
+        """One for each stream: for each source of a mixture, or else for all sources together."""
+        if not isinstance(order.sampler, str):
+            return [SamplerPlan(self.shards, order)]
+        if not self.config.is_mixture:
+            return [PiecePlan(self.shards, range(len(self.shards)), order)]
+        plans: list[Plan] = []
+        for source, shards in zip(self.sources, self.shard_ranges):
+            own = order.model_copy(update={"window_bytes": source.config.window_bytes or order.window_bytes})
+            plans.append(PiecePlan(self.shards, shards, own, source.fingerprint))
+        return plans
+
+
+def without_order(config: Config) -> Config:
+    return config.model_copy(update={"order": OrderConfig()})
+
+
+def open_sources(config: Config) -> list[Source]:
+    return [
+        open_source(ReadSettings(source, config.packing.seq_len, config.batch.ignore_index))
+        for source in config.sources
+    ]
+
+
+def read_metadata(config: Config) -> Metadata:
+    return complete_metadata(config, open_sources(config))
+
+
+def complete_metadata(config: Config, sources: list[Source], on_fault: OnFault = refuse) -> Metadata:
+    tokenizer = load_tokenizer(config.tokenizer) if config.tokenizer else None
+    chat = None
+    if any(source.kind == "messages" for source in sources):
+        if not isinstance(tokenizer, HuggingFaceTokenizer):
+            raise ConfigError("A source holds chats, which need a tokenizer of type huggingface. Set tokenizer.path.")
+        chat = ChatEncoder(tokenizer)
+    metadata = Metadata(without_order(config), sources, tokenizer, chat)
+    for source in sources:
+        _check_tokenizer(metadata, source)
+        if source.kind in EXAMPLE_KINDS and config.strategy == "concat" and metadata.overlong(source) != "split":
+            raise ConfigError(
+                f"packing.strategy concat would cut the examples of source {source.name!r} between rows. "
+                "Use best_fit, or allow it with `overlong: split` on the source."
+            )
+    _check_vocabularies(metadata, on_fault)
+    return metadata
+
+
+def _check_tokenizer(metadata: Metadata, source: Source) -> None:
+    tokenizer, config = metadata.tokenizer, metadata.config.tokenizer
+    if source.kind in (*_TOKEN_KINDS, "messages"):
+        return
+    if not (tokenizer and config):
+        raise ConfigError(f"Source {source.name!r} holds text, so a tokenizer is required. Set tokenizer.path or type.")
+    if isinstance(tokenizer, HuggingFaceTokenizer):
+        if config.add_eos and tokenizer.eos_id is None:
+            raise ConfigError(
+                f"tokenizer.add_eos needs an EOS, and the files of {config.path} name none. Set tokenizer.eos_token "
+                f"(its special tokens include {list(tokenizer.encoder.specials)[:8]}), or set add_eos to false."
+            )
+        if config.add_bos and tokenizer.bos_id is None:
+            raise ConfigError(
+                f"tokenizer.add_bos needs a BOS, and the files of {config.path} name none. Set it to false."
+            )
+
+
+def _check_vocabularies(metadata: Metadata, on_fault: OnFault) -> None:
+    stated = [shard for shard in metadata.shards if shard.vocab_size and shard.num_samples]
+    commonest = mode([shard.vocab_size for shard in stated] or [None])
+    stated.sort(key=lambda shard: shard.vocab_size != commonest)
+    for shard in stated:
+        if shard.vocab_size != stated[0].vocab_size:
+            reason = (
+                f"has a vocabulary of {shard.vocab_size}, but {stated[0].file} has {stated[0].vocab_size}. "
+                "They come from different tokenizers."
+            )
+            on_fault(shard.file.fault(reason), shard.file.url)
+    if (
+        stated
+        and metadata.tokenizer
+        and abs(len(metadata.tokenizer) - (stated[0].vocab_size or 0)) > _MOST_ADDED_TOKENS
+    ):
+        logger.warning(
+            "%s has a vocabulary of %d, but the tokenizer has %d. Did another tokenizer make it?",
+            *(stated[0].file, stated[0].vocab_size, len(metadata.tokenizer)),
+        )
+    # A header's own vocabulary is no limit on ids: llmq leaves added tokens out of it.
+    limit = len(metadata.tokenizer) if metadata.tokenizer else None
+    for shard in metadata.shards:
+        if limit and (shard.largest_id or 0) >= limit:
+            reason = (
+                f"holds the token id {shard.largest_id}, beyond the tokenizer's vocabulary of {limit}. "
+                "Use the tokenizer that made it."
+            )
+            on_fault(shard.file.fault(reason), shard.file.url)

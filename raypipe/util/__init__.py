@@ -1,0 +1,1 @@
+"""Helpers and the `Documents` type, which every other folder may use."""

@@ -1,0 +1,45 @@
+import threading
+
+from raypipe.read.tables.columns import TableShard
+from raypipe.stages import tokenizing
+from tests import writers
+from tests.support import eventually, pipeline, run
+
+
+def test_tasks_tokenize_in_their_order_even_if_a_later_one_has_read_first(tmp_path, monkeypatch):
+    writers.parquet(tmp_path / "a.parquet", text=[f"Text {number:03}" for number in range(64)])
+    read, to_documents, second_has_read, firsts = TableShard.read, tokenizing._to_documents, threading.Event(), []
+
+    def read_second_first(shard, start, stop):
+        second_has_read.set() if start else second_has_read.wait(60)
+        return read(shard, start, stop)
+
+    def note_first(context, records):
+        firsts.append(records.columns["record"][0])
+        return to_documents(context, records)
+
+    monkeypatch.setattr(TableShard, "read", read_second_first)
+    monkeypatch.setattr(tokenizing, "_to_documents", note_first)
+    run(pipeline(tmp_path, {"type": "byte"}, sampler="sequential", window_bytes=200), parallelism=2)
+    assert firsts[0] == 0 < firsts[1] < firsts[2]
+
+
+def test_closing_stops_the_windows_that_are_being_tokenized(tmp_path, monkeypatch):
+    writers.parquet(tmp_path / "a.parquet", text=[f"Text {number:03}" for number in range(96)])
+    loader = pipeline(tmp_path, {"type": "byte"}, sampler="sequential", window_bytes=400).loader(engine="local")
+    encode, encoded, started = tokenizing._encode, [], threading.Event()
+    window = next(loader._context.plans[0].windows(0))
+
+    def stall_in_the_second_window(metadata, batch):
+        encoded.extend(batch["text"].to_pylist())
+        if len(encoded) > window.num_samples:
+            started.set()
+            eventually(lambda: loader._iterator is None)
+        return encode(metadata, batch)
+
+    monkeypatch.setattr(tokenizing, "_encode", stall_in_the_second_window)
+    next(batches := iter(loader))
+    assert started.wait(60)
+    loader.close()
+    assert len(encoded) == window.num_samples + 4 < 48
+    batches.close()

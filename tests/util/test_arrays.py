@@ -1,0 +1,35 @@
+import itertools
+from unittest import mock
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from raypipe.util import arrays
+from tests import writers
+
+
+@given(
+    st.sampled_from(["u1", "u2", "i4", "i8"]),
+    st.lists(st.tuples(st.integers(0, 100), st.integers(0, 100)).map(sorted), max_size=8),
+    st.sampled_from([4, 30]),
+)
+def test_gather_is_slicing_also_across_buffers(dtype, runs, view_bits):
+    values = np.arange(100, 200).astype(dtype)
+    starts, stops = np.array(runs, np.int64).reshape(-1, 2).T
+    with mock.patch.object(arrays, "_VIEW_BITS", view_bits):
+        found = arrays.gather(values, starts, stops - starts)
+    assert (found.dtype, found.tolist()) == (dtype, writers.flat(values[start:stop] for start, stop in runs))
+
+
+@given(st.lists(st.integers(-2, 1)))
+def test_offsets_of_equal_are_those_of_groupby(numbers):
+    lengths = [len(list(group)) for _, group in itertools.groupby(numbers)]
+    assert arrays.offsets_of_equal(np.array(numbers, np.int64)).tolist() == [0, *itertools.accumulate(lengths)]
+
+
+@pytest.mark.parametrize(("start", "length"), [(-1, 20), (90, 20), (100, 1), (5, -1), (2**40, 20), (2**62, 2**62)])
+def test_gather_never_reads_outside_its_array(start, length):
+    with pytest.raises(IndexError, match="outside its array of 100"):
+        arrays.gather(np.arange(1000)[:100], np.array([0, start]), np.array([20, length]))
