@@ -10,9 +10,9 @@ import torch
 from raypipe.batch.layout import real_tokens
 from raypipe.batch.spec import BatchSpec
 from raypipe.config import Alignment
+from raypipe.pack.block import Block
 from raypipe.util.arguments import check_choice
 from raypipe.util.arrays import Array, offsets_of
-from raypipe.util.documents import Columns
 
 Reduction = Literal["mean", "sum"]
 
@@ -48,14 +48,15 @@ class Batch(Mapping[str, Any]):
         self,
         arguments: dict[str, Any],
         spec: BatchSpec,
-        segment_columns: Columns,
-        filled: Array,
-        num_tokens: int,
-        num_padding: int,
+        block: Block,
+        segments: slice,
+        line_tokens: list[int],
+        size: int,
     ) -> None:
-        """`filled` counts the real tokens in each row of the tensors."""
-        self._arguments, self._spec, self._segment_columns, self._filled = arguments, spec, segment_columns, filled
-        self._num_tokens, self._num_padding = num_tokens, num_padding
+        """`segments` are this batch's among the block's. `size` counts padding too."""
+        self._arguments, self._spec, self._block, self._segments = arguments, spec, block, segments
+        self._line_tokens, self._num_tokens = line_tokens, sum(line_tokens)
+        self._num_padding = size - self._num_tokens
 
     def __getitem__(self, key: str) -> Any:
         return self._arguments[key]
@@ -72,21 +73,23 @@ class Batch(Mapping[str, Any]):
     @property
     def attention_mask(self) -> torch.Tensor:
         """Bool, shaped like `input_ids`, true at real tokens."""
-        return self._on_device(real_tokens(self._filled, self["input_ids"].shape[1], self._spec.padding_side))
+        return self._on_device(
+            real_tokens(np.array(self._line_tokens), self["input_ids"].shape[1], self._spec.padding_side)
+        )
 
     @property
     def lengths(self) -> torch.Tensor:
         """int32: the lengths of the real segments, in order."""
-        return self._on_device(self._segment_columns["length"].astype(np.int32))
+        return self._on_device(self._block.lengths[self._segments].astype(np.int32))
 
     @property
     def boundaries(self) -> torch.Tensor:
         """int32: the running sum of `lengths`, from 0."""
-        return self._on_device(offsets_of(self._segment_columns["length"]).astype(np.int32))
+        return self._on_device(offsets_of(self._block.lengths[self._segments]).astype(np.int32))
 
     @property
     def num_examples(self) -> int:
-        return len(self._segment_columns["length"])
+        return len(self._block.lengths[self._segments])
 
     @property
     def num_tokens(self) -> int:
@@ -117,8 +120,9 @@ class Batch(Mapping[str, Any]):
 
     def segments(self) -> list[Segment]:
         """Where each real segment came from, in order."""
-        shards, *others = (self._segment_columns[name].tolist() for name in ("shard", "record", "offset", "length"))
-        return [Segment(*self._files[shard], *rest) for shard, *rest in zip(shards, *others)]
+        columns = *(self._block.segment_columns[name] for name in ("shard", "record", "offset")), self._block.lengths
+        found = zip(*(column[self._segments].tolist() for column in columns))
+        return [Segment(*self._files[shard], *rest) for shard, *rest in found]
 
     def to(self, device: torch.device | str | int, non_blocking: bool = False) -> "Batch":
         """The same batch on another device."""

@@ -1,14 +1,15 @@
 """Building batches on a device."""
 
 from collections.abc import Iterator, Sequence
-from itertools import pairwise
+from dataclasses import replace
+from itertools import pairwise, repeat, starmap
 from typing import Any
 
 import numpy as np
 import torch
 
 from raypipe.batch.batch import Batch
-from raypipe.batch.layout import Arrays, layout_of, real_tokens
+from raypipe.batch.layout import BatchArrays, lay_out, real_tokens
 from raypipe.batch.spec import BatchSpec
 from raypipe.errors import ConfigError
 from raypipe.pack.block import Block
@@ -32,17 +33,16 @@ class BatchBuilder:
         return (CudaBatchBuilder if device.type == "cuda" else BatchBuilder)(spec, device)
 
     def build_each(self, block: Block, batch_offsets: Sequence[int]) -> Iterator[Batch]:
-        """A batch for each run of the block's rows. None of them refers to the block's tokens."""
-        lay_out, columns = layout_of(block, self.spec), block.segment_columns | {"length": block.lengths}
-        segments = block.row_offsets[list(batch_offsets)].tolist()
-        for rows, (start, stop) in zip(pairwise(batch_offsets), pairwise(segments)):
-            yield self._build(lay_out(*rows), {name: column[start:stop] for name, column in columns.items()})
+        """A batch for each run of the block's rows."""
+        rows = replace(block, token_columns={})  # A batch keeps this, and must not keep the window's tokens alive.
+        segments = starmap(slice, pairwise(block.row_offsets[list(batch_offsets)].tolist()))
+        return map(self._build, lay_out(block, batch_offsets, self.spec), repeat(rows), segments)
 
     def hand_over(self, batch: Batch) -> None:
         """Make a batch safe to use. Batches are handed over in the order in which they were built."""
 
-    def _build(self, arrays: Arrays, segment_columns: dict[str, Array]) -> Batch:
-        ids, labels, positions, cu_seq_lens, longest, filled, num_tokens = arrays
+    def _build(self, arrays: BatchArrays, block: Block, segments: slice) -> Batch:
+        ids, labels, positions, cu_seq_lens, max_length, line_tokens = arrays
         spec, to_tensor = self.spec, self._to_tensor
         arguments: dict[str, Any] = {"input_ids": to_tensor(ids)}
         if spec.alignment != "none":
@@ -52,17 +52,17 @@ class BatchBuilder:
         if spec.layout == "packed":
             arguments["position_ids"] = to_tensor(positions)
             arguments["cu_seq_lens_q"] = arguments["cu_seq_lens_k"] = to_tensor(cu_seq_lens)
-            arguments["max_length_q"] = arguments["max_length_k"] = longest
+            arguments["max_length_q"] = arguments["max_length_k"] = max_length
             arguments["use_cache"] = False  # With a cache, transformers lets documents see each other.
         else:
             # Attention kernels fail on a batch with nothing to attend to, so filler shows the model one position.
-            mask = real_tokens(np.maximum(filled, 1), ids.shape[1], spec.padding_side)
+            mask = real_tokens(np.maximum(line_tokens, 1), ids.shape[1], spec.padding_side)
             if spec.is_bert and spec.alignment == "none":
                 arguments["attention_mask"] = to_tensor(mask.astype(np.int64))
                 arguments["token_type_ids"] = to_tensor(np.zeros_like(ids))
             else:
                 arguments["position_ids"], arguments["attention_mask"] = to_tensor(positions), to_tensor(mask)
-        return Batch(arguments, spec, segment_columns, filled, num_tokens, ids.size - num_tokens)
+        return Batch(arguments, spec, block, segments, line_tokens, ids.size)
 
     def _to_device(self, array: Array) -> torch.Tensor:
         return torch.from_numpy(array).to(self.device)
@@ -84,9 +84,9 @@ class CudaBatchBuilder(BatchBuilder):
             if isinstance(value, torch.Tensor):
                 value.record_stream(stream)  # Or the side stream could reuse its memory while a kernel reads it.
 
-    def _build(self, arrays: Arrays, segment_columns: dict[str, Array]) -> Batch:
+    def _build(self, arrays: BatchArrays, block: Block, segments: slice) -> Batch:
         with torch.cuda.stream(self._stream):
-            batch = super()._build(arrays, segment_columns)
+            batch = super()._build(arrays, block, segments)
             vars(batch)["_copied"] = self._stream.record_event()
         return batch
 

@@ -3,8 +3,9 @@
 A line is a row of the batch's tensors. It holds one row of the block, or all of them in a tight packed batch.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import numba
@@ -16,42 +17,54 @@ from raypipe.pack.block import Block
 from raypipe.util.arrays import Array
 from raypipe.util.documents import NO_TARGET, Documents
 
-Arrays = tuple[Array, Array, Array, Array, int, Array, int]
-"""Ids, labels, position ids, `cu_seq_lens`, the longest sequence, the real tokens in each line, and their sum."""
+_INT32, _INT64 = np.dtype(np.int32), np.dtype(np.int64)
 
-_NEXT_TOKEN, _SHIFTED, _SAME_POSITION, _NO_LABELS = range(4)
-_ALIGNMENTS = {"next_token": _NEXT_TOKEN, "shifted": _SHIFTED, "same_position": _SAME_POSITION, "none": _NO_LABELS}
+BatchArrays = tuple[Array, Array, Array, Array, int, list[int]]
+"""Ids, labels, position ids, `cu_seq_lens`, the length of its longest sequence, and the real tokens in each line."""
 
 
-def layout_of(block: Block, spec: BatchSpec) -> Callable[[int, int], Arrays]:
-    """A function from the first row of a batch, and the row after its last, to its arrays. No rows give filler."""
-    ids = block.token_columns["input_ids"]
-    columns = ids, block.token_columns.get("labels", ids)
-    tables = block.starts, block.lengths, block.segment_columns["next_label"], block.row_offsets
-    ends = block.starts + block.lengths
-    if min(block.starts.min(initial=0), block.lengths.min(initial=1) - 1) < 0 or ends.max(initial=0) > min(
-        map(len, columns)
-    ):
+def lay_out(block: Block, batch_offsets: Sequence[int], spec: BatchSpec) -> Iterator[BatchArrays]:
+    """A batch for each run of the block's rows. A run of no rows gives one line of padding."""
+    tokens = block.token_columns["input_ids"]
+    labels = block.token_columns.get("labels", tokens)
+    if (
+        (block.starts < 0) | (block.lengths < 1) | (block.lengths > min(len(tokens), len(labels)) - block.starts)
+    ).any():
         raise IndexError("A segment lies outside its block's tokens.")  # The compiled loop checks no bounds.
-    settings = spec.layout == "packed", spec.width or 0, spec.padding_side == "left", _ALIGNMENTS[spec.alignment]
-    # Numba compiles again for each mix of types, and counts read-only arrays, as Ray gives them, as another type.
-    arrays = *map(_read_only, columns), *(np.require(table, np.int64, ["C", "W"]) for table in tables)
-    return partial(_lay_out, *arrays, *settings, spec.pad_id, spec.ignore_index)
+    fill = partial(
+        _fill,
+        *map(
+            _read_only,
+            (tokens, labels, block.starts, block.lengths, block.segment_columns["next_label"], block.row_offsets),
+        ),
+        *(spec.alignment == "shifted", spec.alignment == "next_token", spec.ignore_index),
+        *(spec.padding_side == "left", spec.layout == "packed", spec.pad_id),
+    )
+    row_tokens, row_offsets = block.count_tokens().tolist(), block.row_offsets.tolist()
+    is_one_line, least_width = spec.layout == "packed" and not spec.width, spec.width or 1
+    for first, stop in pairwise(batch_offsets):
+        line_tokens = [sum(row_tokens[first:stop])] if is_one_line or first == stop else row_tokens[first:stop]
+        shape = len(line_tokens), max(least_width, *line_tokens)
+        ids, labels, positions = np.empty(shape, _INT64), np.empty(shape, _INT64), np.empty(shape, _INT64)
+        cu_seq_lens = np.empty(row_offsets[stop] - row_offsets[first] + shape[0] + 1, _INT32)
+        sequences, max_length = fill(first, stop, ids, labels, positions, cu_seq_lens)
+        yield ids, labels, positions, cu_seq_lens[: sequences + 1], max_length, line_tokens
 
 
-def real_tokens(filled: Array, width: int, side: Side) -> Array:
+def real_tokens(line_tokens: Array, width: int, side: Side) -> Array:
     """A mask that is true at the real tokens, given how many each line has."""
     columns = np.arange(width)
-    return (columns if side == "right" else columns[::-1]) < filled[:, None]
+    return (columns if side == "right" else columns[::-1]) < line_tokens[:, None]
 
 
 def _read_only(array: Array) -> Array:
+    """Ray's arrays are read-only. To Numba that is another type, for which it would compile the loop again."""
     view = np.ascontiguousarray(array).view()
     view.flags.writeable = False
     return view
 
 
-def _compiled(function: Callable[..., Arrays]) -> Any:
+def _compiled(function: Callable[..., tuple[int, int]]) -> Any:
     try:
         return numba.njit(cache=True, nogil=True)(function)
     except RuntimeError:  # Neither the package's folder nor the user's cache folder can be written.
@@ -59,72 +72,61 @@ def _compiled(function: Callable[..., Arrays]) -> Any:
 
 
 @_compiled
-def _lay_out(
+def _fill(
     tokens: Array,
     labels: Array,
     starts: Array,
     lengths: Array,
     next_labels: Array,
     row_offsets: Array,
-    is_packed: bool,
-    width: int,
-    pads_left: bool,
-    alignment: int,
-    pad_id: int,
+    is_shifted: bool,
+    ignores_first: bool,
     ignore_index: int,
+    pads_left: bool,
+    is_packed: bool,
+    pad_id: int,
     first_row: int,
     stop_row: int,
-) -> Arrays:
-    first_segment, stop_segment = row_offsets[first_row], row_offsets[stop_row]
-    is_one_line = first_row == stop_row or (is_packed and width == 0)
-    height = 1 if is_one_line else stop_row - first_row
-    line_offsets = np.array([first_segment, stop_segment]) if is_one_line else row_offsets[first_row : stop_row + 1]
-    filled, num_tokens = np.zeros(height, np.int64), 0
+    out_ids: Array,
+    out_labels: Array,
+    out_positions: Array,
+    cu_seq_lens: Array,
+) -> tuple[int, int]:
+    """Fills the last four. Returns the number of sequences in `cu_seq_lens`, and the length of the longest."""
+    height, width = out_ids.shape
+    sequences = max_length = cu_seq_lens[0] = 0
     for line in range(height):
-        for segment in range(line_offsets[line], line_offsets[line + 1]):
-            filled[line] += lengths[segment]
-        num_tokens += filled[line]
-        width = max(width, filled[line], 1)
-
-    out_ids, out_positions = np.empty((height, width), np.int64), np.empty((height, width), np.int64)
-    out_labels = np.empty((0 if alignment == _NO_LABELS else height, width), np.int64)
-    # A line's padding counts as one more sequence, so that attention kernels see every place covered.
-    cu_seq_lens = np.zeros(stop_segment - first_segment + height + 1, np.int32)
-    sequences = longest = 0
-    for line in range(height):
-        padding = width - filled[line]
+        first, stop = row_offsets[first_row + line], row_offsets[stop_row if height == 1 else first_row + line + 1]
+        padding = width
+        for segment in range(first, stop):
+            padding -= lengths[segment]
         at = padding if pads_left else 0
-        for segment in range(line_offsets[line], line_offsets[line + 1]):
+        for segment in range(first, stop):
             start, length = starts[segment], lengths[segment]
             # Unsigned indices spare Numba its test for negative ones, which keeps it from using vector instructions.
-            source, target, count = np.uint64(start), np.uint64(at), np.uint64(length)
-            for i in range(count):
+            source, target, shift = np.uint64(start), np.uint64(at), np.uint64(is_shifted)
+            for i in range(np.uint64(length) - shift):
+                label = labels[source + shift + i]
                 out_ids[line, target + i] = tokens[source + i]
-            for i in range(count):
+                out_labels[line, target + i] = ignore_index if label == NO_TARGET else label
                 out_positions[line, target + i] = i
-            if alignment != _NO_LABELS:
-                shift = np.uint64(alignment == _SHIFTED)
-                for i in range(count - shift):
-                    label = labels[source + shift + i]
-                    out_labels[line, target + i] = ignore_index if label == NO_TARGET else label
-                if alignment == _SHIFTED:
-                    last = next_labels[segment]
-                    out_labels[line, at + length - 1] = ignore_index if last == NO_TARGET else last
-                elif alignment == _NEXT_TOKEN:  # Or the segment before would be trained to predict this one.
-                    out_labels[line, at] = ignore_index
-            at, sequences, longest = at + length, sequences + 1, max(longest, length)
+            if is_shifted:  # The last token's label lies outside the segment.
+                last, label = at + length - 1, next_labels[segment]
+                out_ids[line, last], out_positions[line, last] = tokens[start + length - 1], length - 1
+                out_labels[line, last] = ignore_index if label == NO_TARGET else label
+            if ignores_first:  # Or the segment before would be trained to predict this one.
+                out_labels[line, at] = ignore_index
+            at, sequences, max_length = at + length, sequences + 1, max(max_length, length)
             cu_seq_lens[sequences] = line * width + at
-        if padding:
+        if padding:  # It counts as one more sequence, because attention kernels need every place covered.
             at = 0 if pads_left else at
             for place in range(padding):
-                out_ids[line, at + place] = pad_id
+                out_ids[line, at + place], out_labels[line, at + place] = pad_id, ignore_index
                 out_positions[line, at + place] = place if is_packed else 0
-                if alignment != _NO_LABELS:
-                    out_labels[line, at + place] = ignore_index
-            sequences, longest = sequences + 1, max(longest, padding)
+            sequences, max_length = sequences + 1, max(max_length, padding)
             cu_seq_lens[sequences] = (line + 1) * width
-    return out_ids, out_labels, out_positions, cu_seq_lens[: sequences + 1], longest, filled, num_tokens
+    return sequences, max_length
 
 
-# Numba starts up at the first call. That belongs with the imports, where it does not hold up the first batch.
-layout_of(Block.of(Documents.join([]), np.zeros(1, np.int64)), BatchSpec("packed", None, "none", 0, 0))(0, 0)
+# Numba starts up at the first call. Making that call here keeps it from holding up the first batch.
+next(lay_out(Block.of(Documents.join([]), np.zeros(1, np.int64)), [0, 0], BatchSpec("packed", None, "none", 0, 0)))

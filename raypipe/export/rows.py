@@ -10,7 +10,7 @@ import pyarrow as pa
 import ray
 from ray.data import Dataset
 
-from raypipe.batch.layout import layout_of, real_tokens
+from raypipe.batch.layout import lay_out, real_tokens
 from raypipe.batch.spec import BatchSpec
 from raypipe.engine.ray_data.dataset import SharedMetadata, build_dataset
 from raypipe.engine.ray_data.start import init_ray
@@ -47,11 +47,11 @@ def _to_columns(table: pa.Table, spec: BatchSpec, epochs: Array) -> Iterator[Map
     """In slices, because short rows at full width are many times their block's size."""
     result = TaskResult.from_table(table)
     block: Block = result.get()
-    lay_out, step = layout_of(block, spec), max(_SLICE_TOKENS // (spec.width or 1), 1)
-    for start in range(0, len(block), step):
-        ids, labels, positions, _, _, filled, _ = lay_out(start, min(start + step, len(block)))
+    starts = range(0, len(block), max(_SLICE_TOKENS // (spec.width or 1), 1))
+    for ids, labels, positions, _, _, line_tokens in lay_out(block, [*starts, len(block)], spec):
         columns = {"input_ids": ids} | ({} if spec.alignment == "none" else {"labels": labels})
-        yield columns | {"position_ids": positions, "length": filled, "epoch": np.full(len(ids), epochs[result.number])}
+        columns |= {"position_ids": positions, "length": np.array(line_tokens)}
+        yield columns | {"epoch": np.full(len(ids), epochs[result.number])}
 
 
 @dataclass(frozen=True)

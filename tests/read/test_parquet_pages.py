@@ -218,7 +218,7 @@ def test_usual_files_take_the_quick_way_and_come_narrow(tmp_path, writer):
     USUAL_WRITERS[writer](usual_table(), tmp_path / "a.parquet")
     shard = open_shard(tmp_path / "a.parquet")
     assert compare(shard)[1]
-    assert (shard.read(0, 5).tokens.dtype, shard.read(0, 5).labels.dtype) == (np.uint16, np.int32)
+    assert (shard.read(0, 5).tokens.dtype, shard.read(0, 5).token_column("labels").dtype) == (np.uint16, np.int32)
 
 
 def test_other_codecs_and_short_rows_are_left_to_arrow(tmp_path):
