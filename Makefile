@@ -2,8 +2,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 PEERS := .venv-peers
+NEWER := .venv-3.13
 
-.PHONY: install demo test drills lint bench
+.PHONY: install demo quick test test-order drills lint bench
 
 install: $(INSTALLED)
 
@@ -19,8 +20,23 @@ demo: $(INSTALLED)
 	$(BIN)/python jobs/demo_data.py runs/demo
 	$(BIN)/python jobs/train.py runs/demo/train.yaml --validation runs/demo/validation.yaml --storage runs/demo --name run
 
+quick: lint
+	HYPOTHESIS_PROFILE=quick $(BIN)/pytest --quiet --numprocesses 2 -m 'not model and not slow' \
+		--ignore tests/cluster --ignore tests/drills
+
 test: $(INSTALLED)
 	$(BIN)/pytest -m 'not drill'
+
+# The order must not depend on Python's version. These tests need no torch, which keeps the second environment small.
+test-order: $(NEWER)/.installed
+	$(NEWER)/bin/pytest tests/order tests/plan/test_permutation.py -k 'not each_constant'
+
+# The variable is for pyenv, which otherwise offers only its default version.
+$(NEWER)/.installed: constraints.txt
+	PYENV_VERSION=3.13 python3.13 -m venv $(NEWER)
+	$(NEWER)/bin/pip install --quiet --constraint constraints.txt \
+		fastokens filelock hypothesis numpy pyarrow pydantic pytest pyyaml tokenizers
+	touch $@
 
 drills: $(INSTALLED)
 	$(BIN)/pytest -m drill

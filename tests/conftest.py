@@ -12,7 +12,8 @@ import raypipe
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=25, suppress_health_check=list(HealthCheck)
 )
-settings.load_profile("seeded")
+settings.register_profile("quick", settings.get_profile("seeded"), max_examples=5)
+settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "seeded"))
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -39,6 +39,8 @@ class SpyFileSystem(LocalFileSystem):
         if in_task and (trap := folder / f"_kill {Path(path).name}").exists():
             trap.unlink()
             os._exit(1)
+        if in_task and (folder / f"_break {Path(path).name}").exists():
+            raise ZeroDivisionError("a fault that is not raypipe's")
         return super()._open(path, *arguments, **options)
 
 

@@ -96,6 +96,12 @@ def documents(source, tokenizer=None, key="input_ids", **settings):
     return [part for batch in run(pipeline(source, tokenizer, **settings)) for part in segments_of(batch, key)]
 
 
+def as_version_1(state):
+    """As release 1 would have saved it."""
+    sources = [{key: value for key, value in source.items() if key != "contents"} for source in state["sources"]]
+    return state | {"version": 1, "sources": sources}
+
+
 def stats_after(source, epochs=1):
     with source.loader(engine="local") as loader:
         while loader.epoch < epochs:

@@ -45,6 +45,8 @@ class Loader:
         """Batches of the current step."""
         self._iterator: BatchIterator | None = None
         self._dealt: Iterator[Progress] = iter(())
+        self._in_use_by: object = None
+        """Stands for the call of `__iter__` that last asked for a batch."""
         self._batches = self._tokens = self._padding = 0
         self._left_out: Counter[str] = Counter()
         self._waited = 0.0
@@ -59,15 +61,18 @@ class Loader:
     def __iter__(self) -> Iterator[Batch]:
         if self._iterator:
             self._iterator.resume()
-        epoch = self.epoch
+        epoch, token = self.epoch, object()
         try:
             while self._position.epoch == epoch:
+                self._in_use_by = token
                 if (batch := self._next()) is not None:
                     yield batch
         except GeneratorExit:
-            if self._iterator:
-                self._iterator.pause()
-            self._context.engine.pause()
+            # An iterator that was dropped halfway may be collected long after, while a newer one is running.
+            if self._in_use_by is token:
+                if self._iterator:
+                    self._iterator.pause()
+                self._context.engine.pause()
             raise
 
     def close(self) -> None:

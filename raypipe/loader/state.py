@@ -17,7 +17,8 @@ from raypipe.util.digest import digest
 
 logger = logging.getLogger(__name__)
 
-VERSION = 1
+VERSION = 2
+"""What a version adds is optional, so that one model reads them all."""
 _NAME_LENGTH = 40
 
 Count = NonNegativeInt
@@ -30,6 +31,8 @@ class _Stored(BaseModel):
 class _Source(_Stored):
     name: str
     data: str
+    contents: str | None = None
+    """Since version 2."""
     samples: Count
     rules: dict[str, Any]
 
@@ -44,7 +47,7 @@ class _Position(_Stored):
 
 
 class _State(_Stored):
-    version: Annotated[int, Field(ge=VERSION, le=VERSION)]
+    version: Annotated[int, Field(ge=1, le=VERSION)]
     settings: dict[str, Any]
     sources: list[_Source]
     dealing: str
@@ -70,6 +73,7 @@ class StateCodec:
             _Source(
                 name=source.name if len(source.name) <= _NAME_LENGTH else f"{source.name[:20]}~{digest(source.name)}",
                 data=source.fingerprint,
+                contents=source.contents,
                 samples=sum(shard.num_samples for shard in source.shards),
                 rules=metadata.rules(source)
                 | ({"window_bytes": plans[n].order.window_bytes} if self._is_mixture else {}),
@@ -96,15 +100,24 @@ class StateCodec:
     def read(self, state: Any, allow_source_changes: bool) -> tuple[Position, Position]:
         """The position and the origin."""
         saved = _parse(state)
-        for name, value in self._settings_at(saved.position).items():
-            before = saved.settings.get(name)
+        for name, before, now in _differences(saved.settings, self._settings_at(saved.position)):
             # A mixture that gains its first text, or loses its last, has no tokenizer to compare.
-            if before != value and not (name == "tokenizer" and None in (before, value)):
-                raise _differs(name, before, value)
+            if not (name == "tokenizer" and None in (before, now)):
+                raise _differs(name, before, now)
         matches = self._match_mixture(saved, allow_source_changes) if self._is_mixture else self._match_list(saved)
         for source, match in zip(self._sources, matches):
             if match is not None:
                 _check_source(saved.sources[match], source)
+        for source, match in zip(self._sources, matches):
+            if match is not None and (old := saved.sources[match]).name != source.name:
+                doubt = (
+                    ""
+                    if old.contents
+                    else " Make sure that it is the same data: this state has no sample of its bytes."
+                )
+                logger.warning(
+                    "Source %r goes on from where %r was, as their files are alike.%s", source.name, old.name, doubt
+                )
         streams = matches if self._is_mixture else [0]
         position = _restore(saved.position, streams)
         if saved.dealing == self._dealing and matches == list(range(len(saved.sources))):
@@ -129,11 +142,13 @@ class StateCodec:
         """For each source, its number in the state. A name may have come from a mount point, so data counts too."""
         unmatched = dict(enumerate(saved.sources))
         matches: list[int | None] = [None] * len(self._sources)
-        for fields in ("name", "data"), ("data",), ("name",):
+        for is_match in (
+            lambda old, new: old.name == new.name and _is_same_data(old, new),
+            _is_same_data,
+            lambda old, new: old.name == new.name,
+        ):
             for number, source in enumerate(self._sources):
-                alike = [
-                    n for n, old in unmatched.items() if all(getattr(old, f) == getattr(source, f) for f in fields)
-                ]
+                alike = [n for n, old in unmatched.items() if is_match(old, source)]
                 if alike and matches[number] is None:
                     matches[number] = alike[0]
                     del unmatched[alike[0]]
@@ -177,10 +192,23 @@ def _check_source(saved: _Source, source: _Source) -> None:
             f"The data of source {source.name!r} is not what the state was saved with: its files' names, sizes, counts "
             f"or columns differ ({saved.samples} samples then, {source.samples} now). Restore it, or start a new run."
         )
-    for name, value in source.rules.items():
-        if saved.rules.get(name) != value:
-            section = {"overlong": "packing.", "chat_template": "tokenizer."}.get(name, "")
-            raise _differs(f"{section}{name} of source {source.name!r}", saved.rules.get(name), value)
+    if not _is_same_data(saved, source):
+        raise StateError(
+            f"The data of source {source.name!r} is not what the state was saved with: its files have the same names "
+            "and sizes, but other contents. Restore it, or start a new run."
+        )
+    for name, before, now in _differences(saved.rules, source.rules):
+        section = {"overlong": "packing.", "chat_template": "tokenizer."}.get(name, "")
+        raise _differs(f"{section}{name} of source {source.name!r}", before, now)
+
+
+def _is_same_data(saved: _Source, source: _Source) -> bool:
+    return saved.data == source.data and saved.contents in (None, source.contents)
+
+
+def _differences(before: dict[str, Any], now: dict[str, Any]) -> list[tuple[str, Any, Any]]:
+    """Names with both their values. A setting that only one side has counts as None on the other."""
+    return [(name, before.get(name), now.get(name)) for name in now | before if before.get(name) != now.get(name)]
 
 
 def _differs(name: str, before: object, now: object) -> StateError:

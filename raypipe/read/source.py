@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from statistics import mode
 
 from raypipe.config import SourceConfig
@@ -17,13 +17,16 @@ from raypipe.read.shard import Kind, ReadSettings, Shard
 from raypipe.read.storage.files import File
 from raypipe.read.storage.listing import shown
 from raypipe.read.tables.jsonl import JsonlShard
-from raypipe.util.digest import digest
+from raypipe.util.digest import digest, digest_bytes
 from raypipe.util.order_constants import UNCUT_BYTES
 
 logger = logging.getLogger(__name__)
 
 READ_THREADS = 16
 """Requests in flight, where most of the time goes to waiting for storage."""
+
+_SAMPLES, _SAMPLE_BYTES = 4, 4096
+"""States store a digest of these samples, so they must never change."""
 
 KIND_NAMES: dict[Kind, str] = {
     "text": "text",
@@ -38,6 +41,8 @@ KIND_NAMES: dict[Kind, str] = {
 class Source:
     config: SourceConfig
     shards: list[Shard]
+    contents: str
+    """A digest of a few samples of the files' bytes. Token shards of other data often have the same names and sizes."""
 
     @property
     def name(self) -> str:
@@ -49,7 +54,7 @@ class Source:
 
     @cached_property
     def fingerprint(self) -> str:
-        """The same for the same data, wherever it is mounted and whenever it was copied."""
+        """Of names, sizes, counts and columns, wherever the data is mounted. A mixture's shuffle rests on it."""
         return digest(
             [
                 [
@@ -84,13 +89,15 @@ def open_source(settings: ReadSettings, on_fault: OnFault = refuse) -> Source:
             return None
 
     config = settings.source
-    pool = ThreadPoolExecutor(READ_THREADS, "raypipe-metadata")
+    pool = ThreadPoolExecutor(READ_THREADS, "raypipe-open")
     try:
         shards = [shard for shard in pool.map(open_file, list_files(config, on_fault)) if shard]
+        shards = list(_keep_alike(shards, on_fault))
+        filled = [shard for shard in shards if shard.num_samples]
+        samples = pool.map(partial(_sample_bytes, filled), range(_SAMPLES if filled else 0))
+        source = Source(config, shards, digest_bytes(b"".join(samples))[:8])
     finally:
         pool.shutdown(cancel_futures=True)
-    source = Source(config, list(_keep_alike(shards, on_fault)))
-    filled = [shard for shard in source.shards if shard.num_samples]
     if not filled:
         tails = " No file fills one row, and tail is drop." if any(shard.tail_tokens for shard in source.shards) else ""
         raise DataError(f"Source {source.name!r} ({shown(config.paths[0])}) holds no samples.{tails}")
@@ -102,6 +109,14 @@ def open_source(settings: ReadSettings, on_fault: OnFault = refuse) -> Source:
             *(len(cut), cut[0].file, UNCUT_BYTES // 2**20),
         )
     return source
+
+
+def _sample_bytes(shards: list[Shard], number: int) -> bytes:
+    """Samples are spread evenly over the files, and over the places in a file."""
+    file = shards[(2 * number + 1) * len(shards) // (2 * _SAMPLES)].file
+    size = min(_SAMPLE_BYTES, file.size)
+    with file.open() as opened:
+        return opened.array((file.size - size) * (2 * number + 1) // (2 * _SAMPLES), size, "u1").tobytes()
 
 
 def _keep_alike(shards: list[Shard], on_fault: OnFault) -> Iterator[Shard]:

@@ -228,6 +228,19 @@ class TestWithWarmHub:
         with pytest.raises(DataError, match="does not exist"):
             pipeline(tmp_path / "missing").loader(rank=0, world_size=2)
 
+    def test_any_other_error_reaches_every_rank_at_the_step_that_needs_its_window(self, tmp_path):
+        source = pipeline(spy.corpus(tmp_path), sampler="sequential", **WINDOWS | {"window_bytes": 3000})
+        whole = run(source)
+        needs_it = next(b.step for b in whole if any(s.file.endswith("/40.jsonl") for s in b.segments()))
+        (tmp_path / "_break 40.jsonl").touch()
+        for rank in 0, 1:
+            with source.loader(rank=rank, world_size=2, read_ahead=99) as loader:
+                with pytest.raises(ZeroDivisionError, match=r"(?s)not raypipe's.*spy.py.*in _open") as caught:
+                    list(loader)
+                assert type(caught.value) is ZeroDivisionError
+                # A step looks one row ahead, to know whether it is the epoch's last.
+                assert 3 < needs_it - 2 <= loader.step <= needs_it
+
     def test_a_million_windows_cost_ray_one_range_of_planning(self, tmp_path, monkeypatch):
         with (tmp_path / "a.bin").open("wb") as file:
             file.truncate(2**35)  # Sparse.

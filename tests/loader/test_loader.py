@@ -248,6 +248,18 @@ def test_leaving_a_loop_early_leaves_no_thread(data):
     assert set(threading.enumerate()) <= before
 
 
+def test_an_iterator_that_was_dropped_halfway_does_not_pause_a_newer_one(data, monkeypatch):
+    with pipeline(data, window_bytes=200).loader(engine="local") as loader:
+        pauses = []
+        monkeypatch.setattr(loader._context.engine, "pause", lambda: pauses.append(loader.step))
+        next(old := iter(loader))
+        next(new := iter(loader))
+        del old
+        next(new)
+        del new
+        assert pauses == [3]
+
+
 def test_a_long_wait_says_what_it_is_for(ten_rows, monkeypatch, caplog):
     run_stages = local.run_stages
     monkeypatch.setattr(base, "PATIENCE_SECONDS", 0.01)
@@ -261,7 +273,7 @@ def test_a_long_wait_says_what_it_is_for(ten_rows, monkeypatch, caplog):
 def test_the_local_engine_does_not_import_ray_and_importing_raypipe_imports_little(ten_rows):
     script = f"""
 import sys, raypipe
-print(sorted({{"numpy", "ray", "torch"}} & set(sys.modules)))
+print(sorted({{"numba", "numpy", "ray", "torch"}} & set(sys.modules)))
 list(raypipe.Pipeline({str(ten_rows)!r}, packing={{"seq_len": 8}}, batch={{"global_size": 2}}).loader())
 print("ray" in sys.modules)
 """

@@ -8,8 +8,11 @@ import numpy as np
 import pytest
 
 import raypipe
+from raypipe.util import order_constants
 from tests.order import corpora
 from tests.order.rows import dealt_steps
+
+pytestmark = pytest.mark.slow
 
 BYTES = {"type": "byte"}
 WEIGHTS = [0.67, 0.15, 0.045, 0.045, 0.045, 0.025, 0.02]
@@ -99,7 +102,9 @@ def digest_of(case, corpus):
         {"path": corpus(one["corpus"])} | {k: v for k, v in one.items() if k != "corpus"} for one in sections["sources"]
     ]
     packing = {"seq_len": 2048} | sections.get("packing", {})
-    pipeline = raypipe.Pipeline(sources, BYTES, sections.get("order"), packing, {"global_size": 64})
+    # The config reads its defaults once, when it is imported.
+    order = {"seed": order_constants.DEFAULT_SEED, "window_bytes": order_constants.DEFAULT_WINDOW_BYTES}
+    pipeline = raypipe.Pipeline(sources, BYTES, order | sections.get("order", {}), packing, {"global_size": 64})
     steps = list(dealt_steps(pipeline))
     return hashlib.sha256(json.dumps(steps).encode()).hexdigest()[:16]
 
@@ -107,3 +112,34 @@ def digest_of(case, corpus):
 @pytest.mark.parametrize("case", CASES)
 def test_the_first_epoch_is_that_of_release_1(case, corpus):
     assert digest_of(case, corpus) == DIGESTS[case]
+
+
+def test_the_configs_defaults_are_those_of_the_digests():
+    assert (raypipe.OrderConfig().seed, raypipe.OrderConfig().window_bytes) == (42, 2**25)
+
+
+CHANGES = {
+    "DEFAULT_SEED": ("llmc", 43),
+    "DEFAULT_WINDOW_BYTES": ("llmc", 2**24),
+    "PIECE_BYTES": ("jsonl", 2**18 + 2**12),
+    "PIECE_GROWTH": ("datatrove", 2),
+    "UNCUT_BYTES": ("jsonl, cut", 2**29),
+    "CUT_PIECE_BYTES": ("parquet, cut", 2**27 + 2**24),
+    "PARQUET_ID_BYTES": ("parquet ids", 2),
+    "MIN_WINDOW_PIECES": ("parquet ids", 7),
+    "SEQUENTIAL_WINDOWS_A_PIECE": ("jsonl, sequential", 1),
+    "TASK_BYTES": ("parquet ids", 2**27),
+    "FEISTEL_ROUNDS": ("llmc", 8),
+    "SORTED_UP_TO": ("llmc", 2**13),
+    "HASH_MULTIPLIERS": ("llmc", (3, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB)),
+    "HASH_SHIFTS": ("llmc", (30, 28, 31)),
+    "CREDIT_TOLERANCE": ("mixture of chunks", 0.0),
+}
+
+
+@pytest.mark.parametrize("name", [name for name in vars(order_constants) if name.isupper()])
+def test_a_digest_notices_a_change_of_each_constant(name, corpus, monkeypatch, tmp_path):
+    case, value = CHANGES[name]
+    monkeypatch.setenv("RAYPIPE_CACHE_DIR", str(tmp_path))  # The cache holds the pieces of JSON Lines.
+    monkeypatch.setattr(order_constants, name, value)
+    assert digest_of(case, corpus) != DIGESTS[case]

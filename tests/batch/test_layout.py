@@ -1,0 +1,38 @@
+import os
+import shutil
+
+import numpy as np
+import pytest
+
+from raypipe.batch.layout import lay_out
+from raypipe.batch.spec import BatchSpec
+from raypipe.pack.block import Block
+from tests import writers
+from tests.support import ROOT, python
+
+
+@pytest.mark.parametrize(("start", "length"), [(-1, 2), (9, 2), (3, 0), (2**62, 2**62)])
+def test_a_segment_outside_the_tokens_is_refused(start, length):
+    one = np.ones(1, np.int64)
+    block = Block({"input_ids": np.arange(99)[:10]}, start * one, length * one, {"next_label": one}, np.arange(2))
+    with pytest.raises(IndexError, match="outside"):
+        next(lay_out(block, [0, 1], BatchSpec("packed", 4, "shifted", -100, 0)))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("has_home", [True, False])
+def test_the_loop_runs_where_the_packages_folder_cannot_be_written(tmp_path, has_home):
+    # Root may write anywhere, so a file stands where each cache folder would be made.
+    shutil.copytree(ROOT / "raypipe", tmp_path / "raypipe", ignore=shutil.ignore_patterns("__pycache__"))
+    writers.write(tmp_path / "raypipe/batch/__pycache__", "")
+    home = tmp_path / "home" if has_home else writers.write(tmp_path / "file", "") / "home"
+    environment = {key: value for key, value in os.environ.items() if key != "NUMBA_CACHE_DIR"}
+    script = """
+import numpy as np
+from raypipe.batch import layout
+block = layout.Block.of(layout.Documents.of(np.array([5, 6], np.uint16), np.array([2])), np.arange(2))
+print(layout.__file__, next(layout.lay_out(block, [0, 1], layout.BatchSpec("packed", 3, "shifted", -1, 0)))[1].tolist())
+"""
+    printed = python("-c", script, cwd=tmp_path, env=environment | {"HOME": str(home), "XDG_CACHE_HOME": str(home)})
+    assert printed.strip() == f"{tmp_path}/raypipe/batch/layout.py [[6, -1, -1]]"
+    assert bool(list(tmp_path.glob("home/**/*.nbi"))) == has_home
