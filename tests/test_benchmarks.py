@@ -23,6 +23,8 @@ from benchmarks.sections import SECTIONS
 from benchmarks.shape import ROWS, SEQ_LEN, Batch
 from tests.support import ROOT
 
+pytestmark = pytest.mark.slow
+
 TEXTS = [f"Document {number}: " + "héllo wörld, " * (number % 90) for number in range(600)]
 
 

@@ -14,7 +14,11 @@ from tests.stored import TEXT, following
 from tests.support import ROOT, pipeline
 
 VERSIONS = sorted((ROOT / "tests/stored").glob("version-*"))
-CASES = [config for folder in VERSIONS for config in sorted(folder.glob("*.yaml"))]
+CASES = [
+    pytest.param(config, marks=[pytest.mark.model] * (config.stem in ("chats", "hub")))
+    for folder in VERSIONS
+    for config in sorted(folder.glob("*.yaml"))
+]
 
 
 def test_every_earlier_version_has_its_fixtures():

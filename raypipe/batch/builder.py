@@ -42,7 +42,7 @@ class BatchBuilder:
         """Make a batch safe to use. Batches are handed over in the order in which they were built."""
 
     def _build(self, arrays: BatchArrays, block: Block, segments: slice) -> Batch:
-        ids, labels, positions, cu_seq_lens, max_length, line_tokens = arrays
+        ids, labels, position_ids, cu_seq_lens, max_length, line_tokens = arrays
         spec, to_tensor = self.spec, self._to_tensor
         arguments: dict[str, Any] = {"input_ids": to_tensor(ids)}
         if spec.alignment != "none":
@@ -50,7 +50,7 @@ class BatchBuilder:
         if spec.alignment == "shifted":
             arguments["shift_labels"] = arguments["labels"]
         if spec.layout == "packed":
-            arguments["position_ids"] = to_tensor(positions)
+            arguments["position_ids"] = to_tensor(position_ids)
             arguments["cu_seq_lens_q"] = arguments["cu_seq_lens_k"] = to_tensor(cu_seq_lens)
             arguments["max_length_q"] = arguments["max_length_k"] = max_length
             arguments["use_cache"] = False  # With a cache, transformers lets documents see each other.
@@ -61,7 +61,7 @@ class BatchBuilder:
                 arguments["attention_mask"] = to_tensor(mask.astype(np.int64))
                 arguments["token_type_ids"] = to_tensor(np.zeros_like(ids))
             else:
-                arguments["position_ids"], arguments["attention_mask"] = to_tensor(positions), to_tensor(mask)
+                arguments["position_ids"], arguments["attention_mask"] = to_tensor(position_ids), to_tensor(mask)
         return Batch(arguments, spec, block, segments, line_tokens, ids.size)
 
     def _to_device(self, array: Array) -> torch.Tensor:

@@ -45,10 +45,10 @@ def lay_out(block: Block, batch_offsets: Sequence[int], spec: BatchSpec) -> Iter
     for first, stop in pairwise(batch_offsets):
         line_tokens = [sum(row_tokens[first:stop])] if is_one_line or first == stop else row_tokens[first:stop]
         shape = len(line_tokens), max(least_width, *line_tokens)
-        ids, labels, positions = np.empty(shape, _INT64), np.empty(shape, _INT64), np.empty(shape, _INT64)
+        ids, labels, position_ids = np.empty(shape, _INT64), np.empty(shape, _INT64), np.empty(shape, _INT64)
         cu_seq_lens = np.empty(row_offsets[stop] - row_offsets[first] + shape[0] + 1, _INT32)
-        sequences, max_length = fill(first, stop, ids, labels, positions, cu_seq_lens)
-        yield ids, labels, positions, cu_seq_lens[: sequences + 1], max_length, line_tokens
+        sequences, max_length = fill(first, stop, ids, labels, position_ids, cu_seq_lens)
+        yield ids, labels, position_ids, cu_seq_lens[: sequences + 1], max_length, line_tokens
 
 
 def real_tokens(line_tokens: Array, width: int, side: Side) -> Array:
@@ -89,7 +89,7 @@ def _fill(
     stop_row: int,
     out_ids: Array,
     out_labels: Array,
-    out_positions: Array,
+    out_position_ids: Array,
     cu_seq_lens: Array,
 ) -> tuple[int, int]:
     """Fills the last four. Returns the number of sequences in `cu_seq_lens`, and the length of the longest."""
@@ -109,10 +109,10 @@ def _fill(
                 label = labels[source + shift + i]
                 out_ids[line, target + i] = tokens[source + i]
                 out_labels[line, target + i] = ignore_index if label == NO_TARGET else label
-                out_positions[line, target + i] = i
+                out_position_ids[line, target + i] = i
             if is_shifted:  # The last token's label lies outside the segment.
                 last, label = at + length - 1, next_labels[segment]
-                out_ids[line, last], out_positions[line, last] = tokens[start + length - 1], length - 1
+                out_ids[line, last], out_position_ids[line, last] = tokens[start + length - 1], length - 1
                 out_labels[line, last] = ignore_index if label == NO_TARGET else label
             if ignores_first:  # Or the segment before would be trained to predict this one.
                 out_labels[line, at] = ignore_index
@@ -122,7 +122,7 @@ def _fill(
             at = 0 if pads_left else at
             for place in range(padding):
                 out_ids[line, at + place], out_labels[line, at + place] = pad_id, ignore_index
-                out_positions[line, at + place] = place if is_packed else 0
+                out_position_ids[line, at + place] = place if is_packed else 0
             sequences, max_length = sequences + 1, max(max_length, padding)
             cu_seq_lens[sequences] = (line + 1) * width
     return sequences, max_length

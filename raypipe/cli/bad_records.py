@@ -80,7 +80,7 @@ class _HeldPiece(Shard):
 
     def _read(self, start: int, stop: int) -> pa.Table | Documents:
         shard, part = self._shard, self._stored[start - self._start : stop - self._start]
-        with self.file.blamed():
+        with self.file.naming_errors():
             return shard.from_lines(part) if isinstance(shard, JsonlShard) else shard.from_table(part)
 
     def fault(self, record: int, reason: str) -> DataError:

@@ -4,19 +4,3 @@ from raypipe.config.section import Overlong, Section
 from raypipe.config.settings import Alignment, BatchConfig, Config, Layout, OrderConfig, PackingConfig, Side, Strategy
 from raypipe.config.source import Format, SourceConfig
 from raypipe.config.tokenizer import TokenizerConfig
-
-__all__ = [
-    "Alignment",
-    "BatchConfig",
-    "Config",
-    "Format",
-    "Layout",
-    "OrderConfig",
-    "Overlong",
-    "PackingConfig",
-    "Section",
-    "Side",
-    "SourceConfig",
-    "Strategy",
-    "TokenizerConfig",
-]

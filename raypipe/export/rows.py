@@ -48,9 +48,9 @@ def _to_columns(table: pa.Table, spec: BatchSpec, epochs: Array) -> Iterator[Map
     result = TaskResult.from_table(table)
     block: Block = result.get()
     starts = range(0, len(block), max(_SLICE_TOKENS // (spec.width or 1), 1))
-    for ids, labels, positions, _, _, line_tokens in lay_out(block, [*starts, len(block)], spec):
+    for ids, labels, position_ids, _, _, line_tokens in lay_out(block, [*starts, len(block)], spec):
         columns = {"input_ids": ids} | ({} if spec.alignment == "none" else {"labels": labels})
-        columns |= {"position_ids": positions, "length": np.array(line_tokens)}
+        columns |= {"position_ids": position_ids, "length": np.array(line_tokens)}
         yield columns | {"epoch": np.full(len(ids), epochs[result.number])}
 
 

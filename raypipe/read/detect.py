@@ -5,8 +5,7 @@ from collections.abc import Callable
 
 from raypipe.read.shard import ReadSettings, Shard
 from raypipe.read.storage.files import File
-from raypipe.read.tables import arrow, jsonl, parquet, text
-from raypipe.read.tables.parquet_pages.pages import MAGIC as PARQUET_MAGIC
+from raypipe.read.tables import arrow, jsonl, parquet, parquet_footer, text
 from raypipe.read.tokens import datatrove, llmc, llmq, megatron, raw
 
 _OPENERS: dict[str, Callable[[File, ReadSettings], Shard]] = {
@@ -21,7 +20,7 @@ _OPENERS: dict[str, Callable[[File, ReadSettings], Shard]] = {
     "raw": raw.open_raw,
 }
 _MAGICS = {
-    PARQUET_MAGIC: "parquet",
+    parquet_footer.MAGIC: "parquet",
     arrow.FILE_MAGIC: "arrow",
     llmq.MAGIC: "llmq",
     raw.NUMPY_MAGIC: "raw",
@@ -82,7 +81,7 @@ def open_shard(file: File, settings: ReadSettings) -> Shard | None:
         )
     if found == "raw" and format_by_magic(head) not in (None, "raw"):
         raise file.fault(f"has a {format_by_magic(head)} header, which would be read as tokens. Leave format as auto.")
-    with file.blamed():
+    with file.naming_errors():
         return _OPENERS[found](file, settings)
 
 

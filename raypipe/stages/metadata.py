@@ -52,7 +52,7 @@ class Metadata:
 
     @cached_property
     def id(self) -> str:
-        """Equal for two surveys only if the same task gives the same block in both."""
+        """Equal for two of these only if the same task gives the same block with both."""
         files = [
             [file.url, file.size, file.mtime_ns] for shard in self.shards for file in (shard.file, *shard.sidecars)
         ]

@@ -1,13 +1,4 @@
-"""Tokenized documents, with named columns for each token and for each segment.
-
-| Column | For each | Holds | Where it is absent |
-|---|---|---|---|
-| `input_ids` | token | Its id | Never absent |
-| `labels` | token | Its unshifted label, or NO_TARGET | The ids |
-| `next_label` | segment | The label of the token after its last | NO_TARGET: its document ends there |
-| `shard`, `record` | segment | Where it is stored | 0 |
-| `offset` | segment | How many tokens into that record it starts | 0 |
-| `key` | segment | Its sample's place in the window's order | 0 |
+"""Tokenized documents, with named columns for each token and for each segment. docs/architecture.md lists them.
 
 Cutting, joining, packing and dealing carry every column along, whatever its name.
 """

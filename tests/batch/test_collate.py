@@ -57,7 +57,7 @@ def collations(draw):
     return examples, options
 
 
-@settings(max_examples=400)
+@settings(max_examples=16 * settings.default.max_examples)
 @given(collations())
 def test_collation_equals_the_oracle(case):
     examples, options = case
@@ -73,6 +73,7 @@ def test_collation_equals_the_oracle(case):
     assert batch.ignore_index == options["ignore_index"]
 
 
+@pytest.mark.model
 def test_packed_equals_the_flattening_collator_of_transformers():
     from transformers import DataCollatorWithFlattening
 

@@ -6,6 +6,8 @@ import torch
 from tests import writers
 from tests.support import gradients, numbered, pipeline, run, tiny_llama
 
+pytestmark = pytest.mark.model
+
 STORED = numbered([7, 3, 5, 2, 9, 1, 4, 6])
 
 

@@ -66,6 +66,7 @@ def test_the_text_names_each_record_and_its_line(tmp_path):
     assert "line 1, is not valid JSON" in command.text("plan", config, status=1)
 
 
+@pytest.mark.model
 def test_chats_that_cannot_be_tokenized(tmp_path):
     good = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
     chats = spoilt(json.dumps(good), "not JSON", json.dumps(good * 9), '[{"content": "a"}]')

@@ -57,6 +57,7 @@ def test_a_given_dtype_is_no_guess(tmp_path):
         ({"id": "a", "dialog": CHAT}, {"messages": "dialog", "overlong": "drop"}),
     ],
 )
+@pytest.mark.model
 def test_unusual_columns_are_guessed_and_said_to_be(tmp_path, record, settings):
     path = writers.jsonl(tmp_path / "a.jsonl", [record])
     found = command.data("inspect", path, "-o", tmp_path / "starter.yaml")
@@ -67,6 +68,7 @@ def test_unusual_columns_are_guessed_and_said_to_be(tmp_path, record, settings):
 
 
 @pytest.mark.parametrize("name", [HOSTILE, "yes", "a: b #c 'é' \"d\"", "[x]\nnull"])
+@pytest.mark.model
 def test_the_printed_config_loads_whatever_the_names(tmp_path, gpt2, name):
     path = writers.parquet(tmp_path / name.replace("/", "") / "a.parquet", **{name: ["Hello"]})
     printed = command.text("inspect", path).partition("# A starter config")[2]
@@ -74,6 +76,7 @@ def test_the_printed_config_loads_whatever_the_names(tmp_path, gpt2, name):
     assert delivered(writers.write(tmp_path / "starter.yaml", printed)) == [gpt2.encode("Hello", add_eos=True)]
 
 
+@pytest.mark.model
 def test_text_is_reckoned_by_its_bytes_or_counted_with_a_tokenizer(tmp_path, gpt2):
     texts = real_texts(30)
     for part in range(3):

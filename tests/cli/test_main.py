@@ -41,6 +41,7 @@ def test_help_loads_nothing_heavy():
     assert modules_after(["--help"], *commands) & heavy == set()
 
 
+@pytest.mark.slow
 def test_no_command_loads_ray_and_only_those_that_need_batches_load_torch(tmp_path):
     data = writers.parquet(tmp_path / "a.parquet", text=["a", "b"])
     config = command.config(tmp_path, data, BYTES)
@@ -48,6 +49,7 @@ def test_no_command_loads_ray_and_only_those_that_need_batches_load_torch(tmp_pa
     assert "ray" not in modules_after(["show", config], ["report", config, "-o", tmp_path / "a.html"])
 
 
+@pytest.mark.slow
 def test_the_manuals_commands_run_and_it_names_every_option_and_json_key(tmp_path, monkeypatch):
     page = (ROOT / "docs/cli.md").read_text()
     docs.lay_out(tmp_path)
@@ -82,6 +84,7 @@ def test_errors_are_one_message(tmp_path):
 
 
 @pytest.mark.parametrize("options", [[], ["--json"]])
+@pytest.mark.slow
 def test_a_closed_pipe_ends_the_command_quietly(tmp_path, options):
     reader, writer = os.pipe()
     os.close(reader)
@@ -91,6 +94,7 @@ def test_a_closed_pipe_ends_the_command_quietly(tmp_path, options):
     assert (done.returncode, done.stderr) == (1, b"")
 
 
+@pytest.mark.slow
 def test_ctrl_c_ends_the_command_quietly(tmp_path):
     os.mkfifo(config := tmp_path / "config.yaml")
     arguments = [sys.executable, "-c", INTERRUPTIBLE, "check", config]

@@ -13,6 +13,8 @@ from tests import command, writers
 from tests.command import BYTES, ESCAPED, HOSTILE
 from tests.support import numbered, pipeline, run
 
+pytestmark = pytest.mark.slow
+
 
 def test_the_page_stands_alone_and_names_stay_text(tmp_path):
     sources = [

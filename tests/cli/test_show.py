@@ -69,6 +69,7 @@ def test_labels_that_are_not_the_tokens_are_shown(tmp_path):
 
 
 @pytest.mark.parametrize(("tokenizer", "text"), [(BYTES, "é你🙂 b"), (GPT2, "é你🙂 b"), (BERT, "unaffable, yes")])
+@pytest.mark.model
 def test_no_boundary_breaks_a_character_or_a_word(tmp_path, tokenizer, text):
     ids = raypipe.load_tokenizer(tokenizer).encode(text)
     labels = [token if number % 2 else -100 for number, token in enumerate(ids)]
@@ -78,6 +79,7 @@ def test_no_boundary_breaks_a_character_or_a_word(tmp_path, tokenizer, text):
     assert "".join(part for _, part in found).removeprefix("[CLS] ").removesuffix(" [SEP]") == text
 
 
+@pytest.mark.model
 def test_a_chat_trains_on_its_replies(tmp_path):
     chat = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Grüß dich"}]
     config = command.config(tmp_path, writers.jsonl(tmp_path / "a.jsonl", [{"messages": chat}]), SMOL, seq_len=64)

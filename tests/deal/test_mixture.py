@@ -71,6 +71,7 @@ def test_each_source_runs_through_its_own_reshuffled_passes(tmp_path):
     assert (len(found), mixture.num_steps()) == (16, 8)
 
 
+@pytest.mark.model
 def test_sources_of_any_kind_mix_into_one_stream_that_resumes_anywhere(tmp_path):
     chats = [
         {"messages": [{"role": "user", "content": f"{n}?"}, {"role": "assistant", "content": "Yes."}]}

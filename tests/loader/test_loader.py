@@ -270,6 +270,7 @@ def test_a_long_wait_says_what_it_is_for(ten_rows, monkeypatch, caplog):
     assert "ten.bin" in caplog.text
 
 
+@pytest.mark.slow
 def test_the_local_engine_does_not_import_ray_and_importing_raypipe_imports_little(ten_rows):
     script = f"""
 import sys, raypipe

@@ -87,6 +87,7 @@ def test_seeking_to_before_a_change_or_a_jump_is_refused(data):
             loader.seek(4)
 
 
+@pytest.mark.model
 def test_anyone_can_say_what_step_500_trained_on_and_skip_it(tmp_path, gpt2):
     texts = real_texts(400)
     data = writers.parquet(tmp_path / "web.parquet", 20, text=texts)

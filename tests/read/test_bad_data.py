@@ -21,7 +21,7 @@ from pyarrow.parquet import encryption
 from raypipe import ConfigError, DataError
 from raypipe.read import shard
 from raypipe.read.tables import jsonl, text
-from raypipe.read.tables.parquet import _read_footer
+from raypipe.read.tables.parquet_footer import read_footer
 from tests import writers
 from tests.read.test_formats import BYTES, arrow_stream, npy
 from tests.support import documents, numbered, pipeline, run
@@ -289,13 +289,14 @@ DAMAGED = {  # The file to damage, and the stretch of it that is header or index
 }
 
 
+@pytest.mark.slow
 def test_no_damaged_byte_in_a_parquet_footer_takes_the_process_down(tmp_path):
     path = writers.parquet(tmp_path / "a.parquet", 8, input_ids=STORED)
     good, refused = path.read_bytes(), 0
     for offset in range(len(good) - 8 - struct.unpack("<i", good[-8:-4])[0], good.index(b"ARROW:schema")):
         for byte in b"\0", b"\2":
             patch(writers.write(path, good), offset, byte)
-            _read_footer.cache_clear()
+            read_footer.cache_clear()
             try:
                 assert pipeline(path).num_samples == len(STORED)
             except DataError:
@@ -320,6 +321,7 @@ EXTREMES = [
 @pytest.mark.parametrize("name", DAMAGED)
 @settings(max_examples=int(os.environ.get("DAMAGE_EXAMPLES", 80)))
 @given(data=st.data())
+@pytest.mark.slow
 def test_any_damage_to_a_header_or_index_gives_a_data_error_or_a_valid_read(folder, name, data):
     write, stretch = DAMAGED[name]
     path = write(folder())

@@ -275,6 +275,7 @@ def test_one_label_for_each_record_is_not_a_labels_column(tmp_path, name):
     assert documents(tmp_path / name, key="labels") == [[X, 2]]
 
 
+@pytest.mark.model
 def test_a_nested_column_in_a_row_group_too_large_to_hold_repeats_no_row(tmp_path, monkeypatch):
     monkeypatch.setattr(order_constants, "UNCUT_BYTES", 800)
     monkeypatch.setattr(order_constants, "CUT_PIECE_BYTES", 800 // 2)

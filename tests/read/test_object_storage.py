@@ -13,6 +13,8 @@ from tests import writers
 from tests.read.test_formats import BYTES, INDEXED, STORED, TABLES
 from tests.support import GPT2, documents, numbered, pipeline, random_lengths, run, steps
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def s3(monkeypatch):

@@ -27,13 +27,14 @@ INTEGERS = ["int8", "uint8", "int16", "uint16", "int32", "uint32", "int64", "uin
 @pytest.fixture
 def any_size(monkeypatch):
     """Small files take the quick way, in several batches."""
-    monkeypatch.setattr(parquet, "is_worthwhile", lambda *_: True)
+    monkeypatch.setattr(parquet_pages, "_LEAST_VALUES", 0)
+    monkeypatch.setattr(parquet_pages, "_LEAST_ROW_VALUES", 0)
     monkeypatch.setattr(page_reader, "_LEAST_PAGE_VALUES", 1)
     monkeypatch.setattr(value_decoder, "_BATCH_VALUES", 300)
 
 
 def open_shard(path, **columns):
-    parquet._read_footer.cache_clear()
+    parquet.read_footer.cache_clear()
     return open_source(ReadSettings(SourceConfig(path=str(path), **columns), 16, -100)).shards[0]
 
 
@@ -118,6 +119,7 @@ def random_options(rng, table):
     return options
 
 
+@pytest.mark.slow
 def test_any_types_and_writer_options_read_as_with_arrow(tmp_path, any_size):
     taken = []
     for seed in range(200):
@@ -140,6 +142,7 @@ def test_any_types_and_writer_options_read_as_with_arrow(tmp_path, any_size):
 @pytest.mark.parametrize(
     ("version", "compression"), [("1.0", "none"), ("2.0", "none"), ("1.0", "snappy"), ("2.0", "zstd")]
 )
+@pytest.mark.slow
 def test_a_damaged_byte_has_the_same_effect_as_with_arrow(tmp_path, any_size, version, compression):
     path, rng, lengths = tmp_path / "a.parquet", random.Random(0), [3, 70, 0, 1, 20, 9]
     table = pa.table({"input_ids": lists_of(pa.array(rng.choices(range(5), k=sum(lengths)), pa.int16()), lengths)})
@@ -214,6 +217,7 @@ USUAL_WRITERS = {
 
 
 @pytest.mark.parametrize("writer", USUAL_WRITERS)
+@pytest.mark.slow
 def test_usual_files_take_the_quick_way_and_come_narrow(tmp_path, writer):
     USUAL_WRITERS[writer](usual_table(), tmp_path / "a.parquet")
     shard = open_shard(tmp_path / "a.parquet")
@@ -230,6 +234,7 @@ def test_other_codecs_and_short_rows_are_left_to_arrow(tmp_path):
         assert not is_quick
 
 
+@pytest.mark.slow
 def test_a_column_chunk_on_s3_is_one_request(tmp_path, monkeypatch):
     pq.write_table(usual_table(), tmp_path / "a.parquet")
     with s3.serve(monkeypatch) as server:

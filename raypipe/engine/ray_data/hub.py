@@ -37,7 +37,7 @@ class Hub:
         os.environ["RAY_WARN_BLOCKING_GET_INSIDE_ASYNC"] = "0"  # Executions block on threads of their own.
         for handler in logging.getLogger("ray.data").handlers:
             handler.setLevel(logging.CRITICAL)  # Failures reach the readers, and the rest is noise in a training log.
-        self._registry = Registry[Execution]()
+        self._registry = Registry()
         self._reads: dict[str, _MetadataRead] = {}
         self._starting = asyncio.Lock()
         self._handle: Any = None

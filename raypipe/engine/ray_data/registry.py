@@ -3,25 +3,15 @@
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, Generic, NamedTuple, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+if TYPE_CHECKING:
+    from raypipe.engine.ray_data.execution import Execution
 
 LINGER_SECONDS = 2.0
 """How long work outlives its last reader, for a loop that is left and entered again."""
 _LATE_CALL_SECONDS = 120.0
 """How long a reader that left is remembered. Ray may deliver its calls in any order, so one may still be on its way."""
-
-
-class Runner(Protocol):
-    """What the registry needs of an execution. Windows are counted from the start of its range."""
-
-    def want(self, window: int) -> Any: ...
-
-    def forget_before(self, window: int) -> None: ...
-
-    def close(self) -> None: ...
-
-
-Run = TypeVar("Run", bound=Runner)
 
 
 class Holder(NamedTuple):
@@ -32,8 +22,8 @@ class Holder(NamedTuple):
 
 
 @dataclass(eq=False)
-class _Shared(Generic[Run]):
-    execution: Run
+class _Shared:
+    execution: "Execution"
     first_kept: int
     wanted: int
     """Windows from `first_kept` up to this have a result, or will."""
@@ -41,17 +31,17 @@ class _Shared(Generic[Run]):
     expires: float = 0.0
 
 
-class Registry(Generic[Run]):
+class Registry:
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self._clock = clock
-        self._ranges: dict[str, list[_Shared[Run]]] = {}
+        self._ranges: dict[str, list[_Shared]] = {}
         """By the id of a window range. It has several executions only if some readers fell behind the others."""
         self._readers: dict[str, Any] = {}
         self._left_at: dict[str, float] = {}
         self._used_at = clock()
 
     @property
-    def executions(self) -> list[Run]:
+    def executions(self) -> list["Execution"]:
         return [shared.execution for group in self._ranges.values() for shared in group]
 
     @property
@@ -84,7 +74,7 @@ class Registry(Generic[Run]):
     def has_execution(self, range_id: str, window: int) -> bool:
         return self._find(range_id, window) is not None
 
-    def request(self, holder: Holder, range_id: str, window: int, start: Callable[[], Run]) -> Any:
+    def request(self, holder: Holder, range_id: str, window: int, start: Callable[[], "Execution"]) -> Any:
         """What `want` gives, or None if the reader has left. `start` is called if no execution has the window."""
         if self.has_left(holder.reader):
             return None
@@ -121,6 +111,6 @@ class Registry(Generic[Run]):
             if not group:
                 del self._ranges[range_id]
 
-    def _find(self, range_id: str, window: int) -> _Shared[Run] | None:
+    def _find(self, range_id: str, window: int) -> _Shared | None:
         group = self._ranges.get(range_id, [])
         return next((shared for shared in group if shared.first_kept <= window <= shared.wanted), None)

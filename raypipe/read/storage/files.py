@@ -54,11 +54,11 @@ class File:
 
     @contextmanager
     def open(self) -> Iterator["OpenFile"]:
-        with self.blamed(), (self.filesystem.open_input_file if self.scheme else pa.OSFile)(self.path) as handle:
+        with self.naming_errors(), (self.filesystem.open_input_file if self.scheme else pa.OSFile)(self.path) as handle:
             yield OpenFile(self, pa.PythonFile(_S3Reads(handle), "r") if self.scheme == "s3://" else handle)
 
     @contextmanager
-    def blamed(self) -> Iterator[None]:
+    def naming_errors(self) -> Iterator[None]:
         """A failure of storage or of decoding inside this becomes a `DataError` that names the file."""
         try:
             yield
@@ -76,7 +76,7 @@ class File:
             raise self.fault(f"is truncated or damaged: {lack}.")
 
     def check_unchanged(self) -> None:
-        with self.blamed():
+        with self.naming_errors():
             now = self.filesystem.get_file_info(self.path)
         # Nodes that each hold a copy of a local file give it different times.
         same_clock = bool(self.scheme) or self.listed_on == platform.node()

@@ -65,7 +65,7 @@ class ArrowShard(ColumnarShard):
 
         messages = self._index["messages"]
         _, start, stop = [message for message in messages if message[0]][number]
-        schema, *dictionaries = [read(*span) for is_batch, *span in messages if not is_batch and span[0] < start]
+        schema, *dictionaries = [read(at, end) for is_batch, at, end in messages if not is_batch and at < start]
         if not dictionaries:
             return pa.ipc.read_record_batch(read(start, stop), pa.ipc.read_schema(schema))
         return pa.ipc.open_stream(b"".join([schema, *dictionaries, read(start, stop)])).read_next_batch()

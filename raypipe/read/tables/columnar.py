@@ -24,7 +24,7 @@ class ColumnarShard(TableShard):
         return self._load(part, start - int(self._part_offsets[part]), stop - start)
 
     def _read(self, start: int, stop: int) -> pa.Table | Documents:
-        with self.file.blamed():
+        with self.file.naming_errors():
             return self.from_table(self.load(start, stop))
 
     @abstractmethod

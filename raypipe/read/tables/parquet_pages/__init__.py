@@ -13,37 +13,44 @@ import pyarrow.parquet as pq
 
 from raypipe.read.storage.files import OpenFile
 from raypipe.read.tables import thrift
+from raypipe.read.tables.parquet_footer import has_known_codecs
 from raypipe.read.tables.parquet_pages.levels import find_rows
 from raypipe.read.tables.parquet_pages.pages import Page, read_pages, require
 from raypipe.read.tables.parquet_pages.values import decode
 from raypipe.util.arrays import Array, allocate, as_type, id_dtype, to_arrow
 
 _LEAST_VALUES, _LEAST_ROW_VALUES = 2**18, 128
+"""Arrow is as quick on a smaller row group, or on shorter rows."""
 
 
-def is_worthwhile(num_rows: int, num_values: int) -> bool:
-    """Arrow is as quick on a small row group, or on short rows."""
-    return num_values >= max(_LEAST_VALUES, _LEAST_ROW_VALUES * num_rows)
+def read_lists(opened: OpenFile, footer: pq.FileMetaData, part: int, leaves: dict[str, int]) -> pa.Table | None:
+    """A row group's lists, with narrow items, and empty where they are null. `leaves` numbers the columns by name.
 
-
-def read_lists(opened: OpenFile, footer: pq.FileMetaData, part: int, leaf: int, field: pa.Field) -> pa.Array | None:
-    """A row group's lists, with narrow items, and empty where they are null.
-
-    None for whatever is unusual or damaged, so that Arrow's reader has the last word on it.
+    None for whatever is small, unusual or damaged, which Arrow's own reader should then read or refuse.
     """
     with suppress(*thrift.ERRORS, OSError, pa.ArrowException):
-        row_group, column = footer.row_group(part), footer.schema.column(leaf)
-        chunk, empty, defined = row_group.column(leaf), int(field.nullable), column.max_definition_level
-        require(isinstance(field.type, pa.ListType | pa.LargeListType | pa.FixedSizeListType))
-        require(column.max_repetition_level == 1 and defined == empty + 1 + field.type.value_field.nullable)
+        row_group, schema = footer.row_group(part), footer.schema.to_arrow_schema()
+        least = max(_LEAST_VALUES, _LEAST_ROW_VALUES * row_group.num_rows)
+        require(all(row_group.column(leaf).num_values >= least for leaf in leaves.values()))
+        require(has_known_codecs(footer, part, list(leaves.values())))
         require(not footer.created_by.startswith("parquet-cpp version"))  # It called compressed pages uncompressed.
-        dictionary, pages = read_pages(opened, chunk)
-        offsets, counts = find_rows(pages, row_group.num_rows, empty, defined)
-        require(not isinstance(field.type, pa.FixedSizeListType) or (np.diff(offsets) == field.type.list_size).all())
-        pages = [Page(count, page.encoding, page.values) for count, page in zip(counts.tolist(), pages)]
-        items = _narrowed(decode(dictionary, pages, chunk.physical_type), offsets[-1], field.type.value_type)
-        return pa.LargeListArray.from_arrays(to_arrow(offsets), to_arrow(items))
+        return pa.table(
+            {name: _read_column(opened, footer, part, leaf, schema.field(name)) for name, leaf in leaves.items()}
+        )
     return None
+
+
+def _read_column(opened: OpenFile, footer: pq.FileMetaData, part: int, leaf: int, field: pa.Field) -> pa.Array:
+    row_group, column = footer.row_group(part), footer.schema.column(leaf)
+    chunk, empty, defined = row_group.column(leaf), int(field.nullable), column.max_definition_level
+    require(isinstance(field.type, pa.ListType | pa.LargeListType | pa.FixedSizeListType))
+    require(column.max_repetition_level == 1 and defined == empty + 1 + field.type.value_field.nullable)
+    dictionary, pages = read_pages(opened, chunk)
+    offsets, counts = find_rows(pages, row_group.num_rows, empty, defined)
+    require(not isinstance(field.type, pa.FixedSizeListType) or (np.diff(offsets) == field.type.list_size).all())
+    pages = [Page(count, page.encoding, page.values) for count, page in zip(counts.tolist(), pages)]
+    items = _narrowed(decode(dictionary, pages, chunk.physical_type), offsets[-1], field.type.value_type)
+    return pa.LargeListArray.from_arrays(to_arrow(offsets), to_arrow(items))
 
 
 def _narrowed(batches: Iterator[Array], count: int, datatype: pa.DataType) -> Array:

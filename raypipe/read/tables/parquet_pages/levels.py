@@ -69,10 +69,10 @@ def _find_runs(data: Array, page_offsets: Array, width: int) -> tuple[Array, Arr
     headers, bodies = (data[:size] & 127).astype(np.int64), np.arange(1, size + 1)
     longer = np.flatnonzero(data > 127)
     for step in range(1, _HEADER_BYTES):
-        following = data[longer + step]
-        headers[longer] |= (following & 127).astype(np.int64) << (7 * step)
+        next_bytes = data[longer + step]
+        headers[longer] |= (next_bytes & 127).astype(np.int64) << (7 * step)
         bodies[longer] += 1
-        longer = longer[following > 127]
+        longer = longer[next_bytes > 127]
     headers[longer] = 0  # No run may be empty, so this is refused if it is one.
     ends = bodies + np.where(headers & 1, (headers >> 1) * width, 1)
     jumps, starts = np.append(np.minimum(ends, size), size), np.zeros(1, np.int64)

@@ -13,7 +13,6 @@ from raypipe.read.storage.files import OpenFile
 from raypipe.read.tables import thrift
 from raypipe.util import order_constants
 
-MAGIC = b"PAR1"
 _CODECS = ("UNCOMPRESSED", "SNAPPY", "ZSTD")
 """pyarrow does not say how many bytes it decompressed. With these, too few cannot go unnoticed."""
 DATA_PAGE, DICTIONARY_PAGE, _DATA_PAGE_V2 = 0, 2, 3
@@ -47,7 +46,7 @@ def read_pages(opened: OpenFile, chunk: pq.ColumnChunkMetaData) -> tuple[Page | 
     start = min(chunk.dictionary_page_offset or chunk.data_page_offset, chunk.data_page_offset)
     require(0 < start < start + chunk.total_compressed_size <= opened.file.size)
     require(chunk.compression in _CODECS and 0 < chunk.num_values <= order_constants.UNCUT_BYTES)
-    with opened.file.blamed():  # A failure of storage is final: Arrow would only meet it again.
+    with opened.file.naming_errors():  # A failure of storage is final: Arrow would only meet it again.
         data = opened.array(start, chunk.total_compressed_size, "u1").data
     reader, dictionary, pages = thrift.Reader(data), None, list[Page]()
     values_left = chunk.num_values

@@ -8,7 +8,8 @@ import pyarrow.parquet as pq
 
 from raypipe.read.tables import thrift
 from raypipe.read.tables.columns import to_numpy
-from raypipe.read.tables.parquet_pages.pages import DATA_PAGE, DETAILS, DICTIONARY_PAGE, MAGIC, RLE, Page, require
+from raypipe.read.tables.parquet_footer import MAGIC
+from raypipe.read.tables.parquet_pages.pages import DATA_PAGE, DETAILS, DICTIONARY_PAGE, RLE, Page, require
 from raypipe.read.tables.thrift import I64
 from raypipe.util.arrays import Array, join
 
