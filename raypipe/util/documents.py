@@ -35,7 +35,12 @@ class Documents:
     @staticmethod
     def join(parts: Sequence["Documents"]) -> "Documents":
         if len(parts) <= 1:
-            return parts[0] if parts else Documents.of(np.zeros(0, np.uint16), np.zeros(0, np.int64))
+            none = np.zeros(0, np.int64)
+            return (
+                parts[0]
+                if parts
+                else Documents(none, {"input_ids": none.astype("u2")}, {"shard": none, "record": none})
+            )
         token_names = {name: None for part in parts for name in part.token_columns}
         segment_names = {name: None for part in parts for name in part.segment_columns}
         return Documents(

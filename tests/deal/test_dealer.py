@@ -33,3 +33,9 @@ def test_steps_dealt_together_are_the_steps_dealt_one_by_one(tmp_path, monkeypat
     assert together == observe()
     monkeypatch.setattr(iterator, "_MOST_ROWS", 1)
     assert together == observe()
+
+
+def test_a_rank_with_no_row_gets_filler_also_where_a_task_of_the_window_has_no_sample(tmp_path):
+    files = [writers.megatron(tmp_path / "a.bin", [[1, 2]]), writers.llmq(tmp_path / "b.bin", range(8))]
+    batches = run(pipeline(files, splits=2, global_size=2), epochs=2, rank=1, world_size=2)
+    assert [(batch.is_filler, batch.segments()) for batch in batches] == [(True, [])] * 2
