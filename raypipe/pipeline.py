@@ -98,7 +98,7 @@ class Pipeline:
         running = make_engine(engine, world_size, parallelism, read_ahead)
         try:
             metadata, plans = self._plan(running)
-            builder = BatchBuilder.of(self._batch_spec(), find_device() if device is None else device)
+            builder = BatchBuilder(self._batch_spec(), find_device() if device is None else device)
             return Loader(LoaderContext(self.config, metadata, plans, running, builder, rank, world_size))
         except BaseException:
             running.close()

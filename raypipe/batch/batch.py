@@ -134,5 +134,10 @@ class Batch(Mapping[str, Any]):
         return moved
 
     def _on_device(self, array: Array) -> torch.Tensor:
-        tensor, device = torch.from_numpy(array), self["input_ids"].device
-        return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
+        return to_device(array, self["input_ids"].device)
+
+
+def to_device(array: Array, device: torch.device) -> torch.Tensor:
+    """A copy to a GPU goes through pinned memory, so the host does not wait for it."""
+    tensor = torch.from_numpy(array)
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)

@@ -57,7 +57,7 @@ def collate_rows(documents: Documents, row_offsets: Array, spec: BatchSpec, devi
     zeros = np.zeros(len(documents), np.int64)
     documents = documents.with_segment_columns(shard=zeros, record=np.arange(len(documents)), offset=zeros)
     block = Block.of(documents, row_offsets)
-    (batch,) = BatchBuilder(spec, torch.device(device)).build_each(block, [0, len(block)])
+    (batch,) = BatchBuilder(spec, device).build_each(block, [0, len(block)])
     batch.supervised_tokens = batch.step_supervised_tokens = int(block.count_targets(spec.alignment).sum())
     return batch
 

@@ -55,10 +55,6 @@ class BatchIterator:
         self._batches: Iterator[Batch] | None = None
         """The rest of those steps. It refers to the windows' tokens."""
 
-    def run(self) -> Iterator[Progress]:
-        """Endless. It can be called once."""
-        return self._one_ahead(self._deal()) if self._context.builder.is_ahead else self._deal()
-
     @property
     def loaded(self) -> list[WindowSummary]:
         return [*(window for stream in self._dealer.streams for window in stream.loaded), *self._windows]
@@ -77,7 +73,8 @@ class BatchIterator:
         for prefetcher in self._prefetchers:
             prefetcher.close()
 
-    def _deal(self) -> Iterator[Progress]:
+    def run(self) -> Iterator[Progress]:
+        """Endless. It can be called once."""
         context = self._context
         most_rows = min(_MOST_ROWS, _MOST_RANK_TOKENS * context.world_size // context.config.packing.seq_len)
         while True:
@@ -104,18 +101,3 @@ class BatchIterator:
             # Or the windows would stay in memory while the next one is awaited.
             self._windows, self._batches = [], None
             del steps, share
-
-    def _one_ahead(self, dealt: Iterator[Progress]) -> Iterator[Progress]:
-        """Each batch is handed over once the one after it is on its way to the device."""
-        current = next(dealt)
-        while True:
-            try:
-                upcoming, failure = next(dealt), None
-            except Exception as error:
-                failure = error  # It belongs to the next batch, which may never be asked for.
-            if (batch := current[0]) is not None:
-                self._context.builder.hand_over(batch)
-            yield current
-            if failure:
-                raise failure
-            current = upcoming

@@ -1,14 +1,13 @@
-"""The way onto a GPU. Building a batch ahead also runs on the CPU; the rest skips without a GPU."""
+"""The way onto a GPU."""
 
 import numpy as np
 import pytest
 import torch
 
-from raypipe.batch.builder import BatchBuilder
 from tests import writers
 from tests.support import numbered, pipeline, plain, random_lengths, run
 
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 SETTINGS = [
     {},
     {"labels": "shifted", "ignore_index": -(2**40)},
@@ -22,20 +21,6 @@ def data(tmp_path):
 
 
 @pytest.mark.parametrize("settings", SETTINGS)
-def test_building_one_batch_ahead_changes_nothing(data, monkeypatch, settings):
-    source = pipeline(data, seq_len=64, micro_size=2, **settings)
-    with source.loader(engine="local") as loader:
-        expected = [(batch, loader.state_dict()) for _ in range(2) for batch in loader]
-    monkeypatch.setattr(BatchBuilder, "is_ahead", True)
-    with source.loader(engine="local") as loader:
-        found = [(batch, loader.state_dict()) for _ in range(2) for batch in loader]
-    for (ours, state), (theirs, their_state) in zip(found, expected, strict=True):
-        torch.testing.assert_close(dict(ours), dict(theirs))
-        assert state == their_state
-
-
-@needs_gpu
-@pytest.mark.parametrize("settings", SETTINGS)
 def test_kept_batches_are_right_and_the_host_never_waits(data, settings):
     source = pipeline(data, seq_len=64, **settings)
     torch.cuda.set_sync_debug_mode("error")
@@ -48,7 +33,6 @@ def test_kept_batches_are_right_and_the_host_never_waits(data, settings):
     assert list(map(plain, kept)) == list(map(plain, run(source, epochs=2)))
 
 
-@needs_gpu
 def test_a_packed_batch_feeds_variable_length_attention(data):
     from torch.nn.attention.varlen import varlen_attn
 

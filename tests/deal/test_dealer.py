@@ -2,7 +2,7 @@ import pytest
 
 from raypipe.loader import iterator
 from tests import writers
-from tests.support import numbered, pipeline, plain, random_lengths
+from tests.support import numbered, pipeline, plain, random_lengths, run
 
 
 @pytest.mark.parametrize("weights", [None, [{0: 1, 7: 0, 20: 3}, 2]])
