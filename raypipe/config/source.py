@@ -26,6 +26,9 @@ class SourceConfig(Section):
     messages: str | None = None
     prompt: str | None = None
     completion: str | None = None
+    train_on: Literal["replies", "last", "all"] = "replies"
+    special_tokens: Literal["text", "parse"] | None = None
+    """None is `text`, with a warning for text that a chat template has rendered."""
     dtype: Literal["uint8", "int8", "uint16", "int16", "uint32", "int32", "uint64", "int64"] | None = None
     eos_id: Natural | None = None
     bos_id: Natural | None = None

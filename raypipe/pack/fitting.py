@@ -29,7 +29,7 @@ def fit_overlong(documents: Documents, seq_len: int, policy: Overlong, closing: 
     starts = np.column_stack([documents.offsets[:-1], documents.offsets[1:] - closings]).ravel()
     kept = gather_columns(documents.token_columns, starts, np.column_stack([lengths - closings, closings]).ravel())
     lost = Counter(truncated_tokens=int((documents.lengths - lengths).sum()))
-    return Documents(lengths, kept, documents.segment_columns, documents.left_out + lost)
+    return replace(documents, lengths=lengths, token_columns=kept, left_out=documents.left_out + lost)
 
 
 def split_at_delimiters(chunks: Documents, eos_id: int | None, bos_id: int | None) -> Documents:

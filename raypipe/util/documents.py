@@ -25,6 +25,8 @@ Columns = dict[str, Array]
 
 NO_TARGET = -1
 """The label of a token that is not trained on. It becomes `ignore_index` only in a batch."""
+CORRECTED_IDS, CORRECTED_LABELS = "corrected ids", "corrected labels"
+"""Topics of notices that say how release 1 misread these documents. Only a run resumed from its state logs them."""
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,8 @@ class Documents:
     segment_columns: Columns = field(default_factory=dict)
     left_out: Counter[str] = field(default_factory=Counter)
     """What was removed on the way here, by reason."""
+    notices: dict[str, str] = field(default_factory=dict)
+    """What the user should be told about them, by topic. Each topic is logged once in a run."""
 
     @staticmethod
     def of(tokens: Array, lengths: Array, **token_columns: Array) -> "Documents":
@@ -52,6 +56,7 @@ class Documents:
             {name: join([part.token_column(name) for part in parts]) for name in token_names},
             {name: np.concatenate([part.segment_column(name) for part in parts]) for name in segment_names},
             sum((part.left_out for part in parts if part.left_out), Counter()),
+            {topic: notice for part in reversed(parts) for topic, notice in part.notices.items()},
         )
 
     def __len__(self) -> int:
@@ -81,6 +86,9 @@ class Documents:
     def with_segment_columns(self, **columns: Array) -> "Documents":
         return replace(self, segment_columns=self.segment_columns | columns)
 
+    def with_notices(self, notices: dict[str, str]) -> "Documents":
+        return replace(self, notices=notices | self.notices)
+
     def take(self, indices: Array) -> "Documents":
         starts, lengths = self.offsets[indices], self.lengths[indices]
         return Documents(
@@ -88,6 +96,7 @@ class Documents:
             gather_columns(self.token_columns, starts, lengths),
             take_columns(self.segment_columns, indices),
             self.left_out,
+            self.notices,
         )
 
     def without(self, unwanted: Array, reason: str) -> "Documents":
