@@ -52,6 +52,7 @@ setup_commands:
   - >-
     pip install 'ray[data,train,default]==2.61.0' torch==2.13.0 transformers==5.27.1 fastokens==0.3.5 numba==0.68.1
     numpy==2.4.6 pyarrow==27.0.0 pydantic==2.14.4 tokenizers==0.23.3 huggingface_hub==2.8.0 typer==0.29.5 rich==15.0.0
+    backports.zstd==1.9.0 duckdb==2.0.1
 head_setup_commands:
   - pip install boto3==1.45.8
 worker_setup_commands: []

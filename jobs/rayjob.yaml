@@ -13,6 +13,8 @@ spec:
     env_vars:
       PYTHONPATH: /shared/raypipe
     pip:
+      - backports.zstd==1.9.0
+      - duckdb==2.0.1
       - fastokens==0.3.5
       - huggingface_hub==2.8.0
       - numba==0.68.1

@@ -2,6 +2,8 @@
 #   ray job submit --runtime-env jobs/runtime_env.yaml --working-dir . -- python jobs/train.py CONFIG
 # raypipe itself arrives with the working directory. A cluster from cluster.yaml has these packages already.
 pip:
+  - backports.zstd==1.9.0
+  - duckdb==2.0.1
   - fastokens==0.3.5
   - huggingface_hub==2.8.0
   - numba==0.68.1

@@ -32,6 +32,8 @@ if TYPE_CHECKING:
     from raypipe.export.writers import ShardFormat
     from raypipe.loader.loader import Loader
 
+_TEXT_ROLES = "text", "prompt", "completion", "system", "instruction", "input", "output"
+
 SourceLike = SourceConfig | Mapping[str, Any] | str | os.PathLike[str]
 
 
@@ -138,11 +140,12 @@ class Pipeline:
     def texts(self) -> Iterator[str]:
         """The text of all sources in stored order, a piece at a time, as `fit_tokenizer` takes it."""
         for source in open_sources(self.config):
-            if source.kind in ("text", "completions"):
+            if source.kind in ("text", "completions", "alpaca"):
                 table = PieceTable(source.shards, range(len(source.shards)), self.config.order.window_bytes)
                 for piece in table[np.arange(len(table))].read_each(source.shards):
                     assert not isinstance(piece, Documents)
-                    yield from (text for record in zip(*piece.to_pydict().values()) for text in record if text)
+                    columns = (piece[role].to_pylist() for role in _TEXT_ROLES if role in piece.column_names)
+                    yield from (text for record in zip(*columns) for text in record if text)
 
     def dataset(self, epochs: Iterable[int] = range(1)) -> "ray.data.Dataset":
         """Rows as a Ray dataset, for `TorchTrainer(datasets=…)`. One stream and exact resume need the loader."""

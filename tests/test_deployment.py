@@ -22,7 +22,7 @@ def test_the_cluster_launcher_accepts_cluster_yaml():
     commands = " ".join(command for key, value in config.items() if key.endswith("_commands") for command in value)
     assert "--dashboard-host=127.0.0.1" in commands
     assert not re.search(r"0\.0\.0\.0|nightly|latest", commands + str(config["docker"]))
-    assert set(re.findall(r"[\w-]+==[\d.]+", re.sub(r"\[.*?]", "", commands))) <= PINS
+    assert set(re.findall(r"[\w.-]+==[\d.]+", re.sub(r"\[.*?]", "", commands))) <= PINS
     assert [config["available_node_types"][name]["max_workers"] for name in ("head", "data", "gpu")] == [0, 8, 4]
 
 

@@ -15,7 +15,7 @@ from raypipe.plan.pieces import Pieces
 from raypipe.read.shard import Shard
 from raypipe.read.source import Source
 from raypipe.read.tables.columnar import ColumnarShard
-from raypipe.read.tables.jsonl import JsonlShard
+from raypipe.read.tables.sequential import SequentialShard
 from raypipe.stages import TO_DOCUMENTS, run_stages
 from raypipe.stages.context import TaskContext
 from raypipe.stages.metadata import Metadata
@@ -30,7 +30,7 @@ def find_bad_records(metadata: Metadata, piece: Pieces, error: DataError) -> lis
     if not isinstance(error, RecordError):
         return [error]
     shard, start, count = metadata.shards[piece.shards[0]], int(piece.starts[0]), int(piece.counts[0])
-    if isinstance(shard, ColumnarShard | JsonlShard):
+    if isinstance(shard, ColumnarShard | SequentialShard):
         try:
             metadata = _swapped(metadata, shard, _HeldPiece(shard, start, start + count))
         except DataError as other:
@@ -71,17 +71,15 @@ def _swapped(metadata: Metadata, old: Shard, new: Shard) -> Metadata:
 class _HeldPiece(Shard):
     """One piece of a table, kept as it is stored. The file gives it only from its start, and this gives any part."""
 
-    def __init__(self, shard: ColumnarShard | JsonlShard, start: int, stop: int) -> None:
+    def __init__(self, shard: ColumnarShard | SequentialShard, start: int, stop: int) -> None:
         vars(self).update(vars(shard))
         self._shard, self._start = shard, start
-        self._stored: Any = (
-            list(shard.read_lines(start, stop)) if isinstance(shard, JsonlShard) else shard.load(start, stop)
-        )
+        loaded = shard.load(start, stop)
+        self._stored: Any = loaded if isinstance(loaded, pa.Table) else list(loaded)
 
     def _read(self, start: int, stop: int) -> pa.Table | Documents:
-        shard, part = self._shard, self._stored[start - self._start : stop - self._start]
         with self.file.naming_errors():
-            return shard.from_lines(part) if isinstance(shard, JsonlShard) else shard.from_table(part)
+            return self._shard.convert(self._stored[start - self._start : stop - self._start])
 
     def fault(self, record: int, reason: str) -> DataError:
         return self._shard.fault(record, reason)

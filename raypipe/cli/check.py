@@ -15,6 +15,7 @@ from raypipe.cli.dry_run import DryRun
 from raypipe.cli.sampling import task_of
 from raypipe.config import Config
 from raypipe.errors import DataError, RaypipeError, RecordError
+from raypipe.loader.notices import warnings_among
 from raypipe.plan.pieces import Pieces, PieceTable
 from raypipe.read.shard import ReadSettings
 from raypipe.read.source import Source, open_source, source_name
@@ -44,6 +45,7 @@ class CheckResult:
     """In rows. None where there are faults, and so is `left_out`."""
     left_out: dict[str, int] | None
     faults: list[Fault]
+    warnings: list[str]
 
 
 class _Outcome(NamedTuple):
@@ -51,6 +53,7 @@ class _Outcome(NamedTuple):
     tokens: int
     left_out: Counter[str]
     errors: list[DataError]
+    notices: dict[str, str]
 
 
 def check_data(config: Config, parallelism: int | None = None) -> CheckResult:
@@ -68,16 +71,20 @@ def check_data(config: Config, parallelism: int | None = None) -> CheckResult:
         except RaypipeError as error:
             if len(faults) == before or not isinstance(error, DataError):  # Bad files explain a lack of samples.
                 note_here(error, None)
+    for source in sources:
+        for doubt in source.doubts:
+            note(source.name, DataError(doubt.message), None)
     owners = {shard.file.url: source.name for source in sources for shard in source.shards}
     metadata = complete_metadata(config, sources, lambda error, file: note(owners[file], error, file))
     dry_run = None if faults else DryRun(config, metadata)  # Before the long part, as it checks the settings.
 
-    tokens = [0] * len(sources)
+    tokens, notices = [0] * len(sources), dict[str, str]()
     left_out = Counter(tail_tokens=sum(shard.tail_tokens for shard in metadata.shards))
     for outcome in _try_all(metadata, config.order.window_bytes, parallelism or os.cpu_count() or 1):
         number = metadata.source_numbers[outcome.shard]
         tokens[number] += outcome.tokens
         left_out += outcome.left_out
+        notices = outcome.notices | notices
         for found in outcome.errors:
             note(sources[number].name, found, metadata.shards[outcome.shard].file.url)
     if not faults and (config.is_mixture or not any(tokens)):
@@ -85,12 +92,13 @@ def check_data(config: Config, parallelism: int | None = None) -> CheckResult:
             note(name, DataError(f"Source {name!r} has no rows: all of its samples are empty or left out."), None)
 
     samples = sum(shard.num_samples for shard in metadata.shards)
+    warnings = sorted(warnings_among(notices).values())
     if dry_run and not faults:
         with dry_run:
             dry_run.deal(1)  # Sound data may still be too little for a step.
-        return CheckResult(True, len(metadata.shards), samples, sum(tokens), dict(+left_out), [])
+        return CheckResult(True, len(metadata.shards), samples, sum(tokens), dict(+left_out), [], warnings)
     listed = sorted(faults, key=lambda f: (f.source, f.file or "", -1 if f.record is None else f.record, f.message))
-    return CheckResult(False, len(metadata.shards), samples, None, None, listed)
+    return CheckResult(False, len(metadata.shards), samples, None, None, listed, warnings)
 
 
 def _try_all(metadata: Metadata, window_bytes: int, parallelism: int) -> Iterator[_Outcome]:
@@ -113,5 +121,5 @@ def _try_piece(metadata: Metadata, piece: Pieces) -> _Outcome:
     try:
         block = run_stages(TaskContext(metadata, task_of(piece)))
     except DataError as error:
-        return _Outcome(piece.shards[0], 0, Counter(), find_bad_records(metadata, piece, error))
-    return _Outcome(piece.shards[0], int(block.count_tokens().sum()), block.left_out, [])
+        return _Outcome(piece.shards[0], 0, Counter(), find_bad_records(metadata, piece, error), {})
+    return _Outcome(piece.shards[0], int(block.count_tokens().sum()), block.left_out, [], block.notices)

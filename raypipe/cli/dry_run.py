@@ -5,6 +5,7 @@ from typing import Self
 from raypipe.config import Config
 from raypipe.deal.dealer import Position
 from raypipe.engine.local import LocalEngine
+from raypipe.loader.notices import NoticeLog
 from raypipe.loader.seeking import StepFinder
 from raypipe.loader.state import StateCodec
 from raypipe.stages.metadata import Metadata, read_metadata
@@ -16,7 +17,7 @@ class DryRun:
     def __init__(self, config: Config, metadata: Metadata | None = None) -> None:
         self.config, self.metadata = config, metadata or read_metadata(config)
         self.plans = self.metadata.plans(config.order)
-        self.engine = LocalEngine(None, None)
+        self.engine, self.log = LocalEngine(None, None), NoticeLog()
         _ = self.metadata.pad_id, StateCodec(config, self.metadata, self.plans)
 
     def deal(self, steps: int) -> Position:

@@ -1,6 +1,6 @@
 """Suggesting settings from the values in a file. Training never does that, so each guess is shown to the user."""
 
-import json
+import re
 from contextlib import suppress
 from itertools import islice
 from typing import Any
@@ -9,33 +9,39 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from raypipe.read.detect import SUFFIXES, format_by_magic, suffix_of
-from raypipe.read.storage.compression import find_codec, open_stream
+from raypipe.errors import DataError
+from raypipe.read.detect import FINDERS, format_by_magic, format_by_name, open_finder
+from raypipe.read.storage.compression import open_stream
 from raypipe.read.storage.files import File
 from raypipe.read.tables import arrow
-from raypipe.read.tables.columns import USUAL_COLUMNS
+from raypipe.read.tables.roles import USUAL_COLUMNS
+from raypipe.read.tables.strings import to_values
+from raypipe.tokenize.messages import decoded, is_message
 
 Columns = dict[str, list[Any]]
-"""For each column of a table, its first values that are not null."""
+"""For each column of a table, its first values that are not null. Nested ones are under their dotted paths."""
 
-_RECORDS = 200
+_RECORDS, _DEEPEST = 200, 3
 _PAIRS = [
     (prompt, completion)
     for prompt in ("prompt", "instruction", "question", "problem", "query", "input")
     for completion in ("completion", "response", "answer", "solution", "output")
 ]
 _TYPE_NAMES = {str: "string", bytes: "string", int: "integer", bool: "boolean", dict: "object"}
+_CONTROL_TOKEN = re.compile(r"\s*(<[|｜][^<>\s]+[|｜]>|<s>|<bos>|<start_of_turn>|\[INST]|\[gMASK]|<BOS_TOKEN>)")
 _LARGEST_VOCABULARY = 2**20
 
 
 def peek_columns(file: File, format_name: str) -> Columns:
     """Nothing for a file that is no table, or is damaged: opening it as a shard will say what is wrong."""
     records: list[Any] = []
-    with file.open() as opened, suppress(ValueError, OverflowError, RecursionError, OSError, pa.ArrowException):
+    with (
+        file.open() as opened,
+        suppress(DataError, ValueError, OverflowError, RecursionError, OSError, pa.ArrowException),
+    ):
         head = file.head(8)
         if format_name == "auto":
-            named = next((name for name, suffixes in SUFFIXES.items() if suffix_of(file.name) in suffixes), "")
-            format_name = format_by_magic(head) or named
+            format_name = format_by_magic(head) or format_by_name(file.name) or ""
         batches: Any = []
         if format_name == "parquet":
             batches = pq.ParquetFile(opened.handle, buffer_size=2**20, pre_buffer=False).iter_batches(_RECORDS)
@@ -44,15 +50,23 @@ def peek_columns(file: File, format_name: str) -> Columns:
             batches = map(reader.get_batch, range(reader.num_record_batches))
         elif format_name == "arrow":
             batches = pa.ipc.open_stream(opened.handle)
-        elif format_name == "jsonl":
-            with open_stream(file, find_codec(head)) as stream:
-                records = list(map(json.loads, islice(filter(bytes.strip, stream), _RECORDS)))
+        elif format_name in FINDERS:
+            finder = open_finder(file, format_name)
+            with open_stream(file, finder.codec) as stream:
+                records = [finder.parse(found[1]) for found in islice(finder.find(stream, 1, True), _RECORDS)]
         for batch in islice(filter(len, batches), 1):
-            batch[:_RECORDS].validate(full=True)
-            records = batch[:_RECORDS].to_pylist()
-    records = [record for record in records if isinstance(record, dict)]
-    names = dict.fromkeys(name for record in records for name in record)
-    return {name: [record[name] for record in records if record.get(name) is not None] for name in names}
+            (first := pa.table(batch[:_RECORDS])).validate(full=True)
+            records = [dict(zip(first.column_names, values)) for values in zip(*map(to_values, first.columns))]
+    return _columns_of(records)
+
+
+def _columns_of(records: list[dict[str, Any]], depth: int = 1) -> Columns:
+    columns = {}
+    for name in dict.fromkeys(name for record in records for name in record):
+        columns[name] = values = [record[name] for record in records if record.get(name) is not None]
+        if depth < _DEEPEST and all(isinstance(value, dict) for value in values):
+            columns |= {f"{name}.{key}": inner for key, inner in _columns_of(values, depth + 1).items()}
+    return columns
 
 
 def type_name(values: list[Any]) -> str:
@@ -73,19 +87,35 @@ def guess_columns(columns: Columns) -> dict[str, str]:
         return sorted(names, key=lambda name: -len(str(columns[name])))
 
     strings = longest_first("string")
-    chats = [name for name in longest_first("list of object") if _is_chat(columns[name])]
+    chats = [
+        name
+        for name in [*longest_first("list of object"), *strings]
+        if any(_is_chat(decoded(value)) for value in columns[name][:5])
+    ]
+    instruction = {"instruction": "instruction"} | ({"input": "context"} if "context" in strings else {})
     ids = [name for name in longest_first("list of integer") if "label" not in name and "mask" not in name]
     guesses = [
         *({"messages": name} for name in chats),
         *({"tokens": name} for name in ids if "token" in name or not strings),
+        *(
+            instruction | {"output": name}
+            for name in ("response", "answer")
+            if {"instruction", name} <= set(strings) and {"input", "context", "system"} & set(strings)
+        ),
         *({"prompt": first, "completion": second} for first, second in _PAIRS if {first, second} <= set(strings)),
         *({"text": name} for name in strings),
     ]
     return guesses[0] if guesses else {}
 
 
-def _is_chat(values: list[Any]) -> bool:
-    return bool(next(filter(None, values))[0].keys() & {"role", "from"})
+def _is_chat(value: Any) -> bool:
+    return isinstance(value, list) and any(map(is_message, value[:1]))
+
+
+def is_rendered(texts: list[Any]) -> bool:
+    """Whether most of them start with what looks like a chat template's control token."""
+    starts = [isinstance(text, str) and bool(_CONTROL_TOKEN.match(text)) for text in texts]
+    return 2 * sum(starts) > len(starts)
 
 
 def guess_dtype(file: File) -> str:

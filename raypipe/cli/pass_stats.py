@@ -48,6 +48,7 @@ class PassStats:
                 seen.samples, seen.rows = seen.samples + window.num_samples, seen.rows + packed.num_rows
                 seen.last_rows = np.append(seen.last_rows, packed.row_tokens)[-step_rows:]
                 self._left_out += packed.left_out
+                dry_run.log.tell(packed.notices)
                 for block in blocks:
                     np.add.at(self._source_tokens, owners[block.segment_columns["shard"]], block.lengths)
                 self.window_bytes = max(self.window_bytes, sum(int(task.pieces.sizes.sum()) for task in window.tasks))

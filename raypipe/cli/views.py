@@ -111,6 +111,7 @@ def _segment(segment: ShownSegment) -> Iterator[Styled]:
 
 
 def check_result(found: CheckResult) -> Output:
+    yield from (f"Warning: {warning}" for warning in found.warnings)
     yield from (fault.message for fault in found.faults)
     read = f"{_many(found.samples, 'sample')} in {_many(found.files, 'file')}"
     if found.ok:

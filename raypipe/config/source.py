@@ -8,7 +8,9 @@ from pydantic import Field, field_validator, model_validator
 from raypipe.config.section import Natural, Overlong, PathText, Positive, Section, Weight, anchor, check_schedule
 from raypipe.errors import ConfigError
 
-Format = Literal["auto", "parquet", "arrow", "jsonl", "text", "llmq", "llmc", "megatron", "datatrove", "raw"]
+Format = Literal[
+    "auto", "parquet", "arrow", "jsonl", "json", "csv", "text", "llmq", "llmc", "megatron", "datatrove", "raw"
+]
 
 
 class SourceConfig(Section):
@@ -19,6 +21,9 @@ class SourceConfig(Section):
     path: PathText | Annotated[tuple[PathText, ...], Field(min_length=1)]
     name: str | None = None
     format: Format = "auto"
+    split: Annotated[str, Field(min_length=1)] | None = None
+    exclude: tuple[PathText, ...] | None = None
+    """An empty one says that links and leftovers are meant to be read."""
     text: str | None = None
     tokens: str | None = None
     labels: str | None = None
@@ -26,6 +31,9 @@ class SourceConfig(Section):
     messages: str | None = None
     prompt: str | None = None
     completion: str | None = None
+    instruction: str | None = None
+    input: str | None = None
+    output: str | None = None
     train_on: Literal["replies", "last", "all"] = "replies"
     special_tokens: Literal["text", "parse"] | None = None
     """None is `text`, with a warning for text that a chat template has rendered."""
@@ -39,13 +47,19 @@ class SourceConfig(Section):
 
     _weight_schedule = field_validator("weight")(check_schedule)
 
+    @field_validator("exclude", mode="before")
+    @staticmethod
+    def _list_one_glob(value: object) -> object:
+        return [value] if isinstance(value, str) else value
+
     @model_validator(mode="after")
     def _check_columns(self) -> Self:
         kinds = [self.text, self.tokens or self.labels or self.mask, self.messages, self.prompt or self.completion]
+        kinds.append(self.instruction or self.input or self.output)
         if sum(kind is not None for kind in kinds) > 1:
             raise ConfigError(
-                "A source reads one kind of column: text, messages, prompt with completion, or tokens (with labels or "
-                "mask). Name the columns of one kind."
+                "A source reads one kind of column: text, messages, prompt with completion, instruction with output, "
+                "or tokens (with labels or mask). Name the columns of one kind."
             )
         for first, second in ("labels", "mask"), ("eos_id", "bos_id"):
             if getattr(self, first) is not None and getattr(self, second) is not None:

@@ -49,6 +49,7 @@ class WindowRows(WindowSummary):
         row_tokens = self._in_order(lambda block: block.count_tokens())
         super().__init__(window, len(row_tokens), lambda: row_tokens)
         self.left_out = sum((block.left_out for block in blocks), Counter())
+        self.notices = {topic: notice for block in reversed(blocks) for topic, notice in block.notices.items()}
         self.row_targets = self._in_order(lambda block: block.row_columns["targets"])
 
     @cached_property

@@ -19,6 +19,7 @@ from raypipe.engine.ray_data.task_result import TaskResult
 from raypipe.errors import ConfigError
 from raypipe.export.destination import Destination
 from raypipe.export.writers import SUFFIXES, ShardFormat, encode_shard
+from raypipe.loader.notices import NoticeLog
 from raypipe.plan.orders import PiecePlan
 from raypipe.plan.tasks import Task
 from raypipe.read.discovery import UNFINISHED
@@ -69,7 +70,7 @@ def prepare_shards(
     written: Counter[str] = Counter()
     if missing:
         init_ray(include_dashboard=False)
-        shared = SharedMetadata.of(metadata)
+        shared, log = SharedMetadata.of(metadata), NoticeLog()
         with progress_bar("Preparing shards", len(tasks)) as report:
             report(len(tasks) - len(missing))
             for first in range(0, len(missing), _TASKS_AT_ONCE):
@@ -82,7 +83,9 @@ def prepare_shards(
                 tables: Any = iter(dataset.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0))
                 with closing(tables):  # Or the execution would run on after an error.
                     for table in tables:
-                        written += TaskResult.from_table(table).get()
+                        counts, notices = TaskResult.from_table(table).get()
+                        written += counts
+                        log.tell(notices)
                         report(len(tasks) - len(missing) + written["shards"])
         if absent := [name for name in missing[-1:] if not destination.exists(name + SUFFIXES[shard_format])]:
             raise ConfigError(f"{absent[0]} was written on another node and is not seen here. Use shared storage.")
@@ -97,14 +100,15 @@ def prepare_shards(
 def _write(
     table: pa.Table, metadata: SharedMetadata, destination: Destination, names: list[str], shard_format: ShardFormat
 ) -> pa.Table:
-    def write_shard(context: TaskContext, by_source: dict[int, Documents]) -> Counter[str]:
+    def write_shard(context: TaskContext, by_source: dict[int, Documents]) -> tuple[Counter[str], dict[str, str]]:
         ((source, documents),) = by_source.items()
         documents = without_untrained(documents, context.metadata.sources[source])
         with context.naming_records(documents.segment_columns):
             files = encode_shard(documents, shard_format, context.metadata.vocab_size)
         for suffix, content in files.items():
             destination.write(names[tokenized.number] + suffix, content)
-        return documents.left_out + Counter(shards=1, documents=len(documents), tokens=len(documents.tokens))
+        counts = Counter(shards=1, documents=len(documents), tokens=len(documents.tokens))
+        return documents.left_out + counts, documents.notices
 
     tokenized = TaskResult.from_table(table)
     return metadata.run(write_shard, tokenized)
@@ -131,7 +135,13 @@ def _name_folders(sources: list[Source]) -> list[str]:
 def _manifest(metadata: Metadata, shard_format: ShardFormat, shard_bytes: int) -> dict[str, object]:
     """All that the shards depend on."""
     data = [[source.fingerprint, [shard.file.mtime_ns for shard in source.shards]] for source in metadata.sources]
-    tokenizer = digest(metadata.tokenizer_name, metadata.vocab_size, metadata.chat and metadata.chat.fingerprint)
+    rules = [metadata.encoding_rules(source) for source in metadata.sources]
+    tokenizer = digest(
+        metadata.tokenizer_name,
+        metadata.vocab_size,
+        metadata.chat and metadata.chat.fingerprint,
+        *(rules if any(rules) else ()),
+    )
     return {
         "version": 1,
         "format": shard_format,
@@ -155,7 +165,10 @@ def _describe(metadata: Metadata, source: Source, path: str, shard_format: Shard
     if shard_format == "llmq":
         # It has no document index. In a chat, EOS ends every turn and so cannot stand for the end.
         adds_eos = (
-            source.kind in ("text", "completions") and metadata.config.tokenizer and metadata.config.tokenizer.add_eos
+            source.kind != "tokens"
+            and not metadata.is_chat(source)
+            and metadata.config.tokenizer
+            and metadata.config.tokenizer.add_eos
         )
         if adds_eos and metadata.tokenizer and metadata.tokenizer.eos_id is not None:
             return described | {"eos_id": metadata.tokenizer.eos_id}

@@ -17,6 +17,7 @@ from raypipe.engine.ray_data.start import init_ray
 from raypipe.engine.ray_data.task_result import TaskResult
 from raypipe.errors import ConfigError
 from raypipe.loader.context import find_device
+from raypipe.loader.notices import NoticeLog
 from raypipe.pack.block import Block
 from raypipe.plan.orders import Plan
 from raypipe.stages import TO_BLOCK
@@ -28,6 +29,8 @@ if TYPE_CHECKING:
     from raypipe.batch.batch import Batch
 
 _SLICE_TOKENS = 2**20
+_log = NoticeLog()
+"""A dataset has no loader, so each worker tells what it noticed."""
 
 
 def rows_dataset(metadata: Metadata, plan: Plan, epochs: list[int], spec: BatchSpec) -> Dataset:
@@ -47,6 +50,7 @@ def _to_columns(table: pa.Table, spec: BatchSpec, epochs: Array) -> Iterator[Map
     """In slices, because short rows at full width are many times their block's size."""
     result = TaskResult.from_table(table)
     block: Block = result.get()
+    _log.tell(block.notices)
     starts = range(0, len(block), max(_SLICE_TOKENS // (spec.width or 1), 1))
     for ids, labels, position_ids, _, _, line_tokens in lay_out(block, [*starts, len(block)], spec):
         columns = {"input_ids": ids} | ({} if spec.alignment == "none" else {"labels": labels})

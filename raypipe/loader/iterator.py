@@ -13,7 +13,10 @@ from raypipe.deal.shares import Share
 from raypipe.deal.stream import Stream
 from raypipe.deal.windows import WindowRows, WindowSummary
 from raypipe.engine.base import Engine
+from raypipe.loader.notices import NoticeLog
+from raypipe.pack.block import Block
 from raypipe.plan.orders import Plan
+from raypipe.plan.tasks import Window
 from raypipe.stages.metadata import Metadata
 
 _MOST_STEPS, _MOST_ROWS, _MOST_RANK_TOKENS = 2**10, 2**14, 2**23
@@ -38,14 +41,18 @@ Progress = tuple[Batch | None, Position | None, Counter[str] | None]
 
 
 class BatchIterator:
-    def __init__(self, context: LoaderContext, position: Position) -> None:
+    def __init__(self, context: LoaderContext, position: Position, log: NoticeLog) -> None:
+        def to_rows(window: Window, blocks: list[Block]) -> WindowRows:
+            log.tell((rows := WindowRows(window, blocks)).notices)
+            return rows
+
         self._context = context
         self._prefetchers = [
             context.engine.prefetch(context.metadata, plan.onwards(cursor.epoch, cursor.window))
             for plan, cursor in zip(context.plans, position.cursors)
         ]
         streams = [
-            Stream(plan, starmap(WindowRows, prefetcher), cursor)
+            Stream(plan, starmap(to_rows, prefetcher), cursor)
             for plan, prefetcher, cursor in zip(context.plans, self._prefetchers, position.cursors)
         ]
         self._dealer = Dealer.of(context.config, streams, position)

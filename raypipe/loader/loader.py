@@ -4,17 +4,22 @@ import time
 import weakref
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import closing, suppress
+from itertools import islice
 from typing import Any, Self
 
 from raypipe.batch.batch import Batch
 from raypipe.deal.dealer import Position
 from raypipe.deal.stream import Cursor
 from raypipe.deal.windows import WindowSummary
-from raypipe.errors import StateError
+from raypipe.errors import DataError, StateError
 from raypipe.loader.iterator import BatchIterator, LoaderContext, Progress
+from raypipe.loader.notices import NoticeLog
 from raypipe.loader.seeking import StepFinder
 from raypipe.loader.state import StateCodec
+from raypipe.plan.orders import Plan
 from raypipe.util.arguments import check_integer
+from raypipe.util.documents import CORRECTED_IDS
 
 _LEFT_OUT = (
     "empty_records",
@@ -50,6 +55,7 @@ class Loader:
         self._batches = self._tokens = self._padding = 0
         self._left_out: Counter[str] = Counter()
         self._waited = 0.0
+        self._log = NoticeLog()
         weakref.finalize(self, context.engine.pause).atexit = False
 
     def __enter__(self) -> Self:
@@ -120,6 +126,11 @@ class Loader:
     def load_state_dict(self, state: dict[str, Any], allow_source_changes: bool = False) -> None:
         """Go on from a state, at any world size. A state of another stream is refused, and nothing changes."""
         position, self._origin = self._codec.read(state, allow_source_changes)
+        self._log.is_from_release_1 = state["version"] == 1
+        if self._log.is_from_release_1:
+            cursors = tuple(map(self._after_corrections, self._context.plans, position.cursors))
+            if cursors != position.cursors:
+                position = self._origin = position._replace(cursors=cursors)
         self._move_to(position)
 
     def set_epoch(self, epoch: int) -> None:
@@ -171,7 +182,7 @@ class Loader:
         since = time.perf_counter()
         try:
             if self._iterator is None:
-                self._iterator = BatchIterator(self._context, self._position)
+                self._iterator = BatchIterator(self._context, self._position, self._log)
                 self._dealt = self._iterator.run()
                 for _ in range(self._handed_out):
                     next(self._dealt)
@@ -192,6 +203,20 @@ class Loader:
             self._padding += batch._num_padding
         self._waited += time.perf_counter() - since
         return batch
+
+    def _after_corrections(self, plan: Plan, cursor: Cursor) -> Cursor:
+        """Where a window is now packed from other tokens than in release 1, a row's number means nothing.
+
+        The window then starts again, which repeats some of its samples and loses none.
+        """
+        if plan.is_chunked or not cursor.row:
+            return cursor
+        window = islice(plan.windows(cursor.epoch, cursor.window), 1)
+        # Iterating will raise a fault in the data, as it does for any other state.
+        with suppress(DataError), closing(self._context.engine.prefetch(self._context.metadata, window)) as prefetcher:
+            if any(CORRECTED_IDS in block.notices for _, blocks in prefetcher for block in blocks):
+                return cursor._replace(row=0)
+        return cursor
 
     def _move_to(self, position: Position) -> None:
         self._drop_iterator()

@@ -80,6 +80,7 @@ class StateCodec:
             )
             for n, source in enumerate(metadata.sources)
         ]
+        self._former_lists = [source.former_lists for source in metadata.sources]
         names = [source.name for source in self._sources]
         if self._is_mixture and (repeated := [name for name in names if names.count(name) > 1]):
             raise ConfigError(f"Two sources of the mixture are called {repeated[0]!r}. Give each a name of its own.")
@@ -105,9 +106,9 @@ class StateCodec:
             if not (name == "tokenizer" and None in (before, now)):
                 raise _differs(name, before, now)
         matches = self._match_mixture(saved, allow_source_changes) if self._is_mixture else self._match_list(saved)
-        for source, match in zip(self._sources, matches):
+        for source, match, former_lists in zip(self._sources, matches, self._former_lists):
             if match is not None:
-                _check_source(saved.sources[match], source)
+                _check_source(saved.sources[match], source, former_lists if saved.version == 1 else [])
         for source, match in zip(self._sources, matches):
             if match is not None and (old := saved.sources[match]).name != source.name:
                 doubt = (
@@ -183,14 +184,15 @@ def _parse(state: Any) -> _State:
     return saved
 
 
-def _check_source(saved: _Source, source: _Source) -> None:
+def _check_source(saved: _Source, source: _Source, former_lists: list[str]) -> None:
     if saved.data != source.data:
         # Chunks are counted by their rules, so a changed rule is the better explanation.
         if saved.rules.get("tail") != source.rules.get("tail") and "tail" in saved.rules.keys() & source.rules.keys():
             raise _differs("tail", saved.rules["tail"], source.rules["tail"])
         raise StateError(
             f"The data of source {source.name!r} is not what the state was saved with: its files' names, sizes, counts "
-            f"or columns differ ({saved.samples} samples then, {source.samples} now). Restore it, or start a new run."
+            f"or columns differ ({saved.samples} samples then, {source.samples} now). "
+            + (" ".join(former_lists) or "Restore it, with its split and exclude, or start a new run.")
         )
     if not _is_same_data(saved, source):
         raise StateError(
@@ -198,7 +200,9 @@ def _check_source(saved: _Source, source: _Source) -> None:
             "and sizes, but other contents. Restore it, or start a new run."
         )
     for name, before, now in _differences(saved.rules, source.rules):
-        section = {"overlong": "packing.", "chat_template": "tokenizer."}.get(name, "")
+        section = {"overlong": "packing.", "chat_template": "tokenizer.", "chat_template_kwargs": "tokenizer."}.get(
+            name, ""
+        )
         raise _differs(f"{section}{name} of source {source.name!r}", before, now)
 
 

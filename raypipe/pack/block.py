@@ -25,6 +25,7 @@ class Block:
     row_columns: Columns = field(default_factory=dict)
     """From a task: each row's `key`, by which a window's blocks are merged, and its count of `targets`."""
     left_out: Counter[str] = field(default_factory=Counter)
+    notices: dict[str, str] = field(default_factory=dict)
 
     @staticmethod
     def of(documents: Documents, row_offsets: Array) -> "Block":

@@ -1,17 +1,27 @@
 """Telling formats apart, by magic and by name. Nothing is guessed from the values in a file."""
 
+import codecs
 import re
 from collections.abc import Callable
 
 from raypipe.read.shard import ReadSettings, Shard
+from raypipe.read.storage import compression
 from raypipe.read.storage.files import File
-from raypipe.read.tables import arrow, jsonl, parquet, parquet_footer, text
+from raypipe.read.tables import arrow, parquet, parquet_footer, text
+from raypipe.read.tables.csv_records import CsvRows
+from raypipe.read.tables.json_records import json_finder
+from raypipe.read.tables.sequential import RecordFinder, SequentialShard
 from raypipe.read.tokens import datatrove, llmc, llmq, megatron, raw
 
+FINDERS: dict[str, Callable[[File, str | None, bytes], RecordFinder]] = {
+    "jsonl": json_finder,
+    "json": json_finder,
+    "csv": CsvRows,
+}
+"""For the tables that are text. Each is given the codec, and the start of the decoded file."""
 _OPENERS: dict[str, Callable[[File, ReadSettings], Shard]] = {
     "parquet": parquet.ParquetShard,
     "arrow": arrow.ArrowShard,
-    "jsonl": jsonl.JsonlShard,
     "text": text.TextShard,
     "llmq": llmq.open_llmq,
     "llmc": llmc.open_llmc,
@@ -29,7 +39,8 @@ _MAGICS = {
 SUFFIXES = {
     "parquet": (".parquet", ".pq", ".parq"),
     "arrow": (".arrow", ".arrows", ".feather", ".ipc"),
-    "jsonl": (".jsonl", ".ndjson", ".json"),
+    **dict.fromkeys(["jsonl", "json"], (".jsonl", ".ndjson", ".json")),
+    "csv": (".csv", ".tsv"),
     "text": (".txt", ".text", ".md"),
     "datatrove": (".ds",),
     "raw": (".bin", ".npy"),
@@ -48,12 +59,12 @@ _NOT_DATA_PATTERNS = {
     re.compile(rb'.{4}\0{4}\{"', re.DOTALL): "a safetensors model checkpoint",
     re.compile(rb"\x80[\x04\x05]\x95.{4}\0{4}", re.DOTALL): "a pickle, which is never loaded",
 }
-_HEAD_BYTES = 64
+_HEAD_BYTES, _TEXT_HEAD_BYTES = 64, 2**16
 
 
 def suffix_of(name: str) -> str:
     """In lower case, and from before any compression: `A.JSONL.gz` gives `.jsonl`."""
-    found = re.search(r"(\.[^./]+?)(\.gz|\.zstd?)?$", name.lower())
+    found = re.search(rf"(\.[^./]+?)({compression.SUFFIXES})?$", name.lower())
     return found[1] if found else ""
 
 
@@ -61,10 +72,23 @@ def format_by_magic(head: bytes) -> str | None:
     return next((name for magic, name in _MAGICS.items() if head.startswith(magic)), None)
 
 
+def format_by_name(name: str) -> str | None:
+    return next((found for found, suffixes in SUFFIXES.items() if suffix_of(name) in suffixes), None)
+
+
+def open_finder(file: File, format_name: str) -> RecordFinder:
+    codec = compression.find_codec(file)
+    with compression.open_stream(file, codec, buffer_size=_TEXT_HEAD_BYTES) as stream:
+        head = stream.read(_TEXT_HEAD_BYTES)
+    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        raise file.fault("is UTF-16. Save it as UTF-8.")
+    return FINDERS[format_name](file, codec, head)
+
+
 def open_shard(file: File, settings: ReadSettings) -> Shard | None:
     """None for a file of no bytes, unless its format gives that a meaning."""
     wanted = settings.source.format
-    named = next((name for name, suffixes in SUFFIXES.items() if suffix_of(file.name) in suffixes), None)
+    named = format_by_name(file.name)
     # An index is the surest sign, because the data that it describes may start with any bytes.
     if wanted == "auto" and named == "raw" and megatron.find_index(file):
         wanted = "megatron"
@@ -77,12 +101,14 @@ def open_shard(file: File, settings: ReadSettings) -> Shard | None:
         found = "raw"
     if found is None:
         raise file.fault(
-            f"is in no format known by its name or first bytes. Set format to one of {', '.join(_OPENERS)}."
+            f"is in no format known by its name or first bytes. Set format to one of {', '.join(SUFFIXES)}."
         )
     if found == "raw" and format_by_magic(head) not in (None, "raw"):
         raise file.fault(f"has a {format_by_magic(head)} header, which would be read as tokens. Leave format as auto.")
     with file.naming_errors():
-        return _OPENERS[found](file, settings)
+        return (
+            SequentialShard(open_finder(file, found), settings) if found in FINDERS else _OPENERS[found](file, settings)
+        )
 
 
 def _refuse_other_files(file: File, head: bytes, is_text: bool) -> None:

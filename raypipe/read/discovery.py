@@ -1,18 +1,21 @@
 """Which of the files at a source's paths are its data, in a fixed order."""
 
-import json
 import logging
+import os
 import posixpath
 import re
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import pyarrow as pa
 
 from raypipe.config import SourceConfig
 from raypipe.errors import DataError, OnFault, printable, refuse
 from raypipe.read.detect import SUFFIXES, format_by_magic, suffix_of
+from raypipe.read.leftovers import find_leftovers, read_list
+from raypipe.read.splits import find_splits, keep_split, split_of, training_split
 from raypipe.read.storage.files import File
-from raypipe.read.storage.listing import list_path, shown
+from raypipe.read.storage.listing import Listing, escape, list_path, matches_glob, shown
 from raypipe.read.tokens import megatron
 from raypipe.read.tokens.raw import mask_names
 
@@ -24,58 +27,142 @@ _PREPARED = re.compile(r"shard-\d+\.")
 _NOTES = re.compile(
     r"(readme|licen[cs]e|notice|copying|(md5|sha\d*|b2)sums?|checksums?)(\.(txt|md|rst))?"
     r"|(dataset_infos?|dataset_dict|state|meta|metadata|manifest|stats|index|config|tokenizer.*|vocab|special_tokens_map)"
-    r"\.json|merges\.txt|.*\.(crc|md5|sha\d*|idx|ds\.(index|metadata|loss)|csv\.gz|pkl|lock)",
+    r"\.json|merges\.txt|.*\.(crc|md5|sha\d*|idx|ds\.(index|metadata|loss)|pkl|lock)",
     re.IGNORECASE,
 )
 """Files that lie beside data and are not data."""
-_DOUBTFUL = [(".json",), SUFFIXES["text"]]
+_DOUBTFUL = [(".json",), SUFFIXES["text"], SUFFIXES["csv"]]
 """Suffixes that notes have too, so they count as data only where there is nothing surer."""
 
 
-def list_files(source: SourceConfig, on_fault: OnFault = refuse) -> list[File]:
-    files: dict[str, File] = {}
+class Doubt(NamedTuple):
+    """Files that are read although they probably should not be. Somebody may mean it, so it is not an error."""
+
+    message: str
+    globs: list[str]
+    """For `exclude`, where that is the remedy."""
+
+
+@dataclass
+class DataFiles:
+    files: list[File] = field(default_factory=list)
+    doubts: list[Doubt] = field(default_factory=list)
+    former_lists: list[str] = field(default_factory=list)
+    """Where release 1 read other files: how to read those again, for a state that it saved."""
+
+
+def find_data(source: SourceConfig, on_fault: OnFault = refuse) -> DataFiles:
+    found = DataFiles()
     for path in source.paths:
         try:
-            for file in _data_at(path, source, on_fault):
-                files.setdefault(file.url, file)
+            _add_path(found, path, source, on_fault)
         except (OSError, pa.ArrowException) as error:
             on_fault(DataError(f"{shown(path)} cannot be listed: {printable(str(error))}"), shown(path))
         except DataError as error:
             on_fault(error, shown(path))
-    if len({file.name for file in files.values()}) == len(files):
-        return list(files.values())
-    # Files of one name in several folders need more of their paths, or swapping them would go unnoticed.
-    root = posixpath.commonpath([posixpath.join("/", file.path) for file in files.values()])
-    return [replace(file, name=posixpath.relpath(posixpath.join("/", file.path), root)) for file in files.values()]
+    by_url: dict[str, File] = {}
+    files = [by_url.setdefault(file.url, file) for file in found.files if file.url not in by_url]
+    if len({file.name for file in files}) < len(files):
+        # Files of one name in several folders need more of their paths, or swapping them would go unnoticed.
+        root = posixpath.commonpath([posixpath.join("/", file.path) for file in files])
+        files = [replace(file, name=posixpath.relpath(posixpath.join("/", file.path), root)) for file in files]
+    return replace(found, files=files)
 
 
-def _data_at(url: str, source: SourceConfig, on_fault: OnFault) -> list[File]:
-    listing = list_path(url, on_fault)
-    if listing.is_one_file:
-        return listing.files
-    _refuse_unfinished(listing.files, on_fault)
-    _refuse_lone_indexes(listing.files, on_fault)
-    kept = listing.files if suffix_of(listing.pattern) else _follow_datasets(listing.files, on_fault)
-    files = _choose_data(kept, source, shown(url))
-    if not files:
-        raise DataError(
-            f"{shown(url)} holds no data files, only {[file.name for file in listing.files[:5]]}. "
-            "Name the files themselves, or set the source's format."
+def _add_path(found: DataFiles, url: str, source: SourceConfig, on_fault: OnFault) -> None:
+    listing, where = list_path(url, on_fault), shown(url)
+    files = _without_excluded(listing, source, where)
+    if not listing.is_one_file:
+        _refuse_unfinished(files, on_fault)
+        _refuse_lone_indexes(files, listing, on_fault)
+        _refuse_dataset_dict(files, source, listing)
+        files = _choose_data(_without_leftovers(found, files, listing, source, where, on_fault), source, where)
+        if not files:
+            raise DataError(
+                f"{where} holds no data files{' that exclude leaves' * bool(source.exclude)}, only "
+                f"{[file.name for file in listing.files[:5]]}. Name the files themselves, or set the source's format."
+            )
+        if any(re.search(r"\.(xz|bz2)$", file.name) for file in files):
+            found.former_lists.append("Release 1 did not read xz and bz2 files: set exclude to ['*.xz', '*.bz2'].")
+    if source.split not in (None, "all"):
+        kept = keep_split(files, str(source.split), where)
+        if unnamed := sorted({file.name for file in files if not split_of(file)} - {file.name for file in kept}):
+            logger.warning(
+                "Not reading %d files in %s that name no split, such as %s.", len(unnamed), where, unnamed[:3]
+            )
+        files = kept
+    elif source.split is None and (split := training_split(files)):
+        message = (
+            f"{where} holds the splits {', '.join(find_splits(files))}, and all of them are read. "
+            f"Set `split: {split}` on the source, or `split: all` if that is meant."
         )
+        found.doubts.append(Doubt(message, []))
+    if source.exclude != ():
+        found.doubts += _doubt_links(files, listing.root, where)
+    found.files += files
+
+
+def _without_excluded(listing: Listing, source: SourceConfig, where: str) -> list[File]:
+    files = listing.files
+    for pattern in source.exclude or ():
+        if len(source.paths) == 1 and not any(matches_glob(file.name, pattern) for file in listing.files):
+            logger.warning("sources.exclude has %r, which matches no file in %s.", pattern, where)
+        files = [file for file in files if not matches_glob(file.name, pattern)]
     return files
 
 
-def _refuse_unfinished(listing: list[File], on_fault: OnFault) -> None:
-    for file in {posixpath.dirname(file.path): file for file in listing if _PREPARED.match(file.basename)}.values():
+def _without_leftovers(
+    found: DataFiles, files: list[File], listing: Listing, source: SourceConfig, where: str, on_fault: OnFault
+) -> list[File]:
+    """A glob with a suffix says which files it wants, so there they stay, and are doubted."""
+    paths = find_leftovers(listing, {file.path for file in files}, on_fault)
+    leftovers = [file for file in files if file.path in paths and not _NOTES.fullmatch(file.basename)]
+    if not suffix_of(listing.pattern):
+        for suffix in {suffix_of(file.name) for file in leftovers} & {".arrow", ".parquet"}:
+            glob = f"{where.rstrip('/')}/**/*{suffix}"
+            found.former_lists.append(f"Release 1 also read files such as {leftovers[0].name!r}: set path to {glob!r}.")
+        return [file for file in files if file.path not in paths]
+    if leftovers and source.exclude != ():
+        message = (
+            f"{where} matches {len(leftovers)} files that are caches or were removed from their table, such as "
+            f"{leftovers[0].name!r}. Name the folder instead, or exclude them. To read them, set `exclude: []`."
+        )
+        found.doubts.append(Doubt(message, [escape(file.name) for file in leftovers]))
+    return files
+
+
+def _doubt_links(files: list[File], root: str, where: str) -> list[Doubt]:
+    """Local files that are listed twice: once as themselves or through one link, and once more through another."""
+    local = [file for file in files if not file.scheme]
+    folders = {folder: os.path.realpath(folder) for folder in {posixpath.dirname(file.path) for file in local}}
+    places = {file: posixpath.join(folders[posixpath.dirname(file.path)], file.basename) for file in local}
+    real_root, firsts, links = os.path.realpath(root), dict[str, File](), dict[str, None]()
+    for file in sorted(local, key=lambda file: places[file] != posixpath.join(real_root, file.name)):
+        if firsts.setdefault(places[file], file) is not file:
+            names = file.name.split("/")
+            folders_on_way = ("/".join(names[:depth]) for depth in range(1, len(names)))
+            links[f"{escape(next(name for name in folders_on_way if os.path.islink(f'{root}/{name}')))}/**"] = None
+    for file in firsts.values():
+        if os.path.islink(file.path) and os.path.realpath(file.path) in firsts:
+            links[escape(file.name)] = None
+    message = (
+        f"{where} has links to data that it also holds, so that data is read twice. "
+        f"Set `exclude: {list(links)[:5]}` on the source, or `exclude: []` if that is meant."
+    )
+    return [Doubt(message, list(links))] if links else []
+
+
+def _refuse_unfinished(files: list[File], on_fault: OnFault) -> None:
+    for file in {posixpath.dirname(file.path): file for file in files if _PREPARED.match(file.basename)}.values():
         if marker := file.sibling(UNFINISHED):
             reason = "shows that `raypipe prepare` has not finished this folder. Run it again to go on."
             on_fault(marker.fault(reason), marker.url)
 
 
-def _refuse_lone_indexes(listing: list[File], on_fault: OnFault) -> None:
+def _refuse_lone_indexes(files: list[File], listing: Listing, on_fault: OnFault) -> None:
     """An index without its tokens is a lost shard, which would otherwise be passed over as a sidecar."""
-    paths = {file.path.lower() for file in listing}
-    for file in listing:
+    paths = {file.path.lower() for file in listing.files}
+    for file in files:
         stem, suffix = posixpath.splitext(file.path.lower())
         data = f"{stem}.bin" if suffix == ".idx" else stem if suffix == ".index" and stem.endswith(".ds") else None
         if data and data not in paths and (suffix == ".index" or file.head(len(megatron.MAGIC)) == megatron.MAGIC):
@@ -83,39 +170,22 @@ def _refuse_lone_indexes(listing: list[File], on_fault: OnFault) -> None:
             on_fault(file.fault(reason), file.url)
 
 
-def _follow_datasets(listing: list[File], on_fault: OnFault) -> list[File]:
-    """In a Hugging Face `save_to_disk` folder, keep the shards that it lists and not the caches beside them."""
-    kept = {file.path: file for file in listing}
-    for file in listing:
-        folder = posixpath.dirname(file.path)
-        if file.basename == "dataset_dict.json" and len(splits := _read_list(file, "splits")) > 1:
-            raise DataError(f"{file} lists the splits {splits}. Name the folder of one, so that they are not mixed.")
-        if file.basename == "state.json" and file.sibling("dataset_info.json"):
-            names = [
-                entry.get("filename") if isinstance(entry, dict) else entry for entry in _read_list(file, "_data_files")
-            ]
-            shards = [posixpath.join(folder, str(name)) for name in names]
-            for path in shards:
-                if path not in kept:
-                    on_fault(file.fault(f"lists {printable(path)}, which does not exist."), file.scheme + path)
-            kept = {path: f for path, f in kept.items() if posixpath.dirname(path) != folder} | {
-                p: kept[p] for p in shards if p in kept
-            }
-    return list(kept.values())
-
-
-def _read_list(file: File, key: str) -> list[object]:
-    try:
-        return list(json.loads(file.head(file.size))[key])
-    except (ValueError, KeyError, TypeError):
-        raise file.fault(f"is damaged: it should be a JSON object with a list under {key!r}.") from None
+def _refuse_dataset_dict(files: list[File], source: SourceConfig, listing: Listing) -> None:
+    for file in files if source.split is None and not suffix_of(listing.pattern) else ():
+        if file.basename == "dataset_dict.json" and len(splits := read_list(file, "splits")) > 1:
+            raise DataError(f"{file} lists the splits {splits}. Name the folder of one, or set the source's split.")
 
 
 def _choose_data(listing: list[File], source: SourceConfig, where: str) -> list[File]:
-    masks = {
-        posixpath.join(posixpath.dirname(file.path), name) for file in listing for name in mask_names(file.basename)
+    sidecars = {
+        posixpath.join(posixpath.dirname(file.path), name)
+        for file in listing
+        for name in [
+            *mask_names(file.basename),
+            *([f"{file.basename[:-4]}.csv.gz"] if file.basename.endswith(".npy") else []),
+        ]
     }
-    candidates = [file for file in listing if not _NOTES.fullmatch(file.basename) and file.path not in masks]
+    candidates = [file for file in listing if not _NOTES.fullmatch(file.basename) and file.path not in sidecars]
     if source.format == "auto":
         known = {suffix for suffixes in SUFFIXES.values() for suffix in suffixes}.difference(*_DOUBTFUL)
     else:
@@ -132,7 +202,7 @@ def _choose_data(listing: list[File], source: SourceConfig, where: str) -> list[
 
     choices = [[file for file in candidates if is_sure(file)]]
     for suffixes in _DOUBTFUL:
-        if source.format == "auto" or (source.format == "jsonl" and ".json" in suffixes):
+        if source.format == "auto" or (source.format != "text" and suffixes[0] in SUFFIXES[source.format]):
             choices.append([file for file in candidates if suffix_of(file.basename) in suffixes])
     if source.format != "auto" or source.dtype:
         choices.append(candidates)

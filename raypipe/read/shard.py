@@ -13,7 +13,7 @@ from raypipe.read.storage.files import File
 from raypipe.util.arrays import Array
 from raypipe.util.documents import Documents
 
-Kind = Literal["text", "messages", "completions", "tokens", "chunks"]
+Kind = Literal["text", "messages", "completions", "alpaca", "tokens", "chunks"]
 
 RECORD_LIMIT = 2**26
 """The most bytes of text, or tokens, in one record."""
@@ -24,6 +24,8 @@ class ReadSettings:
     source: SourceConfig
     seq_len: int
     ignore_index: int
+    is_lenient: bool = False
+    """Whether bad records among a file's first are left to be found when they are read."""
 
 
 class Shard(ABC):
@@ -50,7 +52,7 @@ class Shard(ABC):
         self.format = format_name
         self.sidecars: list[File] = []
         self.columns: dict[str, str] = {}
-        """For tables, the column that serves as `text`, as `tokens`, and so on."""
+        """For tables, the main columns: the one that serves as `text`, as `tokens`, and so on."""
 
     def read(self, start: int, stop: int) -> pa.Table | Documents:
         """Samples `start` to `stop`: token ids as documents, anything else as a table of strings."""

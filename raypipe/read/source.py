@@ -5,18 +5,18 @@ import posixpath
 import re
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from statistics import mode
 
 from raypipe.config import SourceConfig
 from raypipe.errors import ConfigError, DataError, OnFault, RaypipeError, RecordError, refuse
 from raypipe.read.detect import open_shard
-from raypipe.read.discovery import list_files
+from raypipe.read.discovery import Doubt, find_data
 from raypipe.read.shard import Kind, ReadSettings, Shard
 from raypipe.read.storage.files import File
 from raypipe.read.storage.listing import shown
-from raypipe.read.tables.jsonl import JsonlShard
+from raypipe.read.tables.roles import NAMED_ROLES
 from raypipe.util.digest import digest, digest_bytes
 from raypipe.util.order_constants import UNCUT_BYTES
 
@@ -32,6 +32,7 @@ KIND_NAMES: dict[Kind, str] = {
     "text": "text",
     "messages": "chats",
     "completions": "prompts with completions",
+    "alpaca": "instructions with outputs",
     "tokens": "documents of token ids",
     "chunks": "token ids with no document index",
 }
@@ -43,6 +44,8 @@ class Source:
     shards: list[Shard]
     contents: str
     """A digest of a few samples of the files' bytes. Token shards of other data often have the same names and sizes."""
+    doubts: list[Doubt]
+    former_lists: list[str]
 
     @property
     def name(self) -> str:
@@ -81,21 +84,25 @@ def open_source(settings: ReadSettings, on_fault: OnFault = refuse) -> Source:
             try:
                 return open_shard(file, settings)
             except RecordError as error:
-                # Only JSON Lines has records read this early. Reading it whole will tell of the other bad ones.
+                # Only JSON and CSV have records read this early. Reading it whole will tell of the other bad ones.
                 on_fault(error, file.url)
-                return JsonlShard(file, settings, lenient=True)
+                return open_shard(file, replace(settings, is_lenient=True))
         except RaypipeError as error:
             on_fault(error, file.url)
             return None
 
     config = settings.source
+    data = find_data(config, on_fault)
+    if on_fault is refuse:  # A caller that collects faults also reports the doubts.
+        for doubt in data.doubts:
+            logger.warning("%s", doubt.message)
     pool = ThreadPoolExecutor(READ_THREADS, "raypipe-open")
     try:
-        shards = [shard for shard in pool.map(open_file, list_files(config, on_fault)) if shard]
+        shards = [shard for shard in pool.map(open_file, data.files) if shard]
         shards = list(_keep_alike(shards, on_fault))
         filled = [shard for shard in shards if shard.num_samples]
         samples = pool.map(partial(_sample_bytes, filled), range(_SAMPLES if filled else 0))
-        source = Source(config, shards, digest_bytes(b"".join(samples))[:8])
+        source = Source(config, shards, digest_bytes(b"".join(samples))[:8], data.doubts, data.former_lists)
     finally:
         pool.shutdown(cancel_futures=True)
     if not filled:
@@ -137,7 +144,7 @@ def _keep_alike(shards: list[Shard], on_fault: OnFault) -> Iterator[Shard]:
 
 def _check_settings_apply(source: Source, example: Shard) -> None:
     """A setting that would be ignored is a misunderstanding, so it is refused."""
-    columns = {"text", "tokens", "labels", "mask", "messages", "prompt", "completion"}
+    columns = set(NAMED_ROLES)
     idle = set() if source.kind == "chunks" else {"eos_id", "bos_id", "tail"}
     if not any(shard.columns for shard in source.shards):
         idle |= columns

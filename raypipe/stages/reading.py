@@ -16,6 +16,8 @@ from raypipe.stages.metadata import Metadata
 from raypipe.util.arrays import Array, as_type, id_dtype, offsets_of, ranges, run_of, to_arrow
 from raypipe.util.documents import NO_TARGET, Columns, Documents
 
+_LARGEST_VOCABULARY = 2**21
+
 
 @dataclass(frozen=True)
 class Records:
@@ -101,7 +103,10 @@ def _narrow(documents: Documents, metadata: Metadata, shards: Array, records: Ar
 
     narrow, tokens = {}, documents.tokens
     if tokens.dtype != np.uint16 or limit < 2**16:
-        narrow["input_ids"] = as_type(tokens, id_dtype(largest_of(tokens, 0, documents.lengths, "token id")))
+        largest = largest_of(tokens, 0, documents.lengths, "token id")
+        if largest >= _LARGEST_VOCABULARY and not metadata.tokenizer:
+            _refuse_misread(documents, metadata, shards)
+        narrow["input_ids"] = as_type(tokens, id_dtype(largest))
     if (next_label := documents.segment_columns.get("next_label")) is not None:
         # What follows a chunk is the first token of the next one.
         largest_of(next_label, NO_TARGET, np.ones(len(documents), np.int64), "token id", later=1)
@@ -109,3 +114,13 @@ def _narrow(documents: Documents, metadata: Metadata, shards: Array, records: Ar
         largest = largest_of(labels, NO_TARGET, documents.lengths, "label")
         narrow["labels"] = as_type(labels, np.promote_types(id_dtype(largest), np.int32))
     return documents.with_token_columns(**narrow)
+
+
+def _refuse_misread(documents: Documents, metadata: Metadata, shards: Array) -> None:
+    """Two or four ids that are read as one number are nearly always huge. A few huge ids may be meant."""
+    huge = np.diff(offsets_of(documents.tokens >= _LARGEST_VOCABULARY)[documents.offsets])
+    for shard in np.flatnonzero(2 * np.bincount(shards, huge) > np.bincount(shards, documents.lengths)):
+        raise metadata.shards[shard].file.fault(
+            f"holds ids that no vocabulary has: most are over {_LARGEST_VOCABULARY:,}. Check the source's dtype, or "
+            "the one that they were converted with. If they are right, set a pretokenized tokenizer and its vocab_size."
+        )

@@ -96,6 +96,14 @@ def to_arrow(numbers: Array) -> pa.Array:
     return pa.Array.from_buffers(pa.from_numpy_dtype(numbers.dtype), len(numbers), [None, buffer])
 
 
+def to_numpy(numbers: pa.Array) -> Array:
+    """The stored numbers, whatever lies under nulls. Arrow's own `to_numpy` would first import pandas."""
+    if not pa.types.is_integer(numbers.type):
+        numbers = numbers.cast(pa.uint8())
+    dtype = np.dtype(str(numbers.type))
+    return np.frombuffer(numbers.buffers()[1] or b"", dtype, len(numbers), numbers.offset * dtype.itemsize)
+
+
 def single_chunk(column: pa.ChunkedArray) -> pa.Array:
     """`combine_chunks` copies even a lone chunk."""
     return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()

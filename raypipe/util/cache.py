@@ -11,7 +11,7 @@ from filelock import FileLock
 
 from raypipe.util.digest import digest
 
-_VERSION = 2
+_VERSION = 3
 
 
 def recall(key: object) -> Any:

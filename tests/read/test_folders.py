@@ -6,7 +6,7 @@ import datasets
 import pytest
 
 from raypipe import DataError
-from raypipe.read.tables.jsonl import JsonlShard
+from raypipe.read.tables.sequential import SequentialShard
 from tests import writers
 from tests.support import documents, pipeline
 
@@ -96,8 +96,8 @@ def test_a_saved_dataset_is_its_listed_shards_and_splits_are_not_mixed(tmp_path)
 
 
 def test_line_offsets_are_cached_elsewhere_until_the_file_changes(tmp_path, monkeypatch):
-    scan, scans = JsonlShard._scan, []
-    monkeypatch.setattr(JsonlShard, "_scan", lambda shard: scans.append(1) or scan(shard))
+    scan, scans = SequentialShard._scan, []
+    monkeypatch.setattr(SequentialShard, "_scan", lambda shard: scans.append(1) or scan(shard))
     monkeypatch.setenv("RAYPIPE_CACHE_DIR", str(tmp_path / "cache"))
     path = writers.write(tmp_path / "data/a.jsonl", '{"input_ids": [1]}\n{"input_ids": [2]}\n')
     assert documents(path) == documents(path) == [[1], [2]]

@@ -21,6 +21,8 @@ from raypipe.engine.ray_data.registry import Holder, Registry
 from raypipe.errors import RaypipeError
 from raypipe.stages.metadata import read_metadata
 
+logger = logging.getLogger(__name__)
+
 _METADATA_SECONDS = 120.0
 """How long metadata is offered to ranks that have not seen it."""
 _TICK_SECONDS = 0.5
@@ -93,8 +95,14 @@ class Hub:
         return replace(sent, metadata=copy)
 
     def _tick(self) -> None:
-        """A timer and not a task, which would be left pending when the job ends. asyncio logs an error in it."""
-        asyncio.get_running_loop().call_later(_TICK_SECONDS, self._tick)  # First, so that an error ends this tick only.
+        """A timer and not a task, which would be left pending when the job ends."""
+        asyncio.get_running_loop().call_later(_TICK_SECONDS, self._tick)
+        try:
+            self._watch()
+        except Exception:
+            logger.exception("The hub could not check on its readers and tasks. It will try again.")
+
+    def _watch(self) -> None:
         if self._registry.is_idle:
             ray.kill(self._handle)
         self._registry.sweep()

@@ -1,8 +1,10 @@
 """The files at a path: one file, a folder or a glob, local or remote."""
 
+import glob
 import os
 import posixpath
 import re
+from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
@@ -17,6 +19,10 @@ _GLOB = re.compile(r"[*?\[]")
 class Listing(NamedTuple):
     files: list[File]
     """Sorted by name, without hidden ones."""
+    root: str
+    """The folder that their names start from."""
+    hidden: Sequence[str] = ()
+    """The paths of the hidden files and folders that were seen."""
     pattern: str = ""
     """The last part of a glob."""
     is_one_file: bool = False
@@ -36,7 +42,7 @@ def list_path(url: str, on_fault: OnFault) -> Listing:
     # Megatron's own tools name a pair of files by their common prefix.
     for info in filesystem.get_file_info([path, f"{path}.bin"]):
         if info.is_file:
-            return Listing([describe(info, posixpath.dirname(path))], is_one_file=True)
+            return Listing([describe(info, posixpath.dirname(path))], posixpath.dirname(path), is_one_file=True)
         if info.type == fs.FileType.Directory:
             root, patterns = path, list[str]()
             break
@@ -45,8 +51,8 @@ def list_path(url: str, on_fault: OnFault) -> Listing:
         if not patterns:
             raise DataError(f"{shown(url)} does not exist. Check the source's path.")
 
-    listing = []
-    for info in _walk(filesystem, root, patterns):
+    listing, hidden = [], list[str]()
+    for info in _walk(filesystem, root, patterns, hidden):
         if info.is_file:
             listing.append(describe(info, root))
         else:
@@ -54,7 +60,7 @@ def list_path(url: str, on_fault: OnFault) -> Listing:
             on_fault(DataError(f"{printable(info.path)} {reason}"), scheme + info.path)
     if not listing:
         raise DataError(f"{shown(url)} {'matches' if patterns else 'holds'} no files. Check the source's path.")
-    return Listing(sorted(listing, key=lambda file: file.name), patterns[-1] if patterns else "")
+    return Listing(sorted(listing, key=lambda file: file.name), root, hidden, patterns[-1] if patterns else "")
 
 
 def open_filesystem(url: str) -> tuple[fs.FileSystem, str, str]:
@@ -88,22 +94,17 @@ def _split_glob(filesystem: fs.FileSystem, path: str) -> tuple[str, list[str]]:
     return path, []
 
 
-def _walk(filesystem: fs.FileSystem, folder: str, patterns: list[str]) -> list[fs.FileInfo]:
-    """The files that match, and all files in the folders that match."""
-    if not patterns or patterns[0] == "**":
-        infos = _list_folder(filesystem, folder, recursive=True)
-        found = [(info, posixpath.relpath(info.path, folder).split("/")) for info in infos]
-        found = [
-            (info, names) for info, names in found if _matches(names, patterns) and not any(map(_is_hidden, names))
-        ]
-        return [info for info, _ in found if info.type != fs.FileType.Directory]
-    files = []
-    for info in _list_folder(filesystem, folder, recursive=False):
-        if fnmatchcase(info.base_name, patterns[0]) and (_is_hidden(patterns[0]) or not _is_hidden(info.base_name)):
-            if info.type == fs.FileType.Directory:
-                files += _walk(filesystem, info.path, patterns[1:])
-            elif len(patterns) == 1:
-                files.append(info)
+def _walk(filesystem: fs.FileSystem, folder: str, patterns: list[str], hidden: list[str]) -> list[fs.FileInfo]:
+    """The files that match, and all files in the folders that match. Hidden paths are added to `hidden`."""
+    is_recursive, files = not patterns or patterns[0] == "**", []
+    for info in _list_folder(filesystem, folder, is_recursive):
+        names, is_folder = posixpath.relpath(info.path, folder).split("/"), info.type == fs.FileType.Directory
+        if any(map(_is_hidden, names)) and (is_recursive or not _is_hidden(patterns[0])):
+            hidden.append(info.path)
+        elif is_recursive:
+            files += [info] if not is_folder and _matches(names, patterns) else []
+        elif fnmatchcase(info.base_name, patterns[0]):
+            files += _walk(filesystem, info.path, patterns[1:], hidden) if is_folder else [info] * (len(patterns) == 1)
     return files
 
 
@@ -115,6 +116,17 @@ def _list_folder(filesystem: fs.FileSystem, folder: str, recursive: bool) -> lis
         links = [entry.path for path in folders for entry in os.scandir(path) if entry.is_symlink()]
         infos += [fs.FileInfo(link, fs.FileType.NotFound) for link in links if not os.path.exists(link)]
     return infos
+
+
+def matches_glob(name: str, pattern: str) -> bool:
+    """Whether it matches a relative name, or a folder above it. One with no slash does so at any depth."""
+    patterns = pattern.removeprefix("./").strip("/").split("/")
+    return _matches(name.split("/"), patterns if "/" in pattern.rstrip("/") else ["**", *patterns])
+
+
+def escape(name: str) -> str:
+    """A glob that matches this relative name alone."""
+    return glob.escape(name if "/" in name else f"./{name}")
 
 
 def _matches(names: list[str], patterns: list[str]) -> bool:

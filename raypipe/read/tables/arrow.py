@@ -24,7 +24,8 @@ class ArrowShard(ColumnarShard):
         with self._open() as handle:
             schema = self._reader(handle).schema
         self.use_schema(schema)
-        fields = [number for number, name in enumerate(schema.names) if name in self.columns.values()]
+        main = {self.fields[role].names[0] for role in self.columns}
+        fields = [number for number, name in enumerate(schema.names) if name in main]
         self.set_parts([(rows, sum(sizes[field] for field in fields)) for rows, sizes in self._index["batches"]])
 
     @contextmanager
@@ -53,7 +54,7 @@ class ArrowShard(ColumnarShard):
     def _load(self, part: int, skip: int, count: int) -> pa.Table:
         with self._open() as handle:
             batch = self._batch_of_stream(handle, part) if self._is_stream else self._reader(handle).get_batch(part)
-            batch = batch.select(list(set(self.columns.values()))).slice(skip, count)
+            batch = batch.select(list({field.names[0] for field in self.fields.values()})).slice(skip, count)
             batch.validate(full=True)
             # Copied, because a mapped file that changes later would take the process down.
             return pa.Table.from_batches([pa.concat_batches([batch])])

@@ -1,18 +1,81 @@
 """What Parquet and Arrow share: typed columns, in parts that can only be decoded from their start."""
 
 from abc import abstractmethod
+from collections.abc import Iterable
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from raypipe.read import shard
 from raypipe.read.tables.columns import TableShard
+from raypipe.read.tables.roles import Shape, named_columns
+from raypipe.read.tables.strings import is_list, to_values
+from raypipe.read.tables.values import look_up, to_column, type_fault
 from raypipe.util import order_constants
 from raypipe.util.arrays import offsets_of, run_of
 from raypipe.util.documents import Documents
 
 
+class Field(NamedTuple):
+    """Where a column's values are stored."""
+
+    names: list[str]
+    """Of the table's column, and of the fields of structs within it."""
+    datatype: pa.DataType
+    json_path: str
+    """The rest of the dotted path, where it leads into a value of Arrow's JSON type."""
+
+    @property
+    def shape(self) -> Shape:
+        if self.json_path:  # Its type is not known, and most are text.
+            return "scalar"
+        is_nested = pa.types.is_nested(self.datatype) or isinstance(self.datatype, pa.JsonType)
+        return "list" if is_list(self.datatype) else "object" if is_nested else "scalar"
+
+
+def _locate(fields: Iterable[pa.Field], path: str) -> Field | None:
+    """A name that itself holds dots comes before a path."""
+    for field in sorted(fields, key=lambda field: field.name != path):
+        if field.name == path:
+            return Field([path], field.type, "")
+        if (rest := path.removeprefix(f"{field.name}.")) != path:
+            if isinstance(field.type, pa.JsonType):
+                return Field([field.name], field.type, rest)
+            if pa.types.is_struct(field.type) and (inner := _locate(field.type, rest)):
+                return inner._replace(names=[field.name, *inner.names])
+    return None
+
+
 class ColumnarShard(TableShard):
+    def use_schema(self, schema: pa.Schema) -> None:
+        """Choose the columns, and check their types."""
+        named = named_columns(self._settings.source).values()
+        fields = {field.name: Field([field.name], field.type, "") for field in schema}
+        fields |= {name: found for name in named if (found := _locate(schema, name))}
+        self.choose_columns({name: field.shape for name, field in fields.items()})
+        self.fields = {role: fields[name] for role, name in self.roles.columns.items()}
+        self.refuse_repeated(schema.names)
+        for role, name in self.roles.columns.items():
+            datatype = self.fields[role].datatype
+            if (
+                self.num_samples
+                and not isinstance(datatype, pa.JsonType)
+                and (wanted := type_fault(self.roles, role, datatype))
+            ):
+                raise self.file.fault(f"has column {name!r} of type {str(datatype)!r}, but `{role}` needs {wanted}.")
+
+    def convert(self, table: pa.Table) -> pa.Table | Documents:
+        columns = {}
+        for role, ((top, *inner), datatype, rest) in self.fields.items():
+            column = pc.struct_field(table[top], inner) if inner else table[top]
+            if isinstance(datatype, pa.JsonType) or self.roles.is_json(role):
+                values = [look_up(value, rest) for value in to_values(column)] if rest else to_values(column)
+                column = to_column(self.roles, role, values)
+            columns[role] = column
+        return self.from_columns(columns)
+
     def set_parts(self, parts: list[tuple[int, int]]) -> None:
         """From each part's records and bytes. A part is one group, unless it is too large to hold in memory."""
         self._part_offsets = offsets_of(np.array([count for count, _ in parts], np.int64))
@@ -25,7 +88,7 @@ class ColumnarShard(TableShard):
 
     def _read(self, start: int, stop: int) -> pa.Table | Documents:
         with self.file.naming_errors():
-            return self.from_table(self.load(start, stop))
+            return self.convert(self.load(start, stop))
 
     @abstractmethod
     def _load(self, part: int, skip: int, count: int) -> pa.Table: ...

@@ -1,6 +1,7 @@
 """Parquet. A piece is a row group."""
 
 from collections.abc import Iterable
+from itertools import chain
 
 import numpy as np
 import pyarrow as pa
@@ -22,29 +23,25 @@ class ParquetShard(ColumnarShard):
         footer, encoded = read_footer(file)
         self.num_samples = footer.num_rows
         self.use_schema(footer.schema.to_arrow_schema())
-        check_chunks(footer, list(self.columns.values()))
+        check_chunks(footer, self._stored_names())
+        paths = [f"{footer.schema.column(leaf).path}." for leaf in range(footer.num_columns)]
         leaves = {
-            number: role
-            for number in range(footer.num_columns)
-            for role, name in self.columns.items()
-            if f"{footer.schema.column(number).path}.".startswith(f"{name}.")
+            role: [leaf for leaf, path in enumerate(paths) if path.startswith(f"{'.'.join(field.names)}.")]
+            for role, field in self.fields.items()
         }
-        self._leaves = {self.columns[role]: number for number, role in leaves.items()}
-        decoded, parts, id_chunks = DecodedSizes(encoded), [], []
-        id_bytes = order_constants.PARQUET_ID_BYTES
-        for number in range(footer.num_row_groups):
-            row_group = footer.row_group(number)
-            chunks = [(row_group.column(leaf), role) for leaf, role in leaves.items()]
-            if any(
-                chunk.physical_type != footer.schema.column(leaf).physical_type
-                for leaf, (chunk, _) in zip(leaves, chunks)
-            ):
-                raise file.fault(f"is damaged: row group {number} and the schema disagree on a column's type.")
-            id_chunks += [chunk for chunk, role in chunks if role == "tokens" and row_group.num_rows]
-            size = sum(
-                id_bytes * chunk.num_values if self.kind == "tokens" else decoded.of(chunk) for chunk, _ in chunks
+        counted = sorted({leaf for role in self.columns for leaf in leaves[role]})
+        decoded, parts, groups = DecodedSizes(encoded), [], list(map(footer.row_group, range(footer.num_row_groups)))
+        for number, group in enumerate(groups):
+            for leaf in chain.from_iterable(leaves.values()):
+                if group.column(leaf).physical_type != footer.schema.column(leaf).physical_type:
+                    raise file.fault(f"is damaged: row group {number} and the schema disagree on a column's type.")
+            sizes = (
+                order_constants.PARQUET_ID_BYTES * chunk.num_values
+                if chunk.physical_type != "BYTE_ARRAY" and self.kind == "tokens"
+                else decoded.of(chunk)
+                for chunk in map(group.column, counted)
             )
-            parts.append((row_group.num_rows, size))
+            parts.append((group.num_rows, sum(sizes)))
         counts = [count for count, _ in parts]
         if sum(counts) != footer.num_rows or min(counts, default=0) < 0:
             raise file.fault(
@@ -53,25 +50,39 @@ class ParquetShard(ColumnarShard):
         self.set_parts(parts)
         self._batch_rows = np.array([min(max(_BATCH_BYTES * count // max(size, 1), 1), count) for count, size in parts])
         """For each row group, how many rows to decode at a time."""
-        self._may_read_pages = (
-            self.kind == "tokens" and not self.is_cut and len(leaves) == len(self._leaves) == len(self.columns)
-        )
-        if self.kind == "tokens":
-            self._use_statistics([chunk.statistics for chunk in id_chunks])
+        self._id_leaves: dict[str, int] = {}
+        """The columns that `read_lists` may try, by name."""
+        if self.kind == "tokens" and not any(isinstance(field.datatype, pa.JsonType) for field in self.fields.values()):
+            filled = [group for group in groups if group.num_rows]
+            self._use_statistics(
+                {role: [g.column(leaf).statistics for g in filled for leaf in leaves[role]] for role in leaves}
+            )
+            if not self.is_cut and all(
+                len(leaves[role]) == len(field.names) == 1 for role, field in self.fields.items()
+            ):
+                self._id_leaves = {field.names[0]: leaves[role][0] for role, field in self.fields.items()}
 
-    def _use_statistics(self, statistics: list[pq.Statistics | None]) -> None:
-        known = [entry for entry in statistics if entry is not None and entry.has_null_count]
-        if len(known) == len(statistics):
+    def _stored_names(self) -> list[str]:
+        return list({".".join(field.names) for field in self.fields.values()})
+
+    def _use_statistics(self, statistics: dict[str, list[pq.Statistics | None]]) -> None:
+        if all(entry is not None and entry.has_min_max and entry.min for entry in statistics.get("attention_mask", [])):
+            self.fields.pop("attention_mask", None)  # It shows no padding, so it need not be read.
+        known = [entry for entry in statistics["tokens"] if entry is not None and entry.has_null_count]
+        if len(known) == len(statistics["tokens"]) and "attention_mask" not in self.fields:
             self.num_tokens = sum(entry.num_values for entry in known)
         bounds = [bound for entry in known if entry.has_min_max for bound in (entry.min, entry.max)]
-        if min(bounds, default=0) < 0:
-            raise self.file.fault(f"holds the negative token id {min(bounds)} in column {self.columns['tokens']!r}.")
-        self.largest_id = max(bounds, default=None)
+        if "attention_mask" not in self.fields:  # Padding may be any number.
+            if min(bounds, default=0) < 0:
+                raise self.file.fault(
+                    f"holds the negative token id {min(bounds)} in column {self.columns['tokens']!r}."
+                )
+            self.largest_id = max(bounds, default=None)
 
     def _load(self, part: int, skip: int, count: int) -> pa.Table:
         footer, _ = read_footer(self.file)
         with self.file.open() as opened:
-            if self._may_read_pages and (table := read_lists(opened, footer, part, self._leaves)) is not None:
+            if self._id_leaves and (table := read_lists(opened, footer, part, self._id_leaves)) is not None:
                 return table.slice(skip, count)
             reader = pq.ParquetFile(
                 opened.handle,
@@ -80,8 +91,7 @@ class ParquetShard(ColumnarShard):
                 buffer_size=_BATCH_BYTES if self.is_cut else 0,
                 page_checksum_verification=True,
             )
-            columns = list(set(self.columns.values()))
-            batches = reader.iter_batches(int(self._batch_rows[part]), [part], columns, use_threads=False)
+            batches = reader.iter_batches(int(self._batch_rows[part]), [part], self._stored_names(), use_threads=False)
             kept = _slice_batches(batches, skip, count)
             if sum(map(len, kept)) != count:
                 raise self.file.fault(f"is damaged: row group {part} holds fewer rows than its footer says.")

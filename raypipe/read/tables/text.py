@@ -7,6 +7,7 @@ import pyarrow as pa
 from raypipe.read.shard import OVER_LIMIT, RECORD_LIMIT, ReadSettings, Shard
 from raypipe.read.storage.compression import find_codec, open_stream
 from raypipe.read.storage.files import File
+from raypipe.read.tables.strings import explain_not_utf8
 
 
 class TextShard(Shard):
@@ -19,14 +20,14 @@ class TextShard(Shard):
         self.set_groups([(1, file.size)])
 
     def _read(self, start: int, stop: int) -> pa.Table:
-        with open_stream(self.file, find_codec(self.file.head(4)), buffer_size=2**16) as stream:
+        with open_stream(self.file, find_codec(self.file), buffer_size=2**16) as stream:
             data = stream.read(RECORD_LIMIT + 1)
         if len(data) > RECORD_LIMIT:
             raise self.file.fault(f"unpacks to one document {OVER_LIMIT}")
         try:
             text = io.TextIOWrapper(io.BytesIO(data), "utf-8-sig").read()
         except UnicodeDecodeError as error:
-            raise self.file.fault(f"is not UTF-8 at byte {error.start}. Save it as UTF-8.") from None
+            raise self.file.fault(explain_not_utf8(error)) from None
         if "\0" in text:
             raise self.file.fault("holds a NUL byte, so it is binary or UTF-16. Save it as UTF-8, or leave it out.")
         return pa.table({"text": pa.array([text], pa.large_string())})

@@ -48,6 +48,8 @@ def _open_array(file: File, headerless_dtype: Any) -> tuple[FlatArray, tuple[int
                 "uint32. If it is a Megatron file, put its .idx beside it."
             )
         flat = FlatArray.filling(file, headerless_dtype or "u1")
+        if flat.dtype.itemsize > 1:
+            _refuse_halves(file, np.frombuffer(head.getvalue(), flat.dtype))
         return flat, (flat.count,)
     try:
         with warnings.catch_warnings(action="ignore"):
@@ -63,6 +65,14 @@ def _open_array(file: File, headerless_dtype: Any) -> tuple[FlatArray, tuple[int
     if min(shape) < 0 or flat.count != math.prod(shape):
         raise file.fault(f"is truncated or damaged: its header gives shape {shape}, but it holds {flat.count} values.")
     return flat, shape
+
+
+def _refuse_halves(file: File, ids: Array) -> None:
+    """Ids that are read with half their width come in pairs, of which the second is nearly 0."""
+    if len(set(ids[::2].tolist())) >= 16 and len(ids) >= 64 and 0 <= ids[1::2].min() <= ids[1::2].max() < 4:
+        raise file.fault(
+            f"is wider than dtype {ids.dtype.name}: every second id is nearly 0. Set a dtype twice as wide."
+        )
 
 
 class MatrixShard(TokenShard):

@@ -7,11 +7,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from raypipe.read.tables import thrift
-from raypipe.read.tables.columns import to_numpy
 from raypipe.read.tables.parquet_footer import MAGIC
 from raypipe.read.tables.parquet_pages.pages import DATA_PAGE, DETAILS, DICTIONARY_PAGE, RLE, Page, require
 from raypipe.read.tables.thrift import I64
-from raypipe.util.arrays import Array, join
+from raypipe.util.arrays import Array, join, to_numpy
 
 _TYPES = {"BOOLEAN": 0, "INT32": 1, "INT64": 2}
 _PLAIN = 0

@@ -1,0 +1,109 @@
+"""What tools leave beside data and is not data: caches, and the files that a table's log has removed."""
+
+import json
+import posixpath
+import re
+from contextlib import suppress
+from urllib.parse import unquote
+
+from pyarrow import fs
+
+from raypipe.errors import DataError, OnFault, printable
+from raypipe.read.storage.files import File
+from raypipe.read.storage.listing import Listing
+
+_MEGATRON_CACHE = re.compile(
+    r"(_indexmap_.*|[0-9a-f]{32})_(doc|sample|shuffle)_idx\.npy"
+    r"|[0-9a-f]{32}(\.dsc|_(sample_)?index\.npy|-\w+Dataset(-\w+)?-(\w+_index\.npy|description\.txt))"
+)
+_DATASETS_CACHE = re.compile(r"cache-[0-9a-f]+(_\w+)?\.arrow")
+_TABLE_LOGS = re.compile(
+    r"/(?:(?P<Delta>_delta_log)|(?P<Hudi>\.hoodie)|(?P<Iceberg>metadata/[^/]*\.metadata\.json(?:\.gz)?))(?:/|$)"
+)
+_EXPORT = "Its files include rows that were deleted. Export the table to plain Parquet, and name that folder."
+
+
+def find_leftovers(listing: Listing, wanted: set[str], on_fault: OnFault) -> set[str]:
+    """The paths of the listing's files that are not data. Only tables that have `wanted` paths are looked into."""
+    files, folders = listing.files, {posixpath.dirname(file.path) for file in listing.files}
+    found = {file.path for file in files if _MEGATRON_CACHE.search(file.basename)}
+    # Dolma keeps what its taggers found in `attributes/`, beside `documents/`.
+    for corpus in {f"{folder}/".partition("/documents/")[0] for folder in folders if "/documents/" in f"{folder}/"}:
+        found |= {file.path for file in files if file.path.startswith(f"{corpus}/attributes/")}
+    for file in {
+        posixpath.dirname(file.path): file for file in files if file.path in wanted and _is_of_dataset(file)
+    }.values():
+        found |= _beside_dataset(file, listing, on_fault)
+    for table in _find_delta_tables(listing, wanted):
+        live = _live_files(files[0], table)
+        inside = {file.path for file in files if file.path.startswith(f"{table}/")}
+        if listing.root == table and not listing.pattern and (lost := live - inside):
+            on_fault(
+                DataError(f"The Delta table {printable(table)} lists {printable(min(lost))}, which does not exist."),
+                files[0].scheme + min(lost),
+            )
+        found |= inside - live
+    return found
+
+
+def _is_of_dataset(file: File) -> bool:
+    return file.basename.endswith(".arrow") or file.basename == "state.json"
+
+
+def _beside_dataset(member: File, listing: Listing, on_fault: OnFault) -> set[str]:
+    """In a folder that Hugging Face's datasets wrote: all but the shards that it lists, or else the caches of `map`."""
+    folder = posixpath.dirname(member.path)
+    paths = {file.path for file in listing.files if posixpath.dirname(file.path) == folder}
+    caches = {path for path in paths if _DATASETS_CACHE.fullmatch(posixpath.basename(path))}
+    state = member.sibling("state.json")
+    if not (state and member.sibling("dataset_info.json")):
+        return caches if any(path.endswith(".arrow") for path in paths - caches) else set()
+    names = [entry.get("filename") if isinstance(entry, dict) else entry for entry in read_list(state, "_data_files")]
+    shards = {posixpath.join(folder, str(name)) for name in names}
+    for path in sorted(shards - paths) if state.path in paths else ():  # A glob may pick some of them.
+        on_fault(state.fault(f"lists {printable(path)}, which does not exist."), state.scheme + path)
+    return paths - shards
+
+
+def read_list(file: File, key: str) -> list[object]:
+    try:
+        return list(json.loads(file.head(file.size))[key])
+    except (ValueError, KeyError, TypeError):
+        raise file.fault(f"is damaged: it should be a JSON object with a list under {key!r}.") from None
+
+
+def _find_delta_tables(listing: Listing, wanted: set[str]) -> set[str]:
+    """Iceberg and Hudi tables are refused. A table's log may lie above the path, if that is one of its partitions."""
+    filesystem, scheme = listing.files[0].filesystem, listing.files[0].scheme
+    paths, folder = [*listing.hidden, *(file.path for file in listing.files)], listing.root
+    with suppress(OSError):  # What lies outside the path may be closed to us.
+        while "=" in (name := posixpath.basename(folder)) or name == "data":
+            folder = posixpath.dirname(folder)
+            if name == "data":
+                paths += [info.path for info in filesystem.get_file_info(fs.FileSelector(f"{folder}/metadata", True))]
+                break
+            logs = filesystem.get_file_info([f"{folder}/_delta_log", f"{folder}/.hoodie"])
+            paths += [info.path for info in logs if info.type == fs.FileType.Directory]
+    tables = {(path[: found.start()], found.lastgroup) for path in paths if (found := _TABLE_LOGS.search(path))}
+    tables = {(table, kind) for table, kind in tables if any(path.startswith(f"{table}/") for path in wanted)}
+    for table, kind in sorted(tables):
+        if kind != "Delta":
+            raise DataError(f"{printable(scheme + table)} is a table of Apache {kind}, which is not read. {_EXPORT}")
+    return {table for table, _ in tables}
+
+
+def _live_files(example: File, table: str) -> set[str]:
+    where = f"{printable(example.scheme + table)} is a Delta table"
+    try:
+        import deltalake
+    except ImportError:
+        raise DataError(f"{where}, which needs raypipe's `delta` extra to tell which of its rows are live.") from None
+    try:
+        opened = deltalake.DeltaTable(example.scheme + table)
+        features, settings = opened.protocol().reader_features or [], opened.metadata().configuration
+        names = opened.get_add_actions().column("path").to_pylist()
+    except Exception as error:  # Its errors share no base class.
+        raise DataError(f"{where} whose log cannot be read: {printable(str(error))}") from None
+    if "deletionVectors" in features or settings.get("delta.columnMapping.mode", "none") != "none":
+        raise DataError(f"{where} with deletion vectors or renamed columns, which are not read. {_EXPORT}")
+    return {posixpath.join(table, unquote(name)) for name in names}

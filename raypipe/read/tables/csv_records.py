@@ -1,0 +1,96 @@
+"""Finding the records of CSV and TSV. Every value is text."""
+
+import codecs
+import csv
+import io
+import tempfile
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from raypipe.errors import DataError
+from raypipe.read.shard import OVER_LIMIT, RECORD_LIMIT
+from raypipe.read.storage.compression import open_stream
+from raypipe.read.storage.files import File
+from raypipe.read.tables.sequential import RawRecord, RecordFinder
+from raypipe.read.tables.strings import explain_not_utf8
+
+_BOM = codecs.BOM_UTF8.decode("latin-1")
+
+
+class CsvRows(RecordFinder):
+    """The first row that is not empty names the columns. Empty rows, and repeats of that one, are not records."""
+
+    format = "csv"
+
+    def __init__(self, file: File, codec: str | None, head: bytes) -> None:
+        super().__init__(file, codec)
+        self._dialect, self._header = _find_dialect(file, head), list[str]()
+        with open_stream(file, codec, buffer_size=len(head) + 1) as stream:
+            line, self._header, *_ = next(self.find(stream, 1, True), (1, []))
+        try:
+            self.names = [name.strip() for name in _decoded(self._header)]
+        except ValueError as error:
+            raise DataError(f"{file}, line {line}, {error}") from None
+
+    def find(self, stream: io.BufferedReader, first_line: int, is_start: bool) -> Iterator[RawRecord]:
+        offset = 0
+
+        def lines() -> Iterator[str]:
+            nonlocal offset
+            # As Latin-1, each byte is one character, so the lines' lengths add up to byte offsets.
+            text = io.TextIOWrapper(stream, "latin-1", newline="")
+            for line in iter(partial(text.readline, RECORD_LIMIT + 1), ""):
+                if len(line) > RECORD_LIMIT:
+                    raise DataError(f"{self.file} has a line {OVER_LIMIT}")
+                is_hint = is_start and not offset and line.removeprefix(_BOM).startswith("sep=")  # For Excel.
+                offset += len(line)
+                yield "\n" if is_hint else line.removeprefix(_BOM).rstrip("\r\n") + "\n"
+
+        csv.field_size_limit(max(csv.field_size_limit(), RECORD_LIMIT))
+        reader, line = csv.reader(lines(), strict=True, **self._dialect), first_line
+        try:
+            for fields in reader:
+                first, line = line, first_line + reader.line_num
+                if fields != self._header and any(field.strip(" \t") for field in fields):
+                    yield first, fields, sum(map(len, fields)), offset, line
+        except csv.Error as error:
+            raise DataError(
+                f"{self.file}, line {line}, is not valid CSV: {error}. Is a quote left open, or not doubled?"
+            ) from None
+
+    def parse(self, raw: list[str]) -> dict[str, Any]:
+        if len(raw) < len(self.names) or any(raw[len(self.names) :]):
+            raise ValueError(
+                f"has {len(raw)} fields, but the first row names {len(self.names)}: {self.names!s:.200}. That row "
+                f"should be the header, and text that holds {self._dialect['delimiter']!r} or a line break should be quoted."
+            )
+        return dict(zip(self.names, _decoded(raw)))
+
+
+def _decoded(fields: list[str]) -> list[str]:
+    try:
+        return [field.encode("latin-1").decode() for field in fields]
+    except UnicodeDecodeError as error:
+        raise ValueError(f"has a field that {explain_not_utf8(error)}") from None
+
+
+def _find_dialect(file: File, head: bytes) -> dict[str, Any]:
+    """DuckDB finds the delimiter and the escape. The quote is always ", as it would take apostrophes for quotes."""
+    import duckdb
+
+    text = io.TextIOWrapper(io.BytesIO(head), "utf-8-sig", "replace").read()
+    offline: Any = {"autoinstall_known_extensions": False, "autoload_known_extensions": False, "threads": 1}
+    with tempfile.TemporaryDirectory() as folder, duckdb.connect(config=offline) as connection:
+        (sample := Path(folder, "sample.csv")).write_text(text, "utf-8")
+        options = "header = true, all_varchar = true, comment = '', ignore_errors = true"
+        try:
+            query = f"SELECT Delimiter, Quote, Escape FROM sniff_csv(?, {options})"
+            ((delimiter, quote, escape),) = connection.execute(query, [str(sample)]).fetchall()
+        except duckdb.Error as error:
+            raise file.fault(f"is not CSV with a header: {str(error).splitlines()[0]}") from None
+    # TSV is often written with no quoting, and its text may then start with a quote.
+    is_unquoted = delimiter == "\t" and quote != '"' and ('\t"' in text or '\n"' in text)
+    quoting = csv.QUOTE_NONE if is_unquoted else csv.QUOTE_MINIMAL
+    return {"delimiter": delimiter, "quoting": quoting, "escapechar": "\\" if (quote, escape) == ('"', "\\") else None}

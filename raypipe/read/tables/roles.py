@@ -1,0 +1,90 @@
+"""Which columns of a table a source reads. A role is what a column serves as, such as `text` or `prompt`."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+from raypipe.config import SourceConfig
+from raypipe.read.shard import Kind
+
+Shape = Literal["list", "object", "scalar"]
+
+NAMED_ROLES = ("text", "tokens", "labels", "mask", "messages", "prompt", "completion", "instruction", "input", "output")
+"""Those that have a setting."""
+USUAL_COLUMNS = [
+    {"tokens": "input_ids"},
+    {"messages": "messages"},
+    {"messages": "conversations"},
+    {"prompt": "prompt", "completion": "completion"},
+    {"text": "text"},
+    {"instruction": "instruction", "output": "output"},
+]
+"""With no setting, the first of these that a table has is read."""
+LOSS_MASKS = ("completion_mask", "assistant_masks", "loss_mask")
+EXTRA_COLUMNS: dict[Kind, tuple[str, ...]] = {
+    "tokens": ("attention_mask", *LOSS_MASKS),
+    "messages": ("tools", "system", "chat_template_kwargs", "label"),
+    "completions": ("label",),
+    "alpaca": ("input", "system", "history"),
+    "text": (),
+}
+"""Also read where a table has them, each in the role of its own name."""
+_JSON_ROLES = {"messages", "tools", "chat_template_kwargs", "history", "label"}
+
+
+@dataclass(frozen=True)
+class Roles:
+    """Each maps roles to column names."""
+
+    kind: Kind
+    main: dict[str, str]
+    """These decide a source's fingerprint and the sizes of its pieces, and so its order."""
+    extra: dict[str, str]
+    is_guess: bool
+
+    @property
+    def columns(self) -> dict[str, str]:
+        return self.main | self.extra
+
+    def is_json(self, role: str) -> bool:
+        """Whether the role's values may be nested, and so reach the tokenizer as JSON text."""
+        return role in _JSON_ROLES or (self.kind == "messages" and role in ("prompt", "completion"))
+
+
+def named_columns(source: SourceConfig) -> dict[str, str]:
+    """Those that the settings name, with the usual names for the others that they need."""
+    named = {role: name for role in NAMED_ROLES if (name := getattr(source, role)) is not None}
+    if named.keys() & {"labels", "mask"}:
+        return {"tokens": "input_ids"} | named
+    if named.keys() & {"prompt", "completion"}:
+        return {"prompt": "prompt", "completion": "completion"} | named
+    if named.keys() & {"instruction", "input", "output"}:
+        return {"instruction": "instruction", "output": "output"} | named
+    return named
+
+
+def choose_roles(source: SourceConfig, present: Mapping[str, Shape]) -> Roles | None:
+    """None if the table lacks the columns that are named, or all of the usual ones."""
+    named = named_columns(source)
+    choices = [named] if named else USUAL_COLUMNS
+    main = next((dict(choice) for choice in choices if present.keys() >= set(choice.values())), None)
+    if main is None:
+        return None
+    kind: Kind = "text"
+    if "tokens" in main:
+        kind = "tokens"
+        if len(main) == 1 and present.get("labels") == "list":  # One label for each record is something else.
+            main["labels"] = "labels"
+    elif "messages" in main:
+        kind = "messages"
+        main |= {"tools": "tools"} if "tools" in present else {}
+    elif "prompt" in main:
+        kind = "completions" if all(present[name] == "scalar" for name in main.values()) else "messages"
+    elif "instruction" in main:
+        kind = "alpaca"
+    # A mask that is named is the only one that decides the loss.
+    skipped = {*main, *(LOSS_MASKS if "mask" in named or "labels" in named else ())}
+    extra = {name: name for name in EXTRA_COLUMNS[kind] if name in present and name not in skipped}
+    if kind != "tokens":
+        return Roles(kind, main, {role: name for role, name in extra.items() if name not in main.values()}, not named)
+    return Roles(kind, main, {role: name for role, name in extra.items() if present[name] == "list"}, not named)

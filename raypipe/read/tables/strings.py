@@ -1,0 +1,67 @@
+"""Arrow columns as checked strings or as Python values, whatever type their writer gave them."""
+
+import json
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from raypipe.errors import SampleError
+from raypipe.read.shard import check_record_sizes
+from raypipe.util.arrays import single_chunk, string_bytes
+
+_STRINGS = pa.string(), pa.large_string(), pa.string_view(), pa.binary(), pa.large_binary(), pa.binary_view()
+
+
+def is_string(datatype: pa.DataType) -> bool:
+    return (datatype.value_type if pa.types.is_dictionary(datatype) else datatype) in _STRINGS
+
+
+def is_list(datatype: pa.DataType) -> bool:
+    lists = pa.ListType, pa.LargeListType, pa.FixedSizeListType, pa.ListViewType, pa.LargeListViewType
+    return isinstance(datatype, lists)
+
+
+def to_strings(column: pa.ChunkedArray) -> pa.Array:
+    """Any type of string, checked."""
+    binary = single_chunk(column.cast(pa.large_binary()))
+    check_record_sizes(np.diff(string_bytes(binary)[1]))
+    try:
+        return binary.cast(pa.large_string())
+    except pa.ArrowInvalid:
+        for index, data in enumerate(binary.to_pylist()):
+            try:
+                (data or b"").decode()
+            except UnicodeDecodeError as error:
+                raise SampleError(index, explain_not_utf8(error)) from None
+        raise
+
+
+def to_values(column: pa.ChunkedArray) -> list[Any]:
+    """As Python values, with whatever is of Arrow's JSON type parsed."""
+    values = []
+    for index, value in enumerate((to_strings(column) if is_string(column.type) else column).to_pylist()):
+        try:
+            values.append(_plain(value, column.type))
+        except ValueError as error:
+            raise SampleError(index, f"is not valid JSON in a column of JSON type: {error}.") from None
+    return values
+
+
+def _plain(value: Any, datatype: pa.DataType) -> Any:
+    if value is None:
+        return None
+    if isinstance(datatype, pa.JsonType):
+        return json.loads(value)
+    if pa.types.is_struct(datatype):
+        # A struct column gives every object the keys of all the others, and a chat template would print them.
+        return {key: _plain(item, datatype[key].type) for key, item in value.items() if item is not None}
+    if pa.types.is_map(datatype):
+        return {key: _plain(item, datatype.item_type) for key, item in value}
+    return [_plain(item, datatype.value_type) for item in value] if is_list(datatype) else value
+
+
+def explain_not_utf8(error: UnicodeDecodeError) -> str:
+    if b"\xed\xa0" <= error.object[error.start : error.start + 2] <= b"\xed\xbf":
+        return f"is not UTF-8 at byte {error.start}: it has a lone surrogate. Replace that, as with U+FFFD."
+    return f"is not UTF-8 at byte {error.start}. Save it as UTF-8."

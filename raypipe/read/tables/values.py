@@ -1,0 +1,61 @@
+"""Python values, as JSON and CSV give them, to the columns of a table."""
+
+import json
+from typing import Any
+
+import pyarrow as pa
+
+from raypipe.errors import SampleError
+from raypipe.read.tables.id_lists import holds_integers
+from raypipe.read.tables.roles import Roles
+from raypipe.read.tables.strings import is_string
+
+
+def look_up(record: Any, path: str) -> Any:
+    """The value at a dotted path, or None. A key that itself holds dots is found too."""
+    if not isinstance(record, dict):
+        return None
+    if path in record or "." not in path:
+        return record.get(path)
+    key = next((key for key in record if path.startswith(f"{key}.")), None)
+    return None if key is None else look_up(record[key], path[len(key) + 1 :])
+
+
+def to_column(roles: Roles, role: str, values: list[Any]) -> pa.ChunkedArray:
+    if roles.is_json(role):
+        # A string is JSON text already, except where it is a turn of a chat or a label.
+        as_it_is = type(None) if role in ("prompt", "completion", "label") else str | None
+        values = [value if isinstance(value, as_it_is) else json.dumps(value, default=str) for value in values]
+    if "mask" in role:
+        values = [
+            [int(bit) if isinstance(bit, bool) else bit for bit in v] if isinstance(v, list) else v for v in values
+        ]
+    column = _convert(roles, role, values)
+    if column is None:
+        index = next((index for index, value in enumerate(values) if _convert(roles, role, [value]) is None), 0)
+        wanted = type_fault(roles, role, pa.float64())
+        raise SampleError(
+            index, f"has {values[index]!r:.60} under {roles.columns[role]!r}, but `{role}` needs {wanted}."
+        )
+    return column
+
+
+def type_fault(roles: Roles, role: str, datatype: pa.DataType) -> str | None:
+    """What the role needs, if this type cannot serve it."""
+    if roles.kind == "tokens":
+        return None if holds_integers(role, datatype) else "lists of integers"
+    if pa.types.is_null(datatype) or is_string(datatype) or role == "label":
+        return None
+    if roles.is_json(role):
+        return None if pa.types.is_nested(datatype) else "lists of objects, or JSON text"
+    return "strings"
+
+
+def _convert(roles: Roles, role: str, values: list[Any]) -> pa.ChunkedArray | None:
+    try:
+        column = pa.chunked_array([values])
+    except (pa.ArrowException, OverflowError):
+        return None
+    except UnicodeEncodeError as error:
+        raise SampleError(values.index(error.object), "has a lone surrogate. Replace that, as with U+FFFD.") from None
+    return None if type_fault(roles, role, column.type) else column
