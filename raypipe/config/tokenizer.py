@@ -3,14 +3,15 @@
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, JsonValue, model_validator
 
 from raypipe.config.section import Integer, Natural, PathText, Positive, Section, anchor
 from raypipe.errors import ConfigError
 
 _SPECIAL_IDS = {"bos_id", "eos_id", "pad_id", "unk_id"}
+RESERVED_TEMPLATE_VARIABLES = {"messages", "add_generation_prompt"}
 _TOKENIZER_KEYS = {  # for each type: what it needs, and what else it takes
-    "huggingface": ({"path"}, {"eos_token", "chat_template"}),
+    "huggingface": ({"path"}, {"eos_token", "chat_template", "chat_template_file", "chat_template_kwargs"}),
     "bpe": (set(), {"path", "mergeable_vocab_size", "pattern", *_SPECIAL_IDS}),
     "char": (set(), {"path", "include_unknown"}),
     "byte": (set(), {"path", "add_special_tokens"}),
@@ -29,6 +30,8 @@ class TokenizerConfig(Section):
     add_eos: bool = True
     eos_token: str | None = None
     chat_template: str | None = None
+    chat_template_file: PathText | None = None
+    chat_template_kwargs: dict[str, JsonValue] | None = None
     include_unknown: bool = True
     add_special_tokens: bool = True
     vocab_size: Positive | None = None
@@ -50,6 +53,12 @@ class TokenizerConfig(Section):
                 f"tokenizer.{min(foreign)} does not apply to type {self.type}, "
                 f"which takes {', '.join(sorted(needed | optional))}."
             )
+        if self.chat_template is not None and self.chat_template_file is not None:
+            raise ConfigError(
+                "tokenizer.chat_template and tokenizer.chat_template_file are both set. Keep one of them."
+            )
+        if reserved := RESERVED_TEMPLATE_VARIABLES & set(self.chat_template_kwargs or ()):
+            raise ConfigError(f"tokenizer.chat_template_kwargs sets {min(reserved)}, which raypipe sets. Remove it.")
         return self
 
     def anchored(self, base: Path) -> Self:
@@ -57,4 +66,5 @@ class TokenizerConfig(Section):
             return self
         path = anchor(self.path, base)
         is_hub_name = self.type == "huggingface" and not self.path.startswith((".", "~")) and not Path(path).exists()
-        return self if is_hub_name else self.model_copy(update={"path": path})
+        template = self.chat_template_file and anchor(self.chat_template_file, base)
+        return self.model_copy(update={"path": self.path if is_hub_name else path, "chat_template_file": template})

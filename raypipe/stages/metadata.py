@@ -22,7 +22,7 @@ logger = logging.getLogger(__name__)
 
 _MOST_ADDED_TOKENS = 1024
 _TOKEN_KINDS = ("tokens", "chunks")
-EXAMPLE_KINDS = ("messages", "completions")
+EXAMPLE_KINDS = ("messages", "completions", "alpaca")
 
 
 @dataclass(frozen=True)
@@ -101,9 +101,26 @@ class Metadata:
         """The resolved settings, beside `packing`, that decide how a source's samples become rows."""
         if source.kind == "chunks":
             return source.config.model_dump(include={"eos_id", "bos_id", "tail"})
-        if source.kind == "messages" and self.chat:
-            return {"overlong": self.overlong(source), "chat_template": self.chat.fingerprint}
-        return {"overlong": self.overlong(source)}
+        rules = {"overlong": self.overlong(source), **self.encoding_rules(source)}
+        return rules | {"chat_template": self.chat.fingerprint} if self.chat and self.is_chat(source) else rules
+
+    def encoding_rules(self, source: Source) -> dict[str, object]:
+        """The settings, beside the tokenizer and its template, that change a source's ids or labels.
+
+        One that is at its default is left out, so that a state which was saved before it existed still agrees.
+        """
+        rules: dict[str, object] = {}
+        if source.config.train_on != "replies":
+            rules["train_on"] = source.config.train_on
+        if source.config.special_tokens == "parse":
+            rules["special_tokens"] = "parse"
+        if self.is_chat(source) and self.config.tokenizer and self.config.tokenizer.chat_template_kwargs:
+            rules["chat_template_kwargs"] = digest(self.config.tokenizer.chat_template_kwargs)
+        return rules
+
+    def is_chat(self, source: Source) -> bool:
+        """Whether its records go through the chat template."""
+        return _is_chat(source, self.tokenizer)
 
     def plans(self, order: OrderConfig) -> list[Plan]:
         """One for each stream: for each source of a mixture, or else for all sources together."""
@@ -135,14 +152,21 @@ def read_metadata(config: Config) -> Metadata:
 
 def complete_metadata(config: Config, sources: list[Source], on_fault: OnFault = refuse) -> Metadata:
     tokenizer = load_tokenizer(config.tokenizer) if config.tokenizer else None
+    variables = config.tokenizer and config.tokenizer.chat_template_kwargs
+    if variables and not _has_template(tokenizer):
+        raise ConfigError(
+            "tokenizer.chat_template_kwargs is set, but the tokenizer has no chat template. "
+            "Remove it, or set tokenizer.chat_template or chat_template_file."
+        )
     chat = None
-    if any(source.kind == "messages" for source in sources):
+    if any(_is_chat(source, tokenizer) for source in sources):
         if not isinstance(tokenizer, HuggingFaceTokenizer):
             raise ConfigError("A source holds chats, which need a tokenizer of type huggingface. Set tokenizer.path.")
-        chat = ChatEncoder(tokenizer)
+        chat = ChatEncoder(tokenizer, variables or {})
     metadata = Metadata(without_order(config), sources, tokenizer, chat)
     for source in sources:
         _check_tokenizer(metadata, source)
+        _check_encoding(metadata, source)
         if source.kind in EXAMPLE_KINDS and config.strategy == "concat" and metadata.overlong(source) != "split":
             raise ConfigError(
                 f"packing.strategy concat would cut the examples of source {source.name!r} between rows. "
@@ -152,9 +176,30 @@ def complete_metadata(config: Config, sources: list[Source], on_fault: OnFault =
     return metadata
 
 
+def _has_template(tokenizer: Tokenizer | None) -> bool:
+    return isinstance(tokenizer, HuggingFaceTokenizer) and bool(tokenizer.chat_template)
+
+
+def _is_chat(source: Source, tokenizer: Tokenizer | None) -> bool:
+    return source.kind == "messages" or (source.kind == "alpaca" and _has_template(tokenizer))  # type: ignore[comparison-overlap]
+
+
+def _check_encoding(metadata: Metadata, source: Source) -> None:
+    config = source.config
+    if config.train_on != "replies" and source.kind not in EXAMPLE_KINDS:
+        raise ConfigError(f"Source {source.name!r} sets train_on, but holds no chats or completions. Remove it.")
+    if config.special_tokens and source.kind in _TOKEN_KINDS:
+        raise ConfigError(f"Source {source.name!r} sets special_tokens, but holds token ids and no text. Remove it.")
+    if config.special_tokens == "parse" and not isinstance(metadata.tokenizer, HuggingFaceTokenizer):
+        raise ConfigError(
+            f"Source {source.name!r} sets special_tokens to parse, but only the special tokens of a tokenizer of type "
+            "huggingface have a spelling. Remove it."
+        )
+
+
 def _check_tokenizer(metadata: Metadata, source: Source) -> None:
     tokenizer, config = metadata.tokenizer, metadata.config.tokenizer
-    if source.kind in (*_TOKEN_KINDS, "messages"):
+    if source.kind in _TOKEN_KINDS or metadata.is_chat(source):
         return
     if not (tokenizer and config):
         raise ConfigError(f"Source {source.name!r} holds text, so a tokenizer is required. Set tokenizer.path or type.")

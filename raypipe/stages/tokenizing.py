@@ -1,58 +1,65 @@
 """The second stage: records to whole documents of ids, with the empty ones left out."""
 
-import numpy as np
 import pyarrow as pa
 
+from raypipe.read.source import Source
 from raypipe.stages.context import TaskContext
 from raypipe.stages.metadata import Metadata
 from raypipe.stages.reading import Records
-from raypipe.util.arrays import Array, ranges
-from raypipe.util.documents import NO_TARGET, Documents, gather_columns
+from raypipe.tokenize.messages import decoded, means_no
+from raypipe.tokenize.notices import Notices
+from raypipe.tokenize.texts import TextEncoder
+from raypipe.util.documents import CORRECTED_IDS, CORRECTED_LABELS, Documents
 
 
 def tokenize(context: TaskContext, by_source: dict[int, Records]) -> dict[int, Documents]:
+    sources = context.metadata.sources
     with context.all_cores():
-        return {source: _to_documents(context, records) for source, records in by_source.items()}
+        return {number: _to_documents(context, sources[number], records) for number, records in by_source.items()}
 
 
-def _to_documents(context: TaskContext, records: Records) -> Documents:
+def _to_documents(context: TaskContext, source: Source, records: Records) -> Documents:
     if isinstance(records.content, Documents):
         documents = records.content
     else:
-        parts, first = [], 0
+        parts, first, messages = [], 0, dict[str, str]()
         for batch in records.content.to_batches():
             context.check_cancelled()
+            notices = Notices()
             with context.naming_records(records.columns, first):
-                parts.append(_encode(context.metadata, batch))
+                parts.append(_encode(context.metadata, source, batch, notices))
+            for topic, (index, message) in notices.found.items():
+                if topic in (CORRECTED_IDS, CORRECTED_LABELS):
+                    messages.setdefault(topic, message)
+                elif topic not in messages:
+                    shard, record = (int(records.columns[name][first + index]) for name in ("shard", "record"))
+                    messages[topic] = str(context.metadata.shards[shard].fault(record, message))
             first += len(batch)
-        documents = Documents.join(parts)
+        documents = Documents.join(parts).with_notices(messages)
     return documents.with_segment_columns(**records.columns).without(documents.lengths == 0, "empty")
 
 
-def _encode(metadata: Metadata, batch: pa.RecordBatch) -> Documents:
-    tokenizer, config = metadata.tokenizer, metadata.config.tokenizer
-    assert tokenizer
-    assert config
-    if metadata.chat and "messages" in batch.column_names:
-        return metadata.chat.encode(batch["messages"], batch["tools"])
-    if "text" in batch.column_names:
-        texts = tokenizer.encode_plain(batch["text"])
-        return _emptied(tokenizer.frame(texts, config.add_bos, config.add_eos), texts.lengths == 0)
-
-    # Encoded apart, as at inference, so that no token is part prompt and part completion.
-    prompts, completions = tokenizer.encode_plain(batch["prompt"]), tokenizer.encode_plain(batch["completion"])
-    pairs = Documents.join([prompts, completions]).take(np.arange(2 * len(batch)).reshape(2, -1).T.ravel())
-    plain = Documents.of(pairs.tokens, prompts.lengths + completions.lengths)
-    opened = tokenizer.frame(plain, config.add_bos, add_eos=False).lengths - len(tokenizer.closing)
-    examples = tokenizer.frame(plain, config.add_bos, config.add_eos)
-    labels = examples.tokens.astype(np.promote_types(examples.tokens.dtype, np.int32))
-    labels[ranges(examples.offsets[:-1], opened - completions.lengths)] = NO_TARGET
-    return _emptied(examples.with_token_columns(labels=labels), completions.lengths == 0)
+def _encode(metadata: Metadata, source: Source, batch: pa.RecordBatch, notices: Notices) -> Documents:
+    if "label" in batch.column_names:
+        _note_bad_label(batch["label"], notices)
+    if metadata.chat and metadata.is_chat(source):
+        return metadata.chat.encode(batch, source.config, notices)
+    assert metadata.tokenizer
+    assert metadata.config.tokenizer
+    encoder = TextEncoder(metadata.tokenizer, metadata.config.tokenizer, source.config, notices)
+    if source.kind == "text":
+        return encoder.encode_texts(batch["text"])
+    if source.kind == "completions":
+        return encoder.encode_completions(batch["prompt"], batch["completion"])
+    return encoder.encode_alpaca(batch)
 
 
-def _emptied(documents: Documents, is_empty: Array) -> Documents:
-    """A record with no text of its own is empty, whatever special tokens were put around it."""
-    if not is_empty.any():
-        return documents
-    lengths = np.where(is_empty, 0, documents.lengths)
-    return Documents(lengths, gather_columns(documents.token_columns, documents.offsets[:-1], lengths))
+def _note_bad_label(labels: pa.Array, notices: Notices) -> None:
+    for label in labels.unique().to_pylist():
+        if means_no(decoded(label)):
+            message = (
+                f"has the label {label}, which marks its completion as bad, and is trained like any other. "
+                "Remove such records from the data. If the label means something else, rename the column."
+            )
+            notices.add("bad label", message, labels.to_pylist().index(label))
+            return

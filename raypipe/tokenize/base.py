@@ -89,17 +89,28 @@ class Tokenizer(ABC):
             parts.append(Documents.of(as_type(ids, dtype), lengths))
         return Documents.join(parts)
 
-    def frame(self, texts: Documents, add_bos: bool, add_eos: bool) -> Documents:
-        """Put the template around each text, and BOS and EOS where they are wanted and missing."""
+    def affixes(self, add_bos: bool, add_eos: bool) -> tuple[list[int], list[int]]:
+        """The ids that go before a text, and after it."""
         bos = [self.bos_id] if add_bos and self.bos_id is not None and self.bos_id not in self.opening else []
         eos = [self.eos_id] if add_eos and self.eos_id is not None and self.eos_id not in self.closing else []
-        before, after = [*bos, *self.opening], [*self.closing, *eos]
+        return [*bos, *self.opening], [*self.closing, *eos]
+
+    def frame(self, texts: Documents, add_bos: bool, add_eos: bool, closed: Array | None = None) -> Documents:
+        """Put the template around each text, and BOS and EOS where they are wanted and missing.
+
+        `closed` is for texts that spell their own special tokens, and tells which end in the last one to be added.
+        """
+        before, after = self.affixes(add_bos, add_eos)
         if not before and not after:
             return texts
         size, filled = len(texts.tokens), texts.lengths > 0
         tokens = np.concatenate([texts.tokens, np.array(before + after, texts.tokens.dtype)])
-        has_bos = filled & np.isin(tokens[texts.offsets[:-1]], [] if self.opening else bos)
-        has_eos = filled & np.isin(tokens[texts.offsets[1:] - 1], [] if self.closing else eos)
+        if closed is None:
+            has_bos = filled & np.isin(tokens[texts.offsets[:-1]], [] if self.opening else before)
+            has_eos = filled & np.isin(tokens[texts.offsets[1:] - 1], [] if self.closing else after)
+        else:
+            has_bos = len(before) * (filled & np.isin(tokens[texts.offsets[:-1]], before[:1]))
+            has_eos = len(after) * closed
         starts = np.column_stack([size + has_bos, texts.offsets[:-1], np.full(len(texts), size + len(before))])
         lengths = np.column_stack([len(before) - has_bos, texts.lengths, len(after) - has_eos])
         return Documents.of(gather(tokens, starts.ravel(), lengths.ravel()), lengths.sum(axis=1))

@@ -1,235 +1,157 @@
-"""Conversations to ids, with labels on the assistant's replies and their end-of-turn tokens only.
+"""Chats to ids, with labels on the assistant's replies through the tokens that stop them."""
 
-Most chat templates do not say where a reply is. So the conversation is rendered again with a marker in place of each
-reply: what the two renderings share before and after the marker is the template's, and the rest is the reply.
-"""
-
-import json
 import re
-import tempfile
-from datetime import date
-from functools import cached_property
+from bisect import bisect_left
+from collections.abc import Mapping
 from itertools import chain
-from os.path import commonprefix
-from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
-import numpy as np
 import pyarrow as pa
-import tokenizers
 
+from raypipe.config import SourceConfig
+from raypipe.config.tokenizer import RESERVED_TEMPLATE_VARIABLES
 from raypipe.errors import ConfigError, SampleError
-from raypipe.tokenize.encoder import Encoder, load_encoder
+from raypipe.tokenize.adapter import TemplateAdapter
+from raypipe.tokenize.chat_vocabulary import ChatVocabulary
+from raypipe.tokenize.corrections import note_chat_ids, note_chat_labels
 from raypipe.tokenize.huggingface import HuggingFaceTokenizer
-from raypipe.util.arrays import Array, id_dtype
+from raypipe.tokenize.messages import Chat, Message, is_trained, read_chat, text_of
+from raypipe.tokenize.notices import Notices, UnusableError
+from raypipe.tokenize.replies import REMEDY, Reply, ReplyFinder
+from raypipe.tokenize.template import ChatTemplate, Span, control, turn
+from raypipe.tokenize.texts import note_rendered
 from raypipe.util.digest import digest
-from raypipe.util.documents import Documents, masked
+from raypipe.util.documents import Documents
 
-Message = dict[str, Any]
-
-# Unicode noncharacters, which are set aside for a program's private use.
-_OPEN, _CLOSE, _GUARD, _REPLY, _BEGIN, _END = map(chr, range(0xFDD0, 0xFDD6))
-_RESERVED = re.compile(rf"[{_OPEN}-{_END}\ud800-\udfff]")
-_CONTROL = re.compile(rf"\s*{_OPEN}\d+{_CLOSE}")
-_GENERATION_TAGS = re.compile(r"(\{%[-+]?\s*)(end)?generation(\s*[-+]?%\})")
-_SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "function_call": "assistant", "observation": "tool"}
-_TEMPLATE_DATE = date(2025, 1, 1)
-"""For templates that print the date. Today's would change the stream overnight."""
-_CONVERSATIONS_AT_ONCE = 256
-_REMEDY = "Give a tokenizer.chat_template that marks replies with {% generation %} and {% endgeneration %}."
-
-
-class _UnusableError(Exception):
-    """Why one conversation cannot be encoded."""
+_CHATS_AT_ONCE = 256
+_SAMPLE = [turn(role, f"Turn {number}.") for number, role in enumerate(["user", "assistant"] * 2)]
 
 
 class ChatEncoder:
-    def __init__(self, tokenizer: HuggingFaceTokenizer) -> None:
+    def __init__(self, tokenizer: HuggingFaceTokenizer, variables: Mapping[str, Any]) -> None:
         if not tokenizer.chat_template:
             raise ConfigError(
-                "A source holds chats, but the tokenizer has no chat template. Set tokenizer.chat_template."
+                "A source holds chats, but the tokenizer has no chat template. "
+                "Set tokenizer.chat_template or chat_template_file."
             )
-        self._encoder, self._names = _as_transformers_has_it(tokenizer)
-        self._source = tokenizer.chat_template
-        self.fingerprint = digest(self._source, self._encoder.fingerprint, self._names)
-        self._is_marked = bool(_GENERATION_TAGS.search(self._source))
-        # Longest first, so that a token wins over its own prefix.
-        self._special = re.compile("|".join(map(re.escape, sorted(self._encoder.specials, key=len)[::-1])) or "(?!)")
-        turns = [{"role": role, "content": f"Turn {n}."} for n, role in enumerate(["user", "assistant"] * 2)]
+        self._vocabulary = ChatVocabulary(tokenizer)
+        encoder, names = self._vocabulary.encoder, self._vocabulary.named_tokens
+        self.fingerprint = digest(
+            tokenizer.chat_template, encoder.fingerprint, names, *([variables] if variables else [])
+        )
+        self._control_tokens = tokenizer.control_tokens
+        self._template = ChatTemplate(tokenizer.chat_template, encoder.specials, {**names, **variables})
+        self._adapter = TemplateAdapter(self._template)
+        self._finder: ReplyFinder | None = None
+        """None only for a template that marks its replies, and whose replies cannot be found in any other way."""
+        self._marks_lack_closing = False
         try:
-            ending = self._render([turns[0], {"role": "assistant", "content": _REPLY}], None).partition(_REPLY)[2]
-            self._end_of_turn = ending.rstrip()
-            text, replies = self._find_replies(turns, None)
-            if [re.findall(r"Turn \d", text[start:stop]) for start, stop in replies] != [["Turn 1"], ["Turn 3"]]:
-                raise _UnusableError(f"does not show each reply once and apart from the other turns. {_REMEDY}")
-        except _UnusableError as error:
+            self._examine_template(None if tokenizer.eos_id is None else control(tokenizer.eos_id))
+        except UnusableError as error:
             raise ConfigError(f"The chat template cannot be used: a plain conversation {error}") from None
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {key: value for key, value in vars(self).items() if key not in ("_template", "_backend")}
+    def _examine_template(self, eos: str | None) -> None:
+        text, marks = self._template.render_marked(_SAMPLE, {})
+        try:
+            finder = ReplyFinder(self._template, eos, self._adapter.sample_with_call())
+            replies = finder.find(_SAMPLE, {}, text)
+            self._finder = finder
+        except UnusableError:
+            if not self._template.is_marked:
+                raise
+            replies = []
+        spans = marks if self._template.is_marked else [(reply.start, reply.stop) for reply in replies]
+        shown = [re.findall(r"Turn \d", text[start:stop]) for start, stop in spans]
+        # A template may mark only some replies, or one reply in several parts.
+        if spans and list(filter(None, shown)) not in ([["Turn 1"], ["Turn 3"]], [["Turn 1"]], [["Turn 3"]]):
+            raise UnusableError(f"does not show each reply once and apart from the other turns. {REMEDY}")
+        for start, end, stop in replies[:1] if ["Turn 1"] in shown else replies[1:]:
+            overlapping = [last for first, last in marks if first < stop and last > start]
+            self._marks_lack_closing = bool(overlapping) and (
+                max(overlapping) < stop or end == stop == max(overlapping)
+            )
 
-    def encode(self, conversations: pa.Array, tools: pa.Array) -> Documents:
-        """Both arrays hold JSON text. An empty conversation gives an empty segment."""
+    def encode(self, batch: pa.RecordBatch, source: SourceConfig, notices: Notices) -> Documents:
+        """The batch has the columns that `read_chat` takes. An empty chat gives an empty segment."""
         rendered = []
-        for index, (messages, offered) in enumerate(zip(conversations.to_pylist(), tools.to_pylist())):
+        for notices.index, record in enumerate(batch.to_pylist()):
             try:
-                turns = _as_messages(self._parse(messages))
-                rendered.append(self._find_replies(turns, self._parse(offered) or None) if turns else ("", []))
-            except _UnusableError as error:
-                raise SampleError(index, str(error)) from None
-        starts = range(0, max(len(rendered), 1), _CONVERSATIONS_AT_ONCE)
-        return Documents.join([self._tokenize(rendered[start : start + _CONVERSATIONS_AT_ONCE]) for start in starts])
+                chat = read_chat(record, notices)
+                rendered.append(self._render(record, chat, source, notices) if chat.messages else ("", []))
+            except UnusableError as error:
+                raise SampleError(notices.index, str(error)) from None
+        starts = range(0, max(len(rendered), 1), _CHATS_AT_ONCE)
+        return Documents.join([self._vocabulary.encode(rendered[start : start + _CHATS_AT_ONCE]) for start in starts])
 
-    def _parse(self, text: str | None) -> Any:
-        try:
-            return self._guard(json.loads(text)) if text else None
-        except ValueError as error:
-            raise _UnusableError(f"holds text that is not JSON where a list belongs: {error}") from None
+    def _render(
+        self, record: Mapping[str, str | None], chat: Chat, source: SourceConfig, notices: Notices
+    ) -> tuple[str, list[Span]]:
+        """The text, and the spans of it that are trained."""
+        if reserved := RESERVED_TEMPLATE_VARIABLES & chat.variables.keys():
+            raise UnusableError(f"has chat_template_kwargs that set {min(reserved)}, which raypipe sets. Remove it.")
+        variables = {name: value for name, value in chat.variables.items() if value is not None}
+        if chat.tools:
+            variables["tools"] = self._adapter.adapt_tools(chat.tools, notices)
+        unguarded = self._adapter.adapt(chat.messages, notices), variables
+        messages, variables = (self._template.guard(part, source.special_tokens == "parse") for part in unguarded)
+        if has_controls := (messages, variables) != unguarded:
+            contents = (str(text_of(message["content"])) for message in chat.messages)
+            if source.special_tokens is None:
+                note_rendered(((notices.index, content) for content in contents), self._control_tokens, notices)
+        text, marks = self._template.render_marked(messages, variables)
+        spans = self._trained_spans(chat, messages, variables, text, marks, source, notices)
+        pieces = self._vocabulary.encoder.special_pieces if has_controls else []
+        note_chat_ids(record, unguarded, text, self._template, pieces, notices)
+        return text, spans
 
-    def _guard(self, value: Any) -> Any:
-        """Break up control tokens that are typed in the data, so that only the template's own are found."""
-        if isinstance(value, str):
-            if found := _RESERVED.search(value):
-                raise _UnusableError(f"holds U+{ord(found[0]):04X}, which is not a character. Remove it.")
-            return self._special.sub(lambda found: f"{found[0][0]}{_GUARD}{found[0][1:]}", value)
-        if isinstance(value, dict):
-            return {self._guard(key): self._guard(item) for key, item in value.items()}
-        return [self._guard(item) for item in value] if isinstance(value, list) else value
-
-    def _render(self, messages: list[Message], tools: Any, prompt: bool = False) -> str:
-        """The text, with each of the template's control tokens replaced by its id in private brackets."""
-        template, specials = self._template, self._encoder.specials
-        try:
-            text = template.render(messages=messages, tools=tools, documents=None, add_generation_prompt=prompt)
-        except Exception as error:  # A template can fail in any way that Python can.
-            raise _UnusableError(f"is refused by the chat template: {error!s:.300}") from None
-        text = self._special.sub(lambda found: f"{_OPEN}{specials[found[0]]}{_CLOSE}", text)
-        return text.replace(_GUARD, "").replace(json.dumps(_GUARD)[1:-1], "")
-
-    def _find_replies(self, messages: list[Message], tools: Any) -> tuple[str, list[tuple[int, int]]]:
-        """The rendered text, and where each reply starts and stops in it."""
-        text = self._render(messages, tools)
-        if self._is_marked:
-            parts = re.split(f"[{_BEGIN}{_END}]", text)
-            offsets = np.cumsum([len(part) for part in parts]).tolist()
-            return "".join(parts), list(zip(offsets[::2], offsets[1::2]))
-        turns = [turn for turn, message in enumerate(messages) if message["role"] == "assistant"]
-        return text, [self._find_reply(messages, tools, turn, text) for turn in turns]
-
-    def _find_reply(self, messages: list[Message], tools: Any, turn: int, text: str) -> tuple[int, int]:
-        stand_in = {"role": "assistant", "content": _REPLY}
-        before, *rest = self._render([*messages[:turn], stand_in, *messages[turn + 1 :]], tools).split(_REPLY)
-        undecidable = _UnusableError(
-            f"has a reply (message {turn}) whose place in the template's text is unclear. {_REMEDY}"
-        )
-        if len(rest) != 1:
-            raise undecidable
-        start = len(commonprefix([before, text]))  # noqa: RUF071 (these are not paths)
-        if before[start:].strip():
-            # The template opens this kind of reply differently, so start where the model would at inference.
-            prompt = self._render(messages[:turn], tools, prompt=True)
-            has_header = prompt != self._render(messages[:turn], tools)
-            if not (has_header and before.startswith(prompt) and text.startswith(prompt)):
-                raise undecidable
-            start = len(prompt)
-        control = _CONTROL.match(rest[0])
-        end_of_turn = control[0] if control and self._end_of_turn else self._end_of_turn
-        after = rest[0].removeprefix(end_of_turn)
-        if not (rest[0].startswith(end_of_turn) and text.endswith(after) and start <= len(text) - len(after)):
-            raise undecidable
-        return start, len(text) - len(after)
-
-    def _tokenize(self, rendered: list[tuple[str, list[tuple[int, int]]]]) -> Documents:
-        backend, true_ids = self._backend
-        encodings = backend.encode_batch([text for text, _ in rendered], add_special_tokens=False)
-        ids, masks = [], [np.zeros(0, bool)]
-        for encoding, (_, replies) in zip(encodings, rendered):
-            ids.append(encoding.ids)
-            starts, stops = np.fromiter(chain.from_iterable(encoding.offsets), np.int64).reshape(-1, 2).T
-            masks.append(np.zeros(len(starts), bool))
-            for start, stop in replies:
-                masks[-1] |= (starts < stop) & (stops > start) & (start < stop)
-        tokens = true_ids[np.fromiter(chain.from_iterable(ids), np.int64)]
-        return Documents.of(tokens, np.fromiter(map(len, ids), np.int64), labels=masked(tokens, np.concatenate(masks)))
-
-    @cached_property
-    def _backend(self) -> tuple[tokenizers.Tokenizer, Array]:
-        """A tokenizer that knows each control token by its bracketed id only, and the true id of each of its ids."""
-        backend = tokenizers.Tokenizer.from_str(self._encoder.json)
-        backend.encode_special_tokens, backend.post_processor = True, None
-        specials = {token: added for token, added in backend.get_added_tokens_decoder().items() if added.special}
-        backend.add_tokens(
-            [
-                tokenizers.AddedToken(
-                    f"{_OPEN}{token}{_CLOSE}", lstrip=old.lstrip, rstrip=old.rstrip, normalized=old.normalized
+    def _trained_spans(
+        self,
+        chat: Chat,
+        messages: list[Message],
+        variables: Mapping[str, Any],
+        text: str,
+        marks: list[Span],
+        source: SourceConfig,
+        notices: Notices,
+    ) -> list[Span]:
+        numbers = [number for number, message in enumerate(messages) if message["role"] == "assistant"]
+        allowed = [is_trained(messages[number]) for number in numbers]
+        if source.train_on == "all":
+            replies = [] if all(allowed) else self._find(messages, variables, text)
+            cuts = [(reply.start, reply.stop) for reply, is_allowed in zip(replies, allowed) if not is_allowed]
+            edges = [0, *chain.from_iterable(cuts), len(text)]
+            return list(zip(edges[::2], edges[1::2]))
+        first = max([chat.prompt_length, *(numbers[-1:] if source.train_on == "last" else [])])
+        wanted = [is_allowed and number >= first for number, is_allowed in zip(numbers, allowed)]
+        if self._template.is_marked:
+            note_chat_labels(allowed, False, notices)
+            if self._marks_lack_closing:
+                notices.add(
+                    "no stop token",
+                    "has a reply whose stop token is outside the chat template's {% generation %} block, so it does "
+                    "not teach the model to stop. Move {% endgeneration %} behind that token.",
                 )
-                for token, old in specials.items()
-            ]
-        )
-        true_ids = np.arange(self._encoder.size + len(specials))
-        true_ids[[backend.token_to_id(f"{_OPEN}{token}{_CLOSE}") for token in specials]] = list(specials)
-        return backend, true_ids.astype(id_dtype(self._encoder.size - 1))
+            if all(wanted):
+                return marks
+            # A block belongs to the last reply that starts before its end.
+            starts = [reply.start for reply in self._find(messages, variables, text)]
+            return [mark for mark in marks if wanted[max(bisect_left(starts, mark[1]) - 1, 0)]]
+        assert self._finder
+        replies = [reply for reply, is_wanted in zip(self._find(messages, variables, text), wanted) if is_wanted]
+        closing = self._finder.closing
+        note_chat_labels(allowed, any(closing.differs_from_version_1(text, *reply[1:]) for reply in replies), notices)
+        if replies and replies[-1].end == replies[-1].stop:
+            notices.add(
+                "no stop token",
+                "ends in a reply after which the chat template prints no token, so that reply does not teach the model "
+                "to stop. Give a tokenizer.chat_template that ends the chat with the model's stop token.",
+            )
+        return [(reply.start, reply.stop) for reply in replies]
 
-    @cached_property
-    def _template(self) -> Any:
-        """Compiled in a sandbox, with the options and helpers that transformers gives a template."""
-        from jinja2 import TemplateError
-        from jinja2.sandbox import ImmutableSandboxedEnvironment
-
-        def refuse(message: str) -> NoReturn:
-            raise TemplateError(message)
-
-        sandbox = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-        )
-        sandbox.filters["tojson"] = lambda value, ensure_ascii=False, **style: json.dumps(
-            value, ensure_ascii=ensure_ascii, **style
-        )
-        sandbox.filters["generation"] = lambda text: f"{_BEGIN}{text}{_END}"
-        names = {"raise_exception": refuse, "strftime_now": _TEMPLATE_DATE.strftime, **self._names}
-        source = _GENERATION_TAGS.sub(
-            lambda tag: f"{tag[1]}{'endfilter' if tag[2] else 'filter generation'}{tag[3]}", self._source
-        )
-        try:
-            return sandbox.from_string(source, names)
-        except TemplateError as error:
-            raise ConfigError(f"The chat template is not valid Jinja: {error}") from None
-
-
-def _as_transformers_has_it(tokenizer: HuggingFaceTokenizer) -> tuple[Encoder, dict[str, str]]:
-    """The encoder and the named tokens that `apply_chat_template` would use, as the model will meet them at inference.
-
-    For some models transformers builds its own pre-tokenizer in place of the file's: SmolLM2 loses its digit splitting.
-    """
-    try:
-        from transformers import AutoTokenizer
-    except ImportError:
-        raise ConfigError(
-            "A source holds chats, which need transformers. Install raypipe's `transformers` extra."
-        ) from None
-    if not tokenizer.files.settings.keys() & {"tokenizer_class", "model_type"}:
-        return tokenizer.encoder, tokenizer.named_tokens
-    with tempfile.TemporaryDirectory() as folder:
-        for name, content in tokenizer.files.contents.items():
-            Path(folder, name).write_bytes(content)
-        try:
-            theirs = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-        except (ValueError, OSError):  # It wants code or files that only the model's own repository has.
-            return tokenizer.encoder, tokenizer.named_tokens
-    encoder = load_encoder(theirs.backend_tokenizer.to_str(), tokenizer.files.name)
-    return encoder, theirs.special_tokens_map | tokenizer.named_tokens
-
-
-def _as_messages(conversation: Any) -> list[Message]:
-    """In the usual spelling, also where the data has ShareGPT's."""
-    if not isinstance(conversation, list | None):
-        raise _UnusableError("has no list of messages.")
-    messages = []
-    for number, message in enumerate(conversation or []):
-        if isinstance(message, dict) and "role" not in message and isinstance(speaker := message.get("from"), str):
-            message = {"role": _SHAREGPT_ROLES.get(speaker, speaker), "content": message.get("value")}
-        if not isinstance(message, dict) or not isinstance(message.get("role"), str):
-            raise _UnusableError(f"has a message (number {number}) that is no object with a role.")
-        # Tables cannot tell a null from a missing key, and many templates fail on either.
-        messages.append(message if message.get("content") is not None else message | {"content": ""})
-    return messages
+    def _find(self, messages: list[Message], variables: Mapping[str, Any], text: str) -> list[Reply]:
+        if not self._finder:
+            raise UnusableError(
+                "is to be trained on some replies only, but which of the chat template's {% generation %} blocks are "
+                "theirs is unclear. Make that choice in the template."
+            )
+        return self._finder.find(messages, variables, text)

@@ -48,9 +48,10 @@ _PROBES = [
 
 
 class Encoder:
-    """Ids of plain text: no template, truncation or padding, and no special token read from the text."""
+    """Ids of plain text, with no template, truncation or padding. Special tokens are read from it only if `parse`."""
 
-    def __init__(self, content: bytes | str, name: str) -> None:
+    def __init__(self, content: bytes | str, name: str, parse: bool = False) -> None:
+        self._parse = parse
         # fastokens takes as long to load as all the rest, and does not hold the GIL.
         with ThreadPoolExecutor(1) as pool:
             try:
@@ -69,10 +70,13 @@ class Encoder:
         self.processor = (spec.get("post_processor") or {}).get("type")
         self.specials = {token["content"]: token["id"] for token in spec.get("added_tokens", []) if token["special"]}
         self._added = [token["content"] for token in spec.get("added_tokens", [])]
+        pieces = spec["model"]["vocab"] if isinstance(self.reference.model, tokenizers.models.Unigram) else []
+        self.special_pieces = [piece for piece, _ in pieces if piece in self.specials]
+        """Special tokens that the model itself would find in text, as a Unigram model does."""
         self._fast = self._if_right(loading.result())
 
     def __getstate__(self) -> dict[str, Any]:
-        return {key: value for key, value in vars(self).items() if key not in ("reference", "_fast")}
+        return {key: value for key, value in vars(self).items() if key not in ("reference", "_for_text", "_fast")}
 
     def _take_fingerprint(self, spec: dict[str, Any], vocabulary: dict[str, int]) -> str:
         model = spec["model"]
@@ -90,6 +94,25 @@ class Encoder:
         return tokenizer
 
     @property
+    def text_only_json(self) -> str:
+        """The same ids, with the special pieces renamed so that no text spells them."""
+        if not self.special_pieces:
+            return self.json
+        spec, names = json.loads(self.json), {piece: f" \ufdef{piece}" for piece in self.special_pieces}
+        spec["model"]["vocab"] = [[names.get(piece, piece), score] for piece, score in spec["model"]["vocab"]]
+        for token in spec["added_tokens"]:
+            token["content"] = names.get(token["content"], token["content"])
+        return json.dumps(spec)
+
+    @cached_property
+    def _for_text(self) -> tokenizers.Tokenizer:
+        if not (self._parse or self.special_pieces):
+            return self.reference
+        tokenizer = tokenizers.Tokenizer.from_str(self.json if self._parse else self.text_only_json)
+        tokenizer.encode_special_tokens = not self._parse
+        return tokenizer
+
+    @property
     def fast(self) -> fastokens.Tokenizer | None:
         """None where fastokens cannot load the file or gets a probe wrong."""
         with _LOADING:
@@ -101,7 +124,9 @@ class Encoder:
         added = self._added[:50] + self._added[-50:]
         probes = _PROBES + [form.format(token) for token in added for form in ("{0}", "a {0} b{0}c")]
         try:
-            same = fast and all(map(np.array_equal, _encode_fast(fast, probes), self.encode_by_reference(probes)))
+            same = fast and all(
+                map(np.array_equal, _encode_fast(fast, probes, self._parse), self.encode_by_reference(probes))
+            )
         except (ValueError, DataError):
             return None
         return fast if same else None
@@ -112,7 +137,7 @@ class Encoder:
             return self.encode_by_reference(texts)
         if not any(character in text for text in filterfalse(str.isascii, texts) for character in _DISPUTED):
             with suppress(ValueError):  # It refuses a byte that has no token, where the reference skips it.
-                return _encode_fast(fast, texts)
+                return _encode_fast(fast, texts, self._parse)
         # Narrow down which text needs the reference.
         if len(texts) == 1:
             return self.encode_by_reference(texts)
@@ -121,11 +146,11 @@ class Encoder:
 
     def encode_by_reference(self, texts: list[str]) -> tuple[Array, Array]:
         try:
-            ids = [encoding.ids for encoding in self.reference.encode_batch_fast(texts, add_special_tokens=False)]
+            ids = [encoding.ids for encoding in self._for_text.encode_batch_fast(texts, add_special_tokens=False)]
         except Exception:  # `tokenizers` raises nothing narrower.
             for index, text in enumerate(texts):
                 try:
-                    self.reference.encode(text, add_special_tokens=False)
+                    self._for_text.encode(text, add_special_tokens=False)
                 except Exception as error:
                     raise SampleError(index, f"cannot be tokenized: {error}") from None
             raise
@@ -136,9 +161,9 @@ _LOADING = threading.Lock()
 
 
 @lru_cache(4)
-def load_encoder(content: bytes | str, name: str) -> Encoder:
+def load_encoder(content: bytes | str, name: str, parse: bool = False) -> Encoder:
     """Pipelines with one tokenizer, as for training and validation, share the cost of loading it."""
-    return Encoder(content, name)
+    return Encoder(content, name, parse)
 
 
 def split_bytes_by(pattern: str) -> dict[str, Any]:
@@ -175,6 +200,6 @@ def _faster_equivalent(pre_tokenizer: Any) -> Any:
     )
 
 
-def _encode_fast(tokenizer: fastokens.Tokenizer, texts: list[str]) -> tuple[Array, Array]:
-    ids, offsets = tokenizer.encode_batch_flat(texts, add_special_tokens=False, split_special_tokens=True)
+def _encode_fast(tokenizer: fastokens.Tokenizer, texts: list[str], parse: bool) -> tuple[Array, Array]:
+    ids, offsets = tokenizer.encode_batch_flat(texts, add_special_tokens=False, split_special_tokens=not parse)
     return np.frombuffer(ids, "<u4"), np.diff(np.frombuffer(offsets, "<i8"))

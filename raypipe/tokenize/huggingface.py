@@ -1,6 +1,8 @@
 """The `huggingface` tokenizer: any `tokenizer.json`, with the special tokens that its model's files name."""
 
+import copy
 import json
+from functools import cached_property
 
 import pyarrow as pa
 
@@ -63,6 +65,20 @@ class HuggingFaceTokenizer(Tokenizer):
         """The special tokens as config files and chat templates name them."""
         ids = {"bos_token": self.bos_id, "eos_token": self.eos_id, "pad_token": self.pad_id, "unk_token": self.unk_id}
         return {name: self.spell(token) for name, token in ids.items() if token is not None}
+
+    @cached_property
+    def parsing(self) -> "HuggingFaceTokenizer":
+        """The same tokenizer, but text that spells a special token becomes that token."""
+        twin = copy.copy(self)
+        twin.encoder = load_encoder(self.files.contents[TOKENIZER], self.files.name, parse=True)
+        return twin
+
+    @cached_property
+    def control_tokens(self) -> tuple[str, ...]:
+        """The special tokens that frame text. Those that stand for a word, such as UNK, are not among them."""
+        words = {self.named_tokens.get("unk_token"), self.files.token("mask"), "<mask>", "[MASK]"}
+        framing = {self.named_tokens.get("bos_token"), self.named_tokens.get("eos_token")}
+        return tuple(token for token in self.encoder.specials if token.strip() and token not in words - framing)
 
     def decode_plain(self, ids: list[int]) -> str:
         return self.encoder.reference.decode(ids, skip_special_tokens=False)

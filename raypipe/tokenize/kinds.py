@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from os import PathLike
+from pathlib import Path
 from typing import Any
 
 from raypipe.config import TokenizerConfig
@@ -22,7 +23,8 @@ def load_tokenizer(config: TokenizerLike) -> Tokenizer:
     config = TokenizerConfig.of(config)
     match config.type:
         case "huggingface":
-            return HuggingFaceTokenizer(ModelFiles.find(str(config.path)), config.eos_token, config.chat_template)
+            template = _read_template(config.chat_template_file) if config.chat_template_file else config.chat_template
+            return HuggingFaceTokenizer(ModelFiles.find(str(config.path)), config.eos_token, template)
         case "bpe":
             return BpeTokenizer.load(config)
         case "char":
@@ -31,6 +33,17 @@ def load_tokenizer(config: TokenizerLike) -> Tokenizer:
             return ByteTokenizer(config.add_special_tokens)
         case "pretokenized":
             return PretokenizedTokenizer(config)
+
+
+def _read_template(path: str) -> str:
+    try:
+        template = Path(path).expanduser().read_text("utf-8-sig")
+    except (OSError, UnicodeDecodeError) as error:
+        reason = error.strerror if isinstance(error, OSError) else "It is not UTF-8"
+        raise ConfigError(f"tokenizer.chat_template_file {path} cannot be read: {reason}.") from None
+    if not template.strip():
+        raise ConfigError(f"tokenizer.chat_template_file {path} is empty.")
+    return template
 
 
 def fit_tokenizer(config: TokenizerLike, texts: Iterable[str]) -> Tokenizer:

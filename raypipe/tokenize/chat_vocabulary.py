@@ -1,0 +1,79 @@
+"""Rendered chats to ids and labels, with the tokenizer as transformers builds it."""
+
+import tempfile
+from functools import cached_property
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tokenizers
+
+from raypipe.errors import ConfigError
+from raypipe.tokenize.encoder import Encoder, load_encoder
+from raypipe.tokenize.huggingface import HuggingFaceTokenizer
+from raypipe.tokenize.template import Span, control
+from raypipe.util.arrays import Array, id_dtype
+from raypipe.util.documents import Documents, masked
+
+
+class ChatVocabulary:
+    def __init__(self, tokenizer: HuggingFaceTokenizer) -> None:
+        self.encoder, self.named_tokens = _as_transformers_has_it(tokenizer)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {key: value for key, value in vars(self).items() if key != "_backend"}
+
+    def encode(self, rendered: list[tuple[str, list[Span]]]) -> Documents:
+        """Each text comes with its trained spans. A token that overlaps one is trained."""
+        backend, true_ids = self._backend
+        encodings = backend.encode_batch([text for text, _ in rendered], add_special_tokens=False)
+        ids, masks = [], [np.zeros(0, bool)]
+        for encoding, (_, spans) in zip(encodings, rendered):
+            ids.append(encoding.ids)
+            starts, stops = np.fromiter(chain.from_iterable(encoding.offsets), np.int64).reshape(-1, 2).T
+            # Spans are in order, so a token overlaps one if more of them start before its end than stop by its start.
+            firsts, lasts = np.array([span for span in spans if span[0] < span[1]], np.int64).reshape(-1, 2).T
+            masks.append(firsts.searchsorted(stops) > lasts.searchsorted(starts, "right"))
+        tokens = true_ids[np.fromiter(chain.from_iterable(ids), np.int64)]
+        return Documents.of(tokens, np.fromiter(map(len, ids), np.int64), labels=masked(tokens, np.concatenate(masks)))
+
+    @cached_property
+    def _backend(self) -> tuple[tokenizers.Tokenizer, Array]:
+        """A tokenizer that knows each control token by its bracketed id only, and the true id of each of its ids."""
+        backend = tokenizers.Tokenizer.from_str(self.encoder.text_only_json)
+        backend.encode_special_tokens, backend.post_processor = True, None
+        specials = {token: added for token, added in backend.get_added_tokens_decoder().items() if added.special}
+        backend.add_tokens(
+            [
+                tokenizers.AddedToken(control(token), lstrip=old.lstrip, rstrip=old.rstrip, normalized=old.normalized)
+                for token, old in specials.items()
+            ]
+        )
+        true_ids = np.arange(self.encoder.size + len(specials))
+        true_ids[[backend.token_to_id(control(token)) for token in specials]] = list(specials)
+        return backend, true_ids.astype(id_dtype(self.encoder.size - 1))
+
+
+def _as_transformers_has_it(tokenizer: HuggingFaceTokenizer) -> tuple[Encoder, dict[str, str]]:
+    """The encoder and the named tokens that `apply_chat_template` would use, as the model will meet them at inference.
+
+    For some models transformers builds its own pre-tokenizer in place of the file's: SmolLM2 loses its digit splitting.
+    """
+    try:
+        from transformers import AutoTokenizer
+    except ImportError:
+        raise ConfigError(
+            "A source holds chats, which need transformers. Install raypipe's `transformers` extra."
+        ) from None
+    if not tokenizer.files.settings.keys() & {"tokenizer_class", "model_type"}:
+        return tokenizer.encoder, tokenizer.named_tokens
+    with tempfile.TemporaryDirectory() as folder:
+        for name, content in tokenizer.files.contents.items():
+            Path(folder, name).write_bytes(content)
+        try:
+            theirs = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        except (ValueError, OSError):  # It wants code or files that only the model's own repository has.
+            return tokenizer.encoder, tokenizer.named_tokens
+    encoder = load_encoder(theirs.backend_tokenizer.to_str(), tokenizer.files.name)
+    return encoder, theirs.special_tokens_map | tokenizer.named_tokens

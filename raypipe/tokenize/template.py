@@ -1,0 +1,141 @@
+"""Runs a chat template as transformers does, and keeps its control tokens apart from any that the data spells."""
+
+import json
+import re
+from collections.abc import Mapping
+from datetime import date
+from functools import cached_property
+from typing import Any, NoReturn
+
+from raypipe.errors import ConfigError
+from raypipe.tokenize.messages import Message
+from raypipe.tokenize.notices import UnusableError
+
+Span = tuple[int, int]
+
+# Unicode noncharacters, which are set aside for a program's private use.
+OPEN, CLOSE, _GUARD, PLACEHOLDER, _BEGIN, _END = map(chr, range(0xFDD0, 0xFDD6))
+_RESERVED = re.compile(rf"[{OPEN}-{_END}\ud800-\udfff]")
+_MARKS = re.compile(f"[{_BEGIN}{_END}]")
+_ESCAPED_GUARD, _ESCAPED_PLACEHOLDER = (json.dumps(character)[1:-1] for character in (_GUARD, PLACEHOLDER))
+_GENERATION_TAGS = re.compile(r"(\{%[-+]?\s*)(end)?generation(\s*[-+]?%\})")
+_DATE = date(2025, 1, 1)
+"""For templates that print the date. Today's would change the stream overnight."""
+
+
+def control(token: int) -> str:
+    """How rendered text spells a control token."""
+    return f"{OPEN}{token}{CLOSE}"
+
+
+def turn(role: str, content: Any = PLACEHOLDER) -> Message:
+    return {"role": role, "content": content}
+
+
+class ChatTemplate:
+    def __init__(self, source: str, specials: Mapping[str, int], variables: Mapping[str, Any]) -> None:
+        self.source = source
+        self.is_marked = bool(_GENERATION_TAGS.search(source))
+        self._variables = {"tools": None, "documents": None, **variables}
+        self._controls = {text: control(token) for text, token in specials.items()}
+        # Longest first, so that a token wins over its own prefix.
+        self._special = re.compile("|".join(map(re.escape, sorted(specials, key=len)[::-1])) or "(?!)")
+        self._needs_parts = False
+        if not self._shows_content():
+            # Templates of vision models read nothing but lists of typed parts.
+            self._needs_parts = True
+            self._needs_parts = self._shows_content()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {key: value for key, value in vars(self).items() if key != "_compiled"}
+
+    def guard(self, value: Any, parse: bool) -> Any:
+        """Break up the control tokens that data spells, unless they are to be parsed."""
+        if isinstance(value, str):
+            if not value.isascii() and (found := _RESERVED.search(value)):
+                kind = "a lone surrogate" if found[0] < OPEN else "a noncharacter"
+                raise UnusableError(f"holds U+{ord(found[0]):04X}, which is not a character but {kind}. Remove it.")
+            return value if parse else self._special.sub(_broken_up, value)
+        if isinstance(value, dict):
+            return {self.guard(key, parse): self.guard(item, parse) for key, item in value.items()}
+        return [self.guard(item, parse) for item in value] if isinstance(value, list) else value
+
+    def render(self, messages: list[Message], variables: Mapping[str, Any], prompt: bool = False) -> str:
+        """The text, with control tokens spelt by `control`. `prompt` adds the header of a reply that is to follow."""
+        text = self._run(messages, variables, prompt)
+        return _MARKS.sub("", text) if self.is_marked else text
+
+    def render_marked(self, messages: list[Message], variables: Mapping[str, Any]) -> tuple[str, list[Span]]:
+        """The text, and the parts of it that lie in `{% generation %}` blocks."""
+        parts, spans, size = _MARKS.split(self._run(messages, variables, False)), [], 0
+        for number, part in enumerate(parts):
+            if number % 2:
+                spans.append((size, size + len(part)))
+            size += len(part)
+        return "".join(parts), spans
+
+    def attempt(self, messages: list[Message], variables: Mapping[str, Any], prompt: bool = False) -> str | None:
+        """As `render`, but None for messages that the template refuses."""
+        try:
+            return self.render(messages, variables, prompt)
+        except UnusableError:
+            return None
+
+    def as_rendered(self, text: str) -> str:
+        """How guarded text reads once the template has printed it."""
+        text = self._special.sub(lambda found: self._controls[found[0]], text)
+        return text.replace(_GUARD, "").replace(_ESCAPED_GUARD, "")
+
+    def _shows_content(self) -> bool:
+        return (self.attempt([turn("user"), turn("assistant")], {}) or "").count(PLACEHOLDER) >= 2
+
+    def _run(self, messages: list[Message], variables: Mapping[str, Any], prompt: bool) -> str:
+        template = self._compiled
+        if self._needs_parts:
+            messages = [
+                message | {"content": [{"type": "text", "text": message["content"]}]}
+                if isinstance(message["content"], str)
+                else message
+                for message in messages
+            ]
+        try:
+            text = template.render(variables, messages=messages, add_generation_prompt=prompt)
+        except Exception as error:  # A template can fail in any way that Python can.
+            raise UnusableError(f"is refused by the chat template: {error!s:.300}") from None
+        text = self.as_rendered(text)
+        if _ESCAPED_PLACEHOLDER in text and any(message["content"] == PLACEHOLDER for message in messages):
+            return text.replace(_ESCAPED_PLACEHOLDER, PLACEHOLDER)
+        return text
+
+    @cached_property
+    def _compiled(self) -> Any:
+        """In a sandbox, with the options and helpers that transformers gives a template."""
+        from jinja2 import TemplateError
+        from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+        def refuse(message: str) -> NoReturn:
+            raise TemplateError(message)
+
+        sandbox = ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+        )
+        sandbox.filters["tojson"] = lambda value, ensure_ascii=False, **style: json.dumps(
+            value, ensure_ascii=ensure_ascii, **style
+        )
+        sandbox.filters["generation"] = lambda text: f"{_BEGIN}{text}{_END}"
+        names = {"raise_exception": refuse, "strftime_now": _DATE.strftime, **self._variables}
+        source = _GENERATION_TAGS.sub(
+            lambda tag: f"{tag[1]}{'endfilter' if tag[2] else 'filter generation'}{tag[3]}", self.source
+        )
+        try:
+            template = sandbox.from_string(source, names)
+        except TemplateError as error:
+            raise ConfigError(f"The chat template is not valid Jinja: {error}") from None
+        template.globals = dict(
+            template.globals
+        )  # Jinja copies them for each render, and its ChainMap is slow to copy.
+        return template
+
+
+def _broken_up(found: re.Match[str]) -> str:
+    return f"{found[0][0]}{_GUARD}{found[0][1:]}"
