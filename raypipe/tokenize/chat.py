@@ -39,6 +39,7 @@ class ChatEncoder:
         self.fingerprint = digest(
             tokenizer.chat_template, encoder.fingerprint, names, *([variables] if variables else [])
         )
+        self._unread_variables = [name for name in variables if name not in tokenizer.chat_template]
         self._control_tokens = tokenizer.control_tokens
         self._template = ChatTemplate(tokenizer.chat_template, encoder.specials, {**names, **variables})
         self._adapter = TemplateAdapter(self._template)
@@ -65,7 +66,7 @@ class ChatEncoder:
         # A template may mark only some replies, or one reply in several parts.
         if spans and list(filter(None, shown)) not in ([["Turn 1"], ["Turn 3"]], [["Turn 1"]], [["Turn 3"]]):
             raise UnusableError(f"does not show each reply once and apart from the other turns. {REMEDY}")
-        for start, end, stop in replies[:1] if ["Turn 1"] in shown else replies[1:]:
+        for start, end, stop, *_ in replies[:1] if ["Turn 1"] in shown else replies[1:]:
             overlapping = [last for first, last in marks if first < stop and last > start]
             self._marks_lack_closing = bool(overlapping) and (
                 max(overlapping) < stop or end == stop == max(overlapping)
@@ -73,6 +74,12 @@ class ChatEncoder:
 
     def encode(self, batch: pa.RecordBatch, source: SourceConfig, notices: Notices) -> Documents:
         """The batch has the columns that `read_chat` takes. An empty chat gives an empty segment."""
+        if self._unread_variables and len(batch):
+            notices.add(
+                "unread template variable",
+                f"is rendered by a chat template that never reads {self._unread_variables[0]!r}. "
+                "Correct the name in tokenizer.chat_template_kwargs, or remove it.",
+            )
         rendered = []
         for notices.index, record in enumerate(batch.to_pylist()):
             try:
@@ -118,7 +125,7 @@ class ChatEncoder:
         allowed = [is_trained(messages[number]) for number in numbers]
         if source.train_on == "all":
             replies = [] if all(allowed) else self._find(messages, variables, text)
-            cuts = [(reply.start, reply.stop) for reply, is_allowed in zip(replies, allowed) if not is_allowed]
+            cuts = [span for reply, is_allowed in zip(replies, allowed) if not is_allowed for span in reply.spans]
             edges = [0, *chain.from_iterable(cuts), len(text)]
             return list(zip(edges[::2], edges[1::2]))
         first = max([chat.prompt_length, *(numbers[-1:] if source.train_on == "last" else [])])
@@ -139,14 +146,16 @@ class ChatEncoder:
         assert self._finder
         replies = [reply for reply, is_wanted in zip(self._find(messages, variables, text), wanted) if is_wanted]
         closing = self._finder.closing
-        note_chat_labels(allowed, any(closing.differs_from_version_1(text, *reply[1:]) for reply in replies), notices)
+        differs = any(closing.differs_from_version_1(text, reply.end, reply.stop) for reply in replies)
+        has_results = any(message["role"] == "tool" for message in messages)
+        note_chat_labels(allowed, differs or (has_results and self._finder.results_need_call), notices)
         if replies and replies[-1].end == replies[-1].stop:
             notices.add(
                 "no stop token",
                 "ends in a reply after which the chat template prints no token, so that reply does not teach the model "
                 "to stop. Give a tokenizer.chat_template that ends the chat with the model's stop token.",
             )
-        return [(reply.start, reply.stop) for reply in replies]
+        return [span for reply in replies for span in reply.spans]
 
     def _find(self, messages: list[Message], variables: Mapping[str, Any], text: str) -> list[Reply]:
         if not self._finder:

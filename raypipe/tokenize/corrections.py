@@ -42,7 +42,9 @@ def note_chat_labels(allowed: list[bool], closes_differently: bool, notices: Not
         notices.add(CORRECTED_LABELS, "replies are trained through the token that stops generation")
 
 
-def _as_it_was_read(message: Message) -> Message:
+def _as_it_was_read(message: object) -> Message:
+    if not isinstance(message, dict):
+        raise UnusableError
     if "role" not in message:
         message = turn(_OLD_ROLES.get(message["from"], message["from"]), message.get("value"))
     return message if message.get("content") is not None else message | {"content": ""}

@@ -84,12 +84,12 @@ def read_chat(record: Mapping[str, str | None], notices: Notices) -> Chat:
     elif "completion" in record:
         prompt, turns = _turns(record.get("prompt"), "user"), _turns(record["completion"], "assistant")
     else:
-        turns = parse_json(record["messages"])
+        turns = decoded(parse_json(record["messages"]))
         if not isinstance(turns, list | None):
             raise UnusableError("has no list of messages.")
     if not turns:
         return Chat([], None, {}, 0)
-    messages = [_message(turn, number, notices) for number, turn in enumerate(prompt + turns)]
+    messages = [_message(decoded(turn), number, notices) for number, turn in enumerate(prompt + turns)]
     if system := record.get("system"):
         if messages[0]["role"] != "system":
             messages.insert(0, {"role": "system", "content": system})

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from raypipe.tokenize.closing import Closing, last_word
 from raypipe.tokenize.messages import Message, text_of
 from raypipe.tokenize.notices import UnusableError
-from raypipe.tokenize.template import OPEN, PLACEHOLDER, ChatTemplate, turn
+from raypipe.tokenize.template import OPEN, PLACEHOLDER, ChatTemplate, Span, turn
 
 Variables = Mapping[str, Any]
 
@@ -30,6 +30,14 @@ class Reply(NamedTuple):
     end: int
     """Of its own text, where the closing starts."""
     stop: int
+    later_start: int = 0
+    later_stop: int = 0
+    """Some templates print the content beside a tool call only after the tool's result."""
+
+    @property
+    def spans(self) -> list[Span]:
+        later = [(self.later_start, self.later_stop)] if self.later_start < self.later_stop else []
+        return [(self.start, self.stop), *later]
 
 
 class ReplyFinder:
@@ -112,7 +120,7 @@ class ReplyFinder:
         stop = None
         if start is not None:
             is_call = "tool_calls" in messages[number]
-            if len(after) == 1 and not is_refused and not (is_call and later and self._results_need_call):
+            if len(after) == 1 and not is_refused and not (is_call and later and self.results_need_call):
                 length = self.closing.length(after[0])
                 if text.endswith(after[0][length:]):
                     stop = len(text) - len(after[0]) + length
@@ -124,7 +132,14 @@ class ReplyFinder:
             raise UnusableError(
                 f"has a reply (message {number}) whose place in the template's text is unclear. {REMEDY}"
             )
-        return Reply(start, last_word(text, start, stop), stop)
+        reply = Reply(start, last_word(text, start, stop), stop)
+        if "tool_calls" in messages[number] and messages[number]["content"] and self.results_need_call:
+            chat = [*earlier, messages[number] | _STAND_IN, *later]
+            before, *after = (self._template.attempt(chat, variables) or "").split(PLACEHOLDER)
+            if len(after) == 1 and len(before) >= stop and text.startswith(before) and text.endswith(after[0]):
+                later_stop = len(text) - len(after[0]) + self.closing.length(after[0])
+                return reply._replace(later_start=len(before), later_stop=later_stop)
+        return reply
 
     def _find_start(self, earlier: list[Message], variables: Variables, text: str, before: str | None) -> int | None:
         shared = _shared(before or "", text)
@@ -161,7 +176,7 @@ class ReplyFinder:
         return len(through)
 
     @cached_property
-    def _results_need_call(self) -> bool:
+    def results_need_call(self) -> bool:
         """Whether a tool's result is printed as a part of its call, so that a placeholder for the call hides it."""
         question, _, result, reply = self._sample_with_call
         with_call, without = (

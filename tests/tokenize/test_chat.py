@@ -8,6 +8,8 @@ from raypipe import ConfigError, DataError
 from tests import writers
 from tests.support import GPT2, ROBERTA, SMOL, documents, left_out, pipeline, run, segments_of
 
+pytestmark = pytest.mark.model
+
 CHAT = [
     {"role": "system", "content": "Be brief."},
     {"role": "user", "content": "Say: Paris."},
@@ -138,7 +140,7 @@ def test_an_unusable_template_fails_before_the_first_step(tmp_path, tokenizer, m
     ("messages", "message"),
     [
         ("hello", "not JSON"),
-        ('[{"role": "user", "content": "\\ud83d"}]', "D83D, which is not a character"),
+        ('[{"role": "user", "content": "\\ud83d"}]', "D83D, which is not a character but a lone surrogate"),
         ({"role": "user"}, "no list of messages"),
         ([{"content": "a"}], "no object with a role"),
         ([{"role": "user", "content": 3}], "refused by the chat template"),
