@@ -105,12 +105,13 @@ class Tokenizer(ABC):
             return texts
         size, filled = len(texts.tokens), texts.lengths > 0
         tokens = np.concatenate([texts.tokens, np.array(before + after, texts.tokens.dtype)])
+        has_bos: Array
         if closed is None:
             has_bos = filled & np.isin(tokens[texts.offsets[:-1]], [] if self.opening else before)
             has_eos = filled & np.isin(tokens[texts.offsets[1:] - 1], [] if self.closing else after)
         else:
-            has_bos = len(before) * (filled & np.isin(tokens[texts.offsets[:-1]], before[:1]))
-            has_eos = len(after) * closed
+            opened = filled & np.isin(tokens[texts.offsets[:-1]], before[:1])
+            has_bos, has_eos = len(before) * opened, len(after) * closed
         starts = np.column_stack([size + has_bos, texts.offsets[:-1], np.full(len(texts), size + len(before))])
         lengths = np.column_stack([len(before) - has_bos, texts.lengths, len(after) - has_eos])
         return Documents.of(gather(tokens, starts.ravel(), lengths.ravel()), lengths.sum(axis=1))

@@ -46,5 +46,5 @@ def _as_it_was_read(message: object) -> Message:
     if not isinstance(message, dict):
         raise UnusableError
     if "role" not in message:
-        message = turn(_OLD_ROLES.get(message["from"], message["from"]), message.get("value"))
+        message = turn(_OLD_ROLES.get(message["from"]) or message["from"], message.get("value"))
     return message if message.get("content") is not None else message | {"content": ""}

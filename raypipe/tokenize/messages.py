@@ -64,7 +64,7 @@ def means_no(value: object) -> bool:
 
 
 def is_trained(reply: Message) -> bool:
-    return not any(means_no(reply[key]) for key in SPELLINGS["trained"] if key in reply)
+    return len(reply) == 2 or not any(means_no(reply[key]) for key in SPELLINGS["trained"] if key in reply)
 
 
 def is_parts(content: object) -> bool:
@@ -149,6 +149,9 @@ def _turns(text: str | None, role: str) -> list[Any]:
 
 
 def _message(stored: Any, number: int, notices: Notices) -> Message:
+    match stored:
+        case {"role": "user" | "assistant" | "system", "content": str()} if len(stored) == 2:
+            return stored
     if not is_message(stored):
         raise UnusableError(f"has a message (number {number}) that is no object with a role.")
     # Tables cannot tell a null from a missing key, and many templates fail on a null.

@@ -9,11 +9,10 @@ from bisect import bisect_left
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import cached_property
-from os.path import commonprefix
 from typing import Any, NamedTuple
 
 from raypipe.tokenize.closing import Closing, last_word
-from raypipe.tokenize.messages import Message, text_of
+from raypipe.tokenize.messages import SPELLINGS, Message, text_of
 from raypipe.tokenize.notices import UnusableError
 from raypipe.tokenize.template import OPEN, PLACEHOLDER, ChatTemplate, Span, turn
 
@@ -43,6 +42,10 @@ class Reply(NamedTuple):
 class ReplyFinder:
     def __init__(self, template: ChatTemplate, eos: str | None, sample_with_call: list[Message]) -> None:
         self._template, self._sample_with_call = template, sample_with_call
+        self._printed_beside_content = [
+            "tool_calls",
+            *(key for key in SPELLINGS["reasoning"] if key in template.source),
+        ]
         start, _, between, _, end = self._around_messages({})
         self.closing = Closing(start, between, end, eos, template.source)
 
@@ -62,7 +65,7 @@ class ReplyFinder:
         self, messages: list[Message], variables: Variables, text: str, numbers: list[int]
     ) -> list[Reply]:
         """All replies from one more rendering, if the template prints their content and nothing else of them."""
-        if any("tool_calls" in messages[number] for number in numbers):
+        if any(key in messages[number] for key in self._printed_beside_content for number in numbers):
             return []
         outline = [_STAND_IN if message["role"] == "assistant" else message for message in messages]
         first, *gaps = (self._template.attempt(outline, variables) or "").split(PLACEHOLDER)
@@ -197,7 +200,7 @@ class ReplyFinder:
 
 def _shared(first: str, second: str) -> int:
     """The length of the common prefix."""
-    return len(first) if second.startswith(first) else len(commonprefix([first, second]))  # noqa: RUF071 (no paths)
+    return bisect_left(range(len(first)), True, key=lambda last: not second.startswith(first[: last + 1]))
 
 
 def _outside_tags(text: str, place: int) -> int:

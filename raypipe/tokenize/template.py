@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 from datetime import date
 from functools import cached_property
-from typing import Any, NoReturn
+from typing import Any
 
 from raypipe.errors import ConfigError
 from raypipe.tokenize.messages import Message
@@ -109,21 +109,13 @@ class ChatTemplate:
 
     @cached_property
     def _compiled(self) -> Any:
-        """In a sandbox, with the options and helpers that transformers gives a template."""
-        from jinja2 import TemplateError
-        from jinja2.sandbox import ImmutableSandboxedEnvironment
+        from jinja2 import TemplateError  # Only chats need Jinja, so it may not be installed.
 
-        def refuse(message: str) -> NoReturn:
-            raise TemplateError(message)
+        from raypipe.tokenize.sandbox import Sandbox
 
-        sandbox = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-        )
-        sandbox.filters["tojson"] = lambda value, ensure_ascii=False, **style: json.dumps(
-            value, ensure_ascii=ensure_ascii, **style
-        )
+        sandbox = Sandbox()
         sandbox.filters["generation"] = lambda text: f"{_BEGIN}{text}{_END}"
-        names = {"raise_exception": refuse, "strftime_now": _DATE.strftime, **self._variables}
+        names = {"strftime_now": _DATE.strftime, **self._variables}
         source = _GENERATION_TAGS.sub(
             lambda tag: f"{tag[1]}{'endfilter' if tag[2] else 'filter generation'}{tag[3]}", self.source
         )
@@ -131,9 +123,8 @@ class ChatTemplate:
             template = sandbox.from_string(source, names)
         except TemplateError as error:
             raise ConfigError(f"The chat template is not valid Jinja: {error}") from None
-        template.globals = dict(
-            template.globals
-        )  # Jinja copies them for each render, and its ChainMap is slow to copy.
+        # Jinja copies these for each rendering, and its own ChainMap is slow to copy.
+        template.globals = dict(template.globals)
         return template
 
 
