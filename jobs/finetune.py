@@ -1,4 +1,4 @@
-"""Fine-tune a chat model on a file of conversations, with the training loop of train.py."""
+"""Fine-tune a chat model on conversations or instructions, with the training loop of train.py."""
 
 from typing import Annotated
 
@@ -11,7 +11,7 @@ import raypipe
 
 
 def main(
-    chats: Annotated[str, typer.Argument(help="A file, folder or URL with a `messages` or `conversations` column.")],
+    chats: Annotated[str, typer.Argument(help="A file, folder or URL of chats, Alpaca records or completions.")],
     model: str = "HuggingFaceTB/SmolLM2-135M-Instruct",
     seq_len: int = 2048,
     global_size: Annotated[int, typer.Option(help="Rows in a step.")] = 8,

@@ -96,6 +96,11 @@ def documents(source, tokenizer=None, key="input_ids", **settings):
     return [part for batch in run(pipeline(source, tokenizer, **settings)) for part in segments_of(batch, key)]
 
 
+def texts(source):
+    """Every sample of a source as text, in stored order."""
+    return [bytes(ids).decode() for ids in documents(source, {"type": "byte", "add_eos": False})]
+
+
 def as_version_1(state):
     """As release 1 would have saved it."""
     sources = [{key: value for key, value in source.items() if key != "contents"} for source in state["sources"]]

@@ -79,11 +79,10 @@ def _find_delta_tables(listing: Listing, wanted: set[str]) -> set[str]:
     with suppress(OSError):  # What lies outside the path may be closed to us.
         while "=" in (name := posixpath.basename(folder)) or name == "data":
             folder = posixpath.dirname(folder)
-            if name == "data":
-                paths += [info.path for info in filesystem.get_file_info(fs.FileSelector(f"{folder}/metadata", True))]
-                break
             logs = filesystem.get_file_info([f"{folder}/_delta_log", f"{folder}/.hoodie"])
             paths += [info.path for info in logs if info.type == fs.FileType.Directory]
+            if name == "data":
+                paths += [info.path for info in filesystem.get_file_info(fs.FileSelector(f"{folder}/metadata", True))]
     tables = {(path[: found.start()], found.lastgroup) for path in paths if (found := _TABLE_LOGS.search(path))}
     tables = {(table, kind) for table, kind in tables if any(path.startswith(f"{table}/") for path in wanted)}
     for table, kind in sorted(tables):

@@ -181,7 +181,7 @@ def _has_template(tokenizer: Tokenizer | None) -> bool:
 
 
 def _is_chat(source: Source, tokenizer: Tokenizer | None) -> bool:
-    return source.kind == "messages" or (source.kind == "alpaca" and _has_template(tokenizer))  # type: ignore[comparison-overlap]
+    return source.kind == "messages" or (source.kind == "alpaca" and _has_template(tokenizer))
 
 
 def _check_encoding(metadata: Metadata, source: Source) -> None:

@@ -22,7 +22,7 @@ def note_chat_ids(
     notices: Notices,
 ) -> None:
     """`now` is the messages and variables from which `text` was rendered."""
-    if CORRECTED_IDS in notices.found or "messages" not in record:
+    if CORRECTED_IDS in notices.found or not record.get("messages"):
         return
     if any(piece in text for piece in special_pieces):
         notices.add(CORRECTED_IDS, SPELT_SPECIALS)

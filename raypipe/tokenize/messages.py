@@ -81,10 +81,10 @@ def read_chat(record: Mapping[str, str | None], notices: Notices) -> Chat:
     prompt: list[Any] = []
     if "instruction" in record:
         turns = alpaca_turns(record)
-    elif "completion" in record:
+    elif record.get("completion") is not None:
         prompt, turns = _turns(record.get("prompt"), "user"), _turns(record["completion"], "assistant")
     else:
-        turns = decoded(parse_json(record["messages"]))
+        turns = decoded(parse_json(record.get("messages")))
         if not isinstance(turns, list | None):
             raise UnusableError("has no list of messages.")
     if not turns:

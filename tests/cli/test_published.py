@@ -5,5 +5,96 @@ import json
 import pytest
 
 import raypipe
-from tests import writers
-from tests.command import as_json, command
+from tests import command, writers
+from tests.command import BYTES
+from tests.support import SMOL, run, segments_of
+
+ALPACA = {"instruction": "Name the tree.", "input": "Acorns", "output": "Oak."}
+
+
+def starter(path, folder, *options):
+    """What inspect writes for the source, and the config's file."""
+    found = command.data("inspect", path, "-o", config := folder() / "starter.yaml", *options)
+    return {key: value for key, value in found["config"]["sources"][0].items() if key != "path"}, config
+
+
+def test_check_fails_on_splits_and_links_until_the_settings_that_inspect_writes_are_there(tmp_path, folder):
+    for split in "train", "test":
+        writers.jsonl(tmp_path / f"v1/{split}.jsonl", [{"text": split}])
+    (tmp_path / "latest").symlink_to("v1")
+    faults = command.data("check", command.config(folder(), tmp_path, BYTES), status=1)["faults"]
+    assert sorted("split: train" in fault["message"] for fault in faults) == [False, True]
+    assert sorted("read twice" in fault["message"] for fault in faults) == [False, True]
+
+    settings, config = starter(tmp_path, folder, "--tokenizer", "byte")
+    assert settings == {"split": "train", "exclude": ["./latest/**"]}
+    assert command.data("check", config)["samples"] == 1
+    assert command.data("check", command.config(folder(), {"path": tmp_path, "split": "all", "exclude": []}, BYTES))[
+        "ok"
+    ]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "settings", "text"),
+    [
+        ("a.json", json.dumps([ALPACA], indent=2), {"overlong": "drop"}, "Name the tree.\n\nAcorns\n\nOak."),
+        ("a.csv", "id;body\n1;Some text\n", {"text": "body"}, "Some text"),
+        ("a.jsonl", '{"id": "7", "doc": {"body": "Some text"}}', {"text": "doc.body"}, "Some text"),
+        (
+            "a.jsonl",
+            '{"instruction": "Say.", "context": "So", "response": "Yes"}',
+            {"instruction": "instruction", "input": "context", "output": "response", "overlong": "drop"},
+            "Say.\n\nSo\n\nYes",
+        ),
+    ],
+    ids=["alpaca", "csv", "nested", "dolly"],
+)
+def test_inspect_writes_a_config_that_reads_it(tmp_path, folder, name, content, settings, text):
+    found, config = starter(writers.write(tmp_path / name, content), folder, "--tokenizer", "byte")
+    assert found == settings
+    assert writers.flat(map(segments_of, run(raypipe.Pipeline.from_yaml(config)))) == [[*text.encode(), 257]]
+
+
+def test_inspect_shows_the_masks_that_are_followed(tmp_path):
+    path = writers.parquet(tmp_path / "a.parquet", input_ids=[[1, 2, 0]], attention_mask=[[1, 1, 0]], id=[7])
+    found = command.data("inspect", path)
+    assert [column["read_as"] for column in found["columns"]] == ["tokens", "attention_mask", None]
+    assert found["tokens"]["value"] == 2
+
+
+@pytest.mark.model
+def test_inspect_knows_rendered_text_and_chats_stored_as_json_text(tmp_path, folder):
+    rendered = writers.jsonl(tmp_path / "a.jsonl", [{"text": "<|im_start|>user\nHi<|im_end|>\n"}])
+    settings, config = starter(rendered, folder)
+    assert settings == {"special_tokens": "parse"}
+    assert run(raypipe.Pipeline.from_yaml(config))[0]["input_ids"][0, 0] == 1
+    chat = json.dumps([{"from": "Human", "text": "Hi"}, {"from": "GPT", "text": "Hello"}])
+    assert starter(writers.parquet(tmp_path / "a.parquet", dialog=[chat]), folder)[0]["messages"] == "dialog"
+
+
+@pytest.mark.model
+def test_show_tells_what_is_trained_of_each_layout(tmp_path):
+    user, reply = {"role": "user", "content": "Acorns?"}, {"role": "assistant", "content": "Oak."}
+    early = {"role": "assistant", "content": "Elm."}
+    writers.write(tmp_path / "alpaca/a.json", json.dumps([ALPACA | {"history": [["Leaves?", "Ash."]]}]))
+    writers.parquet(tmp_path / "chats/a.parquet", prompt=[[user, early, user]], completion=[[reply]])
+    writers.jsonl(
+        tmp_path / "chats/b.jsonl", [{"messages": [user, early | {"weight": 0}, user, reply], "system": "Hush."}]
+    )
+    config = command.config(
+        tmp_path, [tmp_path / "alpaca", tmp_path / "chats"], SMOL, seq_len=256, sampler="sequential"
+    )
+    segments = [segment for row in command.data("show", config)["rows"] for segment in row["segments"]]
+    trained = [[part["text"] for part in segment["runs"] if part["trained"]] for segment in segments]
+    assert trained == [["Ash.<|im_end|>", "Oak.<|im_end|>"], ["Oak.<|im_end|>"], ["Oak.<|im_end|>"]]
+    assert segments[2]["runs"][0]["text"].startswith("<|im_start|>system\nHush.")
+
+
+def test_a_warning_from_the_data_is_given_once_by_a_loader_and_by_check(tmp_path, caplog):
+    records = [{"prompt": "Sky? ", "completion": "Green.", "label": number % 7 != 3} for number in range(200)]
+    path = writers.parquet(tmp_path / "a.parquet", **{key: [record[key] for record in records] for key in records[0]})
+    config = command.config(tmp_path, path, BYTES, seq_len=16, window_bytes=500, sampler="sequential")
+    run(raypipe.Pipeline.from_yaml(config), epochs=2)
+    (warning,) = caplog.messages
+    assert "a.parquet, record 3, has the label false" in warning
+    assert command.data("check", config)["warnings"] == [warning]

@@ -1,4 +1,6 @@
 import itertools
+import json
+import lzma
 import threading
 from collections import Counter
 
@@ -128,6 +130,16 @@ class TestWithWarmHub:
         same_on_both_engines(
             pipeline(sources, SMOL, seq_len=128, epoch_steps=6, balance=True), epochs=2, rank=0, world_size=2
         )
+
+    def test_published_files_and_their_warning(self, tmp_path, caplog):
+        records = [{"instruction": text[:30], "output": text[-30:]} for text in real_texts(20)]
+        sources = [
+            writers.write(tmp_path / "a.json.xz", lzma.compress(json.dumps(records, indent=2).encode())),
+            writers.write(tmp_path / "b.csv", "prompt;completion;label\nSky?;Blue.;true\nSky?;Green.;false\n"),
+            writers.parquet(tmp_path / "c.parquet", input_ids=[[5, 6, 0]] * 9, attention_mask=[[1, 1, 0]] * 9),
+        ]
+        same_on_both_engines(pipeline(sources, SMOL, seq_len=128, global_size=2), epochs=2)
+        assert caplog.text.count("b.csv, record 1 (line 3), has the label") == 2  # Once for each engine.
 
     def test_windows_of_several_tasks_and_runs_of_several_executions(self, tmp_path, monkeypatch):
         monkeypatch.setattr(order_constants, "TASK_BYTES", 1500)

@@ -1,5 +1,6 @@
 """The example jobs, as users start them."""
 
+import json
 import os
 import re
 import socket
@@ -77,11 +78,9 @@ def test_submitted_jobs_share_a_cluster_and_one_that_is_killed_goes_on_the_same(
     assert documents(tmp_path / "shards") == documents(tmp_path / "data", {"type": "byte"})
 
 
-def test_finetuning_smollm2_on_a_ray_of_its_own(tmp_path):
-    chats = [
-        [{"role": "user", "content": f"Code {n}?"}, {"role": "assistant", "content": "Plum tuba."}] for n in range(4)
-    ]
-    data = writers.jsonl(tmp_path / "chats.jsonl", [{"messages": chat} for chat in chats])
+def test_finetuning_smollm2_from_an_alpaca_file_on_a_ray_of_its_own(tmp_path):
+    records = [{"instruction": f"Code {n}?", "input": "", "output": "Plum tuba."} for n in range(4)]
+    data = writers.write(tmp_path / "alpaca.json", json.dumps(records, indent=2))
     log = python("jobs/finetune.py", data, "--seq-len", 96, "--global-size", 1, "--storage", tmp_path)
     first, second = map(float, re.findall(r"finished epoch \d, loss ([\d.]+)", log))
     assert second < first

@@ -20,7 +20,7 @@ from pyarrow.parquet import encryption
 
 from raypipe import ConfigError, DataError
 from raypipe.read import shard
-from raypipe.read.tables import jsonl, text
+from raypipe.read.tables import json_records, text
 from raypipe.read.tables.parquet_footer import read_footer
 from tests import writers
 from tests.read.test_formats import BYTES, arrow_stream, npy
@@ -50,7 +50,7 @@ def stream(path):
 
 FROM_METADATA = {
     "holds no files": lambda path: None,
-    "holds no data files, only ..a.csv": lambda path: writers.write(path / "a.csv", "text"),
+    "holds no data files, only ..a.xml": lambda path: writers.write(path / "a.xml", "text"),
     "holds no samples": lambda path: writers.write(path / "a.jsonl", "\n"),
     "a.parquet is truncated": lambda path: shorten(writers.parquet(path / "a.parquet", text=["a"])),
     "a.arrow is truncated": lambda path: shorten(stream(path), 8),
@@ -113,7 +113,9 @@ FROM_METADATA = {
         path / "a.parquet", input_ids=[[259]]
     ),
     "a.jsonl, line 3, is not valid JSON": lambda path: writers.write(path / "a.jsonl", '{"text": "a"}\n\n{"text": "b'),
-    "a.json, line 1, holds a list. JSON Lines has one": lambda path: writers.write(path / "a.json", '[{"text": "a"}]'),
+    "a.json, line 2, holds a list. JSON Lines has one": lambda path: writers.write(
+        path / "a.json", '{"text": "a"}\n[]'
+    ),
     "line 1, .*carriage return alone": lambda path: writers.write(path / "a.jsonl", "{}\r{}\r"),
     "a.jsonl is UTF-16": lambda path: writers.write(path / "a.jsonl", '{"text": "a"}'.encode("utf-16")),
     r"a\\x1b.2J.parquet is truncated": lambda path: writers.write(path / "a\x1b[2J.parquet", "PAR1 and no more"),
@@ -155,7 +157,7 @@ WHEN_READ = {
     "a.jsonl, line 2401, is not valid JSON in UTF-8": lambda path: writers.write(
         path / "a.jsonl", GOOD + b'{"text": "\xe9"}'
     ),
-    "line 2401, is not valid JSON": lambda path: writers.write(path / "a.jsonl", GOOD + b'{"text": "\\ud800"}'),
+    "line 2401, is not valid JSON": lambda path: writers.write(path / "a.jsonl", GOOD + b'{"text": "\\uXYZ0"}'),
     r"record 1200 \(line 2401\), has 7 under 'text'": lambda path: writers.write(
         path / "a.jsonl", GOOD + b'{"text": 7}'
     ),
@@ -265,7 +267,7 @@ def test_a_file_that_changes_during_the_run(tmp_path, name, change, message):
     ],
 )
 def test_a_record_past_the_limit(tmp_path, monkeypatch, write):
-    for module in shard, jsonl, text:
+    for module in shard, json_records, text:
         monkeypatch.setattr(module, "RECORD_LIMIT", 100)
     with pytest.raises(DataError, match="a\\..*beyond the limit of 67,108,864 bytes or tokens"):
         documents(write(tmp_path), BYTES)

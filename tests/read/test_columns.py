@@ -27,7 +27,9 @@ def table(request, tmp_path):
 
 
 def targets(source):
-    return [[label for label in labels if label >= 0] for labels in documents(source, key="labels", labels="same_position")]
+    return [
+        [label for label in labels if label >= 0] for labels in documents(source, key="labels", labels="same_position")
+    ]
 
 
 def test_every_column_setting_takes_a_dotted_path(table):
@@ -56,7 +58,12 @@ def test_columns_of_arrows_json_type(tmp_path):
 
 
 def test_an_attention_mask_removes_padding_on_either_side(table):
-    rows = [([5, 6, 0, 0], [1, 1, 0, 0]), ([0, 0, 7, 8], [0, 0, 1, 1]), ([0] * 4, [0] * 4), ([0, 1, 2, 0], [1, 1, 2, 0])]
+    rows = [
+        ([5, 6, 0, 0], [1, 1, 0, 0]),
+        ([0, 0, 7, 8], [0, 0, 1, 1]),
+        ([0] * 4, [0] * 4),
+        ([0, 1, 2, 0], [1, 1, 2, 0]),
+    ]
     path = table([{"input_ids": ids, "attention_mask": mask, "labels": [*ids[:3], 9]} for ids, mask in rows])
     assert documents(path) == [[5, 6], [7, 8], [0, 1, 2]]
     assert targets(path) == [[5, 6], [7, 9], [0, 1, 2]]

@@ -88,7 +88,9 @@ def test_exclude(tmp_path, caplog, exclude, kept):
     assert "'odl', which matches no file" in caplog.text
 
 
-@pytest.mark.parametrize(("link", "target", "glob"), [("latest", "v[2]", "./latest/**"), ("0.jsonl", "v[2]/a.jsonl", "./0.jsonl")])
+@pytest.mark.parametrize(
+    ("link", "target", "glob"), [("latest", "v[2]", "./latest/**"), ("0.jsonl", "v[2]/a.jsonl", "./0.jsonl")]
+)
 def test_a_link_that_doubles_data_is_warned_about_with_a_remedy_that_works(tmp_path, caplog, link, target, glob):
     (lay_out(tmp_path, "v[2]/a.jsonl") / link).symlink_to(target)
     assert len(texts(tmp_path)) == 2
@@ -175,7 +177,9 @@ def test_a_delta_table_with_deletion_vectors_is_refused(delta):
         texts(delta)
 
 
-@pytest.mark.parametrize(("log", "kind"), [("metadata/v1.metadata.json", "Iceberg"), (".hoodie/hoodie.properties", "Hudi")])
+@pytest.mark.parametrize(
+    ("log", "kind"), [("metadata/v1.metadata.json", "Iceberg"), (".hoodie/hoodie.properties", "Hudi")]
+)
 @pytest.mark.parametrize("named", ["", "t", "t/data", "t/data/*.parquet"])
 def test_iceberg_and_hudi_are_refused_by_name(tmp_path, log, kind, named):
     writers.parquet(tmp_path / "t/data/a.parquet", text=["maybe deleted"])

@@ -100,7 +100,10 @@ def test_records_are_found_wherever_buffers_and_pieces_end(folder, stored, inden
         patch.setattr(json_records, "_READ_BYTES", size)
         for name, value in {"PIECE_BYTES": size, "UNCUT_BYTES": 4 * size, "CUT_PIECE_BYTES": 2 * size}.items():
             patch.setattr(order_constants, name, value)
-        for name, text in ("a.json", json.dumps(records, indent=indent, ensure_ascii=False)), ("a.csv", as_csv(records)):
+        for name, text in (
+            ("a.json", json.dumps(records, indent=indent, ensure_ascii=False)),
+            ("a.csv", as_csv(records)),
+        ):
             suffix = ".xz" * is_compressed
             assert texts(writers.write(folder() / (name + suffix), CODECS[suffix](text.encode()))) == stored
 

@@ -25,7 +25,7 @@ _MAGICS = {
     "xz": rb"\xfd7zXZ\0",
     "bz2": rb"BZh[1-9](1AY&SY|\x17rE8P\x90)",
 }
-_LONGEST_WINDOW = {zstd.DecompressionParameter.window_log_max: 31}
+_LONGEST_WINDOW: dict[int, int] = {zstd.DecompressionParameter.window_log_max: 31}
 """Some large corpora are written with `zstd --long=31`, which decoders refuse by default."""
 
 

@@ -56,15 +56,13 @@ class CsvRows(RecordFinder):
                 if fields != self._header and any(field.strip(" \t") for field in fields):
                     yield first, fields, sum(map(len, fields)), offset, line
         except csv.Error as error:
-            raise DataError(
-                f"{self.file}, line {line}, is not valid CSV: {error}. Is a quote left open, or not doubled?"
-            ) from None
+            raise DataError(f"{self.file}, line {line}, is not valid CSV: {error}. Is a quote left open?") from None
 
     def parse(self, raw: list[str]) -> dict[str, Any]:
         if len(raw) < len(self.names) or any(raw[len(self.names) :]):
             raise ValueError(
                 f"has {len(raw)} fields, but the first row names {len(self.names)}: {self.names!s:.200}. That row "
-                f"should be the header, and text that holds {self._dialect['delimiter']!r} or a line break should be quoted."
+                f"should be the header, and text with a {self._dialect['delimiter']!r} or a line break needs quotes."
             )
         return dict(zip(self.names, _decoded(raw)))
 

@@ -1,0 +1,71 @@
+"""The source of a starter config: the settings that `raypipe inspect` guesses, each with a note that says so."""
+
+from raypipe.cli.guessing import Columns, guess_columns, guess_dtype, is_rendered, peek_columns, type_name
+from raypipe.config import SourceConfig
+from raypipe.errors import ConfigError
+from raypipe.read.discovery import find_data
+from raypipe.read.shard import ReadSettings
+from raypipe.read.source import Source, open_source
+from raypipe.read.splits import find_splits, keep_split, training_split
+from raypipe.read.storage.files import File
+from raypipe.read.tables.id_lists import USUAL_IGNORE_INDEX
+
+SEQ_LEN = 2048
+_PEEKED_FILES = 8
+"""Spark leaves parts with no rows, which tell nothing."""
+
+
+class Starter:
+    def __init__(self, given: SourceConfig, has_special_tokens: bool) -> None:
+        self.notes: list[str] = []
+        self._config = given
+        files = self._choose_files()
+        peeks = (peek_columns(file, given.format) for file in files[:_PEEKED_FILES])
+        self.columns: Columns = next(filter(None, peeks), {})
+        self._choose_columns()
+        try:
+            self.source = self._open()
+        except ConfigError:  # With so few settings, only a missing dtype can be the cause.
+            dtype = guess_dtype(max(files, key=lambda file: file.size))
+            self._set(f"There is no header, so dtype {dtype} is a guess. Give --dtype if it is another.", dtype=dtype)
+            self.source = self._open()
+        main = next(shard.columns for shard in self.source.shards if shard.num_samples)
+        if has_special_tokens and is_rendered(self.columns.get(main.get("text") or main.get("prompt", ""), [])):
+            note = (
+                "A chat template has rendered this text, so its special tokens are parsed. Name its model's tokenizer."
+            )
+            self._set(note, special_tokens="parse")
+            self.source = self._open()
+
+    def _set(self, note: str, **settings: object) -> None:
+        self.notes.append(note)
+        self._config = self._config.model_copy(update=settings)
+
+    def _open(self) -> Source:
+        return open_source(ReadSettings(self._config, SEQ_LEN, USUAL_IGNORE_INDEX))
+
+    def _choose_files(self) -> list[File]:
+        data = find_data(self._config.model_copy(update={"split": "all"}))
+        for doubt in data.doubts:
+            self._set(
+                f"{doubt.message} The config excludes them.", exclude=(*(self._config.exclude or ()), *doubt.globs)
+            )
+        if not (split := training_split(data.files)):
+            return data.files
+        self._set(
+            f"There are the splits {', '.join(find_splits(data.files))}. The config reads {split} alone.", split=split
+        )
+        return keep_split(data.files, split, "")
+
+    def _choose_columns(self) -> None:
+        if guess := guess_columns(self.columns):
+            names = " and ".join(map(repr, guess.values()))
+            self._set(f"None of the usual columns is there, so reading {names} is a guess.", **guess)
+            read = {*guess.values(), *(("input", "system") if "output" in guess else ())}
+            texts = [name for name, values in self.columns.items() if type_name(values) == "string" and any(values)]
+            if unread := [name for name in texts if name not in read]:
+                self.notes.append(
+                    f"The text in {unread} is not read. If it belongs to the examples, join it to them first."
+                )
+        elif self.columns.keys() >= {"text", "instruction", "output"}:
+            self.notes.append("All of the column 'text' is trained. To train on outputs alone, set `output: output`.")
