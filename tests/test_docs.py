@@ -8,6 +8,8 @@ from raypipe import config
 from tests import docs, writers
 from tests.support import ROOT, python, tiny_llama
 
+pytestmark = pytest.mark.model
+
 TORCHRUN, TRAINER, *OTHER_RECIPES = docs.examples("docs/recipes.md")
 
 
@@ -49,8 +51,6 @@ import torch
 from tests import docs
 from tests.test_docs import TORCHRUN, TRAINER, weights
 from accelerate import PartialState
-
-pytestmark = pytest.mark.model
 PartialState(cpu=True)
 trained = docs.run_examples([TRAINER.replace("report_to=[]", "report_to=[], use_cpu=True")], docs.given_names())
 plain = docs.run_examples([TORCHRUN.replace("torch.distributed.init_process_group", "str")], docs.given_names())

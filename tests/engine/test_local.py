@@ -14,9 +14,9 @@ def test_tasks_tokenize_in_their_order_even_if_a_later_one_has_read_first(tmp_pa
         second_has_read.set() if start else second_has_read.wait(60)
         return read(shard, start, stop)
 
-    def note_first(context, records):
+    def note_first(context, source, records):
         firsts.append(records.columns["record"][0])
-        return to_documents(context, records)
+        return to_documents(context, source, records)
 
     monkeypatch.setattr(TableShard, "read", read_second_first)
     monkeypatch.setattr(tokenizing, "_to_documents", note_first)
@@ -30,12 +30,12 @@ def test_closing_stops_the_windows_that_are_being_tokenized(tmp_path, monkeypatc
     encode, encoded, started = tokenizing._encode, [], threading.Event()
     window = next(loader._context.plans[0].windows(0))
 
-    def stall_in_the_second_window(metadata, batch):
+    def stall_in_the_second_window(metadata, source, batch, notices):
         encoded.extend(batch["text"].to_pylist())
         if len(encoded) > window.num_samples:
             started.set()
             eventually(lambda: loader._iterator is None)
-        return encode(metadata, batch)
+        return encode(metadata, source, batch, notices)
 
     monkeypatch.setattr(tokenizing, "_encode", stall_in_the_second_window)
     next(batches := iter(loader))

@@ -135,10 +135,11 @@ def test_an_array_is_counted_without_holding_it(tmp_path):
         ("a.csv", 'id,text\n1,"a \\"b\\", c"\n', ['a "b", c']),
         ("a.csv", "id, text,,\r1,NULL,,\r2,1e3\t,,\r", ["NULL", "1e3\t"]),
         ("a.csv", "id,text\n" + "1,plain\n" * 9000 + '2,"late, quoted"\n', [*["plain"] * 9000, "late, quoted"]),
+        ("a.csv", 'Id, Text\n1, "a, b"\n2, c\n', ["a, b", "c"]),
         ("a.jsonl", '{"text": "a\\ud83d b \\\\ud83d \\uD83D\\uDE42 \\ude42"}', ["a\ufffd b \\ud83d 🙂 \ufffd"]),
         ("a.json", b'[{"text": "cut \xed\xa0\xbd"}]', ["cut \ufffd"]),
     ],
-    ids=["bare quotes", "apostrophes", "backslashes", "untidy", "late quotes", "surrogates", "raw surrogate"],
+    ids=["bare quotes", "apostrophes", "backslashes", "untidy", "late quotes", "typed", "surrogates", "raw surrogate"],
 )
 def test_text_stays_text(tmp_path, name, content, expected):
     assert texts(writers.write(tmp_path / name, content)) == expected
@@ -152,7 +153,7 @@ def test_text_stays_text(tmp_path, name, content, expected):
         ("a.json", '[\n{"text": "a"},\n{\n"text" "b"},\n{"text": "and some more"}]', "line 4, is not valid JSON .Exp"),
         ("a.json", '["a", "b"]', "a.json, line 1, holds a str. Each record should be an object"),
         ("a.jsonl", '[{"text": "a"}]\n[{"text": "b"}]\n', "line 2, follows the end of a JSON array"),
-        ("a.json", '{\n"data": [{"text": "a"}]\n}', r"has no column.*Its columns are \['data'\]"),
+        ("a.json", '{\n"data": [{"text": "a"}]\n}', r"has no column.*Its columns are \['data'\].*lists the records"),
         ("a.json", '[\n{"text": "a"},\n\n{"text": 7}]', r"record 1 \(line 4\), has 7 under 'text'"),
         ("a.json", "[" * 100_000, "a.json, line 1, starts JSON that cannot be read"),
         ("a.csv", 'id,text\n1,"a\nb"\n2,b,c\n3,d\n', "a.csv, line 4, has 3 fields, but the first row names 2"),
@@ -160,6 +161,7 @@ def test_text_stays_text(tmp_path, name, content, expected):
         ("a.csv", 'id,text\n1,a\n2,"b\n3,c\n', "a.csv, line 3, is not valid CSV.*quote left open"),
         ("a.csv", "id,text\n1,café\n".encode("cp1252"), "a.csv, line 2, has a field that is not UTF-8"),
         ("a.csv", "id,text\n1,a\n".encode("utf-16"), "a.csv is UTF-16"),
+        ("a.csv", "My texts,\nid,text\n1,a\n", "If the first row is a title"),
         ("a.csv", "text,text\na,b\n", "several columns called 'text'"),
     ],
     ids=lambda value: str(value)[:30],

@@ -9,6 +9,8 @@ from raypipe.tokenize.download import download
 from tests import writers
 from tests.support import BERT, MINILM, ROBERTA, pipeline, real_texts, run
 
+pytestmark = pytest.mark.model
+
 NAMES = ["tokenizer.json", "config.json", "special_tokens_map.json", "tokenizer_config.json"]
 TEXTS = ["Hello, World!", "Café  naïve 你好", "word " * 700, *real_texts(5)]
 

@@ -16,6 +16,8 @@ from raypipe.tokenize import base, encoder
 from tests import writers
 from tests.support import BERT, GPT2, MINILM, ROBERTA, SMOL, documents, left_out, pipeline, python, real_texts
 
+pytestmark = pytest.mark.model
+
 PIECES = [
     *" \t\n\r'_.0123456789aZéß\x00\x04\x85\xa0\u0301\u2028²Ⅳ中🙂",
     "'s",

@@ -112,6 +112,7 @@ def test_bpe_takes_a_pattern():
     assert fit_tokenizer(BPE | {"pattern": r"[^,]+|,"}, ["a b,a b,a b"]).encode("a b,") == [257, 44]
 
 
+@pytest.mark.slow
 def test_fitting_gives_the_same_tokenizer_on_every_run(tmp_path):
     script = (
         "import sys, raypipe, argparse; raypipe.fit_tokenizer({'path': sys.argv[1], **%r}, open(argparse.__file__))"

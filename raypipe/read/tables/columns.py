@@ -21,7 +21,7 @@ class TableShard(Shard):
         """`present` has nested columns under their dotted paths."""
         roles = choose_roles(self._settings.source, present)
         if roles is None and self.num_samples:
-            raise self.file.fault(_explain_missing(named_columns(self._settings.source), present))
+            raise self.file.fault(_explain_missing(named_columns(self._settings.source), present, self.format))
         self.roles = roles or Roles("text", {}, {}, is_guess=False)
         self.kind, self.columns = self.roles.kind, self.roles.main
         masks = self.roles.columns.keys() & {"labels", "mask", *LOSS_MASKS}
@@ -42,10 +42,12 @@ class TableShard(Shard):
         return pa.table(dict(sorted((dict.fromkeys(roles, nulls) | strings).items())))
 
 
-def _explain_missing(named: dict[str, str], present: Mapping[str, Shape]) -> str:
+def _explain_missing(named: dict[str, str], present: Mapping[str, Shape], format_name: str) -> str:
     missing = " or ".join(repr(name) for name in named.values() if name not in present)
     usual = "input_ids, messages, prompt and completion, text, or instruction and output"
-    return (
-        f"has no column {missing or usual}. Its columns are {list(present)!s:.2000}. "
-        "Name the right one in the source, as in `text: content`."
-    )
+    remedy = "Name the right one in the source, as in `text: content`."
+    if format_name == "csv":
+        remedy += " If the first row is a title and not the header, remove it."
+    elif format_name.startswith("json") and "list" in present.values():
+        remedy += " If one of them lists the records, save that list as a file of its own."
+    return f"has no column {missing or usual}. Its columns are {list(present)!s:.2000}. {remedy}"

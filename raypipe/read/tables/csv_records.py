@@ -13,10 +13,12 @@ from raypipe.errors import DataError
 from raypipe.read.shard import OVER_LIMIT, RECORD_LIMIT
 from raypipe.read.storage.compression import open_stream
 from raypipe.read.storage.files import File
+from raypipe.read.tables.roles import EXTRA_COLUMNS, USUAL_COLUMNS
 from raypipe.read.tables.sequential import RawRecord, RecordFinder
 from raypipe.read.tables.strings import explain_not_utf8
 
 _BOM = codecs.BOM_UTF8.decode("latin-1")
+_USUAL_NAMES = {name for names in [*map(dict.values, USUAL_COLUMNS), *EXTRA_COLUMNS.values()] for name in names}
 
 
 class CsvRows(RecordFinder):
@@ -33,6 +35,10 @@ class CsvRows(RecordFinder):
             self.names = [name.strip() for name in _decoded(self._header)]
         except ValueError as error:
             raise DataError(f"{file}, line {line}, {error}") from None
+        # Spreadsheets' headers are often capitalised. The column is then known by both names.
+        self._aliases = {
+            name.lower(): name for name in self.names if name.lower() in _USUAL_NAMES.difference(self.names)
+        }
 
     def find(self, stream: io.BufferedReader, first_line: int, is_start: bool) -> Iterator[RawRecord]:
         offset = 0
@@ -64,7 +70,8 @@ class CsvRows(RecordFinder):
                 f"has {len(raw)} fields, but the first row names {len(self.names)}: {self.names!s:.200}. That row "
                 f"should be the header, and text with a {self._dialect['delimiter']!r} or a line break needs quotes."
             )
-        return dict(zip(self.names, _decoded(raw)))
+        record = dict(zip(self.names, _decoded(raw)))
+        return record | {alias: record[name] for alias, name in self._aliases.items()}
 
 
 def _decoded(fields: list[str]) -> list[str]:
@@ -90,5 +97,10 @@ def _find_dialect(file: File, head: bytes) -> dict[str, Any]:
             raise file.fault(f"is not CSV with a header: {str(error).splitlines()[0]}") from None
     # TSV is often written with no quoting, and its text may then start with a quote.
     is_unquoted = delimiter == "\t" and quote != '"' and ('\t"' in text or '\n"' in text)
-    quoting = csv.QUOTE_NONE if is_unquoted else csv.QUOTE_MINIMAL
-    return {"delimiter": delimiter, "quoting": quoting, "escapechar": "\\" if (quote, escape) == ('"', "\\") else None}
+    header = text.lstrip().partition("\n")[0]
+    return {
+        "delimiter": delimiter,
+        "quoting": csv.QUOTE_NONE if is_unquoted else csv.QUOTE_MINIMAL,
+        "escapechar": "\\" if (quote, escape) == ('"', "\\") else None,
+        "skipinitialspace": header.count(f"{delimiter} ") == header.count(delimiter) > 0,
+    }
