@@ -1,5 +1,6 @@
 """A whole pass into a consumer that does nothing, and how well its batches are mixed."""
 
+import gc
 import time
 from itertools import islice
 
@@ -15,6 +16,7 @@ _JUDGED_BATCHES, _STRETCH = 1000, 10
 def speed(loader: Loader, expected_tokens: int) -> Figures:
     """From opening the first file to the last batch's tensors."""
     batches = loader()
+    gc.collect()  # Imports leave a full collection due, which takes a tenth of a short pass.
     started = time.perf_counter()
     first = next(batches)
     tokens, slots = first.num_tokens, first.input_ids.numel()

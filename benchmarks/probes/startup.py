@@ -1,5 +1,6 @@
 """The wait for a first batch, in a new run and in a resumed one."""
 
+import gc
 import time
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ def states_at(folder: Path, tokenizer: str | None, fractions: list[float]) -> li
 def first_batch(folder: Path, tokenizer: str | None, state: dict[str, Any] | None) -> Figures:
     """Making the pipeline and loading its tokenizer are timed here."""
     ours.import_everything()
+    gc.collect()  # Imports leave a full collection due.
     started = time.perf_counter()
     with ours.pipeline(folder, tokenizer).loader() as loader:
         if state:

@@ -1,5 +1,8 @@
 """Operations on runs of values that lie end to end in one flat array. None loops in Python."""
 
+import ctypes
+import mmap
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,6 +12,8 @@ from numpy.typing import NDArray
 
 Array = NDArray[Any]
 
+_LIBC = ctypes.CDLL(None)
+_HUGE_PAGE_BYTES = 2**21
 _INLINE_BYTES = 12
 _VIEW_BITS = 30
 """A view's offset has 31 bits, so a longer array is seen through several buffers."""
@@ -53,7 +58,12 @@ def run_sums(values: Array, offsets: Array) -> Array:
 
 def allocate(count: int, dtype: Any) -> Array:
     """Like `np.empty`, but from Arrow's pool, which reuses memory. Fresh pages cost more than filling them does."""
-    return np.frombuffer(pa.allocate_buffer(int(count) * np.dtype(dtype).itemsize), dtype)
+    buffer = pa.allocate_buffer(int(count) * np.dtype(dtype).itemsize)
+    if sys.platform == "linux" and buffer.size >= _HUGE_PAGE_BYTES:
+        # The pool asks for huge pages. A virtual machine is slow to supply them, which doubles the first batch's time.
+        start = ctypes.c_void_p(buffer.address - buffer.address % mmap.PAGESIZE)
+        _LIBC.madvise(start, ctypes.c_size_t(buffer.size), mmap.MADV_NOHUGEPAGE)
+    return np.frombuffer(buffer, dtype)
 
 
 def as_type(values: Array, dtype: Any) -> Array:
