@@ -1,4 +1,5 @@
 import os
+import re
 
 # Before anything imports Ray or an S3 client: no test may reach outside this machine for either.
 os.environ.pop("RAY_ADDRESS", None)
@@ -30,6 +31,13 @@ def folder(tmp_path_factory):
 @pytest.fixture(scope="session")
 def gpt2():
     return raypipe.load_tokenizer("openai-community/gpt2")
+
+
+def pytest_ignore_collect(collection_path, config):
+    """`make quick` does not even import the files that it would leave out, as some take seconds to."""
+    if "not slow" in config.option.markexpr and collection_path.name.startswith("test_") and collection_path.is_file():
+        return bool(re.search(rb"(?m)^pytestmark = pytest.mark.(model|slow)$", collection_path.read_bytes())) or None
+    return None
 
 
 @pytest.hookimpl(trylast=True)

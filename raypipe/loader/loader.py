@@ -127,7 +127,7 @@ class Loader:
         """Go on from a state, at any world size. A state of another stream is refused, and nothing changes."""
         position, self._origin = self._codec.read(state, allow_source_changes)
         self._log.is_from_release_1 = state["version"] == 1
-        if self._log.is_from_release_1:
+        if self._log.is_from_release_1 and self._context.metadata.may_correct_ids:
             cursors = tuple(map(self._after_corrections, self._context.plans, position.cursors))
             if cursors != position.cursors:
                 position = self._origin = position._replace(cursors=cursors)
