@@ -25,6 +25,12 @@ def parquet(path, group_rows=4, **columns):
     return path
 
 
+def hf_dataset(**columns):
+    import datasets  # It takes seconds to import, and few tests need it.
+
+    return datasets.Dataset.from_dict(columns)
+
+
 def jsonl(path, records):
     return write(path, "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in records))
 

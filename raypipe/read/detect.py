@@ -10,7 +10,7 @@ from raypipe.read.storage.files import File
 from raypipe.read.tables import arrow, parquet, parquet_footer, text
 from raypipe.read.tables.csv_records import CsvRows
 from raypipe.read.tables.json_records import json_finder
-from raypipe.read.tables.sequential import RecordFinder, SequentialShard
+from raypipe.read.tables.sequential import HEAD_BYTES, RecordFinder, SequentialShard
 from raypipe.read.tokens import datatrove, llmc, llmq, megatron, raw
 
 FINDERS: dict[str, Callable[[File, str | None, bytes], RecordFinder]] = {
@@ -59,7 +59,7 @@ _NOT_DATA_PATTERNS = {
     re.compile(rb'.{4}\0{4}\{"', re.DOTALL): "a safetensors model checkpoint",
     re.compile(rb"\x80[\x04\x05]\x95.{4}\0{4}", re.DOTALL): "a pickle, which is never loaded",
 }
-_HEAD_BYTES, _TEXT_HEAD_BYTES = 64, 2**16
+_MAGIC_BYTES = 64
 
 
 def suffix_of(name: str) -> str:
@@ -78,8 +78,8 @@ def format_by_name(name: str) -> str | None:
 
 def open_finder(file: File, format_name: str) -> RecordFinder:
     codec = compression.find_codec(file)
-    with compression.open_stream(file, codec, buffer_size=_TEXT_HEAD_BYTES) as stream:
-        head = stream.read(_TEXT_HEAD_BYTES)
+    with compression.open_stream(file, codec, buffer_size=HEAD_BYTES) as stream:
+        head = stream.read(HEAD_BYTES)
     if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         raise file.fault("is UTF-16. Save it as UTF-8.")
     return FINDERS[format_name](file, codec, head)
@@ -94,7 +94,7 @@ def open_shard(file: File, settings: ReadSettings) -> Shard | None:
         wanted = "megatron"
     if not file.size and wanted != "megatron" and named not in ("datatrove", "text"):
         return None
-    head = file.head(_HEAD_BYTES)
+    head = file.head(_MAGIC_BYTES)
     _refuse_other_files(file, head, is_text=(named if wanted == "auto" else wanted) == "text")
     found = wanted if wanted != "auto" else named if named == "text" else format_by_magic(head) or named
     if found is None and settings.source.dtype:

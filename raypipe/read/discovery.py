@@ -12,8 +12,8 @@ import pyarrow as pa
 from raypipe.config import SourceConfig
 from raypipe.errors import DataError, OnFault, printable, refuse
 from raypipe.read.detect import SUFFIXES, format_by_magic, suffix_of
-from raypipe.read.leftovers import find_leftovers, read_list
-from raypipe.read.splits import find_splits, keep_split, split_of, training_split
+from raypipe.read.leftovers import find_leftovers, follow_saved_datasets, read_list
+from raypipe.read.splits import find_splits, keep_split, splits_of, training_split
 from raypipe.read.storage.files import File
 from raypipe.read.storage.listing import Listing, escape, list_path, matches_glob, shown
 from raypipe.read.tokens import megatron
@@ -75,7 +75,9 @@ def _add_path(found: DataFiles, url: str, source: SourceConfig, on_fault: OnFaul
     if not listing.is_one_file:
         _refuse_unfinished(files, on_fault)
         _refuse_lone_indexes(files, listing, on_fault)
-        _refuse_dataset_dict(files, source, listing)
+        if not suffix_of(listing.pattern):
+            _refuse_dataset_dict(files, source)
+            files = follow_saved_datasets(files, listing, on_fault)
         files = _choose_data(_without_leftovers(found, files, listing, source, where, on_fault), source, where)
         if not files:
             raise DataError(
@@ -86,7 +88,8 @@ def _add_path(found: DataFiles, url: str, source: SourceConfig, on_fault: OnFaul
             found.former_lists.append("Release 1 did not read xz and bz2 files: set exclude to ['*.xz', '*.bz2'].")
     if source.split not in (None, "all"):
         kept = keep_split(files, str(source.split), where)
-        if unnamed := sorted({file.name for file in files if not split_of(file)} - {file.name for file in kept}):
+        nameless = {file.name for file, its in zip(files, splits_of(files)) if not its}
+        if unnamed := sorted(nameless - {file.name for file in kept}):
             logger.warning(
                 "Not reading %d files in %s that name no split, such as %s.", len(unnamed), where, unnamed[:3]
             )
@@ -170,8 +173,8 @@ def _refuse_lone_indexes(files: list[File], listing: Listing, on_fault: OnFault)
             on_fault(file.fault(reason), file.url)
 
 
-def _refuse_dataset_dict(files: list[File], source: SourceConfig, listing: Listing) -> None:
-    for file in files if source.split is None and not suffix_of(listing.pattern) else ():
+def _refuse_dataset_dict(files: list[File], source: SourceConfig) -> None:
+    for file in files if source.split is None else ():
         if file.basename == "dataset_dict.json" and len(splits := read_list(file, "splits")) > 1:
             raise DataError(f"{file} lists the splits {splits}. Name the folder of one, or set the source's split.")
 

@@ -18,7 +18,7 @@ _MEGATRON_CACHE = re.compile(
 )
 _DATASETS_CACHE = re.compile(r"cache-[0-9a-f]+(_\w+)?\.arrow")
 _TABLE_LOGS = re.compile(
-    r"/(?:(?P<Delta>_delta_log)|(?P<Hudi>\.hoodie)|(?P<Iceberg>metadata/[^/]*\.metadata\.json(?:\.gz)?))(?:/|$)"
+    r"/(?:(?P<Delta>_delta_log)|(?P<Hudi>\.hoodie)|(?P<Iceberg>metadata/(?:v\d+|\d+-[0-9a-f-]{36})(?:\.gz)?\.metadata\.json(?:\.gz)?))(?:/|$)"
 )
 _EXPORT = "Its files include rows that were deleted. Export the table to plain Parquet, and name that folder."
 
@@ -28,12 +28,13 @@ def find_leftovers(listing: Listing, wanted: set[str], on_fault: OnFault) -> set
     files, folders = listing.files, {posixpath.dirname(file.path) for file in listing.files}
     found = {file.path for file in files if _MEGATRON_CACHE.search(file.basename)}
     # Dolma keeps what its taggers found in `attributes/`, beside `documents/`.
-    for corpus in {f"{folder}/".partition("/documents/")[0] for folder in folders if "/documents/" in f"{folder}/"}:
+    for corpus in {folder[: at.start()] for folder in folders for at in re.finditer("/documents(?=/|$)", folder)}:
         found |= {file.path for file in files if file.path.startswith(f"{corpus}/attributes/")}
-    for file in {
-        posixpath.dirname(file.path): file for file in files if file.path in wanted and _is_of_dataset(file)
-    }.values():
-        found |= _beside_dataset(file, listing, on_fault)
+    caches = {file.path for file in files if _DATASETS_CACHE.fullmatch(file.basename)}
+    datasets = {
+        posixpath.dirname(file.path) for file in files if file.path.endswith(".arrow") and file.path not in caches
+    }
+    found |= {path for path in caches if posixpath.dirname(path) in datasets}
     for table in _find_delta_tables(listing, wanted):
         live = _live_files(files[0], table)
         inside = {file.path for file in files if file.path.startswith(f"{table}/")}
@@ -46,23 +47,17 @@ def find_leftovers(listing: Listing, wanted: set[str], on_fault: OnFault) -> set
     return found
 
 
-def _is_of_dataset(file: File) -> bool:
-    return file.basename.endswith(".arrow") or file.basename == "state.json"
-
-
-def _beside_dataset(member: File, listing: Listing, on_fault: OnFault) -> set[str]:
-    """In a folder that Hugging Face's datasets wrote: all but the shards that it lists, or else the caches of `map`."""
-    folder = posixpath.dirname(member.path)
-    paths = {file.path for file in listing.files if posixpath.dirname(file.path) == folder}
-    caches = {path for path in paths if _DATASETS_CACHE.fullmatch(posixpath.basename(path))}
-    state = member.sibling("state.json")
-    if not (state and member.sibling("dataset_info.json")):
-        return caches if any(path.endswith(".arrow") for path in paths - caches) else set()
-    names = [entry.get("filename") if isinstance(entry, dict) else entry for entry in read_list(state, "_data_files")]
-    shards = {posixpath.join(folder, str(name)) for name in names}
-    for path in sorted(shards - paths) if state.path in paths else ():  # A glob may pick some of them.
-        on_fault(state.fault(f"lists {printable(path)}, which does not exist."), state.scheme + path)
-    return paths - shards
+def follow_saved_datasets(files: list[File], listing: Listing, on_fault: OnFault) -> list[File]:
+    """Of a Hugging Face `save_to_disk` folder, only the shards that it lists. They go last, in its order."""
+    kept, present = {file.path: file for file in files}, {file.path for file in listing.files}
+    for state in [file for file in files if file.basename == "state.json" and file.sibling("dataset_info.json")]:
+        folder, entries = posixpath.dirname(state.path), read_list(state, "_data_files")
+        shards = [f"{folder}/{entry.get('filename') if isinstance(entry, dict) else entry}" for entry in entries]
+        for path in [path for path in shards if path not in present]:
+            on_fault(state.fault(f"lists {printable(path)}, which does not exist."), state.scheme + path)
+        others = {path: file for path, file in kept.items() if posixpath.dirname(path) != folder}
+        kept = others | {path: kept[path] for path in shards if path in kept}
+    return list(kept.values())
 
 
 def read_list(file: File, key: str) -> list[object]:

@@ -7,30 +7,41 @@ from raypipe.read.storage.files import File
 
 _TRAINING = ("train", "training")
 _HELD_OUT = ("test", "testing", "validation", "valid", "val", "dev", "eval", "evaluation")
+_WORDS = re.compile(rf"(?<![a-z])({'|'.join([*_TRAINING, *_HELD_OUT])})(?:set|data)?(?![a-z])")
 
 
-def split_of(file: File) -> str | None:
-    """From the outermost part of its name that names exactly one, so `train_test_split/test.csv` is test."""
-    for part in file.name.split("/"):
-        if len(words := set(re.findall("[a-z]+", part.lower())) & {*_TRAINING, *_HELD_OUT}) == 1:
-            return words.pop()
-    return None
+def splits_of(files: list[File]) -> list[str | None]:
+    """Each file's, from the outermost part of its name that names exactly one. `train_test_split/test.csv` is test.
+
+    A word that all files have tells nothing if splits lie below it, as in `training_data/test.csv`.
+    """
+    parts = [[set(_WORDS.findall(part)) for part in file.name.lower().split("/")] for file in files]
+    shared = {depth: set.intersection(*words) for depth, words in enumerate(zip(*parts))}
+
+    def name_each(ignored: dict[int, set[str]]) -> list[str | None]:
+        left = ([words - ignored.get(depth, set()) for depth, words in enumerate(its)] for its in parts)
+        return [next((min(words) for words in its if len(words) == 1), None) for its in left]
+
+    return inner if _training_among(inner := name_each(shared)) else name_each({})
 
 
 def find_splits(files: list[File]) -> list[str]:
-    return sorted({split for split in map(split_of, files) if split})
+    return sorted(set(filter(None, splits_of(files))))
 
 
 def training_split(files: list[File]) -> str | None:
     """Its name, if held-out data lies beside it."""
-    splits = find_splits(files)
-    return next((split for split in splits if split in _TRAINING), None) if set(splits) & set(_HELD_OUT) else None
+    return _training_among(splits_of(files))
+
+
+def _training_among(splits: list[str | None]) -> str | None:
+    return next((name for name in _TRAINING if name in splits), None) if set(splits) & set(_HELD_OUT) else None
 
 
 def keep_split(files: list[File], split: str, where: str) -> list[File]:
     """A split of another name, such as `train_sft`, is found as whole words in a file's name or its folders'."""
     if split.lower() in (*_TRAINING, *_HELD_OUT):
-        kept = [file for file in files if split_of(file) == split.lower()]
+        kept = [file for file, its in zip(files, splits_of(files)) if its == split.lower()]
     else:
         words = re.compile(rf"(?<![a-z0-9]){re.escape(split)}(?![a-z0-9])", re.IGNORECASE)
         kept = [file for file in files if words.search(file.name)]

@@ -1,6 +1,7 @@
 """The second stage: records to whole documents of ids, with the empty ones left out."""
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from raypipe.read.source import Source
 from raypipe.stages.context import TaskContext
@@ -50,8 +51,21 @@ def _encode(metadata: Metadata, source: Source, batch: pa.RecordBatch, notices: 
     if source.kind == "text":
         return encoder.encode_texts(batch["text"])
     if source.kind == "completions":
+        _note_encoded_messages(batch["completion"], notices)
         return encoder.encode_completions(batch["prompt"], batch["completion"])
     return encoder.encode_alpaca(batch)
+
+
+def _note_encoded_messages(completions: pa.Array, notices: Notices) -> None:
+    looks_like_chat = pc.match_substring_regex(
+        completions, r"""(?s)^\[\s*\{.*["'](role|from)["']:\s*["'](assistant|gpt)["']"""
+    )
+    for index in pc.indices_nonzero(looks_like_chat)[:1].to_pylist():
+        message = (
+            "has a completion that is a string which spells a list of messages, and is trained as that text. "
+            "If it is a chat, store the prompt and the completion as lists, in JSON Lines or Parquet."
+        )
+        notices.add("messages as text", message, index)
 
 
 def _note_bad_label(labels: pa.Array, notices: Notices) -> None:

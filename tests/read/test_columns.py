@@ -80,6 +80,37 @@ def test_loss_masks_are_followed_unless_another_is_named(table, name):
         targets(table([record | {name: [0, 1]}], "d"))
 
 
+def test_a_mask_goes_with_its_own_ids(table):
+    padded = {"input_ids": [5, 6, 0], "attention_mask": [1, 1, 0]}
+    others = {"target_ids": [7, 8, 9], "chosen_input_ids": [0, 4], "chosen_attention_mask": [0, 1]}
+    path = table(
+        [padded | others | {"e": {"input_ids": [0, 1, 2], "attention_mask": [0, 1, 1], "labels": [0, -100, 2]}}]
+    )
+    found = [documents({"path": path, "tokens": name}) for name in ("target_ids", "chosen_input_ids", "e.input_ids")]
+    assert found == [[[7, 8, 9]], [[4]], [[1, 2]]]
+    assert targets({"path": path, "tokens": "e.input_ids"}) == [[2]]
+
+
+def test_masks_may_be_floats_and_an_attention_mask_may_be_missing(table):
+    rows = [([1.0, 1.0, 0.0], [0.0, 1.0, 1.0]), (None, [1.0, 0.0, 1.0])]
+    path = table([{"input_ids": [5, 6, 7], "attention_mask": real, "loss_mask": trained} for real, trained in rows])
+    assert (documents(path), targets(path)) == ([[5, 6], [5, 6, 7]], [[6], [5, 7]])
+    with pytest.raises(DataError, match="has 0.5 in its loss_mask"):
+        targets(table([{"input_ids": [5], "loss_mask": [0.5]}], "b"))
+
+
+@pytest.mark.parametrize("system", [float("nan"), {"os": "any"}])
+def test_what_pandas_writes_for_a_missing_value_is_missing(table, system):
+    assert texts(table([{"instruction": "Say.", "input": float("nan"), "output": "So.", "system": system}])) == [
+        "Say.\n\nSo."
+    ]
+
+
+def test_messages_that_a_plain_completion_spells_are_warned_about(table, caplog):
+    texts(table([{"prompt": "a", "completion": json.dumps([{"role": "assistant", "content": "b"}])}]))
+    assert "spells a list of messages" in caplog.text
+
+
 @pytest.mark.parametrize("name", ["attention_mask", "loss_mask"])
 def test_a_mask_that_only_late_records_have_is_not_missed(tmp_path, name):
     path = writers.jsonl(tmp_path / "a.jsonl", [{"input_ids": [1]}] * 1200 + [{"input_ids": [1], name: [0]}])

@@ -39,6 +39,9 @@ def old_state(source):
         ("train/test_cases.jsonl", ["valid/a.jsonl"]),
         ("web_train_001.jsonl", ["web_val_000.jsonl"]),
         ("train_test_split/Train1.jsonl", ["train_test_split/Test1.jsonl"]),
+        ("training_data/train.jsonl", ["training_data/test.jsonl"]),
+        ("code_eval_train.jsonl", ["code_eval_test.jsonl"]),
+        ("trainset.jsonl", ["testset.jsonl"]),
         ("split=train/a.jsonl", ["split=dev/a.jsonl"]),
     ],
 )
@@ -63,6 +66,14 @@ def test_a_split_of_any_name_is_found_and_a_missing_one_is_named(tmp_path, caplo
     assert "name no split, such as ['extra.jsonl']" in caplog.text
     with pytest.raises(ConfigError, match=r"split is 'validation'.*The splits there are \['test', 'train'\]"):
         texts({"path": tmp_path, "split": "validation"})
+
+
+def test_the_shards_of_a_saved_dataset_go_last_and_in_its_order_as_in_release_1(tmp_path):
+    for name in "a/1.arrow", "a/2.arrow", "a/stray.arrow", "b.arrow":
+        arrow(tmp_path / name, name)
+    writers.write(tmp_path / "a/dataset_info.json", "{}")
+    writers.write(tmp_path / "a/state.json", json.dumps({"_data_files": [{"filename": f"{n}.arrow"} for n in (2, 1)]}))
+    assert texts(tmp_path) == ["b.arrow", "a/2.arrow", "a/1.arrow"]
 
 
 def test_a_saved_dataset_dict_gives_the_split_that_is_set(tmp_path):
@@ -140,8 +151,13 @@ def test_megatrons_index_cache_and_dolmas_attributes_are_not_data(tmp_path, capl
     ]:
         writers.raw(tmp_path / "ids" / name, [9])
     assert documents(tmp_path / "ids") == [[1, 2]]
-    lay_out(tmp_path / "dolma", "v1/documents/a.jsonl", "v1/attributes/quality/a.jsonl", "attributes/kept.jsonl")
-    assert (texts(tmp_path / "dolma"), caplog.text) == (["attributes/kept.jsonl", "v1/documents/a.jsonl"], "")
+    lay_out(
+        dolma := tmp_path / "documents/dolma",
+        "v1/documents/a.jsonl",
+        "v1/attributes/quality/a.jsonl",
+        "attributes/kept.jsonl",
+    )
+    assert (texts(dolma), caplog.text) == (["attributes/kept.jsonl", "v1/documents/a.jsonl"], "")
 
 
 @pytest.fixture
@@ -186,3 +202,8 @@ def test_iceberg_and_hudi_are_refused_by_name(tmp_path, log, kind, named):
     writers.write(tmp_path / "t" / log, "{}")
     with pytest.raises(DataError, match=f"t is a table of Apache {kind}"):
         texts(tmp_path / named)
+
+
+def test_other_metadata_is_no_iceberg_table(tmp_path):
+    writers.write(tmp_path / "metadata/a.metadata.json", "{}")
+    assert texts(lay_out(tmp_path, "a.jsonl")) == ["a.jsonl"]

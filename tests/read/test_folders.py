@@ -2,7 +2,6 @@
 
 import os
 
-import datasets
 import pytest
 
 from raypipe import DataError
@@ -82,7 +81,10 @@ def test_datatroves_grand_total_and_empty_last_shard(tmp_path):
     assert documents(tmp_path) == [[1, 2], [3]]
 
 
+@pytest.mark.slow
 def test_a_saved_dataset_is_its_listed_shards_and_splits_are_not_mixed(tmp_path):
+    import datasets
+
     split = datasets.Dataset.from_dict({"input_ids": [[1], [2]]})
     datasets.DatasetDict(train=split, test=split).save_to_disk(tmp_path)
     datasets.load_from_disk(tmp_path / "train").map(lambda record: {"input_ids": [9]})

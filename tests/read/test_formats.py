@@ -4,7 +4,6 @@ import gzip
 import json
 import struct
 
-import datasets
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -45,12 +44,10 @@ TABLES = {
         pa.table({column: values}), path / "a.feather", chunksize=7
     ),
     "arrow stream": lambda path, column, values: arrow_stream(path / "a.arrow", pa.table({column: values})),
-    "save_to_disk": lambda path, column, values: datasets.Dataset.from_dict({column: values}).save_to_disk(
+    "save_to_disk": lambda path, column, values: writers.hf_dataset(**{column: values}).save_to_disk(
         path, num_shards=3
     ),
-    "to_parquet": lambda path, column, values: datasets.Dataset.from_dict({column: values}).to_parquet(
-        path / "a.parquet"
-    ),
+    "to_parquet": lambda path, column, values: writers.hf_dataset(**{column: values}).to_parquet(path / "a.parquet"),
     "pandas": lambda path, column, values: pa.table({column: values}).to_pandas().to_parquet(path / "a.parquet"),
     "jsonl": lambda path, column, values: writers.write(path / "a.jsonl", lines(column, values)),
     "json": lambda path, column, values: writers.write(path / "a.json", lines(column, values)),
@@ -62,6 +59,9 @@ TABLES = {
         path / "a.jsonl.zst", b"".join(zstd(lines(column, [value])) for value in values)
     ),
 }
+TABLE_NAMES = [
+    pytest.param(name, marks=[pytest.mark.slow] * (name in ("save_to_disk", "to_parquet"))) for name in TABLES
+]
 INDEXED = {
     "megatron uint16": lambda path: writers.megatron(path / "a.bin", STORED),
     "megatron int32 sentences": lambda path: writers.megatron(path / "a.bin", [[], *STORED, []], "<i4", sentence=2),
@@ -73,13 +73,13 @@ INDEXED = {
 
 
 @pytest.mark.parametrize("window_bytes", [64, 2**25])
-@pytest.mark.parametrize("name", [*TABLES, *INDEXED])
+@pytest.mark.parametrize("name", [*TABLE_NAMES, *INDEXED])
 def test_every_format_that_keeps_boundaries_gives_the_same_documents(tmp_path, name, window_bytes):
     TABLES[name](tmp_path, "input_ids", STORED) if name in TABLES else INDEXED[name](tmp_path)
     assert documents(tmp_path, window_bytes=window_bytes) == STORED
 
 
-@pytest.mark.parametrize("name", TABLES)
+@pytest.mark.parametrize("name", TABLE_NAMES)
 def test_every_table_gives_the_same_text_and_counts_nulls_and_empties(tmp_path, name):
     TABLES[name](tmp_path, "text", [None, *TEXTS, ""])
     assert texts(tmp_path) == TEXTS

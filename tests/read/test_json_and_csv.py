@@ -6,6 +6,7 @@ import gzip
 import io
 import json
 import lzma
+import random
 import tracemalloc
 
 import pyarrow as pa
@@ -85,6 +86,28 @@ def test_every_codec_gives_them_and_says_when_it_is_cut_short(tmp_path, form, su
         texts(path)
 
 
+@pytest.mark.parametrize("compress", [lzma.compress, bz2.compress, zstd.compress])
+def test_no_later_frame_is_lost_in_silence(tmp_path, compress):
+    first, second = (compress(json.dumps(record).encode() + b"\n") for record in RECORDS[:2])
+    assert texts(writers.write(tmp_path / "padded.jsonl", first + bytes(4) + second + bytes(8))) == TEXTS[:2]
+    with pytest.raises(DataError, match="damaged.jsonl cannot be read"):
+        texts(writers.write(tmp_path / "damaged.jsonl", first + b"?" + second[1:]))
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("breaks", [[], ["\n"]])
+@pytest.mark.parametrize(
+    "dialect", [{}, {"delimiter": "\t"}, {"doublequote": False, "escapechar": "\\", "quoting": csv.QUOTE_ALL}]
+)
+def test_the_dialect_is_found_wherever_the_sample_ends(tmp_path, seed, breaks, dialect):
+    rng, words = random.Random(seed), ["word"] * 20 + ['"said"', "so,", '5"', *breaks]
+    stored = ["A " + " ".join(rng.choices(words, k=rng.randint(50, 300))) for _ in range(100)]
+    path = writers.write(
+        tmp_path / "a.csv", as_csv([{"id": n, "text": text} for n, text in enumerate(stored)], **dialect)
+    )
+    assert texts(path) == stored
+
+
 @pytest.mark.parametrize("indent", [None, 2])
 def test_one_object_is_one_record(tmp_path, indent):
     assert texts(writers.write(tmp_path / "a.json", json.dumps(RECORDS[2], indent=indent))) == TEXTS[2:3]
@@ -131,15 +154,26 @@ def test_an_array_is_counted_without_holding_it(tmp_path):
     ("name", "content", "expected"),
     [
         ("a.tsv", 'text\tid\n"Hi" she said\t1\n5" wide\t2\n', ['"Hi" she said', '5" wide']),
+        ("a.tsv", "text\nDear Bob,\na, b\n", ["Dear Bob,", "a, b"]),
         ("a.csv", "id,text\n1,'tis so\n2,the dogs'\n#3,kept\n", ["'tis so", "the dogs'", "kept"]),
-        ("a.csv", 'id,text\n1,"a \\"b\\", c"\n', ['a "b", c']),
+        ("a.csv", 'id,text\n1,"a \\"b\\", c:\\dir"\n', ['a "b", c:\\dir']),
         ("a.csv", "id, text,,\r1,NULL,,\r2,1e3\t,,\r", ["NULL", "1e3\t"]),
         ("a.csv", "id,text\n" + "1,plain\n" * 9000 + '2,"late, quoted"\n', [*["plain"] * 9000, "late, quoted"]),
         ("a.csv", 'Id, Text\n1, "a, b"\n2, c\n', ["a, b", "c"]),
         ("a.jsonl", '{"text": "a\\ud83d b \\\\ud83d \\uD83D\\uDE42 \\ude42"}', ["a\ufffd b \\ud83d 🙂 \ufffd"]),
         ("a.json", b'[{"text": "cut \xed\xa0\xbd"}]', ["cut \ufffd"]),
     ],
-    ids=["bare quotes", "apostrophes", "backslashes", "untidy", "late quotes", "typed", "surrogates", "raw surrogate"],
+    ids=[
+        "bare quotes",
+        "one column",
+        "apostrophes",
+        "backslashes",
+        "untidy",
+        "late quotes",
+        "typed",
+        "surrogates",
+        "raw surrogate",
+    ],
 )
 def test_text_stays_text(tmp_path, name, content, expected):
     assert texts(writers.write(tmp_path / name, content)) == expected

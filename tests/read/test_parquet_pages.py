@@ -3,8 +3,8 @@
 import random
 import re
 import struct
+from importlib import import_module
 
-import datasets
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -19,7 +19,6 @@ from raypipe.read.tables.parquet_pages import pages as page_reader
 from raypipe.read.tables.parquet_pages import values as value_decoder
 from raypipe.read.tables.parquet_pages.levels import find_rows
 from raypipe.read.tables.parquet_pages.pages import Page
-from tests import s3
 
 INTEGERS = ["int8", "uint8", "int16", "uint16", "int32", "uint32", "int64", "uint64"]
 
@@ -212,7 +211,7 @@ USUAL_WRITERS = {
     "pyarrow": pq.write_table,
     "zstd and old pages": lambda table, path: pq.write_table(table, path, compression="zstd", data_page_version="1.0"),
     "dictionary, then plain": lambda table, path: pq.write_table(table, path, dictionary_pagesize_limit=180_000),
-    "datasets": lambda table, path: datasets.Dataset(table).to_parquet(path),
+    "datasets": lambda table, path: import_module("datasets").Dataset(table).to_parquet(path),
 }
 
 
@@ -236,6 +235,8 @@ def test_other_codecs_and_short_rows_are_left_to_arrow(tmp_path):
 
 @pytest.mark.slow
 def test_a_column_chunk_on_s3_is_one_request(tmp_path, monkeypatch):
+    from tests import s3
+
     pq.write_table(usual_table(), tmp_path / "a.parquet")
     with s3.serve(monkeypatch) as server:
         shard = open_shard(server.upload(tmp_path, "pages"))

@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 
 from raypipe.read import shard
 from raypipe.read.tables.columns import TableShard
-from raypipe.read.tables.roles import Shape, named_columns
+from raypipe.read.tables.roles import EXTRA_COLUMNS, Shape, beside_ids, named_columns
 from raypipe.read.tables.strings import is_list, to_values
 from raypipe.read.tables.values import look_up, to_column, type_fault
 from raypipe.util import order_constants
@@ -51,26 +51,27 @@ def _locate(fields: Iterable[pa.Field], path: str) -> Field | None:
 class ColumnarShard(TableShard):
     def use_schema(self, schema: pa.Schema) -> None:
         """Choose the columns, and check their types."""
-        named = named_columns(self._settings.source).values()
+        named = list(named_columns(self._settings.source).values())
+        if ids := self._settings.source.tokens:
+            named += [name for role in ("labels", *EXTRA_COLUMNS["tokens"]) for name in beside_ids(ids, role, ())]
         fields = {field.name: Field([field.name], field.type, "") for field in schema}
         fields |= {name: found for name in named if (found := _locate(schema, name))}
         self.choose_columns({name: field.shape for name, field in fields.items()})
         self.fields = {role: fields[name] for role, name in self.roles.columns.items()}
         self.refuse_repeated(schema.names)
-        for role, name in self.roles.columns.items():
+        for role, name in self.roles.columns.items() if self.num_samples else ():
             datatype = self.fields[role].datatype
-            if (
-                self.num_samples
-                and not isinstance(datatype, pa.JsonType)
-                and (wanted := type_fault(self.roles, role, datatype))
-            ):
+            is_checked_by_value = isinstance(datatype, pa.JsonType) or (
+                role in self.roles.extra and self.kind != "tokens"
+            )
+            if not is_checked_by_value and (wanted := type_fault(self.roles, role, datatype)):
                 raise self.file.fault(f"has column {name!r} of type {str(datatype)!r}, but `{role}` needs {wanted}.")
 
     def convert(self, table: pa.Table) -> pa.Table | Documents:
         columns = {}
         for role, ((top, *inner), datatype, rest) in self.fields.items():
             column = pc.struct_field(table[top], inner) if inner else table[top]
-            if isinstance(datatype, pa.JsonType) or self.roles.is_json(role):
+            if isinstance(datatype, pa.JsonType) or self.roles.is_json(role) or type_fault(self.roles, role, datatype):
                 values = [look_up(value, rest) for value in to_values(column)] if rest else to_values(column)
                 column = to_column(self.roles, role, values)
             columns[role] = column

@@ -3,9 +3,11 @@
 import codecs
 import csv
 import io
+import re
 import tempfile
 from collections.abc import Iterator
 from functools import partial
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +16,11 @@ from raypipe.read.shard import OVER_LIMIT, RECORD_LIMIT
 from raypipe.read.storage.compression import open_stream
 from raypipe.read.storage.files import File
 from raypipe.read.tables.roles import EXTRA_COLUMNS, USUAL_COLUMNS
-from raypipe.read.tables.sequential import RawRecord, RecordFinder
+from raypipe.read.tables.sequential import HEAD_BYTES, RawRecord, RecordFinder
 from raypipe.read.tables.strings import explain_not_utf8
 
 _BOM = codecs.BOM_UTF8.decode("latin-1")
+_ESCAPE = re.compile(r'\\(["\\])')
 _USUAL_NAMES = {name for names in [*map(dict.values, USUAL_COLUMNS), *EXTRA_COLUMNS.values()] for name in names}
 
 
@@ -28,7 +31,7 @@ class CsvRows(RecordFinder):
 
     def __init__(self, file: File, codec: str | None, head: bytes) -> None:
         super().__init__(file, codec)
-        self._dialect, self._header = _find_dialect(file, head), list[str]()
+        (self._dialect, self._has_escapes), self._header = _find_dialect(file, head), list[str]()
         with open_stream(file, codec, buffer_size=len(head) + 1) as stream:
             line, self._header, *_ = next(self.find(stream, 1, True), (1, []))
         try:
@@ -52,6 +55,8 @@ class CsvRows(RecordFinder):
                     raise DataError(f"{self.file} has a line {OVER_LIMIT}")
                 is_hint = is_start and not offset and line.removeprefix(_BOM).startswith("sep=")  # For Excel.
                 offset += len(line)
+                if self._has_escapes:  # The parser's own `escapechar` would also drop the backslash of C:\dir.
+                    line = _ESCAPE.sub(lambda found: '""' if found[1] == '"' else "\\", line)
                 yield "\n" if is_hint else line.removeprefix(_BOM).rstrip("\r\n") + "\n"
 
         csv.field_size_limit(max(csv.field_size_limit(), RECORD_LIMIT))
@@ -65,7 +70,8 @@ class CsvRows(RecordFinder):
             raise DataError(f"{self.file}, line {line}, is not valid CSV: {error}. Is a quote left open?") from None
 
     def parse(self, raw: list[str]) -> dict[str, Any]:
-        if len(raw) < len(self.names) or any(raw[len(self.names) :]):
+        # A delimiter may end each row, except that in a single column it would be part of the text.
+        if len(raw) < len(self.names) or any(raw[len(self.names) :]) or len(raw) > len(self.names) == 1:
             raise ValueError(
                 f"has {len(raw)} fields, but the first row names {len(self.names)}: {self.names!s:.200}. That row "
                 f"should be the header, and text with a {self._dialect['delimiter']!r} or a line break needs quotes."
@@ -81,11 +87,15 @@ def _decoded(fields: list[str]) -> list[str]:
         raise ValueError(f"has a field that {explain_not_utf8(error)}") from None
 
 
-def _find_dialect(file: File, head: bytes) -> dict[str, Any]:
-    """DuckDB finds the delimiter and the escape. The quote is always ", as it would take apostrophes for quotes."""
+def _find_dialect(file: File, head: bytes) -> tuple[dict[str, Any], bool]:
+    """The parser's settings, and whether a backslash escapes quotes.
+
+    The quote is always ", because DuckDB would take apostrophes for quotes.
+    """
     import duckdb
 
     text = io.TextIOWrapper(io.BytesIO(head), "utf-8-sig", "replace").read()
+    text = _whole_rows(text) if len(head) >= HEAD_BYTES else text
     offline: Any = {"autoinstall_known_extensions": False, "autoload_known_extensions": False, "threads": 1}
     with tempfile.TemporaryDirectory() as folder, duckdb.connect(config=offline) as connection:
         (sample := Path(folder, "sample.csv")).write_text(text, "utf-8")
@@ -95,12 +105,32 @@ def _find_dialect(file: File, head: bytes) -> dict[str, Any]:
             ((delimiter, quote, escape),) = connection.execute(query, [str(sample)]).fetchall()
         except duckdb.Error as error:
             raise file.fault(f"is not CSV with a header: {str(error).splitlines()[0]}") from None
-    # TSV is often written with no quoting, and its text may then start with a quote.
-    is_unquoted = delimiter == "\t" and quote != '"' and ('\t"' in text or '\n"' in text)
     header = text.lstrip().partition("\n")[0]
-    return {
+    if delimiter not in header and ".tsv" in file.basename.lower():  # It has one column.
+        delimiter = "\t"
+    has_escapes = (quote, escape) == ('"', "\\") and '""' not in _ESCAPE.sub("x", text)
+    # TSV is often written with no quoting, and its text may then start with a quote.
+    is_unquoted = delimiter == "\t" and not has_escapes and not _is_quoted_properly(text)
+    dialect = {
         "delimiter": delimiter,
         "quoting": csv.QUOTE_NONE if is_unquoted else csv.QUOTE_MINIMAL,
-        "escapechar": "\\" if (quote, escape) == ('"', "\\") else None,
         "skipinitialspace": header.count(f"{delimiter} ") == header.count(delimiter) > 0,
     }
+    return dialect, has_escapes
+
+
+def _whole_rows(text: str) -> str:
+    """Up to the last line break that is outside quotes, as a sample that ends inside them misleads DuckDB."""
+    lines = text.split("\n")[:-1]
+    quotes = accumulate(line.count('"') for line in lines)
+    unescaped = accumulate(_ESCAPE.sub("", line).count('"') for line in lines)
+    ends = [number for number, counts in enumerate(zip(quotes, unescaped), 1) if counts[0] % 2 == counts[1] % 2 == 0]
+    return "".join(f"{line}\n" for line in lines[: max(ends, default=None)]) or text
+
+
+def _is_quoted_properly(tsv: str) -> bool:
+    try:
+        list(csv.reader(io.StringIO(tsv), delimiter="\t", strict=True))
+    except csv.Error as error:
+        return "end of data" in str(error)  # The sample may end inside quotes.
+    return True

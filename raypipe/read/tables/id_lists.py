@@ -8,7 +8,7 @@ import pyarrow.compute as pc
 
 from raypipe.errors import SampleError
 from raypipe.read.shard import check_record_sizes
-from raypipe.read.tables.roles import LOSS_MASKS
+from raypipe.read.tables.roles import EXTRA_COLUMNS, LOSS_MASKS
 from raypipe.read.tables.strings import is_list
 from raypipe.util.arrays import Array, allocate, offsets_of, run_of, single_chunk, to_numpy
 from raypipe.util.documents import CORRECTED_IDS, CORRECTED_LABELS, NO_TARGET, Documents
@@ -17,8 +17,10 @@ USUAL_IGNORE_INDEX = -100
 
 
 def holds_integers(role: str, datatype: pa.DataType) -> bool:
-    """Whether a column of this type can serve. A mask may hold bools."""
+    """Whether a column of this type can serve. A mask may hold bools, and one that is found by its name floats."""
     item = datatype.value_type if is_list(datatype) else datatype if pa.types.is_null(datatype) else pa.string()
+    if role in EXTRA_COLUMNS["tokens"] and pa.types.is_floating(item):
+        return True
     return pa.types.is_integer(item) or pa.types.is_null(item) or ("mask" in role and pa.types.is_boolean(item))
 
 
@@ -29,6 +31,10 @@ def to_documents(columns: Mapping[str, pa.ChunkedArray], ignore_index: int) -> D
 
     def values_of(role: str) -> Array:
         values, counts = _flatten(columns[role], role)
+        if role == "attention_mask" and (is_absent := (counts == 0) & (lengths > 0)).any():
+            stored, values = values, np.ones(len(values) + lengths[is_absent].sum(), values.dtype)
+            counts = np.where(is_absent, lengths, counts)
+            values[np.repeat(~is_absent, counts)] = stored
         if len(unequal := np.flatnonzero(counts != lengths)):
             index = unequal[0]
             raise SampleError(index, f"has {lengths[index]} token ids but {counts[index]} entries in its {role}.")
@@ -81,4 +87,4 @@ def _flatten(column: pa.ChunkedArray, what: str) -> tuple[Array, Array]:
     if values.null_count:
         index = run_of(offsets_of(lengths), to_numpy(values.is_null()).argmax())
         raise SampleError(index, f"has a null in its {what}.")
-    return to_numpy(values), lengths
+    return values.to_numpy() if pa.types.is_floating(values.type) else to_numpy(values), lengths

@@ -66,7 +66,9 @@ class ParquetShard(ColumnarShard):
         return list({".".join(field.names) for field in self.fields.values()})
 
     def _use_statistics(self, statistics: dict[str, list[pq.Statistics | None]]) -> None:
-        if all(entry is not None and entry.has_min_max and entry.min for entry in statistics.get("attention_mask", [])):
+        if all(
+            entry is not None and entry.has_min_max and entry.min > 0 for entry in statistics.get("attention_mask", [])
+        ):
             self.fields.pop("attention_mask", None)  # It shows no padding, so it need not be read.
         known = [entry for entry in statistics["tokens"] if entry is not None and entry.has_null_count]
         if len(known) == len(statistics["tokens"]) and "attention_mask" not in self.fields:

@@ -1,6 +1,6 @@
 """Which columns of a table a source reads. A role is what a column serves as, such as `text` or `prompt`."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass
 from typing import Literal
 
@@ -73,8 +73,10 @@ def choose_roles(source: SourceConfig, present: Mapping[str, Shape]) -> Roles | 
     kind: Kind = "text"
     if "tokens" in main:
         kind = "tokens"
-        if len(main) == 1 and present.get("labels") == "list":  # One label for each record is something else.
-            main["labels"] = "labels"
+        for name in "labels", main["tokens"][: main["tokens"].rfind(".") + 1] + "labels":
+            # One label for each record is something else.
+            if present.get(name) == "list" and not named.keys() & {"mask", "labels"}:
+                main["labels"] = name
     elif "messages" in main:
         kind = "messages"
         main |= {"tools": "tools"} if "tools" in present else {}
@@ -82,9 +84,21 @@ def choose_roles(source: SourceConfig, present: Mapping[str, Shape]) -> Roles | 
         kind = "completions" if all(present[name] == "scalar" for name in main.values()) else "messages"
     elif "instruction" in main:
         kind = "alpaca"
-    # A mask that is named is the only one that decides the loss.
-    skipped = {*main, *(LOSS_MASKS if "mask" in named or "labels" in named else ())}
-    extra = {name: name for name in EXTRA_COLUMNS[kind] if name in present and name not in skipped}
-    if kind != "tokens":
-        return Roles(kind, main, {role: name for role, name in extra.items() if name not in main.values()}, not named)
-    return Roles(kind, main, {role: name for role, name in extra.items() if present[name] == "list"}, not named)
+    if kind == "tokens":
+        # A mask or labels that are named are all that decides the loss.
+        roles = ["attention_mask", *(() if named.keys() & {"mask", "labels"} else LOSS_MASKS)]
+        extra = {
+            role: name
+            for role in roles
+            for name in beside_ids(main["tokens"], role, present)
+            if present.get(name) == "list"
+        }
+    else:
+        extra = {name: name for name in EXTRA_COLUMNS[kind] if name in present and name not in {*main, *main.values()}}
+    return Roles(kind, main, extra, not named)
+
+
+def beside_ids(ids: str, role: str, present: Container[str]) -> list[str]:
+    """The names that the mask of a column of ids may have, the surest last. A mask of other ids is not among them."""
+    prefixes = "", ids[: ids.rfind(".") + 1], ids.removesuffix("input_ids")
+    return [prefix + role for prefix in prefixes if ids == f"{prefix}input_ids" or f"{prefix}input_ids" not in present]

@@ -20,6 +20,8 @@ from raypipe.util import order_constants
 from raypipe.util.cache import cached
 from raypipe.util.documents import Documents
 
+HEAD_BYTES = 2**16
+"""How much of a file's decoded start its syntax is told from."""
 _COLUMN_RECORDS = 1000
 """A file's columns are the keys of this many records at its start."""
 
@@ -147,7 +149,10 @@ class SequentialShard(TableShard):
         """Keys may vary, but not so that the columns chosen from the first records would misread a later one."""
         if self.kind == "tokens":
             is_decided = self._settings.source.labels or self._settings.source.mask
-            for name in ["attention_mask", *(() if is_decided else ("labels", *LOSS_MASKS))]:
+            masks = (
+                ["attention_mask", *(() if is_decided else LOSS_MASKS)] if self.columns["tokens"] == "input_ids" else []
+            )
+            for name in [*masks, *(() if is_decided else ["labels"])]:
                 for index, record in enumerate(() if name in self.roles.columns else records):
                     if isinstance(record.get(name), list):
                         raise SampleError(

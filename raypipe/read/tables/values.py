@@ -22,6 +22,11 @@ def look_up(record: Any, path: str) -> Any:
 
 
 def to_column(roles: Roles, role: str, values: list[Any]) -> pa.ChunkedArray:
+    if role in roles.extra or role == "input":
+        # pandas writes NaN for a missing value, and an object under `system` describes something else.
+        values = [
+            None if value != value or (role == "system" and isinstance(value, dict)) else value for value in values
+        ]
     if roles.is_json(role):
         # A string is JSON text already, except where it is a turn of a chat or a label.
         as_it_is = type(None) if role in ("prompt", "completion", "label") else str | None
