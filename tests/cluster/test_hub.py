@@ -1,6 +1,7 @@
 """The actor's own class, run in this process."""
 
 import asyncio
+import logging
 
 import ray
 
@@ -12,6 +13,7 @@ def test_an_error_in_one_tick_does_not_end_the_watching_and_no_task_is_left_pend
 
     async def watch():
         actor, sweeps, swept_again = hub.Hub(), [], asyncio.Event()
+        caplog.set_level(logging.ERROR)  # The hub quietens the handlers of Ray Data's logger, and this is one of them.
 
         def sweep():
             sweeps.append(1)
