@@ -1,5 +1,6 @@
 """The hub's bookkeeping, with no Ray: readers join, read, fall behind, leave and are lost, and calls arrive late."""
 
+import itertools
 import random
 
 import pytest
@@ -17,8 +18,8 @@ class Execution:
 
     def want(self, window):
         assert not self.is_closed
-        assert self.first_kept <= window <= self.wanted
-        self.worked += window == self.wanted
+        assert self.first_kept <= window
+        self.worked += max(window + 1 - self.wanted, 0)
         self.wanted = max(self.wanted, window + 1)
         return self, window
 
@@ -36,13 +37,15 @@ class Hub:
         self.now, self.started = 0.0, []
         self.registry = Registry(lambda: self.now)
 
-    def request(self, reader, window, range_id="a"):
+    def request(self, reader, window, range_id="a", first=None):
+        first = window if first is None else first
+
         def start():
-            self.started.append(Execution(range_id, window))
+            self.started.append(Execution(range_id, first))
             return self.started[-1]
 
-        had_one, before = self.registry.has_execution(range_id, window), len(self.started)
-        answer = self.registry.request(Holder(reader, 0), range_id, window, start)
+        had_one, before = self.registry.has_execution(range_id, first, window), len(self.started)
+        answer = self.registry.request(Holder(reader, 0), range_id, first, window, start)
         assert len(self.started) - before == (answer is not None and not had_one)
         return answer
 
@@ -117,6 +120,14 @@ def test_ranks_that_keep_in_step_share_all_work_and_old_windows_go(seed):
         (execution,) = {hub.use(rank, window) for rank in rng.sample(ranks, len(ranks))}
         assert execution.first_kept == window
     assert [execution.worked for execution in hub.started] == [WINDOWS]
+
+
+@pytest.mark.parametrize("arrivals", list(itertools.permutations([3, 4, 5])))
+def test_windows_that_are_asked_for_together_meet_in_one_execution_in_any_order(arrivals):
+    hub = Hub()
+    (execution,) = {hub.request("reader", window, first=3)[0] for window in arrivals}
+    hub.wait(LINGER_SECONDS)
+    assert (execution.is_closed, execution.worked) == (False, 3)
 
 
 def test_a_slow_reader_gets_its_own_execution_and_lets_go_of_the_shared_one():

@@ -64,13 +64,17 @@ class Hub:
         read.askers.add(process)
         return await asyncio.shield(read.result)
 
-    async def window(self, holder: Holder, range_id: str, window_range: list[Any], index: int) -> list[Any] | None:
+    async def window(
+        self, holder: Holder, range_id: str, window_range: list[Any], first: int, index: int
+    ) -> list[Any] | None:
         """The number and block reference of each task of a window. None means that the reader should ask again."""
         try:
             async with self._starting:  # Or ranks that arrive together would each fetch the range.
-                is_new = not (self._registry.has_execution(range_id, index) or self._registry.has_left(holder.reader))
+                is_new = not (
+                    self._registry.has_execution(range_id, first, index) or self._registry.has_left(holder.reader)
+                )
                 loaded = await self._load(window_range[0]) if is_new else None
-                results = self._registry.request(holder, range_id, index, partial(_start, loaded, index))
+                results = self._registry.request(holder, range_id, first, index, partial(_start, loaded, first))
             if results is None:
                 return None
             return [await asyncio.shield(asyncio.wrap_future(result)) for result in results]
@@ -117,9 +121,9 @@ class Hub:
             self._registry.leave(reader, linger=False)
 
 
-def _start(window_range: WindowRange | None, index: int) -> Execution:
+def _start(window_range: WindowRange | None, first: int) -> Execution:
     assert window_range
-    return Execution(window_range, index, partial(_announce, ray.get_runtime_context().current_actor))
+    return Execution(window_range, first, partial(_announce, ray.get_runtime_context().current_actor))
 
 
 def _read_pickled(config: Config) -> bytes | None:

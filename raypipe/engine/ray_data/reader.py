@@ -128,6 +128,8 @@ class RayPrefetcher(WindowPrefetcher):
         self._room = _STORE_SHARE * min(stores) / (len(metadata.sources) if metadata.config.is_mixture else 1)
         self._shared: SharedMetadata | None = None
         self._current: str | None = None
+        self._firsts: dict[str, int] = {}
+        """For each range, the first of the windows that are being asked for together."""
         super().__init__(
             metadata, _in_ranges(windows, metadata.id, self._places), engine.parallelism, engine.read_ahead
         )
@@ -136,6 +138,10 @@ class RayPrefetcher(WindowPrefetcher):
     def _holder(self) -> Holder:
         return Holder(self._engine.reader, self._id)
 
+    def resume(self) -> None:
+        self._firsts.clear()
+        super().resume()
+
     def _start(self, request: Request) -> None:
         planned, index = self._places[next(n for n, other in enumerate(self._requests) if other is request)]
         self._shared = self._shared or SharedMetadata.of(self._metadata)
@@ -143,8 +149,8 @@ class RayPrefetcher(WindowPrefetcher):
             planned.shared = ray.put(
                 WindowRange(self._shared, [window.tasks for window in planned.windows], self._parallelism)
             )
-        hub = self._engine.hub
-        answer = hub.window.remote(self._holder, planned.id, [planned.shared], index)
+        hub, first = self._engine.hub, self._firsts.setdefault(planned.id, index)
+        answer = hub.window.remote(self._holder, planned.id, [planned.shared], first, index)
         request.handle = _Handle(answer)
         answer.future().add_done_callback(partial(_pull, weakref.ref(request.handle)))
 

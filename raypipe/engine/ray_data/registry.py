@@ -71,15 +71,19 @@ class Registry:
             return reader, self._readers[reader]
         return None
 
-    def has_execution(self, range_id: str, window: int) -> bool:
-        return self._find(range_id, window) is not None
+    def has_execution(self, range_id: str, first: int, window: int) -> bool:
+        return self._find(range_id, first, window) is not None
 
-    def request(self, holder: Holder, range_id: str, window: int, start: Callable[[], "Execution"]) -> Any:
-        """What `want` gives, or None if the reader has left. `start` is called if no execution has the window."""
+    def request(self, holder: Holder, range_id: str, first: int, window: int, start: Callable[[], "Execution"]) -> Any:
+        """What `want` gives, or None if the reader has left. `start` makes an execution from window `first` on.
+
+        The holder asked for all windows from `first` to this one at once. Those calls may arrive in any order, and
+        must still meet in one execution.
+        """
         if self.has_left(holder.reader):
             return None
-        if (shared := self._find(range_id, window)) is None:
-            shared = _Shared(start(), window, window)
+        if (shared := self._find(range_id, first, window)) is None:
+            shared = _Shared(start(), first, first)
             self._ranges.setdefault(range_id, []).append(shared)
         shared.holders.add(holder)
         shared.wanted = max(shared.wanted, window + 1)
@@ -111,6 +115,6 @@ class Registry:
             if not group:
                 del self._ranges[range_id]
 
-    def _find(self, range_id: str, window: int) -> _Shared | None:
+    def _find(self, range_id: str, first: int, window: int) -> _Shared | None:
         group = self._ranges.get(range_id, [])
-        return next((shared for shared in group if shared.first_kept <= window <= shared.wanted), None)
+        return next((one for at in (first, window) for one in group if one.first_kept <= at <= one.wanted), None)
