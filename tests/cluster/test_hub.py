@@ -10,10 +10,10 @@ from raypipe.engine.ray_data import hub
 
 def test_an_error_in_one_tick_does_not_end_the_watching_and_no_task_is_left_pending(monkeypatch, caplog):
     monkeypatch.setattr(hub, "_TICK_SECONDS", 0.001)
+    monkeypatch.setattr(logging.getLogger("ray.data"), "handlers", [])  # The hub quietens them, and pytest's is one.
 
     async def watch():
         actor, sweeps, swept_again = hub.Hub(), [], asyncio.Event()
-        caplog.set_level(logging.ERROR)  # The hub quietens the handlers of Ray Data's logger, and this is one of them.
 
         def sweep():
             sweeps.append(1)
