@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 _NAMES = {
-    "config": ["BatchConfig", "OrderConfig", "PackingConfig", "SourceConfig", "TokenizerConfig"],
+    "config": ["BatchConfig", "OrderConfig", "PackingConfig", "SourceConfig", "StorageConfig", "TokenizerConfig"],
     "engine.ray_data.start": ["init_ray"],
     "errors": ["ConfigError", "DataError", "RaypipeError", "StateError"],
     "loader.loader": ["Loader"],
@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from raypipe.config import OrderConfig as OrderConfig
     from raypipe.config import PackingConfig as PackingConfig
     from raypipe.config import SourceConfig as SourceConfig
+    from raypipe.config import StorageConfig as StorageConfig
     from raypipe.config import TokenizerConfig as TokenizerConfig
     from raypipe.engine.ray_data.start import init_ray as init_ray
     from raypipe.errors import ConfigError as ConfigError

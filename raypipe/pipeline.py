@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 import numpy as np
 
 from raypipe.batch.spec import BatchSpec
-from raypipe.config import BatchConfig, Config, OrderConfig, PackingConfig, SourceConfig
+from raypipe.config import BatchConfig, Config, OrderConfig, PackingConfig, SourceConfig, StorageConfig
 from raypipe.config.file import read_config
 from raypipe.engine.base import Engine
 from raypipe.errors import ConfigError
@@ -56,10 +56,12 @@ class Pipeline:
         order: OrderConfig | Mapping[str, Any] | None = None,
         packing: PackingConfig | Mapping[str, Any] | None = None,
         batch: BatchConfig | Mapping[str, Any] | None = None,
+        storage: StorageConfig | Mapping[str, Any] | None = None,
         **unknown: Any,
     ) -> None:
         """Each is a config object or a dict with the same keys. `sources`, `packing` and `batch` are required."""
         sections = {"sources": sources, "tokenizer": tokenizer, "order": order, "packing": packing, "batch": batch}
+        sections["storage"] = storage
         given: dict[str, Any] = {name: section for name, section in sections.items() if section is not None}
         self.config = Config.of({"packing": {}, "batch": {}} | given | unknown).anchored(Path.cwd())
 

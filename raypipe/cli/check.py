@@ -66,8 +66,7 @@ def check_data(config: Config, parallelism: int | None = None) -> CheckResult:
     for settings in config.sources:
         before, note_here = len(faults), partial(note, source_name(settings))
         try:
-            reading = ReadSettings(settings, config.packing.seq_len, config.batch.ignore_index)
-            sources.append(open_source(reading, note_here))
+            sources.append(open_source(ReadSettings.of(config, settings), note_here))
         except RaypipeError as error:
             if len(faults) == before or not isinstance(error, DataError):  # Bad files explain a lack of samples.
                 note_here(error, None)

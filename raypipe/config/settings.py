@@ -70,6 +70,14 @@ class BatchConfig(Section):
     _size_schedule = field_validator("global_size")(check_schedule)
 
 
+class StorageConfig(Section):
+    """How remote files are read. Nothing here changes the stream."""
+
+    prefix = "storage."
+
+    cache_bytes: Natural = 0
+
+
 class Config(Section):
     """All the settings of a pipeline."""
 
@@ -78,6 +86,7 @@ class Config(Section):
     order: OrderConfig = OrderConfig()
     packing: PackingConfig
     batch: BatchConfig
+    storage: StorageConfig = StorageConfig()
 
     @field_validator("sources", mode="before")
     @staticmethod
@@ -89,7 +98,7 @@ class Config(Section):
     def _read_tokenizer(value: Any) -> TokenizerConfig | None:
         return None if value is None else TokenizerConfig.of(value)
 
-    @field_validator("order", "packing", "batch", mode="before")
+    @field_validator("order", "packing", "batch", "storage", mode="before")
     @classmethod
     def _read_section(cls, value: Any, info: Any) -> Any:
         section: Any = cls.model_fields[info.field_name].annotation

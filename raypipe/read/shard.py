@@ -1,13 +1,13 @@
 """The interface that every format implements."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 import numpy as np
 import pyarrow as pa
 
-from raypipe.config import SourceConfig
+from raypipe.config import Config, SourceConfig, StorageConfig
 from raypipe.errors import DataError, RecordError, SampleError
 from raypipe.read.storage.files import File
 from raypipe.util.arrays import Array
@@ -24,8 +24,13 @@ class ReadSettings:
     source: SourceConfig
     seq_len: int
     ignore_index: int
+    storage: StorageConfig = field(default_factory=StorageConfig)
     is_lenient: bool = False
     """Whether bad records among a file's first are left to be found when they are read."""
+
+    @staticmethod
+    def of(config: Config, source: SourceConfig) -> "ReadSettings":
+        return ReadSettings(source, config.packing.seq_len, config.batch.ignore_index, config.storage)
 
 
 class Shard(ABC):

@@ -96,6 +96,8 @@ def open_source(settings: ReadSettings, on_fault: OnFault = refuse) -> Source:
     if on_fault is refuse:  # A caller that collects faults also reports the doubts.
         for doubt in data.doubts:
             logger.warning("%s", doubt.message)
+    if cache_bytes := settings.storage.cache_bytes:
+        data.files = [replace(file, cache_bytes=cache_bytes) for file in data.files]
     pool = ThreadPoolExecutor(READ_THREADS, "raypipe-open")
     try:
         shards = [shard for shard in pool.map(open_file, data.files) if shard]

@@ -150,10 +150,7 @@ def without_order(config: Config) -> Config:
 
 
 def open_sources(config: Config) -> list[Source]:
-    return [
-        open_source(ReadSettings(source, config.packing.seq_len, config.batch.ignore_index))
-        for source in config.sources
-    ]
+    return [open_source(ReadSettings.of(config, source)) for source in config.sources]
 
 
 def read_metadata(config: Config) -> Metadata:

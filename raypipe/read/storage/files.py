@@ -31,6 +31,8 @@ class File:
     size: int
     mtime_ns: int | None
     listed_on: str = field(default_factory=platform.node)
+    cache_bytes: int = 0
+    """The size of the disk cache that its reads go through, if it is remote."""
 
     def __str__(self) -> str:
         return printable(self.url)
