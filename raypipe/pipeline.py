@@ -60,9 +60,8 @@ class Pipeline:
         **unknown: Any,
     ) -> None:
         """Each is a config object or a dict with the same keys. `sources`, `packing` and `batch` are required."""
-        sections = {"sources": sources, "tokenizer": tokenizer, "order": order, "packing": packing, "batch": batch}
-        sections["storage"] = storage
-        given: dict[str, Any] = {name: section for name, section in sections.items() if section is not None}
+        sections = zip(Config.model_fields, (sources, tokenizer, order, packing, batch, storage), strict=True)
+        given: dict[str, Any] = {name: section for name, section in sections if section is not None}
         self.config = Config.of({"packing": {}, "batch": {}} | given | unknown).anchored(Path.cwd())
 
     @classmethod

@@ -11,7 +11,7 @@ from raypipe.cli.starter import SEQ_LEN, Starter
 from raypipe.config import Config
 from raypipe.read.shard import Kind, Shard
 from raypipe.read.source import Source
-from raypipe.read.tables.columns import TableShard
+from raypipe.read.tables.columns import Table
 from raypipe.stages.metadata import EXAMPLE_KINDS, complete_metadata
 from raypipe.util.arrays import string_bytes
 from raypipe.util.documents import Documents
@@ -86,7 +86,7 @@ def inspect(path: str, format_name: str, dtype: str | None, tokenizer: str | Non
         documents = shard.num_samples if has_documents else None
         return FileEntry(shard.file.url, shard.format, shard.file.size, documents, stated)
 
-    read = filled[0].roles.columns if isinstance(filled[0], TableShard) else {}
+    read = filled[0].roles.columns if isinstance(filled[0], Table) else {}
     roles = {name: role for role, name in read.items()}
     return Inspection(
         formats=sorted({shard.format for shard in source.shards}),

@@ -61,7 +61,7 @@ class ShownStep:
 def row_by_row(config: Config) -> Pipeline:
     """The same steps with one row in each batch, since a tight batch does not show where its rows end."""
     batch = config.batch.model_copy(update={"micro_size": 1})
-    return Pipeline(**dict(config) | {"batch": batch})
+    return Pipeline(**dict(config.model_copy(update={"batch": batch})))
 
 
 def each_step(loader: "Loader") -> Iterator[list["Batch"]]:

@@ -119,6 +119,9 @@ class Config(Section):
             "order.splits cannot be used with a Sampler, which has its own epochs. Use SplitSampler.": (
                 has_sampler and order.splits > 1
             ),
+            "A Sampler picks samples by number, and those of a streamed source have none. Remove sources.stream.": (
+                has_sampler and any(source.stream for source in self.sources)
+            ),
         }
         if self.is_mixture:
             rules |= {
@@ -137,6 +140,9 @@ class Config(Section):
                 "sources.window_bytes needs sources with weights. Set order.window_bytes instead.": any(
                     source.window_bytes for source in self.sources
                 ),
+                "Sources without weights are shuffled together, so all of them set sources.stream or none does.": (
+                    len({source.stream for source in self.sources}) > 1
+                ),
             }
         for message, broken in rules.items():
             if broken:
@@ -154,6 +160,10 @@ class Config(Section):
     @property
     def is_tight(self) -> bool:
         return self.batch.shape == "tight" if self.batch.shape else self.strategy == "none"
+
+    def counted(self) -> Self:
+        """With no source streamed, for work that reads all the data anyway, and in no order."""
+        return self.model_copy(update={"sources": tuple(source.counted() for source in self.sources)})
 
     def anchored(self, base: Path) -> Self:
         """With local paths made absolute, since workers run in other folders."""

@@ -7,10 +7,12 @@ from pydantic import Field, field_validator, model_validator
 
 from raypipe.config.section import Natural, Overlong, PathText, Positive, Section, Weight, anchor, check_schedule
 from raypipe.errors import ConfigError
+from raypipe.util import order_constants
 
 Format = Literal[
     "auto", "parquet", "arrow", "jsonl", "json", "csv", "text", "llmq", "llmc", "megatron", "datatrove", "raw"
 ]
+TABLE_FORMATS = ("parquet", "arrow", "jsonl", "json", "csv", "text")
 
 
 class SourceConfig(Section):
@@ -24,6 +26,9 @@ class SourceConfig(Section):
     split: Annotated[str, Field(min_length=1)] | None = None
     exclude: tuple[PathText, ...] | None = None
     """An empty one says that links and leftovers are meant to be read."""
+    manifest: PathText | None = None
+    stream: bool = False
+    open_files: Annotated[Positive, Field(le=1024)] = order_constants.DEFAULT_OPEN_FILES
     text: str | None = None
     tokens: str | None = None
     labels: str | None = None
@@ -66,10 +71,22 @@ class SourceConfig(Section):
                 raise ConfigError(f"sources.{first} and sources.{second} are both set. Keep one of them.")
         return self
 
+    @model_validator(mode="after")
+    def _check_streaming(self) -> Self:
+        if not self.stream and self.open_files != order_constants.DEFAULT_OPEN_FILES:
+            raise ConfigError("sources.open_files applies to a streamed source. Set `stream: true`, or remove it.")
+        if self.stream and (self.dtype or self.format not in ("auto", *TABLE_FORMATS)):
+            raise ConfigError("sources.stream is for tables and text. Token files need no counting, so remove it.")
+        return self
+
     @property
     def paths(self) -> tuple[str, ...]:
         return (self.path,) if isinstance(self.path, str) else self.path
 
+    def counted(self) -> Self:
+        return self.model_copy(update={"stream": False, "open_files": order_constants.DEFAULT_OPEN_FILES})
+
     def anchored(self, base: Path) -> Self:
         paths = tuple(anchor(path, base) for path in self.paths)
-        return self.model_copy(update={"path": paths[0] if isinstance(self.path, str) else paths})
+        manifest = self.manifest and anchor(self.manifest, base)
+        return self.model_copy(update={"path": paths[0] if isinstance(self.path, str) else paths, "manifest": manifest})

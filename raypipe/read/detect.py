@@ -86,6 +86,15 @@ def open_finder(file: File, format_name: str) -> RecordFinder:
 
 
 def open_shard(file: File, settings: ReadSettings) -> Shard | None:
+    if (found := find_format(file, settings)) is None:
+        return None
+    with file.naming_errors():
+        return (
+            SequentialShard(open_finder(file, found), settings) if found in FINDERS else _OPENERS[found](file, settings)
+        )
+
+
+def find_format(file: File, settings: ReadSettings) -> str | None:
     """None for a file of no bytes, unless its format gives that a meaning."""
     wanted = settings.source.format
     named = format_by_name(file.name)
@@ -105,10 +114,7 @@ def open_shard(file: File, settings: ReadSettings) -> Shard | None:
         )
     if found == "raw" and format_by_magic(head) not in (None, "raw"):
         raise file.fault(f"has a {format_by_magic(head)} header, which would be read as tokens. Leave format as auto.")
-    with file.naming_errors():
-        return (
-            SequentialShard(open_finder(file, found), settings) if found in FINDERS else _OPENERS[found](file, settings)
-        )
+    return found
 
 
 def _refuse_other_files(file: File, head: bytes, is_text: bool) -> None:

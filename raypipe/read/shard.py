@@ -14,6 +14,14 @@ from raypipe.util.arrays import Array
 from raypipe.util.documents import Documents
 
 Kind = Literal["text", "messages", "completions", "alpaca", "tokens", "chunks"]
+KIND_NAMES: dict[Kind, str] = {
+    "text": "text",
+    "messages": "chats",
+    "completions": "prompts with completions",
+    "alpaca": "instructions with outputs",
+    "tokens": "documents of token ids",
+    "chunks": "token ids with no document index",
+}
 
 RECORD_LIMIT = 2**26
 """The most bytes of text, or tokens, in one record."""
@@ -59,6 +67,10 @@ class Shard(ABC):
         self.columns: dict[str, str] = {}
         """For tables, the main columns: the one that serves as `text`, as `tokens`, and so on."""
 
+    @property
+    def is_empty(self) -> bool:
+        return self.num_samples == 0
+
     def read(self, start: int, stop: int) -> pa.Table | Documents:
         """Samples `start` to `stop`: token ids as documents, anything else as a table of strings."""
         try:
@@ -84,6 +96,13 @@ class Shard(ABC):
 
 
 OVER_LIMIT = f"beyond the limit of {RECORD_LIMIT:,} bytes or tokens in one record. Split it into several records."
+
+
+def explain_other_kind(kind: Kind, usual: Kind, example: object) -> str:
+    return (
+        f"holds {KIND_NAMES[kind]}, but {example} holds {KIND_NAMES[usual]}. "
+        "Name the column to read, or give each kind a source of its own."
+    )
 
 
 def check_record_sizes(sizes: Array) -> None:

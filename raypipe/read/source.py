@@ -13,12 +13,13 @@ from raypipe.config import SourceConfig
 from raypipe.errors import ConfigError, DataError, OnFault, RaypipeError, RecordError, refuse
 from raypipe.read.detect import open_shard
 from raypipe.read.discovery import Doubt, find_data
-from raypipe.read.shard import Kind, ReadSettings, Shard
+from raypipe.read.shard import KIND_NAMES, Kind, ReadSettings, Shard, explain_other_kind
 from raypipe.read.storage.files import File
 from raypipe.read.storage.listing import shown
+from raypipe.read.streamed import list_streamed
 from raypipe.read.tables.roles import NAMED_ROLES
+from raypipe.util import order_constants
 from raypipe.util.digest import digest, digest_bytes
-from raypipe.util.order_constants import UNCUT_BYTES
 
 logger = logging.getLogger(__name__)
 
@@ -28,14 +29,8 @@ READ_THREADS = 16
 _SAMPLES, _SAMPLE_BYTES = 4, 4096
 """States store a digest of these samples, so they must never change."""
 
-KIND_NAMES: dict[Kind, str] = {
-    "text": "text",
-    "messages": "chats",
-    "completions": "prompts with completions",
-    "alpaca": "instructions with outputs",
-    "tokens": "documents of token ids",
-    "chunks": "token ids with no document index",
-}
+_LARGE_PART_BYTES = 2**25
+"""A window holds at least eight parts, so with larger ones it is many times its default size."""
 
 
 @dataclass(frozen=True)
@@ -53,7 +48,18 @@ class Source:
 
     @cached_property
     def kind(self) -> Kind:
-        return next(shard.kind for shard in self.shards if shard.num_samples)
+        return next(shard.kind for shard in self.shards if not shard.is_empty)
+
+    @property
+    def num_samples(self) -> int | None:
+        return None if self.config.stream else sum(shard.num_samples for shard in self.shards)
+
+    @property
+    def large_parts(self) -> list[Shard]:
+        """The shards that can only be read in parts which are too large to mix well, if those hold much data."""
+        parted = [(shard, shard.groups) for shard in self.shards if shard.groups is not None and shard.num_samples > 1]
+        large = [shard for shard, groups in parted if shard.num_bytes > _LARGE_PART_BYTES * len(groups)]
+        return large if sum(shard.num_bytes for shard in large) > order_constants.UNCUT_BYTES else []
 
     @cached_property
     def fingerprint(self) -> str:
@@ -67,7 +73,7 @@ class Source:
                     [file.size for file in (shard.file, *shard.sidecars)],
                 ]
                 for shard in self.shards
-                if shard.num_samples
+                if not shard.is_empty
             ]
         )
 
@@ -100,9 +106,11 @@ def open_source(settings: ReadSettings, on_fault: OnFault = refuse) -> Source:
         data.files = [replace(file, cache_bytes=cache_bytes) for file in data.files]
     pool = ThreadPoolExecutor(READ_THREADS, "raypipe-open")
     try:
-        shards = [shard for shard in pool.map(open_file, data.files) if shard]
-        shards = list(_keep_alike(shards, on_fault))
-        filled = [shard for shard in shards if shard.num_samples]
+        if config.stream:
+            shards = list_streamed(data.files, settings)
+        else:
+            shards = list(_keep_alike([shard for shard in pool.map(open_file, data.files) if shard], on_fault))
+        filled = [shard for shard in shards if not shard.is_empty]
         samples = pool.map(partial(_sample_bytes, filled), range(_SAMPLES if filled else 0))
         source = Source(config, shards, digest_bytes(b"".join(samples))[:8], data.doubts, data.former_lists)
     finally:
@@ -111,11 +119,11 @@ def open_source(settings: ReadSettings, on_fault: OnFault = refuse) -> Source:
         tails = " No file fills one row, and tail is drop." if any(shard.tail_tokens for shard in source.shards) else ""
         raise DataError(f"Source {source.name!r} ({shown(config.paths[0])}) holds no samples.{tails}")
     _check_settings_apply(source, filled[0])
-    if cut := [shard for shard in filled if shard.is_cut]:
+    if large := [shard for shard in filled if shard.is_cut] or source.large_parts:
         logger.warning(
-            "%d files, such as %s, have parts of over %d MiB that cannot be read in pieces. Each is decoded several "
-            "times, which is slow. Run `raypipe prepare` once to avoid that.",
-            *(len(cut), cut[0].file, UNCUT_BYTES // 2**20),
+            "%d files, such as %s, have large parts that cannot be read in pieces, so they mix poorly and take much "
+            "memory.%s Set `stream: true` on the source, or run `raypipe prepare` once.",
+            *(len(large), large[0].file, " Each is decoded several times, which is slow." * large[0].is_cut),
         )
     return source
 
@@ -135,11 +143,7 @@ def _keep_alike(shards: list[Shard], on_fault: OnFault) -> Iterator[Shard]:
     usual = next((shard for shard in filled if shard.kind == kind), None)
     for shard in shards:
         if usual and shard.num_samples and shard.kind != usual.kind:
-            reason = (
-                f"holds {KIND_NAMES[shard.kind]}, but {usual.file} holds {KIND_NAMES[usual.kind]}. "
-                "Name the column to read, or give each kind a source of its own."
-            )
-            on_fault(shard.file.fault(reason), shard.file.url)
+            on_fault(shard.file.fault(explain_other_kind(shard.kind, usual.kind, usual.file)), shard.file.url)
         else:
             yield shard
 

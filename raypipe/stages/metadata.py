@@ -12,7 +12,7 @@ from raypipe.errors import ConfigError, OnFault, refuse
 from raypipe.plan.orders import PiecePlan, Plan, SamplerPlan
 from raypipe.read.shard import ReadSettings, Shard
 from raypipe.read.source import Source, open_source
-from raypipe.read.tables.columns import TableShard
+from raypipe.read.tables.columns import Table
 from raypipe.tokenize.base import Tokenizer
 from raypipe.tokenize.chat import ChatEncoder
 from raypipe.tokenize.huggingface import HuggingFaceTokenizer
@@ -124,7 +124,7 @@ class Metadata:
         """Whether a task could find ids that release 1 gave otherwise. False spares resuming its states a window."""
         has_pieces = isinstance(self.tokenizer, HuggingFaceTokenizer) and bool(self.tokenizer.encoder.special_pieces)
         return has_pieces or any(
-            isinstance(shard, TableShard) and (shard.kind == "messages" or "attention_mask" in shard.roles.extra)
+            isinstance(shard, Table) and (shard.kind == "messages" or "attention_mask" in shard.roles.extra)
             for shard in self.shards
         )
 

@@ -6,6 +6,7 @@ so. `tests/order` changes each in turn, and checks that a pinned digest notices.
 
 DEFAULT_SEED = 42
 DEFAULT_WINDOW_BYTES = 2**25
+DEFAULT_OPEN_FILES = 16
 
 PIECE_BYTES = 2**18
 """The least that a piece of a token file or of JSON Lines should hold."""

@@ -33,7 +33,7 @@ _DECOMPRESSORS: dict[str, Callable[[], Any]] = {
     "xz": lzma.LZMADecompressor,
     "bz2": bz2.BZ2Decompressor,
 }
-_READ_BYTES = 2**17
+_READ_BYTES = 2**16
 
 
 def find_codec(file: File) -> str | None:
@@ -43,20 +43,65 @@ def find_codec(file: File) -> str | None:
 
 @contextmanager
 def open_stream(
-    file: File, codec: str | None, offset: int = 0, buffer_size: int = 2**22
+    file: File,
+    codec: str | None,
+    offset: int = 0,
+    buffer_size: int = 2**22,
+    check_cancelled: Callable[[], object] = lambda: None,
 ) -> Iterator[io.BufferedReader]:
     """The decoded bytes from `offset` on. In a compressed file, getting there costs decoding all that comes before."""
     with file.open() as opened:
         try:
-            if not codec:
+            if codec:
+                blocks = _Blocks(codec, opened.handle, max(buffer_size, _READ_BYTES))
+                blocks.skip(offset, check_cancelled)
+                yield io.BufferedReader(blocks, _READ_BYTES)
+            else:
                 opened.handle.seek(offset)
-            stored = _decoder(codec, pa.BufferedInputStream(opened.handle, buffer_size)) if codec else opened.handle
-            stream = io.BufferedReader(stored, buffer_size)
-            for skipped in range(0, offset if codec else 0, 2**22):
-                stream.read(min(2**22, offset - skipped))
-            yield stream
+                yield io.BufferedReader(opened.handle, buffer_size)
         except (EOFError, lzma.LZMAError, zstd.ZstdError) as error:
             raise file.fault(f"cannot be read: its {codec} data is truncated or damaged ({error}).") from None
+
+
+def stored_offset(stream: io.BufferedReader, offset: int) -> int:
+    """About how many of the file's bytes hold the decoded ones up to an offset that the stream has reached."""
+    return stream.raw.stored_offset(offset) if isinstance(stream.raw, _Blocks) else offset
+
+
+class _Blocks(io.RawIOBase):
+    """Decodes in blocks of one size from the file's start, so that how far it has read is the same after a resume."""
+
+    def __init__(self, codec: str, handle: pa.NativeFile, block_bytes: int) -> None:
+        self._stored = io.BufferedReader(handle, block_bytes)
+        self._decoded, self._block_bytes = io.BufferedReader(_decoder(codec, self._stored)), block_bytes
+        self._unread = memoryview(b"")
+        self._ends = [(0, 0)]
+        """Of each block, among the decoded bytes and among the stored ones."""
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, target: Any) -> int:
+        taken = self._take(len(target))
+        target[: len(taken)] = taken
+        return len(taken)
+
+    def skip(self, size: int, check_cancelled: Callable[[], object]) -> None:
+        while size and (taken := self._take(size)):
+            size -= len(taken)
+            check_cancelled()
+
+    def stored_offset(self, offset: int) -> int:
+        block = max(offset - 1, 0) // self._block_bytes
+        (start, stored_start), (stop, stored_stop) = self._ends[block : block + 2]
+        return stored_start + (stored_stop - stored_start) * (offset - start) // (stop - start)
+
+    def _take(self, size: int) -> memoryview:
+        if not self._unread:
+            self._unread = memoryview(self._decoded.read(self._block_bytes))
+            self._ends.append((self._ends[-1][0] + len(self._unread), self._stored.tell()))
+        taken, self._unread = self._unread[:size], self._unread[size:]
+        return taken
 
 
 def _decoder(codec: str, stored: Any) -> Any:

@@ -1,7 +1,7 @@
 """What Parquet and Arrow share: typed columns, in parts that can only be decoded from their start."""
 
-from abc import abstractmethod
-from collections.abc import Iterable
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -9,7 +9,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from raypipe.read import shard
-from raypipe.read.tables.columns import TableShard
+from raypipe.read.storage.files import File
+from raypipe.read.tables.columns import Table
 from raypipe.read.tables.roles import EXTRA_COLUMNS, Shape, beside_ids, named_columns
 from raypipe.read.tables.strings import is_list, to_values
 from raypipe.read.tables.values import look_up, to_column, type_fault
@@ -48,18 +49,33 @@ def _locate(fields: Iterable[pa.Field], path: str) -> Field | None:
     return None
 
 
-class ColumnarShard(TableShard):
-    def use_schema(self, schema: pa.Schema) -> None:
+class StoredBatch(NamedTuple):
+    """Some of a file's records, as they are stored."""
+
+    first: int
+    records: pa.RecordBatch
+    record_bytes: int
+    """The mean of their row group or record batch."""
+    stored: tuple[int, int]
+    """About how far into the file's bytes they begin and end."""
+
+
+class ColumnarTable(Table, ABC):
+    @abstractmethod
+    def batches(self, record: int) -> Iterator[StoredBatch]:
+        """All from the one that holds this record, or from an earlier one. They are alike wherever they start."""
+
+    def use_schema(self, schema: pa.Schema, has_records: bool) -> None:
         """Choose the columns, and check their types."""
         named = list(named_columns(self._settings.source).values())
         if ids := self._settings.source.tokens:
             named += [name for role in ("labels", *EXTRA_COLUMNS["tokens"]) for name in beside_ids(ids, role, ())]
         fields = {field.name: Field([field.name], field.type, "") for field in schema}
         fields |= {name: found for name in named if (found := _locate(schema, name))}
-        self.choose_columns({name: field.shape for name, field in fields.items()})
+        self.choose_columns({name: field.shape for name, field in fields.items()}, has_records)
         self.fields = {role: fields[name] for role, name in self.roles.columns.items()}
         self.refuse_repeated(schema.names)
-        for role, name in self.roles.columns.items() if self.num_samples else ():
+        for role, name in self.roles.columns.items() if has_records else ():
             datatype = self.fields[role].datatype
             is_checked_by_value = isinstance(datatype, pa.JsonType) or (
                 role in self.roles.extra and self.kind != "tokens"
@@ -76,6 +92,12 @@ class ColumnarShard(TableShard):
                 column = to_column(self.roles, role, values)
             columns[role] = column
         return self.from_columns(columns)
+
+
+class ColumnarShard(ColumnarTable, shard.Shard):
+    def __init__(self, file: File, format_name: str, settings: shard.ReadSettings) -> None:
+        shard.Shard.__init__(self, file, format_name)
+        Table.__init__(self, file, format_name, settings)
 
     def set_parts(self, parts: list[tuple[int, int]]) -> None:
         """From each part's records and bytes. A part is one group, unless it is too large to hold in memory."""

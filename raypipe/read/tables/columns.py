@@ -1,10 +1,10 @@
-"""A shard whose records have named columns."""
+"""A file whose records have named columns."""
 
 from collections.abc import Mapping, Sequence
 
 import pyarrow as pa
 
-from raypipe.read.shard import ReadSettings, Shard
+from raypipe.read.shard import Kind, ReadSettings
 from raypipe.read.storage.files import File
 from raypipe.read.tables.id_lists import to_documents
 from raypipe.read.tables.roles import EXTRA_COLUMNS, LOSS_MASKS, Roles, Shape, choose_roles, named_columns
@@ -12,15 +12,20 @@ from raypipe.read.tables.strings import to_strings
 from raypipe.util.documents import Documents
 
 
-class TableShard(Shard):
-    def __init__(self, file: File, format_name: str, settings: ReadSettings) -> None:
-        super().__init__(file, format_name)
-        self._settings = settings
+class Table:
+    """Which columns a file's samples come from. That needs no count of its records: one that has it is a shard too."""
 
-    def choose_columns(self, present: Mapping[str, Shape]) -> None:
+    kind: Kind
+    columns: dict[str, str]
+    has_labels: bool
+
+    def __init__(self, file: File, format_name: str, settings: ReadSettings) -> None:
+        self.file, self.format, self._settings = file, format_name, settings
+
+    def choose_columns(self, present: Mapping[str, Shape], has_records: bool) -> None:
         """`present` has nested columns under their dotted paths."""
         roles = choose_roles(self._settings.source, present)
-        if roles is None and self.num_samples:
+        if roles is None and has_records:
             raise self.file.fault(_explain_missing(named_columns(self._settings.source), present, self.format))
         self.roles = roles or Roles("text", {}, {}, is_guess=False)
         self.kind, self.columns = self.roles.kind, self.roles.main

@@ -1,6 +1,6 @@
 """Parquet. A piece is a row group."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from itertools import chain
 
 import numpy as np
@@ -9,12 +9,15 @@ import pyarrow.parquet as pq
 
 from raypipe.read.shard import ReadSettings
 from raypipe.read.storage.files import File
-from raypipe.read.tables.columnar import ColumnarShard
+from raypipe.read.tables.columnar import ColumnarShard, StoredBatch
 from raypipe.read.tables.parquet_footer import DecodedSizes, check_chunks, read_footer
 from raypipe.read.tables.parquet_pages import read_lists
 from raypipe.util import order_constants
+from raypipe.util.arrays import run_of
 
 _BATCH_BYTES = 2**24
+_STREAMED_BYTES = 2**20
+"""How much of a streamed file is fetched, and decoded, at a time. Many are open at once."""
 
 
 class ParquetShard(ColumnarShard):
@@ -22,7 +25,7 @@ class ParquetShard(ColumnarShard):
         super().__init__(file, "parquet", settings)
         footer, encoded = read_footer(file)
         self.num_samples = footer.num_rows
-        self.use_schema(footer.schema.to_arrow_schema())
+        self.use_schema(footer.schema.to_arrow_schema(), bool(footer.num_rows))
         check_chunks(footer, self._stored_names())
         paths = [f"{footer.schema.column(leaf).path}." for leaf in range(footer.num_columns)]
         leaves = {
@@ -48,8 +51,7 @@ class ParquetShard(ColumnarShard):
                 f"is damaged: its footer gives {footer.num_rows} rows, but its row groups hold {sum(counts)}."
             )
         self.set_parts(parts)
-        self._batch_rows = np.array([min(max(_BATCH_BYTES * count // max(size, 1), 1), count) for count, size in parts])
-        """For each row group, how many rows to decode at a time."""
+        self._parts = np.array(parts, np.int64)
         self._id_leaves: dict[str, int] = {}
         """The columns that `read_lists` may try, by name."""
         if self.kind == "tokens" and not any(isinstance(field.datatype, pa.JsonType) for field in self.fields.values()):
@@ -93,11 +95,30 @@ class ParquetShard(ColumnarShard):
                 buffer_size=_BATCH_BYTES if self.is_cut else 0,
                 page_checksum_verification=True,
             )
-            batches = reader.iter_batches(int(self._batch_rows[part]), [part], self._stored_names(), use_threads=False)
-            kept = _slice_batches(batches, skip, count)
-            if sum(map(len, kept)) != count:
-                raise self.file.fault(f"is damaged: row group {part} holds fewer rows than its footer says.")
-            return pa.Table.from_batches(kept)
+            batches = self._decode(reader, part, _BATCH_BYTES)
+            return pa.Table.from_batches(_slice_batches(batches, skip, count))
+
+    def batches(self, record: int) -> Iterator[StoredBatch]:
+        footer, _ = read_footer(self.file)
+        with self.file.open() as opened:
+            options = {"pre_buffer": False, "buffer_size": _STREAMED_BYTES, "page_checksum_verification": True}
+            reader = pq.ParquetFile(opened.handle, metadata=footer, **options)
+            for part in range(run_of(self._part_offsets, record), len(self._parts)):
+                first, (count, size) = int(self._part_offsets[part]), self._parts[part].tolist()
+                for batch in self._decode(reader, part, _STREAMED_BYTES):
+                    start, stop = (self.file.size * at // self.num_samples for at in (first, first + len(batch)))
+                    yield StoredBatch(first, batch, size // count, (start, stop))
+                    first += len(batch)
+
+    def _decode(self, reader: pq.ParquetFile, part: int, batch_bytes: int) -> Iterator[pa.RecordBatch]:
+        left, size = self._parts[part].tolist()
+        batch_rows = min(max(batch_bytes * left // max(size, 1), 1), left)
+        for batch in reader.iter_batches(batch_rows, [part], self._stored_names(), use_threads=False) if left else ():
+            yield batch.slice(0, left)
+            if (left := left - len(batch)) <= 0:
+                return
+        if left:
+            raise self.file.fault(f"is damaged: row group {part} holds fewer rows than its footer says.")
 
 
 def _slice_batches(batches: Iterable[pa.RecordBatch], skip: int, count: int) -> list[pa.RecordBatch]:

@@ -10,10 +10,10 @@ from typing import Any
 import pyarrow as pa
 
 from raypipe.errors import DataError, RecordError, SampleError
-from raypipe.read.shard import ReadSettings
+from raypipe.read.shard import ReadSettings, Shard
 from raypipe.read.storage.compression import open_stream
 from raypipe.read.storage.files import File
-from raypipe.read.tables.columns import TableShard
+from raypipe.read.tables.columns import Table
 from raypipe.read.tables.roles import EXTRA_COLUMNS, LOSS_MASKS, USUAL_COLUMNS, Shape, named_columns
 from raypipe.read.tables.values import look_up, to_column
 from raypipe.util import order_constants
@@ -22,7 +22,7 @@ from raypipe.util.documents import Documents
 
 HEAD_BYTES = 2**16
 """How much of a file's decoded start its syntax is told from."""
-_COLUMN_RECORDS = 1000
+COLUMN_RECORDS = 1000
 """A file's columns are the keys of this many records at its start."""
 
 RawRecord = tuple[int, Any, int, int, int]
@@ -53,81 +53,32 @@ class RecordFinder(ABC):
         """A `ValueError` says what is wrong with the record."""
 
 
-class SequentialShard(TableShard):
+class SequentialTable(Table):
     def __init__(self, finder: RecordFinder, settings: ReadSettings) -> None:
-        super().__init__(file := finder.file, finder.format, settings)
+        Table.__init__(self, finder.file, finder.format, settings)
         self._finder = finder
         self._paths = [name for name in named_columns(settings.source).values() if "." in name]
-        key = [finder.format, file.url, file.size, file.mtime_ns, settings.is_lenient, self._paths]
-        present, marks = cached(key, self._scan)
-        if finder.codec:
-            marks = self._merge(marks)
-        self._places: dict[int, tuple[int, int, int]] = {}
-        """For a group's first record: its byte offset and line number, and the offset where the group stops."""
-        first = 0
-        for offset, line, stop, count, _ in marks:
-            self._places[first] = offset, line, stop
-            first += count
-        self.set_groups([(count, size) for *_, count, size in marks])
-        self.choose_columns(present | ({"tools": "list"} if "messages" in present else {}))
-        self.refuse_repeated(finder.names)
+
+    def note_columns(self, record: dict[str, Any], present: dict[str, Shape], prefix: str = "") -> None:
+        for key, value in record.items():
+            shape: Shape = "list" if isinstance(value, list) else "object" if isinstance(value, dict) else "scalar"
+            if present.get(name := prefix + key, "scalar") == "scalar":
+                present[name] = shape
+            if shape == "object" and any(path.startswith(f"{name}.") for path in self._paths):
+                self.note_columns(value, present, f"{name}.")
+
+    def use_columns(self, present: dict[str, Shape], has_records: bool) -> None:
+        """From those that the file's first records have."""
+        self.choose_columns(present | ({"tools": "list"} if "messages" in present else {}), has_records)
+        self.refuse_repeated(self._finder.names)
         # Any record may have these, whatever the first ones have.
         optional = EXTRA_COLUMNS[self.kind] if self.kind != "tokens" else ()
         self.roles.extra.update(
             {name: name for name in optional if name not in {*self.columns, *self.columns.values()}}
         )
 
-    def _scan(self) -> list[Any]:
-        """The columns with their shapes, and for each piece [offset, line number, end offset, records, bytes]."""
-        present: dict[str, Shape] = {}
-        marks: list[list[int]] = []
-        mark = [0, 1, 0, 0, 0]
-        with open_stream(self.file, self._finder.codec) as stream:
-            for record, (line, raw, size, stop, next_line) in enumerate(self._finder.find(stream, 1, True)):
-                if record < _COLUMN_RECORDS:
-                    try:
-                        self._note_columns(self._parse(record, line, raw), present)
-                    except RecordError:
-                        if not self._settings.is_lenient:
-                            raise
-                mark[2:] = stop, mark[3] + 1, mark[4] + size
-                if mark[4] >= order_constants.PIECE_BYTES:
-                    marks.append(mark)
-                    mark = [stop, next_line, stop, 0, 0]
-        return [present, [*marks, mark] if mark[3] else marks]
-
-    def _note_columns(self, record: dict[str, Any], present: dict[str, Shape], prefix: str = "") -> None:
-        for key, value in record.items():
-            shape: Shape = "list" if isinstance(value, list) else "object" if isinstance(value, dict) else "scalar"
-            if present.get(name := prefix + key, "scalar") == "scalar":
-                present[name] = shape
-            if shape == "object" and any(path.startswith(f"{name}.") for path in self._paths):
-                self._note_columns(value, present, f"{name}.")
-
-    def _merge(self, marks: list[list[int]]) -> list[list[int]]:
-        """A compressed file can only be read from its start, so it is one piece unless it is very large."""
-        self.is_cut = sum(size for *_, size in marks) > order_constants.UNCUT_BYTES
-        merged = marks[:1]
-        for mark in marks[1:]:
-            offset, line, _, count, size = merged[-1]
-            if self.is_cut and size >= order_constants.CUT_PIECE_BYTES:
-                merged.append(mark)
-            else:
-                merged[-1] = [offset, line, mark[2], count + mark[3], size + mark[4]]
-        return merged
-
-    def load(self, start: int, stop: int) -> Iterator[NumberedRecord]:
-        """A group's records, unparsed."""
-        offset, first_line, end = self._places[start]
-        with open_stream(self.file, self._finder.codec, offset, min(end - offset, 2**22)) as stream:
-            for record, found in zip(range(start, stop), self._finder.find(stream, first_line, not offset)):
-                yield record, found[0], found[1]
-
-    def _read(self, start: int, stop: int) -> pa.Table | Documents:
-        return self.convert(self.load(start, stop))
-
     def convert(self, loaded: Iterable[NumberedRecord]) -> pa.Table | Documents:
-        records = list(starmap(self._parse, loaded))
+        records = list(starmap(self.parse, loaded))
         self._check_nothing_is_missed(records)
         columns = {}
         for role, name in self.roles.columns.items():
@@ -139,7 +90,7 @@ class SequentialShard(TableShard):
             columns[role] = to_column(self.roles, role, values)
         return self.from_columns(columns)
 
-    def _parse(self, record: int, line: int, raw: Any) -> dict[str, Any]:
+    def parse(self, record: int, line: int, raw: Any) -> dict[str, Any]:
         try:
             return self._finder.parse(raw)
         except ValueError as error:
@@ -167,10 +118,71 @@ class SequentialShard(TableShard):
                         names = list(choice.values())
                         raise SampleError(index, f"has {names} where others have {chosen!r}. Name the column to read.")
 
+    def fault_at(self, record: int, line: int, reason: str) -> DataError:
+        return RecordError(f"{self.file}, record {record} (line {line}), {reason}", record)
+
+
+class SequentialShard(SequentialTable, Shard):
+    def __init__(self, finder: RecordFinder, settings: ReadSettings) -> None:
+        Shard.__init__(self, file := finder.file, finder.format)
+        SequentialTable.__init__(self, finder, settings)
+        key = [finder.format, file.url, file.size, file.mtime_ns, settings.is_lenient, self._paths]
+        present, marks = cached(key, self._scan)
+        if finder.codec:
+            marks = self._merge(marks)
+        self._places: dict[int, tuple[int, int, int]] = {}
+        """For a group's first record: its byte offset and line number, and the offset where the group stops."""
+        first = 0
+        for offset, line, stop, count, _ in marks:
+            self._places[first] = offset, line, stop
+            first += count
+        self.set_groups([(count, size) for *_, count, size in marks])
+        self.use_columns(present, has_records=bool(marks))
+
+    def _scan(self) -> list[Any]:
+        """The columns with their shapes, and for each piece [offset, line number, end offset, records, bytes]."""
+        present: dict[str, Shape] = {}
+        marks: list[list[int]] = []
+        mark = [0, 1, 0, 0, 0]
+        with open_stream(self.file, self._finder.codec) as stream:
+            for record, (line, raw, size, stop, next_line) in enumerate(self._finder.find(stream, 1, True)):
+                if record < COLUMN_RECORDS:
+                    try:
+                        self.note_columns(self.parse(record, line, raw), present)
+                    except RecordError:
+                        if not self._settings.is_lenient:
+                            raise
+                mark[2:] = stop, mark[3] + 1, mark[4] + size
+                if mark[4] >= order_constants.PIECE_BYTES:
+                    marks.append(mark)
+                    mark = [stop, next_line, stop, 0, 0]
+        return [present, [*marks, mark] if mark[3] else marks]
+
+    def _merge(self, marks: list[list[int]]) -> list[list[int]]:
+        """A compressed file can only be read from its start, so it is one piece unless it is very large."""
+        self.is_cut = sum(size for *_, size in marks) > order_constants.UNCUT_BYTES
+        merged = marks[:1]
+        for mark in marks[1:]:
+            offset, line, _, count, size = merged[-1]
+            if self.is_cut and size >= order_constants.CUT_PIECE_BYTES:
+                merged.append(mark)
+            else:
+                merged[-1] = [offset, line, mark[2], count + mark[3], size + mark[4]]
+        return merged
+
+    def load(self, start: int, stop: int) -> Iterator[NumberedRecord]:
+        """A group's records, unparsed."""
+        offset, first_line, end = self._places[start]
+        with open_stream(self.file, self._finder.codec, offset, min(end - offset, 2**22)) as stream:
+            for record, found in zip(range(start, stop), self._finder.find(stream, first_line, not offset)):
+                yield record, found[0], found[1]
+
+    def _read(self, start: int, stop: int) -> pa.Table | Documents:
+        return self.convert(self.load(start, stop))
+
     def fault(self, record: int, reason: str) -> DataError:
         first = max(start for start in self._places if start <= record)
-        number = _line_numbers(self, first)[record - first]
-        return RecordError(f"{self.file}, record {record} (line {number}), {reason}", record)
+        return self.fault_at(record, _line_numbers(self, first)[record - first], reason)
 
 
 @lru_cache(32)

@@ -20,10 +20,16 @@ class TextShard(Shard):
         self.set_groups([(1, file.size)])
 
     def _read(self, start: int, stop: int) -> pa.Table:
+        return self.convert(self.load())
+
+    def load(self) -> bytes:
         with open_stream(self.file, find_codec(self.file), buffer_size=2**16) as stream:
             data = stream.read(RECORD_LIMIT + 1)
         if len(data) > RECORD_LIMIT:
             raise self.file.fault(f"unpacks to one document {OVER_LIMIT}")
+        return data
+
+    def convert(self, data: bytes) -> pa.Table:
         try:
             text = io.TextIOWrapper(io.BytesIO(data), "utf-8-sig").read()
         except UnicodeDecodeError as error:
