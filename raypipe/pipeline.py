@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
+import pyarrow as pa
 
 from raypipe.batch.spec import BatchSpec
 from raypipe.config import BatchConfig, Config, OrderConfig, PackingConfig, SourceConfig, StorageConfig
@@ -17,6 +18,8 @@ from raypipe.loader.context import EngineName, find_device, find_rank, make_engi
 from raypipe.loader.seeking import StepFinder
 from raypipe.plan.orders import Plan
 from raypipe.plan.pieces import PieceTable
+from raypipe.plan.streamed import StreamedPlan
+from raypipe.read.source import Source
 from raypipe.stages.metadata import Metadata, open_sources
 from raypipe.tokenize.base import Tokenizer
 from raypipe.tokenize.kinds import TokenizerLike, fit_tokenizer, needs_fitting
@@ -39,7 +42,8 @@ SourceLike = SourceConfig | Mapping[str, Any] | str | os.PathLike[str]
 
 class FileInfo(NamedTuple):
     path: str
-    num_samples: int
+    num_samples: int | None
+    """None in a streamed source."""
     num_tokens: int | None
     """None where only reading the file would tell."""
 
@@ -113,13 +117,15 @@ class Pipeline:
         return [FileInfo(shard.file.url, shard.num_samples, shard.num_tokens) for shard in self._plan()[0].shards]
 
     @property
-    def num_samples(self) -> int:
-        return sum(file.num_samples for file in self.files)
+    def num_samples(self) -> int | None:
+        """None if a source is streamed."""
+        counts = [source.num_samples for source in self._plan()[0].sources]
+        return None if None in counts else sum(count or 0 for count in counts)
 
     @property
     def num_tokens(self) -> int | None:
         """None where only reading the data would tell."""
-        counts = [file.num_tokens for file in self.files if file.num_samples or file.num_tokens]
+        counts = [file.num_tokens for file in self.files if file.num_samples != 0 or file.num_tokens]
         return None if None in counts else sum(count or 0 for count in counts)
 
     @property
@@ -142,8 +148,7 @@ class Pipeline:
         """The text of all sources in stored order, a piece at a time, as `fit_tokenizer` takes it."""
         for source in open_sources(self.config):
             if source.kind in ("text", "completions", "alpaca"):
-                table = PieceTable(source.shards, range(len(source.shards)), self.config.order.window_bytes)
-                for piece in table[np.arange(len(table))].read_each(source.shards):
+                for piece in _read_in_order(source, self.config.order.window_bytes):
                     assert not isinstance(piece, Documents)
                     columns = (piece[role].to_pylist() for role in _TEXT_ROLES if role in piece.column_names)
                     yield from (text for record in zip(*columns) for text in record if text)
@@ -175,7 +180,9 @@ class Pipeline:
 
         if self.config.tokenizer and needs_fitting(self.config.tokenizer):
             fit_tokenizer(self.config.tokenizer, self.texts())
-        return prepare_shards(self._plan()[0], self.config.order.window_bytes, os.fspath(out), format, parallelism)
+        counted = self.config.counted()
+        metadata = (self if counted == self.config else Pipeline(**dict(counted)))._plan()[0]
+        return prepare_shards(metadata, self.config.order.window_bytes, os.fspath(out), format, parallelism)
 
     def _plan(self, engine: Engine | None = None) -> tuple[Metadata, list[Plan]]:
         if self._planned is None:
@@ -194,3 +201,12 @@ class Pipeline:
         return BatchSpec(
             batch.layout, width, batch.labels, batch.ignore_index, metadata.pad_id, batch.padding_side, is_bert
         )
+
+
+def _read_in_order(source: Source, window_bytes: int) -> Iterator[pa.Table | Documents]:
+    everything = range(len(source.shards))
+    if source.config.stream:
+        plan = StreamedPlan(source.shards, everything, OrderConfig(sampler="sequential", window_bytes=window_bytes), 1)
+        return (one.read() for window in plan.windows(0) for task in window.tasks for one in task.slices or ())
+    table = PieceTable(source.shards, everything, window_bytes)
+    return table[np.arange(len(table))].read_each(source.shards)

@@ -18,6 +18,8 @@ from raypipe.read.tokens.flat import TokenShard
 from tests import writers
 from tests.support import numbered, pipeline, plain, random_lengths, rows_of, run, segments_of, stats_after, steps
 
+STREAMED = ["jsonl", "jsonl.zst", "json.gz", "csv.xz", "parquet", "arrow"]
+
 
 @st.composite
 def cases(draw, lossless=False):
@@ -37,15 +39,28 @@ def cases(draw, lossless=False):
         "labels": draw(st.sampled_from(["next_token", "shifted", "same_position"])),
         "last": draw(st.sampled_from(["pad"] if lossless else ["pad", "drop"])),
     }
+    kinds = ["parquet", "megatron", "raw", "text"]
+    if draw(st.booleans()):
+        kinds, settings["open_files"] = STREAMED, draw(st.sampled_from([1, 2, 16]))
     # Enough short documents that no setting leaves a pass without a step.
-    return numbered(lengths + [3] * 80), draw(st.sampled_from(["parquet", "megatron", "raw", "text"])), settings
+    return numbered(lengths + [3] * 80), draw(st.sampled_from(kinds)), settings
 
 
 def build(path, case, **changes):
     stored, kind, settings = case
     source, tokenizer = {"path": path}, None
+    settings = settings | changes
+    if "open_files" in settings:
+        source |= {"stream": True, "open_files": settings.pop("open_files")}
+        writers.write(path / f"8.{kind}", b"")
+        writers.table(path / f"9.{kind}", [])
     for number, part in enumerate([stored[:5], stored[5:50], stored[50:]]):
-        if kind == "parquet":
+        if kind.startswith("csv"):
+            writers.table(path / f"{number}.{kind}", [{"text": str(ids), "id": 0} for ids in part])
+            tokenizer = {"type": "pretokenized", "vocab_size": 2000}
+        elif kind in STREAMED and kind != "parquet":
+            writers.table(path / f"{number}.{kind}", [{"input_ids": ids} for ids in part])
+        elif kind == "parquet":
             writers.parquet(path / f"{number}.parquet", input_ids=part)
         elif kind == "megatron":
             writers.megatron(path / f"{number}.bin", part)
@@ -55,7 +70,7 @@ def build(path, case, **changes):
         else:
             writers.parquet(path / f"{number}.parquet", text=list(map(str, part)))
             tokenizer = {"type": "pretokenized", "vocab_size": 2000}
-    return pipeline(source, tokenizer, **settings | changes)
+    return pipeline(source, tokenizer, **settings)
 
 
 @given(cases(), st.integers(2, 7), st.sampled_from([None, 1, 3]))

@@ -1,12 +1,24 @@
 """Writers of every format, made from the formats' descriptions and sharing no code with raypipe."""
 
+import bz2
+import csv
+import gzip
+import io
 import itertools
 import json
+import lzma
 import struct
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+
+CODECS = {
+    "gz": lambda data: gzip.compress(data, mtime=0),
+    "zst": lambda data: pa.compress(data, "zstd", asbytes=True),
+    "xz": lambda data: lzma.compress(data, preset=0),
+    "bz2": bz2.compress,
+}
 
 
 def write(path, data):
@@ -33,6 +45,29 @@ def hf_dataset(**columns):
 
 def jsonl(path, records):
     return write(path, "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in records))
+
+
+def table(path, records, group_rows=4):
+    """In the format and codec that its name gives."""
+    form, *codec = (suffix[1:] for suffix in path.suffixes)
+    if form == "jsonl":
+        data = "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in records).encode()
+    elif form == "json":
+        data = json.dumps(records, indent=1).encode()
+    elif form == "csv":
+        writer = csv.DictWriter(text := io.StringIO(), list(records[0]) if records else ["text"])
+        writer.writeheader()
+        writer.writerows(records)
+        data = text.getvalue().encode()
+    else:
+        columns, sink = pa.Table.from_pylist(records), pa.BufferOutputStream()
+        if form == "parquet":
+            pq.write_table(columns, sink, row_group_size=group_rows)
+        else:
+            with (pa.ipc.new_stream if form == "arrow" else pa.ipc.new_file)(sink, columns.schema) as writer:
+                writer.write_table(columns, group_rows)
+        data = sink.getvalue().to_pybytes()
+    return write(path, CODECS[codec[0]](data) if codec else data)
 
 
 def raw(path, tokens, dtype="<u2"):

@@ -50,5 +50,5 @@ def plan(form: Form, num_shards: int) -> Figures:
     first = next(order.windows(0))
     first.make_tasks()
     to_first = time.perf_counter() - started
-    next(order.windows(0, first.epoch_windows * 99 // 100)).make_tasks()
+    next(order.windows(0, (first.epoch_windows or 0) * 99 // 100)).make_tasks()
     return {"seconds": time.perf_counter() - started, "first_window_seconds": to_first, "peak_mib": peak_mib()}

@@ -83,12 +83,12 @@ def _sample_order(metadata: Metadata, plan: Plan, streams: int) -> Array:
     """From the plan alone, without reading."""
     parts = []
     for window in plan.some_windows(0, _ORDER_WINDOWS):
-        stride = 1 + window.num_samples * min(window.epoch_windows, _ORDER_WINDOWS) * streams // _ORDER_SAMPLES
+        stride = 1 + window.size * min(window.epoch_windows or 0, _ORDER_WINDOWS) * streams // _ORDER_SAMPLES
         resolved = [(task, task.wanted.resolve(task.pieces.counts)) for task in window.tasks]
         # An epoch may begin in the middle of a window.
         first = min(selection.keys.min() for _, selection in resolved if len(selection.keys))
         for task, selection in resolved:
             pieces, records = task.locate(selection.samples[::stride])
-            when = (window.samples_before + selection.keys[::stride] - first + 0.5) / window.epoch_samples
+            when = (window.size_before + selection.keys[::stride] - first + 0.5) / window.epoch_size
             parts.append(np.column_stack([when, *_locate(metadata, task.pieces.shards[pieces], records)]))
     return np.concatenate(parts)

@@ -10,8 +10,9 @@ import numpy as np
 from raypipe.cli.dry_run import DryRun
 from raypipe.deal.windows import WindowRows
 from raypipe.loader.seeking import SAMPLED_WINDOWS
-from raypipe.plan.orders import Plan
+from raypipe.plan.orders import CountedPlan, Plan
 from raypipe.plan.permutation import slice_start
+from raypipe.plan.streamed import StreamedPlan
 from raypipe.util.arrays import Array
 from raypipe.util.progress import progress_bar
 
@@ -20,8 +21,11 @@ from raypipe.util.progress import progress_bar
 class EpochStats:
     """What the windows that were packed of one epoch hold."""
 
-    samples: int = 0
+    size: int = 0
+    """In samples, or in a streamed plan stored bytes."""
     rows: int = 0
+    is_whole: bool = False
+    windows: int = 0
     last_rows: Array = field(default_factory=lambda: np.zeros(0, np.int64))
     """The tokens in each of its last rows, enough for a step."""
 
@@ -32,20 +36,23 @@ class PassStats:
     def __init__(self, dry_run: DryRun, plan: Plan, exact: bool) -> None:
         metadata, splits = dry_run.metadata, plan.order.splits
         self._plan = plan
-        self._samples = np.diff(slice_start(plan.table.num_samples, splits, np.arange(splits + 1))).tolist()
-        self._seen = [EpochStats() for _ in self._samples]
+        self._sizes = np.diff(slice_start(plan.size, splits, np.arange(splits + 1))).tolist()
+        self._seen = [EpochStats() for _ in self._sizes]
         self._source_tokens, self._left_out = np.zeros(len(metadata.sources)), Counter[str]()
         self.window_bytes = self.block_bytes = 0
         """The largest window as it is read, and as packed rows."""
 
-        windows = (window for epoch in range(splits) for window in plan.windows(epoch))
+        windows = plan.windows_of(range(splits))
         size, owners = dry_run.config.batch.global_size, np.array(metadata.source_numbers)
         step_rows = max(size.values()) if isinstance(size, dict) else size
         prefetcher = dry_run.engine.prefetch(metadata, windows if exact else plan.some_windows(0, SAMPLED_WINDOWS))
-        with closing(prefetcher), progress_bar("Packing samples", plan.table.num_samples, shown=exact) as report:
+        unit = "bytes" if isinstance(plan, StreamedPlan) else "samples"
+        with closing(prefetcher), progress_bar(f"Packing {unit}", plan.size, shown=exact) as report:
             for window, blocks in prefetcher:
                 seen, packed = self._seen[window.epoch], WindowRows(window, blocks)
-                seen.samples, seen.rows = seen.samples + window.num_samples, seen.rows + packed.num_rows
+                seen.size, seen.rows = seen.size + window.size, seen.rows + packed.num_rows
+                seen.windows += 1
+                seen.is_whole = seen.windows == window.epoch_windows
                 seen.last_rows = np.append(seen.last_rows, packed.row_tokens)[-step_rows:]
                 self._left_out += packed.left_out
                 dry_run.log.tell(packed.notices)
@@ -53,13 +60,13 @@ class PassStats:
                     np.add.at(self._source_tokens, owners[block.segment_columns["shard"]], block.lengths)
                 self.window_bytes = max(self.window_bytes, sum(int(task.pieces.sizes.sum()) for task in window.tasks))
                 self.block_bytes = max(self.block_bytes, len(pickle.dumps(blocks)))
-                report(sum(self._samples[: window.epoch]) + seen.samples)
+                report(sum(self._sizes[: window.epoch]) + seen.size)
 
-        scale = plan.table.num_samples / sum(seen.samples for seen in self._seen)
-        self.estimated = scale > 1 and not plan.is_chunked
+        scale = plan.size / sum(seen.size for seen in self._seen) if plan.size else 1
+        self.estimated = not all(seen.is_whole for seen in self._seen) and not plan.is_chunked
         self.source_tokens: Array = self._source_tokens * scale
         """For each source, its tokens in the rows of a pass."""
-        if plan.is_chunked:
+        if isinstance(plan, CountedPlan) and plan.is_chunked:
             in_plan = np.diff(plan.table.shard_offsets) > 0
             stated = [(shard.num_tokens or 0) - shard.tail_tokens for shard in metadata.shards]
             self.source_tokens = np.bincount(owners, stated * in_plan, len(metadata.sources))
@@ -68,14 +75,16 @@ class PassStats:
         self.left_out = {reason: count * scale for reason, count in self._left_out.items()}
 
     def epoch_rows(self, epoch: int) -> int:
-        seen = self._seen[epoch] if self._seen[epoch].samples else self._seen[0]
-        return (seen.rows * self._samples[epoch] + seen.samples // 2) // seen.samples
+        if self.saw_all(epoch):
+            return self._seen[epoch].rows
+        seen = self._seen[0]
+        return (seen.rows * self._sizes[epoch] + seen.size // 2) // seen.size
 
     def knows_rows(self, epoch: int) -> bool:
         return self._plan.is_chunked or self.saw_all(epoch)
 
     def saw_all(self, epoch: int) -> bool:
-        return self._seen[epoch].samples == self._samples[epoch]
+        return self._seen[epoch].is_whole
 
     def last_tokens(self, epoch: int, rows: int) -> float:
         """The tokens in an epoch's last rows."""

@@ -12,9 +12,10 @@ import numpy as np
 
 from raypipe.config import Config
 from raypipe.deal.schedule import Schedule
-from raypipe.deal.stream import Cursor, Stream
+from raypipe.deal.stream import Stream
 from raypipe.deal.windows import RowRange
 from raypipe.errors import ConfigError, DataError
+from raypipe.plan.tasks import Cursor
 from raypipe.util import order_constants
 
 
@@ -103,13 +104,14 @@ class EpochDealer(Dealer):
         least = size if self._config.batch.last == "drop" else 1
         more = min(most, (stream.rows_in_window - least) // size)  # The epoch goes on after each of them.
         if more > 0 and len(steps.rows) == 1:  # Rows of two windows are copied, so such a step stays alone.
-            step, epoch, epoch_step, _, ((_, window, row),), accounts = self.position
+            step, epoch, epoch_step, _, ((_, window, row, bookmark),), accounts = self.position
             (taken,) = stream.take(more * size)
             steps.rows.append(taken)
             stops = np.arange(row + size, taken.stop + 1, size)
+            cursors = [(Cursor(epoch, window, stop, bookmark),) for stop in stops.tolist()]
             steps.positions.extend(
-                Position(step + done, epoch, epoch_step + done, progress, (Cursor(epoch, window, stop),), accounts)
-                for done, stop, progress in zip(count(1), stops.tolist(), taken.summary.progress_at(stops).tolist())
+                Position(step + done, epoch, epoch_step + done, progress, at, accounts)
+                for done, at, progress in zip(count(1), cursors, taken.summary.progress_at(stops).tolist())
             )
             self.position = steps.positions[-1]
 

@@ -2,19 +2,11 @@
 
 from collections import Counter, deque
 from collections.abc import Iterator
-from typing import NamedTuple
 
 from raypipe.deal.windows import RowRange, WindowSummary
 from raypipe.errors import StateError
 from raypipe.plan.orders import Plan
-
-
-class Cursor(NamedTuple):
-    """The next row of a stream. In a mixture, a stream's epochs are its passes."""
-
-    epoch: int = 0
-    window: int = 0
-    row: int = 0
+from raypipe.plan.tasks import Cursor
 
 
 class Stream:
@@ -26,13 +18,13 @@ class Stream:
         """What the windows entered so far left out. Whoever takes rows empties it."""
         self.progress = 0.0
         self._summaries = summaries
-        self._epoch, self._window, self._row = cursor
+        self._epoch, self._window, self._row, self._bookmark = cursor
         self._rows_ahead = -self._row
         self._has_last = False
 
     @property
     def cursor(self) -> Cursor:
-        return Cursor(self._epoch, self._window, self._row)
+        return Cursor(self._epoch, self._window, self._row, self._bookmark)
 
     @property
     def rows_in_window(self) -> int:
@@ -42,18 +34,13 @@ class Stream:
     def available(self, wanted: int) -> int:
         """How many of the wanted rows the epoch still has."""
         while self._rows_ahead < wanted and not self._has_last:
-            summary = next(self._summaries)
-            place = summary.window.epoch, summary.window.index
-            if place != (self._epoch, self._window + len(self.loaded)) or (
-                self._rows_ahead + summary.num_rows <= 0 > self._rows_ahead
-            ):
-                raise StateError(
-                    f"The state points at {self.cursor}, which this data does not have. Has the data changed?"
-                )
-            self.loaded.append(summary)
-            self._rows_ahead += summary.num_rows
-            self._has_last = summary.window.is_last
+            self._load()
         return min(self._rows_ahead, wanted)
+
+    def load_ahead(self, most: int) -> Iterator[WindowSummary]:
+        """Further windows of the epoch, each loaded when it is asked for, until so many are held."""
+        while len(self.loaded) < most and not self._has_last:
+            yield self._load()
 
     def take(self, wanted: int) -> list[RowRange]:
         """The next rows, or as many as the epoch still has."""
@@ -70,7 +57,7 @@ class Stream:
                 self.progress = summary.progress_at(self._row)
             if self._row == summary.num_rows:
                 self.loaded.popleft()
-                self._window, self._row = self._window + 1, 0
+                self._window, self._row, self._bookmark = self._window + 1, 0, summary.window.next_bookmark
         return taken
 
     def next_row_tokens(self) -> int:
@@ -84,3 +71,18 @@ class Stream:
         if self.plan.tail_tokens and (self._epoch + 1) % self.plan.order.splits == 0:
             self.left_out["tail_tokens"] += self.plan.tail_tokens
         self._epoch, self._window, self._has_last, self.progress = self._epoch + 1, 0, False, 0.0
+
+    def _load(self) -> WindowSummary:
+        summary = next(self._summaries)
+        place = summary.window.epoch, summary.window.index
+        if place != (self._epoch, self._window + len(self.loaded)) or (
+            self._rows_ahead + summary.num_rows <= 0 > self._rows_ahead
+        ):
+            raise StateError(
+                f"The state points at row {self._row} of window {self._window} of epoch {self._epoch}, which this data "
+                "does not have. Has the data changed?"
+            )
+        self.loaded.append(summary)
+        self._rows_ahead += summary.num_rows
+        self._has_last = summary.window.is_last
+        return summary

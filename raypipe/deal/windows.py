@@ -27,9 +27,9 @@ class WindowSummary:
         return self._count_tokens()
 
     def progress_at(self, row: Any) -> Any:
-        """The fraction of the epoch's samples that are done before a row, or before each of an array of rows."""
+        """The fraction of the epoch that is done before a row, or before each of an array of rows."""
         window = self.window
-        return (window.samples_before + window.num_samples * row / self.num_rows) / window.epoch_samples
+        return (window.size_before + window.size * row / self.num_rows) / window.epoch_size
 
     def detach(self) -> None:
         """Stop using memory that belongs to an engine."""

@@ -5,19 +5,25 @@ import math
 import time
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, Self, TypeVar
 
 from raypipe.config import Config
 from raypipe.pack.block import Block
-from raypipe.plan.tasks import Window
+from raypipe.plan.orders import Plan
+from raypipe.plan.streamed import StreamedPlan
+from raypipe.plan.tasks import Cursor, Window
 from raypipe.stages.metadata import Metadata, read_metadata
 
 logger = logging.getLogger(__name__)
 
 PATIENCE_SECONDS = 30.0
 """How long to wait for a window before saying so."""
+
+Result = TypeVar("Result")
+Packed = tuple[Window, list[Block]]
 
 
 @dataclass
@@ -27,35 +33,42 @@ class Request:
     """What the engine needs to collect or cancel the work. None until it starts, and again after a pause."""
 
 
-class WindowPrefetcher(ABC):
+class Prefetcher(ABC):
     """The blocks of some windows, in order."""
+
+    def __iter__(self) -> Self:
+        return self
+
+    @abstractmethod
+    def __next__(self) -> Packed: ...
+
+    @abstractmethod
+    def resume(self) -> None:
+        """Start again what a pause of the engine gave up."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Give up the windows that are under way."""
+
+
+class WindowPrefetcher(Prefetcher):
+    """For windows that are planned before they are read."""
 
     _room = math.inf
     """Bytes that its windows may take up together."""
 
-    def __init__(self, metadata: Metadata, windows: Iterator[Window], parallelism: int, read_ahead: int | None) -> None:
-        self._metadata, self._windows = metadata, windows
-        self._parallelism, self._read_ahead = parallelism, read_ahead
+    def __init__(self, engine: "Engine", metadata: Metadata, windows: Iterator[Window]) -> None:
+        self._engine, self._metadata, self._windows = engine, metadata, windows
+        self._parallelism, self._read_ahead = engine.parallelism, engine.read_ahead
         self._requests: deque[Request] = deque()
         self._plan_error: Exception | None = None
 
-    def __iter__(self) -> "WindowPrefetcher":
-        return self
-
-    def __next__(self) -> tuple[Window, list[Block]]:
+    def __next__(self) -> Packed:
         self._request_more()
         if not self._requests:
             raise self._plan_error or StopIteration
-        request, since = self._requests[0], time.monotonic()
-        while (blocks := self._collect(request, PATIENCE_SECONDS)) is None:
-            shards = {int(shard) for task in request.window.tasks for shard in task.pieces.shards}
-            logger.warning(
-                "Waited %.0f s for %s, which reads %d files such as %s. %s",
-                *(time.monotonic() - since, request.window, len(shards), self._metadata.shards[min(shards)].file),
-                self._explain_wait(),
-            )
-        self._requests.popleft()
-        return request.window, blocks
+        blocks = _wait(partial(self._collect, self._requests[0]), self._describe_wait)
+        return self._requests.popleft().window, blocks
 
     def resume(self) -> None:
         for request in self._requests:
@@ -90,25 +103,83 @@ class WindowPrefetcher(ABC):
     def _collect(self, request: Request, timeout: float) -> list[Block] | None:
         """The window's blocks, or None if they are not ready in time."""
 
-    @abstractmethod
-    def _explain_wait(self) -> str: ...
+    def _describe_wait(self) -> str:
+        window = self._requests[0].window
+        shards = {int(shard) for task in window.tasks for shard in task.pieces.shards}
+        example = self._metadata.shards[min(shards)].file
+        return f"{window}, which reads {len(shards)} files such as {example}. {self._engine.explain_wait()}"
+
+
+class StreamedPrefetcher(Prefetcher):
+    """For the windows of a streamed plan, through all epochs. Only reading one tells where the next starts."""
+
+    def __init__(self, engine: "Engine", plan: StreamedPlan, cursor: Cursor, read_ahead: int) -> None:
+        self._engine, self._plan, self._read_ahead = engine, plan, read_ahead
+        self._cursor = cursor
+        """Of the first window that was not handed over."""
+        self._handles: deque[Any] = deque()
+        self._is_started = False
+
+    def __next__(self) -> Packed:
+        self._is_started = True
+        self.resume()
+        window, blocks = _wait(self._collect, self._describe_wait)
+        self._handles.popleft()
+        self._cursor = window.next_cursor
+        return window, blocks
+
+    def resume(self) -> None:
+        while self._is_started and len(self._handles) <= self._read_ahead:
+            self._handles.append(self._start())
 
     @abstractmethod
-    def close(self) -> None:
-        """Give up the windows that are under way."""
+    def _start(self) -> Any:
+        """The window after those that are under way."""
+
+    @abstractmethod
+    def _collect(self, timeout: float) -> Packed | None:
+        """The first of them, or None if it is not ready in time."""
+
+    def _describe_wait(self) -> str:
+        return (
+            f"window {self._cursor.window} of epoch {self._cursor.epoch}, which streams files such as "
+            f"{self._plan.example}. A resume first decodes the open files up to their places. "
+            f"{self._engine.explain_wait()}"
+        )
+
+
+def _wait(collect: Callable[[float], Result | None], describe: Callable[[], str]) -> Result:
+    since = time.monotonic()
+    while (result := collect(PATIENCE_SECONDS)) is None:
+        logger.warning("Waited %.0f s for %s", time.monotonic() - since, describe())
+    return result
 
 
 class Engine(ABC):
     """Serves one loader. It can be used again after `pause` and after `close`."""
 
+    parallelism: int
+    read_ahead: int | None
     shares_memory = False
     """Whether blocks lie in Ray's object store, which a paused loader should give back."""
 
     def read_metadata(self, config: Config) -> Metadata:
         return read_metadata(config)
 
+    def follow(self, metadata: Metadata, plan: Plan, cursor: Cursor) -> Prefetcher:
+        """A plan's windows from the cursor's on, through all epochs."""
+        if isinstance(plan, StreamedPlan):
+            return self.prefetch_streamed(metadata, plan, cursor)
+        return self.prefetch(metadata, plan.onwards(cursor))
+
     @abstractmethod
-    def prefetch(self, metadata: Metadata, windows: Iterator[Window]) -> WindowPrefetcher: ...
+    def prefetch(self, metadata: Metadata, windows: Iterator[Window]) -> Prefetcher: ...
+
+    @abstractmethod
+    def prefetch_streamed(self, metadata: Metadata, plan: StreamedPlan, cursor: Cursor) -> Prefetcher: ...
+
+    @abstractmethod
+    def explain_wait(self) -> str: ...
 
     @abstractmethod
     def pause(self) -> None:

@@ -1,15 +1,16 @@
 """The `local` engine: tasks run on threads of this process. It does not import Ray."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from threading import Event
 
-from raypipe.engine.base import Engine, Request, WindowPrefetcher
+from raypipe.engine.base import Engine, Packed, Prefetcher, Request, Result, StreamedPrefetcher, WindowPrefetcher
 from raypipe.pack.block import Block
-from raypipe.plan.tasks import Task, Window
+from raypipe.plan.streamed import StreamedPlan
+from raypipe.plan.tasks import Cursor, Task, Window
 from raypipe.stages import run_stages
 from raypipe.stages.context import TaskContext
 from raypipe.stages.metadata import Metadata
@@ -24,12 +25,22 @@ class LocalEngine(Engine):
         self.read_ahead = read_ahead
         self._pool: ThreadPoolExecutor | None = None
 
-    def prefetch(self, metadata: Metadata, windows: Iterator[Window]) -> WindowPrefetcher:
+    def prefetch(self, metadata: Metadata, windows: Iterator[Window]) -> Prefetcher:
         return LocalPrefetcher(self, metadata, windows)
 
-    def submit(self, context: TaskContext) -> Future[Block]:
+    def prefetch_streamed(self, metadata: Metadata, plan: StreamedPlan, cursor: Cursor) -> Prefetcher:
+        return LocalStreamedPrefetcher(self, metadata, plan, cursor)
+
+    def submit(self, work: Callable[[], Result], *ended: Event) -> Future[Result]:
+        """The events are set however it ends."""
         self._pool = self._pool or ThreadPoolExecutor(self.parallelism, "raypipe")
-        return self._pool.submit(run_stages, context)
+        future = self._pool.submit(work)
+        for event in ended:
+            future.add_done_callback(partial(_set, event))
+        return future
+
+    def explain_wait(self) -> str:
+        return f"It is read and tokenized in this process, on {self.parallelism} threads."
 
     def pause(self) -> None:
         # The threads finish what they were given, so that a loop that goes on finds its next windows ready.
@@ -43,46 +54,94 @@ class LocalEngine(Engine):
         self._pool = None
 
 
+class _Turns:
+    """Lets tasks do something one at a time, in the order in which they were submitted."""
+
+    def __init__(self, check_open: Callable[[], object]) -> None:
+        self._check_open = check_open
+        self._latest_over: Event | None = None
+
+    def add(self) -> tuple[Callable[[], AbstractContextManager[None]], Event]:
+        """The next turn, and what to set when its task ends, as that may fail or be cancelled before it."""
+        earlier, self._latest_over = self._latest_over, Event()
+        return partial(self._turn, earlier, self._latest_over), self._latest_over
+
+    @contextmanager
+    def _turn(self, earlier: Event | None, over: Event) -> Iterator[None]:
+        if earlier:
+            earlier.wait()
+        self._check_open()
+        yield
+        over.set()
+
+
+def _set(event: Event, _: object) -> None:
+    event.set()
+
+
+def _check_open(closed: Event) -> None:
+    """Ends a task early, so that closing the loader does not wait for windows that nobody will read."""
+    if closed.is_set():
+        raise CancelledError
+
+
 class LocalPrefetcher(WindowPrefetcher):
+    """Its tasks use all the cores in turns, so that the first window is ready soonest."""
+
+    _engine: LocalEngine
+
     def __init__(self, engine: LocalEngine, metadata: Metadata, windows: Iterator[Window]) -> None:
-        super().__init__(metadata, windows, engine.parallelism, engine.read_ahead)
-        self._engine = engine
-        self._turn_over: Event | None = None
-        """Set when the latest task has had its turn at all the cores."""
-        self._is_closed = False
+        super().__init__(engine, metadata, windows)
+        self._closed = Event()
+        self._check_open = partial(_check_open, self._closed)
+        self._cores = _Turns(self._check_open)
 
     def _start(self, request: Request) -> None:
         request.handle = list(map(self._submit, request.window.tasks))
 
     def _submit(self, task: Task) -> Future[Block]:
-        earlier, done = self._turn_over, Event()
-        context = TaskContext(self._metadata, task, partial(self._turn, earlier, done), self._check_open)
-        future, self._turn_over = self._engine.submit(context), done
-        future.add_done_callback(lambda _: done.set())  # It may fail or be cancelled before its turn.
-        return future
-
-    @contextmanager
-    def _turn(self, earlier: Event | None, done: Event) -> Iterator[None]:
-        """Tasks use all the cores one at a time and in order, so that the first window is ready soonest."""
-        if earlier:
-            earlier.wait()
-        self._check_open()
-        yield
-        done.set()
-
-    def _check_open(self) -> None:
-        """Ends a task early, so that closing the loader does not wait for windows that nobody will read."""
-        if self._is_closed:
-            raise CancelledError
+        all_cores, over = self._cores.add()
+        context = TaskContext(self._metadata, task, all_cores, self._check_open)
+        return self._engine.submit(partial(run_stages, context), over)
 
     def _collect(self, request: Request, timeout: float) -> list[Block] | None:
         return None if wait(request.handle, timeout).not_done else [future.result() for future in request.handle]
 
-    def _explain_wait(self) -> str:
-        return f"It is read and tokenized in this process, on {self._parallelism} threads."
-
     def close(self) -> None:
-        self._is_closed = True
+        self._closed.set()
         while self._requests:
             for future in self._requests.pop().handle or ():
                 future.cancel()
+
+
+class LocalStreamedPrefetcher(StreamedPrefetcher):
+    """Its tasks also take turns at the open files. So only a task that has a thread holds any records."""
+
+    _engine: LocalEngine
+
+    def __init__(self, engine: LocalEngine, metadata: Metadata, plan: StreamedPlan, cursor: Cursor) -> None:
+        super().__init__(engine, plan, cursor, engine.parallelism if engine.read_ahead is None else engine.read_ahead)
+        self._metadata, self._closed = metadata, Event()
+        self._check_open = partial(_check_open, self._closed)
+        self._files, self._cores = _Turns(self._check_open), _Turns(self._check_open)
+        self._windows = plan.onwards(cursor, self._check_open)
+
+    def _start(self) -> Future[Packed]:
+        (open_files, read), (all_cores, tokenized) = self._files.add(), self._cores.add()
+
+        def run() -> Packed:
+            with open_files():
+                window = next(self._windows)
+            contexts = (TaskContext(self._metadata, task, all_cores, self._check_open) for task in window.tasks)
+            return window.without_tasks(), list(map(run_stages, contexts))
+
+        return self._engine.submit(run, read, tokenized)
+
+    def _collect(self, timeout: float) -> Packed | None:
+        return None if wait([self._handles[0]], timeout).not_done else self._handles[0].result()
+
+    def close(self) -> None:
+        self._closed.set()
+        self._windows = iter(())  # The files close as soon as no task is reading them.
+        while self._handles:
+            self._handles.pop().cancel()

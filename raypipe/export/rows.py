@@ -12,7 +12,7 @@ from ray.data import Dataset
 
 from raypipe.batch.layout import lay_out, real_tokens
 from raypipe.batch.spec import BatchSpec
-from raypipe.engine.ray_data.dataset import SharedMetadata, build_dataset
+from raypipe.engine.ray_data.dataset import SharedMetadata, build_dataset, build_streamed_dataset
 from raypipe.engine.ray_data.start import init_ray
 from raypipe.engine.ray_data.task_result import TaskResult
 from raypipe.errors import ConfigError
@@ -20,6 +20,7 @@ from raypipe.loader.context import find_device
 from raypipe.loader.notices import NoticeLog
 from raypipe.pack.block import Block
 from raypipe.plan.orders import Plan
+from raypipe.plan.streamed import StreamedPlan
 from raypipe.stages import TO_BLOCK
 from raypipe.stages.metadata import Metadata
 from raypipe.util.arrays import Array, offsets_of
@@ -35,14 +36,17 @@ _log = NoticeLog()
 
 def rows_dataset(metadata: Metadata, plan: Plan, epochs: list[int], spec: BatchSpec) -> Dataset:
     init_ray()
-    tasks = [(task, epoch) for epoch in epochs for window in plan.windows(epoch) for task in window.tasks]
-    if not tasks:
-        raise ConfigError(f"epochs is {epochs}, which holds no samples. Name at least one epoch.")
     spec = replace(spec, layout="packed", width=metadata.config.packing.seq_len, padding_side="right")
-    finish = partial(_to_columns, spec=spec, epochs=np.array([epoch for _, epoch in tasks]))
     # Trainers start later and may take every CPU, so these tasks ask for none.
     parallelism = max(int(ray.cluster_resources().get("CPU", 1)), 1)
     shared = SharedMetadata.of(metadata)
+    if isinstance(plan, StreamedPlan) and epochs:
+        finish = partial(_to_columns, spec=spec, epochs=np.array(epochs))
+        return build_streamed_dataset(shared, plan, epochs, parallelism, finish)
+    tasks = [(task, epoch) for epoch in epochs for window in plan.windows(epoch) for task in window.tasks]
+    if not tasks:
+        raise ConfigError(f"epochs is {epochs}, which holds no samples. Name at least one epoch.")
+    finish = partial(_to_columns, spec=spec, epochs=np.array([epoch for _, epoch in tasks]))
     return build_dataset(shared, [task for task, _ in tasks], TO_BLOCK, 0, parallelism, finish=finish)
 
 

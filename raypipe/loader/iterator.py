@@ -16,11 +16,13 @@ from raypipe.engine.base import Engine
 from raypipe.loader.notices import NoticeLog
 from raypipe.pack.block import Block
 from raypipe.plan.orders import Plan
+from raypipe.plan.streamed import StreamedPlan
 from raypipe.plan.tasks import Window
 from raypipe.stages.metadata import Metadata
 
 _MOST_STEPS, _MOST_ROWS, _MOST_RANK_TOKENS = 2**10, 2**14, 2**23
 """How much is dealt at a time. The last bounds the copy that a rank makes of rows that come from several blocks."""
+_MOST_LOADED = 4
 
 
 @dataclass(frozen=True)
@@ -48,7 +50,7 @@ class BatchIterator:
 
         self._context = context
         self._prefetchers = [
-            context.engine.prefetch(context.metadata, plan.onwards(cursor.epoch, cursor.window))
+            context.engine.follow(context.metadata, plan, cursor)
             for plan, cursor in zip(context.plans, position.cursors)
         ]
         streams = [
@@ -64,7 +66,15 @@ class BatchIterator:
 
     @property
     def loaded(self) -> list[WindowSummary]:
-        return [*(window for stream in self._dealer.streams for window in stream.loaded), *self._windows]
+        """Those of each stream are in order."""
+        return [*self._windows, *(window for stream in self._dealer.streams for window in stream.loaded)]
+
+    def look_ahead(self) -> Iterator[WindowSummary]:
+        """The loaded windows, and then the next few streamed ones, as reading those apart would cost a resume."""
+        yield from self.loaded
+        for stream in self._dealer.streams:
+            if isinstance(stream.plan, StreamedPlan):
+                yield from stream.load_ahead(_MOST_LOADED)
 
     def pause(self) -> None:
         if self._context.engine.shares_memory:

@@ -10,7 +10,6 @@ from typing import Any, Self
 
 from raypipe.batch.batch import Batch
 from raypipe.deal.dealer import Position
-from raypipe.deal.stream import Cursor
 from raypipe.deal.windows import WindowSummary
 from raypipe.errors import DataError, StateError
 from raypipe.loader.iterator import BatchIterator, LoaderContext, Progress
@@ -18,6 +17,7 @@ from raypipe.loader.notices import NoticeLog
 from raypipe.loader.seeking import StepFinder
 from raypipe.loader.state import StateCodec
 from raypipe.plan.orders import Plan
+from raypipe.plan.tasks import Cursor
 from raypipe.util.arguments import check_integer
 from raypipe.util.documents import CORRECTED_IDS
 
@@ -98,7 +98,7 @@ class Loader:
 
     @property
     def progress(self) -> float:
-        """The fraction of the epoch's samples that are done, equal on all ranks. Within a window it goes by rows."""
+        """The fraction of the epoch's samples that are done, or if streamed of its stored bytes. Equal on all ranks."""
         return self._position.progress
 
     def has_next(self, n: int = 1) -> bool:
@@ -106,7 +106,7 @@ class Loader:
         position, left = self._position, check_integer("n", n)
         if epoch_steps := self._context.config.order.epoch_steps:
             return position.epoch_step + left <= epoch_steps or not left
-        with self._finder.dealer(position, self._loaded) as dealer:
+        with self._finder.dealer(position, self._iterator.look_ahead() if self._iterator else ()) as dealer:
             while left and dealer.position.epoch == position.epoch:
                 step = dealer.position.step
                 left -= dealer.deal(left).positions[-1].step - step

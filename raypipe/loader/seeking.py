@@ -1,7 +1,8 @@
 """Finding steps without delivering them: from metadata where it tells, and else by packing each window once."""
 
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
+from dataclasses import asdict
 from functools import partial
 from operator import attrgetter
 from typing import Literal, cast
@@ -15,7 +16,8 @@ from raypipe.deal.stream import Stream
 from raypipe.deal.windows import WindowRows, WindowSummary
 from raypipe.engine.base import Engine
 from raypipe.plan.orders import Plan
-from raypipe.plan.tasks import Window
+from raypipe.plan.streamed import StreamedPlan
+from raypipe.plan.tasks import Cursor, Window
 from raypipe.read.tokens.chunks import ChunkShard
 from raypipe.stages.metadata import Metadata
 from raypipe.util import cache
@@ -32,13 +34,16 @@ class StepFinder:
 
     @contextmanager
     def dealer(
-        self, position: Position, known: Sequence[WindowSummary], on_count: Callable[[], object] = lambda: None
+        self, position: Position, known: Iterable[WindowSummary], on_count: Callable[[], object] = lambda: None
     ) -> Iterator[Dealer]:
         """A dealer of summaries: it moves as the real one does. `known` are windows that are loaded anyway."""
         with ExitStack() as stack:
             streams = []
             for plan, cursor in zip(self._plans, position.cursors):
-                summaries = self._summaries(plan, plan.onwards(cursor.epoch, cursor.window), known, on_count)
+                if isinstance(plan, StreamedPlan):
+                    summaries = self._streamed_summaries(plan, cursor, known, on_count)
+                else:
+                    summaries = self._summaries(plan, plan.onwards(cursor), known, on_count)
                 streams.append(Stream(plan, stack.enter_context(closing(summaries)), cursor))
             yield Dealer.of(self._config, streams, position)
 
@@ -73,22 +78,53 @@ class StepFinder:
 
     def _count_rows(self, epoch: int, exact: bool) -> int:
         (plan,) = self._plans
+        if isinstance(plan, StreamedPlan):
+            return self._count_streamed_rows(plan, epoch, exact)
         first = next(plan.windows(epoch))
-        if plan.is_chunked or not first.epoch_samples:
-            return first.epoch_samples
+        if plan.is_chunked or not first.epoch_size:
+            return first.epoch_size
         windows = plan.windows(epoch) if exact else plan.some_windows(epoch, SAMPLED_WINDOWS)
         rows = samples = 0
         for summary in self._summaries(plan, windows, [], lambda: None):
-            rows, samples = rows + summary.num_rows, samples + summary.window.num_samples
-        return (rows * first.epoch_samples + samples // 2) // samples
+            rows, samples = rows + summary.num_rows, samples + summary.window.size
+        return (rows * first.epoch_size + samples // 2) // samples
+
+    def _count_streamed_rows(self, plan: StreamedPlan, epoch: int, exact: bool) -> int:
+        """A pass's epochs are alike in size, and its first is the one that is quick to reach."""
+        sampled, rows = epoch if exact else epoch - epoch % plan.order.splits, 0
+        with closing(self._streamed_summaries(plan, Cursor(sampled), [], lambda: None)) as summaries:
+            while not (summary := next(summaries)).window.is_last:
+                rows, window = rows + summary.num_rows, summary.window
+                if not exact and window.index + 1 >= SAMPLED_WINDOWS and (size := window.size_before + window.size):
+                    return (rows * window.epoch_size + size // 2) // size
+        return rows + summary.num_rows if sampled == epoch else self._count_streamed_rows(plan, epoch, exact=True)
+
+    def _streamed_summaries(
+        self, plan: StreamedPlan, cursor: Cursor, known: Iterable[WindowSummary], on_count: Callable[[], object]
+    ) -> Generator[WindowSummary, None, None]:
+        """Once the engine has opened the files it packs every later window, since opening them again costs more."""
+        for summary in known:
+            if summary.window.id == plan.window_id(cursor):
+                yield WindowSummary(summary.window, summary.num_rows, summary.row_tokens.view)
+                cursor = summary.window.next_cursor
+        while stored := cache.recall(["streamed rows", self._metadata.id, plan.window_id(cursor)]):
+            window, row_tokens = Window(**stored[0]), np.repeat(*np.array(stored[1], np.int64))
+            yield WindowSummary(window, len(row_tokens), row_tokens.view)
+            cursor = window.next_cursor
+        with closing(self._engine.follow(self._metadata, plan, cursor)) as prefetcher:
+            for window, blocks in prefetcher:
+                row_tokens = WindowRows(window, blocks).row_tokens
+                del blocks
+                fields = {name: value for name, value in asdict(window).items() if name != "make_tasks"}
+                cache.remember(["streamed rows", self._metadata.id, window.id], [fields, _run_lengths(row_tokens)])
+                on_count()
+                yield WindowSummary(window, len(row_tokens), row_tokens.view)
 
     def _summaries(
-        self, plan: Plan, windows: Iterator[Window], known: Sequence[WindowSummary], on_count: Callable[[], object]
+        self, plan: Plan, windows: Iterator[Window], known: Iterable[WindowSummary], on_count: Callable[[], object]
     ) -> Generator[WindowSummary, None, None]:
         if plan.is_chunked:
-            yield from (
-                WindowSummary(window, window.num_samples, partial(self._chunk_lengths, window)) for window in windows
-            )
+            yield from (WindowSummary(window, window.size, partial(self._chunk_lengths, window)) for window in windows)
             return
         loaded = {summary.window.id: summary.row_tokens for summary in known}
 

@@ -9,9 +9,10 @@ from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, NonNegativeInt, 
 from raypipe.config import Config
 from raypipe.deal.dealer import Account, Position, weight_schedules
 from raypipe.deal.schedule import Schedule
-from raypipe.deal.stream import Cursor
 from raypipe.errors import ConfigError, StateError
 from raypipe.plan.orders import Plan
+from raypipe.plan.streamed import StreamedPlan
+from raypipe.plan.tasks import Cursor
 from raypipe.stages.metadata import Metadata
 from raypipe.util.digest import digest
 
@@ -33,7 +34,8 @@ class _Source(_Stored):
     data: str
     contents: str | None = None
     """Since version 2."""
-    samples: Count
+    samples: Count | None = None
+    """None for a streamed source."""
     rules: dict[str, Any]
 
 
@@ -44,6 +46,8 @@ class _Position(_Stored):
     progress: FiniteFloat
     streams: list[tuple[Count, Count, Count, Count, FiniteFloat]]
     """For each stream, its cursor and then its account."""
+    bookmarks: list[str] | None = None
+    """Of the cursors, where any has one."""
 
 
 class _State(_Stored):
@@ -60,7 +64,7 @@ class _State(_Stored):
 class StateCodec:
     def __init__(self, config: Config, metadata: Metadata, plans: list[Plan]) -> None:
         self._is_mixture = config.is_mixture
-        self._plan, order = plans[0], config.order
+        self._plans, order = plans, config.order
         self._settings = {
             "tokenizer": metadata.tokenizer_name,
             **{f"packing.{key}": value for key, value in metadata.packing.items()},
@@ -74,7 +78,7 @@ class StateCodec:
                 name=source.name if len(source.name) <= _NAME_LENGTH else f"{source.name[:20]}~{digest(source.name)}",
                 data=source.fingerprint,
                 contents=source.contents,
-                samples=sum(shard.num_samples for shard in source.shards),
+                samples=source.num_samples,
                 rules=metadata.rules(source)
                 | ({"window_bytes": plans[n].order.window_bytes} if self._is_mixture else {}),
             )
@@ -96,7 +100,7 @@ class StateCodec:
             position=_store(position),
             origin=_store(origin),
         )
-        return state.model_dump(mode="json")
+        return state.model_dump(mode="json", exclude_none=True)
 
     def read(self, state: Any, allow_source_changes: bool) -> tuple[Position, Position]:
         """The position and the origin."""
@@ -120,16 +124,25 @@ class StateCodec:
                     "Source %r goes on from where %r was, as their files are alike.%s", source.name, old.name, doubt
                 )
         streams = matches if self._is_mixture else [0]
-        position = _restore(saved.position, streams)
+        position = self._restore(saved.position, streams)
         if saved.dealing == self._dealing and matches == list(range(len(saved.sources))):
-            return position, _restore(saved.origin, streams)
+            return position, self._restore(saved.origin, streams)
         logger.warning("Sources, weights or step sizes differ from the state's, as of step %d.", position.step)
         return position, position
+
+    def _restore(self, stored: _Position, streams: Sequence[int | None]) -> Position:
+        bookmarks = stored.bookmarks or [""] * len(stored.streams)
+        cursors = tuple(Cursor() if n is None else Cursor(*stored.streams[n][:3], bookmarks[n]) for n in streams)
+        accounts = tuple(Account() if n is None else Account(*stored.streams[n][3:]) for n in streams)
+        for plan, cursor in zip(self._plans, cursors):
+            if isinstance(plan, StreamedPlan):
+                plan.check(cursor)
+        return Position(stored.step, stored.epoch, stored.epoch_step, stored.progress, cursors, accounts)
 
     def _settings_at(self, position: Position | _Position) -> dict[str, Any]:
         """A user's sampler is known by the epoch under way. Between epochs by its first, as there may be no next."""
         epoch = position.epoch if position.epoch_step else 0
-        return {"order.sampler": self._plan.sampler_name(epoch)} | self._settings
+        return {"order.sampler": self._plans[0].sampler_name(epoch)} | self._settings
 
     def _match_list(self, saved: _State) -> list[int | None]:
         if len(saved.sources) != len(self._sources):
@@ -179,19 +192,23 @@ def _parse(state: Any) -> _State:
         where = ".".join(map(str, fault["loc"]))
         raise StateError(f"This is not a state from `loader.state_dict()`. At {where!r}: {fault['msg']}.") from None
     streams = len(saved.sources) if saved.settings.get("mixture") else 1
-    if {len(saved.position.streams), len(saved.origin.streams)} != {streams}:
+    positions = saved.position, saved.origin
+    if {len(each) for one in positions for each in (one.streams, one.bookmarks or one.streams)} != {streams}:
         raise StateError("The state is damaged: it does not have one cursor for each stream.")
     return saved
 
 
 def _check_source(saved: _Source, source: _Source, former_lists: list[str]) -> None:
     if saved.data != source.data:
-        # Chunks are counted by their rules, so a changed rule is the better explanation.
+        # Counts depend on these two rules, so a change of one is the better explanation.
+        if saved.rules.get("stream") != source.rules.get("stream"):
+            raise _differs(f"stream of source {source.name!r}", "stream" in saved.rules, "stream" in source.rules)
         if saved.rules.get("tail") != source.rules.get("tail") and "tail" in saved.rules.keys() & source.rules.keys():
             raise _differs("tail", saved.rules["tail"], source.rules["tail"])
+        counts = f" ({saved.samples} samples then, {source.samples} now)" if source.samples else ""
         raise StateError(
             f"The data of source {source.name!r} is not what the state was saved with: its files' names, sizes, counts "
-            f"or columns differ ({saved.samples} samples then, {source.samples} now). "
+            f"or columns differ{counts}. "
             + (" ".join(former_lists) or "Restore it, with its split and exclude, or start a new run.")
         )
     if not _is_same_data(saved, source):
@@ -223,12 +240,9 @@ def _differs(name: str, before: object, now: object) -> StateError:
 
 
 def _store(position: Position) -> _Position:
-    streams = [(*cursor, *account) for cursor, account in zip(position.cursors, position.accounts)]
-    step, epoch, epoch_step, progress, *_ = position
-    return _Position(step=step, epoch=epoch, epoch_step=epoch_step, progress=progress, streams=streams)
-
-
-def _restore(stored: _Position, streams: Sequence[int | None]) -> Position:
-    cursors = tuple(Cursor() if n is None else Cursor(*stored.streams[n][:3]) for n in streams)
-    accounts = tuple(Account() if n is None else Account(*stored.streams[n][3:]) for n in streams)
-    return Position(stored.step, stored.epoch, stored.epoch_step, stored.progress, cursors, accounts)
+    step, epoch, epoch_step, progress, cursors, accounts = position
+    streams = [(*cursor[:3], *account) for cursor, account in zip(cursors, accounts)]
+    bookmarks = [cursor.bookmark for cursor in cursors] if any(cursor.bookmark for cursor in cursors) else None
+    return _Position(
+        step=step, epoch=epoch, epoch_step=epoch_step, progress=progress, streams=streams, bookmarks=bookmarks
+    )

@@ -1,10 +1,10 @@
 """Plans: the windows of every epoch, in the built-in orders or in a user's."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import lru_cache, partial
-from itertools import count, pairwise
+from itertools import chain, count, pairwise
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from raypipe.config import OrderConfig
 from raypipe.errors import ConfigError
 from raypipe.plan.permutation import Permutation, epoch_slice, slice_holding, slice_start
 from raypipe.plan.pieces import PieceTable
-from raypipe.plan.tasks import SampleRange, SampleSelection, Task, Window, divide
+from raypipe.plan.tasks import Cursor, SampleRange, SampleSelection, Task, Window, divide
 from raypipe.read.shard import Shard
 from raypipe.util import order_constants
 from raypipe.util.arrays import Array, offsets_of, ranges, run_of
@@ -24,14 +24,12 @@ _PIECES_AT_ONCE = 2**15
 class Plan(ABC):
     """The order of one stream: of all shards, or in a mixture of those `chosen` for one source."""
 
-    def __init__(self, shards: Sequence[Shard], chosen: range, order: OrderConfig) -> None:
-        self.order = order
-        self.table = PieceTable(shards, chosen, order.window_bytes)
-        self._chunked = np.array([shard.kind == "chunks" for shard in shards])
-        filled = [shards[number] for number in chosen if shards[number].num_samples]
-        self.is_chunked = all(shard.kind == "chunks" for shard in filled)
-        """Whether every sample is one row, so that metadata tells the rows of each window."""
-        self.tail_tokens = sum(shards[number].tail_tokens for number in chosen)
+    order: OrderConfig
+    size: int
+    """Of a pass: its samples, or in a streamed plan its stored bytes."""
+    is_chunked = False
+    """Whether every sample is one row, so that metadata tells the rows of each window."""
+    tail_tokens = 0
 
     @abstractmethod
     def windows(self, epoch: int, first: int = 0) -> Iterator[Window]:
@@ -41,20 +39,39 @@ class Plan(ABC):
     def sampler_name(self, epoch: int) -> str:
         """What a loader state remembers of the sampler, as it is in this epoch."""
 
+    @abstractmethod
     def some_windows(self, epoch: int, most: int) -> Iterator[Window]:
-        """Windows spread over an epoch, to estimate it by. All of them, if it has few."""
-        total = next(self.windows(epoch)).epoch_windows
-        for index in sorted({(2 * number + 1) * total // (2 * most) for number in range(most)}):
-            yield next(self.windows(epoch, index))
+        """Windows to estimate an epoch by. All of them, if it has few."""
 
-    def onwards(self, epoch: int, first: int) -> Iterator[Window]:
-        """The windows of this epoch and all later ones."""
-        yield from self.windows(epoch, first)
-        for later in count(epoch + 1):
+    def windows_of(self, epochs: Iterable[int]) -> Iterator[Window]:
+        return chain.from_iterable(map(self.windows, epochs))
+
+    def onwards(self, cursor: Cursor) -> Iterator[Window]:
+        """The windows from the cursor's on, through all epochs."""
+        yield from self.windows(cursor.epoch, cursor.window)
+        for later in count(cursor.epoch + 1):
             yield from self.windows(later)
 
 
-class PiecePlan(Plan):
+class CountedPlan(Plan):
+    """One that knows every file's samples, and so finds any window without reading."""
+
+    def __init__(self, shards: Sequence[Shard], chosen: range, order: OrderConfig) -> None:
+        self.order = order
+        self.table = PieceTable(shards, chosen, order.window_bytes)
+        self.size = self.table.num_samples
+        self._chunked = np.array([shard.kind == "chunks" for shard in shards])
+        filled = [shards[number] for number in chosen if shards[number].num_samples]
+        self.is_chunked = all(shard.kind == "chunks" for shard in filled)
+        self.tail_tokens = sum(shards[number].tail_tokens for number in chosen)
+
+    def some_windows(self, epoch: int, most: int) -> Iterator[Window]:
+        total = next(self.windows(epoch)).epoch_windows or 0
+        for index in sorted({(2 * number + 1) * total // (2 * most) for number in range(most)}):
+            yield next(self.windows(epoch, index))
+
+
+class PiecePlan(CountedPlan):
     """The two-level shuffle: pieces across all files, then samples within a window. Or both in stored order."""
 
     def __init__(self, shards: Sequence[Shard], chosen: range, order: OrderConfig, salt: str = "") -> None:
@@ -94,9 +111,9 @@ class PiecePlan(Plan):
                 epoch=epoch,
                 index=number - opening,
                 epoch_windows=closing - opening + 1,
-                samples_before=low - start,
-                num_samples=high - low,
-                epoch_samples=stop - start,
+                size_before=low - start,
+                size=high - low,
+                epoch_size=stop - start,
                 make_tasks=partial(self._tasks, shuffle, pass_number, number, low - base, high - base),
             )
 
@@ -143,7 +160,7 @@ def _lay_out_pass(
     return shuffle, offsets_of(samples)
 
 
-class SamplerPlan(Plan):
+class SamplerPlan(CountedPlan):
     """A user's order: each window is the next run of the sampler's indices, read from wherever they lie."""
 
     def __init__(self, shards: Sequence[Shard], order: OrderConfig) -> None:
@@ -167,9 +184,9 @@ class SamplerPlan(Plan):
                 epoch=epoch,
                 index=index,
                 epoch_windows=len(starts),
-                samples_before=starts[index],
-                num_samples=len(samples),
-                epoch_samples=len(indices),
+                size_before=starts[index],
+                size=len(samples),
+                epoch_size=len(indices),
                 make_tasks=partial(self._tasks, samples),
             )
 

@@ -45,7 +45,8 @@ class PieceTable:
         self.piece_offsets, self._sample_offsets, self._byte_offsets = (
             np.cumsum(row, out=row) for row in offsets[:, :filled]
         )
-        self.shard_offsets = offsets_of(np.array([shard.num_samples * (n in chosen) for n, shard in enumerate(shards)]))
+        samples = [shard.num_samples if number in chosen else 0 for number, shard in enumerate(shards)]
+        self.shard_offsets = offsets_of(np.array(samples))
         self.num_samples = int(self._sample_offsets[-1])
         self.num_bytes = int(self._byte_offsets[-1])
 

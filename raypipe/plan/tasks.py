@@ -1,13 +1,15 @@
 """What the plan hands to an engine: windows, each made of tasks."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
 from raypipe.plan.permutation import Permutation
 from raypipe.plan.pieces import Pieces
+from raypipe.read.slices import Slice
 from raypipe.util import order_constants
 from raypipe.util.arrays import Array, offsets_of, ranges, run_of
 
@@ -50,12 +52,24 @@ class Task:
     wanted: SampleRange | SampleSelection
     row_seed: int | None
     """Shuffles packed rows. With None, rows follow their first samples."""
+    slices: list[Slice] | None = None
+    """In a streamed plan, the records of each piece. Otherwise the task reads them itself."""
 
     def locate(self, samples: Array) -> tuple[Array, Array]:
         """The piece of each picked sample, and its record in that piece's file."""
         offsets = offsets_of(self.pieces.counts)
         pieces = run_of(offsets, samples)
         return pieces, self.pieces.starts[pieces] + samples - offsets[pieces]
+
+
+class Cursor(NamedTuple):
+    """The next row of a stream. In a mixture, a stream's epochs are its passes."""
+
+    epoch: int = 0
+    window: int = 0
+    row: int = 0
+    bookmark: str = ""
+    """In a streamed plan, where in its files the window starts. A pass's first needs none."""
 
 
 @dataclass(frozen=True)
@@ -65,15 +79,27 @@ class Window:
     epoch: int
     index: int
     """Counted from the epoch's first window."""
-    epoch_windows: int
-    samples_before: int
-    num_samples: int
-    epoch_samples: int
-    make_tasks: Callable[[], list[Task]]
+    epoch_windows: int | None
+    """A streamed plan knows this only at the last."""
+    size_before: int
+    size: int
+    epoch_size: int
+    """These three count samples, or in a streamed plan stored bytes."""
+    make_tasks: Callable[[], list[Task]] = list
+    next_bookmark: str = ""
 
     @property
     def is_last(self) -> bool:
-        return self.index == self.epoch_windows - 1
+        return self.index + 1 == self.epoch_windows
+
+    @property
+    def next_cursor(self) -> Cursor:
+        epoch, index = (self.epoch + 1, 0) if self.is_last else (self.epoch, self.index + 1)
+        return Cursor(epoch, index, 0, self.next_bookmark)
+
+    def without_tasks(self) -> "Window":
+        """Those of a streamed window hold its records."""
+        return replace(self, make_tasks=list)
 
     @cached_property
     def tasks(self) -> list[Task]:

@@ -15,9 +15,9 @@ from raypipe.read.tables.columnar import ColumnarTable, StoredBatch
 from raypipe.read.tables.roles import Shape, choose_roles
 from raypipe.read.tables.sequential import COLUMN_RECORDS, RawRecord, RecordFinder, SequentialTable
 from raypipe.read.tables.text import TextShard
+from raypipe.util import order_constants
 from raypipe.util.documents import Documents
 
-_BUFFER_BYTES = 2**20
 _COLUMN_BYTES = 2**20
 """Once the columns to read are found, no more of a file's start than this is searched for others."""
 
@@ -75,7 +75,8 @@ class SequentialReader(SliceReader):
         """Holds the stream. The generator must not refer to this object, or its file would stay open until a GC."""
 
         def records(at: Place) -> Iterator[RawRecord]:
-            with open_stream(finder.file, finder.codec, at.offset, _BUFFER_BYTES, check_cancelled) as stream:
+            block_bytes = order_constants.DECODED_BLOCK_BYTES
+            with open_stream(finder.file, finder.codec, at.offset, block_bytes, check_cancelled) as stream:
                 opened[:] = [stream]
                 yield from finder.find(stream, at.line, not at.offset)
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 
-from raypipe.errors import SampleError
+from raypipe.errors import DataError, SampleError
 from raypipe.plan.tasks import Task
 from raypipe.stages.metadata import Metadata
 from raypipe.util.documents import Columns
@@ -21,6 +21,11 @@ class TaskContext:
     check_cancelled: Callable[[], object] = lambda: None
     """Called between parts of a long stage. It raises if the result is no longer wanted."""
 
+    def fault(self, shard: int, record: int, reason: str) -> DataError:
+        if self.task.slices:  # Only a slice knows the lines of a streamed file.
+            return self.task.slices[self.task.pieces.shards.tolist().index(shard)].fault(record, reason)
+        return self.metadata.shards[shard].fault(record, reason)
+
     @contextmanager
     def naming_records(self, columns: Columns, first: int = 0) -> Iterator[None]:
         """Give a `SampleError` its file and record. Its index counts from entry `first` of these segment columns."""
@@ -28,4 +33,4 @@ class TaskContext:
             yield
         except SampleError as error:
             shard, record = (int(columns[name][first + error.index]) for name in ("shard", "record"))
-            raise self.metadata.shards[shard].fault(record, error.reason) from None
+            raise self.fault(shard, record, error.reason) from None

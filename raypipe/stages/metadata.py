@@ -10,6 +10,7 @@ from raypipe import __version__
 from raypipe.config import Config, OrderConfig, Overlong
 from raypipe.errors import ConfigError, OnFault, refuse
 from raypipe.plan.orders import PiecePlan, Plan, SamplerPlan
+from raypipe.plan.streamed import StreamedPlan
 from raypipe.read.shard import ReadSettings, Shard
 from raypipe.read.source import Source, open_source
 from raypipe.read.tables.columns import Table
@@ -103,6 +104,8 @@ class Metadata:
         if source.kind == "chunks":
             return source.config.model_dump(include={"eos_id", "bos_id", "tail"})
         rules = {"overlong": self.overlong(source), **self.encoding_rules(source)}
+        if source.config.stream:
+            rules |= {"stream": True, "open_files": source.config.open_files}
         return rules | {"chat_template": self.chat.fingerprint} if self.chat and self.is_chat(source) else rules
 
     def encoding_rules(self, source: Source) -> dict[str, object]:
@@ -137,12 +140,17 @@ class Metadata:
         if not isinstance(order.sampler, str):
             return [SamplerPlan(self.shards, order)]
         if not self.config.is_mixture:
-            return [PiecePlan(self.shards, range(len(self.shards)), order)]
+            return [self._plan(self.sources, range(len(self.shards)), order)]
         plans: list[Plan] = []
         for source, shards in zip(self.sources, self.shard_ranges):
             own = order.model_copy(update={"window_bytes": source.config.window_bytes or order.window_bytes})
-            plans.append(PiecePlan(self.shards, shards, own, source.fingerprint))
+            plans.append(self._plan([source], shards, own, source.fingerprint))
         return plans
+
+    def _plan(self, sources: list[Source], chosen: range, order: OrderConfig, salt: str = "") -> Plan:
+        if sources[0].config.stream:
+            return StreamedPlan(self.shards, chosen, order, max(source.config.open_files for source in sources), salt)
+        return PiecePlan(self.shards, chosen, order, salt)
 
 
 def without_order(config: Config) -> Config:

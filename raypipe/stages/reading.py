@@ -40,7 +40,9 @@ def read(context: TaskContext, _: None) -> dict[int, Records]:
     def read_together(numbers: Array) -> pa.Table | Documents:
         mine = slice(bounds[numbers[0]], bounds[numbers[-1] + 1])
         shard, starts, counts = shards[numbers[0]], pieces.starts[numbers], pieces.counts[numbers]
-        if isinstance(shard, TokenShard):
+        if task.slices:
+            content = task.slices[numbers[0]].read()
+        elif isinstance(shard, TokenShard):
             content = shard.read_pieces(cast(list[TokenShard], [shards[n] for n in numbers]), starts, starts + counts)
         else:
             content = shard.read(int(starts[0]), int(starts[0] + counts[0]))
@@ -48,11 +50,11 @@ def read(context: TaskContext, _: None) -> dict[int, Records]:
             kept = np.searchsorted(stored, selection.samples[mine])
             content = content.take(kept if isinstance(content, Documents) else to_arrow(kept))
         if isinstance(content, Documents):
-            return _narrow(content, metadata, columns["shard"][mine], records[mine])
+            return _narrow(content, context, columns["shard"][mine], records[mine])
         return content
 
     reads = _group_reads(metadata, task, np.flatnonzero(np.diff(bounds)))
-    if any(shard.file.scheme for shard in shards):
+    if not task.slices and any(shard.file.scheme for shard in shards):
         with ThreadPoolExecutor(READ_THREADS, "raypipe-read") as pool:
             contents = list(pool.map(read_together, reads))
     else:
@@ -83,8 +85,9 @@ def _group_reads(metadata: Metadata, task: Task, needed: Array) -> list[Array]:
     return [np.array(list(pieces)) for _, pieces in groups]
 
 
-def _narrow(documents: Documents, metadata: Metadata, shards: Array, records: Array) -> Documents:
+def _narrow(documents: Documents, context: TaskContext, shards: Array, records: Array) -> Documents:
     """Check stored ids, and give them the narrowest type that holds them."""
+    metadata = context.metadata
     limit = len(metadata.tokenizer) if metadata.tokenizer else 2**63
 
     def largest_of(values: Array, least: int, lengths: Array, what: str, later: int = 0) -> int:
@@ -94,11 +97,11 @@ def _narrow(documents: Documents, metadata: Metadata, shards: Array, records: Ar
             cause = (
                 f"the negative {what} {low}" if low < least else f"the {what} {high}, beyond the vocabulary of {limit}"
             )
-            shard, record = metadata.shards[shards[index]], int(records[index])
+            shard, record = int(shards[index]), int(records[index])
             advice = "Check the source's dtype, and the tokenizer that made it."
-            if record + later == shard.num_samples:  # A dropped tail is no record.
-                raise shard.fault(record, f"is followed by {cause}. {advice}")
-            raise shard.fault(record + later, f"holds {cause}. {advice}")
+            if record + later == metadata.shards[shard].num_samples:  # A dropped tail is no record.
+                raise context.fault(shard, record, f"is followed by {cause}. {advice}")
+            raise context.fault(shard, record + later, f"holds {cause}. {advice}")
         return high
 
     narrow, tokens = {}, documents.tokens

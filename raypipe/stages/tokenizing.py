@@ -34,7 +34,7 @@ def _to_documents(context: TaskContext, source: Source, records: Records) -> Doc
                     messages.setdefault(topic, message)
                 elif topic not in messages:
                     shard, record = (int(records.columns[name][first + index]) for name in ("shard", "record"))
-                    messages[topic] = str(context.metadata.shards[shard].fault(record, message))
+                    messages[topic] = str(context.fault(shard, record, message))
             first += len(batch)
         documents = Documents.join(parts).with_notices(messages)
     return documents.with_segment_columns(**records.columns).without(documents.lengths == 0, "empty")

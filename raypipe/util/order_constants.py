@@ -26,6 +26,10 @@ SEQUENTIAL_WINDOWS_A_PIECE = 4
 TASK_BYTES = 2**26
 """A larger window is several tasks. Rows never span tasks."""
 
+DECODER_INPUT_BYTES = 2**16
+DECODED_BLOCK_BYTES = 2**20
+"""A streamed file's stored bytes are counted in steps of the first, after each block. Splits go by that count."""
+
 FEISTEL_ROUNDS = 6
 SORTED_UP_TO = 1024
 """Up to this size a permutation sorts hashes, because a Feistel network on a few bits shows patterns."""

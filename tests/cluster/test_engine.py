@@ -9,7 +9,7 @@ import ray
 
 import raypipe
 from raypipe import DataError
-from raypipe.engine.ray_data import dataset, reader
+from raypipe.engine.ray_data import dataset, prefetchers, reader
 from raypipe.errors import RecordError
 from raypipe.stages import TO_BLOCK
 from raypipe.util import order_constants
@@ -143,7 +143,7 @@ class TestWithWarmHub:
 
     def test_windows_of_several_tasks_and_runs_of_several_executions(self, tmp_path, monkeypatch):
         monkeypatch.setattr(order_constants, "TASK_BYTES", 1500)
-        monkeypatch.setattr(reader, "_RANGE_WINDOWS", 2)
+        monkeypatch.setattr(prefetchers, "_RANGE_WINDOWS", 2)
         source = pipeline(spy.corpus(tmp_path), **WINDOWS)
         (tmp_path / "_jitter").touch()
         same_on_both_engines(source, epochs=2, parallelism=2, read_ahead=3)
@@ -258,11 +258,11 @@ class TestWithWarmHub:
             file.truncate(2**35)  # Sparse.
         source = pipeline({"path": tmp_path, "dtype": "uint16"}, seq_len=2048, window_bytes=2**15)
         assert next(source._plan()[1][0].windows(0)).epoch_windows > 10**6
-        sent, describe, drop_handles = [], reader.WindowRange, reader.RayPrefetcher.drop_handles
-        monkeypatch.setattr(reader, "WindowRange", lambda *parts: sent.append(len(parts[1])) or describe(*parts))
+        sent, describe, drop_handles = [], prefetchers.WindowRange, prefetchers.RayPrefetcher.drop_handles
+        monkeypatch.setattr(prefetchers, "WindowRange", lambda *parts: sent.append(len(parts[1])) or describe(*parts))
         # A reader that loses its hub sends the range to the next.
         monkeypatch.setattr(
-            reader.RayPrefetcher, "drop_handles", lambda prefetcher: sent.clear() or drop_handles(prefetcher)
+            prefetchers.RayPrefetcher, "drop_handles", lambda prefetcher: sent.clear() or drop_handles(prefetcher)
         )
         with source.loader() as loader:
             batches = iter(loader)

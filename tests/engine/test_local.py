@@ -32,7 +32,7 @@ def test_closing_stops_the_windows_that_are_being_tokenized(tmp_path, monkeypatc
 
     def stall_in_the_second_window(metadata, source, batch, notices):
         encoded.extend(batch["text"].to_pylist())
-        if len(encoded) > window.num_samples:
+        if len(encoded) > window.size:
             started.set()
             eventually(lambda: loader._iterator is None)
         return encode(metadata, source, batch, notices)
@@ -41,5 +41,5 @@ def test_closing_stops_the_windows_that_are_being_tokenized(tmp_path, monkeypatc
     next(batches := iter(loader))
     assert started.wait(60)
     loader.close()
-    assert len(encoded) == window.num_samples + 4 < 48
+    assert len(encoded) == window.size + 4 < 48
     batches.close()

@@ -8,6 +8,7 @@ from raypipe.deal.shares import Share
 from raypipe.deal.stream import Stream
 from raypipe.deal.windows import WindowRows
 from raypipe.engine.local import LocalEngine
+from raypipe.plan.tasks import Cursor
 
 
 def dealt_steps(pipeline):
@@ -15,7 +16,7 @@ def dealt_steps(pipeline):
     (metadata, plans), config = pipeline._plan(), pipeline.config
     names, start = [shard.file.basename for shard in metadata.shards], Position.first(len(plans))
     with closing(LocalEngine(None, read_ahead=0)) as engine:
-        windows = [starmap(WindowRows, engine.prefetch(metadata, plan.onwards(0, 0))) for plan in plans]
+        windows = [starmap(WindowRows, engine.follow(metadata, plan, Cursor())) for plan in plans]
         dealer = Dealer.of(config, list(map(Stream, plans, windows, start.cursors)), start)
         while not dealer.position.epoch:
             block = Share(dealer.deal(), 0, 1, config.batch).block()

@@ -31,6 +31,10 @@ class CpuMonitor:
         return waited > 1 and _count_free() < 1 and (waited > _PATIENCE_SECONDS or _count_unreserved() < 1)
 
 
+monitor = CpuMonitor()
+"""One for all executions of the hub."""
+
+
 def _count_free() -> float:
     return ray.available_resources().get("CPU", 0)
 

@@ -1,8 +1,8 @@
 """Stages as a Ray Data dataset: a datasource, and a `map_batches` for each later stage. Ray fuses them."""
 
 import pickle
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -12,8 +12,9 @@ from ray.data import DataContext, Dataset, Datasource, ReadTask, TaskPoolStrateg
 from ray.data.block import BlockMetadata
 
 from raypipe.engine.ray_data.task_result import TaskResult
+from raypipe.plan.streamed import StreamedPlan
 from raypipe.plan.tasks import Task
-from raypipe.stages import Stage
+from raypipe.stages import Stage, run_stages
 from raypipe.stages.context import TaskContext
 from raypipe.stages.metadata import Metadata
 
@@ -46,16 +47,16 @@ class SharedMetadata:
 
 
 class WindowDatasource(Datasource):
-    def __init__(self, read: Callable[[TaskResult], Iterable[pa.Table]], tasks: Sequence[Task]) -> None:
+    def __init__(self, reads: Sequence[Callable[[], Iterable[pa.Table]]], rows_each: int | None) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._read, self._tasks = read, tasks
+        self._reads, self._rows_each = reads, rows_each
 
     def estimate_inmemory_data_size(self) -> None:
         """Unknown on purpose: from a size, Ray would derive a number of blocks of its own."""
 
     def get_read_tasks(self, parallelism: int, *args: Any, **kwargs: Any) -> list[ReadTask]:
-        one_row = BlockMetadata(num_rows=1, size_bytes=None, exec_stats=None, input_files=None)
-        return [ReadTask(partial(self._read, TaskResult(*numbered)), one_row) for numbered in enumerate(self._tasks)]
+        known = BlockMetadata(num_rows=self._rows_each, size_bytes=None, exec_stats=None, input_files=None)
+        return [ReadTask(read, known) for read in self._reads]
 
 
 def build_dataset(
@@ -77,10 +78,50 @@ def build_dataset(
             "runtime_env": {"env_vars": ONE_THREAD},
         }
 
-    source = WindowDatasource(partial(_read, metadata, stages[0], announce), tasks)
+    reads = [partial(_read, metadata, stages[0], announce, TaskResult(*numbered)) for numbered in enumerate(tasks)]
+    source = WindowDatasource(reads, rows_each=1)
     dataset = ray.data.read_datasource(source, override_num_blocks=len(tasks), **options())
     for function in filter(None, [*(_on_tables(metadata, stage) for stage in stages[1:]), finish]):
         dataset = dataset.map_batches(function, batch_size=None, batch_format="pyarrow", **options())
+    return _configured(dataset)
+
+
+def build_streamed_dataset(
+    metadata: SharedMetadata,
+    plan: StreamedPlan,
+    epochs: list[int],
+    parallelism: int,
+    finish: Callable[[pa.Table], Any],
+) -> Dataset:
+    """As `build_dataset`, with no CPU reserved. A task's number is its epoch's place in `epochs`."""
+    shared = ray.put(plan)
+
+    def read() -> Iterator[pa.Table]:
+        for window in ray.get(shared).windows_of(epochs):
+            for task in window.tasks:
+                pickled = pickle.dumps((task, epochs.index(window.epoch)))
+                yield pa.table({"task": pa.array([pickled], pa.large_binary())})
+
+    def pack(table: pa.Table) -> Any:
+        for pickled in table["task"]:
+            yield from finish(pack_streamed(metadata, *pickle.loads(pickled.as_buffer())))
+
+    # Unequal options keep Ray from fusing the two, which would pack every window in the one task that reads.
+    one, many = TaskPoolStrategy(size=1), TaskPoolStrategy(size=parallelism)
+    dataset = ray.data.read_datasource(
+        WindowDatasource([read], rows_each=None), override_num_blocks=1, num_cpus=0, compute=one
+    )
+    options: dict[str, Any] = {"num_cpus": 0, "compute": many, "runtime_env": {"env_vars": ONE_THREAD}}
+    return _configured(dataset.map_batches(pack, batch_size=None, batch_format="pyarrow", **options))
+
+
+def pack_streamed(metadata: SharedMetadata, task: Task, number: int = 0) -> pa.Table:
+    """All stages in one go, so that the task's records travel only once."""
+    start = TaskResult(number, replace(task, slices=None))
+    return start.then(lambda _: run_stages(TaskContext(metadata.get(), task))).to_table()
+
+
+def _configured(dataset: Dataset) -> Dataset:
     context: DataContext = dataset.context
     context.execution_options.preserve_order = True
     context.raise_original_map_exception = True

@@ -11,7 +11,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 from weakref import WeakValueDictionary
 
 import ray
@@ -22,16 +22,18 @@ from ray.data._internal.execution.backpressure_policy import (
     ConcurrencyCapBackpressurePolicy,
 )
 
-from raypipe.engine.ray_data.cpus import CpuMonitor
+from raypipe.engine.ray_data.cpus import monitor
 from raypipe.engine.ray_data.dataset import SharedMetadata, build_dataset
 from raypipe.plan.tasks import Task
 from raypipe.stages import TO_BLOCK
 
+if TYPE_CHECKING:
+    from raypipe.engine.ray_data.streamed import StreamedExecution
+
 _ID_KEY = "raypipe.execution"
 _ROUND_SECONDS, _POLL_SECONDS = 0.25, 0.004
 """The longest that Ray's loop is held while tasks run, and how soon it learns that more are wanted."""
-_cpus = CpuMonitor()
-executions: WeakValueDictionary[str, "Execution"] = WeakValueDictionary()
+executions: WeakValueDictionary[str, "Execution | StreamedExecution"] = WeakValueDictionary()
 
 
 class StoppedError(Exception):
@@ -88,13 +90,13 @@ class Execution:
 
     def note_start(self, number: int, node: str) -> None:
         self._nodes[number], self._progress_at = node, time.monotonic()
-        _cpus.note_use()
+        monitor.note_use()
 
     def check_starvation(self) -> None:
         """Notice if the next task is waiting for a CPU that others now hold."""
         if self._num_cpus and self._done < self._wanted and not self._failure:
-            _cpus.note_use()
-            if _cpus.is_starved(time.monotonic() - self._progress_at):
+            monitor.note_use()
+            if monitor.is_starved(time.monotonic() - self._progress_at):
                 self._starved = self._nodes.get(self._done) not in {n["NodeID"] for n in ray.nodes() if n["Alive"]}
 
     def close(self) -> None:
@@ -128,7 +130,7 @@ class Execution:
 
     def _run(self) -> None:
         try:
-            self._num_cpus = int(_cpus.has_spare())
+            self._num_cpus = int(monitor.has_spare())
             while self._done < len(self._tasks):
                 try:
                     self._execute()
@@ -186,4 +188,4 @@ class OnDemand(BackpressurePolicy):
 
     @property
     def _execution(self) -> Execution:
-        return executions[self._data_context.get_config(_ID_KEY)]
+        return cast(Execution, executions[self._data_context.get_config(_ID_KEY)])

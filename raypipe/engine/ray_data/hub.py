@@ -8,6 +8,7 @@ import logging
 import os
 import pickle
 import time
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -18,7 +19,9 @@ from raypipe.config import Config
 from raypipe.engine.ray_data.dataset import SharedMetadata
 from raypipe.engine.ray_data.execution import Execution, StoppedError, WindowRange, executions
 from raypipe.engine.ray_data.registry import Holder, Registry
+from raypipe.engine.ray_data.streamed import OpenFiles, StreamedExecution, StreamedJob, streamed_id
 from raypipe.errors import RaypipeError
+from raypipe.plan.tasks import Cursor, Window
 from raypipe.stages.metadata import read_metadata
 
 logger = logging.getLogger(__name__)
@@ -70,9 +73,7 @@ class Hub:
         """The number and block reference of each task of a window. None means that the reader should ask again."""
         try:
             async with self._starting:  # Or ranks that arrive together would each fetch the range.
-                is_new = not (
-                    self._registry.has_execution(range_id, first, index) or self._registry.has_left(holder.reader)
-                )
+                is_new = not (self._registry.has_execution(range_id, first, index) or self._registry.has_left(holder))
                 loaded = await self._load(window_range[0]) if is_new else None
                 results = self._registry.request(holder, range_id, first, index, partial(_start, loaded, first))
             if results is None:
@@ -81,19 +82,51 @@ class Hub:
         except StoppedError:
             return None
 
+    async def read_streamed(self, holder: Holder, data_id: str, job: list[Any], before: Any) -> Any:
+        """A streamed window without its tasks, as soon as it is read, or the error that reading it gave.
+
+        `before` is its cursor, or this call's answer for the window before. Ray holds a call back until that is there,
+        so a reader can ask for several windows without knowing where they start. None means that it should ask again.
+        """
+        if not isinstance(before, Cursor | Window):
+            return before
+        cursor = before if isinstance(before, Cursor) else before.next_cursor
+        range_id = streamed_id(data_id, cursor.epoch, cursor.window)
+        async with self._starting:
+            files = None
+            if not (self._registry.has_execution(range_id, 0, 0) or self._registry.has_left(holder)):
+                earlier = isinstance(before, Window) and self._streamed(data_id, before)
+                files = (earlier and earlier.hand_over()) or OpenFiles(await self._load(job[0]), cursor)
+            results = self._registry.request(holder, range_id, 0, 0, partial(_start_streamed, files))
+        answer = results and await asyncio.shield(asyncio.wrap_future(results[0]))
+        return None if isinstance(answer, StoppedError) else answer
+
+    async def streamed_blocks(self, data_id: str, read: Any) -> list[Any] | None:
+        """As `window`, for what `read_streamed` answered."""
+        with suppress(StoppedError):
+            if execution := isinstance(read, Window) and self._streamed(data_id, read):
+                return await asyncio.shield(asyncio.wrap_future(execution.want(0)[1]))
+        return None
+
     async def reach(self, holder: Holder, range_id: str, index: int) -> None:
         self._registry.reach(holder, range_id, index)
 
     async def release(self, holder: Holder, range_id: str) -> None:
         self._registry.release(holder, range_id)
 
+    async def release_all(self, holder: Holder) -> None:
+        self._registry.release_all(holder)
+
     async def note_start(self, execution: str, number: int, node: str) -> None:
         if found := executions.get(execution):
             found.note_start(number, node)
 
-    async def _load(self, reference: Any) -> WindowRange:
+    def _streamed(self, data_id: str, window: Window) -> StreamedExecution | None:
+        return self._registry.execution_of(streamed_id(data_id, window.epoch, window.index))
+
+    async def _load(self, reference: Any) -> Any:
         """With a copy of its metadata that the hub owns, because the reader that sent it may go away first."""
-        sent: WindowRange = await reference
+        sent: WindowRange | StreamedJob = await reference
         copies = {execution.metadata.id: execution.metadata for execution in self._registry.executions}
         copy = copies.get(sent.metadata.id) or SharedMetadata(sent.metadata.id, ray.put(await sent.metadata.pickled))
         return replace(sent, metadata=copy)
@@ -124,6 +157,11 @@ class Hub:
 def _start(window_range: WindowRange | None, first: int) -> Execution:
     assert window_range
     return Execution(window_range, first, partial(_announce, ray.get_runtime_context().current_actor))
+
+
+def _start_streamed(files: OpenFiles | None) -> StreamedExecution:
+    assert files
+    return StreamedExecution(files, partial(_announce, ray.get_runtime_context().current_actor))
 
 
 def _read_pickled(config: Config) -> bytes | None:

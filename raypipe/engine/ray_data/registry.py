@@ -3,15 +3,22 @@
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple
-
-if TYPE_CHECKING:
-    from raypipe.engine.ray_data.execution import Execution
+from typing import Any, NamedTuple, Protocol
 
 LINGER_SECONDS = 2.0
 """How long work outlives its last reader, for a loop that is left and entered again."""
 _LATE_CALL_SECONDS = 120.0
 """How long a reader that left is remembered. Ray may deliver its calls in any order, so one may still be on its way."""
+
+
+class Work(Protocol):
+    """An execution, as far as the bookkeeping needs it."""
+
+    def want(self, window: int) -> Any: ...
+
+    def forget_before(self, window: int) -> None: ...
+
+    def close(self) -> None: ...
 
 
 class Holder(NamedTuple):
@@ -23,7 +30,7 @@ class Holder(NamedTuple):
 
 @dataclass(eq=False)
 class _Shared:
-    execution: "Execution"
+    execution: Work
     first_kept: int
     wanted: int
     """Windows from `first_kept` up to this have a result, or will."""
@@ -37,11 +44,11 @@ class Registry:
         self._ranges: dict[str, list[_Shared]] = {}
         """By the id of a window range. It has several executions only if some readers fell behind the others."""
         self._readers: dict[str, Any] = {}
-        self._left_at: dict[str, float] = {}
+        self._left_at: dict[str | Holder, float] = {}
         self._used_at = clock()
 
     @property
-    def executions(self) -> list["Execution"]:
+    def executions(self) -> list[Any]:
         return [shared.execution for group in self._ranges.values() for shared in group]
 
     @property
@@ -49,11 +56,11 @@ class Registry:
         return not self._readers and self._clock() - self._used_at >= LINGER_SECONDS
 
     def join(self, reader: str, sign_of_life: Any) -> None:
-        if not self.has_left(reader):
+        if reader not in self._left_at:
             self._readers[reader] = sign_of_life
 
-    def has_left(self, reader: str) -> bool:
-        return reader in self._left_at
+    def has_left(self, holder: Holder) -> bool:
+        return holder.reader in self._left_at or holder in self._left_at
 
     def leave(self, reader: str, linger: bool) -> None:
         self._readers.pop(reader, None)
@@ -74,13 +81,17 @@ class Registry:
     def has_execution(self, range_id: str, first: int, window: int) -> bool:
         return self._find(range_id, first, window) is not None
 
-    def request(self, holder: Holder, range_id: str, first: int, window: int, start: Callable[[], "Execution"]) -> Any:
+    def execution_of(self, range_id: str) -> Any:
+        """That of a range of one window, or None."""
+        return (shared := self._find(range_id, 0, 0)) and shared.execution
+
+    def request(self, holder: Holder, range_id: str, first: int, window: int, start: Callable[[], Work]) -> Any:
         """What `want` gives, or None if the reader has left. `start` makes an execution from window `first` on.
 
         The holder asked for all windows from `first` to this one at once. Those calls may arrive in any order, and
         must still meet in one execution.
         """
-        if self.has_left(holder.reader):
+        if self.has_left(holder):
             return None
         if (shared := self._find(range_id, first, window)) is None:
             shared = _Shared(start(), first, first)
@@ -101,6 +112,13 @@ class Registry:
 
     def release(self, holder: Holder, range_id: str) -> None:
         for shared in self._ranges.get(range_id, []):
+            shared.holders.discard(holder)
+        self.sweep()
+
+    def release_all(self, holder: Holder) -> None:
+        """For good. A holder of streamed windows cannot name those that are not read yet."""
+        self._left_at[holder] = self._clock()
+        for shared in (shared for group in self._ranges.values() for shared in group):
             shared.holders.discard(holder)
         self.sweep()
 

@@ -55,7 +55,7 @@ class TaskResult:
         try:
             return self if self.error else replace(self, value=function(self.value))
         except Exception as error:
-            return replace(self, value=None, error=_portable(error))
+            return replace(self, value=None, error=portable(error))
 
     def get(self) -> Any:
         if self.error:
@@ -63,7 +63,7 @@ class TaskResult:
         return self.value
 
 
-def _portable(error: Exception) -> Exception:
+def portable(error: Exception) -> Exception:
     """The error as another process will get it. Pickling drops a traceback, so that becomes a note."""
     try:
         copy = pickle.loads(pickle.dumps(error))

@@ -5,6 +5,8 @@ import io
 import lzma
 import re
 import sys
+import zlib
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -13,6 +15,7 @@ from typing import Any
 import pyarrow as pa
 
 from raypipe.read.storage.files import File
+from raypipe.util import order_constants
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -28,12 +31,32 @@ _MAGICS = {
 }
 _LONGEST_WINDOW: dict[int, int] = {zstd.DecompressionParameter.window_log_max: 31}
 """Some large corpora are written with `zstd --long=31`, which decoders refuse by default."""
+
+
+class _GzipDecompressor:
+    """zlib's, with the interface that the others have."""
+
+    def __init__(self) -> None:
+        self._inflater, self.needs_input = zlib.decompressobj(zlib.MAX_WBITS | 16), True
+        self.eof, self.unused_data = False, b""
+
+    def decompress(self, data: bytes, most: int) -> bytes:
+        decoded = self._inflater.decompress(data or self._inflater.unconsumed_tail, most)
+        self.eof, self.unused_data, self.needs_input = (
+            self._inflater.eof,
+            self._inflater.unused_data,
+            len(decoded) < most,
+        )
+        return decoded
+
+
 _DECOMPRESSORS: dict[str, Callable[[], Any]] = {
+    "gzip": _GzipDecompressor,
     "zstd": partial(zstd.ZstdDecompressor, options=_LONGEST_WINDOW),
     "xz": lzma.LZMADecompressor,
     "bz2": bz2.BZ2Decompressor,
 }
-_READ_BYTES = 2**16
+_LEAST_BUFFER_BYTES = 2**16
 
 
 def find_codec(file: File) -> str | None:
@@ -53,13 +76,13 @@ def open_stream(
     with file.open() as opened:
         try:
             if codec:
-                blocks = _Blocks(codec, opened.handle, max(buffer_size, _READ_BYTES))
+                blocks = _Blocks(codec, opened.handle, max(buffer_size, _LEAST_BUFFER_BYTES))
                 blocks.skip(offset, check_cancelled)
-                yield io.BufferedReader(blocks, _READ_BYTES)
+                yield io.BufferedReader(blocks, _LEAST_BUFFER_BYTES)
             else:
                 opened.handle.seek(offset)
                 yield io.BufferedReader(opened.handle, buffer_size)
-        except (EOFError, lzma.LZMAError, zstd.ZstdError) as error:
+        except (EOFError, lzma.LZMAError, zlib.error, zstd.ZstdError) as error:
             raise file.fault(f"cannot be read: its {codec} data is truncated or damaged ({error}).") from None
 
 
@@ -69,12 +92,15 @@ def stored_offset(stream: io.BufferedReader, offset: int) -> int:
 
 
 class _Blocks(io.RawIOBase):
-    """Decodes in blocks of one size from the file's start, so that how far it has read is the same after a resume."""
+    """Decodes in blocks of one size from the file's start, and notes how many stored bytes each needed.
+
+    Those depend on the file alone, and so are the same after a resume, and with another version of the decoder.
+    """
 
     def __init__(self, codec: str, handle: pa.NativeFile, block_bytes: int) -> None:
-        self._stored = io.BufferedReader(handle, block_bytes)
-        self._decoded, self._block_bytes = io.BufferedReader(_decoder(codec, self._stored)), block_bytes
-        self._unread = memoryview(b"")
+        self._frames = _Frames(io.BufferedReader(handle, block_bytes), _DECOMPRESSORS[codec])
+        self._block_bytes = block_bytes
+        self._unread = deque[memoryview]()
         self._ends = [(0, 0)]
         """Of each block, among the decoded bytes and among the stored ones."""
 
@@ -98,39 +124,44 @@ class _Blocks(io.RawIOBase):
 
     def _take(self, size: int) -> memoryview:
         if not self._unread:
-            self._unread = memoryview(self._decoded.read(self._block_bytes))
-            self._ends.append((self._ends[-1][0] + len(self._unread), self._stored.tell()))
-        taken, self._unread = self._unread[:size], self._unread[size:]
-        return taken
+            left = self._block_bytes
+            while left and (part := self._frames.decode(left)):
+                self._unread.append(memoryview(part))
+                left -= len(part)
+            self._ends.append((self._ends[-1][0] + self._block_bytes - left, self._frames.stored))
+        first = self._unread.popleft() if self._unread else memoryview(b"")
+        if len(first) > size:
+            self._unread.appendleft(first[size:])
+        return first[:size]
 
 
-def _decoder(codec: str, stored: Any) -> Any:
-    return pa.CompressedInputStream(stored, codec) if codec == "gzip" else _Frames(stored, _DECOMPRESSORS[codec])
-
-
-class _Frames(io.RawIOBase):
+class _Frames:
     """Compressed frames, one after another. Python's own readers stop in silence at a later one that is damaged."""
 
-    def __init__(self, stored: Any, make_decompressor: Callable[[], Any]) -> None:
-        self._stored, self._make, self._frame = stored, make_decompressor, make_decompressor()
+    def __init__(self, file: io.BufferedReader, make_decompressor: Callable[[], Any]) -> None:
+        self._file, self._make, self._frame = file, make_decompressor, make_decompressor()
+        self.stored = 0
+        """The bytes that the decoder was given. It gets more only when it has nothing left to give."""
 
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, target: Any) -> int:
+    def decode(self, most: int) -> bytes:
+        """Nothing only at the end."""
         decoded = b""
-        while not decoded and len(target):
+        while not decoded:
             if self._frame.eof:
                 data = self._frame.unused_data.lstrip(b"\0")  # xz may pad a frame with zeros.
                 while not data:
-                    if not (data := self._stored.read(_READ_BYTES)):
-                        return 0
+                    if not (data := self._read()):
+                        return b""
                     data = data.lstrip(b"\0")
                 self._frame = self._make()
             elif not self._frame.needs_input:
                 data = b""
-            elif not (data := self._stored.read(_READ_BYTES)):
+            elif not (data := self._read()):
                 raise EOFError("it ends inside a frame")
-            decoded = self._frame.decompress(data, len(target))
-        target[: len(decoded)] = decoded
-        return len(decoded)
+            decoded = self._frame.decompress(data, most)
+        return decoded
+
+    def _read(self) -> bytes:
+        data = self._file.read(order_constants.DECODER_INPUT_BYTES)
+        self.stored += len(data)
+        return data
