@@ -63,6 +63,7 @@ def check_data(config: Config, parallelism: int | None = None) -> CheckResult:
         faults.add(Fault(source, file, error.record if isinstance(error, RecordError) else None, str(error)))
 
     sources: list[Source] = []
+    as_given, config = config, config.counted()  # All is read anyway, and pieces can be checked side by side.
     for settings in config.sources:
         before, note_here = len(faults), partial(note, source_name(settings))
         try:
@@ -75,7 +76,8 @@ def check_data(config: Config, parallelism: int | None = None) -> CheckResult:
             note(source.name, DataError(doubt.message), None)
     owners = {shard.file.url: source.name for source in sources for shard in source.shards}
     metadata = complete_metadata(config, sources, lambda error, file: note(owners[file], error, file))
-    dry_run = None if faults else DryRun(config, metadata)  # Before the long part, as it checks the settings.
+    # Before the long part, as it checks the settings.
+    dry_run = None if faults else DryRun(as_given, metadata if as_given == config else None)
 
     tokens, notices = [0] * len(sources), dict[str, str]()
     left_out = Counter(tail_tokens=sum(shard.tail_tokens for shard in metadata.shards))

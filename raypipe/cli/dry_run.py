@@ -2,6 +2,7 @@
 
 from typing import Self
 
+from raypipe.cli.sampling import streaming_the_slow
 from raypipe.config import Config
 from raypipe.deal.dealer import Position
 from raypipe.engine.local import LocalEngine
@@ -14,7 +15,8 @@ from raypipe.stages.metadata import Metadata, read_metadata
 class DryRun:
     """Making one refuses whatever making a loader would refuse."""
 
-    def __init__(self, config: Config, metadata: Metadata | None = None) -> None:
+    def __init__(self, config: Config, metadata: Metadata | None = None, may_sample: bool = False) -> None:
+        config, self.uncounted = streaming_the_slow(config) if may_sample else (config, [])
         self.config, self.metadata = config, metadata or read_metadata(config)
         self.plans = self.metadata.plans(config.order)
         self.engine, self.log = LocalEngine(None, None), NoticeLog()

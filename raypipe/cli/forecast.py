@@ -29,7 +29,8 @@ class Stage:
 class SourceForecast:
     name: str
     files: int
-    samples: int
+    samples: int | None
+    """None where it was not counted."""
     pass_tokens: Figure | None
     """None where the windows that were sampled hold none of its tokens."""
     passes: Figure
@@ -57,6 +58,7 @@ class Forecast:
     sources: list[SourceForecast]
     stages: list[Stage]
     memory: Memory
+    notes: list[str]
 
 
 def forecast(dry_run: DryRun, steps: int | None = None, exact: bool = False) -> Forecast:
@@ -85,9 +87,8 @@ def forecast(dry_run: DryRun, steps: int | None = None, exact: bool = False) -> 
     for number, source in enumerate(dry_run.metadata.sources):
         stats = all_stats[number if config.is_mixture else 0]
         own = Figure.count(stats.source_tokens[number], stats.estimated)
-        samples = sum(shard.num_samples for shard in source.shards)
         known = own if own.value or not own.estimated else None
-        sources.append(SourceForecast(source.name, len(source.shards), samples, known, passes[number]))
+        sources.append(SourceForecast(source.name, len(source.shards), source.num_samples, known, passes[number]))
     return Forecast(
         epoch_steps=epoch_steps,
         pass_steps=pass_steps,
@@ -99,6 +100,11 @@ def forecast(dry_run: DryRun, steps: int | None = None, exact: bool = False) -> 
         sources=sources,
         stages=stages,
         memory=_memory(all_stats, dry_run.engine.parallelism),
+        notes=[
+            f"Source {name!r} takes long to count, so it was sampled as if it had `stream: true`. Without that, "
+            "a run counts it first, and takes more memory if its files are large and compressed."
+            for name in dry_run.uncounted
+        ],
     )
 
 
@@ -178,4 +184,5 @@ def _memory(all_stats: list[PassStats], threads: int) -> Memory:
     # Each stream holds a window for every thread, the one in use and the one before it. A thread at work holds its
     # window as read and as ids.
     held = (threads + 2) * sum(stats.block_bytes for stats in all_stats) + threads * (window + block)
+    held += sum(stats.open_bytes for stats in all_stats)
     return Memory(*(Figure(size, estimated=True) for size in (window, block, held)))

@@ -6,7 +6,7 @@ from typing import Any
 
 from raypipe.cli.figures import Figure
 from raypipe.cli.guessing import type_name
-from raypipe.cli.sampling import sample_lengths, sample_pieces
+from raypipe.cli.sampling import Sample, sample_lengths, take_sample
 from raypipe.cli.starter import SEQ_LEN, Starter
 from raypipe.config import Config
 from raypipe.read.shard import Kind, Shard
@@ -35,7 +35,7 @@ class FileEntry:
     format: str
     bytes: int
     documents: int | None
-    """None in a token file with no document index."""
+    """None in a token file with no document index, and where the files were not counted."""
     tokens: Figure | None
     """None where only reading the file would tell."""
 
@@ -48,6 +48,7 @@ class Inspection:
     columns: list[Column]
     """Those of the first file."""
     documents: int | None
+    documents_estimated: bool
     tokens: Figure
     notes: list[str]
     config: dict[str, Any]
@@ -60,13 +61,19 @@ def inspect(path: str, format_name: str, dtype: str | None, tokenizer: str | Non
     config = Config.of({"sources": given, "tokenizer": named, **_SIZES}).anchored(Path.cwd())
     starter = Starter(config.sources[0], has_special_tokens=tokenizer != "byte")
     source, columns, notes = starter.source, starter.columns, starter.notes
-    settings = source.config.model_dump(mode="json", exclude_defaults=True)
+    settings = starter.settings
     dtype_is_guess = source.config.dtype != dtype
-    filled = [shard for shard in source.shards if shard.num_samples]
+    filled = [shard for shard in source.shards if not shard.is_empty]
     has_documents = source.kind != "chunks"
 
+    documents, is_estimate = source.num_samples, False
+    table: object = filled[0]
     if any(shard.num_tokens is None for shard in filled):
-        tokens = _sample_tokens(config, source)
+        sampled, sample = starter.sampled or (source, take_sample(source))
+        tokens = _sample_tokens(config, sampled, sample)
+        if documents is None and sample.task.slices:
+            documents, is_estimate = round(sample.task.pieces.counts.sum() / sample.share), sample.share < 1
+            table = sample.task.slices[0].table
     else:
         tokens = Figure(sum(shard.num_tokens or 0 for shard in filled), dtype_is_guess)
     if config.tokenizer:
@@ -86,27 +93,27 @@ def inspect(path: str, format_name: str, dtype: str | None, tokenizer: str | Non
         documents = shard.num_samples if has_documents else None
         return FileEntry(shard.file.url, shard.format, shard.file.size, documents, stated)
 
-    read = filled[0].roles.columns if isinstance(filled[0], Table) else {}
+    read = table.roles.columns if isinstance(table, Table) else {}
     roles = {name: role for role, name in read.items()}
     return Inspection(
         formats=sorted({shard.format for shard in source.shards}),
         kind=source.kind,
         files=list(map(describe, source.shards)),
         columns=[Column(name, type_name(values), roles.get(name)) for name, values in columns.items()],
-        documents=sum(shard.num_samples for shard in filled) if has_documents else None,
+        documents=documents if has_documents else None,
+        documents_estimated=is_estimate,
         tokens=tokens,
         notes=notes,
         config={"sources": [settings]} | ({"tokenizer": named} if named else {}) | _SIZES,
     )
 
 
-def _sample_tokens(config: Config, source: Source) -> Figure:
+def _sample_tokens(config: Config, source: Source, sample: Sample) -> Figure:
+    task, share = sample
     if config.tokenizer or source.kind == "tokens":
-        lengths, share = sample_lengths(complete_metadata(config, [source]), 0)
-        return Figure.count(lengths.sum() / share, share < 1)
-    pieces, share = sample_pieces(source)
+        return Figure.count(sample_lengths(complete_metadata(config, [source]), 0, sample).sum() / share, share < 1)
     size = 0
-    for table in pieces.read_each(source.shards):
+    for table in task.read_each(source.shards):
         assert not isinstance(table, Documents)
         size += sum(len(string_bytes(chunk)[0]) for column in table.columns for chunk in column.chunks)
     return Figure.count(size / share / _BYTES_A_TOKEN, estimated=True)

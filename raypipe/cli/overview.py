@@ -8,12 +8,14 @@ import numpy as np
 from raypipe.cli.decoding import Decoder
 from raypipe.cli.dry_run import DryRun
 from raypipe.cli.forecast import Forecast, forecast
-from raypipe.cli.sampling import sample_lengths
+from raypipe.cli.sampling import Sample, sample_lengths, take_sample
 from raypipe.cli.steps import ShownStep, each_step, row_by_row, show_step
 from raypipe.config import Config
 from raypipe.plan.orders import Plan
+from raypipe.plan.streamed import StreamedPlan
+from raypipe.read.source import Source
 from raypipe.stages.metadata import Metadata
-from raypipe.util.arrays import Array, offsets_of
+from raypipe.util.arrays import Array, offsets_of, run_of
 
 _SHOWN_ROWS = 32
 _DEALT_STEPS = 100
@@ -59,28 +61,40 @@ def take_overview(config: Config, step: int, steps: int | None) -> Overview:
         if not shown:
             loader.seek(step)
             shown = next(each_step(loader))
+    samples = list(map(take_sample, metadata.sources))
+    counts = np.concatenate(list(map(_count_samples, metadata.sources, samples)))
     steps_dealt, numbers, records, lengths = np.array(segments).T
     return Overview(
         config=config,
         forecast=planned,
-        lengths=[sample_lengths(metadata, number)[0] for number in range(len(metadata.sources))],
+        lengths=[sample_lengths(metadata, number, sample) for number, sample in enumerate(samples)],
         step=show_step(loader, shown, Decoder(None), _SHOWN_ROWS),
         sources_of_files={key: metadata.source_numbers[shard] for key, shard in shards.items()},
-        dealt=np.column_stack([steps_dealt, *_locate(metadata, numbers, records), lengths]),
-        order=np.concatenate([_sample_order(metadata, plan, len(dry_run.plans)) for plan in dry_run.plans]),
+        dealt=np.column_stack([steps_dealt, *_locate(metadata, counts, numbers, records), lengths]),
+        order=np.concatenate([_sample_order(metadata, counts, plan, len(dry_run.plans)) for plan in dry_run.plans]),
     )
 
 
-def _locate(metadata: Metadata, shards: Array, records: Array) -> tuple[Array, Array]:
+def _count_samples(source: Source, sample: Sample) -> Array:
+    """In each file. Those of a streamed source are estimated from its size."""
+    if not source.config.stream:
+        return np.array([shard.num_samples for shard in source.shards])
+    sizes = np.array([shard.file.size + 1 for shard in source.shards])
+    return np.ceil(sizes / sizes.sum() * sample.task.pieces.counts.sum() / sample.share).astype(np.int64)
+
+
+def _locate(metadata: Metadata, counts: Array, shards: Array, records: Array) -> tuple[Array, Array]:
     """Each sample's source, and its place: how far into that source it is stored, from 0 to 1."""
-    offsets = offsets_of(np.array([shard.num_samples for shard in metadata.shards]))
+    offsets, records = offsets_of(counts), np.minimum(records, counts[shards] - 1)
     sources = np.array(metadata.source_numbers)[shards]
     starts, stops = offsets[np.array([[own.start, own.stop] for own in metadata.shard_ranges])[sources]].T
     return sources, (offsets[shards] + records + 0.5 - starts) / (stops - starts)
 
 
-def _sample_order(metadata: Metadata, plan: Plan, streams: int) -> Array:
+def _sample_order(metadata: Metadata, counts: Array, plan: Plan, streams: int) -> Array:
     """From the plan alone, without reading."""
+    if isinstance(plan, StreamedPlan):
+        return _sample_lanes(metadata, counts, plan, _ORDER_SAMPLES // streams)
     parts = []
     for window in plan.some_windows(0, _ORDER_WINDOWS):
         stride = 1 + window.size * min(window.epoch_windows or 0, _ORDER_WINDOWS) * streams // _ORDER_SAMPLES
@@ -90,5 +104,20 @@ def _sample_order(metadata: Metadata, plan: Plan, streams: int) -> Array:
         for task, selection in resolved:
             pieces, records = task.locate(selection.samples[::stride])
             when = (window.size_before + selection.keys[::stride] - first + 0.5) / window.epoch_size
-            parts.append(np.column_stack([when, *_locate(metadata, task.pieces.shards[pieces], records)]))
+            parts.append(np.column_stack([when, *_locate(metadata, counts, task.pieces.shards[pieces], records)]))
+    return np.concatenate(parts)
+
+
+def _sample_lanes(metadata: Metadata, counts: Array, plan: StreamedPlan, most: int) -> Array:
+    """All lanes advance alike, so a sample comes when each has given as many as lie before it in its own."""
+    lanes = [np.array([number for number, _ in files]) for files in plan.deal(0)]
+    loads = np.array([counts[lane].sum() for lane in lanes])
+    epoch_samples, parts = loads.sum() / plan.order.splits, []
+    for lane, load in zip(lanes, loads.tolist()):
+        samples, offsets = np.arange(0, load, 1 + int(epoch_samples) // most), offsets_of(counts[lane])
+        when = np.minimum(samples[:, None], loads).sum(axis=1) / epoch_samples
+        files = run_of(offsets, samples := samples[when < 1])
+        parts.append(
+            np.column_stack([when[when < 1], *_locate(metadata, counts, lane[files], samples - offsets[files])])
+        )
     return np.concatenate(parts)

@@ -16,6 +16,9 @@ from raypipe.plan.streamed import StreamedPlan
 from raypipe.util.arrays import Array
 from raypipe.util.progress import progress_bar
 
+_OPEN_FILE_BYTES = 2**23
+"""About what a streamed file's buffers and decoder take."""
+
 
 @dataclass
 class EpochStats:
@@ -41,6 +44,7 @@ class PassStats:
         self._source_tokens, self._left_out = np.zeros(len(metadata.sources)), Counter[str]()
         self.window_bytes = self.block_bytes = 0
         """The largest window as it is read, and as packed rows."""
+        self.open_bytes = _OPEN_FILE_BYTES * len(plan.deal(0)) if isinstance(plan, StreamedPlan) else 0
 
         windows = plan.windows_of(range(splits))
         size, owners = dry_run.config.batch.global_size, np.array(metadata.source_numbers)

@@ -1,10 +1,15 @@
 """The source of a starter config: the settings that `raypipe inspect` guesses, each with a note that says so."""
 
+from statistics import median
+from typing import Any
+
 from raypipe.cli.guessing import Columns, guess_columns, guess_dtype, is_rendered, peek_columns, type_name
+from raypipe.cli.sampling import PATIENCE_SECONDS, Sample, counting_seconds, is_compressed, take_sample
 from raypipe.config import SourceConfig
 from raypipe.errors import ConfigError
 from raypipe.read.discovery import find_data
-from raypipe.read.shard import ReadSettings
+from raypipe.read.shard import ReadSettings, Shard
+from raypipe.read.source import _LARGE_PART_BYTES as LARGE_PART_BYTES
 from raypipe.read.source import Source, open_source
 from raypipe.read.splits import find_splits, keep_split, training_split
 from raypipe.read.storage.files import File
@@ -13,6 +18,7 @@ from raypipe.read.tables.id_lists import USUAL_IGNORE_INDEX
 SEQ_LEN = 2048
 _PEEKED_FILES = 8
 """Spark leaves parts with no rows, which tell nothing."""
+_SLOW_START_SECONDS = 60
 
 
 class Starter:
@@ -23,26 +29,60 @@ class Starter:
         peeks = (peek_columns(file, given.format) for file in files[:_PEEKED_FILES])
         self.columns: Columns = next(filter(None, peeks), {})
         self._choose_columns()
+        seconds = 0 if given.dtype else counting_seconds(files, given.format)
+        self._is_sampled = seconds > PATIENCE_SECONDS
         try:
             self.source = self._open()
         except ConfigError:  # With so few settings, only a missing dtype can be the cause.
+            self._is_sampled = False
             dtype = guess_dtype(max(files, key=lambda file: file.size))
             self._set(f"There is no header, so dtype {dtype} is a guess. Give --dtype if it is another.", dtype=dtype)
             self.source = self._open()
-        main = next(shard.columns for shard in self.source.shards if shard.num_samples)
+        main = next(shard.columns for shard in self.source.shards if not shard.is_empty)
         if has_special_tokens and is_rendered(self.columns.get(main.get("text") or main.get("prompt", ""), [])):
             note = (
                 "A chat template has rendered this text, so its special tokens are parsed. Name its model's tokenizer."
             )
             self._set(note, special_tokens="parse")
             self.source = self._open()
+        self.sampled = self._choose_streaming(seconds)
+        """The source as streamed, and a sample of it, where counting it or reading its pieces takes too long."""
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return self._config.model_dump(mode="json", exclude_defaults=True)
 
     def _set(self, note: str, **settings: object) -> None:
         self.notes.append(note)
         self._config = self._config.model_copy(update=settings)
 
     def _open(self) -> Source:
-        return open_source(ReadSettings(self._config, SEQ_LEN, USUAL_IGNORE_INDEX))
+        config = self._config.model_copy(update={"stream": self._is_sampled})
+        return open_source(ReadSettings(config, SEQ_LEN, USUAL_IGNORE_INDEX))
+
+    def _choose_streaming(self, seconds: float) -> tuple[Source, Sample] | None:
+        if not (self._is_sampled or self.source.large_parts):
+            return None
+        streamed, self._is_sampled = self.source if self._is_sampled else None, True
+        sample = take_sample(streamed := streamed or self._open())
+        slices = sample.task.slices or []
+        mean_file_bytes = sum(one.size for one in slices) / sample.share / len(streamed.shards)
+        parts = [
+            one.table.num_bytes / len(one.table.groups)
+            if isinstance(one.table, Shard) and one.table.groups is not None
+            else mean_file_bytes * is_compressed(one.table.file)
+            for one in slices
+        ]
+        if not self.source.config.stream or median(parts) > LARGE_PART_BYTES:
+            note = "Its files or row groups are large and cannot be read in pieces, so the config streams them."
+            self._set(f"{note} That mixes them better, in less memory.", stream=True)
+        elif seconds > _SLOW_START_SECONDS and streamed.shards[0].format != "parquet":
+            self._set("Counting its records would take minutes or more, so the config streams it.", stream=True)
+        elif seconds > _SLOW_START_SECONDS:
+            self.notes.append(
+                "Opening so many files is slow. Give the source a manifest, and run `raypipe index` once."
+            )
+        return streamed, sample
 
     def _choose_files(self) -> list[File]:
         data = find_data(self._config.model_copy(update={"split": "all"}))

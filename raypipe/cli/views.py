@@ -19,13 +19,14 @@ _ESTIMATES = "~ marks an estimate."
 
 
 def inspection(found: Inspection) -> Output:
+    documents = found.documents
     yield Table(
         [
             ["Format", ", ".join(found.formats)],
             ["Holds", KIND_NAMES[found.kind]],
             ["Files", f"{len(found.files):,}, of {_bytes(sum(file.bytes for file in found.files))}"],
-            ["Documents", _figure(found.documents)],
-            ["Tokens", _figure(found.tokens) + (" (an estimate)" if found.tokens.estimated else "")],
+            ["Documents", "unknown" if documents is None else _said(Figure(documents, found.documents_estimated))],
+            ["Tokens", _said(found.tokens)],
         ]
     )
     yield ""
@@ -47,6 +48,7 @@ def forecast(found: Forecast) -> Output:
     for table in forecast_tables(found):
         yield table
         yield ""
+    yield from found.notes
     yield _ESTIMATES + (" --exact counts a whole pass." if found.fill.estimated else "")
 
 
@@ -136,6 +138,10 @@ def _figure(figure: Figure | int | None, spell: Callable[[float], str] = "{:,}".
             return f"~{spell(round(figure.value, 3 - len(str(figure.value))))}"
         return "~" * figure.estimated + spell(figure.value)
     return "unknown" if figure is None else spell(figure)
+
+
+def _said(figure: Figure) -> str:
+    return _figure(figure) + " (an estimate)" * figure.estimated
 
 
 def _bytes(size: float) -> str:

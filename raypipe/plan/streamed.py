@@ -74,7 +74,7 @@ class StreamedPlan(Plan):
     def onwards(self, cursor: Cursor, check_cancelled: Callable[[], object] = lambda: None) -> Iterator[Window]:
         """`check_cancelled` is called now and then, and raises if the next window is no longer wanted."""
         while True:
-            dealt = self._deal(cursor.epoch // self.order.splits)
+            dealt = self.deal(cursor.epoch // self.order.splits)
             lanes = Lanes(dealt, self._find_start(cursor, dealt), check_cancelled)
             while not lanes.is_over:
                 windows = deque(self._read(lanes, cursor))
@@ -84,9 +84,9 @@ class StreamedPlan(Plan):
 
     def check(self, cursor: Cursor) -> None:
         """Refuse one from a state, unless it fits."""
-        self._find_start(cursor, self._deal(cursor.epoch // self.order.splits))
+        self._find_start(cursor, self.deal(cursor.epoch // self.order.splits))
 
-    def _deal(self, pass_number: int) -> Sequence[LaneFiles]:
+    def deal(self, pass_number: int) -> Sequence[LaneFiles]:
         """Each file goes to the lane with the fewest bytes so far, so that the lanes end at about the same time."""
         files = self._files
         if self._shuffled:

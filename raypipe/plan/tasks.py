@@ -1,17 +1,20 @@
 """What the plan hands to an engine: windows, each made of tasks."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
+import pyarrow as pa
 
 from raypipe.plan.permutation import Permutation
 from raypipe.plan.pieces import Pieces
+from raypipe.read.shard import Shard
 from raypipe.read.slices import Slice
 from raypipe.util import order_constants
 from raypipe.util.arrays import Array, offsets_of, ranges, run_of
+from raypipe.util.documents import Documents
 
 
 @dataclass(frozen=True)
@@ -54,6 +57,10 @@ class Task:
     """Shuffles packed rows. With None, rows follow their first samples."""
     slices: list[Slice] | None = None
     """In a streamed plan, the records of each piece. Otherwise the task reads them itself."""
+
+    def read_each(self, shards: Sequence[Shard]) -> Iterator[pa.Table | Documents]:
+        """All the samples of each piece, in stored order."""
+        return map(Slice.read, self.slices) if self.slices else self.pieces.read_each(shards)
 
     def locate(self, samples: Array) -> tuple[Array, Array]:
         """The piece of each picked sample, and its record in that piece's file."""

@@ -140,8 +140,8 @@ class _Frames:
 
     def __init__(self, file: io.BufferedReader, make_decompressor: Callable[[], Any]) -> None:
         self._file, self._make, self._frame = file, make_decompressor, make_decompressor()
-        self.stored = 0
-        """The bytes that the decoder was given. It gets more only when it has nothing left to give."""
+        self._given = self.stored = 0
+        """About how far the decoder has come: halfway into its latest input. It gets more only when that is used up."""
 
     def decode(self, most: int) -> bytes:
         """Nothing only at the end."""
@@ -163,5 +163,6 @@ class _Frames:
 
     def _read(self) -> bytes:
         data = self._file.read(order_constants.DECODER_INPUT_BYTES)
-        self.stored += len(data)
+        self._given += len(data)
+        self.stored = self._given - len(data) // 2
         return data
