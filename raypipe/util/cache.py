@@ -40,6 +40,10 @@ def cached(key: object, compute: Callable[[], Any]) -> Any:
         return value
 
 
-def _path(key: object) -> Path:
+def cache_folder() -> Path:
     default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "raypipe"
-    return Path(os.environ.get("RAYPIPE_CACHE_DIR") or default).expanduser() / f"{digest(_VERSION, key)}.json"
+    return Path(os.environ.get("RAYPIPE_CACHE_DIR") or default).expanduser()
+
+
+def _path(key: object) -> Path:
+    return cache_folder() / f"{digest(_VERSION, key)}.json"

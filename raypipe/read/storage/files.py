@@ -5,8 +5,9 @@ import platform
 import posixpath
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ import pyarrow as pa
 from pyarrow import fs
 
 from raypipe.errors import DataError, printable
+from raypipe.read.storage.disk_cache import CachedReads, warn_once
 from raypipe.util.arrays import Array, allocate
 
 _MOST_TARGETS = 1024
@@ -54,10 +56,37 @@ class File:
                 return replace(self, path=info.path, name=name, size=info.size, mtime_ns=info.mtime_ns)
         return None
 
+    def open(self) -> AbstractContextManager["OpenFile"]:
+        if self.scheme and self.cache_bytes:
+            if self.mtime_ns:
+                return self._open_cached(self.mtime_ns)
+            warn_once(
+                f"storage.cache_bytes does not apply to these {self.scheme} files. They have no modification time, "
+                "so a changed one would go unnoticed. Copy them to a local disk to fetch them only once."
+            )
+        return self._open_directly()
+
     @contextmanager
-    def open(self) -> Iterator["OpenFile"]:
+    def _open_directly(self) -> Iterator["OpenFile"]:
         with self.naming_errors(), (self.filesystem.open_input_file if self.scheme else pa.OSFile)(self.path) as handle:
             yield OpenFile(self, pa.PythonFile(_S3Reads(handle), "r") if self.scheme == "s3://" else handle)
+
+    @contextmanager
+    def _open_cached(self, mtime_ns: int) -> Iterator["OpenFile"]:
+        with self.naming_errors(), ExitStack() as stack:
+
+            @cache
+            def remote() -> OpenFile:  # Opening is a request, so it waits for the first miss.
+                _outwait(mtime_ns)
+                return stack.enter_context(self._open_directly())
+
+            def fetch(offset: int, size: int) -> memoryview:
+                data = remote().array(offset, size, np.uint8).data
+                self.check_unchanged()  # Afterwards, or the bytes of a newer version could be stored as this one's.
+                return data
+
+            key = repr([_store_of(self.filesystem), self.url, self.size, mtime_ns])
+            yield OpenFile(self, pa.PythonFile(CachedReads(key, self.size, fetch, self.cache_bytes), "r"))
 
     @contextmanager
     def naming_errors(self) -> Iterator[None]:
@@ -89,6 +118,17 @@ class File:
 
     def fault(self, reason: str) -> DataError:
         return DataError(f"{self} {reason}")
+
+
+def _store_of(filesystem: fs.FileSystem) -> object:
+    """The arguments that it was made with, such as an endpoint or a host. One URL may name a file in several stores."""
+    return (filesystem.handler.fs if isinstance(filesystem, fs.PyFileSystem) else filesystem).__reduce__()[1]
+
+
+def _outwait(mtime_ns: int) -> None:
+    """S3 gives times in whole seconds. Until that second is over, an object can change and keep its time."""
+    if mtime_ns % 10**9 == 0 and 0 < (seconds := mtime_ns / 1e9 + 1 - time.time()) <= 1:
+        time.sleep(seconds)
 
 
 @dataclass(frozen=True)
