@@ -1,5 +1,6 @@
 """The disk cache of remote reads: what it saves, what it holds, and that no mishap gives wrong bytes."""
 
+import fcntl
 import logging
 import multiprocessing
 import os
@@ -8,6 +9,7 @@ import random
 import resource
 import shutil
 import threading
+import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -15,7 +17,6 @@ from dataclasses import replace
 
 import fsspec
 import pytest
-from filelock import FileLock
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -158,7 +159,7 @@ def test_a_large_cache_makes_room_from_samples_and_keeps_what_is_recent(cache, m
     monkeypatch.setattr(disk_cache, "_SAMPLE_ENTRIES", 64)
     generator, scanned, scandir = random.Random(0), [], os.scandir
     names = [generator.randbytes(16).hex() for _ in range(1000)]
-    store = disk_cache.DiskCache(cache, LEDGER + 600 * 4096)
+    store = disk_cache.DiskCache(str(cache), LEDGER + 600 * 4096)
     store.put(dict.fromkeys(names[:600], b"old"))
     with monkeypatch.context() as patch:
         patch.setattr(os, "scandir", lambda path: scanned.append(path) or scandir(path))
@@ -235,10 +236,10 @@ def test_locks_that_are_never_released_only_keep_reads_from_being_stored(tmp_pat
     monkeypatch.setattr(disk_cache, "_LOCK_SECONDS", 0.01)
     read(file := remote(tmp_path))
     entries(cache)[0].unlink()
-    with ExitStack() as stack, ThreadPoolExecutor(1) as pool:
+    with ExitStack() as stack:
         for path in (cache / "locks").iterdir():
-            stack.enter_context(FileLock(path))
-        assert pool.submit(read, file).result() == DATA
+            fcntl.flock(stack.enter_context(path.open()), fcntl.LOCK_EX)
+        assert read(file) == DATA
     assert len(entries(cache)) == 20
 
 
@@ -294,9 +295,10 @@ def test_the_limit_holds_while_processes_write_and_die(tmp_path, cache):
         process.start()
     sizes = []
     while any(process.is_alive() for process in processes):
-        with FileLock(cache / "locks" / "ledger"):  # Or a listing could count both an entry and its successor.
+        with (cache / "locks" / "ledger").open() as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)  # Or a listing could count both an entry and its successor.
             sizes.append(sum(path.stat().st_size for path in entries(cache)))
-        processes[0].join(0.01) if processes[0].is_alive() else processes[1].join(0.01)
+        time.sleep(0.01)
     assert [process.exitcode for process in processes] == [0, 0, 9, 9, 9]
     assert max(*sizes, held(cache)) <= file.cache_bytes
     for _ in range(2):

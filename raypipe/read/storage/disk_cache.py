@@ -4,6 +4,8 @@ An entry is one block of one version of a file, with a checksum. Its own file's 
 takes no lock, and whatever a crash, a full disk or another process leaves of an entry is either right or a miss.
 """
 
+import errno
+import fcntl
 import hashlib
 import io
 import logging
@@ -14,19 +16,17 @@ import zlib
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
-from itertools import groupby
-from pathlib import Path
+from itertools import accumulate, groupby
 
 import numpy as np
-from filelock import FileLock
 
 from raypipe.util.arrays import Array
 from raypipe.util.cache import cache_folder
 
 logger = logging.getLogger(__name__)
 
-_CHECK_BYTES = 4
-BLOCK_BYTES = 2**16 - _CHECK_BYTES
+_ENTRY_BYTES, _CHECK_BYTES = 2**16, 4
+BLOCK_BYTES = _ENTRY_BYTES - _CHECK_BYTES
 """A quarter of a piece, so that little is fetched in vain. With its checksum it fills whole pages of the disk."""
 _PAGE_BYTES = 4096
 _SUBFOLDERS = 256
@@ -44,7 +44,7 @@ class CachedReads(io.RawIOBase):
 
     def __init__(self, key: str, size: int, fetch: Callable[[int, int], memoryview], cache_bytes: int) -> None:
         self._key, self._size, self._fetch = key, size, fetch
-        self._cache = DiskCache(cache_folder() / "reads", cache_bytes)
+        self._cache = DiskCache(f"{cache_folder()}/reads", cache_bytes)
         self._position = 0
         self._last: dict[int, Bytes] = {}
         """The block that the last read ended in, where the next is likely to start."""
@@ -91,11 +91,13 @@ class CachedReads(io.RawIOBase):
 class DiskCache:
     """Entries under a limit on their size. Their names are hashes in hex, and the first two digits pick a subfolder.
 
-    A ledger has the bytes in each subfolder, and last the subfolder to make room in next. Writers hold its lock, and
+    A ledger has the bytes in each subfolder, followed by where the last sample ended. Writers hold its lock, and
     enter bytes before they write them. One that dies thus leaves a count too high, which the next scan corrects.
+
+    Paths are strings and calls are those of `os`, since `pathlib` and `filelock` would cost more than the disk does.
     """
 
-    def __init__(self, folder: Path, limit: int) -> None:
+    def __init__(self, folder: str, limit: int) -> None:
         self._folder = folder
         self._limit = limit - _PAGE_BYTES  # The ledger takes one.
 
@@ -105,18 +107,20 @@ class DiskCache:
 
     def put(self, entries: dict[str, Bytes]) -> None:
         """Store as many as the limit and the disk allow."""
-        ends = np.cumsum([_on_disk(len(data) + _CHECK_BYTES) for data in entries.values()])
-        if fitting := {name: entries[name] for name, end in zip(entries, ends) if end <= self._limit}:
-            try:
-                with self._lock("ledger"):
-                    self._reserve(fitting)
-                    for name, data in fitting.items():
-                        _save(self._path(name), data)
-            except OSError as error:
-                warn_once(
-                    f"The disk cache in {self._folder} cannot be written ({error.strerror or error}), so reads are "
-                    "fetched again. Lower storage.cache_bytes, or set RAYPIPE_CACHE_DIR to another folder."
-                )
+        ends = accumulate(_on_disk(len(data) + _CHECK_BYTES) for data in entries.values())
+        paths = {self._path(name): entries[name] for name, end in zip(entries, ends) if end <= self._limit}
+        if not (sealed := {path: _checksum(path, data) + data for path, data in paths.items()}):
+            return
+        try:
+            with self._lock("ledger"):
+                self._reserve({path: _on_disk(len(data)) for path, data in sealed.items()})
+                for path, data in sealed.items():
+                    _save(path, data)
+        except OSError as error:
+            warn_once(
+                f"The disk cache in {self._folder} cannot be written ({error.strerror}), so reads are fetched again. "
+                "Lower storage.cache_bytes, or set RAYPIPE_CACHE_DIR to another folder."
+            )
 
     @contextmanager
     def turn(self, name: str) -> Iterator[None]:
@@ -128,55 +132,58 @@ class DiskCache:
 
     @contextmanager
     def _lock(self, name: str) -> Iterator[None]:
-        self._folder.mkdir(0o700, parents=True, exist_ok=True)  # Other users may have no right to the data.
-        (self._folder / "locks").mkdir(exist_ok=True)
-        with FileLock(self._folder / "locks" / name).acquire(_LOCK_SECONDS, poll_interval=0.005):
-            yield
+        """Against threads as well as processes. The system frees it when its holder dies."""
+        with _closing(_create(f"{self._folder}/locks/{name}")) as descriptor:
+            deadline = time.monotonic() + _LOCK_SECONDS
+            while not _try_lock(descriptor):
+                if time.monotonic() > deadline:
+                    raise OSError(errno.ETIMEDOUT, "another process keeps it locked")
+                time.sleep(0.002)
+            try:
+                yield
+            finally:
+                fcntl.flock(descriptor, fcntl.LOCK_UN)  # Closing is not enough if the process has forked meanwhile.
 
-    def _reserve(self, entries: dict[str, Bytes]) -> None:
-        if stored := _load(self._folder / "ledger"):
+    def _reserve(self, sizes: dict[str, int]) -> None:
+        if stored := _load(ledger_path := f"{self._folder}/ledger"):
             ledger = np.frombuffer(stored, np.int64).copy()
         else:
+            with suppress(FileNotFoundError):
+                os.unlink(ledger_path)
             ledger = np.zeros(_SUBFOLDERS + 1, np.int64)
             for subfolder in range(_SUBFOLDERS):
                 self._scan(ledger, subfolder)
-        # One that is there already, damaged or from a neighbouring read, must not be counted twice.
-        for name in entries:
+        for path in sizes:  # One that is there already, damaged or from a neighbouring read, must not count twice.
             with suppress(FileNotFoundError):
-                self._drop(ledger, self._path(name))
-        sizes = [_on_disk(len(data) + _CHECK_BYTES) for data in entries.values()]
-        while ledger[:-1].sum() + sum(sizes) > self._limit:
-            self._make_room(ledger, self._limit - sum(sizes))
-        np.add.at(ledger, [int(name[:2], 16) for name in entries], sizes)
-        _save(self._folder / "ledger", ledger.tobytes())
+                _drop(ledger, path, os.stat(path).st_size)
+        while ledger[:-1].sum() > (allowed := self._limit - sum(sizes.values())):
+            self._make_room(ledger, allowed)
+        for path, size in sizes.items():
+            ledger[_subfolder_of(path)] += size
+        _save(ledger_path, _checksum(ledger_path, counts := ledger.tobytes()) + counts)
 
     def _make_room(self, ledger: Array, allowed: int) -> None:
         """Drop the oldest entries of the next few subfolders. Names are hashes, so those are a fair sample of all."""
-        sample: list[tuple[int, str]] = []
+        sample: list[tuple[int, str, int]] = []
         for _ in range(_SUBFOLDERS):
             ledger[-1] = subfolder = (ledger[-1] + 1) % _SUBFOLDERS
             sample += self._scan(ledger, subfolder) if ledger[subfolder] else []
             if len(sample) >= _SAMPLE_ENTRIES:
                 break
         if (used := ledger[:-1].sum()) > allowed:
-            for _, path in sorted(sample)[: math.ceil(len(sample) * max(1 - allowed / used, _LEAST_DROPPED))]:
-                self._drop(ledger, Path(path))
+            for _, path, size in sorted(sample)[: math.ceil(len(sample) * max(1 - allowed / used, _LEAST_DROPPED))]:
+                _drop(ledger, path, size)
 
-    def _scan(self, ledger: Array, subfolder: int) -> list[tuple[int, str]]:
-        """Count a subfolder anew, and give the time and path of each entry."""
+    def _scan(self, ledger: Array, subfolder: int) -> list[tuple[int, str, int]]:
+        """Count a subfolder anew, and give the time, path and size of each entry."""
         found = []
-        with suppress(FileNotFoundError), os.scandir(self._folder / f"{subfolder:02x}") as entries:
-            found = [(entry.stat(), entry.path) for entry in entries]
-        ledger[subfolder] = sum(_on_disk(status.st_size) for status, _ in found)
-        return [(status.st_mtime_ns, path) for status, path in found]
+        with suppress(FileNotFoundError), os.scandir(f"{self._folder}/{subfolder:02x}") as entries:
+            found = [(entry.stat().st_mtime_ns, entry.path, entry.stat().st_size) for entry in entries]
+        ledger[subfolder] = sum(_on_disk(size) for *_, size in found)
+        return found
 
-    def _drop(self, ledger: Array, path: Path) -> None:
-        size, subfolder = path.stat().st_size, int(path.parent.name, 16)
-        path.unlink()
-        ledger[subfolder] = max(ledger[subfolder] - _on_disk(size), 0)
-
-    def _path(self, name: str) -> Path:
-        return self._folder / name[:2] / name
+    def _path(self, name: str) -> str:
+        return f"{self._folder}/{name[:2]}/{name}"
 
 
 @cache
@@ -184,35 +191,65 @@ def warn_once(message: str) -> None:
     logger.warning("%s", message)
 
 
-def _load(path: Path) -> Bytes:
-    try:
-        stored = memoryview(path.read_bytes())
-    except OSError:
-        return b""
-    if stored[:_CHECK_BYTES] != _checksum(path, data := stored[_CHECK_BYTES:]):
-        return b""
-    _touch(path)
-    return data
+def _load(path: str) -> Bytes:
+    with suppress(OSError), _closing(os.open(path, os.O_RDONLY)) as descriptor:
+        stored = memoryview(os.read(descriptor, _ENTRY_BYTES))
+        if stored[:_CHECK_BYTES] == _checksum(path, data := stored[_CHECK_BYTES:]):
+            _touch(descriptor)
+            return data
+    return b""
 
 
-def _save(path: Path, data: Bytes) -> None:
+def _save(path: str, data: bytes) -> None:
     """In place, so that the ledger can be kept up on a full disk."""
-    path.parent.mkdir(exist_ok=True)
-    with open(os.open(path, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
-        file.write(_checksum(path, data) + data)
-        file.truncate()
-    _touch(path)
+    with _closing(_create(path)) as descriptor:
+        while data:
+            data = data[os.write(descriptor, data) :]
+        _touch(descriptor)
 
 
-def _checksum(path: Path, data: Bytes) -> bytes:
-    """It covers the name, so that no entry can pass for another."""
-    return zlib.crc32(data, zlib.crc32(path.name.encode())).to_bytes(_CHECK_BYTES)
+def _drop(ledger: Array, path: str, size: int) -> None:
+    os.unlink(path)
+    ledger[_subfolder_of(path)] = max(ledger[_subfolder_of(path)] - _on_disk(size), 0)
 
 
-def _touch(path: Path) -> None:
+def _create(path: str) -> int:
+    """For this user alone, as others may have no right to the data."""
+    try:
+        return os.open(path, os.O_WRONLY | os.O_CREAT, 0o600)
+    except FileNotFoundError:
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        return os.open(path, os.O_WRONLY | os.O_CREAT, 0o600)
+
+
+@contextmanager
+def _closing(descriptor: int) -> Iterator[int]:
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
+def _try_lock(descriptor: int) -> bool:
+    with suppress(BlockingIOError):
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        return True
+    return False
+
+
+def _touch(descriptor: int) -> None:
     """The system's own stamps are too coarse to put uses in order."""
     with suppress(OSError):
-        os.utime(path, ns=(now := time.time_ns(), now))
+        os.utime(descriptor, ns=(now := time.time_ns(), now))
+
+
+def _checksum(path: str, data: Bytes) -> bytes:
+    """It covers the name, so that no entry can pass for another."""
+    return zlib.crc32(data, zlib.crc32(os.path.basename(path).encode())).to_bytes(_CHECK_BYTES)
+
+
+def _subfolder_of(path: str) -> int:
+    return int(path.rsplit("/", 2)[1], 16)
 
 
 def _on_disk(size: int) -> int:
