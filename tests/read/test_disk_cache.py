@@ -133,7 +133,7 @@ def test_any_reads_give_the_files_bytes_within_the_limit(folder, monkeypatch, li
         for block, shift, blocks, more in reads:
             offset, size = min(max(block * BLOCK + shift, 0), len(DATA)), max(blocks * BLOCK + more, 0)
             opened.handle.seek(offset)
-            assert opened.handle.read(size) == DATA[offset : offset + size]
+            assert opened.handle.read_buffer(size).to_pybytes() == DATA[offset : offset + size]
             assert opened.handle.tell() == min(offset + size, len(DATA))
             assert held(cache) <= limit
 
