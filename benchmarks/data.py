@@ -5,6 +5,7 @@ import json
 import re
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
+from itertools import accumulate, cycle, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -22,6 +23,8 @@ TOKEN_FILE_TOKENS = 300 * 10**6
 NUM_SOURCES = 64
 _SOURCE_DOCUMENT_TOKENS = 512
 _GIANTS, _GIANT_SIZE = 20, 2 * 10**6
+_SHARDS, _SHARD_BYTES = 2000, 250 * 10**6
+_JSONL_FILES, _JSONL_COPIES, _SORTED_JSONL_SAMPLE = 31, 4, 4
 
 
 class Files(NamedTuple):
@@ -98,6 +101,40 @@ class Data:
             return files.num_tokens * times
 
         return self._files(f"{files.folder.name}-linked-{times}", write)
+
+    def jsonl(self, suffix: str) -> Files:
+        """The text several times over, in files that each have other documents."""
+
+        def write(folder: Path) -> int:
+            for number in range(_JSONL_FILES):
+                texts = (self._texts * _JSONL_COPIES)[number::_JSONL_FILES]
+                writers.write_jsonl(folder / f"{number:03}{suffix}", "text", texts)
+            return len(self._documents.tokens) * _JSONL_COPIES
+
+        return self._files(f"text{suffix}", write)
+
+    def zstd_shards(self, files: int = 1, sizes: int = 1) -> Path:
+        """Links to one file, as many and as large as in a published corpus, or so many times that."""
+
+        def write_one(folder: Path) -> None:
+            ends = accumulate(len(text.encode()) for text in cycle(self._texts))
+            count = next(count for count, end in enumerate(ends, 1) if end >= self.scale * _SHARD_BYTES)
+            writers.write_jsonl(path := folder / "shard.jsonl.zst", "text", islice(cycle(self._texts), count))
+            path.write_bytes(path.read_bytes() * sizes)  # Frames may follow one another.
+
+        def write(folder: Path) -> None:
+            one = writers.build_once(self._root / f"shard-{sizes}", write_one)
+            writers.write_copies(folder, one, files * max(round(self.scale * _SHARDS), 1), link=True)
+
+        return writers.build_once(self._root / f"shards-{files}-{sizes}", write)
+
+    def sorted_jsonl(self) -> Path:
+        def write(folder: Path) -> None:
+            for number, source in enumerate(self._sources()):
+                documents = writers.ids_table(source)["input_ids"][: len(source) // _SORTED_JSONL_SAMPLE + 1]
+                writers.write_jsonl(folder / f"{number:03}.jsonl.zst", "input_ids", documents.to_pylist())
+
+        return writers.build_once(self._root / "sorted-jsonl", write)
 
     def sorted_flat(self) -> Path:
         def write(folder: Path) -> None:

@@ -25,6 +25,7 @@ class Entrant:
 
 ENTRANTS = {
     "ours.on_local": Entrant("raypipe", "defaults, local engine", "raypipe"),
+    "ours.on_local_cold": Entrant("raypipe", "stream: true, local engine, with loading the tokenizer", "raypipe"),
     "ours.on_ray": Entrant("raypipe", "defaults, Ray engine", "raypipe"),
     "memmap.chunks": Entrant("memmap loop", "one index and two casts a batch", "reference"),
     "memmap.documents": Entrant("uniform shuffle", "of all documents, joined and cut", "reference"),
@@ -40,6 +41,9 @@ ENTRANTS = {
     "streaming.text_with_fastokens": Entrant(
         "datasets + fastokens", "raypipe's tokenizer engine, wired in by hand", "reference", needs_peers=True
     ),
+    "streaming.text_as_usual": Entrant("datasets streaming", "its default shuffle, encode_batch_fast, joined and cut"),
+    "streaming.ids_as_usual": Entrant("datasets streaming", "its default shuffle, joined and cut"),
+    "zephon.ids_as_usual": Entrant("Zephon", "its default shuffle, inline runner, wrap"),
     "zephon.ids": Entrant("Zephon", "inline runner, row-group cache, wrap"),
     "zephon.text": Entrant("Zephon", "inline runner, row-group cache, wrap, encode_batch_fast"),
     "chat_template.chats": Entrant("transformers", "apply_chat_template on whole files, no loss mask"),

@@ -15,6 +15,8 @@ Section = Callable[[Data], Iterator[Contest]]
 # Where a whole pass would take a minute, the data is every nth document, or one copy of the corpus and not several.
 _TEXT_SAMPLE, _SHORT_SAMPLE, _CHAT_SAMPLE = 4, 32, 16
 _PLANNED_SHARDS = 100_000
+_STREAMED_BATCHES = 4000
+"""About ten windows, after which memory has stopped growing."""
 
 
 def gpt2(data: Data) -> Iterator[Contest]:
@@ -149,6 +151,43 @@ def shuffle(data: Data) -> Iterator[Contest]:
         yield Contest(f"shuffle-{kind}", title, contenders, "sources")
 
 
+def streaming(data: Data) -> Iterator[Contest]:
+    shards = data.zstd_shards()
+    sizes = {"raypipe": shards, "ten times the files": data.zstd_shards(files=10)}
+    sizes["ten times the size"] = data.zstd_shards(sizes=10)
+
+    def start(loader: str, folder: Path, batches: int, name: str = "", role: Role | None = None) -> Contender:
+        measure = named("probes.streaming.start", named(f"loaders.{loader}", folder, GPT2), batches)
+        return ENTRANTS[loader].enter(measure, folder, name, role)
+
+    batches = round(_STREAMED_BATCHES * data.scale)
+    contenders = [
+        start("ours.on_local_cold", its, batches, name, "raypipe" if its == shards else "reference")
+        for name, its in sizes.items()
+    ]
+    contenders.append(start("streaming.text_as_usual", shards, batches // _TEXT_SAMPLE**2))
+    title = f"The first batch of {len(list(shards.iterdir())):,} zstd files of {250 * data.scale:g} MB of text, GPT-2"
+    yield Contest("streaming-start", title, contenders, "seconds")
+
+    late = in_fresh_process(named("probes.streaming.state_at", shards, GPT2, 0.99))
+    contenders = [
+        Contender("resumed at 99%", "raypipe", named("probes.streaming.resume", shards, GPT2, late), folder=shards),
+        Contender("new run", "reference", named("probes.startup.first_batch", shards, GPT2, None), folder=shards),
+    ]
+    yield Contest("streaming-resume", "A resume on the same files", contenders, "seconds")
+
+    plain, zstd = data.jsonl(".jsonl").folder, data.jsonl(".jsonl.zst").folder
+    contenders = [
+        Contender("zstd, streamed", "raypipe", named("probes.streaming.steady", zstd, GPT2), folder=zstd),
+        Contender("plain, counted", "reference", named("probes.steady.on_local", plain, GPT2, 1, 2), folder=plain),
+    ]
+    yield Contest("streaming-rate", "JSON Lines in the steady state, GPT-2", contenders)
+
+    loaders = "ours.on_local", "streaming.ids_as_usual", "zephon.ids_as_usual"
+    title = f"The shuffle of {NUM_SOURCES} streamed zstd files, each a source"
+    yield Contest("streaming-shuffle", title, [_judged(loader, data.sorted_jsonl()) for loader in loaders], "sources")
+
+
 SECTIONS: dict[str, Section] = {
     section.__name__: section
     for section in (
@@ -165,6 +204,7 @@ SECTIONS: dict[str, Section] = {
         chat,
         giants,
         shuffle,
+        streaming,
     )
 }
 

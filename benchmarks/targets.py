@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Final, Literal, NamedTuple
 
 from benchmarks.contest import Entry, Result
 
@@ -63,6 +63,25 @@ def _change(figure: str) -> Callable[[Results], float]:
     return lambda results: abs(_ratio("growth", "reference", figure)(results) - 1)
 
 
+def _median(results: Results, key: str, who: str, figure: str) -> float:
+    return _entries(results, key, who)[0].median(figure)
+
+
+def _streamed_growth(who: str) -> Callable[[Results], float]:
+    return lambda results: abs(1 / _ratio("streaming-start", who, "peak_mib")(results) - 1)
+
+
+def _streamed_resume(results: Results) -> float:
+    """What it takes beyond a new run, over decoding the open files."""
+    resumed, new = (_median(results, "streaming-resume", who, "seconds") for who in ("raypipe", "reference"))
+    return (resumed - new) / _median(results, "streaming-resume", "raypipe", "decoding_seconds")
+
+
+def _streamed_rate(results: Results) -> float:
+    streamed = _median(results, "streaming-rate", "raypipe", "rate_less_decoding")
+    return streamed / _median(results, "streaming-rate", "reference", "rate")
+
+
 def _most_lost(results: Results) -> float:
     """In any one pass, of all that count their tokens. Too many is as wrong as too few."""
     entries = [entry for result in results.values() for entry in result.entries if entry.role == "raypipe"]
@@ -72,6 +91,7 @@ def _most_lost(results: Results) -> float:
 
 
 _TOKEN_FILES, _SECONDS, _PERCENT = ("resume-chunks", "resume-documents"), "{:.3f} s", "{:.3f}%"
+_LITTLE: Final = "at most", 0.15, "{:.1%}"
 
 TARGETS = [
     Target("Text, GPT-2: over the best peer", _ratio("gpt2", "peer"), "at least", 20),
@@ -92,8 +112,19 @@ TARGETS = [
     Target("Slowest start or resume: text", _worst(max, "seconds", "resume-text"), "at most", 2, _SECONDS),
     Target("Planning: time", _worst(max, "seconds", "planning"), "at most", 10, _SECONDS),
     Target("Planning: peak memory", _worst(max, "peak_mib", "planning"), "at most", 1024, "{:,.0f} MiB"),
-    Target("Ten times the data: change in rate", _change("rate"), "at most", 0.15, "{:.1%}"),
-    Target("Ten times the data: change in peak memory", _change("peak_mib"), "at most", 0.15, "{:.1%}"),
+    Target("Ten times the data: change in rate", _change("rate"), *_LITTLE),
+    Target("Ten times the data: change in peak memory", _change("peak_mib"), *_LITTLE),
+    Target("Streamed: first batch", _worst(max, "seconds", "streaming-start"), "at most", 3, _SECONDS),
+    Target("Streamed: read by then", _worst(max, "read_mb", "streaming-start"), "at most", 400, "{:,.0f} MB"),
+    Target("Streamed: peak memory", _worst(max, "peak_mib", "streaming-start"), "at most", 1430, "{:,.0f} MiB"),
+    Target("Streamed: its change with ten times the files", _streamed_growth("ten times the files"), *_LITTLE),
+    Target("Streamed: its change with ten times the size", _streamed_growth("ten times the size"), *_LITTLE),
+    Target("Streamed: a resume's extra time, over decoding the open files", _streamed_resume, "at most", 1),
+    Target("Streamed: rate less the decoder's time, over plain and counted", _streamed_rate, "at least", 0.9),
+    Target(
+        "Streamed: files in a batch, over the best peer", _ratio("streaming-shuffle", "peer", "sources"), "at least", 1
+    ),
+    Target("Streamed: files in ten", _ratio("streaming-shuffle", "peer", "sources_in_ten"), "at least", 1),
 ]
 
 

@@ -1,8 +1,9 @@
 """Documents in the forms that the benchmark reads, and the odd data that it derives from a corpus."""
 
+import json
 import os
 import shutil
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import cycle, pairwise
 from pathlib import Path
 
@@ -33,6 +34,13 @@ def write_table(folder: Path, table: pa.Table, num_files: int = _TABLE_FILES) ->
     edges = np.unique(np.linspace(0, len(table), num_files + 1, dtype=int)).tolist()
     for number, (start, stop) in enumerate(pairwise(edges)):
         pq.write_table(table[start:stop], folder / f"{number:03}.parquet", row_group_size=GROUP_ROWS)
+
+
+def write_jsonl(path: Path, column: str, values: Iterable[object]) -> None:
+    """Compressed if its name ends in `.zst`."""
+    with pa.output_stream(path) as file:
+        for value in values:
+            file.write(json.dumps({column: value}, ensure_ascii=False).encode() + b"\n")
 
 
 def ids_table(documents: Documents) -> pa.Table:

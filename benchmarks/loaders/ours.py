@@ -1,4 +1,4 @@
-"""raypipe, with default settings."""
+"""raypipe, with default settings. Compressed files are streamed."""
 
 import pkgutil
 from importlib import import_module
@@ -13,7 +13,9 @@ _NOT_FOR_LOCAL_LOADING = ("raypipe.__main__", "raypipe.cli", "raypipe.export", "
 
 def pipeline(folder: Path, tokenizer: str | None = None, seq_len: int = SEQ_LEN, **batch: Any) -> raypipe.Pipeline:
     flat = folder / "tokens.bin"
-    source = {"path": flat, "dtype": "uint16"} if flat.exists() else folder
+    source: Any = {"path": flat, "dtype": "uint16"} if flat.exists() else folder
+    if next(folder.glob("*.zst"), None):
+        source = {"path": folder, "stream": True}
     return raypipe.Pipeline(source, tokenizer, packing={"seq_len": seq_len}, batch={"global_size": ROWS} | batch)
 
 
@@ -31,6 +33,12 @@ def on_local(folder: Path, tokenizer: str | None = None) -> Batches:
     if tokenizer and source.tokenizer:
         source.tokenizer.encode("")  # It finishes loading at its first use.
     return _one_pass(source)
+
+
+def on_local_cold(folder: Path, tokenizer: str) -> Batches:
+    """Loading the tokenizer waits for the first batch."""
+    import_everything()
+    return _one_pass(pipeline(folder, tokenizer))
 
 
 def on_ray(folder: Path, warm_up: Path) -> Batches:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import datasets
 import numpy as np
@@ -29,6 +30,24 @@ def text_with_fastokens(folder: Path, tokenizer: str) -> Batches:
 
 def ids(folder: Path) -> Batches:
     return _one_pass(folder, lambda table: list(table["input_ids"].to_numpy()))
+
+
+def text_as_usual(folder: Path, tokenizer: str) -> Batches:
+    encode = encoders.Encoder(tokenizer)
+    return _as_usual(folder, lambda records: encode(records["text"]))
+
+
+def ids_as_usual(folder: Path) -> Batches:
+    return _as_usual(folder, lambda records: list(map(np.array, records["input_ids"])))
+
+
+def _as_usual(folder: Path, to_documents: Callable[[dict[str, Any]], list[np.ndarray]]) -> Batches:
+    """JSON Lines, with the shuffle's defaults."""
+    stream = datasets.IterableDataset.from_json([str(file) for file in sorted(folder.iterdir())]).shuffle(seed=0)
+    for records in stream.iter(_DOCUMENTS_AT_ONCE):
+        rows, positions = join_and_cut(to_documents(records)).values()
+        for start in range(0, len(rows) - ROWS + 1, ROWS):
+            yield packed_batch(rows[start : start + ROWS], positions[start : start + ROWS])
 
 
 def _one_pass(folder: Path, to_documents: Callable[[pa.Table], list[np.ndarray]]) -> Batches:

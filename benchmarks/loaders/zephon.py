@@ -3,6 +3,7 @@
 import gc
 import logging
 import tempfile
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from benchmarks.loaders.encoders import Encoder
 from benchmarks.shape import ROWS, SEQ_LEN, Batch, Batches
 
 _RECORDS_AT_ONCE = 1024
+_BEST_SHUFFLE = {"shuffle_within_shard": True, "shuffle_block_size": "auto"}
 
 logging.getLogger("zephon").setLevel(logging.ERROR)
 
@@ -27,15 +29,18 @@ def ids(folder: Path) -> Batches:
     return _one_pass(folder, None)
 
 
-def _one_pass(folder: Path, encode: Encoder | None) -> Batches:
+def ids_as_usual(folder: Path) -> Batches:
+    return _one_pass(folder, None, shuffle={})
+
+
+def _one_pass(folder: Path, encode: Encoder | None, shuffle: Mapping[str, Any] = _BEST_SHUFFLE) -> Batches:
     torch.set_num_threads(1)  # Torch's idle threads would spin after each batch's cast.
     gc.freeze()  # Its many small objects set off collections, which need not walk all that was imported.
     work = StaticMixtureWorkSource(
         [Dataset.from_path("data", str(folder))],
         {"data": 1.0},
-        shuffle_within_shard=True,
-        shuffle_block_size="auto",
         exhausted_policy="redistribute",  # Exactly one pass.
+        **shuffle,
     )
     pipeline = Pipeline(work).fetch(parallelism=1, max_batch=_RECORDS_AT_ONCE)
     if encode:
