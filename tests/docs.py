@@ -16,6 +16,7 @@ def examples(page):
 
 def lay_out(folder):
     writers.parquet(folder / "data/a.parquet", text=real_texts(40))
+    writers.table(folder / "shards/a.jsonl.zst", [{"text": text} for text in real_texts(40)])
     chat = [{"role": "user", "content": "The capital of France?"}, {"role": "assistant", "content": "Paris."}]
     writers.jsonl(folder / "chats.jsonl", [{"messages": chat}])
     writers.write(folder / "pipeline.yaml", CONFIG)

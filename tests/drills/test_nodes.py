@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import ray
 import ray.train
 
-from tests import spy, training
+from tests import spy, training, writers
 from tests.support import eventually, pipeline, plain, run, steps
 
 WINDOWS = {"window_bytes": 1, "seq_len": 16}
@@ -54,3 +54,17 @@ def test_an_elastic_run_goes_from_three_workers_to_two_and_back(start_cluster, t
     found, attempts = training.trained_steps(tmp_path)
     assert attempts == [(0, 3), (3, 2), (8, 3)]
     assert found == steps(source)
+
+
+def test_a_streamed_source_survives_the_loss_of_the_node_that_packs_it(start_cluster, tmp_path):
+    cluster = start_cluster({"num_cpus": 0}, {"num_cpus": 2})
+    for number in range(4):
+        # Blocks this large stay on the node that made them, and do not travel with a task's answer.
+        writers.table(tmp_path / f"{number}.jsonl.gz", [{"text": f"{number} {n} " * 500} for n in range(400)])
+    source = pipeline({"path": tmp_path, "stream": True}, {"type": "byte"}, window_bytes=300_000, seq_len=4096)
+    with source.loader(read_ahead=3) as loader:
+        batches = iter(loader)
+        seen = list(itertools.islice(batches, 30))
+        cluster.remove_node(cluster.nodes[0], allow_graceful=False)
+        seen += batches
+    assert list(map(plain, seen)) == list(map(plain, run(source)))

@@ -122,3 +122,14 @@ def text(folder):
     for number, size in enumerate(lengths(5, 1191).tolist()):
         writers.write(folder / f"{number}.txt", b"a" * (MIB + 999 * size))
         _linked(folder / f"{number}.txt", 9)
+
+
+def jsonl_stored(folder):
+    """Gzip that compresses nothing, so that the files have the same sizes with every version of zlib."""
+    for number in range(3):
+        data = _lines(150 + 40 * number, number)
+        parts = [data[start : start + 60_000] for start in range(0, len(data), 60_000)]
+        blocks = (struct.pack("<BHH", part is parts[-1], len(part), len(part) ^ 0xFFFF) + part for part in parts)
+        trailer = struct.pack("<II", zlib.crc32(data), len(data))
+        writers.write(folder / f"{number}.jsonl.gz", b"\x1f\x8b\x08" + bytes(7) + b"".join(blocks) + trailer)
+        _linked(folder / f"{number}.jsonl.gz", 7)

@@ -1,4 +1,7 @@
-"""Digests of release 1's stream at default settings. A change that breaks one sends saved states to other rows."""
+"""Digests of the stream at default settings, as the first release to have each case gave it.
+
+A change that breaks one sends saved states to other rows.
+"""
 
 import functools
 import hashlib
@@ -59,6 +62,15 @@ CASES = {
     "mixture": {"sources": mixture(WEIGHTS), "order": {"epoch_steps": 400}},
     "mixture, scheduled": {"sources": mixture([{0: 1, 150: 0.1}, 0.3]), "order": {"epoch_steps": 300}},
     "mixture of chunks": {"sources": mixture([0.1, 0, 0, 0.7, 0, 0.2]), "order": {"epoch_steps": 100}},
+    "streamed jsonl": {"sources": [source("jsonl_stored", stream=True)]},
+    "streamed jsonl, split": {"sources": [source("jsonl_stored", stream=True)], "order": {"splits": 2}},
+    "streamed parquet": {"sources": [source("parquet_ids", stream=True)]},
+    "streamed arrow": {"sources": [source("arrow", stream=True)]},
+    "streamed text": {"sources": [source("text", stream=True)]},
+    "streamed mixture": {
+        "sources": [source("jsonl_stored", stream=True, weight=1, name="a"), source("llmc", weight=2, name="b")],
+        "order": {"epoch_steps": 20},
+    },
 }
 DIGESTS = {
     "megatron": "d493a60ad219b5c0",
@@ -83,6 +95,12 @@ DIGESTS = {
     "mixture": "609fd9b7f6f17483",
     "mixture, scheduled": "fd28fe37bf9bd79d",
     "mixture of chunks": "a52caa2249f0a329",
+    "streamed jsonl": "57a7182cd6352f76",
+    "streamed jsonl, split": "1585fed5fbe1a446",
+    "streamed parquet": "7bb79a8db614f6d7",
+    "streamed arrow": "303063aebf935306",
+    "streamed text": "03bcf2c58ea23eff",
+    "streamed mixture": "12b8c9fecdbc6914",
 }
 
 
@@ -101,6 +119,7 @@ def digest_of(case, corpus):
     sources = [
         {"path": corpus(one["corpus"])} | {k: v for k, v in one.items() if k != "corpus"} for one in sections["sources"]
     ]
+    sources = [one | {"open_files": order_constants.DEFAULT_OPEN_FILES} if "stream" in one else one for one in sources]
     packing = {"seq_len": 2048} | sections.get("packing", {})
     # The config reads its defaults once, when it is imported.
     order = {"seed": order_constants.DEFAULT_SEED, "window_bytes": order_constants.DEFAULT_WINDOW_BYTES}
@@ -110,17 +129,21 @@ def digest_of(case, corpus):
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_the_first_epoch_is_that_of_release_1(case, corpus):
+def test_the_first_epoch_is_as_it_was_released(case, corpus):
     assert digest_of(case, corpus) == DIGESTS[case]
 
 
 def test_the_configs_defaults_are_those_of_the_digests():
     assert (raypipe.OrderConfig().seed, raypipe.OrderConfig().window_bytes) == (42, 2**25)
+    assert raypipe.SourceConfig(path="a").open_files == 16
 
 
 CHANGES = {
     "DEFAULT_SEED": ("llmc", 43),
     "DEFAULT_WINDOW_BYTES": ("llmc", 2**24),
+    "DEFAULT_OPEN_FILES": ("streamed jsonl", 15),
+    "DECODER_INPUT_BYTES": ("streamed jsonl, split", 2**18),
+    "DECODED_BLOCK_BYTES": ("streamed jsonl, split", 2**22),
     "PIECE_BYTES": ("jsonl", 2**18 + 2**12),
     "PIECE_GROWTH": ("megatron", 2),
     "UNCUT_BYTES": ("jsonl, cut", 2**29),

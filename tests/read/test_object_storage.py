@@ -104,3 +104,21 @@ def test_any_fsspec_file_system_serves(tmp_path):
 def test_the_hub_serves_as_a_file_system():
     (ids,) = documents({"path": f"hf://{GPT2}/config.json", "format": "text"}, BYTES)
     assert b"GPT2LMHeadModel" in bytes(ids)
+
+
+@pytest.mark.parametrize("form", ["jsonl.zst", "csv", "parquet", "arrow"])
+def test_a_streamed_source_is_fetched_in_ranges_and_about_once(s3, tmp_path, form):
+    noise = random.Random(0)
+    for number in range(3):
+        writers.table(tmp_path / f"{number}.{form}", [{"text": noise.randbytes(2000).hex()} for _ in range(1000)], 100)
+    settings = {"seq_len": 4001, "global_size": 500, "window_bytes": 10**6}
+    remote, local = (
+        pipeline({"path": at, "stream": True}, BYTES, **settings) for at in (s3.upload(tmp_path), tmp_path)
+    )
+    assert remote.files
+    s3.sent.clear()
+    s3.failure = lambda environ: environ["REQUEST_METHOD"] == "GET" and "HTTP_RANGE" not in environ and "403 Forbidden"
+    with remote.loader(engine="local", read_ahead=0) as loader:
+        found = [batch.segments() for batch in loader]
+    assert [[one[2:] for one in step] for step in found] == [[one[2:] for one in b.segments()] for b in run(local)]
+    assert 0.95 < sum(s3.sent.values()) / sum(path.stat().st_size for path in tmp_path.iterdir()) < 1.15
