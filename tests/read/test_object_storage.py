@@ -122,3 +122,4 @@ def test_a_streamed_source_is_fetched_in_ranges_and_about_once(s3, tmp_path, for
         found = [batch.segments() for batch in loader]
     assert [[one[2:] for one in step] for step in found] == [[one[2:] for one in b.segments()] for b in run(local)]
     assert 0.95 < sum(s3.sent.values()) / sum(path.stat().st_size for path in tmp_path.iterdir()) < 1.15
+    assert s3.requests["GET"] < 80

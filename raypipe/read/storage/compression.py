@@ -81,7 +81,9 @@ def open_stream(
                 yield io.BufferedReader(blocks, _LEAST_BUFFER_BYTES)
             else:
                 opened.handle.seek(offset)
-                yield io.BufferedReader(opened.handle, buffer_size)
+                stream = io.BufferedReader(opened.handle, buffer_size)
+                # Reading it as text goes round its buffer, 8 KiB at a time, and remotely each of those is a request.
+                yield io.BufferedReader(stream, _LEAST_BUFFER_BYTES) if file.scheme else stream
         except (EOFError, lzma.LZMAError, zlib.error, zstd.ZstdError) as error:
             raise file.fault(f"cannot be read: its {codec} data is truncated or damaged ({error}).") from None
 
