@@ -1,5 +1,6 @@
 """A file as it was when it was listed, on any file system."""
 
+import io
 import os
 import platform
 import posixpath
@@ -135,6 +136,10 @@ def _outwait(mtime_ns: int) -> None:
 class OpenFile:
     file: File
     handle: pa.NativeFile
+
+    def buffered(self, size: int) -> pa.NativeFile:
+        """For a reader that makes many small reads, each of which would be a request."""
+        return pa.PythonFile(io.BufferedReader(self.handle, size), "r") if self.file.scheme else self.handle
 
     def array(self, offset: int, count: int, dtype: Any) -> Array:
         """Numbers at a byte offset. The range is checked first, so no header can make us allocate beyond the file."""
