@@ -8,6 +8,7 @@ from raypipe.read.storage.files import File
 _TRAINING = ("train", "training")
 _HELD_OUT = ("test", "testing", "validation", "valid", "val", "dev", "eval", "evaluation")
 _WORDS = re.compile(rf"(?<![a-z])({'|'.join([*_TRAINING, *_HELD_OUT])})(?:set|data)?(?![a-z])")
+_NO_DIGITS = str.maketrans("123456789", "0" * 9)
 
 
 def splits_of(files: list[File]) -> list[str | None]:
@@ -15,14 +16,18 @@ def splits_of(files: list[File]) -> list[str | None]:
 
     A word that all files have tells nothing if splits lie below it, as in `training_data/test.csv`.
     """
-    parts = [[set(_WORDS.findall(part)) for part in file.name.lower().split("/")] for file in files]
+    # Files mostly differ in their numbers alone, and those are no part of any word.
+    names = [file.name.translate(_NO_DIGITS) for file in files]
+    distinct = list(dict.fromkeys(names))
+    parts = [[set(_WORDS.findall(part)) for part in name.lower().split("/")] for name in distinct]
     shared = {depth: set.intersection(*words) for depth, words in enumerate(zip(*parts))}
 
     def name_each(ignored: dict[int, set[str]]) -> list[str | None]:
         left = ([words - ignored.get(depth, set()) for depth, words in enumerate(its)] for its in parts)
         return [next((min(words) for words in its if len(words) == 1), None) for its in left]
 
-    return inner if _training_among(inner := name_each(shared)) else name_each({})
+    splits = dict(zip(distinct, inner if _training_among(inner := name_each(shared)) else name_each({})))
+    return [splits[name] for name in names]
 
 
 def find_splits(files: list[File]) -> list[str]:

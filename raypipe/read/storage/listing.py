@@ -37,7 +37,7 @@ def list_path(url: str, on_fault: OnFault) -> Listing:
     filesystem, scheme, path = open_filesystem(url)
 
     def describe(info: fs.FileInfo, root: str) -> File:
-        return File(filesystem, scheme, info.path, posixpath.relpath(info.path, root), info.size, info.mtime_ns)
+        return File(filesystem, scheme, info.path, below(info.path, root), info.size, info.mtime_ns)
 
     # Megatron's own tools name a pair of files by their common prefix.
     for info in filesystem.get_file_info([path, f"{path}.bin"]):
@@ -69,13 +69,13 @@ def open_filesystem(url: str) -> tuple[fs.FileSystem, str, str]:
         return fs.LocalFileSystem(), "", posixpath.normpath(url)
     parts = re.fullmatch(r"(.*?://)([^/]*)(.*?)(\?\w+=.*)?", url, re.DOTALL)
     assert parts
-    scheme, bucket, below, options = parts.groups("")
+    scheme, bucket, inner, options = parts.groups("")
     if scheme == "file://":
-        return open_filesystem(below)
+        return open_filesystem(inner)
     if scheme in ("s3://", "gs://", "gcs://", "abfs://", "abfss://", "hdfs://"):
         # Only the bucket is parsed as a URL, so that spaces and glob characters below it need no escapes.
         filesystem, root = fs.FileSystem.from_uri(f"{scheme}{bucket}/{options}")
-        return filesystem, scheme, (root.rstrip("/") + below).rstrip("/")
+        return filesystem, scheme, (root.rstrip("/") + inner).rstrip("/")
     import fsspec
 
     try:
@@ -98,7 +98,7 @@ def _walk(filesystem: fs.FileSystem, folder: str, patterns: list[str], hidden: l
     """The files that match, and all files in the folders that match. Hidden paths are added to `hidden`."""
     is_recursive, files = not patterns or patterns[0] == "**", []
     for info in _list_folder(filesystem, folder, is_recursive):
-        names, is_folder = posixpath.relpath(info.path, folder).split("/"), info.type == fs.FileType.Directory
+        names, is_folder = below(info.path, folder).split("/"), info.type == fs.FileType.Directory
         if any(map(_is_hidden, names)) and (is_recursive or not _is_hidden(patterns[0])):
             hidden.append(info.path)
         elif is_recursive:
@@ -106,6 +106,13 @@ def _walk(filesystem: fs.FileSystem, folder: str, patterns: list[str], hidden: l
         elif fnmatchcase(info.base_name, patterns[0]):
             files += _walk(filesystem, info.path, patterns[1:], hidden) if is_folder else [info] * (len(patterns) == 1)
     return files
+
+
+def below(path: str, folder: str) -> str:
+    """As `relpath`, which takes longer than listing the file did."""
+    rest = path.removeprefix(f"{folder.rstrip('/')}/")
+    is_plain = rest != path and "//" not in f"/{rest}/" and "/." not in f"/{rest}"
+    return rest if is_plain else posixpath.relpath(path, folder)
 
 
 def _list_folder(filesystem: fs.FileSystem, folder: str, recursive: bool) -> list[fs.FileInfo]:

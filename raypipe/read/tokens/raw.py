@@ -2,7 +2,6 @@
 
 import io
 import math
-import re
 import tokenize
 import warnings
 from collections.abc import Sequence
@@ -36,7 +35,7 @@ def open_raw(file: File, settings: ReadSettings) -> Shard:
 
 def mask_names(basename: str) -> list[str]:
     """What the mask of a token file would be called."""
-    return [re.sub(f"^{ids}", mask, basename) for ids, mask in MASK_NAMES.items() if basename.startswith(ids)]
+    return [mask + basename.removeprefix(ids) for ids, mask in MASK_NAMES.items() if basename.startswith(ids)]
 
 
 def _open_array(file: File, headerless_dtype: Any) -> tuple[FlatArray, tuple[int, ...]]:
