@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import groupby
+from typing import cast
 
 import numpy as np
 import pyarrow as pa
@@ -10,6 +12,8 @@ from raypipe.read.shard import Shard
 from raypipe.util import order_constants
 from raypipe.util.arrays import Array, offsets_of, run_of
 from raypipe.util.documents import Documents
+
+_SHARDS_AT_ONCE = 256
 
 
 @dataclass(frozen=True)
@@ -34,19 +38,21 @@ class Pieces:
 
 
 class PieceTable:
-    def __init__(self, shards: Sequence[Shard], chosen: range, window_bytes: int) -> None:
+    def __init__(self, shards: Sequence[Shard], chosen: Sequence[int], window_bytes: int) -> None:
         piece_bytes = min(order_constants.PIECE_BYTES, window_bytes // order_constants.MIN_WINDOW_PIECES)
+        own = [shards[number] for number in chosen]
         # Running sums are all that is kept, and are made in place: there may be ten million row groups.
-        most = sum(2 if (groups := shards[number].groups) is None else len(groups) for number in chosen)
+        most = sum(2 if shard.groups is None else len(shard.groups) for shard in own)
         offsets, filled = np.zeros((3, most + 1), np.int64), 1
-        for number in chosen:
-            runs = _runs(shards[number], piece_bytes)
+        for runs in _runs(own, piece_bytes):
+            runs = runs[:, runs[1] > 0]
             offsets[:, filled : filled + runs.shape[1]], filled = runs, filled + runs.shape[1]
         self.piece_offsets, self._sample_offsets, self._byte_offsets = (
             np.cumsum(row, out=row) for row in offsets[:, :filled]
         )
-        samples = [shard.num_samples if number in chosen else 0 for number, shard in enumerate(shards)]
-        self.shard_offsets = offsets_of(np.array(samples))
+        samples = np.zeros(len(shards), np.int64)
+        samples[np.asarray(chosen, np.int64)] = [shard.num_samples for shard in own]
+        self.shard_offsets = offsets_of(samples)
         self.num_samples = int(self._sample_offsets[-1])
         self.num_bytes = int(self._byte_offsets[-1])
 
@@ -81,15 +87,20 @@ class PieceTable:
         return self.piece_offsets[runs] + (wanted - offsets[runs]) // self._in_each(offsets, runs)
 
 
-def _runs(shard: Shard, piece_bytes: int) -> Array:
-    """A shard's runs of like pieces, in order. The three rows are their pieces, samples and bytes."""
-    if shard.groups is not None:
-        runs = np.ones((3, len(shard.groups)), np.int64)
-        runs[1], runs[2] = shard.groups[:, 0], np.maximum(shard.groups[:, 1], 1)
-    else:
-        count, sample_bytes = 1, max(shard.num_bytes // max(shard.num_samples, 1), 1)
-        while count * sample_bytes < piece_bytes:
-            count *= order_constants.PIECE_GROWTH
-        full, rest = divmod(shard.num_samples, count)
-        runs = np.array([[full, 1], [full * count, rest], [full * count * sample_bytes, rest * sample_bytes]])
-    return runs if runs[1].all() else runs[:, runs[1] > 0]
+def _runs(shards: list[Shard], piece_bytes: int) -> Iterator[Array]:
+    """Their runs of like pieces, in order, for some shards at a time. The three rows are pieces, samples and bytes."""
+    for first in range(0, len(shards), _SHARDS_AT_ONCE):
+        for is_flat, alike in groupby(shards[first : first + _SHARDS_AT_ONCE], lambda shard: shard.groups is None):
+            if is_flat:
+                yield np.array([run for shard in alike for run in _flat_runs(shard, piece_bytes)], np.int64).T
+            else:
+                samples, sizes = np.concatenate([cast(Array, shard.groups) for shard in alike]).T
+                yield np.stack([np.ones_like(samples), samples, np.maximum(sizes, 1)])
+
+
+def _flat_runs(shard: Shard, piece_bytes: int) -> list[tuple[int, int, int]]:
+    count, sample_bytes = 1, max(shard.num_bytes // max(shard.num_samples, 1), 1)
+    while count * sample_bytes < piece_bytes:
+        count *= order_constants.PIECE_GROWTH
+    full, rest = divmod(shard.num_samples, count)
+    return [(full, full * count, full * count * sample_bytes), (1, rest, rest * sample_bytes)]
