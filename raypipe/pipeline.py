@@ -1,6 +1,7 @@
 """The pipeline: a config, and the ways to use it."""
 
 import os
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from pathlib import Path
@@ -19,8 +20,9 @@ from raypipe.loader.seeking import StepFinder
 from raypipe.plan.orders import Plan
 from raypipe.plan.pieces import PieceTable
 from raypipe.plan.streamed import StreamedPlan
+from raypipe.read.counting import Workers
 from raypipe.read.source import Source
-from raypipe.stages.metadata import Metadata, open_sources
+from raypipe.stages.metadata import Metadata, open_sources, read_metadata
 from raypipe.tokenize.base import Tokenizer
 from raypipe.tokenize.kinds import TokenizerLike, fit_tokenizer, needs_fitting
 from raypipe.util.arguments import check_integer
@@ -31,6 +33,7 @@ if TYPE_CHECKING:
     import torch
 
     from raypipe.batch.batch import Batch
+    from raypipe.export.index import Indexed
     from raypipe.export.prepare import Prepared
     from raypipe.export.writers import ShardFormat
     from raypipe.loader.loader import Loader
@@ -146,7 +149,7 @@ class Pipeline:
 
     def texts(self) -> Iterator[str]:
         """The text of all sources in stored order, a piece at a time, as `fit_tokenizer` takes it."""
-        for source in open_sources(self.config):
+        for source in open_sources(self.config, _find_workers()):
             if source.kind in ("text", "completions", "alpaca"):
                 for piece in _read_in_order(source, self.config.order.window_bytes):
                     assert not isinstance(piece, Documents)
@@ -184,13 +187,29 @@ class Pipeline:
         metadata = (self if counted == self.config else Pipeline(**dict(counted)))._plan()[0]
         return prepare_shards(metadata, self.config.order.window_bytes, os.fspath(out), format, parallelism)
 
+    def index(self, parallelism: int | None = None) -> "Indexed":
+        """Write the manifests that sources name, as a Ray Data job. Run it again to go on, or to add new files.
+
+        Loaders that exist keep the files that they have.
+        """
+        from raypipe.export.index import index_sources
+
+        def start_job() -> Workers:
+            from raypipe.engine.ray_data.counting_job import CountingJob
+
+            return CountingJob(parallelism)
+
+        if parallelism is not None:
+            check_integer("parallelism", parallelism, least=1)
+        self._planned = None
+        return index_sources(self.config, start_job)
+
     def _plan(self, engine: Engine | None = None) -> tuple[Metadata, list[Plan]]:
         if self._planned is None:
-            if engine is None:
-                world_size = find_rank()[1]
-                with closing(make_engine("auto" if world_size > 1 else "local", world_size)) as own:
+            if engine is None and (world_size := find_rank()[1]) > 1:
+                with closing(make_engine("auto", world_size)) as own:
                     return self._plan(own)
-            metadata = engine.read_metadata(self.config)
+            metadata = engine.read_metadata(self.config) if engine else read_metadata(self.config, _find_workers())
             self._planned = metadata, metadata.plans(self.config.order)
         return self._planned
 
@@ -201,6 +220,15 @@ class Pipeline:
         return BatchSpec(
             batch.layout, width, batch.labels, batch.ignore_index, metadata.pad_id, batch.padding_side, is_bert
         )
+
+
+def _find_workers() -> Workers | None:
+    """Ray's, if it is running. An engine would cost importing Ray Data."""
+    if "ray" in sys.modules and sys.modules["ray"].is_initialized():
+        from raypipe.engine.ray_data.counting import RayTasks
+
+        return RayTasks()
+    return None
 
 
 def _read_in_order(source: Source, window_bytes: int) -> Iterator[pa.Table | Documents]:

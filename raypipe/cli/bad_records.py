@@ -30,9 +30,9 @@ def find_bad_records(metadata: Metadata, piece: Pieces, error: DataError) -> lis
     if not isinstance(error, RecordError):
         return [error]
     shard, start, count = metadata.shards[piece.shards[0]], int(piece.starts[0]), int(piece.counts[0])
-    if isinstance(shard, ColumnarShard | SequentialShard):
+    if isinstance(opened := shard.opened(), ColumnarShard | SequentialShard):
         try:
-            metadata = _swapped(metadata, shard, _HeldPiece(shard, start, start + count))
+            metadata = _swapped(metadata, shard, _HeldPiece(opened, start, start + count))
         except DataError as other:
             return [error, other]
 

@@ -36,7 +36,7 @@ def _tell_version(asked: bool) -> None:
 def describe(
     version: Annotated[bool, typer.Option("--version", callback=_tell_version, help="Print the version.")] = False,
 ) -> None:
-    """Look at training data, and prepare it. Only prepare starts Ray."""
+    """Look at training data, and prepare it. Only index and prepare start Ray."""
 
 
 @app.command()
@@ -184,6 +184,17 @@ def prepare(
     from raypipe.cli import terminal, views
 
     terminal.present(raypipe.Pipeline.from_yaml(config).prepare(out, format, parallelism), views.prepared, as_json)
+
+
+@app.command()
+def index(config: ConfigPath, parallelism: Parallelism = None, as_json: AsJson = False) -> None:
+    """Write the manifests that sources name, as a Ray Data job.
+
+    Run it again to go on after a failure, or to add files that have arrived since.
+    """
+    from raypipe.cli import indexing, terminal
+
+    terminal.present(raypipe.Pipeline.from_yaml(config).index(parallelism), indexing.view, as_json)
 
 
 def _save(path: Path, text: str, mode: str) -> None:

@@ -50,6 +50,7 @@ class SourceConfig(Section):
     overlong: Overlong | None = None
     window_bytes: Positive | None = None
 
+    _was_streamed: bool = False
     _weight_schedule = field_validator("weight")(check_schedule)
 
     @field_validator("exclude", mode="before")
@@ -84,7 +85,14 @@ class SourceConfig(Section):
         return (self.path,) if isinstance(self.path, str) else self.path
 
     def counted(self) -> Self:
-        return self.model_copy(update={"stream": False, "open_files": order_constants.DEFAULT_OPEN_FILES})
+        copy = self.model_copy(update={"stream": False, "open_files": order_constants.DEFAULT_OPEN_FILES})
+        copy._was_streamed = self.stream or self._was_streamed
+        return copy
+
+    @property
+    def was_streamed(self) -> bool:
+        """Whether it came from `counted`, so that its user need not have had the files counted."""
+        return self._was_streamed
 
     def anchored(self, base: Path) -> Self:
         paths = tuple(anchor(path, base) for path in self.paths)

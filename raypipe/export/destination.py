@@ -1,4 +1,4 @@
-"""The folder that prepared shards go into, on any file system."""
+"""The folder that prepared shards or a manifest go into, on any file system."""
 
 import json
 import posixpath
@@ -20,6 +20,13 @@ class Destination:
     def __init__(self, url: str) -> None:
         self.url = url if "://" in url else str(Path(url).expanduser().absolute())
         self._filesystem, _, self._root = open_filesystem(self.url)
+
+    @staticmethod
+    def holding(url: str) -> tuple["Destination", str]:
+        """The folder of a file, and the file's name."""
+        destination = Destination(url)
+        destination._root, name = posixpath.split(destination._root)
+        return destination, name
 
     def claim(self, manifest: dict[str, object]) -> set[str]:
         """Take an empty folder, or one that the same job left behind. Gives the names of the files in it."""
@@ -59,6 +66,15 @@ class Destination:
                     self._filesystem.delete_file(partial)
                 raise
 
+    def read(self, name: str) -> bytes:
+        with self._explaining(), self._filesystem.open_input_stream(f"{self._root}/{name}") as stream:
+            return bytes(stream.read())
+
+    def names_in(self, folder: str) -> list[str]:
+        with self._explaining():
+            infos = self._filesystem.get_file_info(fs.FileSelector(f"{self._root}/{folder}", allow_not_found=True))
+        return [f"{folder}/{info.base_name}" for info in infos if info.is_file]
+
     def exists(self, name: str) -> bool:
         with self._explaining():
             return self._filesystem.get_file_info(f"{self._root}/{name}").is_file
@@ -67,11 +83,17 @@ class Destination:
         with self._explaining():
             self._filesystem.delete_file(f"{self._root}/{name}")
 
+    def delete_folder(self, folder: str) -> None:
+        """If there is one."""
+        with self._explaining():
+            if self._filesystem.get_file_info(path := f"{self._root}/{folder}").type == fs.FileType.Directory:
+                self._filesystem.delete_dir(path)
+
     @contextmanager
     def _explaining(self) -> Iterator[None]:
         try:
             yield
         except OSError as error:
             raise RaypipeError(
-                f"Cannot write to {shown(self.url)}: {error}. Finished shards are kept; run again to go on."
+                f"Cannot write to {shown(self.url)}: {error}. Finished work is kept; run again to go on."
             ) from error

@@ -5,6 +5,7 @@ import weakref
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import closing, suppress
+from dataclasses import replace
 from itertools import islice
 from typing import Any, Self
 
@@ -15,7 +16,7 @@ from raypipe.errors import DataError, StateError
 from raypipe.loader.iterator import BatchIterator, LoaderContext, Progress
 from raypipe.loader.notices import NoticeLog
 from raypipe.loader.seeking import StepFinder
-from raypipe.loader.state import StateCodec
+from raypipe.loader.state import Held, StateCodec
 from raypipe.plan.orders import Plan
 from raypipe.plan.tasks import Cursor
 from raypipe.util.arguments import check_integer
@@ -46,6 +47,7 @@ class Loader:
         self._codec = StateCodec(context.config, context.metadata, context.plans)
         self._finder = StepFinder(context.config, context.metadata, context.plans, context.engine)
         self._position = self._origin = Position.first(len(context.plans))
+        self._held: Held = {}
         self._handed_out = 0
         """Batches of the current step."""
         self._iterator: BatchIterator | None = None
@@ -118,14 +120,16 @@ class Loader:
         A framework that fetches batches ahead of training passes the last one it trained on as `after`.
         """
         if after is None:
-            return self._codec.write(self._position, self._origin)
+            return self._codec.write(self._position, self._origin, self._held)
         if getattr(after, "_resume_at", None) is None:
             raise StateError("`after` must be a batch as a loader gave it, not a copy in a plain dict.")
         return self._codec.write(*after._resume_at)
 
     def load_state_dict(self, state: dict[str, Any], allow_source_changes: bool = False) -> None:
         """Go on from a state, at any world size. A state of another stream is refused, and nothing changes."""
-        position, self._origin = self._codec.read(state, allow_source_changes)
+        position, self._origin, self._held, plans = self._codec.read(state, allow_source_changes)
+        self._context = context = replace(self._context, plans=plans)
+        self._finder = StepFinder(context.config, context.metadata, plans, context.engine)
         self._log.is_from_release_1 = state["version"] == 1
         if self._log.is_from_release_1 and self._context.metadata.may_correct_ids:
             cursors = tuple(map(self._after_corrections, self._context.plans, position.cursors))
@@ -197,7 +201,7 @@ class Loader:
         if left_out:
             self._left_out += left_out
         if batch is not None:
-            batch._resume_at = self._position, self._origin
+            batch._resume_at = self._position, self._origin, self._held
             self._batches += 1
             self._tokens += batch._num_tokens
             self._padding += batch._num_padding

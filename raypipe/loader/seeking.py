@@ -5,7 +5,7 @@ from contextlib import ExitStack, closing, contextmanager
 from dataclasses import asdict
 from functools import partial
 from operator import attrgetter
-from typing import Literal, cast
+from typing import Literal
 
 import numpy as np
 
@@ -18,7 +18,6 @@ from raypipe.engine.base import Engine
 from raypipe.plan.orders import Plan
 from raypipe.plan.streamed import StreamedPlan
 from raypipe.plan.tasks import Cursor, Window
-from raypipe.read.tokens.chunks import ChunkShard
 from raypipe.stages.metadata import Metadata
 from raypipe.util import cache
 from raypipe.util.arrays import Array, offsets_of_equal
@@ -155,12 +154,14 @@ class StepFinder:
 
     def _chunk_lengths(self, window: Window) -> Array:
         lengths, keys = [np.zeros(0, np.int64)], [np.zeros(0, np.int64)]
+        seq_len = self._config.packing.seq_len
         for task in window.tasks:
             selection = task.wanted.resolve(task.pieces.counts)
             pieces, records = task.locate(selection.samples)
             for shard in np.unique(task.pieces.shards[pieces]):
                 mine = task.pieces.shards[pieces] == shard
-                lengths.append(cast(ChunkShard, self._metadata.shards[shard]).lengths(records[mine]))
+                stored = self._metadata.shards[shard].num_tokens or 0
+                lengths.append(np.minimum(stored - records[mine] * seq_len, seq_len))
                 keys.append(selection.keys[mine])
         return np.concatenate(lengths)[np.argsort(np.concatenate(keys), kind="stable")]
 

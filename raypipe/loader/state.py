@@ -1,8 +1,8 @@
 """The loader's state: a position, and enough about the data and settings to refuse a different stream."""
 
 import logging
-from collections.abc import Sequence
-from typing import Annotated, Any
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, NamedTuple
 
 from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, NonNegativeInt, ValidationError
 
@@ -10,9 +10,11 @@ from raypipe.config import Config
 from raypipe.deal.dealer import Account, Position, weight_schedules
 from raypipe.deal.schedule import Schedule
 from raypipe.errors import ConfigError, StateError
+from raypipe.plan.growth import grow
 from raypipe.plan.orders import Plan
 from raypipe.plan.streamed import StreamedPlan
 from raypipe.plan.tasks import Cursor
+from raypipe.read.source import Generation
 from raypipe.stages.metadata import Metadata
 from raypipe.util.digest import digest
 
@@ -37,6 +39,8 @@ class _Source(_Stored):
     samples: Count | None = None
     """None for a streamed source."""
     rules: dict[str, Any]
+    until_epoch: Count | None = None
+    """Where its manifest has gained files, the stream's epoch at which they join. The rest leaves them out."""
 
 
 class _Position(_Stored):
@@ -61,10 +65,21 @@ class _State(_Stored):
     """Where the stream was last changed or jumped. Steps from there on can be worked out again."""
 
 
+Held = Mapping[int, _Source]
+"""The sources, by number, that are without their newest files for now."""
+
+
+class Resumed(NamedTuple):
+    position: Position
+    origin: Position
+    held: Held
+    plans: list[Plan]
+
+
 class StateCodec:
     def __init__(self, config: Config, metadata: Metadata, plans: list[Plan]) -> None:
         self._is_mixture = config.is_mixture
-        self._plans, order = plans, config.order
+        self._metadata, self._plans, self._order, order = metadata, plans, config.order, config.order
         self._settings = {
             "tokenizer": metadata.tokenizer_name,
             **{f"packing.{key}": value for key, value in metadata.packing.items()},
@@ -91,28 +106,34 @@ class StateCodec:
         schedules = [Schedule(config.batch.global_size), *(weight_schedules(config) if self._is_mixture else [])]
         self._dealing = digest([vars(schedule) for schedule in schedules], config.batch.last, order.epoch_steps)
 
-    def write(self, position: Position, origin: Position) -> dict[str, Any]:
+    def write(self, position: Position, origin: Position, held: Held) -> dict[str, Any]:
+        sources = self._sources_at(position, held)
+        if sources != self._sources_at(origin, held):
+            origin = position  # A state knows one list of files, so steps that had another cannot be worked out.
         state = _State(
             version=VERSION,
             settings=self._settings_at(position),
-            sources=self._sources,
+            sources=sources,
             dealing=self._dealing,
             position=_store(position),
             origin=_store(origin),
         )
         return state.model_dump(mode="json", exclude_none=True)
 
-    def read(self, state: Any, allow_source_changes: bool) -> tuple[Position, Position]:
-        """The position and the origin."""
+    def read(self, state: Any, allow_source_changes: bool) -> Resumed:
         saved = _parse(state)
         for name, before, now in _differences(saved.settings, self._settings_at(saved.position)):
             # A mixture that gains its first text, or loses its last, has no tokenizer to compare.
             if not (name == "tokenizer" and None in (before, now)):
                 raise _differs(name, before, now)
         matches = self._match_mixture(saved, allow_source_changes) if self._is_mixture else self._match_list(saved)
-        for source, match, former_lists in zip(self._sources, matches, self._former_lists):
+        earlier: dict[int, Generation] = {}
+        for number, (source, match, former_lists) in enumerate(zip(self._sources, matches, self._former_lists)):
             if match is not None:
-                _check_source(saved.sources[match], source, former_lists if saved.version == 1 else [])
+                if generation := self._find_earlier(old := saved.sources[match], number):
+                    earlier[number] = generation
+                    source = source.model_copy(update={"data": old.data, "contents": generation.contents})
+                _check_source(old, source, former_lists if saved.version == 1 else [])
         for source, match in zip(self._sources, matches):
             if match is not None and (old := saved.sources[match]).name != source.name:
                 doubt = (
@@ -124,20 +145,48 @@ class StateCodec:
                     "Source %r goes on from where %r was, as their files are alike.%s", source.name, old.name, doubt
                 )
         streams = matches if self._is_mixture else [0]
-        position = self._restore(saved.position, streams)
-        if saved.dealing == self._dealing and matches == list(range(len(saved.sources))):
-            return position, self._restore(saved.origin, streams)
-        logger.warning("Sources, weights or step sizes differ from the state's, as of step %d.", position.step)
-        return position, position
-
-    def _restore(self, stored: _Position, streams: Sequence[int | None]) -> Position:
-        bookmarks = stored.bookmarks or [""] * len(stored.streams)
-        cursors = tuple(Cursor() if n is None else Cursor(*stored.streams[n][:3], bookmarks[n]) for n in streams)
-        accounts = tuple(Account() if n is None else Account(*stored.streams[n][3:]) for n in streams)
-        for plan, cursor in zip(self._plans, cursors):
+        position, origin = _restore(saved.position, streams), _restore(saved.origin, streams)
+        held, plans = self._hold(
+            earlier, {n: saved.sources[m] for n, m in enumerate(matches) if m is not None}, position
+        )
+        if saved.dealing != self._dealing or matches != list(range(len(saved.sources))):
+            logger.warning("Sources, weights or step sizes differ from the state's, as of step %d.", position.step)
+            origin = position
+        elif held.keys() != earlier.keys():
+            origin = position
+        for plan, *cursors in zip(plans, position.cursors, origin.cursors):
             if isinstance(plan, StreamedPlan):
-                plan.check(cursor)
-        return Position(stored.step, stored.epoch, stored.epoch_step, stored.progress, cursors, accounts)
+                for cursor in cursors:
+                    plan.check(cursor)
+        return Resumed(position, origin, held, plans)
+
+    def _find_earlier(self, old: _Source, number: int) -> Generation | None:
+        is_newest = old.data == self._sources[number].data
+        return None if is_newest else self._metadata.sources[number].find_earlier(old.data, old.samples)
+
+    def _hold(self, earlier: dict[int, Generation], saved: Held, position: Position) -> tuple[Held, list[Plan]]:
+        """A pass that is under way keeps its files. One that has not begun takes the new ones at once."""
+        held, plans = {}, list(self._plans)
+        for stream, cursor in enumerate(position.cursors):
+            grown = {number: found for number, found in earlier.items() if self._stream_of(number) == stream}
+            splits, begun = plans[stream].order.splits, cursor.epoch + bool(cursor.window or cursor.row)
+            until = max([-(-begun // splits) * splits, *(saved[number].until_epoch or 0 for number in grown)])
+            if grown and cursor.epoch < until:
+                plans[stream] = grow(self._metadata.plan(self._order, stream, grown), plans[stream], until)
+                for number, generation in grown.items():
+                    then = {"data": generation.fingerprint, "contents": generation.contents, "until_epoch": until}
+                    held[number] = self._sources[number].model_copy(update=then | {"samples": saved[number].samples})
+        return held, plans
+
+    def _sources_at(self, position: Position, held: Held) -> list[_Source]:
+        epochs = {number: position.cursors[self._stream_of(number)].epoch for number in held}
+        return [
+            held[number] if number in held and epochs[number] < (held[number].until_epoch or 0) else source
+            for number, source in enumerate(self._sources)
+        ]
+
+    def _stream_of(self, source: int) -> int:
+        return source if self._is_mixture else 0
 
     def _settings_at(self, position: Position | _Position) -> dict[str, Any]:
         """A user's sampler is known by the epoch under way. Between epochs by its first, as there may be no next."""
@@ -160,10 +209,10 @@ class StateCodec:
             lambda old, new: old.name == new.name and _is_same_data(old, new),
             _is_same_data,
             lambda old, new: old.name == new.name,
+            lambda old, new: self._find_earlier(old, self._sources.index(new)),
         ):
             for number, source in enumerate(self._sources):
-                alike = [n for n, old in unmatched.items() if is_match(old, source)]
-                if alike and matches[number] is None:
+                if matches[number] is None and (alike := [n for n, old in unmatched.items() if is_match(old, source)]):
                     matches[number] = alike[0]
                     del unmatched[alike[0]]
         added = [source.name for source, match in zip(self._sources, matches) if match is None]
@@ -246,3 +295,10 @@ def _store(position: Position) -> _Position:
     return _Position(
         step=step, epoch=epoch, epoch_step=epoch_step, progress=progress, streams=streams, bookmarks=bookmarks
     )
+
+
+def _restore(stored: _Position, streams: Sequence[int | None]) -> Position:
+    bookmarks = stored.bookmarks or [""] * len(stored.streams)
+    cursors = tuple(Cursor() if n is None else Cursor(*stored.streams[n][:3], bookmarks[n]) for n in streams)
+    accounts = tuple(Account() if n is None else Account(*stored.streams[n][3:]) for n in streams)
+    return Position(stored.step, stored.epoch, stored.epoch_step, stored.progress, cursors, accounts)

@@ -43,6 +43,10 @@ class Plan(ABC):
     def some_windows(self, epoch: int, most: int) -> Iterator[Window]:
         """Windows to estimate an epoch by. All of them, if it has few."""
 
+    def at(self, epoch: int) -> "Plan":
+        """The plan of this epoch's files, where a source gains some on the way."""
+        return self
+
     def windows_of(self, epochs: Iterable[int]) -> Iterator[Window]:
         return chain.from_iterable(map(self.windows, epochs))
 
@@ -56,8 +60,9 @@ class Plan(ABC):
 class CountedPlan(Plan):
     """One that knows every file's samples, and so finds any window without reading."""
 
-    def __init__(self, shards: Sequence[Shard], chosen: range, order: OrderConfig) -> None:
+    def __init__(self, shards: Sequence[Shard], chosen: Sequence[int], order: OrderConfig) -> None:
         self.order = order
+        self._chosen_id = str(chosen) if isinstance(chosen, range) else digest(chosen)
         self.table = PieceTable(shards, chosen, order.window_bytes)
         self.size = self.table.num_samples
         self._chunked = np.array([shard.kind == "chunks" for shard in shards])
@@ -74,7 +79,7 @@ class CountedPlan(Plan):
 class PiecePlan(CountedPlan):
     """The two-level shuffle: pieces across all files, then samples within a window. Or both in stored order."""
 
-    def __init__(self, shards: Sequence[Shard], chosen: range, order: OrderConfig, salt: str = "") -> None:
+    def __init__(self, shards: Sequence[Shard], chosen: Sequence[int], order: OrderConfig, salt: str = "") -> None:
         """`salt` keeps the sources of a mixture from being shuffled alike."""
         super().__init__(shards, chosen, order)
         table = self.table
@@ -83,7 +88,7 @@ class PiecePlan(CountedPlan):
                 f"order.splits is {order.splits}, but there are only {table.num_samples} samples. Use fewer splits."
             )
         self._seed = (order.seed, salt)
-        self._id = digest(order.sampler, self._seed, order.window_bytes, chosen.start)
+        self._id = digest(order.sampler, self._seed, order.window_bytes, self._chosen_id)
         self._shuffled = order.sampler == "shuffle"
         wanted = max((table.num_bytes + order.window_bytes // 2) // order.window_bytes, 1)
         if self._shuffled:
@@ -163,8 +168,8 @@ def _lay_out_pass(
 class SamplerPlan(CountedPlan):
     """A user's order: each window is the next run of the sampler's indices, read from wherever they lie."""
 
-    def __init__(self, shards: Sequence[Shard], order: OrderConfig) -> None:
-        super().__init__(shards, range(len(shards)), order)
+    def __init__(self, shards: Sequence[Shard], order: OrderConfig, chosen: Sequence[int] | None = None) -> None:
+        super().__init__(shards, chosen or range(len(shards)), order)
         self._window_samples = max(order.window_bytes * self.table.num_samples // self.table.num_bytes, 1)
         self._seekable = np.array([shard.groups is None for shard in shards])
         self._indices = lru_cache(2)(self._ask_sampler)
@@ -180,7 +185,7 @@ class SamplerPlan(CountedPlan):
         for index in range(first, len(starts)):
             samples = indices[starts[index] : starts[index] + self._window_samples]
             yield Window(
-                id=digest(self.order.window_bytes, digest_bytes(samples.tobytes())),
+                id=digest(self.order.window_bytes, self._chosen_id, digest_bytes(samples.tobytes())),
                 epoch=epoch,
                 index=index,
                 epoch_windows=len(starts),

@@ -4,6 +4,7 @@ import codecs
 import re
 from collections.abc import Callable
 
+from raypipe.read.scans import Scanner
 from raypipe.read.shard import ReadSettings, Shard
 from raypipe.read.storage import compression
 from raypipe.read.storage.files import File
@@ -21,7 +22,6 @@ FINDERS: dict[str, Callable[[File, str | None, bytes], RecordFinder]] = {
 """For the tables that are text. Each is given the codec, and the start of the decoded file."""
 _OPENERS: dict[str, Callable[[File, ReadSettings], Shard]] = {
     "parquet": parquet.ParquetShard,
-    "arrow": arrow.ArrowShard,
     "text": text.TextShard,
     "llmq": llmq.open_llmq,
     "llmc": llmc.open_llmc,
@@ -46,7 +46,9 @@ SUFFIXES = {
     "raw": (".bin", ".npy"),
     **dict.fromkeys(["llmq", "llmc", "megatron"], (".bin",)),
 }
+MANIFEST_MAGIC = b"raypipe manifest "
 _NOT_DATA = {
+    MANIFEST_MAGIC: "a manifest. Name it as the source's manifest, or exclude it",
     b"version https://git-lfs": "a Git LFS pointer. Fetch the real file with `git lfs pull`",
     b"PK\x03\x04": "a zip archive, such as a PyTorch model checkpoint",
     b"\x80\x02\x8a\x0al\xfc\x9cF": "a pickled PyTorch model checkpoint",
@@ -60,11 +62,12 @@ _NOT_DATA_PATTERNS = {
     re.compile(rb"\x80[\x04\x05]\x95.{4}\0{4}", re.DOTALL): "a pickle, which is never loaded",
 }
 _MAGIC_BYTES = 64
+_SUFFIX = re.compile(rf"(\.[^./]+?)({compression.SUFFIXES})?$")
 
 
 def suffix_of(name: str) -> str:
     """In lower case, and from before any compression: `A.JSONL.gz` gives `.jsonl`."""
-    found = re.search(rf"(\.[^./]+?)({compression.SUFFIXES})?$", name.lower())
+    found = _SUFFIX.search(name.lower())
     return found[1] if found else ""
 
 
@@ -85,13 +88,13 @@ def open_finder(file: File, format_name: str) -> RecordFinder:
     return FINDERS[format_name](file, codec, head)
 
 
-def open_shard(file: File, settings: ReadSettings) -> Shard | None:
+def open_shard(file: File, settings: ReadSettings, scanner: Scanner) -> Shard | None:
     if (found := find_format(file, settings)) is None:
         return None
     with file.naming_errors():
-        return (
-            SequentialShard(open_finder(file, found), settings) if found in FINDERS else _OPENERS[found](file, settings)
-        )
+        if found in FINDERS:
+            return SequentialShard(open_finder(file, found), settings, scanner)
+        return arrow.ArrowShard(file, settings, scanner) if found == "arrow" else _OPENERS[found](file, settings)
 
 
 def find_format(file: File, settings: ReadSettings) -> str | None:

@@ -5,17 +5,17 @@ import os
 import posixpath
 import re
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import pyarrow as pa
 
 from raypipe.config import SourceConfig
 from raypipe.errors import DataError, OnFault, printable, refuse
-from raypipe.read.detect import SUFFIXES, format_by_magic, suffix_of
+from raypipe.read.detect import MANIFEST_MAGIC, SUFFIXES, format_by_magic, suffix_of
 from raypipe.read.leftovers import find_leftovers, follow_saved_datasets, read_list
 from raypipe.read.splits import find_splits, keep_split, splits_of, training_split
 from raypipe.read.storage.files import File
-from raypipe.read.storage.listing import Listing, escape, list_path, matches_glob, shown
+from raypipe.read.storage.listing import Listing, below, escape, list_path, matches_glob, shown
 from raypipe.read.tokens import megatron
 from raypipe.read.tokens.raw import mask_names
 
@@ -35,6 +35,9 @@ _DOUBTFUL = [(".json",), SUFFIXES["text"], SUFFIXES["csv"]]
 """Suffixes that notes have too, so they count as data only where there is nothing surer."""
 
 
+AnyFile = TypeVar("AnyFile", bound=File)
+
+
 class Doubt(NamedTuple):
     """Files that are read although they probably should not be. Somebody may mean it, so it is not an error."""
 
@@ -43,12 +46,21 @@ class Doubt(NamedTuple):
     """For `exclude`, where that is the remedy."""
 
 
+class Place(NamedTuple):
+    """What was found at one of a source's paths."""
+
+    folder: str
+    files: list[File]
+    """Named from that folder."""
+
+
 @dataclass
 class DataFiles:
     files: list[File] = field(default_factory=list)
     doubts: list[Doubt] = field(default_factory=list)
     former_lists: list[str] = field(default_factory=list)
     """Where release 1 read other files: how to read those again, for a state that it saved."""
+    places: list[Place] = field(default_factory=list)
 
 
 def find_data(source: SourceConfig, on_fault: OnFault = refuse) -> DataFiles:
@@ -61,18 +73,25 @@ def find_data(source: SourceConfig, on_fault: OnFault = refuse) -> DataFiles:
         except DataError as error:
             on_fault(error, shown(path))
     by_url: dict[str, File] = {}
-    files = [by_url.setdefault(file.url, file) for file in found.files if file.url not in by_url]
-    if len({file.name for file in files}) < len(files):
-        # Files of one name in several folders need more of their paths, or swapping them would go unnoticed.
-        root = posixpath.commonpath([posixpath.join("/", file.path) for file in files])
-        files = [replace(file, name=posixpath.relpath(posixpath.join("/", file.path), root)) for file in files]
-    return replace(found, files=files)
+    for _, files in found.places:
+        files[:] = [by_url.setdefault(file.url, file) for file in files if file.url not in by_url]
+    return replace(found, files=name_apart(list(by_url.values())))
+
+
+def name_apart(files: list[AnyFile]) -> list[AnyFile]:
+    """Files of one name in several folders need more of their paths, or swapping them would go unnoticed."""
+    if len({file.name for file in files}) == len(files):
+        return files
+    paths = [f"/{file.path.lstrip('/')}" for file in files]
+    root = posixpath.commonpath({path.rpartition("/")[0] or "/" for path in paths})
+    return [replace(file, name=below(path, root)) for file, path in zip(files, paths)]
 
 
 def _add_path(found: DataFiles, url: str, source: SourceConfig, on_fault: OnFault) -> None:
     listing, where = list_path(url, on_fault), shown(url)
     files = _without_excluded(listing, source, where)
     if not listing.is_one_file:
+        files = _without_manifests(files, source)
         _refuse_unfinished(files, on_fault)
         _refuse_lone_indexes(files, listing, on_fault)
         if not suffix_of(listing.pattern):
@@ -100,9 +119,9 @@ def _add_path(found: DataFiles, url: str, source: SourceConfig, on_fault: OnFaul
             f"Set `split: {split}` on the source, or `split: all` if that is meant."
         )
         found.doubts.append(Doubt(message, []))
-    if source.exclude != ():
+    if source.exclude != () and not listing.is_one_file:
         found.doubts += _doubt_links(files, listing.root, where)
-    found.files += files
+    found.places.append(Place(listing.root, files))
 
 
 def _without_excluded(listing: Listing, source: SourceConfig, where: str) -> list[File]:
@@ -112,6 +131,13 @@ def _without_excluded(listing: Listing, source: SourceConfig, where: str) -> lis
             logger.warning("sources.exclude has %r, which matches no file in %s.", pattern, where)
         files = [file for file in files if not matches_glob(file.name, pattern)]
     return files
+
+
+def _without_manifests(files: list[File], source: SourceConfig) -> list[File]:
+    """Other tools' data has this suffix too, so the first bytes decide."""
+    endings = (".manifest", *([f"/{posixpath.basename(shown(source.manifest))}"] if source.manifest else []))
+    size = len(MANIFEST_MAGIC)
+    return [file for file in files if not (file.path.endswith(endings) and file.head(size) == MANIFEST_MAGIC)]
 
 
 def _without_leftovers(
@@ -138,6 +164,9 @@ def _doubt_links(files: list[File], root: str, where: str) -> list[Doubt]:
     """Local files that are listed twice: once as themselves or through one link, and once more through another."""
     local = [file for file in files if not file.scheme]
     folders = {folder: os.path.realpath(folder) for folder in {posixpath.dirname(file.path) for file in local}}
+    linked = [entry for folder in folders for entry in os.scandir(folder or ".") if entry.is_symlink()]
+    if not linked and len(set(folders.values())) == len(folders):
+        return []
     places = {file: posixpath.join(folders[posixpath.dirname(file.path)], file.basename) for file in local}
     real_root, firsts, links = os.path.realpath(root), dict[str, File](), dict[str, None]()
     for file in sorted(local, key=lambda file: places[file] != posixpath.join(real_root, file.name)):
@@ -203,13 +232,12 @@ def _choose_data(listing: list[File], source: SourceConfig, where: str) -> list[
             not suffix and source.format in ("auto", "parquet") and bool(format_by_magic(file.head(8)))
         )
 
-    choices = [[file for file in candidates if is_sure(file)]]
+    chosen = [file for file in candidates if is_sure(file)]
     for suffixes in _DOUBTFUL:
         if source.format == "auto" or (source.format != "text" and suffixes[0] in SUFFIXES[source.format]):
-            choices.append([file for file in candidates if suffix_of(file.basename) in suffixes])
+            chosen = chosen or [file for file in candidates if suffix_of(file.basename) in suffixes]
     if source.format != "auto" or source.dtype:
-        choices.append(candidates)
-    chosen = next(filter(None, choices), [])
+        chosen = chosen or candidates
     if chosen and (others := sorted({file.name for file in candidates} - {file.name for file in chosen})):
         logger.warning("Not reading %d other files in %s, such as %s.", len(others), where, others[:3])
     return chosen

@@ -71,6 +71,15 @@ class Shard(ABC):
     def is_empty(self) -> bool:
         return self.num_samples == 0
 
+    @property
+    def sizes(self) -> list[int]:
+        """Of its file and its sidecars."""
+        return [file.size for file in (self.file, *self.sidecars)]
+
+    def opened(self) -> "Shard":
+        """The shard of the file's own format, which this one may only stand for."""
+        return self
+
     def read(self, start: int, stop: int) -> pa.Table | Documents:
         """Samples `start` to `stop`: token ids as documents, anything else as a table of strings."""
         try:

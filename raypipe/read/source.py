@@ -1,36 +1,59 @@
 """A source: its shards, and the checks that need metadata only."""
 
+import copy
 import logging
 import posixpath
 import re
-from collections.abc import Iterator
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property
 from statistics import mode
+from typing import Any, NamedTuple
 
 from raypipe.config import SourceConfig
-from raypipe.errors import ConfigError, DataError, OnFault, RaypipeError, RecordError, refuse
-from raypipe.read.detect import open_shard
-from raypipe.read.discovery import Doubt, find_data
+from raypipe.errors import ConfigError, DataError, OnFault, refuse
+from raypipe.read.counted import CountedShard
+from raypipe.read.counting import READ_THREADS as READ_THREADS
+from raypipe.read.counting import Counting
+from raypipe.read.detect import format_by_name
+from raypipe.read.discovery import Doubt, find_data, name_apart
+from raypipe.read.manifest import Manifest, read_manifest
 from raypipe.read.shard import KIND_NAMES, Kind, ReadSettings, Shard, explain_other_kind
 from raypipe.read.storage.files import File
 from raypipe.read.storage.listing import shown
-from raypipe.read.streamed import list_streamed
+from raypipe.read.streamed import Example, StreamedShard, list_streamed
 from raypipe.read.tables.roles import NAMED_ROLES
 from raypipe.util import order_constants
+from raypipe.util.collector import collector_paused
 from raypipe.util.digest import digest, digest_bytes
 
 logger = logging.getLogger(__name__)
-
-READ_THREADS = 16
-"""Requests in flight, where most of the time goes to waiting for storage."""
 
 _SAMPLES, _SAMPLE_BYTES = 4, 4096
 """States store a digest of these samples, so they must never change."""
 
 _LARGE_PART_BYTES = 2**25
 """A window holds at least eight parts, so with larger ones it is many times its default size."""
+
+
+class History(NamedTuple):
+    """What a manifest tells of the files that a source had before."""
+
+    generations: list[int]
+    """For each shard, the one in which it joined."""
+    names: list[str] | None
+    """For each shard, its name below its own path, where there are several."""
+    examples: list[Any]
+    contents: dict[str, str]
+
+
+class Generation(NamedTuple):
+    """A source as it was before it gained files."""
+
+    shards: list[int]
+    fingerprint: str
+    contents: str
 
 
 @dataclass(frozen=True)
@@ -41,6 +64,7 @@ class Source:
     """A digest of a few samples of the files' bytes. Token shards of other data often have the same names and sizes."""
     doubts: list[Doubt]
     former_lists: list[str]
+    history: History | None = None
 
     @property
     def name(self) -> str:
@@ -57,25 +81,52 @@ class Source:
     @property
     def large_parts(self) -> list[Shard]:
         """The shards that can only be read in parts which are too large to mix well, if those hold much data."""
-        parted = [(shard, shard.groups) for shard in self.shards if shard.groups is not None and shard.num_samples > 1]
-        large = [shard for shard, groups in parted if shard.num_bytes > _LARGE_PART_BYTES * len(groups)]
+        large = [
+            shard
+            for shard in self.shards
+            if shard.groups is not None
+            and shard.num_bytes > _LARGE_PART_BYTES * len(shard.groups)
+            and shard.num_samples > 1
+        ]
         return large if sum(shard.num_bytes for shard in large) > order_constants.UNCUT_BYTES else []
 
     @cached_property
     def fingerprint(self) -> str:
         """Of names, sizes, counts and columns, wherever the data is mounted. A mixture's shuffle rests on it."""
-        return digest(
-            [
-                [
-                    shard.file.name,
-                    shard.num_samples,
-                    shard.columns,
-                    [file.size for file in (shard.file, *shard.sidecars)],
-                ]
-                for shard in self.shards
-                if not shard.is_empty
-            ]
-        )
+        return _fingerprint(self.shards)
+
+    def find_earlier(self, fingerprint: str, samples: int | None) -> Generation | None:
+        """The generation of its manifest that had this fingerprint. The samples only spare hashing the others."""
+        if not (history := self.history):
+            return None
+        for generation in sorted(set(history.generations), reverse=True)[1:]:
+            numbers = [number for number, joined in enumerate(history.generations) if joined <= generation]
+            if self.config.stream or samples == sum(self.shards[number].num_samples for number in numbers):
+                shards = self._as_they_were(history, generation, numbers)
+                if _fingerprint(shards) == fingerprint:
+                    return Generation(numbers, fingerprint, _sample_contents(shards, history.contents))
+        return None
+
+    def _as_they_were(self, history: History, generation: int, numbers: list[int]) -> list[Shard]:
+        """Files that came later may have changed the others' names, or become a streamed source's example."""
+        shards = [self.shards[number] for number in numbers]
+        if history.names or self.config.stream:
+            shards = list(map(copy.copy, shards))
+        if history.names:
+            files = [replace(shard.file, name=history.names[number]) for shard, number in zip(shards, numbers)]
+            for shard, file in zip(shards, name_apart(files)):
+                shard.file = file
+        if self.config.stream and (example := history.examples[generation]):
+            for shard in shards:
+                shard.columns = Example(*example).columns
+        return shards
+
+
+@collector_paused()
+def _fingerprint(shards: list[Shard]) -> str:
+    return digest(
+        [(each.file.name, each.num_samples, each.columns, each.sizes) for each in shards if not each.is_empty]
+    )
 
 
 def source_name(config: SourceConfig) -> str:
@@ -84,37 +135,85 @@ def source_name(config: SourceConfig) -> str:
     return config.name or posixpath.basename(fixed[-1] if fixed else "").partition(".")[0] or "data"
 
 
-def open_source(settings: ReadSettings, on_fault: OnFault = refuse) -> Source:
-    def open_file(file: File) -> Shard | None:
-        try:
-            try:
-                return open_shard(file, settings)
-            except RecordError as error:
-                # Only JSON and CSV have records read this early. Reading it whole will tell of the other bad ones.
-                on_fault(error, file.url)
-                return open_shard(file, replace(settings, is_lenient=True))
-        except RaypipeError as error:
-            on_fault(error, file.url)
-            return None
-
-    config = settings.source
+def open_source(settings: ReadSettings, on_fault: OnFault = refuse, counting: Counting | None = None) -> Source:
+    config, counting = settings.source, counting or Counting()
+    if config.manifest:
+        manifest = read_manifest(config)
+        _warn([Doubt(*doubt) for doubt in manifest.doubts], on_fault)
+        return open_pinned(manifest, settings, on_fault, counting)
     data = find_data(config, on_fault)
-    if on_fault is refuse:  # A caller that collects faults also reports the doubts.
-        for doubt in data.doubts:
-            logger.warning("%s", doubt.message)
+    _warn(data.doubts, on_fault)
     if cache_bytes := settings.storage.cache_bytes:
         data.files = [replace(file, cache_bytes=cache_bytes) for file in data.files]
-    pool = ThreadPoolExecutor(READ_THREADS, "raypipe-open")
-    try:
-        if config.stream:
-            shards = list_streamed(data.files, settings)
-        else:
-            shards = list(_keep_alike([shard for shard in pool.map(open_file, data.files) if shard], on_fault))
-        filled = [shard for shard in shards if not shard.is_empty]
-        samples = pool.map(partial(_sample_bytes, filled), range(_SAMPLES if filled else 0))
-        source = Source(config, shards, digest_bytes(b"".join(samples))[:8], data.doubts, data.former_lists)
-    finally:
-        pool.shutdown(cancel_futures=True)
+    if config.stream:
+        shards = list_streamed(data.files, settings)
+    else:
+        shards = _keep_alike(counting.open_all(source_name(config), data.files, settings, on_fault), on_fault)
+    return _checked(Source(config, shards, _sample_contents(shards, {}), data.doubts, data.former_lists))
+
+
+def open_pinned(
+    manifest: Manifest, settings: ReadSettings, on_fault: OnFault = refuse, counting: Counting | None = None
+) -> Source:
+    """What it has to sample of the files, it adds to the manifest's `contents`."""
+    config, entries = settings.source, manifest.entries
+    files = manifest.files(config, settings.storage.cache_bytes)
+    if config.stream:
+        found = _pinned_streamed(manifest, files, settings)
+        shards = list(filter(None, found))
+    else:
+        found = _pinned_counted(manifest, files, settings, on_fault, counting or Counting())
+        shards = _keep_alike(found, on_fault)
+    history = None
+    if len(manifest.examples) > 1 and on_fault is refuse:
+        kept = [entry for entry, shard in zip(entries, found) if shard]
+        names = [entry.name for entry in kept] if len(config.paths) > 1 else None
+        history = History([entry.generation for entry in kept], names, manifest.examples, manifest.contents)
+    contents, doubts = _sample_contents(shards, manifest.contents), [Doubt(*doubt) for doubt in manifest.doubts]
+    return _checked(Source(config, shards, contents, doubts, manifest.former_lists, history))
+
+
+@collector_paused()
+def _pinned_streamed(manifest: Manifest, files: Sequence[File], settings: ReadSettings) -> list[Shard | None]:
+    if not manifest.examples[-1]:
+        list_streamed(list(files), settings)  # It refuses token files, and otherwise none has a record.
+        return []
+    example = Example(*manifest.examples[-1])
+    return [
+        StreamedShard(file, settings, example) if file.size or format_by_name(file.name) == "text" else None
+        for file in files
+    ]
+
+
+def _pinned_counted(
+    manifest: Manifest, files: Sequence[File], settings: ReadSettings, on_fault: OnFault, counting: Counting
+) -> list[Shard | None]:
+    config, counts = settings.source, [entry.counted for entry in manifest.entries]
+    with collector_paused():
+        shards: list[Shard | None] = [
+            CountedShard(file, count, settings) if count and count.layout else None
+            for file, count in zip(files, counts)
+        ]
+    if uncounted := [number for number, count in enumerate(counts) if not count]:
+        if not config.was_streamed:
+            raise ConfigError(
+                f"The manifest {shown(config.manifest or '')} was written for a streamed source, so it has no counts "
+                f"for {len(uncounted)} files. Run `raypipe index` again, or set `stream: true`."
+            )
+        opened = counting.open_all(source_name(config), [files[number] for number in uncounted], settings, on_fault)
+        for number, shard in zip(uncounted, opened):
+            shards[number] = shard
+    return shards
+
+
+def _warn(doubts: list[Doubt], on_fault: OnFault) -> None:
+    if on_fault is refuse:  # A caller that collects faults also reports the doubts.
+        for doubt in doubts:
+            logger.warning("%s", doubt.message)
+
+
+def _checked(source: Source) -> Source:
+    config, filled = source.config, [shard for shard in source.shards if not shard.is_empty]
     if not filled:
         tails = " No file fills one row, and tail is drop." if any(shard.tail_tokens for shard in source.shards) else ""
         raise DataError(f"Source {source.name!r} ({shown(config.paths[0])}) holds no samples.{tails}")
@@ -128,24 +227,31 @@ def open_source(settings: ReadSettings, on_fault: OnFault = refuse) -> Source:
     return source
 
 
-def _sample_bytes(shards: list[Shard], number: int) -> bytes:
-    """Samples are spread evenly over the files, and over the places in a file."""
-    file = shards[(2 * number + 1) * len(shards) // (2 * _SAMPLES)].file
+def _sample_contents(shards: list[Shard], known: dict[str, str]) -> str:
+    """Samples are spread evenly over the files, and over the places in a file. `known` is looked up and added to."""
+    filled = [shard.file for shard in shards if not shard.is_empty]
+    files = [filled[(2 * number + 1) * len(filled) // (2 * _SAMPLES)] for number in range(_SAMPLES if filled else 0)]
+    if (key := digest([(file.name, file.size) for file in files])) not in known:
+        with ThreadPoolExecutor(_SAMPLES, "raypipe-open") as pool:
+            known[key] = digest_bytes(b"".join(pool.map(_sample_bytes, files, range(_SAMPLES))))[:8]
+    return known[key]
+
+
+def _sample_bytes(file: File, number: int) -> bytes:
     size = min(_SAMPLE_BYTES, file.size)
     with file.open() as opened:
         return opened.array((file.size - size) * (2 * number + 1) // (2 * _SAMPLES), size, "u1").tobytes()
 
 
-def _keep_alike(shards: list[Shard], on_fault: OnFault) -> Iterator[Shard]:
+def _keep_alike(opened: list[Shard | None], on_fault: OnFault) -> list[Shard]:
     """The files of the commonest kind, so that the odd one out is blamed even if it comes first."""
+    shards = list(filter(None, opened))
     filled = [shard for shard in shards if shard.num_samples]
     kind = mode([shard.kind for shard in filled] or [None])
-    usual = next((shard for shard in filled if shard.kind == kind), None)
-    for shard in shards:
-        if usual and shard.num_samples and shard.kind != usual.kind:
-            on_fault(shard.file.fault(explain_other_kind(shard.kind, usual.kind, usual.file)), shard.file.url)
-        else:
-            yield shard
+    for shard in [shard for shard in filled if shard.kind != kind]:
+        usual = next(shard for shard in filled if shard.kind == kind)
+        on_fault(shard.file.fault(explain_other_kind(shard.kind, usual.kind, usual.file)), shard.file.url)
+    return [shard for shard in shards if shard.kind == kind or not shard.num_samples]
 
 
 def _check_settings_apply(source: Source, example: Shard) -> None:

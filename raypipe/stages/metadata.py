@@ -1,6 +1,7 @@
 """Everything that metadata tells: the shards, the tokenizer, and the settings that depend on them."""
 
 import logging
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate, pairwise
@@ -11,9 +12,11 @@ from raypipe.config import Config, OrderConfig, Overlong
 from raypipe.errors import ConfigError, OnFault, refuse
 from raypipe.plan.orders import PiecePlan, Plan, SamplerPlan
 from raypipe.plan.streamed import StreamedPlan
+from raypipe.read.counted import is_padded
+from raypipe.read.counting import Counting, Workers
+from raypipe.read.estimate import Status, show_counting
 from raypipe.read.shard import ReadSettings, Shard
-from raypipe.read.source import Source, open_source
-from raypipe.read.tables.columns import Table
+from raypipe.read.source import Generation, Source, open_source
 from raypipe.tokenize.base import Tokenizer
 from raypipe.tokenize.chat import ChatEncoder
 from raypipe.tokenize.huggingface import HuggingFaceTokenizer
@@ -58,7 +61,7 @@ class Metadata:
         files = [
             [file.url, file.size, file.mtime_ns] for shard in self.shards for file in (shard.file, *shard.sidecars)
         ]
-        sources = [source.config.model_dump(exclude={"weight", "name"}) for source in self.sources]
+        sources = [source.config.model_dump(exclude={"weight", "name", "manifest"}) for source in self.sources]
         rules = [self.packing, [self.rules(source) for source in self.sources], self.tokenizer and len(self.tokenizer)]
         batch = self.config.batch
         return digest(__version__, files, sources, self.tokenizer_name, rules, batch.labels, batch.ignore_index)
@@ -126,10 +129,7 @@ class Metadata:
     def may_correct_ids(self) -> bool:
         """Whether a task could find ids that release 1 gave otherwise. False spares resuming its states a window."""
         has_pieces = isinstance(self.tokenizer, HuggingFaceTokenizer) and bool(self.tokenizer.encoder.special_pieces)
-        return has_pieces or any(
-            isinstance(shard, Table) and (shard.kind == "messages" or "attention_mask" in shard.roles.extra)
-            for shard in self.shards
-        )
+        return has_pieces or any(shard.kind == "messages" or is_padded(shard) for shard in self.shards)
 
     def is_chat(self, source: Source) -> bool:
         """Whether its records go through the chat template."""
@@ -137,17 +137,22 @@ class Metadata:
 
     def plans(self, order: OrderConfig) -> list[Plan]:
         """One for each stream: for each source of a mixture, or else for all sources together."""
-        if not isinstance(order.sampler, str):
-            return [SamplerPlan(self.shards, order)]
-        if not self.config.is_mixture:
-            return [self._plan(self.sources, range(len(self.shards)), order)]
-        plans: list[Plan] = []
-        for source, shards in zip(self.sources, self.shard_ranges):
-            own = order.model_copy(update={"window_bytes": source.config.window_bytes or order.window_bytes})
-            plans.append(self._plan([source], shards, own, source.fingerprint))
-        return plans
+        return [self.plan(order, stream, {}) for stream in range(len(self.sources) if self.config.is_mixture else 1)]
 
-    def _plan(self, sources: list[Source], chosen: range, order: OrderConfig, salt: str = "") -> Plan:
+    def plan(self, order: OrderConfig, stream: int, earlier: Mapping[int, Generation]) -> Plan:
+        """`earlier` has the sources, by number, that are to be as they once were."""
+        sources, salt = self.sources, ""
+        chosen: Sequence[int] = range(len(self.shards))
+        if self.config.is_mixture:
+            sources, chosen = [source := self.sources[stream]], self.shard_ranges[stream]
+            order = order.model_copy(update={"window_bytes": source.config.window_bytes or order.window_bytes})
+            salt = earlier.get(stream, source).fingerprint
+        if earlier:
+            ranges = self.shard_ranges
+            had = {ranges[source][shard] for source, generation in earlier.items() for shard in generation.shards}
+            chosen = [number for number in chosen if number in had or self.source_numbers[number] not in earlier]
+        if not isinstance(order.sampler, str):
+            return SamplerPlan(self.shards, order, chosen)
         if sources[0].config.stream:
             return StreamedPlan(self.shards, chosen, order, max(source.config.open_files for source in sources), salt)
         return PiecePlan(self.shards, chosen, order, salt)
@@ -157,12 +162,19 @@ def without_order(config: Config) -> Config:
     return config.model_copy(update={"order": OrderConfig()})
 
 
-def open_sources(config: Config) -> list[Source]:
-    return [open_source(ReadSettings.of(config, source)) for source in config.sources]
+def open_sources(
+    config: Config, workers: Workers | None = None, tell: Callable[[Status], object] | None = None
+) -> list[Source]:
+    """`tell` hears how slow counting goes. By default that is shown here."""
+    with show_counting() as show:
+        counting = Counting(tell or show, workers)
+        return [open_source(ReadSettings.of(config, source), counting=counting) for source in config.sources]
 
 
-def read_metadata(config: Config) -> Metadata:
-    return complete_metadata(config, open_sources(config))
+def read_metadata(
+    config: Config, workers: Workers | None = None, tell: Callable[[Status], object] | None = None
+) -> Metadata:
+    return complete_metadata(config, open_sources(config, workers, tell))
 
 
 def complete_metadata(config: Config, sources: list[Source], on_fault: OnFault = refuse) -> Metadata:

@@ -42,8 +42,9 @@ def read(context: TaskContext, _: None) -> dict[int, Records]:
         shard, starts, counts = shards[numbers[0]], pieces.starts[numbers], pieces.counts[numbers]
         if task.slices:
             content = task.slices[numbers[0]].read()
-        elif isinstance(shard, TokenShard):
-            content = shard.read_pieces(cast(list[TokenShard], [shards[n] for n in numbers]), starts, starts + counts)
+        elif isinstance(opened := shard.opened(), TokenShard):
+            together = cast(list[TokenShard], [shards[number].opened() for number in numbers])
+            content = opened.read_pieces(together, starts, starts + counts)
         else:
             content = shard.read(int(starts[0]), int(starts[0] + counts[0]))
         if not np.array_equal(selection.samples[mine], stored := ranges(firsts[numbers], counts)):
@@ -78,8 +79,8 @@ def _group_reads(metadata: Metadata, task: Task, needed: Array) -> list[Array]:
     numbers = task.pieces.shards.tolist()
     kinds = {
         number: (metadata.source_numbers[number], shard.storage)
-        for number in (set(numbers) if isinstance(task.wanted, SampleRange) else ())
-        if isinstance(shard := metadata.shards[number], TokenShard) and not shard.file.scheme
+        for number in (dict.fromkeys(numbers) if isinstance(task.wanted, SampleRange) else ())
+        if not metadata.shards[number].file.scheme and isinstance(shard := metadata.shards[number].opened(), TokenShard)
     }
     groups = groupby(needed.tolist(), lambda piece: kinds.get(numbers[piece], piece))
     return [np.array(list(pieces)) for _, pieces in groups]

@@ -8,6 +8,8 @@ import logging
 import os
 import pickle
 import time
+from collections import deque
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -16,12 +18,14 @@ from typing import Any, NamedTuple
 import ray
 
 from raypipe.config import Config
+from raypipe.engine.ray_data.counting import RayTasks
 from raypipe.engine.ray_data.dataset import SharedMetadata
 from raypipe.engine.ray_data.execution import Execution, StoppedError, WindowRange, executions
 from raypipe.engine.ray_data.registry import Holder, Registry
 from raypipe.engine.ray_data.streamed import OpenFiles, StreamedExecution, StreamedJob, streamed_id
 from raypipe.errors import RaypipeError
 from raypipe.plan.tasks import Cursor, Window
+from raypipe.read.estimate import Status
 from raypipe.stages.metadata import read_metadata
 
 logger = logging.getLogger(__name__)
@@ -35,6 +39,9 @@ class _MetadataRead(NamedTuple):
     result: "asyncio.Future[bytes | None]"
     askers: set[str]
     expires: float
+    first_asker: str
+    latest: deque[Status]
+    """Of its counting. It holds one at most."""
 
 
 class Hub:
@@ -61,11 +68,20 @@ class Hub:
     async def metadata(self, process: str, key: str, config: Config) -> bytes | None:
         """Read it once for all ranks. A process that asks a second time gets a fresh look."""
         read = self._reads.get(key)
-        if read is None or process in read.askers or read.expires < time.monotonic():
-            result = asyncio.get_running_loop().run_in_executor(None, _read_pickled, config)
-            read = self._reads[key] = _MetadataRead(result, set(), time.monotonic() + _METADATA_SECONDS)
+        if read is None or process in read.askers or (read.result.done() and read.expires < time.monotonic()):
+            latest = deque[Status](maxlen=1)
+            result = asyncio.get_running_loop().run_in_executor(None, _read_pickled, config, latest.append)
+            read = self._reads[key] = _MetadataRead(
+                result, set(), time.monotonic() + _METADATA_SECONDS, process, latest
+            )
         read.askers.add(process)
         return await asyncio.shield(read.result)
+
+    async def counting(self, process: str, key: str) -> list[Status] | None:
+        """The news of a read, for the one rank that shows it. None tells the others not to ask again."""
+        if (read := self._reads.get(key)) is None:
+            return []
+        return list(read.latest) if read.first_asker == process else None
 
     async def window(
         self, holder: Holder, range_id: str, window_range: list[Any], first: int, index: int
@@ -164,9 +180,9 @@ def _start_streamed(files: OpenFiles | None) -> StreamedExecution:
     return StreamedExecution(files, partial(_announce, ray.get_runtime_context().current_actor))
 
 
-def _read_pickled(config: Config) -> bytes | None:
+def _read_pickled(config: Config, tell: Callable[[Status], object]) -> bytes | None:
     try:
-        return pickle.dumps(read_metadata(config))
+        return pickle.dumps(read_metadata(config, RayTasks(), tell))
     except RaypipeError:
         return None  # The reader then looks for itself, and meets the error in its own process.
 

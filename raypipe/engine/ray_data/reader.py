@@ -13,12 +13,16 @@ from ray.exceptions import ActorUnavailableError, GetTimeoutError, ObjectLostErr
 
 from raypipe.config import Config
 from raypipe.engine.base import Engine, Prefetcher, Result
+from raypipe.engine.ray_data.counting import RayTasks
 from raypipe.engine.ray_data.hub import Hub
 from raypipe.engine.ray_data.prefetchers import RayPrefetcher, RayStreamedPrefetcher
 from raypipe.engine.ray_data.start import init_ray
 from raypipe.plan.streamed import StreamedPlan
 from raypipe.plan.tasks import Cursor, Window
-from raypipe.stages.metadata import Metadata, without_order
+from raypipe.read.counting import TICK_SECONDS
+from raypipe.read.estimate import show_counting
+from raypipe.stages.metadata import Metadata, read_metadata, without_order
+from raypipe.util.collector import collector_paused
 from raypipe.util.digest import digest
 
 NAMESPACE = "raypipe"
@@ -57,17 +61,28 @@ class RayEngine(Engine):
         return self._hub
 
     def read_metadata(self, config: Config) -> Metadata:
-        if self._world_size == 1:
-            return super().read_metadata(config)
-        shared = without_order(config)
-        for pause in _RETRY_SECONDS:
+        for pause in _RETRY_SECONDS if self._world_size > 1 else ():
             try:
-                answer = ray.get(self.hub.metadata.remote(self._worker, digest(shared.model_dump_json()), shared))
-                return pickle.loads(answer) if answer else super().read_metadata(config)
+                if answer := self._ask_for_metadata(without_order(config)):
+                    with collector_paused():
+                        return pickle.loads(answer)
+                break
             except _HUB_LOST:
                 self.close()
                 time.sleep(pause)
-        return super().read_metadata(config)
+        return read_metadata(config, RayTasks())
+
+    def _ask_for_metadata(self, config: Config) -> bytes | None:
+        """The hub's own output may never reach the user, so a rank shows how its counting goes."""
+        key = digest(config.model_dump_json())
+        answer = self.hub.metadata.remote(self._worker, key, config)
+        with show_counting() as show:
+            while not ray.wait([answer], timeout=TICK_SECONDS)[0]:
+                if (news := ray.get(self.hub.counting.remote(self._worker, key))) is None:
+                    break
+                for status in news:
+                    show(status)
+        return ray.get(answer)
 
     def prefetch(self, metadata: Metadata, windows: Iterator[Window]) -> Prefetcher:
         self._prefetchers.add(prefetcher := RayPrefetcher(self, metadata, windows))

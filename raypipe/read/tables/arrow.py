@@ -6,10 +6,11 @@ from typing import Any
 
 import pyarrow as pa
 
+from raypipe.read.scans import Scanner
 from raypipe.read.shard import ReadSettings
 from raypipe.read.storage.files import File
 from raypipe.read.tables.columnar import ColumnarShard, ColumnarTable, StoredBatch
-from raypipe.util.cache import cached
+from raypipe.util.progress import Report
 
 FILE_MAGIC = b"ARROW1"
 _NO_END_MARKER = "is truncated or still being written: its stream has no end marker."
@@ -49,10 +50,10 @@ class ArrowTable(ColumnarTable):
 
 
 class ArrowShard(ArrowTable, ColumnarShard):
-    def __init__(self, file: File, settings: ReadSettings) -> None:
+    def __init__(self, file: File, settings: ReadSettings, scanner: Scanner) -> None:
         super().__init__(file, settings)
         # Neither form stores its row counts in one place, so the whole file is walked.
-        self._index = cached(["arrow", file.url, file.size, file.mtime_ns], self._walk)
+        self._index = scanner(self._walk)
         self.num_samples = sum(rows for rows, _ in self._index["batches"])
         with self._open() as handle:
             schema = self._reader(handle).schema
@@ -66,14 +67,21 @@ class ArrowShard(ArrowTable, ColumnarShard):
         with self.file.open() as opened:
             yield opened.handle if self.file.scheme else pa.memory_map(self.file.path)
 
-    def _walk(self) -> dict[str, Any]:
+    def _walk(self, report: Report) -> dict[str, Any]:
+        index: dict[str, Any] = {"batches": [], "messages": []}
+        report(0)
         with self._open() as handle:
-            index = {"batches": list(map(_measure, _each_batch(self._reader(handle)))), "messages": []}
+            reader = self._reader(handle)
+            for number, batch in enumerate(_each_batch(reader), 1):
+                index["batches"].append(_measure(batch))
+                # A stream is walked twice.
+                report(handle.tell() // 2 if self._is_stream else self.file.size * number // reader.num_record_batches)
             if self._is_stream:
                 handle.seek(0)
                 start = 0
                 for message in pa.ipc.MessageReader.open_stream(handle):
                     index["messages"].append([message.type == "record batch", start, start := handle.tell()])
+                    report((self.file.size + start) // 2)
                 if handle.tell() == start:
                     raise self.file.fault(_NO_END_MARKER)
             return index

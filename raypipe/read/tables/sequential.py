@@ -10,15 +10,16 @@ from typing import Any
 import pyarrow as pa
 
 from raypipe.errors import DataError, RecordError, SampleError
+from raypipe.read.scans import Scanner
 from raypipe.read.shard import ReadSettings, Shard
-from raypipe.read.storage.compression import open_stream
+from raypipe.read.storage.compression import open_stream, stored_offset
 from raypipe.read.storage.files import File
 from raypipe.read.tables.columns import Table
 from raypipe.read.tables.roles import EXTRA_COLUMNS, LOSS_MASKS, USUAL_COLUMNS, Shape, named_columns
 from raypipe.read.tables.values import look_up, to_column
 from raypipe.util import order_constants
-from raypipe.util.cache import cached
 from raypipe.util.documents import Documents
+from raypipe.util.progress import Report
 
 HEAD_BYTES = 2**16
 """How much of a file's decoded start its syntax is told from."""
@@ -123,13 +124,11 @@ class SequentialTable(Table):
 
 
 class SequentialShard(SequentialTable, Shard):
-    def __init__(self, finder: RecordFinder, settings: ReadSettings) -> None:
-        Shard.__init__(self, file := finder.file, finder.format)
+    def __init__(self, finder: RecordFinder, settings: ReadSettings, scanner: Scanner) -> None:
+        Shard.__init__(self, finder.file, finder.format)
         SequentialTable.__init__(self, finder, settings)
-        key = [finder.format, file.url, file.size, file.mtime_ns, settings.is_lenient, self._paths]
-        present, marks = cached(key, self._scan)
-        if finder.codec:
-            marks = self._merge(marks)
+        present, marks = scanner(self._scan)
+        self.is_cut = bool(finder.codec) and _is_too_large(marks)
         self._places: dict[int, tuple[int, int, int]] = {}
         """For a group's first record: its byte offset and line number, and the offset where the group stops."""
         first = 0
@@ -139,11 +138,12 @@ class SequentialShard(SequentialTable, Shard):
         self.set_groups([(count, size) for *_, count, size in marks])
         self.use_columns(present, has_records=bool(marks))
 
-    def _scan(self) -> list[Any]:
+    def _scan(self, report: Report) -> list[Any]:
         """The columns with their shapes, and for each piece [offset, line number, end offset, records, bytes]."""
         present: dict[str, Shape] = {}
         marks: list[list[int]] = []
         mark = [0, 1, 0, 0, 0]
+        report(0)
         with open_stream(self.file, self._finder.codec) as stream:
             for record, (line, raw, size, stop, next_line) in enumerate(self._finder.find(stream, 1, True)):
                 if record < COLUMN_RECORDS:
@@ -156,19 +156,9 @@ class SequentialShard(SequentialTable, Shard):
                 if mark[4] >= order_constants.PIECE_BYTES:
                     marks.append(mark)
                     mark = [stop, next_line, stop, 0, 0]
-        return [present, [*marks, mark] if mark[3] else marks]
-
-    def _merge(self, marks: list[list[int]]) -> list[list[int]]:
-        """A compressed file can only be read from its start, so it is one piece unless it is very large."""
-        self.is_cut = sum(size for *_, size in marks) > order_constants.UNCUT_BYTES
-        merged = marks[:1]
-        for mark in marks[1:]:
-            offset, line, _, count, size = merged[-1]
-            if self.is_cut and size >= order_constants.CUT_PIECE_BYTES:
-                merged.append(mark)
-            else:
-                merged[-1] = [offset, line, mark[2], count + mark[3], size + mark[4]]
-        return merged
+                    report(stored_offset(stream, stop))
+        marks += [mark] if mark[3] else []
+        return [present, _merge(marks) if self._finder.codec else marks]
 
     def load(self, start: int, stop: int) -> Iterator[NumberedRecord]:
         """A group's records, unparsed."""
@@ -183,6 +173,22 @@ class SequentialShard(SequentialTable, Shard):
     def fault(self, record: int, reason: str) -> DataError:
         first = max(start for start in self._places if start <= record)
         return self.fault_at(record, _line_numbers(self, first)[record - first], reason)
+
+
+def _is_too_large(marks: list[list[int]]) -> bool:
+    return sum(size for *_, size in marks) > order_constants.UNCUT_BYTES
+
+
+def _merge(marks: list[list[int]]) -> list[list[int]]:
+    """A compressed file can only be read from its start, so it is one piece unless it is very large."""
+    is_cut, merged = _is_too_large(marks), marks[:1]
+    for mark in marks[1:]:
+        offset, line, _, count, size = merged[-1]
+        if is_cut and size >= order_constants.CUT_PIECE_BYTES:
+            merged.append(mark)
+        else:
+            merged[-1] = [offset, line, mark[2], count + mark[3], size + mark[4]]
+    return merged
 
 
 @lru_cache(32)

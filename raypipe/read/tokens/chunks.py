@@ -11,19 +11,22 @@ from raypipe.util.arrays import Array, offsets_of
 from raypipe.util.documents import NO_TARGET, Documents
 
 
+def count_chunks(tokens: int, width: int, settings: ReadSettings) -> tuple[int, int, int]:
+    """A file's chunks, their bytes, and the tokens that are in none."""
+    full, tail = divmod(tokens, settings.seq_len)
+    dropped = tail if settings.source.tail == "drop" else 0
+    chunks = full + (tail > dropped)
+    return chunks, chunks * settings.seq_len * width, dropped
+
+
 class ChunkShard(TokenShard):
     kind = "chunks"
 
     def __init__(self, format_name: str, tokens: FlatArray, mask: FlatArray | None, settings: ReadSettings) -> None:
         super().__init__(format_name, tokens, mask)
         self._seq_len = settings.seq_len
-        full, tail = divmod(tokens.count, self._seq_len)
-        self.tail_tokens = tail if settings.source.tail == "drop" else 0
-        self.num_samples = full + (tail > self.tail_tokens)
-        self.num_bytes = self.num_samples * self._seq_len * tokens.dtype.itemsize
-
-    def lengths(self, chunks: Array) -> Array:
-        return np.minimum(self._tokens.count - chunks * self._seq_len, self._seq_len)
+        self.stored_bytes = self.num_bytes
+        self.num_samples, self.num_bytes, self.tail_tokens = count_chunks(tokens.count, tokens.dtype.itemsize, settings)
 
     @classmethod
     def _read_pieces(cls, shards: Sequence[Self], starts: Array, stops: Array) -> Documents:

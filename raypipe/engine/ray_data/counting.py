@@ -1,0 +1,56 @@
+"""Counting a source's files as Ray tasks, while a loader starts."""
+
+from collections.abc import Callable, Generator
+from itertools import chain, zip_longest
+from typing import Any
+
+import ray
+from ray.exceptions import RayError
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from raypipe.read.counting import TICK_SECONDS, Batch, Counts
+
+_MOST_TASKS = 256
+
+
+class RayTasks:
+    """One task for each CPU, and none reserves it: trainers may hold them all, and are idle until the count is done."""
+
+    @property
+    def size(self) -> int:
+        return len(_find_slots())
+
+    def map(self, count: Callable[[Batch], Counts], batches: list[Batch]) -> Generator[Counts, None, None]:
+        waiting, free = batches[::-1], _find_slots()
+        running: dict[Any, tuple[Batch, str]] = {}
+        try:
+            while waiting or running:
+                while waiting and free:
+                    batch, node = waiting.pop(), free.pop()
+                    place = NodeAffinitySchedulingStrategy(node, soft=True)
+                    running[_count.options(scheduling_strategy=place).remote(count, batch)] = batch, node
+                ready, _ = ray.wait(list(running), timeout=TICK_SECONDS)
+                if not ready:
+                    yield {}
+                    continue
+                batch, node = running.pop(ready[0])
+                free.append(node)
+                try:
+                    counts = ray.get(ready[0])
+                except RayError:
+                    counts = dict.fromkeys(batch)
+                yield counts
+        finally:
+            for task in running:
+                ray.cancel(task, force=True)
+
+
+def _find_slots() -> list[str]:
+    """A node's id for each of its CPUs. The nodes take turns, so that a few tasks are spread too."""
+    nodes = [[node["NodeID"]] * int(node["Resources"].get("CPU", 0)) for node in ray.nodes() if node["Alive"]]
+    return list(filter(None, chain.from_iterable(zip_longest(*nodes))))[:_MOST_TASKS]
+
+
+@ray.remote(num_cpus=0)
+def _count(count: Callable[[Batch], Counts], batch: Batch) -> Counts:
+    return count(batch)

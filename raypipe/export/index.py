@@ -1,0 +1,154 @@
+"""Writing manifests. Counts are saved in parts as they come, so that a job which was killed goes on."""
+
+import logging
+import platform
+import posixpath
+import uuid
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, suppress
+from dataclasses import dataclass, replace
+from functools import cache, partial
+
+from raypipe.config import Config, SourceConfig
+from raypipe.config.source import TABLE_FORMATS
+from raypipe.errors import ConfigError, DataError
+from raypipe.export.destination import Destination
+from raypipe.read.carrying import Listed, refuse_faults
+from raypipe.read.counted import count_file
+from raypipe.read.counting import READ_THREADS, Workers, count_batch, in_batches
+from raypipe.read.discovery import find_data
+from raypipe.read.manifest import READING, Entry, Manifest, read_bytes, settings_of
+from raypipe.read.shard import ReadSettings
+from raypipe.read.source import Source, open_pinned, source_name
+from raypipe.read.storage.listing import open_filesystem, shown
+from raypipe.read.streamed import StreamedShard, list_streamed
+from raypipe.util.progress import progress_bar
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class IndexedSource:
+    name: str
+    manifest: str
+    files: int
+    samples: int | None
+    """None in a streamed source."""
+    added: int
+    """The files that the manifest did not have."""
+    counted: int
+    """The files that this run counted."""
+
+
+@dataclass(frozen=True)
+class Indexed:
+    sources: list[IndexedSource]
+    """Those that name a manifest."""
+
+
+def index_sources(config: Config, start_workers: Callable[[], Workers]) -> Indexed:
+    """The workers are started only if there is something to count."""
+    sources = [source for source in config.sources if source.manifest]
+    if not sources:
+        raise ConfigError("No source names a manifest to write. Set one, as in `manifest: data.manifest`.")
+    manifests = [shown(source.manifest or "") for source in sources]
+    if shared := [manifest for manifest in manifests if manifests.count(manifest) > 1]:
+        raise ConfigError(f"Two sources name the manifest {shared[0]}. Give each a manifest of its own.")
+    start_once = cache(start_workers)
+    return Indexed([_Indexer(ReadSettings.of(config, source)).run(start_once) for source in sources])
+
+
+class _Indexer:
+    def __init__(self, settings: ReadSettings) -> None:
+        assert settings.source.manifest
+        self._settings, self._source, self._url = settings, settings.source, settings.source.manifest
+        self._destination, self._name = Destination.holding(self._url)
+        self._parts = f".{self._name}.parts"
+        """Hidden, as it may lie among the data."""
+
+    def run(self, start_workers: Callable[[], Workers]) -> IndexedSource:
+        stored = read_bytes(self._url)
+        old = None if stored is None else Manifest.decode(stored, shown(self._url))
+        listed = _list(self._source)
+        kept, faults = listed.carry(old) if old else ({}, [])
+        refuse_faults(faults, self._url)
+        added = len(listed.files) - len(kept)
+        generation = max((entry.generation for entry in kept.values()), default=-1) + bool(added)
+        entries = [kept.get(n) or new._replace(generation=generation) for n, new in enumerate(listed.manifest.entries)]
+        counted = 0 if self._source.stream else self._count(listed, entries, start_workers)
+
+        is_grown = old and len(kept) == len(old.entries)
+        examples = [*(old.examples if old else []), *[None] * generation][:generation]
+        contents = dict(old.contents) if old and is_grown else {}
+        manifest = replace(listed.manifest, entries=entries, examples=[*examples, None], contents=contents)
+        source = self._complete(manifest)
+        if (content := manifest.encode()) != stored:
+            self._destination.write(self._name, content)
+        if not self._source.stream:
+            self._destination.delete_folder(self._parts)
+        return IndexedSource(source.name, shown(self._url), len(entries), source.num_samples, added, counted)
+
+    def _count(self, listed: Listed, entries: list[Entry], start_workers: Callable[[], Workers]) -> int:
+        """Fills in the entries that have no count. Gives the number of files that it had to open for that."""
+        for number, done in self._recover(listed).items():
+            entries[number] = entries[number]._replace(counted=entries[number].counted or done.counted)
+        missing = {number: listed.files[number] for number, entry in enumerate(entries) if not entry.counted}
+        if not missing:
+            return 0
+        workers, settings = start_workers(), self._settings
+        count = partial(count_batch, settings=settings, take_samples=True)
+        with (
+            progress_bar(f"Indexing the files of {source_name(self._source)!r}", len(entries)) as report,
+            closing(workers.map(count, in_batches(missing, settings, workers.size))) as results,
+        ):
+            report(finished := len(entries) - len(missing))
+            for counts in results:
+                sound = [entries[number]._replace(counted=found) for number, found in counts.items() if found]
+                if sound:
+                    part = replace(listed.manifest, entries=sound).encode()
+                    self._destination.write(f"{self._parts}/{uuid.uuid4().hex}", part)
+                for number, found in counts.items():
+                    found = found or count_file(missing[number], settings, take_samples=True)
+                    entries[number] = entries[number]._replace(counted=found)
+                report(finished := finished + len(counts))
+        return len(missing)
+
+    def _recover(self, listed: Listed) -> dict[int, Entry]:
+        """What an unfinished job counted. A part that is damaged or out of date is only work to do again."""
+
+        def read(name: str) -> dict[int, Entry]:
+            with suppress(DataError):
+                part = Manifest.decode(self._destination.read(name), name)
+                if not listed.changes(part) & set(READING):
+                    return listed.carry(replace(part, settings=listed.manifest.settings))[0]
+            return {}
+
+        with ThreadPoolExecutor(READ_THREADS, "raypipe-open") as pool:
+            parts = pool.map(read, self._destination.names_in(self._parts))
+            return {number: entry for part in parts for number, entry in part.items()}
+
+    def _complete(self, manifest: Manifest) -> Source:
+        """Open it as loaders will, counted and streamed. That checks it, and notes what they would have to read."""
+        settings = self._settings
+        counted = None if self._source.stream else open_pinned(manifest, settings)
+        if counted and any(shard.format not in TABLE_FORMATS for shard in counted.shards):
+            return counted
+        first = next(iter(list_streamed(list(manifest.files(self._source)), settings)), None)
+        manifest.examples[-1] = first.example if isinstance(first, StreamedShard) else None
+        streamed = open_pinned(manifest, replace(settings, source=self._source.model_copy(update={"stream": True})))
+        return counted or streamed
+
+
+def _list(source: SourceConfig) -> Listed:
+    data = find_data(source)
+    for doubt in data.doubts:
+        logger.warning("%s", doubt.message)
+    folders, endings, entries = [], [], []
+    for number, (url, place) in enumerate(zip(source.paths, data.places)):
+        _, scheme, path = open_filesystem(url)
+        folders.append(scheme + place.folder)
+        endings.append(path.removeprefix(posixpath.join(place.folder, "")) if path != place.folder else "")
+        entries += [Entry(number, file.name, file.size, file.mtime_ns, 0, None) for file in place.files]
+    manifest = Manifest(settings_of(source, endings), folders, platform.node(), entries)
+    return Listed(source, replace(manifest, doubts=data.doubts, former_lists=data.former_lists), data.files)

@@ -1,0 +1,168 @@
+"""What counting a file tells, as plain values, and a shard that is made from those without opening the file."""
+
+import json
+import platform
+from functools import lru_cache
+from operator import itemgetter
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+from pydantic_core import from_json
+
+from raypipe.errors import DataError
+from raypipe.read.detect import open_shard
+from raypipe.read.scans import Scan, through_cache
+from raypipe.read.shard import ReadSettings, Shard
+from raypipe.read.storage.files import File
+from raypipe.read.storage.pinned import PinnedFile, sample_of
+from raypipe.read.tables.columns import Table
+from raypipe.read.tokens.chunks import ChunkShard, count_chunks
+from raypipe.util.documents import Documents
+
+_LAYOUT = ("format", "kind", "columns", "has_labels", "is_cut", "vocab_size")
+
+
+class Count(NamedTuple):
+    """Nothing in it depends on where the file lies, or on `seq_len`. These are columns of a manifest."""
+
+    layout: str
+    """JSON: what most files of a source have in common. Empty for a file that is no shard."""
+    samples: int | None = None
+    """None for chunks."""
+    num_bytes: int = 0
+    tokens: int | None = None
+    largest_id: int | None = None
+    groups: bytes | None = None
+    scan: str | None = None
+    sidecars: str | None = None
+    """JSON: for each, its base name, size, time and sample."""
+    sample: str | None = None
+
+
+def count_file(file: File, settings: ReadSettings, take_samples: bool) -> Count:
+    scans: list[str] = []
+
+    def keep(scan: Scan) -> Any:
+        scans.append(as_json(found := through_cache(file, settings)(scan)))
+        return found
+
+    if (shard := open_shard(file, settings, keep)) is None:
+        return Count("")
+    # The times that this node gives its own copies would be wrong on the node that listed them.
+    has_times = file.scheme or file.listed_on == platform.node()
+    sidecars = [
+        [each.basename, each.size, each.mtime_ns if has_times else None, sample_of(each) if take_samples else None]
+        for each in shard.sidecars
+    ]
+    count = _describe(shard)._replace(
+        scan=scans[0] if scans else None,
+        sidecars=as_json(sidecars) if sidecars else None,
+        sample=sample_of(file) if take_samples else None,
+    )
+    shard.check_unchanged()
+    return count
+
+
+def _describe(shard: Shard) -> Count:
+    text = as_json({name: getattr(shard, name) for name in _LAYOUT} | {"is_padded": is_padded(shard)})
+    if isinstance(shard, ChunkShard):
+        return Count(text, None, shard.stored_bytes, shard.num_tokens)
+    groups = None if shard.groups is None else shard.groups.astype("<i8").tobytes()
+    return Count(text, shard.num_samples, shard.num_bytes, shard.num_tokens, shard.largest_id, groups)
+
+
+def is_padded(shard: Shard) -> bool:
+    """Whether it has an `attention_mask`."""
+    if isinstance(shard, CountedShard):
+        return shard.is_padded
+    return isinstance(shard, Table) and "attention_mask" in shard.roles.extra
+
+
+def as_json(value: object) -> str:
+    return json.dumps(value, separators=(",", ":"))
+
+
+@lru_cache(256)
+def _parse_layout(layout: str) -> tuple[Any, ...]:
+    return itemgetter(*_LAYOUT, "is_padded")(json.loads(layout))
+
+
+class CountedShard(Shard):
+    """Stands for a shard that was counted in another process, and opens that at its first read."""
+
+    _opened: Shard | None = None
+
+    def __init__(self, file: File, count: Count, settings: ReadSettings) -> None:
+        self.format, self.kind, self.columns, self.has_labels, self.is_cut, self.vocab_size, self.is_padded = (
+            _parse_layout(count.layout)
+        )
+        self.file, self._count, self._settings = file, count, settings
+        self.num_tokens, self.largest_id = count.tokens, count.largest_id
+        if count.samples is None:
+            tokens = count.tokens or 0
+            width = count.num_bytes // max(tokens, 1)
+            self.num_samples, self.num_bytes, self.tail_tokens = count_chunks(tokens, width, settings)
+        else:
+            self.num_samples, self.num_bytes = count.samples, count.num_bytes
+        if count.groups is not None:
+            self.groups = np.ndarray((len(count.groups) // 16, 2), "<i8", count.groups)
+
+    @property
+    def sidecars(self) -> list[File]:  # type: ignore[override]
+        return sidecars_of(self.file, self._count)
+
+    @property
+    def sizes(self) -> list[int]:
+        rows = from_json(self._count.sidecars) if self._count.sidecars else ()
+        return [self.file.size, *[row[1] for row in rows]]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return CountedShard, (self.file, self._count, self._settings)
+
+    def opened(self) -> Shard:
+        """Threads that race here make equal shards."""
+        self._opened = self._opened or self._open()
+        return self._opened
+
+    def read(self, start: int, stop: int) -> pa.Table | Documents:
+        return self.opened().read(start, stop)
+
+    _read = read
+
+    def fault(self, record: int, reason: str) -> DataError:
+        return self.opened().fault(record, reason)
+
+    def _open(self) -> Shard:
+        file, *_ = map(_current, (self.file, *self.sidecars))
+        count = self._count
+        scanner = (lambda _: json.loads(count.scan or "")) if count.scan else through_cache(file, self._settings)
+        shard = open_shard(file, self._settings, scanner)
+        # A mask that was put beside it since, say, would change what is trained on.
+        if not shard or (_describe(shard), [each.basename for each in shard.sidecars]) != (
+            count._replace(scan=None, sidecars=None, sample=None),
+            [each.basename for each in self.sidecars],
+        ):
+            sign = "its counts, its columns or the files that belong to it differ"
+            raise self.file.changed(sign) if isinstance(self.file, PinnedFile) else file.fault(f"changed: {sign}.")
+        return shard
+
+
+def sidecars_of(file: File, count: Count) -> list[File]:
+    sidecars = []
+    for basename, size, mtime_ns, sample in from_json(count.sidecars) if count.sidecars else ():
+        path, name = (its[: its.rfind("/") + 1] + basename for its in (file.path, file.name))
+        own = {"path": path, "name": name, "size": size, "mtime_ns": mtime_ns}
+        if isinstance(file, PinnedFile):
+            own["sample"] = sample
+        elif mtime_ns is None:
+            own["listed_on"] = ""
+        sidecars.append(type(file)(**vars(file) | own))
+    return sidecars
+
+
+def _current(file: File) -> File:
+    if isinstance(file, PinnedFile):
+        return file.current()
+    file.check_unchanged()
+    return file
