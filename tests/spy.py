@@ -34,6 +34,8 @@ class SpyFileSystem(LocalFileSystem):
             }
         with (folder / "_reads").open("a") as log:
             log.write(json.dumps(note) + "\n")
+        if not in_task and (folder / "_slow").exists():
+            time.sleep(0.25)
         if in_task and (folder / "_jitter").exists():
             time.sleep(random.random() / 30)
         if in_task and (trap := folder / f"_kill {Path(path).name}").exists():

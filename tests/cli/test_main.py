@@ -36,7 +36,7 @@ print(*sys.modules)
 
 
 def test_help_loads_nothing_heavy():
-    commands = [[name, "--help"] for name in ("inspect", "plan", "show", "check", "report", "prepare")]
+    commands = [[name, "--help"] for name in ("inspect", "plan", "show", "check", "report", "index", "prepare")]
     heavy = {"numpy", "pyarrow", "raypipe.config", "rich", "matplotlib", "torch", "ray"}
     assert modules_after(["--help"], *commands) & heavy == set()
 
