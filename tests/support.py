@@ -103,7 +103,7 @@ def texts(source):
 
 def as_version_1(state):
     """As release 1 would have saved it."""
-    sources = [{key: value for key, value in source.items() if key != "contents"} for source in state["sources"]]
+    sources = [source | {"data": source["data"].split()[0]} for source in state["sources"]]
     return state | {"version": 1, "sources": sources}
 
 

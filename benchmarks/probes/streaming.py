@@ -48,7 +48,7 @@ def state_at(folder: Path, tokenizer: str, fraction: float) -> dict[str, Any]:
     with pipeline.loader() as loader:
         state = loader.state_dict()
     bookmark = Bookmark(1, int(fraction * plan.size), [(int(done), reader.place)] * len(lanes))
-    state["position"] |= {"streams": [[0, 1, 0, 0, 0.0]], "bookmarks": [str(bookmark)]}
+    state["position"]["streams"] = [[0, 1, 0, 0, 0.0, str(bookmark)]]
     return state
 
 

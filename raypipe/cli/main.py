@@ -81,7 +81,7 @@ def plan(
     from raypipe.cli.dry_run import DryRun
     from raypipe.cli.forecast import forecast
 
-    with DryRun(raypipe.Pipeline.from_yaml(config).config) as dry_run:
+    with DryRun(raypipe.Pipeline.from_yaml(config).config, may_sample=not exact) as dry_run:
         terminal.present(forecast(dry_run, run_steps, exact), views.forecast, as_json)
 
 

@@ -9,8 +9,7 @@ from raypipe.config import SourceConfig
 from raypipe.errors import ConfigError
 from raypipe.read.discovery import find_data
 from raypipe.read.shard import ReadSettings, Shard
-from raypipe.read.source import _LARGE_PART_BYTES as LARGE_PART_BYTES
-from raypipe.read.source import Source, open_source
+from raypipe.read.source import LARGE_PART_BYTES, Source, open_source
 from raypipe.read.splits import find_splits, keep_split, training_split
 from raypipe.read.storage.files import File
 from raypipe.read.tables.id_lists import USUAL_IGNORE_INDEX

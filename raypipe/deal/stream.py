@@ -68,8 +68,8 @@ class Stream:
     def end_epoch(self) -> None:
         """Move on, once all of the epoch's rows are taken."""
         self.take(1)
-        if self.plan.tail_tokens and (self._epoch + 1) % self.plan.order.splits == 0:
-            self.left_out["tail_tokens"] += self.plan.tail_tokens
+        if (tails := self.plan.at(self._epoch).tail_tokens) and (self._epoch + 1) % self.plan.order.splits == 0:
+            self.left_out["tail_tokens"] += tails
         self._epoch, self._window, self._has_last, self.progress = self._epoch + 1, 0, False, 0.0
 
     def _load(self) -> WindowSummary:

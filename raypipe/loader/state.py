@@ -4,7 +4,16 @@ import logging
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, NamedTuple
 
-from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, NonNegativeInt, ValidationError
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    FiniteFloat,
+    NonNegativeInt,
+    ValidationError,
+    model_serializer,
+    model_validator,
+)
 
 from raypipe.config import Config
 from raypipe.deal.dealer import Account, Position, weight_schedules
@@ -21,8 +30,13 @@ from raypipe.util.digest import digest
 logger = logging.getLogger(__name__)
 
 VERSION = 2
-"""What a version adds is optional, so that one model reads them all."""
+"""What a version adds is optional, so that one model reads them all.
+
+It also adds no key to the states of earlier settings, but extends a value. `torch.distributed.checkpoint` loads exactly
+the keys that a new loader's state has: it fails on one that was not saved, and drops any other in silence.
+"""
 _NAME_LENGTH = 40
+_DATA_WORDS = "data", "contents", "rules_digest", "until_epoch"
 
 Count = NonNegativeInt
 
@@ -34,13 +48,25 @@ class _Stored(BaseModel):
 class _Source(_Stored):
     name: str
     data: str
-    contents: str | None = None
-    """Since version 2."""
-    samples: Count | None = None
+    samples: Count | None
     """None for a streamed source."""
     rules: dict[str, Any]
+    # These are since version 2, and are stored as further words of `data`.
+    contents: str | None = None
+    rules_digest: str | None = None
     until_epoch: Count | None = None
     """Where its manifest has gained files, the stream's epoch at which they join. The rest leaves them out."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _split_data(cls, fields: Any) -> Any:
+        has_data = isinstance(fields, dict) and isinstance(fields.get("data"), str)
+        return fields | dict(zip(_DATA_WORDS, fields["data"].split())) if has_data else fields
+
+    @model_serializer
+    def _join_data(self) -> dict[str, Any]:
+        words = (str(word) for name in _DATA_WORDS if (word := getattr(self, name)) is not None)
+        return {"name": self.name, "data": " ".join(words), "samples": self.samples, "rules": dict(self.rules)}
 
 
 class _Position(_Stored):
@@ -48,10 +74,8 @@ class _Position(_Stored):
     epoch: Count
     epoch_step: Count
     progress: FiniteFloat
-    streams: list[tuple[Count, Count, Count, Count, FiniteFloat]]
-    """For each stream, its cursor and then its account."""
-    bookmarks: list[str] | None = None
-    """Of the cursors, where any has one."""
+    streams: list[tuple[Count, Count, Count, Count, FiniteFloat] | tuple[Count, Count, Count, Count, FiniteFloat, str]]
+    """For each stream: its cursor's epoch, window and row, then its account, and then any bookmark."""
 
 
 class _State(_Stored):
@@ -99,6 +123,8 @@ class StateCodec:
             )
             for n, source in enumerate(metadata.sources)
         ]
+        for source in self._sources:
+            source.rules_digest = digest(source.rules)[:4]
         self._former_lists = [source.former_lists for source in metadata.sources]
         names = [source.name for source in self._sources]
         if self._is_mixture and (repeated := [name for name in names if names.count(name) > 1]):
@@ -118,7 +144,7 @@ class StateCodec:
             position=_store(position),
             origin=_store(origin),
         )
-        return state.model_dump(mode="json", exclude_none=True)
+        return state.model_dump(mode="json")
 
     def read(self, state: Any, allow_source_changes: bool) -> Resumed:
         saved = _parse(state)
@@ -241,8 +267,7 @@ def _parse(state: Any) -> _State:
         where = ".".join(map(str, fault["loc"]))
         raise StateError(f"This is not a state from `loader.state_dict()`. At {where!r}: {fault['msg']}.") from None
     streams = len(saved.sources) if saved.settings.get("mixture") else 1
-    positions = saved.position, saved.origin
-    if {len(each) for one in positions for each in (one.streams, one.bookmarks or one.streams)} != {streams}:
+    if {len(saved.position.streams), len(saved.origin.streams)} != {streams}:
         raise StateError("The state is damaged: it does not have one cursor for each stream.")
     return saved
 
@@ -270,6 +295,11 @@ def _check_source(saved: _Source, source: _Source, former_lists: list[str]) -> N
             name, ""
         )
         raise _differs(f"{section}{name} of source {source.name!r}", before, now)
+    if saved.rules_digest not in (None, source.rules_digest):
+        raise StateError(
+            f"Source {source.name!r} had a setting when the state was saved that it lacks now, and that the state lost "
+            "in being loaded. That would give another stream. Set it back, or start a new run."
+        )
 
 
 def _is_same_data(saved: _Source, source: _Source) -> bool:
@@ -290,15 +320,14 @@ def _differs(name: str, before: object, now: object) -> StateError:
 
 def _store(position: Position) -> _Position:
     step, epoch, epoch_step, progress, cursors, accounts = position
-    streams = [(*cursor[:3], *account) for cursor, account in zip(cursors, accounts)]
-    bookmarks = [cursor.bookmark for cursor in cursors] if any(cursor.bookmark for cursor in cursors) else None
-    return _Position(
-        step=step, epoch=epoch, epoch_step=epoch_step, progress=progress, streams=streams, bookmarks=bookmarks
-    )
+    streams: list[Any] = [
+        (*cursor[:3], *account, *filter(None, [cursor.bookmark])) for cursor, account in zip(cursors, accounts)
+    ]
+    return _Position(step=step, epoch=epoch, epoch_step=epoch_step, progress=progress, streams=streams)
 
 
 def _restore(stored: _Position, streams: Sequence[int | None]) -> Position:
-    bookmarks = stored.bookmarks or [""] * len(stored.streams)
-    cursors = tuple(Cursor() if n is None else Cursor(*stored.streams[n][:3], bookmarks[n]) for n in streams)
-    accounts = tuple(Account() if n is None else Account(*stored.streams[n][3:]) for n in streams)
+    saved: list[Any] = [() if n is None else stored.streams[n] for n in streams]
+    cursors = tuple(Cursor(*stream[:3], *stream[5:]) for stream in saved)
+    accounts = tuple(Account(*stream[3:5]) for stream in saved)
     return Position(stored.step, stored.epoch, stored.epoch_step, stored.progress, cursors, accounts)

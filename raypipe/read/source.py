@@ -16,13 +16,12 @@ from raypipe.errors import ConfigError, DataError, OnFault, refuse
 from raypipe.read.counted import CountedShard
 from raypipe.read.counting import READ_THREADS as READ_THREADS
 from raypipe.read.counting import Counting
-from raypipe.read.detect import format_by_name
 from raypipe.read.discovery import Doubt, find_data, name_apart
 from raypipe.read.manifest import Manifest, read_manifest
 from raypipe.read.shard import KIND_NAMES, Kind, ReadSettings, Shard, explain_other_kind
 from raypipe.read.storage.files import File
 from raypipe.read.storage.listing import shown
-from raypipe.read.streamed import Example, StreamedShard, list_streamed
+from raypipe.read.streamed import Example, StreamedShard, list_streamed, may_have_records
 from raypipe.read.tables.roles import NAMED_ROLES
 from raypipe.util import order_constants
 from raypipe.util.collector import collector_paused
@@ -33,7 +32,7 @@ logger = logging.getLogger(__name__)
 _SAMPLES, _SAMPLE_BYTES = 4, 4096
 """States store a digest of these samples, so they must never change."""
 
-_LARGE_PART_BYTES = 2**25
+LARGE_PART_BYTES = 2**25
 """A window holds at least eight parts, so with larger ones it is many times its default size."""
 
 
@@ -85,7 +84,7 @@ class Source:
             shard
             for shard in self.shards
             if shard.groups is not None
-            and shard.num_bytes > _LARGE_PART_BYTES * len(shard.groups)
+            and shard.num_bytes > LARGE_PART_BYTES * len(shard.groups)
             and shard.num_samples > 1
         ]
         return large if sum(shard.num_bytes for shard in large) > order_constants.UNCUT_BYTES else []
@@ -179,10 +178,7 @@ def _pinned_streamed(manifest: Manifest, files: Sequence[File], settings: ReadSe
         list_streamed(list(files), settings)  # It refuses token files, and otherwise none has a record.
         return []
     example = Example(*manifest.examples[-1])
-    return [
-        StreamedShard(file, settings, example) if file.size or format_by_name(file.name) == "text" else None
-        for file in files
-    ]
+    return [StreamedShard(file, settings, example) if may_have_records(file) else None for file in files]
 
 
 def _pinned_counted(
@@ -218,7 +214,7 @@ def _checked(source: Source) -> Source:
         tails = " No file fills one row, and tail is drop." if any(shard.tail_tokens for shard in source.shards) else ""
         raise DataError(f"Source {source.name!r} ({shown(config.paths[0])}) holds no samples.{tails}")
     _check_settings_apply(source, filled[0])
-    if large := [shard for shard in filled if shard.is_cut] or source.large_parts:
+    if not config.was_streamed and (large := [shard for shard in filled if shard.is_cut] or source.large_parts):
         logger.warning(
             "%d files, such as %s, have large parts that cannot be read in pieces, so they mix poorly and take much "
             "memory.%s Set `stream: true` on the source, or run `raypipe prepare` once.",

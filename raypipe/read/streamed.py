@@ -48,9 +48,14 @@ class StreamedShard(Shard):
         raise TypeError("A streamed file can only be read from the front.")
 
 
+def may_have_records(file: File) -> bool:
+    """An empty text file is an empty document."""
+    return bool(file.size) or format_by_name(file.name) == "text"
+
+
 def list_streamed(files: list[File], settings: ReadSettings) -> list[Shard]:
     """None of them, if no file has a record. Only files up to the first that has one are opened."""
-    files = [file for file in files if file.size or format_by_name(file.name) == "text"]
+    files = list(filter(may_have_records, files))
     for file in files:
         reader = _open_reader(file, settings, Place(), lambda: None)
         if first := reader and reader.take(1):

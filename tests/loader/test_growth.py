@@ -73,7 +73,7 @@ def test_a_pass_keeps_its_files_and_later_ones_have_all(tmp_path, form, is_strea
     resumed = trace(new, 2 * splits, old[1][0])
     for step, (state, _) in enumerate(resumed):
         assert len(json.dumps(state)) < 1024
-        assert ("until_epoch" in state["sources"][0]) == (step + 1 < len(old))
+        assert (len(state["sources"][0]["data"].split()) == 4) == (step + 1 < len(old))
         assert list(map(plain, run(new, 2 * splits, state))) == [plain(batch) for _, batch in resumed[step:]]
 
     newest = grown(3)
@@ -166,7 +166,7 @@ def test_a_state_of_other_files_is_still_refused(tmp_path):
     first = trace(pipeline(source, **SMALL), 1)[1][0]
     add(tmp_path / "data", 6)
     index(source)
-    other = first | {"sources": [first["sources"][0] | {"contents": "00000000"}]}
+    other = first | {"sources": [first["sources"][0] | {"data": first["sources"][0]["data"].split()[0] + " 00000000"}]}
     for state, message in (between, "names, sizes"), (other, "other contents"):
         with pytest.raises(StateError, match=message):
             run(pipeline(source, **SMALL), 1, state)

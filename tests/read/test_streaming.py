@@ -214,16 +214,16 @@ def test_a_mixture_resumes_exactly_through_its_sources_passes(tmp_path):
 def test_a_state_deep_in_ten_terabytes_is_under_a_kilobyte(tmp_path):
     source = streamed(corpus(tmp_path, [3] * 16), open_files=16, window_bytes=2**25)
     deep = Bookmark(300_000, 10**13, [(2000, slices.Place(2_000_000, 8 * 10**9, 2_000_001))] * 16)
-    position = {"step": 10**7, "progress": 1 / 3, "streams": [[0, 300_000, 4000, 0, 0.0]], "bookmarks": [str(deep)]}
+    position = {"step": 10**7, "progress": 1 / 3, "streams": [[0, 300_000, 4000, 0, 0.0, str(deep)]]}
     state = state_after(source, 0)
     assert len(json.dumps(state | {"position": state["position"] | position})) < 1000
     assert Bookmark.parse(str(deep)) == deep
 
 
-@pytest.mark.parametrize("bookmarks", [[""], ["nonsense"], ["\xe9"], [str(Bookmark(1, 9, []))], ["", ""]])
-def test_a_damaged_bookmark_is_refused(tmp_path, bookmarks):
+@pytest.mark.parametrize("bookmark", ["", "nonsense", "\xe9", str(Bookmark(1, 9, []))])
+def test_a_damaged_bookmark_is_refused(tmp_path, bookmark):
     state = state_after(source := streamed(corpus(tmp_path)), 20)
-    state["position"]["bookmarks"] = bookmarks
+    state["position"]["streams"][0][5] = bookmark
     with pytest.raises(StateError, match="The state is damaged"):
         run(source, state=state)
 

@@ -46,7 +46,7 @@ class File:
 
     @property
     def basename(self) -> str:
-        return posixpath.basename(self.path)
+        return self.path.rpartition("/")[2]
 
     def sibling(self, *basenames: str) -> "File | None":
         """The first of these files that exists in the same folder."""
@@ -69,8 +69,13 @@ class File:
 
     @contextmanager
     def _open_directly(self) -> Iterator["OpenFile"]:
-        with self.naming_errors(), (self.filesystem.open_input_file if self.scheme else pa.OSFile)(self.path) as handle:
+        with self.naming_errors(), self._open_handle() as handle:
             yield OpenFile(self, pa.PythonFile(_S3Reads(handle), "r") if self.scheme == "s3://" else handle)
+
+    def _open_handle(self) -> pa.NativeFile:
+        if self.scheme == "memory://":  # fsspec gives all readers of such a file one position.
+            return pa.BufferReader(self.filesystem.handler.fs.cat_file(self.path))
+        return self.filesystem.open_input_file(self.path) if self.scheme else pa.OSFile(self.path)
 
     @contextmanager
     def _open_cached(self, mtime_ns: int) -> Iterator["OpenFile"]:

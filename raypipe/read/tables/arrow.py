@@ -13,6 +13,7 @@ from raypipe.read.tables.columnar import ColumnarShard, ColumnarTable, StoredBat
 from raypipe.util.progress import Report
 
 FILE_MAGIC = b"ARROW1"
+_BUFFER_BYTES = 2**20
 _NO_END_MARKER = "is truncated or still being written: its stream has no end marker."
 
 
@@ -24,10 +25,10 @@ class ArrowTable(ColumnarTable):
     def batches(self, record: int) -> Iterator[StoredBatch]:
         """From the first, as only reading a record batch tells its rows. The first that has any decides the columns."""
         with self.file.open() as opened:
-            reader, is_stream = self._reader(opened.handle), self._is_stream
-            first, start = 0, opened.handle.tell() if is_stream else 0
+            reader, is_stream = self._reader(handle := opened.buffered(_BUFFER_BYTES)), self._is_stream
+            first, start = 0, handle.tell() if is_stream else 0
             for number, batch in enumerate(_each_batch(reader), 1):
-                stop = opened.handle.tell() if is_stream else self.file.size * number // reader.num_record_batches
+                stop = handle.tell() if is_stream else self.file.size * number // reader.num_record_batches
                 if len(batch) and not first:
                     self.use_schema(batch.schema, has_records=True)
                 if len(batch):
@@ -36,7 +37,7 @@ class ArrowTable(ColumnarTable):
                     size = sum(batch[name].get_total_buffer_size() for name in self._main_names())
                     yield StoredBatch(first, batch, size // len(batch), (start, stop))
                 first, start = first + len(batch), stop
-            if is_stream and opened.handle.tell() == start:
+            if is_stream and handle.tell() == start:
                 raise self.file.fault(_NO_END_MARKER)
 
     def _reader(self, source: Any) -> Any:
