@@ -18,7 +18,7 @@ $(INSTALLED): pyproject.toml constraints.txt
 demo: $(INSTALLED)
 	rm -rf runs/demo
 	$(BIN)/python jobs/demo_data.py runs/demo
-	$(BIN)/python jobs/train.py runs/demo/train.yaml --validation runs/demo/validation.yaml --storage runs/demo --name run
+	$(BIN)/python jobs/train.py runs/demo/train.yaml --storage runs/demo --name run
 
 quick: lint
 	HYPOTHESIS_PROFILE=quick $(BIN)/pytest --quiet --numprocesses 2 -m 'not model and not slow' \

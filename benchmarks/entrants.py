@@ -26,6 +26,7 @@ class Entrant:
 ENTRANTS = {
     "ours.on_local": Entrant("raypipe", "defaults, local engine", "raypipe"),
     "ours.on_local_cold": Entrant("raypipe", "stream: true, local engine, with loading the tokenizer", "raypipe"),
+    "ours.selecting": Entrant("raypipe", "local engine", "raypipe"),
     "ours.on_ray": Entrant("raypipe", "defaults, Ray engine", "raypipe"),
     "memmap.chunks": Entrant("memmap loop", "one index and two casts a batch", "reference"),
     "memmap.documents": Entrant("uniform shuffle", "of all documents, joined and cut", "reference"),

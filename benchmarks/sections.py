@@ -130,6 +130,15 @@ def giants(data: Data) -> Iterator[Contest]:
     yield Contest("giants", "Twenty 2 MB documents among the text, GPT-2", contenders)
 
 
+def selection(data: Data) -> Iterator[Contest]:
+    text = data.text(GPT2)
+    contenders = [
+        _timed("ours.on_local", text, GPT2, name="neither", role="raypipe"),
+        *(_timed("ours.selecting", text, GPT2, name, name=name, role="reference") for name in ("where", "transform")),
+    ]
+    yield Contest("selection", "A where that keeps all, and a transform that changes nothing, GPT-2", contenders)
+
+
 def shuffle(data: Data) -> Iterator[Contest]:
     flat, megatron, table = data.sorted_flat(), data.sorted_megatron(), data.sorted_parquet()
     of_chunks = [
@@ -203,6 +212,7 @@ SECTIONS: dict[str, Section] = {
         short,
         chat,
         giants,
+        selection,
         shuffle,
         streaming,
     )

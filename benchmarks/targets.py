@@ -63,6 +63,10 @@ def _change(figure: str) -> Callable[[Results], float]:
     return lambda results: abs(_ratio("growth", "reference", figure)(results) - 1)
 
 
+def _cost(setting: str) -> Callable[[Results], float]:
+    return lambda results: 1 - 1 / _ratio("selection", setting)(results)
+
+
 def _median(results: Results, key: str, who: str, figure: str) -> float:
     return _entries(results, key, who)[0].median(figure)
 
@@ -114,6 +118,8 @@ TARGETS = [
     Target("Planning: peak memory", _worst(max, "peak_mib", "planning"), "at most", 1024, "{:,.0f} MiB"),
     Target("Ten times the data: change in rate", _change("rate"), *_LITTLE),
     Target("Ten times the data: change in peak memory", _change("peak_mib"), *_LITTLE),
+    Target("A where that keeps everything: its cost", _cost("where"), "at most", 0.1, "{:.1%}"),
+    Target("A transform that changes nothing: its cost", _cost("transform"), "at most", 0.25, "{:.1%}"),
     Target("Streamed: first batch", _worst(max, "seconds", "streaming-start"), "at most", 3, _SECONDS),
     Target("Streamed: read by then", _worst(max, "read_mb", "streaming-start"), "at most", 400, "{:,.0f} MB"),
     Target("Streamed: peak memory", _worst(max, "peak_mib", "streaming-start"), "at most", 1430, "{:,.0f} MiB"),

@@ -1,4 +1,4 @@
-"""Write the demo's data, the source of Python's standard library, with a fitted BPE and two pipeline configs."""
+"""Write the demo's data, the source of Python's standard library, with a fitted BPE and a pipeline config."""
 
 import sysconfig
 import tokenize
@@ -12,7 +12,6 @@ import yaml
 import raypipe
 
 SKIPPED = {"site-packages", "dist-packages", "test", "tests", "idle_test", "encodings", "pydoc_data"}
-VALIDATION_EVERY = 100
 SHARDS = 4
 
 
@@ -28,21 +27,17 @@ def read_standard_library() -> list[str]:
 
 def main(folder: Path) -> None:
     texts = read_standard_library()
-    training = [text for number, text in enumerate(texts) if number % VALIDATION_EVERY]
-    files = {f"train/part-{shard}": training[shard::SHARDS] for shard in range(SHARDS)}
-    for name, part in (files | {"validation/part-0": texts[::VALIDATION_EVERY]}).items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        pq.write_table(pa.table({"text": part}), folder / f"{name}.parquet", row_group_size=16)
-
-    for name, order in ("train", {"splits": 30}), ("validation", {"sampler": "sequential"}):
-        config = {
-            "sources": f"{name}/",
-            "tokenizer": {"type": "bpe", "path": "tokenizer/", "mergeable_vocab_size": 2047, "eos_id": 2047},
-            "order": order,
-            "packing": {"seq_len": 256},
-            "batch": {"global_size": 16, "micro_size": 4},
-        }
-        (folder / f"{name}.yaml").write_text(yaml.safe_dump(config, sort_keys=False))
+    (folder / "data").mkdir(parents=True, exist_ok=True)
+    for shard in range(SHARDS):
+        pq.write_table(pa.table({"text": texts[shard::SHARDS]}), folder / f"data/{shard}.parquet", row_group_size=16)
+    config = {
+        "sources": {"path": "data/", "holdout": 0.01},
+        "tokenizer": {"type": "bpe", "path": "tokenizer/", "mergeable_vocab_size": 2047, "eos_id": 2047},
+        "order": {"splits": 30},
+        "packing": {"seq_len": 256},
+        "batch": {"global_size": 16, "micro_size": 4},
+    }
+    (folder / "train.yaml").write_text(yaml.safe_dump(config, sort_keys=False))
 
     pipeline = raypipe.Pipeline.from_yaml(folder / "train.yaml")
     assert pipeline.config.tokenizer

@@ -38,7 +38,7 @@ def main(
         batch={"global_size": global_size, "micro_size": 1, "shape": "tight", "balance": True},
     )
     ray.cloudpickle.register_pickle_by_value(train)  # Workers do not have this folder on their path.
-    train.fit(train.Job(load_model, pipeline, None, epochs, learning_rate), workers, use_gpu, storage, name)
+    train.fit(train.Job(load_model, pipeline, {}, epochs, learning_rate), workers, use_gpu, storage, name)
 
 
 if __name__ == "__main__":

@@ -27,7 +27,8 @@ LOG_EVERY = 20
 class Job(NamedTuple):
     make_model: Callable[[], torch.nn.Module]
     training: raypipe.Pipeline
-    validation: raypipe.Pipeline | None
+    validations: dict[str, raypipe.Pipeline]
+    """By the name of their metric."""
     epochs: int
     learning_rate: float
 
@@ -53,8 +54,7 @@ def train_loop(job: Job) -> None:
         parallel = prepare_model(model.train())
         while loader.epoch < job.epochs:
             metrics = {"epoch": loader.epoch, "loss": train_epoch(parallel, optimizer, loader)}
-            if job.validation:
-                metrics["validation_loss"] = evaluate(model, job.validation)
+            metrics |= {name: evaluate(model, pipeline) for name, pipeline in job.validations.items()}
             say(loader, "finished " + ", ".join(f"{name} {value:.4g}" for name, value in metrics.items()))
             with tempfile.TemporaryDirectory() as folder:
                 if loader.rank == 0:  # The loader's state, like the model's, is the same on all ranks.
@@ -111,9 +111,21 @@ def say(loader: raypipe.Loader, line: str) -> None:
         sys.stdout.write(f"{line}\n")  # Ray Train would show a `print` twice.
 
 
+def find_validations(training: raypipe.Pipeline, config: Path | None) -> dict[str, raypipe.Pipeline]:
+    """The pipeline of this config, or else the holdout: that of each source apart, in a mixture."""
+    if config:
+        return {"validation_loss": raypipe.Pipeline.from_yaml(config)}
+    held = [name for name, source in zip(training.source_names, training.config.sources) if source.holdout]
+    if training.config.is_mixture:
+        return {f"validation_loss/{name}": training.validation(name) for name in held}
+    return {"validation_loss": training.validation()} if held else {}
+
+
 def fit(job: Job, workers: int, use_gpu: bool, storage: str, name: str) -> None:
     # Looking at the data here lets bad input fail before any worker starts.
-    print(f"{job.training.num_samples:,} samples, and {job.validation.num_samples if job.validation else 0:,} held out")
+    counts = [job.training.num_samples, *(pipeline.num_samples for pipeline in job.validations.values())]
+    samples, *held_out = ("uncounted" if count is None else f"{count:,}" for count in counts)
+    print(f"{samples} samples, and {' + '.join(held_out) or 0} held out")
     raypipe.init_ray()
     TorchTrainer(
         lambda: train_loop(job),
@@ -129,7 +141,7 @@ def fit(job: Job, workers: int, use_gpu: bool, storage: str, name: str) -> None:
 
 def main(
     config: Annotated[Path, typer.Argument(help="The training pipeline's YAML file.")],
-    validation: Annotated[Path | None, typer.Option(help="A pipeline to evaluate after each epoch.")] = None,
+    validation: Annotated[Path | None, typer.Option(help="A pipeline to evaluate in place of the holdout.")] = None,
     epochs: int = 4,
     workers: int = 2,
     use_gpu: bool = False,
@@ -145,9 +157,7 @@ def main(
     if not (vocab_size := vocab_size or training.vocab_size):
         raise typer.BadParameter("The files do not state their vocabulary.", param_hint="--vocab-size")
     make_model = partial(make_llama, vocab_size, training.config.packing.seq_len)
-    job = Job(
-        make_model, training, raypipe.Pipeline.from_yaml(validation) if validation else None, epochs, learning_rate
-    )
+    job = Job(make_model, training, find_validations(training, validation), epochs, learning_rate)
     fit(job, workers, use_gpu, storage, name or config.stem)
 
 

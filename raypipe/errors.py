@@ -19,6 +19,10 @@ class StateError(RaypipeError):
     """A loader state cannot be resumed, or a step cannot be reached."""
 
 
+class UnavailableError(DataError):
+    """A file cannot be reached, or is no longer the one that was listed. It may be sound, so it is never skipped."""
+
+
 class RecordError(DataError):
     """A fault in one record of a file, whose other records may be sound."""
 
@@ -48,6 +52,14 @@ OnFault = Callable[[RaypipeError, str], None]
 
 def refuse(error: RaypipeError, file: str) -> None:
     raise error
+
+
+def advise_skipping(error: DataError) -> DataError:
+    """The same error, naming the setting that would pass it."""
+    advice = "To leave it out and go on, set `on_error: skip` on the source."
+    if not isinstance(error, UnavailableError) and not str(error).endswith(advice):
+        error.args = f"{str(error).removesuffix('.')}{'.' * (str(error)[-1] != '?')} {advice}", *error.args[1:]
+    return error
 
 
 def printable(text: str) -> str:

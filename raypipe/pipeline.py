@@ -7,7 +7,6 @@ from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
-import numpy as np
 import pyarrow as pa
 
 from raypipe.batch.spec import BatchSpec
@@ -18,15 +17,14 @@ from raypipe.errors import ConfigError
 from raypipe.loader.context import EngineName, find_device, find_rank, make_engine
 from raypipe.loader.seeking import StepFinder
 from raypipe.plan.orders import Plan
-from raypipe.plan.pieces import PieceTable
-from raypipe.plan.streamed import StreamedPlan
 from raypipe.read.counting import Workers
-from raypipe.read.source import Source
+from raypipe.read.source import source_name
+from raypipe.stages.context import TaskContext
 from raypipe.stages.metadata import Metadata, open_sources, read_metadata
+from raypipe.stages.reading import read
 from raypipe.tokenize.base import Tokenizer
 from raypipe.tokenize.kinds import TokenizerLike, fit_tokenizer, needs_fitting
 from raypipe.util.arguments import check_integer
-from raypipe.util.documents import Documents
 
 if TYPE_CHECKING:
     import ray.data
@@ -115,19 +113,26 @@ class Pipeline:
             raise
 
     @property
+    def source_names(self) -> list[str]:
+        """In the config's order, each as it is given or else from its path."""
+        return list(map(source_name, self.config.sources))
+
+    @property
     def files(self) -> list[FileInfo]:
         """In the order in which their samples are numbered."""
         return [FileInfo(shard.file.url, shard.num_samples, shard.num_tokens) for shard in self._plan()[0].shards]
 
     @property
     def num_samples(self) -> int | None:
-        """None if a source is streamed."""
+        """As stored, before any is left out; or of `validation`, those held out. None if a source is streamed."""
         counts = [source.num_samples for source in self._plan()[0].sources]
         return None if None in counts else sum(count or 0 for count in counts)
 
     @property
     def num_tokens(self) -> int | None:
         """None where only reading the data would tell."""
+        if any(source.selects for source in self.config.sources):
+            return None
         counts = [file.num_tokens for file in self.files if file.num_samples != 0 or file.num_tokens]
         return None if None in counts else sum(count or 0 for count in counts)
 
@@ -148,13 +153,25 @@ class Pipeline:
             )
 
     def texts(self) -> Iterator[str]:
-        """The text of all sources in stored order, a piece at a time, as `fit_tokenizer` takes it."""
-        for source in open_sources(self.config, _find_workers()):
+        """The text that is trained on, in stored order and a window at a time, as `fit_tokenizer` takes it."""
+        metadata = Metadata(self.config, open_sources(self.config, _find_workers()), tokenizer=None, chat=None)
+        for number, source in enumerate(metadata.sources):
             if source.kind in ("text", "completions", "alpaca"):
-                for piece in _read_in_order(source, self.config.order.window_bytes):
-                    assert not isinstance(piece, Documents)
-                    columns = (piece[role].to_pylist() for role in _TEXT_ROLES if role in piece.column_names)
-                    yield from (text for record in zip(*columns) for text in record if text)
+                for window in metadata.stored_order(number, self.config.order).windows(0):
+                    for task in window.tasks:
+                        if isinstance(table := read(TaskContext(metadata, task), None)[number].content, pa.Table):
+                            yield from _texts_in(table)
+
+    def validation(self, source: str | None = None) -> "Pipeline":
+        """A pipeline over the samples that `holdout` sets aside: those of all sources, or of the one of this name."""
+        held = [one for one in self.config.sources if one.holdout]
+        if not held:
+            raise ConfigError("No source sets samples aside. Give one a holdout, as in `holdout: 1000`.")
+        if not (chosen := [one for one in held if source in (None, source_name(one))]):
+            raise ConfigError(
+                f"No source called {source!r} has a holdout. Those that do: {list(map(source_name, held))}."
+            )
+        return Pipeline(**dict(self.config.validation(chosen)))
 
     def dataset(self, epochs: Iterable[int] = range(1)) -> "ray.data.Dataset":
         """Rows as a Ray dataset, for `TorchTrainer(datasets=…)`. One stream and exact resume need the loader."""
@@ -185,7 +202,7 @@ class Pipeline:
             fit_tokenizer(self.config.tokenizer, self.texts())
         counted = self.config.counted()
         metadata = (self if counted == self.config else Pipeline(**dict(counted)))._plan()[0]
-        return prepare_shards(metadata, self.config.order.window_bytes, os.fspath(out), format, parallelism)
+        return prepare_shards(metadata, self.config.order, os.fspath(out), format, parallelism)
 
     def index(self, parallelism: int | None = None) -> "Indexed":
         """Write the manifests that sources name, as a Ray Data job. Run it again to go on, or to add new files.
@@ -231,10 +248,7 @@ def _find_workers() -> Workers | None:
     return None
 
 
-def _read_in_order(source: Source, window_bytes: int) -> Iterator[pa.Table | Documents]:
-    everything = range(len(source.shards))
-    if source.config.stream:
-        plan = StreamedPlan(source.shards, everything, OrderConfig(sampler="sequential", window_bytes=window_bytes), 1)
-        return (one.read() for window in plan.windows(0) for task in window.tasks for one in task.slices or ())
-    table = PieceTable(source.shards, everything, window_bytes)
-    return table[np.arange(len(table))].read_each(source.shards)
+def _texts_in(table: pa.Table) -> Iterator[str]:
+    for batch in table.to_batches():
+        columns = (batch[role].to_pylist() for role in _TEXT_ROLES if role in batch.column_names)
+        yield from (text for record in zip(*columns) for text in record if text)

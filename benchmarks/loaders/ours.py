@@ -35,6 +35,21 @@ def on_local(folder: Path, tokenizer: str | None = None) -> Batches:
     return _one_pass(source)
 
 
+def selecting(folder: Path, tokenizer: str, setting: str) -> Batches:
+    """With a `where` that keeps everything, or a `transform` that changes nothing."""
+    import_everything()
+    config = pipeline(folder, tokenizer).config
+    chosen = {"where": "length(text) >= 0", "transform": _unchanged}[setting]
+    source = raypipe.Pipeline(**dict(config.model_copy(update={"sources": {"path": folder, setting: chosen}})))
+    assert source.tokenizer
+    source.tokenizer.encode("")
+    return _one_pass(source)
+
+
+def _unchanged(record: dict[str, Any], seed: int) -> dict[str, Any]:
+    return record
+
+
 def on_local_cold(folder: Path, tokenizer: str) -> Batches:
     """Loading the tokenizer waits for the first batch."""
     import_everything()

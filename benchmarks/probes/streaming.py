@@ -41,8 +41,7 @@ def state_at(folder: Path, tokenizer: str, fraction: float) -> dict[str, Any]:
     lanes = plan.deal(0)
     done, share = divmod(fraction * min(map(len, lanes)), 1)
     shard = lanes[0][0][1]
-    reader = shard.open(Place(), lambda: None)
-    assert reader
+    reader = shard.open(Place())
     while reader.stored < share * shard.file.size:
         reader.take(2**16)
     with pipeline.loader() as loader:

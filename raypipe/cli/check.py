@@ -1,28 +1,36 @@
 """`raypipe check`: reading and tokenizing everything, and going on after each fault."""
 
+import json
 import os
 from collections import Counter, deque
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
 
-from raypipe.cli.bad_records import find_bad_records
 from raypipe.cli.dry_run import DryRun
 from raypipe.cli.sampling import task_of
-from raypipe.config import Config
-from raypipe.errors import DataError, RaypipeError, RecordError
+from raypipe.config import Config, OrderConfig, SourceConfig
+from raypipe.errors import DataError, RaypipeError, RecordError, printable
 from raypipe.loader.notices import warnings_among
-from raypipe.plan.pieces import Pieces, PieceTable
+from raypipe.plan.pieces import PieceTable
+from raypipe.plan.tasks import Task
 from raypipe.read.shard import ReadSettings
 from raypipe.read.source import Source, open_source, source_name
-from raypipe.stages import run_stages
+from raypipe.stages import TO_DOCUMENTS, run_stages
 from raypipe.stages.context import TaskContext
 from raypipe.stages.metadata import Metadata, complete_metadata
+from raypipe.stages.packing import fit
+from raypipe.stages.selecting import as_dicts
+from raypipe.stages.trial import lenient, try_records, try_selection
+from raypipe.util.documents import Documents, Skipped
 from raypipe.util.progress import progress_bar
+
+_TRIED_RUNS = 16
 
 
 @dataclass(frozen=True)
@@ -33,6 +41,8 @@ class Fault:
     record: int | None
     """None for a fault of the whole file, or of a part of it."""
     message: str
+    skipped: bool = False
+    """Whether a run would pass it, because of `on_error: skip`."""
 
 
 @dataclass(frozen=True)
@@ -42,7 +52,7 @@ class CheckResult:
     """Those that could be opened."""
     samples: int
     tokens: int | None
-    """In rows. None where there are faults, and so is `left_out`."""
+    """In rows. None where a fault would stop a run, and so is `left_out`."""
     left_out: dict[str, int] | None
     faults: list[Fault]
     warnings: list[str]
@@ -52,8 +62,10 @@ class _Outcome(NamedTuple):
     shard: int
     tokens: int
     left_out: Counter[str]
-    errors: list[DataError]
+    skipped: tuple[Skipped, ...]
     notices: dict[str, str]
+    error: DataError | None = None
+    """One that no setting skips."""
 
 
 def check_data(config: Config, parallelism: int | None = None) -> CheckResult:
@@ -62,48 +74,81 @@ def check_data(config: Config, parallelism: int | None = None) -> CheckResult:
     def note(source: str, error: RaypipeError, file: str | None) -> None:
         faults.add(Fault(source, file, error.record if isinstance(error, RecordError) else None, str(error)))
 
-    sources: list[Source] = []
-    as_given, config = config, config.counted()  # All is read anyway, and pieces can be checked side by side.
-    for settings in config.sources:
+    # All is read anyway, and pieces can be checked side by side. Skipping is what goes on after a fault.
+    skipping = tuple(source.counted().model_copy(update={"on_error": "skip"}) for source in config.sources)
+    sources, as_given = list[Source](), list[SourceConfig]()
+    for settings, given in zip(skipping, config.sources):
         before, note_here = len(faults), partial(note, source_name(settings))
         try:
-            sources.append(open_source(ReadSettings.of(config, settings), note_here))
+            sources.append(try_selection(open_source(ReadSettings.of(config, settings), note_here), config))
+            as_given.append(given)
         except RaypipeError as error:
             if len(faults) == before or not isinstance(error, DataError):  # Bad files explain a lack of samples.
                 note_here(error, None)
     for source in sources:
         for doubt in source.doubts:
             note(source.name, DataError(doubt.message), None)
+        faults.update(_find_unsteady(source, config))
     owners = {shard.file.url: source.name for source in sources for shard in source.shards}
-    metadata = complete_metadata(config, sources, lambda error, file: note(owners[file], error, file))
-    # Before the long part, as it checks the settings.
-    dry_run = None if faults else DryRun(as_given, metadata if as_given == config else None)
+    checked = config.model_copy(update={"sources": tuple(as_given)})
+    metadata = complete_metadata(checked, sources, lambda error, file: note(owners[file], error, file))
+    dry_run = None
+    if not faults:  # Before the long part, as it checks the settings.
+        is_streamed = any(source.stream for source in config.sources)
+        dry_run = DryRun(config, None if is_streamed else metadata)
 
     tokens, notices = [0] * len(sources), dict[str, str]()
     left_out = Counter(tail_tokens=sum(shard.tail_tokens for shard in metadata.shards))
-    for outcome in _try_all(metadata, config.order.window_bytes, parallelism or os.cpu_count() or 1):
+    for outcome in _try_all(metadata, config.order, parallelism or os.cpu_count() or 1):
         number = metadata.source_numbers[outcome.shard]
         tokens[number] += outcome.tokens
         left_out += outcome.left_out
         notices = outcome.notices | notices
-        for found in outcome.errors:
-            note(sources[number].name, found, metadata.shards[outcome.shard].file.url)
-    if not faults and (config.is_mixture or not any(tokens)):
+        name, file = sources[number].name, metadata.shards[outcome.shard].file.url
+        skips = as_given[number].on_error == "skip"
+        faults.update(Fault(name, file, one.record, one.message, skips) for one in outcome.skipped)
+        if outcome.error:
+            note(name, outcome.error, file)
+    if all(fault.skipped for fault in faults) and (config.is_mixture or not any(tokens)):
         for name in [source.name for source, count in zip(sources, tokens) if not count]:
             note(name, DataError(f"Source {name!r} has no rows: all of its samples are empty or left out."), None)
 
     samples = sum(shard.num_samples for shard in metadata.shards)
     warnings = sorted(warnings_among(notices).values())
-    if dry_run and not faults:
+    listed = sorted(faults, key=lambda f: (f.source, f.file or "", -1 if f.record is None else f.record, f.message))
+    if dry_run and all(fault.skipped for fault in faults):
         with dry_run:
             dry_run.deal(1)  # Sound data may still be too little for a step.
-        return CheckResult(True, len(metadata.shards), samples, sum(tokens), dict(+left_out), [], warnings)
-    listed = sorted(faults, key=lambda f: (f.source, f.file or "", -1 if f.record is None else f.record, f.message))
+        return CheckResult(True, len(metadata.shards), samples, sum(tokens), dict(+left_out), listed, warnings)
     return CheckResult(False, len(metadata.shards), samples, None, None, listed, warnings)
 
 
-def _try_all(metadata: Metadata, window_bytes: int, parallelism: int) -> Iterator[_Outcome]:
-    table = PieceTable(metadata.shards, range(len(metadata.shards)), window_bytes)
+def _find_unsteady(source: Source, config: Config) -> Iterator[Fault]:
+    """The first of some records for which a transform gives something else when it is called again."""
+
+    def results() -> dict[tuple[str, int], str]:
+        tried = islice(try_records(source, config, lenient(source)), _TRIED_RUNS if source.config.transform else 0)
+        return {
+            (piece.contents.file.url, record): json.dumps(result, default=_spell, skipkeys=True)
+            for piece, records, parsed in tried
+            for record, result in zip(records.tolist(), as_dicts(parsed))
+        }
+
+    first, second = results(), results()
+    for file, record in [place for place in first | second if first.get(place) != second.get(place)][:1]:
+        message = (
+            f"{printable(file)}, record {record}, gives two results when the transform {source.config.transform} is "
+            "called twice, so ranks and resumes would disagree. Draw its chance from the seed that it is given."
+        )
+        yield Fault(source.name, file, record, message)
+
+
+def _spell(value: object) -> object:
+    return value.tolist() if isinstance(value, np.ndarray) else str(value)
+
+
+def _try_all(metadata: Metadata, order: OrderConfig, parallelism: int) -> Iterator[_Outcome]:
+    table = PieceTable(metadata.shards, range(len(metadata.shards)), order.window_bytes)
     pool = ThreadPoolExecutor(parallelism, "raypipe-check")
     # `map` would make a future for every piece of the corpus at once.
     under_way: deque[Future[_Outcome]] = deque()
@@ -111,16 +156,16 @@ def _try_all(metadata: Metadata, window_bytes: int, parallelism: int) -> Iterato
         with progress_bar("Checking pieces", len(table)) as report:
             for done in range(len(table)):
                 for number in range(done + len(under_way), min(done + 4 * parallelism, len(table))):
-                    under_way.append(pool.submit(_try_piece, metadata, table[np.array([number])]))
+                    under_way.append(pool.submit(_try_piece, metadata, task_of(table[np.array([number])], order)))
                 yield under_way.popleft().result()
                 report(done + 1)
     finally:
         pool.shutdown(cancel_futures=True)
 
 
-def _try_piece(metadata: Metadata, piece: Pieces) -> _Outcome:
+def _try_piece(metadata: Metadata, task: Task) -> _Outcome:
     try:
-        block = run_stages(TaskContext(metadata, task_of(piece)))
+        found: Documents = run_stages(TaskContext(metadata, task), (*TO_DOCUMENTS, fit))
     except DataError as error:
-        return _Outcome(piece.shards[0], 0, Counter(), find_bad_records(metadata, piece, error), {})
-    return _Outcome(piece.shards[0], int(block.count_tokens().sum()), block.left_out, [], block.notices)
+        return _Outcome(task.pieces.shards[0], 0, Counter(), (), {}, error)
+    return _Outcome(task.pieces.shards[0], len(found.tokens), found.left_out, found.skipped, found.notices)

@@ -73,7 +73,7 @@ def inspect(path: str, format_name: str, dtype: str | None, tokenizer: str | Non
         tokens = _sample_tokens(config, sampled, sample)
         if documents is None and sample.task.slices:
             documents, is_estimate = round(sample.task.pieces.counts.sum() / sample.share), sample.share < 1
-            table = sample.task.slices[0].table
+            table = sample.task.slices[0].contents
     else:
         tokens = Figure(sum(shard.num_tokens or 0 for shard in filled), dtype_is_guess)
     if config.tokenizer:

@@ -125,7 +125,7 @@ def show(
 def check(config: ConfigPath, parallelism: Parallelism = None, as_json: AsJson = False) -> None:
     """List every bad file and record.
 
-    Reads, tokenizes and packs all the data. The exit status is 1 if there is a fault.
+    Reads and tokenizes all the data. The exit status is 1 if a fault would stop a run.
     """
     from raypipe.cli import terminal, views
     from raypipe.cli.check import check_data

@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from raypipe.config import Config, OrderConfig
+from raypipe.config import Config, OrderConfig, SourceConfig
 from raypipe.config.source import TABLE_FORMATS
 from raypipe.plan.pieces import Pieces, PieceTable
 from raypipe.plan.streamed import StreamedPlan
-from raypipe.plan.tasks import SampleSelection, Task
+from raypipe.plan.tasks import SampleSelection, Task, seed_pass
 from raypipe.read.detect import FINDERS, format_by_name
 from raypipe.read.discovery import find_data
 from raypipe.read.source import Source, source_name
@@ -32,10 +32,10 @@ _OPENING_SECONDS = 0.001, 0.01
 """For a local file, and for one of many remote ones that are opened at once."""
 
 
-def task_of(pieces: Pieces) -> Task:
-    """All samples of these pieces, in stored order."""
+def task_of(pieces: Pieces, order: OrderConfig) -> Task:
+    """All samples of these pieces, in stored order, as the first pass has them."""
     samples = np.arange(pieces.counts.sum())
-    return Task(pieces, SampleSelection(samples, samples), None)
+    return Task(pieces, SampleSelection(samples, samples), None, seed_pass(order, 0))
 
 
 class Sample(NamedTuple):
@@ -55,7 +55,7 @@ def take_sample(source: Source) -> Sample:
     table = PieceTable(source.shards, everything, _SAMPLE_BYTES)
     count = min(max(_SAMPLE_BYTES * len(table) // table.num_bytes, 1), _SAMPLE_PIECES, len(table))
     pieces = table[(2 * np.arange(count) + 1) * len(table) // (2 * count)]
-    return Sample(task_of(pieces), int(pieces.sizes.sum()) / table.num_bytes)
+    return Sample(task_of(pieces, OrderConfig()), int(pieces.sizes.sum()) / table.num_bytes)
 
 
 def sample_lengths(metadata: Metadata, source: int, sample: Sample) -> Array:
@@ -91,5 +91,12 @@ def streaming_the_slow(config: Config) -> tuple[Config, list[str]]:
         slow = [(its or 0) > PATIENCE_SECONDS for its in seconds]
     else:  # All are streamed, or none.
         slow = [all(seconds) and sum(filter(None, seconds)) > PATIENCE_SECONDS] * len(seconds)
-    sources = [one.model_copy(update={"stream": one.stream or is_slow}) for one, is_slow in zip(config.sources, slow)]
+    sources = [_as_if_streamed(one) if is_slow else one for one, is_slow in zip(config.sources, slow)]
     return config.model_copy(update={"sources": tuple(sources)}), list(map(source_name, compress(sources, slow)))
+
+
+def _as_if_streamed(source: SourceConfig) -> SourceConfig:
+    """A share that is held out needs a count, so it is left out in the same way as a fraction."""
+    share = source.holdout if source.holdout < 1 else 0
+    settings = {"stream": True, "holdout": source.holdout - share, "fraction": source.fraction * (1 - share)}
+    return source.model_copy(update=settings)

@@ -64,12 +64,12 @@ class Starter:
             return None
         streamed, self._is_sampled = self.source if self._is_sampled else None, True
         sample = take_sample(streamed := streamed or self._open())
-        slices = sample.task.slices or []
+        slices = [one for one in sample.task.slices or () if one.count]
         mean_file_bytes = sum(one.size for one in slices) / sample.share / len(streamed.shards)
         parts = [
-            one.table.num_bytes / len(one.table.groups)
-            if isinstance(one.table, Shard) and one.table.groups is not None
-            else mean_file_bytes * is_compressed(one.table.file)
+            one.contents.num_bytes / len(one.contents.groups)
+            if isinstance(one.contents, Shard) and one.contents.groups is not None
+            else mean_file_bytes * is_compressed(one.contents.file)
             for one in slices
         ]
         if not self.source.config.stream or median(parts) > LARGE_PART_BYTES:

@@ -114,11 +114,12 @@ def _segment(segment: ShownSegment) -> Iterator[Styled]:
 
 def check_result(found: CheckResult) -> Output:
     yield from (f"Warning: {warning}" for warning in found.warnings)
-    yield from (fault.message for fault in found.faults)
+    yield from ("Skipped: " * fault.skipped + fault.message for fault in found.faults)
     read = f"{_many(found.samples, 'sample')} in {_many(found.files, 'file')}"
     if found.ok:
         left_out = _counts(found.left_out or {}) or "nothing"
-        yield Styled(f"No faults in {read}, with {_many(found.tokens or 0, 'token')}. Left out: {left_out}.", "green")
+        faults = f"{_many(len(found.faults), 'fault')} to skip" if found.faults else "No faults"
+        yield Styled(f"{faults} in {read}, with {_many(found.tokens or 0, 'token')}. Left out: {left_out}.", "green")
     else:
         files = len({fault.file for fault in found.faults} - {None})
         where = f" in {_many(files, 'file')}" if files else ""

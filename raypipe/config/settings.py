@@ -1,5 +1,6 @@
 """The settings of order, packing and batches, and the checks across sections."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -141,7 +142,7 @@ class Config(Section):
                     source.window_bytes for source in self.sources
                 ),
                 "Sources without weights are shuffled together, so all of them set sources.stream or none does.": (
-                    len({source.stream for source in self.sources}) > 1
+                    len({source.stream for source in self.sources if not source.is_validation}) > 1
                 ),
             }
         for message, broken in rules.items():
@@ -164,6 +165,16 @@ class Config(Section):
     def counted(self) -> Self:
         """With no source streamed, for work that reads all the data anyway, and in no order."""
         return self.model_copy(update={"sources": tuple(source.counted() for source in self.sources)})
+
+    def validation(self, sources: Sequence[SourceConfig]) -> Self:
+        """Over the held-out samples of these sources: all of them, in stored order, in steps of the first size."""
+        order = OrderConfig(sampler="sequential", seed=self.order.seed, window_bytes=self.order.window_bytes)
+        sizes = self.batch.global_size
+        batch = self.batch.model_copy(
+            update={"global_size": sizes[0] if isinstance(sizes, dict) else sizes, "last": "pad"}
+        )
+        held = tuple(source.validation() for source in sources)
+        return self.model_copy(update={"sources": held, "order": order, "batch": batch})
 
     def anchored(self, base: Path) -> Self:
         """With local paths made absolute, since workers run in other folders."""

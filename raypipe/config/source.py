@@ -1,13 +1,16 @@
 """The settings of one source."""
 
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import AfterValidator, Field, PlainSerializer, field_validator, model_validator
 
+from raypipe.config.condition import check_condition
 from raypipe.config.section import Natural, Overlong, PathText, Positive, Section, Weight, anchor, check_schedule
+from raypipe.config.transform import Transform
 from raypipe.errors import ConfigError
 from raypipe.util import order_constants
+from raypipe.util.digest import digest_bytes
 
 Format = Literal[
     "auto", "parquet", "arrow", "jsonl", "json", "csv", "text", "llmq", "llmc", "megatron", "datatrove", "raw"
@@ -29,6 +32,11 @@ class SourceConfig(Section):
     manifest: PathText | None = None
     stream: bool = False
     open_files: Annotated[Positive, Field(le=1024)] = order_constants.DEFAULT_OPEN_FILES
+    where: Annotated[str, Field(max_length=10_000), AfterValidator(check_condition)] | None = None
+    fraction: Annotated[Weight, Field(gt=0, le=1)] = 1.0
+    holdout: Natural | Weight = 0
+    transform: Annotated[Any, PlainSerializer(str, when_used="unless-none")] = None
+    on_error: Literal["raise", "skip"] = "raise"
     text: str | None = None
     tokens: str | None = None
     labels: str | None = None
@@ -51,12 +59,25 @@ class SourceConfig(Section):
     window_bytes: Positive | None = None
 
     _was_streamed: bool = False
+    _is_validation: bool = False
     _weight_schedule = field_validator("weight")(check_schedule)
 
     @field_validator("exclude", mode="before")
     @staticmethod
     def _list_one_glob(value: object) -> object:
         return [value] if isinstance(value, str) else value
+
+    @field_validator("holdout")
+    @staticmethod
+    def _check_holdout(value: float) -> float:
+        if value > 0.5 and value != int(value):
+            raise ValueError("it should be a whole number of samples, or a share of at most 0.5")
+        return int(value) if value == int(value) else value
+
+    @field_validator("transform")
+    @staticmethod
+    def _read_transform(value: object) -> Transform | None:
+        return None if value is None else Transform.of(value)
 
     @model_validator(mode="after")
     def _check_columns(self) -> Self:
@@ -73,18 +94,46 @@ class SourceConfig(Section):
         return self
 
     @model_validator(mode="after")
-    def _check_streaming(self) -> Self:
+    def _check_reading(self) -> Self:
         if not self.stream and self.open_files != order_constants.DEFAULT_OPEN_FILES:
             raise ConfigError("sources.open_files applies to a streamed source. Set `stream: true`, or remove it.")
         if self.stream and (self.dtype or self.format not in ("auto", *TABLE_FORMATS)):
             raise ConfigError("sources.stream is for tables and text. Token files need no counting, so remove it.")
+        if self.stream and 0 < self.holdout < 1:
+            raise ConfigError(
+                f"sources.holdout is the share {self.holdout}, but a streamed source is not counted. Give a count."
+            )
+        if self.where and (self.dtype or self.format not in ("auto", *TABLE_FORMATS)):
+            raise ConfigError("sources.where needs columns, and token files have none. Use a transform instead.")
         return self
 
     @property
     def paths(self) -> tuple[str, ...]:
         return (self.path,) if isinstance(self.path, str) else self.path
 
+    @property
+    def selects(self) -> bool:
+        """Whether metadata may not tell which of its samples are delivered, or what they hold."""
+        return bool(self.where or self.fraction < 1 or self.holdout or self.transform or self.on_error == "skip")
+
+    @property
+    def identity(self) -> list[object]:
+        """What its dump leaves out. Two functions may have one name, as in a notebook."""
+        return [self._was_streamed, self._is_validation, self.transform and digest_bytes(self.transform.pickled)]
+
+    def validation(self) -> Self:
+        """Reading its held-out samples, and no others."""
+        copy = self.model_copy(update={"weight": None, "window_bytes": None, "fraction": 1.0})
+        copy._is_validation = True
+        return copy
+
+    @property
+    def is_validation(self) -> bool:
+        return self._is_validation
+
     def counted(self) -> Self:
+        if self._is_validation:
+            return self
         copy = self.model_copy(update={"stream": False, "open_files": order_constants.DEFAULT_OPEN_FILES})
         copy._was_streamed = self.stream or self._was_streamed
         return copy
@@ -96,5 +145,9 @@ class SourceConfig(Section):
 
     def anchored(self, base: Path) -> Self:
         paths = tuple(anchor(path, base) for path in self.paths)
-        manifest = self.manifest and anchor(self.manifest, base)
-        return self.model_copy(update={"path": paths[0] if isinstance(self.path, str) else paths, "manifest": manifest})
+        found = {
+            "path": paths[0] if isinstance(self.path, str) else paths,
+            "manifest": self.manifest and anchor(self.manifest, base),
+            "transform": self.transform and self.transform.found(base),
+        }
+        return self.model_copy(update=found)

@@ -20,7 +20,6 @@ from raypipe.errors import ConfigError
 from raypipe.export.destination import Destination
 from raypipe.export.writers import SUFFIXES, ShardFormat, encode_shard
 from raypipe.loader.notices import NoticeLog
-from raypipe.plan.orders import PiecePlan
 from raypipe.plan.tasks import Task
 from raypipe.read.discovery import UNFINISHED
 from raypipe.read.source import Source
@@ -28,6 +27,7 @@ from raypipe.stages import TO_DOCUMENTS
 from raypipe.stages.context import TaskContext
 from raypipe.stages.metadata import Metadata
 from raypipe.stages.packing import without_untrained
+from raypipe.stages.skipping import limit_skipping
 from raypipe.util.arguments import check_choice, check_integer
 from raypipe.util.digest import digest
 from raypipe.util.documents import Documents
@@ -49,20 +49,19 @@ class Prepared:
 
 
 def prepare_shards(
-    metadata: Metadata, shard_bytes: int, out: str, shard_format: ShardFormat | None, parallelism: int | None
+    metadata: Metadata, order: OrderConfig, out: str, shard_format: ShardFormat | None, parallelism: int | None
 ) -> Prepared:
     shard_format = _choose_format(metadata, shard_format)
     if parallelism is not None:
         check_integer("parallelism", parallelism, least=1)
     folders = _name_folders(metadata.sources)
-    order = OrderConfig(sampler="sequential", window_bytes=shard_bytes)
     tasks: dict[str, Task] = {}
-    for folder, shards in zip(folders, metadata.shard_ranges):
-        own = [task for window in PiecePlan(metadata.shards, shards, order).windows(0) for task in window.tasks]
+    for source, folder in enumerate(folders):
+        own = [task for window in metadata.stored_order(source, order).windows(0) for task in window.tasks]
         tasks |= {f"{folder}shard-{number:0{max(len(str(len(own))), 5)}}": task for number, task in enumerate(own)}
 
     destination = Destination(out)
-    present = destination.claim(_manifest(metadata, shard_format, shard_bytes))
+    present = destination.claim(_manifest(metadata, shard_format, order))
     missing = [name for name in tasks if name + SUFFIXES[shard_format] not in present]
     for folder in folders:
         destination.write(folder + UNFINISHED, b"")
@@ -102,7 +101,7 @@ def _write(
 ) -> pa.Table:
     def write_shard(context: TaskContext, by_source: dict[int, Documents]) -> tuple[Counter[str], dict[str, str]]:
         ((source, documents),) = by_source.items()
-        documents = without_untrained(documents, context.metadata.sources[source])
+        documents = without_untrained(limit_skipping(context.task, documents), context.metadata.sources[source])
         with context.naming_records(documents.segment_columns):
             files = encode_shard(documents, shard_format, context.metadata.vocab_size)
         for suffix, content in files.items():
@@ -115,7 +114,8 @@ def _write(
 
 
 def _choose_format(metadata: Metadata, wanted: ShardFormat | None) -> ShardFormat:
-    labelled = next((shard for shard in metadata.shards if shard.has_labels and shard.num_samples), None)
+    filled = ([source.output or shard for shard in source.shards if not shard.is_empty] for source in metadata.sources)
+    labelled = next((contents for its in filled for contents in its if contents.has_labels), None)
     shard_format = wanted or ("parquet" if labelled else "megatron")
     check_choice("format", shard_format, ShardFormat)
     if labelled and shard_format == "megatron":
@@ -132,7 +132,7 @@ def _name_folders(sources: list[Source]) -> list[str]:
     return [f"{number}-{re.sub(r'[^0-9A-Za-z_-]+', '-', source.name)}/" for number, source in enumerate(sources)]
 
 
-def _manifest(metadata: Metadata, shard_format: ShardFormat, shard_bytes: int) -> dict[str, object]:
+def _manifest(metadata: Metadata, shard_format: ShardFormat, order: OrderConfig) -> dict[str, object]:
     """All that the shards depend on."""
     data = [[source.fingerprint, [shard.file.mtime_ns for shard in source.shards]] for source in metadata.sources]
     rules = [metadata.encoding_rules(source) for source in metadata.sources]
@@ -141,11 +141,12 @@ def _manifest(metadata: Metadata, shard_format: ShardFormat, shard_bytes: int) -
         metadata.vocab_size,
         metadata.chat and metadata.chat.fingerprint,
         *(rules if any(rules) else ()),
+        *([order.seed] if any(source.config.transform for source in metadata.sources) else []),
     )
     return {
         "version": 1,
         "format": shard_format,
-        "window_bytes": shard_bytes,
+        "window_bytes": order.window_bytes,
         "data": digest(data),
         "tokenizer": tokenizer,
     }

@@ -23,6 +23,10 @@ from raypipe.util.arguments import check_integer
 from raypipe.util.documents import CORRECTED_IDS
 
 _LEFT_OUT = (
+    "held_out_records",
+    "unsampled_records",
+    "filtered_records",
+    "bad_records",
     "empty_records",
     "overlong_records",
     "overlong_tokens",

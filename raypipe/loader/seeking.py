@@ -5,7 +5,7 @@ from contextlib import ExitStack, closing, contextmanager
 from dataclasses import asdict
 from functools import partial
 from operator import attrgetter
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
@@ -30,6 +30,8 @@ SAMPLED_WINDOWS = 3
 class StepFinder:
     def __init__(self, config: Config, metadata: Metadata, plans: list[Plan], engine: Engine) -> None:
         self._config, self._metadata, self._plans, self._engine = config, metadata, plans, engine
+        self._counted: dict[str, Any] | None = {} if any(source.transform for source in config.sources) else None
+        """Stands in for the disk's cache, as nothing tells whether a transform's code has changed since."""
 
     @contextmanager
     def dealer(
@@ -106,7 +108,7 @@ class StepFinder:
             if summary.window.id == plan.window_id(cursor):
                 yield WindowSummary(summary.window, summary.num_rows, summary.row_tokens.view)
                 cursor = summary.window.next_cursor
-        while stored := cache.recall(["streamed rows", self._metadata.id, plan.window_id(cursor)]):
+        while stored := self._recall(plan.window_id(cursor)):
             window, row_tokens = Window(**stored[0]), np.repeat(*np.array(stored[1], np.int64))
             yield WindowSummary(window, len(row_tokens), row_tokens.view)
             cursor = window.next_cursor
@@ -115,7 +117,7 @@ class StepFinder:
                 row_tokens = WindowRows(window, blocks).row_tokens
                 del blocks
                 fields = {name: value for name, value in asdict(window).items() if name != "make_tasks"}
-                cache.remember(["streamed rows", self._metadata.id, window.id], [fields, _run_lengths(row_tokens)])
+                self._remember(window.id, [fields, _run_lengths(row_tokens)])
                 on_count()
                 yield WindowSummary(window, len(row_tokens), row_tokens.view)
 
@@ -130,7 +132,7 @@ class StepFinder:
         def recall(window: Window) -> Array | None:
             if window.id in loaded:
                 return loaded[window.id]
-            stored = cache.recall(["rows", self._metadata.id, window.id])
+            stored = self._recall(window.id)
             return None if stored is None else np.repeat(*np.array(stored, np.int64))
 
         # From the first window that is not known, the engine packs them all, until one is known again.
@@ -147,10 +149,21 @@ class StepFinder:
                 for packed, blocks in prefetcher:
                     row_tokens = WindowRows(packed, blocks).row_tokens
                     del blocks
-                    cache.remember(["rows", self._metadata.id, packed.id], _run_lengths(row_tokens))
+                    self._remember(packed.id, _run_lengths(row_tokens))
                     on_count()
                     yield WindowSummary(packed, len(row_tokens), row_tokens.view)
             window = next(iter(next_known), None)
+
+    def _recall(self, window_id: str) -> Any:
+        if self._counted is None:
+            return cache.recall(["rows", self._metadata.id, window_id])
+        return self._counted.get(window_id)
+
+    def _remember(self, window_id: str, rows: object) -> None:
+        if self._counted is None:
+            cache.remember(["rows", self._metadata.id, window_id], rows)
+        else:
+            self._counted[window_id] = rows
 
     def _chunk_lengths(self, window: Window) -> Array:
         lengths, keys = [np.zeros(0, np.int64)], [np.zeros(0, np.int64)]

@@ -104,10 +104,11 @@ class StateCodec:
     def __init__(self, config: Config, metadata: Metadata, plans: list[Plan]) -> None:
         self._is_mixture = config.is_mixture
         self._metadata, self._plans, self._order, order = metadata, plans, config.order, config.order
+        is_seeded = order.sampler == "shuffle" or any(source.transform for source in config.sources)
         self._settings = {
             "tokenizer": metadata.tokenizer_name,
             **{f"packing.{key}": value for key, value in metadata.packing.items()},
-            "order.seed": order.seed if order.sampler == "shuffle" else None,
+            "order.seed": order.seed if is_seeded else None,
             "order.splits": order.splits,
             "order.window_bytes": None if self._is_mixture else order.window_bytes,
             "mixture": self._is_mixture,
@@ -274,9 +275,11 @@ def _parse(state: Any) -> _State:
 
 def _check_source(saved: _Source, source: _Source, former_lists: list[str]) -> None:
     if saved.data != source.data:
-        # Counts depend on these two rules, so a change of one is the better explanation.
+        # Counts depend on these rules, so a change of one is the better explanation.
         if saved.rules.get("stream") != source.rules.get("stream"):
             raise _differs(f"stream of source {source.name!r}", "stream" in saved.rules, "stream" in source.rules)
+        if saved.rules.get("transform") != source.rules.get("transform"):
+            raise _differs(f"transform of source {source.name!r}", *(s.rules.get("transform") for s in (saved, source)))
         if saved.rules.get("tail") != source.rules.get("tail") and "tail" in saved.rules.keys() & source.rules.keys():
             raise _differs("tail", saved.rules["tail"], source.rules["tail"])
         counts = f" ({saved.samples} samples then, {source.samples} now)" if source.samples else ""

@@ -6,7 +6,6 @@ from dataclasses import replace
 import numpy as np
 
 from raypipe.config import Overlong
-from raypipe.errors import SampleError
 from raypipe.util.arrays import run_of
 from raypipe.util.documents import NO_TARGET, Documents, gather_columns, masked
 
@@ -16,13 +15,6 @@ def fit_overlong(documents: Documents, seq_len: int, policy: Overlong, closing: 
     overlong = documents.lengths > seq_len
     if policy == "split" or not overlong.any():
         return documents
-    if policy == "error":
-        first = int(overlong.argmax())
-        raise SampleError(
-            first,
-            f"has {documents.lengths[first]} tokens, more than packing.seq_len ({seq_len}). "
-            "Raise seq_len, or set overlong to split, truncate or drop.",
-        )
     if policy == "drop":
         return documents.without(overlong, "overlong")
     lengths, closings = np.minimum(documents.lengths, seq_len), overlong * min(closing, seq_len)

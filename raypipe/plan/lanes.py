@@ -8,7 +8,8 @@ from itertools import chain
 from operator import itemgetter, methodcaller
 from typing import NamedTuple
 
-from raypipe.read.slices import Place, Slice, SliceReader
+from raypipe.read.shard import Slice
+from raypipe.read.slices import Place, SliceReader
 from raypipe.read.source import READ_THREADS
 from raypipe.read.streamed import StreamedShard
 from raypipe.read.tables import thrift
@@ -42,7 +43,7 @@ class _Lane:
             self._check_cancelled()
             number, shard = self._files[self.done]
             self._reader = self._reader or shard.open(self.place, self._check_cancelled)
-            if self._reader and (taken := shard.take(self._reader, size)):
+            for taken in shard.take(self._reader, size):
                 slices.append((number, taken))
                 size, self.place = size - taken.size, self._reader.place
             if size > 0:

@@ -12,7 +12,7 @@ from raypipe.config import OrderConfig
 from raypipe.errors import ConfigError
 from raypipe.plan.permutation import Permutation, epoch_slice, slice_holding, slice_start
 from raypipe.plan.pieces import PieceTable
-from raypipe.plan.tasks import Cursor, SampleRange, SampleSelection, Task, Window, divide
+from raypipe.plan.tasks import Cursor, SampleRange, SampleSelection, Task, Window, divide, seed_pass
 from raypipe.read.shard import Shard
 from raypipe.util import order_constants
 from raypipe.util.arrays import Array, offsets_of, ranges, run_of
@@ -135,6 +135,7 @@ class PiecePlan(CountedPlan):
                 pieces[members],
                 SampleRange(offsets[members], samples, start, stop),
                 derive_key(self._seed, "rows", pass_number, window, number) if shuffle_rows else None,
+                seed_pass(self.order, pass_number),
             )
             for number, members in enumerate(divide(pieces.sizes, chunked))
         ]
@@ -180,19 +181,19 @@ class SamplerPlan(CountedPlan):
         return self._names(epoch)
 
     def windows(self, epoch: int, first: int = 0) -> Iterator[Window]:
-        indices = self._indices(epoch)
+        indices, pass_seed = self._indices(epoch), seed_pass(self.order, epoch)
         starts = range(0, max(len(indices), 1), self._window_samples)
         for index in range(first, len(starts)):
             samples = indices[starts[index] : starts[index] + self._window_samples]
             yield Window(
-                id=digest(self.order.window_bytes, self._chosen_id, digest_bytes(samples.tobytes())),
+                id=digest(self.order.window_bytes, self._chosen_id, pass_seed, digest_bytes(samples.tobytes())),
                 epoch=epoch,
                 index=index,
                 epoch_windows=len(starts),
                 size_before=starts[index],
                 size=len(samples),
                 epoch_size=len(indices),
-                make_tasks=partial(self._tasks, samples),
+                make_tasks=partial(self._tasks, samples, pass_seed),
             )
 
     def _ask_sampler(self, epoch: int) -> Array:
@@ -208,7 +209,7 @@ class SamplerPlan(CountedPlan):
             )
         return indices.astype("<i8")
 
-    def _tasks(self, samples: Array) -> list[Task]:
+    def _tasks(self, samples: Array, pass_seed: int) -> list[Task]:
         keys = np.argsort(samples, kind="stable")
         samples = samples[keys]
         numbers, firsts, picked = np.unique(self.table.holding_samples(samples), return_index=True, return_counts=True)
@@ -224,5 +225,5 @@ class SamplerPlan(CountedPlan):
         for members in divide(pieces.sizes, self._chunked[pieces.shards]):
             mine = ranges(firsts[members], picked[members])
             shifts = np.repeat(offsets_of(counts[members])[:-1] - starts[members], picked[members])
-            tasks.append(Task(pieces[members], SampleSelection(records[mine] + shifts, keys[mine]), None))
+            tasks.append(Task(pieces[members], SampleSelection(records[mine] + shifts, keys[mine]), None, pass_seed))
         return tasks

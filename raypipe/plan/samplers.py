@@ -72,3 +72,16 @@ class RandomSampler(SplitSampler):
 
     def __init__(self, n: int, seed: int) -> None:
         super().__init__(n, seed, splits=1)
+
+
+class ListedSampler(Sampler):
+    """The same samples in every epoch."""
+
+    def __init__(self, samples: np.ndarray) -> None:
+        self._samples = samples
+
+    def __len__(self) -> int:
+        return len(self._samples)
+
+    def indices(self, epoch: int) -> np.ndarray:
+        return self._samples

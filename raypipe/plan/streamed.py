@@ -16,7 +16,7 @@ from raypipe.plan.lanes import Bookmark, LaneFiles, Lanes, Slices
 from raypipe.plan.orders import Plan
 from raypipe.plan.permutation import Permutation, epoch_slice
 from raypipe.plan.pieces import Pieces
-from raypipe.plan.tasks import Cursor, SampleRange, Task, Window
+from raypipe.plan.tasks import Cursor, SampleRange, Task, Window, seed_pass
 from raypipe.read.shard import Shard
 from raypipe.read.slices import Place
 from raypipe.read.streamed import StreamedShard
@@ -134,13 +134,14 @@ class StreamedPlan(Plan):
             yield window
             if not is_cut:
                 return
-            cursor = window.next_cursor
+            cursor, slices = window.next_cursor, [each for each in slices if each[1].count]  # Damage is told once.
 
     def _tasks(self, slices: Slices, place: tuple[int, int], start: int, stop: int) -> list[Task]:
-        if start == stop:
+        if start == stop and all(one.count for _, one in slices):
             return []
         pieces = Pieces(*np.array([(number, one.first, one.count, one.size) for number, one in slices]).T.copy())
         offsets = offsets_of(pieces.counts)
         samples = Permutation(int(offsets[-1]), derive_key(self._seed, "samples", *place)) if self._shuffled else None
         row_seed = derive_key(self._seed, "rows", *place) if self._shuffled else None
-        return [Task(pieces, SampleRange(offsets[:-1], samples, start, stop), row_seed, [one for _, one in slices])]
+        wanted = SampleRange(offsets[:-1], samples, start, stop)
+        return [Task(pieces, wanted, row_seed, seed_pass(self.order, place[0]), [one for _, one in slices])]

@@ -8,12 +8,13 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from raypipe.config import OrderConfig
 from raypipe.plan.permutation import Permutation
 from raypipe.plan.pieces import Pieces
-from raypipe.read.shard import Shard
-from raypipe.read.slices import Slice
+from raypipe.read.shard import Shard, Slice
 from raypipe.util import order_constants
 from raypipe.util.arrays import Array, offsets_of, ranges, run_of
+from raypipe.util.digest import derive_key
 from raypipe.util.documents import Documents
 
 
@@ -55,12 +56,14 @@ class Task:
     wanted: SampleRange | SampleSelection
     row_seed: int | None
     """Shuffles packed rows. With None, rows follow their first samples."""
+    pass_seed: int
+    """From `seed_pass`."""
     slices: list[Slice] | None = None
     """In a streamed plan, the records of each piece. Otherwise the task reads them itself."""
 
     def read_each(self, shards: Sequence[Shard]) -> Iterator[pa.Table | Documents]:
         """All the samples of each piece, in stored order."""
-        return map(Slice.read, self.slices) if self.slices else self.pieces.read_each(shards)
+        return (one.read() for one in self.slices if one.count) if self.slices else self.pieces.read_each(shards)
 
     def locate(self, samples: Array) -> tuple[Array, Array]:
         """The piece of each picked sample, and its record in that piece's file."""
@@ -114,6 +117,11 @@ class Window:
 
     def __str__(self) -> str:
         return f"window {self.index} of epoch {self.epoch}"
+
+
+def seed_pass(order: OrderConfig, pass_number: int) -> int:
+    """What a transform's seeds are made from, with each record's file and number."""
+    return derive_key(order.seed, "transform", pass_number)
 
 
 def divide(sizes: Array, chunked: Array) -> list[Array]:

@@ -7,18 +7,16 @@ from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
-import pyarrow as pa
 from pydantic_core import from_json
 
 from raypipe.errors import DataError
 from raypipe.read.detect import open_shard
 from raypipe.read.scans import Scan, through_cache
-from raypipe.read.shard import ReadSettings, Shard
+from raypipe.read.shard import ReadSettings, Shard, Slice
 from raypipe.read.storage.files import File
 from raypipe.read.storage.pinned import PinnedFile, sample_of
 from raypipe.read.tables.columns import Table
 from raypipe.read.tokens.chunks import ChunkShard, count_chunks
-from raypipe.util.documents import Documents
 
 _LAYOUT = ("format", "kind", "columns", "has_labels", "is_cut", "vocab_size")
 
@@ -32,7 +30,7 @@ class Count(NamedTuple):
     """None for chunks."""
     num_bytes: int = 0
     tokens: int | None = None
-    largest_id: int | None = None
+    extreme_id: int | None = None
     groups: bytes | None = None
     scan: str | None = None
     sidecars: str | None = None
@@ -69,7 +67,7 @@ def _describe(shard: Shard) -> Count:
     if isinstance(shard, ChunkShard):
         return Count(text, None, shard.stored_bytes, shard.num_tokens)
     groups = None if shard.groups is None else shard.groups.astype("<i8").tobytes()
-    return Count(text, shard.num_samples, shard.num_bytes, shard.num_tokens, shard.largest_id, groups)
+    return Count(text, shard.num_samples, shard.num_bytes, shard.num_tokens, shard.extreme_id, groups)
 
 
 def is_padded(shard: Shard) -> bool:
@@ -98,7 +96,7 @@ class CountedShard(Shard):
             _parse_layout(count.layout)
         )
         self.file, self._count, self._settings = file, count, settings
-        self.num_tokens, self.largest_id = count.tokens, count.largest_id
+        self.num_tokens, self.extreme_id = count.tokens, count.extreme_id
         if count.samples is None:
             tokens = count.tokens or 0
             width = count.num_bytes // max(tokens, 1)
@@ -125,10 +123,10 @@ class CountedShard(Shard):
         self._opened = self._opened or self._open()
         return self._opened
 
-    def read(self, start: int, stop: int) -> pa.Table | Documents:
-        return self.opened().read(start, stop)
+    def slice(self, start: int, stop: int) -> Slice:
+        return self.opened().slice(start, stop)
 
-    _read = read
+    _read = slice
 
     def fault(self, record: int, reason: str) -> DataError:
         return self.opened().fault(record, reason)
@@ -144,7 +142,9 @@ class CountedShard(Shard):
             [each.basename for each in self.sidecars],
         ):
             sign = "its counts, its columns or the files that belong to it differ"
-            raise self.file.changed(sign) if isinstance(self.file, PinnedFile) else file.fault(f"changed: {sign}.")
+            raise (
+                self.file.changed(sign) if isinstance(self.file, PinnedFile) else file.unavailable(f"changed: {sign}.")
+            )
         return shard
 
 

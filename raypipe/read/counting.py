@@ -5,11 +5,10 @@ import time
 from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import CancelledError, ThreadPoolExecutor, wait
 from contextlib import closing, suppress
-from dataclasses import replace
 from functools import partial
 from typing import Protocol
 
-from raypipe.errors import OnFault, RaypipeError, RecordError
+from raypipe.errors import OnFault, RaypipeError
 from raypipe.read.counted import Count, CountedShard, count_file
 from raypipe.read.detect import FINDERS, format_by_name, open_shard
 from raypipe.read.estimate import Status, Tally
@@ -162,18 +161,10 @@ class _Job:
         return ways if ways > 1 else 0
 
     def _open(self, file: File, report: Report) -> Shard | None:
-        def attempt(settings: ReadSettings) -> Shard | None:
-            return open_shard(file, settings, through_cache(file, settings, report))
-
         try:
             if isinstance(file, PinnedFile):
                 file.check_unchanged()
-            try:
-                return attempt(self._settings)
-            except RecordError as error:
-                # Only JSON and CSV have records read this early. Reading it whole will tell of the other bad ones.
-                self._on_fault(error, file.url)
-                return attempt(replace(self._settings, is_lenient=True))
+            return open_shard(file, self._settings, through_cache(file, self._settings, report))
         except RaypipeError as error:
             self._on_fault(error, file.url)
             return None

@@ -4,6 +4,7 @@ import codecs
 import re
 from collections.abc import Callable
 
+from raypipe.errors import DataError, UnavailableError
 from raypipe.read.scans import Scanner
 from raypipe.read.shard import ReadSettings, Shard
 from raypipe.read.storage import compression
@@ -81,8 +82,13 @@ def format_by_name(name: str) -> str | None:
 
 def open_finder(file: File, format_name: str) -> RecordFinder:
     codec = compression.find_codec(file)
-    with compression.open_stream(file, codec, buffer_size=HEAD_BYTES) as stream:
-        head = stream.read(HEAD_BYTES)
+    head = b""
+    try:
+        with compression.open_stream(file, codec, buffer_size=HEAD_BYTES) as stream:
+            head = stream.read(HEAD_BYTES)
+    except DataError as error:  # Damage is met again after the records before it.
+        if not head or isinstance(error, UnavailableError):
+            raise
     if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         raise file.fault("is UTF-16. Save it as UTF-8.")
     return FINDERS[format_name](file, codec, head)

@@ -20,7 +20,7 @@ from raypipe.read.tables.roles import NAMED_ROLES
 from raypipe.util.collector import collector_paused
 
 VERSION = 1
-READING = ("format", "dtype", *NAMED_ROLES)
+READING = ("format", "dtype", "transform", *NAMED_ROLES)
 """The settings that a file's count depends on."""
 CHOOSING = ("path", "split", "exclude", "format", "dtype")
 """The settings that decide which files are listed."""
@@ -29,7 +29,7 @@ _FIRST_LINE = re.compile(re.escape(MANIFEST_MAGIC) + rb"(\d+) (.*)\n")
 _TEXT, _NUMBER = pa.large_string(), pa.int64()
 _ENTRY = {"path": _NUMBER, "name": _TEXT, "size": _NUMBER, "mtime_ns": _NUMBER, "generation": _NUMBER}
 _COUNT = dict.fromkeys(Count._fields, _TEXT) | {"groups": pa.large_binary()}
-_COUNT |= dict.fromkeys(["samples", "num_bytes", "tokens", "largest_id"], _NUMBER)
+_COUNT |= dict.fromkeys(["samples", "num_bytes", "tokens", "extreme_id"], _NUMBER)
 
 
 class Entry(NamedTuple):
@@ -128,7 +128,10 @@ class Manifest:
 
 def settings_of(source: SourceConfig, endings: list[str]) -> dict[str, Any]:
     """Of each path only the ending counts, such as a glob, so that the data may move."""
-    return source.model_dump(mode="json", include={*READING, *CHOOSING}, exclude_defaults=True) | {"path": endings}
+    settings = source.model_dump(mode="json", include={*READING, *CHOOSING}, exclude_defaults=True) | {"path": endings}
+    if source.transform:  # Any transform is given every column.
+        return {name: value for name, value in settings.items() if name not in NAMED_ROLES} | {"transform": "set"}
+    return settings
 
 
 def _split(url: str, ending: str) -> tuple[str, str]:

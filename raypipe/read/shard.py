@@ -1,8 +1,10 @@
 """The interface that every format implements."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -10,7 +12,7 @@ import pyarrow as pa
 from raypipe.config import Config, SourceConfig, StorageConfig
 from raypipe.errors import DataError, RecordError, SampleError
 from raypipe.read.storage.files import File
-from raypipe.util.arrays import Array
+from raypipe.util.arrays import Array, to_arrow
 from raypipe.util.documents import Documents
 
 Kind = Literal["text", "messages", "completions", "alpaca", "tokens", "chunks"]
@@ -23,6 +25,9 @@ KIND_NAMES: dict[Kind, str] = {
     "chunks": "token ids with no document index",
 }
 
+Parsed: TypeAlias = pa.Table | list[Any] | Documents
+"""Records with all the columns that were read: typed, as dicts, or those of a token file."""
+
 RECORD_LIMIT = 2**26
 """The most bytes of text, or tokens, in one record."""
 
@@ -33,28 +38,80 @@ class ReadSettings:
     seq_len: int
     ignore_index: int
     storage: StorageConfig = field(default_factory=StorageConfig)
-    is_lenient: bool = False
-    """Whether bad records among a file's first are left to be found when they are read."""
+
+    @property
+    def skips(self) -> bool:
+        return self.source.on_error == "skip"
 
     @staticmethod
     def of(config: Config, source: SourceConfig) -> "ReadSettings":
         return ReadSettings(source, config.packing.seq_len, config.batch.ignore_index, config.storage)
 
 
-class Shard(ABC):
+class Contents:
+    """What a file's records hold, and how they become samples once they are loaded."""
+
+    file: File
+    format: str
+    kind: Kind
+    columns: dict[str, str]
+    """For tables, the main columns: the one that serves as `text`, as `tokens`, and so on."""
+    has_labels = False
+    """Whether some tokens may not be their own targets."""
+
+    def parse(self, loaded: Any) -> Parsed:
+        return loaded
+
+    def convert(self, parsed: Any) -> pa.Table | Documents:
+        """Token ids as documents, and anything else as a table of strings with a column for each role."""
+        return parsed
+
+    def line_of(self, loaded: Any, index: int) -> int | None:
+        return None
+
+
+@dataclass(frozen=True)
+class Slice:
+    """Neighbouring records of one file, decompressed but not yet parsed or checked."""
+
+    contents: Contents
+    first: int
+    count: int
+    loaded: Any
+    size: int = 0
+    """What it counts as in a streamed window."""
+    damage: DataError | None = None
+    """Why the rest of the file cannot be read."""
+
+    def read(self) -> pa.Table | Documents:
+        with self.naming_records(range(self.first, self.first + self.count)):
+            return self.contents.convert(self.contents.parse(self.loaded))
+
+    @contextmanager
+    def naming_records(self, records: Array | range) -> Iterator[None]:
+        """Give a `SampleError` its file and record. Its index counts through these."""
+        try:
+            with self.contents.file.naming_errors():
+                yield
+        except SampleError as error:
+            raise self.fault(int(records[error.index]), error.reason) from error.__cause__
+
+    def fault(self, record: int, reason: str) -> DataError:
+        return record_fault(self.contents.file, record, self.contents.line_of(self.loaded, record - self.first), reason)
+
+
+class Shard(Contents, ABC):
     """One file as a numbered list of samples. Making one reads metadata only."""
 
-    kind: Kind
     num_samples: int
     num_bytes: int
     """Decoded, as far as metadata tells."""
     num_tokens: int | None = None
-    has_labels = False
-    """Whether some tokens may not be their own targets."""
     tail_tokens = 0
     """Tokens that belong to no sample, because of `tail: drop`."""
     vocab_size: int | None = None
-    largest_id: int | None = None
+    extreme_id: int | None = None
+    """Its least id if that is negative, and else its largest. None where metadata does not tell."""
     groups: Array | None = None
     """The samples and bytes of each part that can only be read whole. None where any run of samples can be read."""
     is_cut = False
@@ -64,8 +121,7 @@ class Shard(ABC):
         self.file = file
         self.format = format_name
         self.sidecars: list[File] = []
-        self.columns: dict[str, str] = {}
-        """For tables, the main columns: the one that serves as `text`, as `tokens`, and so on."""
+        self.columns = {}
 
     @property
     def is_empty(self) -> bool:
@@ -81,9 +137,12 @@ class Shard(ABC):
         return self
 
     def read(self, start: int, stop: int) -> pa.Table | Documents:
-        """Samples `start` to `stop`: token ids as documents, anything else as a table of strings."""
+        return self.slice(start, stop).read()
+
+    def slice(self, start: int, stop: int) -> Slice:
         try:
-            return self._read(start, stop)
+            with self.file.naming_errors():
+                return Slice(self, start, stop - start, self._read(start, stop))
         except SampleError as error:
             raise self.fault(start + error.index, error.reason) from None
         finally:
@@ -94,10 +153,11 @@ class Shard(ABC):
             file.check_unchanged()
 
     @abstractmethod
-    def _read(self, start: int, stop: int) -> pa.Table | Documents: ...
+    def _read(self, start: int, stop: int) -> Any:
+        """What `parse` takes."""
 
     def fault(self, record: int, reason: str) -> DataError:
-        return RecordError(f"{self.file}, record {record}, {reason}", record)
+        return record_fault(self.file, record, None, reason)
 
     def set_groups(self, groups: list[tuple[int, int]]) -> None:
         self.groups = np.array(groups, np.int64).reshape(-1, 2)
@@ -105,6 +165,19 @@ class Shard(ABC):
 
 
 OVER_LIMIT = f"beyond the limit of {RECORD_LIMIT:,} bytes or tokens in one record. Split it into several records."
+
+
+def record_fault(file: File, record: int, line: int | None, reason: str) -> DataError:
+    return RecordError(f"{file}, record {record}{f' (line {line})' if line else ''}, {reason}", record)
+
+
+def pick(records: Parsed, indices: Array) -> Any:
+    """Some of them, loaded or parsed."""
+    if np.array_equal(indices, np.arange(len(records))):
+        return records
+    if isinstance(records, list):
+        return [records[index] for index in indices.tolist()]
+    return records.take(indices if isinstance(records, Documents) else to_arrow(indices))
 
 
 def explain_other_kind(kind: Kind, usual: Kind, example: object) -> str:

@@ -17,12 +17,14 @@ from raypipe.read.counted import CountedShard
 from raypipe.read.counting import READ_THREADS as READ_THREADS
 from raypipe.read.counting import Counting
 from raypipe.read.discovery import Doubt, find_data, name_apart
+from raypipe.read.holdout import HeldOut
 from raypipe.read.manifest import Manifest, read_manifest
-from raypipe.read.shard import KIND_NAMES, Kind, ReadSettings, Shard, explain_other_kind
+from raypipe.read.shard import KIND_NAMES, Contents, Kind, ReadSettings, Shard, explain_other_kind
 from raypipe.read.storage.files import File
 from raypipe.read.storage.listing import shown
 from raypipe.read.streamed import Example, StreamedShard, list_streamed, may_have_records
 from raypipe.read.tables.roles import NAMED_ROLES
+from raypipe.read.where import Condition
 from raypipe.util import order_constants
 from raypipe.util.collector import collector_paused
 from raypipe.util.digest import digest, digest_bytes
@@ -64,6 +66,10 @@ class Source:
     doubts: list[Doubt]
     former_lists: list[str]
     history: History | None = None
+    held_out: HeldOut | None = None
+    condition: Condition | None = None
+    output: Contents | None = None
+    """What its transform's results hold."""
 
     @property
     def name(self) -> str:
@@ -71,10 +77,12 @@ class Source:
 
     @cached_property
     def kind(self) -> Kind:
-        return next(shard.kind for shard in self.shards if not shard.is_empty)
+        return self.output.kind if self.output else next(shard.kind for shard in self.shards if not shard.is_empty)
 
     @property
     def num_samples(self) -> int | None:
+        if self.config.is_validation and self.held_out:
+            return len(self.held_out)
         return None if self.config.stream else sum(shard.num_samples for shard in self.shards)
 
     @property
@@ -164,8 +172,9 @@ def open_pinned(
         found = _pinned_counted(manifest, files, settings, on_fault, counting or Counting())
         shards = _keep_alike(found, on_fault)
     history = None
-    if len(manifest.examples) > 1 and on_fault is refuse:
-        kept = [entry for entry, shard in zip(entries, found) if shard]
+    if len(manifest.examples) > 1:
+        alike = set(map(id, shards))
+        kept = [entry for entry, shard in zip(entries, found) if id(shard) in alike]
         names = [entry.name for entry in kept] if len(config.paths) > 1 else None
         history = History([entry.generation for entry in kept], names, manifest.examples, manifest.contents)
     contents, doubts = _sample_contents(shards, manifest.contents), [Doubt(*doubt) for doubt in manifest.doubts]
@@ -254,7 +263,7 @@ def _check_settings_apply(source: Source, example: Shard) -> None:
     """A setting that would be ignored is a misunderstanding, so it is refused."""
     columns = set(NAMED_ROLES)
     idle = set() if source.kind == "chunks" else {"eos_id", "bos_id", "tail"}
-    if not any(shard.columns for shard in source.shards):
+    if not source.config.transform and not any(shard.columns for shard in source.shards):
         idle |= columns
     if given := idle & source.config.model_dump(exclude_defaults=True).keys():
         needs = "a table with columns" if min(given) in columns else "token files with no document index"

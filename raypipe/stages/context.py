@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from raypipe.errors import DataError, SampleError
 from raypipe.plan.tasks import Task
 from raypipe.stages.metadata import Metadata
+from raypipe.util.arrays import Array
 from raypipe.util.documents import Columns
 
 
@@ -27,10 +28,11 @@ class TaskContext:
         return self.metadata.shards[shard].fault(record, reason)
 
     @contextmanager
-    def naming_records(self, columns: Columns, first: int = 0) -> Iterator[None]:
-        """Give a `SampleError` its file and record. Its index counts from entry `first` of these segment columns."""
+    def naming_records(self, columns: Columns, items: Array | None = None) -> Iterator[None]:
+        """Give a `SampleError` its file and record. Its index is among these entries of the segment columns."""
         try:
             yield
         except SampleError as error:
-            shard, record = (int(columns[name][first + error.index]) for name in ("shard", "record"))
+            entry = error.index if items is None else items[error.index]
+            shard, record = (int(columns[name][entry]) for name in ("shard", "record"))
             raise self.fault(shard, record, error.reason) from None

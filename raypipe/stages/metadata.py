@@ -7,20 +7,25 @@ from functools import cached_property
 from itertools import accumulate, pairwise
 from statistics import mode
 
+import numpy as np
+
 from raypipe import __version__
 from raypipe.config import Config, OrderConfig, Overlong
-from raypipe.errors import ConfigError, OnFault, refuse
+from raypipe.errors import ConfigError, OnFault, advise_skipping, refuse
 from raypipe.plan.orders import PiecePlan, Plan, SamplerPlan
+from raypipe.plan.samplers import ListedSampler, Sampler
 from raypipe.plan.streamed import StreamedPlan
 from raypipe.read.counted import is_padded
 from raypipe.read.counting import Counting, Workers
 from raypipe.read.estimate import Status, show_counting
 from raypipe.read.shard import ReadSettings, Shard
 from raypipe.read.source import Generation, Source, open_source
+from raypipe.stages.trial import selection_rules, try_selection
 from raypipe.tokenize.base import Tokenizer
 from raypipe.tokenize.chat import ChatEncoder
 from raypipe.tokenize.huggingface import HuggingFaceTokenizer
 from raypipe.tokenize.kinds import load_tokenizer
+from raypipe.util.arrays import offsets_of
 from raypipe.util.digest import digest
 
 logger = logging.getLogger(__name__)
@@ -61,7 +66,8 @@ class Metadata:
         files = [
             [file.url, file.size, file.mtime_ns] for shard in self.shards for file in (shard.file, *shard.sidecars)
         ]
-        sources = [source.config.model_dump(exclude={"weight", "name", "manifest"}) for source in self.sources]
+        configs = [source.config for source in self.sources]
+        sources = [[one.model_dump(exclude={"weight", "name", "manifest"}), one.identity] for one in configs]
         rules = [self.packing, [self.rules(source) for source in self.sources], self.tokenizer and len(self.tokenizer)]
         batch = self.config.batch
         return digest(__version__, files, sources, self.tokenizer_name, rules, batch.labels, batch.ignore_index)
@@ -105,18 +111,18 @@ class Metadata:
     def rules(self, source: Source) -> dict[str, object]:
         """The resolved settings, beside `packing`, that decide how a source's samples become rows."""
         if source.kind == "chunks":
-            return source.config.model_dump(include={"eos_id", "bos_id", "tail"})
+            return source.config.model_dump(include={"eos_id", "bos_id", "tail"}) | self.encoding_rules(source)
         rules = {"overlong": self.overlong(source), **self.encoding_rules(source)}
         if source.config.stream:
             rules |= {"stream": True, "open_files": source.config.open_files}
         return rules | {"chat_template": self.chat.fingerprint} if self.chat and self.is_chat(source) else rules
 
     def encoding_rules(self, source: Source) -> dict[str, object]:
-        """The settings, beside the tokenizer and its template, that change a source's ids or labels.
+        """The settings, beside the tokenizer and its template, that change a source's documents.
 
         One that is at its default is left out, so that a state which was saved before it existed still agrees.
         """
-        rules: dict[str, object] = {}
+        rules = selection_rules(source)
         if source.config.train_on != "replies":
             rules["train_on"] = source.config.train_on
         if source.config.special_tokens == "parse":
@@ -151,15 +157,41 @@ class Metadata:
             ranges = self.shard_ranges
             had = {ranges[source][shard] for source, generation in earlier.items() for shard in generation.shards}
             chosen = [number for number in chosen if number in had or self.source_numbers[number] not in earlier]
-        if not isinstance(order.sampler, str):
-            return SamplerPlan(self.shards, order, chosen)
-        if sources[0].config.stream:
-            return StreamedPlan(self.shards, chosen, order, max(source.config.open_files for source in sources), salt)
-        return PiecePlan(self.shards, chosen, order, salt)
+        return self._make_plan(sources, chosen, order, salt)
+
+    def stored_order(self, source: int, order: OrderConfig) -> Plan:
+        """One source alone, from front to back, with this order's window size and seed."""
+        sequential = OrderConfig(sampler="sequential", seed=order.seed, window_bytes=order.window_bytes)
+        return self._make_plan([self.sources[source]], self.shard_ranges[source], sequential, "")
+
+    def _make_plan(self, sources: list[Source], chosen: Sequence[int], order: OrderConfig, salt: str) -> Plan:
+        plan: Plan
+        if sources[0].config.is_validation:
+            plan = SamplerPlan(self.shards, order.model_copy(update={"sampler": _held_out(sources)}), chosen)
+            plan.tail_tokens = 0
+        elif not isinstance(order.sampler, str):
+            plan = SamplerPlan(self.shards, order, chosen)
+        elif sources[0].config.stream:
+            plan = StreamedPlan(self.shards, chosen, order, max(source.config.open_files for source in sources), salt)
+        else:
+            plan = PiecePlan(self.shards, chosen, order, salt)
+        plan.is_chunked &= not any(source.config.selects for source in sources)
+        return plan
+
+
+def _held_out(sources: list[Source]) -> Sampler:
+    first, samples = 0, []
+    for source in sources:
+        assert source.held_out
+        offsets = first + offsets_of(np.array([shard.num_samples for shard in source.shards]))
+        first = int(offsets[-1])
+        samples.append(source.held_out.numbered(offsets))
+    return ListedSampler(np.concatenate(samples))
 
 
 def without_order(config: Config) -> Config:
-    return config.model_copy(update={"order": OrderConfig()})
+    """But for its seed, with which a transform is tried."""
+    return config.model_copy(update={"order": OrderConfig(seed=config.order.seed)})
 
 
 def open_sources(
@@ -168,7 +200,8 @@ def open_sources(
     """`tell` hears how slow counting goes. By default that is shown here."""
     with show_counting() as show:
         counting = Counting(tell or show, workers)
-        return [open_source(ReadSettings.of(config, source), counting=counting) for source in config.sources]
+        sources = [open_source(ReadSettings.of(config, source), counting=counting) for source in config.sources]
+    return [try_selection(source, config) for source in sources]
 
 
 def read_metadata(
@@ -264,10 +297,15 @@ def _check_vocabularies(metadata: Metadata, on_fault: OnFault) -> None:
         )
     # A header's own vocabulary is no limit on ids: llmq leaves added tokens out of it.
     limit = len(metadata.tokenizer) if metadata.tokenizer else None
-    for shard in metadata.shards:
-        if limit and (shard.largest_id or 0) >= limit:
-            reason = (
-                f"holds the token id {shard.largest_id}, beyond the tokenizer's vocabulary of {limit}. "
-                "Use the tokenizer that made it."
-            )
-            on_fault(shard.file.fault(reason), shard.file.url)
+    for shard, source in zip(metadata.shards, metadata.source_numbers):
+        # Where records are left out, the one with that id may be among them.
+        if (found := shard.extreme_id) is None or metadata.config.sources[source].selects:
+            continue
+        if found < 0:
+            reason = f"holds the negative token id {found} in column {shard.columns['tokens']!r}."
+        elif limit and found >= limit:
+            reason = f"holds the token id {found}, beyond the tokenizer's vocabulary of {limit}. "
+            reason += "Use the tokenizer that made it."
+        else:
+            continue
+        on_fault(advise_skipping(shard.file.fault(reason)), shard.file.url)

@@ -1,22 +1,26 @@
-"""The first stage: a task's samples from their files, with stored ids checked and given a narrow type."""
+"""The first stage: a task's samples from their files, without those that its sources leave out."""
 
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field
 from itertools import groupby
-from typing import cast
+from typing import NamedTuple, cast
 
 import numpy as np
 import pyarrow as pa
 
-from raypipe.plan.tasks import SampleRange, Task
-from raypipe.read.source import READ_THREADS
+from raypipe.errors import DataError
+from raypipe.plan.tasks import SampleRange
+from raypipe.read.counting import READ_THREADS
+from raypipe.read.shard import Slice
 from raypipe.read.tokens.flat import TokenShard
 from raypipe.stages.context import TaskContext
-from raypipe.stages.metadata import Metadata
-from raypipe.util.arrays import Array, as_type, id_dtype, offsets_of, ranges, run_of, to_arrow
-from raypipe.util.documents import NO_TARGET, Columns, Documents
-
-_LARGEST_VOCABULARY = 2**21
+from raypipe.stages.selecting import choose, refine
+from raypipe.stages.skipping import Faults
+from raypipe.stages.stored_ids import check_ids
+from raypipe.util.arrays import Array, offsets_of, ranges
+from raypipe.util.documents import Columns, Documents, Skipped, take_columns
 
 
 @dataclass(frozen=True)
@@ -27,104 +31,120 @@ class Records:
     """Strings, or ids where the files hold those."""
     columns: Columns
     """The segment columns that the documents will have."""
+    left_out: Counter[str] = field(default_factory=Counter)
+    skipped: list[Skipped] = field(default_factory=list)
 
 
 def read(context: TaskContext, _: None) -> dict[int, Records]:
-    metadata, task, pieces = context.metadata, context.task, context.task.pieces
+    task, pieces = context.task, context.task.pieces
     selection = task.wanted.resolve(pieces.counts)
     piece_numbers, records = task.locate(selection.samples)
     columns = {"shard": pieces.shards[piece_numbers], "record": records, "key": selection.keys}
-    bounds = np.searchsorted(piece_numbers, np.arange(len(pieces) + 1))
-    shards, firsts = [metadata.shards[number] for number in pieces.shards.tolist()], offsets_of(pieces.counts)
-
-    def read_together(numbers: Array) -> pa.Table | Documents:
-        mine = slice(bounds[numbers[0]], bounds[numbers[-1] + 1])
-        shard, starts, counts = shards[numbers[0]], pieces.starts[numbers], pieces.counts[numbers]
-        if task.slices:
-            content = task.slices[numbers[0]].read()
-        elif isinstance(opened := shard.opened(), TokenShard):
-            together = cast(list[TokenShard], [shards[number].opened() for number in numbers])
-            content = opened.read_pieces(together, starts, starts + counts)
-        else:
-            content = shard.read(int(starts[0]), int(starts[0] + counts[0]))
-        if not np.array_equal(selection.samples[mine], stored := ranges(firsts[numbers], counts)):
-            kept = np.searchsorted(stored, selection.samples[mine])
-            content = content.take(kept if isinstance(content, Documents) else to_arrow(kept))
-        if isinstance(content, Documents):
-            return _narrow(content, context, columns["shard"][mine], records[mine])
-        return content
-
-    reads = _group_reads(metadata, task, np.flatnonzero(np.diff(bounds)))
-    if not task.slices and any(shard.file.scheme for shard in shards):
-        with ThreadPoolExecutor(READ_THREADS, "raypipe-read") as pool:
-            contents = list(pool.map(read_together, reads))
-    else:
-        contents = list(map(read_together, reads))
-
     by_source = {}
-    for source, group in groupby(zip(reads, contents), lambda pair: metadata.source_numbers[pieces.shards[pair[0][0]]]):
-        numbers, parts = zip(*group)
-        mine = slice(bounds[numbers[0][0]], bounds[numbers[-1][-1] + 1])
-        joined = Documents.join(parts) if isinstance(parts[0], Documents) else pa.concat_tables(parts)
-        by_source[source] = Records(joined, {name: column[mine] for name, column in columns.items()})
+    for number in dict.fromkeys(context.metadata.source_numbers[shard] for shard in pieces.shards.tolist()):
+        source, shards = context.metadata.sources[number], context.metadata.shard_ranges[number]
+        mine = np.arange(*np.searchsorted(columns["shard"], [shards.start, shards.stop]))
+        is_chosen, left_out = choose(source, columns["shard"][mine] - shards.start, records[mine])
+        reader = _SourceReader(context, number, columns, piece_numbers, selection.samples)
+        by_source[number] = reader.read(mine[is_chosen], left_out)
     return by_source
 
 
-def _group_reads(metadata: Metadata, task: Task, needed: Array) -> list[Array]:
-    """The pieces of each read. Those of a source's local token files are one read, if the files are stored alike.
-
-    Remote pieces stay apart so that their requests overlap. So do a user's sampler's, which may keep so little of each
-    piece that the whole pieces would not fit in memory together.
-    """
-    numbers = task.pieces.shards.tolist()
-    kinds = {
-        number: (metadata.source_numbers[number], shard.storage)
-        for number in (dict.fromkeys(numbers) if isinstance(task.wanted, SampleRange) else ())
-        if not metadata.shards[number].file.scheme and isinstance(shard := metadata.shards[number].opened(), TokenShard)
-    }
-    groups = groupby(needed.tolist(), lambda piece: kinds.get(numbers[piece], piece))
-    return [np.array(list(pieces)) for _, pieces in groups]
+class _Part(NamedTuple):
+    items: Array
+    content: pa.Table | Documents | None
+    filtered: int = 0
 
 
-def _narrow(documents: Documents, context: TaskContext, shards: Array, records: Array) -> Documents:
-    """Check stored ids, and give them the narrowest type that holds them."""
-    metadata = context.metadata
-    limit = len(metadata.tokenizer) if metadata.tokenizer else 2**63
+class _SourceReader:
+    """An item is an index into the task's samples, and so into the columns, the pieces and the samples given here."""
 
-    def largest_of(values: Array, least: int, lengths: Array, what: str, later: int = 0) -> int:
-        low, high = int(values.min(initial=0)) if values.dtype.kind == "i" else 0, int(values.max(initial=0))
-        if low < least or high >= limit:
-            index = run_of(offsets_of(lengths), values.argmin() if low < least else values.argmax())
-            cause = (
-                f"the negative {what} {low}" if low < least else f"the {what} {high}, beyond the vocabulary of {limit}"
-            )
-            shard, record = int(shards[index]), int(records[index])
-            advice = "Check the source's dtype, and the tokenizer that made it."
-            if record + later == metadata.shards[shard].num_samples:  # A dropped tail is no record.
-                raise context.fault(shard, record, f"is followed by {cause}. {advice}")
-            raise context.fault(shard, record + later, f"holds {cause}. {advice}")
-        return high
+    def __init__(self, context: TaskContext, source: int, columns: Columns, pieces: Array, samples: Array) -> None:
+        self._context, self._task, self._columns = context, context.task, columns
+        self._source, self._own_shards = context.metadata.sources[source], context.metadata.shard_ranges[source]
+        self._pieces, self._samples = pieces, samples
+        self._shards = [context.metadata.shards[number] for number in self._task.pieces.shards.tolist()]
 
-    narrow, tokens = {}, documents.tokens
-    if tokens.dtype != np.uint16 or limit < 2**16:
-        largest = largest_of(tokens, 0, documents.lengths, "token id")
-        if largest >= _LARGEST_VOCABULARY and not metadata.tokenizer:
-            _refuse_misread(documents, metadata, shards)
-        narrow["input_ids"] = as_type(tokens, id_dtype(largest))
-    if (next_label := documents.segment_columns.get("next_label")) is not None:
-        # What follows a chunk is the first token of the next one.
-        largest_of(next_label, NO_TARGET, np.ones(len(documents), np.int64), "token id", later=1)
-    if (labels := documents.token_columns.get("labels")) is not None:
-        largest = largest_of(labels, NO_TARGET, documents.lengths, "label")
-        narrow["labels"] = as_type(labels, np.promote_types(id_dtype(largest), np.int32))
-    return documents.with_token_columns(**narrow)
+    def read(self, items: Array, left_out: Counter[str]) -> Records:
+        bounds = np.searchsorted(self._pieces[items], np.arange(len(self._shards) + 1))
+        needed = np.diff(bounds) > 0
+        for piece, loaded in enumerate(self._task.slices or ()):
+            needed[piece] |= bool(loaded.damage) and self._task.pieces.shards[piece] in self._own_shards
 
+        def read_group(group: list[int]) -> tuple[list[_Part], list[Skipped]]:
+            if len(group) > 1:
+                with suppress(DataError):  # Read alone, the faulty piece tells what is wrong with it.
+                    return [self._read_together(np.array(group), items[bounds[group[0]] : bounds[group[-1] + 1]])], []
+            faults = Faults(self._source.config)
+            parts = [self._read_piece(piece, items[bounds[piece] : bounds[piece + 1]], faults) for piece in group]
+            return [part for its in parts for part in its], faults.skipped
 
-def _refuse_misread(documents: Documents, metadata: Metadata, shards: Array) -> None:
-    """Two or four ids that are read as one number are nearly always huge. A few huge ids may be meant."""
-    huge = np.diff(offsets_of(documents.tokens >= _LARGEST_VOCABULARY)[documents.offsets])
-    for shard in np.flatnonzero(2 * np.bincount(shards, huge) > np.bincount(shards, documents.lengths)):
-        raise metadata.shards[shard].file.fault(
-            f"holds ids that no vocabulary has: most are over {_LARGEST_VOCABULARY:,}. Check the source's dtype, or "
-            "the one that they were converted with. If they are right, set a pretokenized tokenizer and its vocab_size."
+        groups = self._group(np.flatnonzero(needed).tolist())
+        if not self._task.slices and any(shard.file.scheme for shard in self._shards):
+            with ThreadPoolExecutor(READ_THREADS, "raypipe-read") as pool:
+                results = list(pool.map(read_group, groups))
+        else:
+            results = list(map(read_group, groups))
+        parts = [part for its, _ in results for part in its]
+        left_out["filtered_records"] = sum(part.filtered for part in parts)
+        kept = np.concatenate([items[:0], *(part.items for part in parts)])
+        content = _join([part.content for part in parts if part.content is not None])
+        return Records(
+            content, take_columns(self._columns, kept), +left_out, [one for _, its in results for one in its]
         )
+
+    def _group(self, pieces: list[int]) -> list[list[int]]:
+        """The pieces of each read. Those of local token files are one read, if the files are stored alike.
+
+        Remote pieces stay apart so that their requests overlap. So do a user's sampler's, which may keep so little of
+        each piece that the whole pieces would not fit in memory together.
+        """
+        may_join = isinstance(self._task.wanted, SampleRange) and not self._source.config.transform
+
+        def storage(piece: int) -> object:
+            if may_join and not (shard := self._shards[piece]).file.scheme:
+                return opened.storage if isinstance(opened := shard.opened(), TokenShard) else piece
+            return piece
+
+        return [list(group) for _, group in groupby(pieces, storage)]
+
+    def _read_together(self, group: Array, items: Array) -> _Part:
+        pieces, shards = self._task.pieces, cast(list[TokenShard], [self._shards[piece].opened() for piece in group])
+        starts, counts = pieces.starts[group], pieces.counts[group]
+        documents = shards[0].read_pieces(shards, starts, starts + counts)
+        if not np.array_equal(self._samples[items], stored := ranges(offsets_of(pieces.counts)[group], counts)):
+            documents = documents.take(np.searchsorted(stored, self._samples[items]))
+        return _Part(items, self._checked(documents, items))
+
+    def _read_piece(self, piece: int, items: Array, faults: Faults) -> list[_Part]:
+        pieces = self._task.pieces
+        shard, start, count = (int(column[piece]) for column in (pieces.shards, pieces.starts, pieces.counts))
+        try:
+            loaded = self._task.slices[piece] if self._task.slices else self._shards[piece].slice(start, start + count)
+        except DataError as error:
+            faults.meet(error, shard, len(items))
+            return []
+        parts = faults.around(lambda some: self._convert(loaded, some), items, lambda _: shard)
+        # Epochs may share a counted piece. What lies after its last record is lost in the one that has that.
+        if loaded.damage and (self._task.slices or pieces.counts[: piece + 1].sum() - 1 in self._samples):
+            faults.meet(loaded.damage, shard)
+        return parts
+
+    def _convert(self, loaded: Slice, items: Array) -> _Part:
+        kept, parsed = refine(self._source, loaded, self._columns["record"][items], self._task.pass_seed)
+        if not len(kept):
+            return _Part(items[:0], None, len(items))
+        with loaded.naming_records(self._columns["record"][items[kept]]):
+            content = (self._source.output or loaded.contents).convert(parsed)
+        return _Part(items[kept], self._checked(content, items[kept]), len(items) - len(kept))
+
+    def _checked(self, content: pa.Table | Documents, items: Array) -> pa.Table | Documents:
+        if isinstance(content, Documents):
+            return check_ids(content, self._context, self._columns["shard"][items], self._columns["record"][items])
+        return content
+
+
+def _join(contents: list[pa.Table | Documents]) -> pa.Table | Documents:
+    if contents and isinstance(contents[0], pa.Table):
+        return pa.concat_tables(contents)
+    return Documents.join(contents)

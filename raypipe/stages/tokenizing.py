@@ -1,16 +1,23 @@
 """The second stage: records to whole documents of ids, with the empty ones left out."""
 
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from raypipe.read.shard import pick
 from raypipe.read.source import Source
 from raypipe.stages.context import TaskContext
 from raypipe.stages.metadata import Metadata
 from raypipe.stages.reading import Records
+from raypipe.stages.skipping import Faults
 from raypipe.tokenize.messages import decoded, means_no
 from raypipe.tokenize.notices import Notices
 from raypipe.tokenize.texts import TextEncoder
-from raypipe.util.documents import CORRECTED_IDS, CORRECTED_LABELS, Documents
+from raypipe.util.arrays import Array
+from raypipe.util.documents import CORRECTED_IDS, CORRECTED_LABELS, Documents, take_columns
 
 
 def tokenize(context: TaskContext, by_source: dict[int, Records]) -> dict[int, Documents]:
@@ -20,24 +27,34 @@ def tokenize(context: TaskContext, by_source: dict[int, Records]) -> dict[int, D
 
 
 def _to_documents(context: TaskContext, source: Source, records: Records) -> Documents:
+    faults, columns = Faults(source.config, list(records.skipped)), records.columns
     if isinstance(records.content, Documents):
         documents = records.content
     else:
         parts, first, messages = [], 0, dict[str, str]()
-        for batch in records.content.to_batches():
-            context.check_cancelled()
+
+        def encode(batch: pa.RecordBatch, first: int, items: Array) -> tuple[Array, Documents]:
             notices = Notices()
-            with context.naming_records(records.columns, first):
-                parts.append(_encode(context.metadata, source, batch, notices))
+            with context.naming_records(columns, items):
+                encoded = _encode(context.metadata, source, pick(batch, items - first), notices)
             for topic, (index, message) in notices.found.items():
                 if topic in (CORRECTED_IDS, CORRECTED_LABELS):
                     messages.setdefault(topic, message)
                 elif topic not in messages:
-                    shard, record = (int(records.columns[name][first + index]) for name in ("shard", "record"))
+                    shard, record = (int(columns[name][items[index]]) for name in ("shard", "record"))
                     messages[topic] = str(context.fault(shard, record, message))
+            return items, encoded
+
+        for batch in records.content.to_batches():
+            context.check_cancelled()
+            items = np.arange(first, first + len(batch))
+            parts += faults.around(partial(encode, batch, first), items, columns["shard"].item)
             first += len(batch)
-        documents = Documents.join(parts).with_notices(messages)
-    return documents.with_segment_columns(**records.columns).without(documents.lengths == 0, "empty")
+        documents = Documents.join([encoded for _, encoded in parts]).with_notices(messages)
+        if len(documents) < first:
+            columns = take_columns(columns, np.concatenate([np.arange(0), *(items for items, _ in parts)]))
+    documents = replace(documents, left_out=documents.left_out + records.left_out).with_segment_columns(**columns)
+    return faults.added_to(documents.without(documents.lengths == 0, "empty"))
 
 
 def _encode(metadata: Metadata, source: Source, batch: pa.RecordBatch, notices: Notices) -> Documents:
@@ -73,7 +90,7 @@ def _note_bad_label(labels: pa.Array, notices: Notices) -> None:
         if means_no(decoded(label)):
             message = (
                 f"has the label {label}, which marks its completion as bad, and is trained like any other. "
-                "Remove such records from the data. If the label means something else, rename the column."
+                "Leave such records out, as with `where: label`. If the label means something else, rename the column."
             )
             notices.add("bad label", message, labels.to_pylist().index(label))
             return

@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,6 +19,19 @@ NO_TARGET = -1
 """The label of a token that is not trained on. It becomes `ignore_index` only in a batch."""
 CORRECTED_IDS, CORRECTED_LABELS = "corrected ids", "corrected labels"
 """Topics of notices that say how release 1 misread these documents. Only a run resumed from its state logs them."""
+SKIPPED, MOST_LOGGED = "skipped", 20
+"""How the topics of notices about bad records begin, and how many of those a run logs."""
+
+
+class Skipped(NamedTuple):
+    """A fault that `on_error: skip` passed."""
+
+    shard: int
+    record: int | None
+    """None for one of a piece or of a file."""
+    lost: int
+    """The records that were left out for it. The rest of a file, which nobody can count, is 1."""
+    message: str
 
 
 @dataclass(frozen=True)
@@ -31,6 +45,7 @@ class Documents:
     """What was removed on the way here, by reason."""
     notices: dict[str, str] = field(default_factory=dict)
     """What the user should be told about them, by topic. Each topic is logged once in a run."""
+    skipped: tuple[Skipped, ...] = ()
 
     @staticmethod
     def of(tokens: Array, lengths: Array, **token_columns: Array) -> "Documents":
@@ -53,6 +68,7 @@ class Documents:
             {name: np.concatenate([part.segment_column(name) for part in parts]) for name in segment_names},
             sum((part.left_out for part in parts if part.left_out), Counter()),
             {topic: notice for part in reversed(parts) for topic, notice in part.notices.items()},
+            tuple(one for part in parts for one in part.skipped),
         )
 
     def __len__(self) -> int:
@@ -93,6 +109,7 @@ class Documents:
             take_columns(self.segment_columns, indices),
             self.left_out,
             self.notices,
+            self.skipped,
         )
 
     def without(self, unwanted: Array, reason: str) -> "Documents":

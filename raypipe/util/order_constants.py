@@ -30,6 +30,9 @@ DECODER_INPUT_BYTES = 2**16
 DECODED_BLOCK_BYTES = 2**20
 """A streamed file's stored bytes are counted in steps of the first, after each block. Splits go by that count."""
 
+HOLDOUT_RUNS = 32
+"""Held-out samples lie in this many runs, and in as many more as the root of their number."""
+
 FEISTEL_ROUNDS = 6
 SORTED_UP_TO = 1024
 """Up to this size a permutation sorts hashes, because a Feistel network on a few bits shows patterns."""

@@ -93,3 +93,16 @@ def test_the_examples_of_the_clusters_page(tmp_path, monkeypatch):
     log = python(writers.write(tmp_path / "examples.py", "".join(docs.examples("docs/clusters.md"))), cwd=tmp_path)
     assert re.search(r"\d torch.Size\(\[4, 64\]\)", log)
     assert re.search(r"m torch.Size\(\[4, 64\]\)", log)
+
+
+def test_each_source_of_a_mixture_is_evaluated_on_its_own_holdout(tmp_path):
+    config = yaml.safe_load(write_config(tmp_path, epoch_steps=3).read_text())
+    writers.table(tmp_path / "logs.jsonl.gz", [{"text": f"line {number}"} for number in range(99)])
+    config["sources"] = [
+        {"path": "data", "holdout": 5, "weight": 1},
+        {"path": "logs.jsonl.gz", "stream": True, "holdout": 7, "weight": 1},
+    ]
+    path = writers.write(tmp_path / "pipeline.yaml", yaml.safe_dump(config))
+    log = python("jobs/train.py", path, "--epochs", 1, "--workers", 1, "--storage", tmp_path)
+    assert "uncounted samples, and 5 + 7 held out" in log
+    assert re.search(r"validation_loss/data \d\.\d+, validation_loss/logs \d\.\d+", log)

@@ -8,7 +8,7 @@ from tests.support import eventually, pipeline, run
 
 def test_tasks_tokenize_in_their_order_even_if_a_later_one_has_read_first(tmp_path, monkeypatch):
     writers.parquet(tmp_path / "a.parquet", text=[f"Text {number:03}" for number in range(64)])
-    read, to_documents, second_has_read, firsts = Shard.read, tokenizing._to_documents, threading.Event(), []
+    read, to_documents, second_has_read, firsts = Shard.slice, tokenizing._to_documents, threading.Event(), []
 
     def read_second_first(shard, start, stop):
         second_has_read.set() if start else second_has_read.wait(60)
@@ -18,7 +18,7 @@ def test_tasks_tokenize_in_their_order_even_if_a_later_one_has_read_first(tmp_pa
         firsts.append(records.columns["record"][0])
         return to_documents(context, source, records)
 
-    monkeypatch.setattr(Shard, "read", read_second_first)
+    monkeypatch.setattr(Shard, "slice", read_second_first)
     monkeypatch.setattr(tokenizing, "_to_documents", note_first)
     run(pipeline(tmp_path, {"type": "byte"}, sampler="sequential", window_bytes=200), parallelism=2)
     assert firsts[0] == 0 < firsts[1] < firsts[2]

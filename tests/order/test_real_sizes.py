@@ -33,6 +33,10 @@ def source(corpus, **settings):
     return {"corpus": corpus} | settings
 
 
+def cut_by_seed(record, seed):
+    return {"input_ids": record["input_ids"][: 1 + seed % 99]}
+
+
 def mixture(weights):
     kinds = [source("llmc"), source("datatrove"), source("jsonl"), source("llmq"), source("matrix")]
     kinds += [source("llmc", tail="drop"), source("raw", dtype="uint16")]
@@ -62,6 +66,9 @@ CASES = {
     "mixture": {"sources": mixture(WEIGHTS), "order": {"epoch_steps": 400}},
     "mixture, scheduled": {"sources": mixture([{0: 1, 150: 0.1}, 0.3]), "order": {"epoch_steps": 300}},
     "mixture of chunks": {"sources": mixture([0.1, 0, 0, 0.7, 0, 0.2]), "order": {"epoch_steps": 100}},
+    "selected": {"sources": [source("datatrove", holdout=1000, fraction=0.5)]},
+    "selected, streamed": {"sources": [source("jsonl_stored", stream=True, holdout=100, fraction=0.5)]},
+    "transformed": {"sources": [source("datatrove", transform=cut_by_seed)]},
     "streamed jsonl": {"sources": [source("jsonl_stored", stream=True)]},
     "streamed jsonl, split": {"sources": [source("jsonl_stored", stream=True)], "order": {"splits": 2}},
     "streamed parquet": {"sources": [source("parquet_ids", stream=True)]},
@@ -95,6 +102,9 @@ DIGESTS = {
     "mixture": "609fd9b7f6f17483",
     "mixture, scheduled": "fd28fe37bf9bd79d",
     "mixture of chunks": "a52caa2249f0a329",
+    "selected": "0f103bde28fb28ac",
+    "selected, streamed": "15fd5342ae28db44",
+    "transformed": "c61cbcf71cd090d7",
     "streamed jsonl": "57a7182cd6352f76",
     "streamed jsonl, split": "1585fed5fbe1a446",
     "streamed parquet": "7bb79a8db614f6d7",
@@ -152,6 +162,7 @@ CHANGES = {
     "MIN_WINDOW_PIECES": ("parquet ids", 9),
     "SEQUENTIAL_WINDOWS_A_PIECE": ("jsonl, sequential", 1),
     "TASK_BYTES": ("parquet ids", 2**27),
+    "HOLDOUT_RUNS": ("selected", 33),
     "FEISTEL_ROUNDS": ("llmc", 8),
     "SORTED_UP_TO": ("jsonl", 2048),
     "HASH_MULTIPLIERS": ("llmc", (3, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB)),

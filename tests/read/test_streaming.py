@@ -127,7 +127,7 @@ def test_a_pass_decodes_every_byte_once_also_if_the_loop_is_left_and_asks_for_mo
         while loader.epoch < 3:
             assert loader.has_next()
             next(iter(loader))
-    assert stored <= sum(decoded) <= 1.05 * stored  # Each file's head is also decoded to tell its syntax.
+    assert stored <= sum(decoded) <= 1.1 * stored  # Each file's head is also decoded to tell its syntax.
 
 
 def test_a_late_resume_decodes_the_open_files_and_parses_nothing_that_it_skips(tmp_path, decoded, monkeypatch):

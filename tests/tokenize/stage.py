@@ -63,7 +63,7 @@ def metadata_of(kind, tokenizer, **source):
     sections = {"packing": {"seq_len": 8}, "batch": {"global_size": 1}}
     config = Config.of({"sources": {"path": "data", **source}, "tokenizer": tokenizer, **sections})
     shard = SimpleNamespace(
-        vocab_size=None, largest_id=None, fault=lambda record, why: RecordError(f"data, record {record}, {why}", record)
+        vocab_size=None, extreme_id=None, fault=lambda record, why: RecordError(f"data, record {record}, {why}", record)
     )
     return complete_metadata(
         config, [SimpleNamespace(kind=kind, name="data", config=config.sources[0], shards=[shard])]
@@ -77,7 +77,7 @@ def encode(kind, records, tokenizer, **source):
     stored = [{key: v if isinstance(v, str | None) else json.dumps(v) for key, v in row.items()} for row in records]
     table = pa.concat_tables(pa.Table.from_pylist([row], schema) for row in stored)
     columns = {"shard": np.zeros(len(table), int), "record": np.arange(len(table))}
-    documents = tokenize(TaskContext(metadata, None), {0: Records(table, columns)})[0]
+    documents = tokenize(TaskContext(metadata, SimpleNamespace(slices=None)), {0: Records(table, columns)})[0]
     texts = []
     for start, stop in itertools.pairwise(documents.offsets):
         pairs = zip(documents.tokens[start:stop].tolist(), documents.token_column("labels")[start:stop])

@@ -74,7 +74,7 @@ class RayEngine(Engine):
 
     def _ask_for_metadata(self, config: Config) -> bytes | None:
         """The hub's own output may never reach the user, so a rank shows how its counting goes."""
-        key = digest(config.model_dump_json())
+        key = digest(config.model_dump_json(), [source.identity for source in config.sources])
         answer = self.hub.metadata.remote(self._worker, key, config)
         with show_counting() as show:
             while not ray.wait([answer], timeout=TICK_SECONDS)[0]:

@@ -14,6 +14,7 @@ from typing import Any
 
 import pyarrow as pa
 
+from raypipe.errors import DataError
 from raypipe.read.storage.files import File
 from raypipe.util import order_constants
 
@@ -72,20 +73,31 @@ def open_stream(
     buffer_size: int = 2**22,
     check_cancelled: Callable[[], object] = lambda: None,
 ) -> Iterator[io.BufferedReader]:
-    """The decoded bytes from `offset` on. In a compressed file, getting there costs decoding all that comes before."""
+    """The decoded bytes from `offset` on. In a compressed file, getting there costs decoding all that comes before.
+
+    Damage ends the stream early, and is raised on leaving if that end was reached. So what lies before it can be used.
+    """
     with file.open() as opened:
+        if not codec:
+            opened.handle.seek(offset)
+            stream = io.BufferedReader(opened.handle, buffer_size)
+            # Reading it as text goes round its buffer, 8 KiB at a time, and remotely each of those is a request.
+            yield io.BufferedReader(stream, _LEAST_BUFFER_BYTES) if file.scheme else stream
+            return
+        blocks = _Blocks(codec, opened.handle, max(buffer_size, _LEAST_BUFFER_BYTES))
+        blocks.skip(offset, check_cancelled)
         try:
-            if codec:
-                blocks = _Blocks(codec, opened.handle, max(buffer_size, _LEAST_BUFFER_BYTES))
-                blocks.skip(offset, check_cancelled)
-                yield io.BufferedReader(blocks, _LEAST_BUFFER_BYTES)
-            else:
-                opened.handle.seek(offset)
-                stream = io.BufferedReader(opened.handle, buffer_size)
-                # Reading it as text goes round its buffer, 8 KiB at a time, and remotely each of those is a request.
-                yield io.BufferedReader(stream, _LEAST_BUFFER_BYTES) if file.scheme else stream
-        except (EOFError, lzma.LZMAError, zlib.error, zstd.ZstdError) as error:
-            raise file.fault(f"cannot be read: its {codec} data is truncated or damaged ({error}).") from None
+            yield io.BufferedReader(blocks, _LEAST_BUFFER_BYTES)
+        except DataError:
+            if not blocks.has_ended_early:  # Or the early end is what is wrong with the last record.
+                raise
+        if blocks.has_ended_early:
+            raise file.fault(f"cannot be read: its {codec} data is truncated or damaged ({blocks.damage}).")
+
+
+def is_cut_at(stream: io.BufferedReader, offset: int) -> bool:
+    """Whether damage ends the decoded bytes here, so that a record which ends here may be only a part of one."""
+    return isinstance(raw := stream.raw, _Blocks) and bool(raw.damage) and offset >= raw.decoded
 
 
 def stored_offset(stream: io.BufferedReader, offset: int) -> int:
@@ -105,6 +117,12 @@ class _Blocks(io.RawIOBase):
         self._unread = deque[memoryview]()
         self._ends = [(0, 0)]
         """Of each block, among the decoded bytes and among the stored ones."""
+        self.damage = ""
+        self.has_ended_early = False
+
+    @property
+    def decoded(self) -> int:
+        return self._ends[-1][0]
 
     def readable(self) -> bool:
         return True
@@ -125,16 +143,29 @@ class _Blocks(io.RawIOBase):
         return stored_start + (stored_stop - stored_start) * (offset - start) // (stop - start)
 
     def _take(self, size: int) -> memoryview:
-        if not self._unread:
-            left = self._block_bytes
-            while left and (part := self._frames.decode(left)):
-                self._unread.append(memoryview(part))
-                left -= len(part)
-            self._ends.append((self._ends[-1][0] + self._block_bytes - left, self._frames.stored))
+        if not self._unread and not self.damage:
+            self._decode_block()
+        self.has_ended_early = bool(self.damage) and not self._unread
         first = self._unread.popleft() if self._unread else memoryview(b"")
         if len(first) > size:
             self._unread.appendleft(first[size:])
         return first[:size]
+
+    def _decode_block(self) -> None:
+        left = self._block_bytes
+        try:
+            while left and (part := self._frames.decode(left)):
+                self._unread.append(memoryview(part))
+                left -= len(part)
+        except _DamageError as error:
+            self.damage = str(error)
+            if not isinstance(error.__cause__, EOFError):  # A decoder gives wrong bytes for a while before it notices.
+                self._unread.clear()
+        self._ends.append((self.decoded + sum(map(len, self._unread)), self._frames.stored))
+
+
+class _DamageError(Exception):
+    """Of compressed data. bz2's own is an OSError, as a failure of storage is."""
 
 
 class _Frames:
@@ -159,8 +190,11 @@ class _Frames:
             elif not self._frame.needs_input:
                 data = b""
             elif not (data := self._read()):
-                raise EOFError("it ends inside a frame")
-            decoded = self._frame.decompress(data, most)
+                raise _DamageError("it ends inside a frame") from EOFError()
+            try:
+                decoded = self._frame.decompress(data, most)
+            except (OSError, lzma.LZMAError, zlib.error, zstd.ZstdError) as error:
+                raise _DamageError(error) from error
         return decoded
 
     def _read(self) -> bytes:

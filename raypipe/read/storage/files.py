@@ -15,7 +15,7 @@ import numpy as np
 import pyarrow as pa
 from pyarrow import fs
 
-from raypipe.errors import DataError, printable
+from raypipe.errors import DataError, UnavailableError, printable
 from raypipe.read.storage.disk_cache import CachedReads, warn_once
 from raypipe.util.arrays import Array, allocate
 
@@ -51,7 +51,8 @@ class File:
     def sibling(self, *basenames: str) -> "File | None":
         """The first of these files that exists in the same folder."""
         for basename in basenames:
-            info = self.filesystem.get_file_info(posixpath.join(posixpath.dirname(self.path), basename))
+            with self.reaching():
+                info = self.filesystem.get_file_info(posixpath.join(posixpath.dirname(self.path), basename))
             if info.is_file:
                 name = posixpath.join(posixpath.dirname(self.name), basename)
                 return replace(self, path=info.path, name=name, size=info.size, mtime_ns=info.mtime_ns)
@@ -69,8 +70,17 @@ class File:
 
     @contextmanager
     def _open_directly(self) -> Iterator["OpenFile"]:
-        with self.naming_errors(), self._open_handle() as handle:
-            yield OpenFile(self, pa.PythonFile(_S3Reads(handle), "r") if self.scheme == "s3://" else handle)
+        with self.reaching():
+            handle = self._open_handle()
+        reads = _RemoteReads(handle)
+        try:
+            with self.naming_errors(), handle:
+                yield OpenFile(self, pa.PythonFile(reads, "r") if self.scheme else handle)
+        except DataError:
+            if reads.failure:  # A library may have turned it into an error of its own, which looks like damage.
+                with self.reaching():
+                    raise reads.failure from None
+            raise
 
     def _open_handle(self) -> pa.NativeFile:
         if self.scheme == "memory://":  # fsspec gives all readers of such a file one position.
@@ -87,7 +97,8 @@ class File:
                 return stack.enter_context(self._open_directly())
 
             def fetch(offset: int, size: int) -> memoryview:
-                data = remote().array(offset, size, np.uint8).data
+                with self.reaching():
+                    data = remote().array(offset, size, np.uint8).data
                 self.check_unchanged()  # Afterwards, or the bytes of a newer version could be stored as this one's.
                 return data
 
@@ -100,7 +111,17 @@ class File:
         try:
             yield
         except (OSError, UnicodeDecodeError, pa.ArrowException) as error:
-            raise self.fault(f"cannot be read: {printable(str(error))}") from error
+            # Arrow reports damage as an OSError too, but with no number from the system.
+            is_damage = not (getattr(error, "errno", None) or isinstance(error, MemoryError))
+            raise (self.fault if is_damage else self.unavailable)(f"cannot be read: {printable(str(error))}") from error
+
+    @contextmanager
+    def reaching(self) -> Iterator[None]:
+        """As `naming_errors`, around a call that only storage can fail."""
+        try:
+            yield
+        except (OSError, pa.ArrowException) as error:
+            raise self.unavailable(f"cannot be read: {printable(str(error))}") from error
 
     def head(self, size: int) -> bytes:
         """The first bytes, or all of a shorter file."""
@@ -113,17 +134,22 @@ class File:
             raise self.fault(f"is truncated or damaged: {lack}.")
 
     def check_unchanged(self) -> None:
-        with self.naming_errors():
+        with self.reaching():
             now = self.filesystem.get_file_info(self.path)
         # Nodes that each hold a copy of a local file give it different times.
         same_clock = bool(self.scheme) or self.listed_on == platform.node()
         if not now.is_file:
-            raise self.fault("is gone, or not visible from this machine. Every node must see the data at this path.")
+            raise self.unavailable(
+                "is gone, or not visible from this machine. Every node must see the data at this path."
+            )
         if now.size != self.size or (same_clock and now.mtime_ns != self.mtime_ns):
-            raise self.fault("changed during the run. Restore it, or start a new run on the new data.")
+            raise self.unavailable("changed during the run. Restore it, or start a new run on the new data.")
 
     def fault(self, reason: str) -> DataError:
         return DataError(f"{self} {reason}")
+
+    def unavailable(self, reason: str) -> DataError:
+        return UnavailableError(f"{self} {reason}")
 
 
 def _store_of(filesystem: fs.FileSystem) -> object:
@@ -174,13 +200,13 @@ class OpenFile:
         self.handle.seek(offset)
         data = memoryview(self.handle.read_buffer(size)).cast("B")
         if len(data) != size:
-            raise self.file.fault("changed during the run: it is shorter than it was.")
+            raise self.file.unavailable("changed during the run: it is shorter than it was.")
         for buffer in buffers:
             buffer[:], data = data[: len(buffer)], data[len(buffer) :]
 
 
-class _S3Reads:
-    """Retries the one failure that Arrow's S3 client cannot.
+class _RemoteReads:
+    """Notes a failure of storage, and retries the one failure that Arrow's S3 client cannot.
 
     It receives an error reply into the buffer of the read. If that is shorter than the reply, as for a header or an
     index entry, it never learns that the error was a passing one.
@@ -190,6 +216,7 @@ class _S3Reads:
 
     def __init__(self, handle: pa.NativeFile) -> None:
         self._handle = handle
+        self.failure: OSError | None = None
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._handle, name)
@@ -198,11 +225,12 @@ class _S3Reads:
         return self.read_buffer(size).to_pybytes()
 
     def read_buffer(self, size: int) -> pa.Buffer:
-        for pause in self._PAUSES:
+        pauses = iter(self._PAUSES)
+        while True:
             try:
                 return self._handle.read_buffer(size)
             except OSError as error:
-                if "Failed to flush response stream" not in str(error):
+                if "Failed to flush response stream" not in str(error) or (pause := next(pauses, None)) is None:
+                    self.failure = error
                     raise
             time.sleep(pause)
-        return self._handle.read_buffer(size)

@@ -25,10 +25,10 @@ class PinnedFile(File):
     def current(self) -> File:
         """The same file, with the time that it has here and now."""
         listed = File(**{field.name: getattr(self, field.name) for field in fields(File)})
-        with self.naming_errors():
-            now = listed.sibling(self.basename)
-        if now is None:
-            raise self.fault(f"is in the source's manifest, but is gone, or not visible from this machine. {REMEDY}")
+        if (now := listed.sibling(self.basename)) is None:
+            raise self.unavailable(
+                f"is in the source's manifest, but is gone, or not visible from this machine. {REMEDY}"
+            )
         self.compare(now)
         return replace(now, listed_on=platform.node())
 
@@ -44,7 +44,7 @@ class PinnedFile(File):
                 raise self.changed("it has other contents")
 
     def changed(self, sign: str) -> DataError:
-        return self.fault(f"changed since the source's manifest was written: {sign}. {REMEDY}")
+        return self.unavailable(f"changed since the source's manifest was written: {sign}. {REMEDY}")
 
 
 def sample_of(file: File) -> str:

@@ -44,10 +44,10 @@ class ArrowTable(ColumnarTable):
         return pa.ipc.open_stream(source) if self._is_stream else pa.ipc.open_file(source)
 
     def _stored_names(self) -> list[str]:
-        return list({field.names[0] for field in self.fields.values()})
+        return list({field.names[0] for field in self.stored_fields})
 
     def _main_names(self) -> set[str]:
-        return {self.fields[role].names[0] for role in self.columns}
+        return {self.fields[role].names[0] for role in self.sized_roles}
 
 
 class ArrowShard(ArrowTable, ColumnarShard):

@@ -2,15 +2,16 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from raypipe.config.condition import paths_of
 from raypipe.read import shard
 from raypipe.read.storage.files import File
-from raypipe.read.tables.columns import Table
+from raypipe.read.tables.columns import Table, unknown_column
 from raypipe.read.tables.roles import EXTRA_COLUMNS, Shape, beside_ids, named_columns
 from raypipe.read.tables.strings import is_list, to_values
 from raypipe.read.tables.values import look_up, to_column, type_fault
@@ -49,6 +50,13 @@ def _locate(fields: Iterable[pa.Field], path: str) -> Field | None:
     return None
 
 
+def _dotted_names(fields: Iterable[pa.Field], prefix: str = "") -> Iterator[str]:
+    for field in fields:
+        yield prefix + field.name
+        if pa.types.is_struct(field.type):
+            yield from _dotted_names(field.type, f"{prefix}{field.name}.")
+
+
 class StoredBatch(NamedTuple):
     """Some of a file's records, as they are stored."""
 
@@ -75,6 +83,14 @@ class ColumnarTable(Table, ABC):
         self.choose_columns({name: field.shape for name, field in fields.items()}, has_records)
         self.fields = {role: fields[name] for role, name in self.roles.columns.items()}
         self.refuse_repeated(schema.names)
+        source = self._settings.source
+        if source.transform:
+            self.fields = {name: fields[name] for name in schema.names}
+        self.where_fields = {}
+        for name in map(".".join, paths_of(source.where) if source.where and has_records else ()):
+            if not (found := _locate(schema, name)):
+                raise unknown_column(name, _dotted_names(schema), str(self.file))
+            self.where_fields[name] = found
         for role, name in self.roles.columns.items() if has_records else ():
             datatype = self.fields[role].datatype
             is_checked_by_value = isinstance(datatype, pa.JsonType) or (
@@ -82,6 +98,24 @@ class ColumnarTable(Table, ABC):
             )
             if not is_checked_by_value and (wanted := type_fault(self.roles, role, datatype)):
                 raise self.file.fault(f"has column {name!r} of type {str(datatype)!r}, but `{role}` needs {wanted}.")
+
+    @property
+    def stored_fields(self) -> list[Field]:
+        """All that are read."""
+        return [*self.fields.values(), *self.where_fields.values()]
+
+    @property
+    def sized_roles(self) -> Iterable[str]:
+        """Those whose bytes count towards the order. A transform is given every column, each under its own name."""
+        return self.columns or self.fields
+
+    def values_at(self, table: pa.Table, name: str) -> pa.ChunkedArray | list[Any]:
+        """Of a column that `where` reads."""
+        (top, *inner), datatype, rest = self.where_fields[name]
+        column = pc.struct_field(table[top], inner) if inner else table[top]
+        if isinstance(datatype, pa.JsonType):
+            return [look_up(value, rest) for value in to_values(column)] if rest else to_values(column)
+        return column
 
     def convert(self, table: pa.Table) -> pa.Table | Documents:
         columns = {}
@@ -104,14 +138,9 @@ class ColumnarShard(ColumnarTable, shard.Shard):
         self._part_offsets = offsets_of(np.array([count for count, _ in parts], np.int64))
         self.set_groups([group for part in parts for group in self._cut(*part)])
 
-    def load(self, start: int, stop: int) -> pa.Table:
-        """A group's records as they are stored, unchecked."""
+    def _read(self, start: int, stop: int) -> pa.Table:
         part = int(run_of(self._part_offsets, start))
         return self._load(part, start - int(self._part_offsets[part]), stop - start)
-
-    def _read(self, start: int, stop: int) -> pa.Table | Documents:
-        with self.file.naming_errors():
-            return self.convert(self.load(start, stop))
 
     @abstractmethod
     def _load(self, part: int, skip: int, count: int) -> pa.Table: ...

@@ -1,10 +1,12 @@
 """A file whose records have named columns."""
 
-from collections.abc import Mapping, Sequence
+import difflib
+from collections.abc import Iterable, Mapping, Sequence
 
 import pyarrow as pa
 
-from raypipe.read.shard import Kind, ReadSettings
+from raypipe.errors import ConfigError
+from raypipe.read.shard import Contents, ReadSettings
 from raypipe.read.storage.files import File
 from raypipe.read.tables.id_lists import to_documents
 from raypipe.read.tables.roles import EXTRA_COLUMNS, LOSS_MASKS, Roles, Shape, choose_roles, named_columns
@@ -12,21 +14,18 @@ from raypipe.read.tables.strings import to_strings
 from raypipe.util.documents import Documents
 
 
-class Table:
+class Table(Contents):
     """Which columns a file's samples come from. That needs no count of its records: one that has it is a shard too."""
-
-    kind: Kind
-    columns: dict[str, str]
-    has_labels: bool
 
     def __init__(self, file: File, format_name: str, settings: ReadSettings) -> None:
         self.file, self.format, self._settings = file, format_name, settings
 
     def choose_columns(self, present: Mapping[str, Shape], has_records: bool) -> None:
-        """`present` has nested columns under their dotted paths."""
-        roles = choose_roles(self._settings.source, present)
-        if roles is None and has_records:
-            raise self.file.fault(_explain_missing(named_columns(self._settings.source), present, self.format))
+        """`present` has nested columns under their dotted paths. With a transform, only its results have roles."""
+        source = self._settings.source
+        roles = None if source.transform else choose_roles(source, present)
+        if roles is None and has_records and not source.transform:
+            raise self.file.fault(_explain_missing(named_columns(source), present, self.format))
         self.roles = roles or Roles("text", {}, {}, is_guess=False)
         self.kind, self.columns = self.roles.kind, self.roles.main
         masks = self.roles.columns.keys() & {"labels", "mask", *LOSS_MASKS}
@@ -56,3 +55,10 @@ def _explain_missing(named: dict[str, str], present: Mapping[str, Shape], format
     elif format_name.startswith("json") and "list" in present.values():
         remedy += " If one of them lists the records, save that list as a file of its own."
     return f"has no column {missing or usual}. Its columns are {list(present)!s:.2000}. {remedy}"
+
+
+def unknown_column(name: str, present: Iterable[str], where: str) -> ConfigError:
+    """For one that `where` reads."""
+    nearest = difflib.get_close_matches(name, names := list(present), n=1, cutoff=0.5)
+    advice = f"Did you mean {nearest[0]!r}?" if nearest else f"The columns are {names!s:.2000}."
+    return ConfigError(f"sources.where reads the column {name!r}, which is not in {where}. {advice}")

@@ -32,7 +32,7 @@ class ParquetShard(ColumnarShard):
             role: [leaf for leaf, path in enumerate(paths) if path.startswith(f"{'.'.join(field.names)}.")]
             for role, field in self.fields.items()
         }
-        counted = sorted({leaf for role in self.columns for leaf in leaves[role]})
+        counted = sorted({leaf for role in self.sized_roles for leaf in leaves[role]})
         decoded, parts, groups = DecodedSizes(encoded), [], list(map(footer.row_group, range(footer.num_row_groups)))
         for number, group in enumerate(groups):
             for leaf in chain.from_iterable(leaves.values()):
@@ -40,7 +40,7 @@ class ParquetShard(ColumnarShard):
                     raise file.fault(f"is damaged: row group {number} and the schema disagree on a column's type.")
             sizes = (
                 order_constants.PARQUET_ID_BYTES * chunk.num_values
-                if chunk.physical_type != "BYTE_ARRAY" and self.kind == "tokens"
+                if chunk.physical_type != "BYTE_ARRAY" and (self.kind == "tokens" or settings.source.transform)
                 else decoded.of(chunk)
                 for chunk in map(group.column, counted)
             )
@@ -59,13 +59,13 @@ class ParquetShard(ColumnarShard):
             self._use_statistics(
                 {role: [g.column(leaf).statistics for g in filled for leaf in leaves[role]] for role in leaves}
             )
-            if not self.is_cut and all(
+            if not (self.is_cut or self.where_fields) and all(
                 len(leaves[role]) == len(field.names) == 1 for role, field in self.fields.items()
             ):
                 self._id_leaves = {field.names[0]: leaves[role][0] for role, field in self.fields.items()}
 
     def _stored_names(self) -> list[str]:
-        return list({".".join(field.names) for field in self.fields.values()})
+        return list({".".join(field.names) for field in self.stored_fields})
 
     def _use_statistics(self, statistics: dict[str, list[pq.Statistics | None]]) -> None:
         if all(
@@ -77,11 +77,7 @@ class ParquetShard(ColumnarShard):
             self.num_tokens = sum(entry.num_values for entry in known)
         bounds = [bound for entry in known if entry.has_min_max for bound in (entry.min, entry.max)]
         if "attention_mask" not in self.fields:  # Padding may be any number.
-            if min(bounds, default=0) < 0:
-                raise self.file.fault(
-                    f"holds the negative token id {min(bounds)} in column {self.columns['tokens']!r}."
-                )
-            self.largest_id = max(bounds, default=None)
+            self.extreme_id = min(bounds) if min(bounds, default=0) < 0 else max(bounds, default=None)
 
     def _load(self, part: int, skip: int, count: int) -> pa.Table:
         footer, _ = read_footer(self.file)

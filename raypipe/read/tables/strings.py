@@ -39,8 +39,12 @@ def to_strings(column: pa.ChunkedArray) -> pa.Array:
 
 def to_values(column: pa.ChunkedArray) -> list[Any]:
     """As Python values, with whatever is of Arrow's JSON type parsed."""
+    if is_string(column.type):
+        return to_strings(column).to_pylist()
+    if is_list(column.type) and pa.types.is_primitive(column.type.value_type):
+        return column.to_pylist()
     values = []
-    for index, value in enumerate((to_strings(column) if is_string(column.type) else column).to_pylist()):
+    for index, value in enumerate(column.to_pylist()):
         try:
             values.append(_plain(value, column.type))
         except ValueError as error:

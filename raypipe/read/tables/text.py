@@ -19,21 +19,21 @@ class TextShard(Shard):
             raise file.fault(f"is one document of {file.size:,} bytes, {OVER_LIMIT}")
         self.set_groups([(1, file.size)])
 
-    def _read(self, start: int, stop: int) -> pa.Table:
-        return self.convert(self.load())
-
-    def load(self) -> bytes:
+    def _read(self, start: int, stop: int) -> list[bytes]:
         with open_stream(self.file, find_codec(self.file), buffer_size=2**16) as stream:
             data = stream.read(RECORD_LIMIT + 1)
         if len(data) > RECORD_LIMIT:
             raise self.file.fault(f"unpacks to one document {OVER_LIMIT}")
-        return data
+        return [data]
 
-    def convert(self, data: bytes) -> pa.Table:
+    def parse(self, loaded: list[bytes]) -> pa.Table:
+        return pa.table({"text": pa.array(map(self._decode, loaded), pa.large_string())})
+
+    def _decode(self, data: bytes) -> str:
         try:
             text = io.TextIOWrapper(io.BytesIO(data), "utf-8-sig").read()
         except UnicodeDecodeError as error:
             raise self.file.fault(explain_not_utf8(error)) from None
         if "\0" in text:
             raise self.file.fault("holds a NUL byte, so it is binary or UTF-16. Save it as UTF-8, or leave it out.")
-        return pa.table({"text": pa.array([text], pa.large_string())})
+        return text

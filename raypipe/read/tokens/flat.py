@@ -82,13 +82,14 @@ class TokenShard(Shard):
 
     @classmethod
     def read_pieces(cls, shards: Sequence[Self], starts: Array, stops: Array) -> Documents:
-        """A run of samples from each shard, for little more than the cost of their bytes."""
+        """A run of samples from each shard, for little more than the cost of their bytes.
+
+        An error may name the wrong file. Reading each piece alone tells the right one.
+        """
         try:
             documents = cls._read_pieces(shards, starts, stops)
-        except (DataError, SampleError):
-            for shard, start, stop in zip(shards, starts.tolist(), stops.tolist()):
-                shard.read(start, stop)  # Read alone, the faulty piece raises an error that names its file and record.
-            raise
+        except SampleError as error:
+            raise DataError(str(error)) from None
         for shard in dict.fromkeys(shards):
             shard.check_unchanged()
         return documents

@@ -1,0 +1,114 @@
+"""Which of a source's records are kept, and what they become: `holdout`, `fraction`, `where` and `transform`."""
+
+import traceback
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from raypipe.config.transform import Transform
+from raypipe.errors import SampleError, printable
+from raypipe.plan.permutation import scramble
+from raypipe.read.shard import Parsed, Slice, pick
+from raypipe.read.source import Source
+from raypipe.read.tables.columnar import ColumnarTable
+from raypipe.read.tables.id_lists import USUAL_IGNORE_INDEX
+from raypipe.read.tables.strings import to_values
+from raypipe.read.tables.values import look_up
+from raypipe.read.where import Condition, Values
+from raypipe.util.arrays import Array, offsets_of_equal
+from raypipe.util.digest import derive_key
+from raypipe.util.documents import NO_TARGET, Documents
+
+
+def choose(source: Source, shards: Array, records: Array) -> tuple[Array, Counter[str]]:
+    """Whether each is kept, as far as its number tells, so that the others need not be read.
+
+    The shards are numbered within the source.
+    """
+    kept, left_out = np.ones(len(records), bool), Counter[str]()
+    if source.config.is_validation:
+        return kept, left_out
+    if source.held_out:
+        kept = ~source.held_out.holds(shards, records)
+        left_out["held_out_records"] = int((~kept).sum())
+    if source.config.fraction < 1:
+        hashes, offsets = np.empty(len(records), np.uint64), offsets_of_equal(shards)
+        for start, stop in zip(offsets[:-1].tolist(), offsets[1:].tolist()):
+            key = derive_key("fraction", source.shards[shards[start]].file.name)
+            hashes[start:stop] = scramble(records[start:stop], key)
+        is_sampled = hashes < np.uint64(int(source.config.fraction * 2**64))
+        left_out["unsampled_records"] = int((kept & ~is_sampled).sum())
+        kept &= is_sampled
+    return kept, left_out
+
+
+def refine(source: Source, piece: Slice, records: Array, pass_seed: int) -> tuple[Array, Parsed]:
+    """Those of a piece's records that `where` and `transform` keep, by index, and what they are then."""
+    kept = np.arange(len(records))
+    with piece.naming_records(records):
+        parsed = piece.contents.parse(pick(piece.loaded, records - piece.first))
+        if source.condition:
+            values = values_for(source.condition, piece, parsed)
+            kept = np.flatnonzero(source.condition.holds(values, len(records), piece.contents.format == "csv"))
+            parsed = pick(parsed, kept)
+    if transform := source.config.transform:
+        seeds = scramble(records[kept], derive_key(pass_seed, piece.contents.file.name))
+        with piece.naming_records(records[kept]):
+            results = list(_transformed(transform, as_dicts(parsed), seeds.tolist()))
+        returned = np.flatnonzero([result is not None for result in results])
+        kept, parsed = kept[returned], pick(results, returned)
+    return kept, parsed
+
+
+def values_for(condition: Condition, piece: Slice, parsed: Any) -> Values:
+    names = {path: ".".join(path) for path in condition.paths}
+    if isinstance(piece.contents, ColumnarTable):
+        return {path: piece.contents.values_at(parsed, name) for path, name in names.items()}
+    return {path: [look_up(record, name) for record in as_dicts(parsed)] for path, name in names.items()}
+
+
+def as_dicts(parsed: Parsed) -> list[dict[str, Any]]:
+    if isinstance(parsed, pa.Table):
+        return [dict(zip(parsed.column_names, values)) for values in zip(*map(_to_python, parsed.columns))]
+    if isinstance(parsed, Documents):
+        columns = {"input_ids": parsed.tokens.astype(np.int64)}
+        if (labels := parsed.token_columns.get("labels")) is not None:
+            columns["labels"] = np.where(labels == NO_TARGET, USUAL_IGNORE_INDEX, labels.astype(np.int64))
+        bounds = zip(parsed.offsets[:-1].tolist(), parsed.offsets[1:].tolist())
+        return [{name: column[start:stop] for name, column in columns.items()} for start, stop in bounds]
+    return parsed
+
+
+def _to_python(column: pa.ChunkedArray) -> list[Any]:
+    """Bytes stay bytes, as a column that is not trained on may hold an image."""
+    is_bytes = pa.types.is_binary(column.type) or pa.types.is_large_binary(column.type)
+    return column.to_pylist() if is_bytes else to_values(column)
+
+
+def _transformed(transform: Transform, records: list[dict[str, Any]], seeds: list[int]) -> Iterator[Any]:
+    function = transform.function
+    for index, (record, seed) in enumerate(zip(records, seeds)):
+        try:
+            result = function(record, seed)
+        except MemoryError:
+            raise  # It is no fault of the record.
+        except Exception as error:
+            frame = traceback.extract_tb(error.__traceback__)[-1]
+            cause = printable(f"{type(error).__name__}: {error!s:.500} ({frame.filename}, line {frame.lineno})")
+            raise SampleError(index, f"makes the transform {transform} raise {cause}.") from error
+        if result is not None and not isinstance(result, Mapping):
+            raise SampleError(
+                index,
+                f"makes the transform {transform} return a {type(result).__name__}. It should be a dict, or None.",
+            )
+        yield None if result is None else {name: _plain(value) for name, value in result.items()}
+
+
+def _plain(value: Any) -> Any:
+    """As JSON would give it, except that arrays of integers stay, as lists of them are slow."""
+    if isinstance(value, np.ndarray) and value.ndim == 1 and value.dtype.kind in "iu":
+        return value.astype(np.int64, copy=False)
+    return value.tolist() if hasattr(value, "tolist") else list(value) if isinstance(value, tuple) else value

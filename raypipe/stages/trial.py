@@ -1,0 +1,191 @@
+"""Settling a source's selection before the first step: its holdout, and a trial of `where` and `transform`."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from itertools import islice
+from typing import Any, cast
+
+import numpy as np
+
+from raypipe.config import Config
+from raypipe.config.source import TABLE_FORMATS
+from raypipe.errors import ConfigError, RecordError, SampleError
+from raypipe.plan.tasks import seed_pass
+from raypipe.read.holdout import hold_out
+from raypipe.read.shard import KIND_NAMES, Contents, Parsed, ReadSettings, Shard, Slice, pick
+from raypipe.read.slices import Place
+from raypipe.read.source import Source
+from raypipe.read.streamed import Example, HeadShard, StreamedShard, open_reader
+from raypipe.read.tables.columnar import ColumnarTable
+from raypipe.read.tables.columns import unknown_column
+from raypipe.read.tables.dicts import DictTable
+from raypipe.read.tables.roles import Shape, named_columns
+from raypipe.read.where import Condition
+from raypipe.stages.selecting import as_dicts, choose, refine, values_for
+from raypipe.stages.skipping import Faults
+from raypipe.util.arrays import Array
+from raypipe.util.digest import digest
+
+_FILES, _FILE_RECORDS, _FILE_BYTES = 8, 1000, 2**20
+"""The most that is looked at."""
+_RESULTS = 16
+"""Of a transform, from which its columns are chosen."""
+_RULE_LENGTH = 32
+
+
+def try_selection(source: Source, config: Config) -> Source:
+    settings, example = ReadSettings.of(config, source.config), next(s for s in source.shards if not s.is_empty)
+    if source.config.where and example.format not in TABLE_FORMATS:
+        raise ConfigError(f"sources.where needs columns, but {example.file} is a token file. Use a transform instead.")
+    if source.config.transform and example.kind == "chunks":
+        raise ConfigError(f"sources.transform needs documents, but {example.file} holds {KIND_NAMES['chunks']}.")
+    if source.config.holdout:
+        source = _with_holdout(source, settings, example)
+    if source.config.where:
+        source = replace(source, condition=_try_condition(source, settings, Condition(source.config.where)))
+    if source.config.transform:
+        source = replace(source, output=_try_transform(source, config, example))
+    return _only_heads(source) if source.config.is_validation and source.config.stream else source
+
+
+def selection_rules(source: Source) -> dict[str, object]:
+    """What a state remembers of those settings that are not at their defaults. It has little room."""
+    config, named = source.config, named_columns(source.config)
+    rules = {
+        "holdout": source.held_out and source.held_out.basis,
+        "validation": config.is_validation,
+        "fraction": config.fraction < 1 and config.fraction,
+        "where": config.where and _shortened(config.where),
+        "transform": config.transform and _shortened(f"{config.transform}{f' to {named}' if named else ''}"),
+    }
+    return {name: rule for name, rule in rules.items() if rule}
+
+
+def try_records(source: Source, config: Config, faults: Faults) -> Iterator[tuple[Slice, Array, Parsed]]:
+    """Short runs of the first records of some files, as the first pass keeps them, and what they become."""
+
+    def work(piece: Slice, records: Array) -> tuple[Slice, Array, Parsed]:
+        kept, parsed = refine(source, piece, records, seed_pass(config.order, 0))
+        return piece, records[kept], parsed
+
+    for shard, piece in _first_slices(source, ReadSettings.of(config, source.config)):
+        records = np.arange(min(piece.count, _FILE_RECORDS))
+        records = records[choose(source, records * 0 + shard, records)[0]]
+        for start in range(0, len(records), _RESULTS):
+            yield from faults.around(partial(work, piece), records[start : start + _RESULTS], lambda _: 0)
+
+
+def lenient(source: Source) -> Faults:
+    """A bad record in a trial is left for the step that needs it."""
+    return Faults(source.config.model_copy(update={"on_error": "skip"}))
+
+
+def _with_holdout(source: Source, settings: ReadSettings, example: Shard) -> Source:
+    """Files that a manifest gained later give none, or what was trained on could come to be held out."""
+    shards = source.shards
+    if source.config.was_streamed:  # It must hold out the same records as when it is streamed.
+        alike = Example(example.file.name, example.format, example.kind, example.columns, example.has_labels)
+        shards = [StreamedShard(shard.file, settings, alike) for shard in shards]
+    generations = np.array(source.history.generations if source.history else [0] * len(shards))
+    first = np.flatnonzero(generations == generations.min()).tolist()
+    return replace(source, held_out=hold_out(source.name, source.config.holdout, shards, first))
+
+
+def _only_heads(source: Source) -> Source:
+    held = source.held_out
+    assert held
+    heads: list[Shard] = [
+        HeadShard(cast(StreamedShard, source.shards[number]), count, held.sizes[number])
+        for number, count in zip(held.shards.tolist(), held.counts.tolist())
+    ]
+    return replace(source, shards=heads, history=None, held_out=replace(held, shards=np.arange(len(heads))))
+
+
+def _first_slices(source: Source, settings: ReadSettings) -> Iterator[tuple[int, Slice]]:
+    """Of files that are spread over the source, each with its shard's number."""
+    filled = [number for number, shard in enumerate(source.shards) if not shard.is_empty]
+    spread = filled[:: -(-len(filled) // _FILES)]
+    for number in dict.fromkeys([*spread, *filled[: 8 * _FILES]]):
+        if (shard := source.shards[number]).format not in TABLE_FORMATS:
+            yield number, shard.slice(0, min(shard.num_samples, 4 * _RESULTS))
+        elif taken := open_reader(shard.file, settings, Place()).take(_FILE_BYTES):
+            yield number, taken
+
+
+def _try_condition(source: Source, settings: ReadSettings, condition: Condition) -> Condition:
+    """Refuse one that names a column which the first records lack, or that fails on all of them."""
+    names, missing, failures = dict[str, None](), set(map(".".join, condition.paths)), list[SampleError]()
+    has_worked = False
+    for _, piece in islice(_first_slices(source, settings), _FILES):
+        parsed = _parse_sound(source, piece)
+        if isinstance(piece.contents, ColumnarTable):  # Its schema was checked as it was opened.
+            missing.clear()
+        else:
+            names |= dict.fromkeys(name for record in as_dicts(parsed) for name in _dotted_names(record))
+            missing.difference_update(names)
+        if (is_csv := piece.contents.format == "csv") and not condition.csv_types:
+            condition = condition.for_csv(values_for(condition, piece, parsed), len(parsed))
+        for index in range(0 if has_worked else min(len(parsed), _RESULTS)):
+            try:
+                values = values_for(condition, piece, pick(parsed, np.array([index])))
+                # Nulls go with any type, and so prove nothing.
+                has_worked |= bool(condition.holds(values, 1, is_csv).any()) or not any(map(_is_null, values.values()))
+            except SampleError as error:
+                failures.append(error)
+        if has_worked and not missing:
+            break
+    if missing and names:
+        raise unknown_column(min(missing), names, f"the first records of source {source.name!r}")
+    if failures and not has_worked:
+        raise ConfigError(f"sources.where is {condition.text!r}, but each of the first records {failures[0].reason}")
+    return condition
+
+
+def _is_null(values: Any) -> bool:
+    return isinstance(values, list) and values[0] is None
+
+
+def _parse_sound(source: Source, piece: Slice) -> Parsed:
+    """A slice's first records, without those that are not valid."""
+    if isinstance(piece.contents, ColumnarTable):
+        return piece.loaded
+    records = np.arange(min(piece.count, _FILE_RECORDS))
+    parts = lenient(source).around(lambda some: piece.contents.parse(pick(piece.loaded, some)), records, lambda _: 0)
+    return [record for part in parts for record in as_dicts(part)]
+
+
+def _dotted_names(record: dict[str, Any], prefix: str = "") -> Iterator[str]:
+    for key, value in record.items():
+        yield prefix + key
+        if isinstance(value, dict):
+            yield from _dotted_names(value, f"{prefix}{key}.")
+
+
+def _try_transform(source: Source, config: Config, example: Shard) -> Contents:
+    """Its first results tell what the source holds, as a file's first records do."""
+    plain = source.config.model_copy(update={"transform": None})
+    output, present = DictTable(example.file, "transform", ReadSettings.of(config, plain)), dict[str, Shape]()
+    faults, results, has_worked = lenient(source), 0, False
+    for _, records, parsed in islice(try_records(source, config, faults), _FILES * _FILE_RECORDS // _RESULTS):
+        for result in as_dicts(parsed):
+            output.note_columns(result, present)
+        results, has_worked = results + len(records), True
+        if results >= _RESULTS and output.can_read(present):
+            break
+    if faults.skipped and not has_worked:
+        raise RecordError(faults.skipped[0].message, faults.skipped[0].record or 0)
+    if not results:  # It leaves out nearly all. Results that then hold something else are refused as they come.
+        named = named_columns(plain) or ({"tokens": "input_ids"} if example.kind == "tokens" else {"text": "text"})
+        present = dict.fromkeys(named.values(), "scalar")
+    if not output.can_read(present):
+        raise ConfigError(
+            f"sources.transform {source.config.transform} returns {list(present)!s:.2000}, but the source reads "
+            f"{list(named_columns(plain).values()) or 'a usual column, such as text'}. Name one, as in `text: body`."
+        )
+    output.use_columns(present, has_records=True)
+    return output
+
+
+def _shortened(text: str) -> str:
+    return text if len(text) <= _RULE_LENGTH and text.isascii() else f"{ascii(text)[1:17]}~{digest(text)[:8]}"
