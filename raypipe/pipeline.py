@@ -199,6 +199,10 @@ class Pipeline:
         from raypipe.export.prepare import prepare_shards
 
         if self.config.tokenizer and needs_fitting(self.config.tokenizer):
+            if self.config.sources[0].is_validation:
+                raise ConfigError(
+                    "The tokenizer is not fitted yet. Prepare the training pipeline first, which fits it."
+                )
             fit_tokenizer(self.config.tokenizer, self.texts())
         counted = self.config.counted()
         metadata = (self if counted == self.config else Pipeline(**dict(counted)))._plan()[0]

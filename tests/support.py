@@ -96,9 +96,9 @@ def documents(source, tokenizer=None, key="input_ids", **settings):
     return [part for batch in run(pipeline(source, tokenizer, **settings)) for part in segments_of(batch, key)]
 
 
-def texts(source):
+def texts(source, **settings):
     """Every sample of a source as text, in stored order."""
-    return [bytes(ids).decode() for ids in documents(source, {"type": "byte", "add_eos": False})]
+    return [bytes(ids).decode() for ids in documents(source, {"type": "byte", "add_eos": False}, **settings)]
 
 
 def as_version_1(state):

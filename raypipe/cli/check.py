@@ -5,9 +5,9 @@ import os
 from collections import Counter, deque
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
-from itertools import islice
+from itertools import chain, islice
 from typing import NamedTuple
 
 import numpy as np
@@ -15,7 +15,7 @@ import numpy as np
 from raypipe.cli.dry_run import DryRun
 from raypipe.cli.sampling import task_of
 from raypipe.config import Config, OrderConfig, SourceConfig
-from raypipe.errors import DataError, RaypipeError, RecordError, printable
+from raypipe.errors import DataError, RaypipeError, RecordError, UnavailableError, printable
 from raypipe.loader.notices import warnings_among
 from raypipe.plan.pieces import PieceTable
 from raypipe.plan.tasks import Task
@@ -23,7 +23,7 @@ from raypipe.read.shard import ReadSettings
 from raypipe.read.source import Source, open_source, source_name
 from raypipe.stages import TO_DOCUMENTS, run_stages
 from raypipe.stages.context import TaskContext
-from raypipe.stages.metadata import Metadata, complete_metadata
+from raypipe.stages.metadata import Metadata, complete_metadata, open_sources
 from raypipe.stages.packing import fit
 from raypipe.stages.selecting import as_dicts
 from raypipe.stages.trial import lenient, try_records, try_selection
@@ -60,6 +60,7 @@ class CheckResult:
 
 class _Outcome(NamedTuple):
     shard: int
+    is_held_out: bool
     tokens: int
     left_out: Counter[str]
     skipped: tuple[Skipped, ...]
@@ -71,8 +72,9 @@ class _Outcome(NamedTuple):
 def check_data(config: Config, parallelism: int | None = None) -> CheckResult:
     faults: set[Fault] = set()
 
-    def note(source: str, error: RaypipeError, file: str | None) -> None:
-        faults.add(Fault(source, file, error.record if isinstance(error, RecordError) else None, str(error)))
+    def note(source: str, error: RaypipeError, file: str | None, skips: bool = False) -> None:
+        record = error.record if isinstance(error, RecordError) else None
+        faults.add(Fault(source, file, record, str(error), skips and not isinstance(error, UnavailableError)))
 
     # All is read anyway, and pieces can be checked side by side. Skipping is what goes on after a fault.
     skipping = tuple(source.counted().model_copy(update={"on_error": "skip"}) for source in config.sources)
@@ -80,7 +82,8 @@ def check_data(config: Config, parallelism: int | None = None) -> CheckResult:
     for settings, given in zip(skipping, config.sources):
         before, note_here = len(faults), partial(note, source_name(settings))
         try:
-            sources.append(try_selection(open_source(ReadSettings.of(config, settings), note_here), config))
+            on_fault = partial(note_here, skips=given.stream and given.on_error == "skip")
+            sources.append(try_selection(open_source(ReadSettings.of(config, settings), on_fault), config))
             as_given.append(given)
         except RaypipeError as error:
             if len(faults) == before or not isinstance(error, DataError):  # Bad files explain a lack of samples.
@@ -93,7 +96,7 @@ def check_data(config: Config, parallelism: int | None = None) -> CheckResult:
     checked = config.model_copy(update={"sources": tuple(as_given)})
     metadata = complete_metadata(checked, sources, lambda error, file: note(owners[file], error, file))
     dry_run = None
-    if not faults:  # Before the long part, as it checks the settings.
+    if all(fault.skipped for fault in faults):  # Before the long part, as it checks the settings.
         is_streamed = any(source.stream for source in config.sources)
         dry_run = DryRun(config, None if is_streamed else metadata)
 
@@ -101,12 +104,15 @@ def check_data(config: Config, parallelism: int | None = None) -> CheckResult:
     left_out = Counter(tail_tokens=sum(shard.tail_tokens for shard in metadata.shards))
     for outcome in _try_all(metadata, config.order, parallelism or os.cpu_count() or 1):
         number = metadata.source_numbers[outcome.shard]
-        tokens[number] += outcome.tokens
-        left_out += outcome.left_out
+        if not outcome.is_held_out:
+            tokens[number] += outcome.tokens
+            left_out += outcome.left_out
         notices = outcome.notices | notices
         name, file = sources[number].name, metadata.shards[outcome.shard].file.url
         skips = as_given[number].on_error == "skip"
-        faults.update(Fault(name, file, one.record, one.message, skips) for one in outcome.skipped)
+        faults.update(
+            Fault(name, metadata.shards[one.shard].file.url, one.record, one.message, skips) for one in outcome.skipped
+        )
         if outcome.error:
             note(name, outcome.error, file)
     if all(fault.skipped for fault in faults) and (config.is_mixture or not any(tokens)):
@@ -119,6 +125,8 @@ def check_data(config: Config, parallelism: int | None = None) -> CheckResult:
     if dry_run and all(fault.skipped for fault in faults):
         with dry_run:
             dry_run.deal(1)  # Sound data may still be too little for a step.
+        if any(source.fraction < 1 for source in config.sources):
+            open_sources(config)  # Counting parses a file's first records, even those that are not sampled.
         return CheckResult(True, len(metadata.shards), samples, sum(tokens), dict(+left_out), listed, warnings)
     return CheckResult(False, len(metadata.shards), samples, None, None, listed, warnings)
 
@@ -149,23 +157,32 @@ def _spell(value: object) -> object:
 
 def _try_all(metadata: Metadata, order: OrderConfig, parallelism: int) -> Iterator[_Outcome]:
     table = PieceTable(metadata.shards, range(len(metadata.shards)), order.window_bytes)
+    held = replace(metadata, sources=[replace(one, config=one.config.validation()) for one in metadata.sources])
+    held_tasks = [
+        (held, task)
+        for number, source in enumerate(held.sources)
+        for window in (held.stored_order(number, order).windows(0) if source.held_out else ())
+        for task in window.tasks
+    ]
+    pieces = ((metadata, task_of(table[np.array([number])], order)) for number in range(len(table)))
+    tasks, total = chain(pieces, held_tasks), len(table) + len(held_tasks)
     pool = ThreadPoolExecutor(parallelism, "raypipe-check")
     # `map` would make a future for every piece of the corpus at once.
     under_way: deque[Future[_Outcome]] = deque()
     try:
-        with progress_bar("Checking pieces", len(table)) as report:
-            for done in range(len(table)):
-                for number in range(done + len(under_way), min(done + 4 * parallelism, len(table))):
-                    under_way.append(pool.submit(_try_piece, metadata, task_of(table[np.array([number])], order)))
+        with progress_bar("Checking pieces", total) as report:
+            for done in range(total):
+                under_way += (pool.submit(_try_task, *task) for task in islice(tasks, 4 * parallelism - len(under_way)))
                 yield under_way.popleft().result()
                 report(done + 1)
     finally:
         pool.shutdown(cancel_futures=True)
 
 
-def _try_piece(metadata: Metadata, task: Task) -> _Outcome:
+def _try_task(metadata: Metadata, task: Task) -> _Outcome:
+    shard, is_held_out = task.pieces.shards[0], metadata.sources[0].config.is_validation
     try:
         found: Documents = run_stages(TaskContext(metadata, task), (*TO_DOCUMENTS, fit))
     except DataError as error:
-        return _Outcome(task.pieces.shards[0], 0, Counter(), (), {}, error)
-    return _Outcome(task.pieces.shards[0], len(found.tokens), found.left_out, found.skipped, found.notices)
+        return _Outcome(shard, is_held_out, 0, Counter(), (), {}, error)
+    return _Outcome(shard, is_held_out, len(found.tokens), found.left_out, found.skipped, found.notices)

@@ -9,7 +9,7 @@ from raypipe.cli.dry_run import DryRun
 from raypipe.cli.figures import Figure
 from raypipe.cli.pass_stats import PassStats
 from raypipe.config import Config
-from raypipe.deal.dealer import weight_schedules
+from raypipe.deal.dealer import explain_loss, weight_schedules
 from raypipe.deal.schedule import Schedule, count_steps
 from raypipe.errors import DataError
 from raypipe.util.arrays import Array
@@ -75,6 +75,8 @@ def forecast(dry_run: DryRun, steps: int | None = None, exact: bool = False) -> 
     else:
         (stats,) = all_stats
         lengths, dropped = _cut_epochs(config, stats)
+        if not stats.rows and not stats.estimated:
+            raise DataError(f"The first pass has no rows. {explain_loss(stats.left_out)}")
         if not any(lengths):
             dry_run.deal(1)  # Says why there is nothing to train on.
         epoch_steps, pass_steps = Figure(lengths[0], not stats.knows_rows(0)), Figure(sum(lengths), estimated)

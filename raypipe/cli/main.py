@@ -132,6 +132,8 @@ def check(config: ConfigPath, parallelism: Parallelism = None, as_json: AsJson =
 
     found = check_data(raypipe.Pipeline.from_yaml(config).config, parallelism)
     terminal.present(found, views.check_result, as_json)
+    if not as_json and any(fault.record is not None and not fault.skipped for fault in found.faults):
+        typer.echo("A source with `on_error: skip` leaves out its bad records, and goes on.", err=True)
     raise typer.Exit(0 if found.ok else 1)
 
 

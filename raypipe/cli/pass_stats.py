@@ -13,11 +13,9 @@ from raypipe.loader.seeking import SAMPLED_WINDOWS
 from raypipe.plan.orders import CountedPlan, Plan
 from raypipe.plan.permutation import slice_start
 from raypipe.plan.streamed import StreamedPlan
+from raypipe.read.shard import Shard
 from raypipe.util.arrays import Array
 from raypipe.util.progress import progress_bar
-
-_OPEN_FILE_BYTES = 2**23
-"""About what a streamed file's buffers and decoder take."""
 
 
 @dataclass
@@ -44,7 +42,7 @@ class PassStats:
         self._source_tokens, self._left_out = np.zeros(len(metadata.sources)), Counter[str]()
         self.window_bytes = self.block_bytes = 0
         """The largest window as it is read, and as packed rows."""
-        self.open_bytes = _OPEN_FILE_BYTES * len(plan.deal(0)) if isinstance(plan, StreamedPlan) else 0
+        self.open_bytes = sum(_open_bytes(lane[0][1]) for lane in plan.deal(0)) if isinstance(plan, StreamedPlan) else 0
 
         windows = plan.windows_of(range(splits))
         size, owners = dry_run.config.batch.global_size, np.array(metadata.source_numbers)
@@ -95,3 +93,8 @@ class PassStats:
         if self.saw_all(epoch):
             return int(self._seen[epoch].last_rows[::-1][:rows].sum())
         return rows * self.tokens / max(self.rows, 1)
+
+
+def _open_bytes(shard: Shard) -> int:
+    """About what a streamed file takes while it is open. A record batch of Arrow may be all of its file."""
+    return min(shard.file.size, 2**27) if shard.format == "arrow" else 2**24 if shard.format == "parquet" else 2**23

@@ -72,7 +72,8 @@ class Starter:
             else mean_file_bytes * is_compressed(one.contents.file)
             for one in slices
         ]
-        if not self.source.config.stream or median(parts) > LARGE_PART_BYTES:
+        is_large = not self.source.config.stream or median(parts) > LARGE_PART_BYTES
+        if is_large and streamed.shards[0].format != "arrow":  # Streaming holds a whole record batch of each file.
             note = "Its files or row groups are large and cannot be read in pieces, so the config streams them."
             self._set(f"{note} That mixes them better, in less memory.", stream=True)
         elif seconds > _SLOW_START_SECONDS and streamed.shards[0].format != "parquet":

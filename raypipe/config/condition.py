@@ -17,6 +17,7 @@ _CLOCK_OR_SESSION = re.compile(
 """Functions. DuckDB's own list marks few of them, as they do not change within a query."""
 _CLOCK_WORDS = {"current_date", "current_time", "current_timestamp", "localtime", "localtimestamp"}
 """These parse as columns."""
+_SIDES = "left", "right", "input", "lower", "upper"
 _ONE_CONDITION = "it should be one SQL condition, such as score >= 3"
 
 
@@ -43,7 +44,10 @@ def check_condition(text: str) -> str:
             if node["column_names"][0].lower() in _CLOCK_WORDS:
                 raise ValueError(f"{node['column_names'][0]} is the clock, so ranks and resumes would disagree")
         elif node["class"] not in _EXPRESSIONS:
-            raise ValueError("it may only look at one record's columns: not at a file, a query or other records")
+            raise ValueError(
+                "it may only look at one record's columns: not at a file, a query or other records. "
+                "For a value in a list, write 'a' IN tags"
+            )
         elif node["class"] == "FUNCTION":
             _check_function(node["function_name"].lower(), node.get("schema"))
     return text
@@ -54,6 +58,42 @@ def paths_of(text: str) -> tuple[Path, ...]:
     """Those that a condition reads, without any that lies within another."""
     paths = {tuple(node["column_names"]): None for node in _walk(_parse(text), set()) if node["class"] == "COLUMN_REF"}
     return tuple(path for path in paths if not any(path[:depth] in paths for depth in range(1, len(path))))
+
+
+@lru_cache(256)
+def keys_of(text: str) -> frozenset[str]:
+    """Those that it looks up within a value, as in `meta['language']` or `turns[1].role`."""
+    keys = set()
+    for node in _expressions(_parse(text)):
+        if node["type"] in ("ARRAY_EXTRACT", "STRUCT_EXTRACT") and (key := _string_in(node["children"][-1])):
+            keys.add(key)
+        keys.update(node.get("column_names", [])[1:])
+    return frozenset(keys)
+
+
+def compared_with_text(text: str) -> set[Path]:
+    found = set()
+    for node in _expressions(_parse(text)):
+        if node["type"].startswith("COMPARE_"):
+            sides = node.get("children") or [node[side] for side in _SIDES if side in node]
+            if any(_string_in(side) is not None for side in sides):
+                found |= {tuple(side["column_names"]) for side in sides if side["class"] == "COLUMN_REF"}
+    return found
+
+
+def _string_in(node: dict[str, Any]) -> str | None:
+    """DuckDB 2 has `literal`, and earlier versions `value`."""
+    literal, value = node.get("literal", {}), node.get("value", {})
+    if literal.get("kind") == "STRING":
+        return literal.get("text", "")
+    return value.get("value", "") if value.get("type", {}).get("id") == "VARCHAR" else None
+
+
+def _expressions(tree: Any) -> Iterator[dict[str, Any]]:
+    if isinstance(tree, dict) and "class" in tree:
+        yield tree
+    for child in tree.values() if isinstance(tree, dict) else tree if isinstance(tree, list) else ():
+        yield from _expressions(child)
 
 
 def _parse(text: str) -> Any:

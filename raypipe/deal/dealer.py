@@ -3,7 +3,7 @@
 import operator
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import reduce
 from itertools import count
 from typing import NamedTuple
@@ -131,7 +131,7 @@ class EpochDealer(Dealer):
                         f"Epoch {self.position.epoch} has {rest} rows, fewer than batch.global_size ({size}), and "
                         "batch.last is drop, so there is nothing to train on. Set last to pad, or use smaller steps."
                     )
-                raise DataError(f"Epoch {self.position.epoch} has no rows. {_explain_loss(stream.left_out)}")
+                raise DataError(f"Epoch {self.position.epoch} has no rows. {explain_loss(stream.left_out)}")
             stream.end_epoch()
         return rows, rest < least, stream.progress, self.position.accounts
 
@@ -192,13 +192,13 @@ class MixtureDealer(Dealer):
             stream.end_epoch()
             if not stream.available(1):
                 path = self._config.sources[source].path
-                raise DataError(f"The source at {path!r} has no rows. {_explain_loss(stream.left_out)}")
+                raise DataError(f"The source at {path!r} has no rows. {explain_loss(stream.left_out)}")
         return stream.next_row_tokens()
 
 
-def _explain_loss(left_out: Counter[str]) -> str:
+def explain_loss(left_out: Mapping[str, float]) -> str:
     settings = {"filtered_records": "sources.where or transform", "unsampled_records": "sources.fraction"}
-    causes = [f" {setting} leaves nothing." for reason, setting in settings.items() if left_out[reason]]
+    causes = [f" {setting} leaves nothing." for reason, setting in settings.items() if left_out.get(reason)]
     return f"Left out: {dict(left_out)}.{''.join(causes[:1])}"
 
 

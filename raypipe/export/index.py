@@ -19,10 +19,10 @@ from raypipe.read.counted import count_file
 from raypipe.read.counting import READ_THREADS, Workers, count_batch, in_batches
 from raypipe.read.discovery import find_data
 from raypipe.read.manifest import READING, Entry, Manifest, read_bytes, settings_of
-from raypipe.read.shard import ReadSettings
+from raypipe.read.shard import ReadSettings, explain_other_kind
 from raypipe.read.source import Source, open_pinned, source_name
 from raypipe.read.storage.listing import open_filesystem, shown
-from raypipe.read.streamed import StreamedShard, list_streamed
+from raypipe.read.streamed import Example, StreamedShard, list_streamed
 from raypipe.util.progress import progress_bar
 
 logger = logging.getLogger(__name__)
@@ -136,6 +136,9 @@ class _Indexer:
             return counted
         first = next(iter(list_streamed(list(manifest.files(self._source)), settings)), None)
         manifest.examples[-1] = first.example if isinstance(first, StreamedShard) else None
+        before, now = (example and Example(*example) for example in [None, *manifest.examples][-2:])
+        if before and now and now.kind != before.kind:
+            raise DataError(f"{now.name!r} {explain_other_kind(now.kind, before.kind, repr(before.name))}")
         streamed = open_pinned(manifest, replace(settings, source=self._source.model_copy(update={"stream": True})))
         return counted or streamed
 

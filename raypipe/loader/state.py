@@ -137,13 +137,15 @@ class StateCodec:
         sources = self._sources_at(position, held)
         if sources != self._sources_at(origin, held):
             origin = position  # A state knows one list of files, so steps that had another cannot be worked out.
+        if any(cursor.bookmark for cursor in origin.cursors):
+            origin = position  # Nor has it room for two sets of bookmarks.
         state = _State(
             version=VERSION,
             settings=self._settings_at(position),
             sources=sources,
             dealing=self._dealing,
             position=_store(position),
-            origin=_store(origin),
+            origin=_without_bookmarks(origin),
         )
         return state.model_dump(mode="json")
 
@@ -173,6 +175,7 @@ class StateCodec:
                 )
         streams = matches if self._is_mixture else [0]
         position, origin = _restore(saved.position, streams), _restore(saved.origin, streams)
+        origin = position if _store(origin) == _without_bookmarks(position) else origin
         held, plans = self._hold(
             earlier, {n: saved.sources[m] for n, m in enumerate(matches) if m is not None}, position
         )
@@ -327,6 +330,10 @@ def _store(position: Position) -> _Position:
         (*cursor[:3], *account, *filter(None, [cursor.bookmark])) for cursor, account in zip(cursors, accounts)
     ]
     return _Position(step=step, epoch=epoch, epoch_step=epoch_step, progress=progress, streams=streams)
+
+
+def _without_bookmarks(position: Position) -> _Position:
+    return _store(position._replace(cursors=tuple(Cursor(*cursor[:3]) for cursor in position.cursors)))
 
 
 def _restore(stored: _Position, streams: Sequence[int | None]) -> Position:

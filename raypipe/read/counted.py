@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from pydantic_core import from_json
 
-from raypipe.errors import DataError
+from raypipe.errors import ConfigError, DataError
 from raypipe.read.detect import open_shard
 from raypipe.read.scans import Scan, through_cache
 from raypipe.read.shard import ReadSettings, Shard, Slice
@@ -132,10 +132,13 @@ class CountedShard(Shard):
         return self.opened().fault(record, reason)
 
     def _open(self) -> Shard:
-        file, *_ = map(_current, (self.file, *self.sidecars))
+        file, *_ = (each.current() for each in (self.file, *self.sidecars))
         count = self._count
         scanner = (lambda _: json.loads(count.scan or "")) if count.scan else through_cache(file, self._settings)
-        shard = open_shard(file, self._settings, scanner)
+        try:
+            shard = open_shard(file, self._settings, scanner)
+        except ConfigError as error:  # The settings suit the files that were tried at the start.
+            raise DataError(str(error)) from None
         # A mask that was put beside it since, say, would change what is trained on.
         if not shard or (_describe(shard), [each.basename for each in shard.sidecars]) != (
             count._replace(scan=None, sidecars=None, sample=None),
@@ -159,10 +162,3 @@ def sidecars_of(file: File, count: Count) -> list[File]:
             own["listed_on"] = ""
         sidecars.append(type(file)(**vars(file) | own))
     return sidecars
-
-
-def _current(file: File) -> File:
-    if isinstance(file, PinnedFile):
-        return file.current()
-    file.check_unchanged()
-    return file

@@ -12,7 +12,7 @@ import pyarrow as pa
 from raypipe.config import Config, SourceConfig, StorageConfig
 from raypipe.errors import DataError, RecordError, SampleError
 from raypipe.read.storage.files import File
-from raypipe.util.arrays import Array, to_arrow
+from raypipe.util.arrays import Array, take_rows
 from raypipe.util.documents import Documents
 
 Kind = Literal["text", "messages", "completions", "alpaca", "tokens", "chunks"]
@@ -177,7 +177,7 @@ def pick(records: Parsed, indices: Array) -> Any:
         return records
     if isinstance(records, list):
         return [records[index] for index in indices.tolist()]
-    return records.take(indices if isinstance(records, Documents) else to_arrow(indices))
+    return records.take(indices) if isinstance(records, Documents) else take_rows(records, indices)
 
 
 def explain_other_kind(kind: Kind, usual: Kind, example: object) -> str:

@@ -15,6 +15,7 @@ from raypipe.read.storage.compression import open_stream, stored_offset
 from raypipe.read.tables.columnar import ColumnarTable, StoredBatch
 from raypipe.read.tables.roles import Shape
 from raypipe.read.tables.sequential import COLUMN_RECORDS, RawRecord, RecordFinder, SequentialTable
+from raypipe.read.tables.strings import copy_alone
 from raypipe.read.tables.text import TextShard
 from raypipe.util import order_constants
 
@@ -123,7 +124,7 @@ class ColumnarReader(SliceReader):
         self.place = Place(record)
         with self._table.file.naming_errors():
             # Copied, or sending the slice to a task would send all of the batches that it was cut from.
-            loaded = pa.Table.from_batches([pa.concat_batches([part]) for part in parts])
+            loaded = pa.Table.from_batches(list(map(copy_alone, parts)))
         return Slice(self._table, first, record - first, loaded, taken)
 
     def _batch_holding(self, record: int) -> StoredBatch | None:

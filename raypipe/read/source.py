@@ -12,7 +12,7 @@ from statistics import mode
 from typing import Any, NamedTuple
 
 from raypipe.config import SourceConfig
-from raypipe.errors import ConfigError, DataError, OnFault, refuse
+from raypipe.errors import ConfigError, DataError, OnFault, RaypipeError, UnavailableError, refuse
 from raypipe.read.counted import CountedShard
 from raypipe.read.counting import READ_THREADS as READ_THREADS
 from raypipe.read.counting import Counting
@@ -155,6 +155,7 @@ def open_source(settings: ReadSettings, on_fault: OnFault = refuse, counting: Co
     if config.stream:
         shards = list_streamed(data.files, settings)
     else:
+        on_fault = _for_files(settings, on_fault)
         shards = _keep_alike(counting.open_all(source_name(config), data.files, settings, on_fault), on_fault)
     return _checked(Source(config, shards, _sample_contents(shards, {}), data.doubts, data.former_lists))
 
@@ -169,6 +170,7 @@ def open_pinned(
         found = _pinned_streamed(manifest, files, settings)
         shards = list(filter(None, found))
     else:
+        on_fault = _for_files(settings, on_fault)
         found = _pinned_counted(manifest, files, settings, on_fault, counting or Counting())
         shards = _keep_alike(found, on_fault)
     history = None
@@ -211,6 +213,17 @@ def _pinned_counted(
     return shards
 
 
+def _for_files(settings: ReadSettings, on_fault: OnFault) -> OnFault:
+    """A streamed source skips a file that cannot be opened, so it also does when it is counted for once."""
+
+    def skip(error: RaypipeError, file: str) -> None:
+        if isinstance(error, UnavailableError):
+            raise error
+        logger.warning("Left out: %s", error)
+
+    return skip if on_fault is refuse and settings.source.was_streamed and settings.skips else on_fault
+
+
 def _warn(doubts: list[Doubt], on_fault: OnFault) -> None:
     if on_fault is refuse:  # A caller that collects faults also reports the doubts.
         for doubt in doubts:
@@ -226,8 +239,9 @@ def _checked(source: Source) -> Source:
     if not config.was_streamed and (large := [shard for shard in filled if shard.is_cut] or source.large_parts):
         logger.warning(
             "%d files, such as %s, have large parts that cannot be read in pieces, so they mix poorly and take much "
-            "memory.%s Set `stream: true` on the source, or run `raypipe prepare` once.",
+            "memory.%s %s `raypipe prepare` once.",
             *(len(large), large[0].file, " Each is decoded several times, which is slow." * large[0].is_cut),
+            "Run" if large[0].format == "arrow" else "Set `stream: true` on the source, or run",
         )
     return source
 

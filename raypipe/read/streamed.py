@@ -34,8 +34,10 @@ class StreamedShard(Shard):
         self.example, self._settings = example, settings
 
     def open(self, place: Place, check_cancelled: Callable[[], object] = lambda: None) -> SliceReader:
-        self.check_unchanged()
-        return open_reader(self.file, self._settings, place, check_cancelled)
+        try:
+            return open_reader(self.file.current(), self._settings, place, check_cancelled)
+        except ConfigError as error:  # The settings suit the files that were tried at the start.
+            return EndedReader(DataError(str(error)))
 
     def take(self, reader: SliceReader, size: int) -> list[Slice]:
         """The next slice, if there is one. If damage ends the file, a slice of no records follows to say so."""

@@ -1,5 +1,6 @@
 """Which of a source's records are kept, and what they become: `holdout`, `fraction`, `where` and `transform`."""
 
+import errno
 import traceback
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -9,9 +10,9 @@ import numpy as np
 import pyarrow as pa
 
 from raypipe.config.transform import Transform
-from raypipe.errors import SampleError, printable
+from raypipe.errors import SampleError, UnavailableError, printable
 from raypipe.plan.permutation import scramble
-from raypipe.read.shard import Parsed, Slice, pick
+from raypipe.read.shard import Contents, Parsed, Slice, pick
 from raypipe.read.source import Source
 from raypipe.read.tables.columnar import ColumnarTable
 from raypipe.read.tables.id_lists import USUAL_IGNORE_INDEX
@@ -57,7 +58,7 @@ def refine(source: Source, piece: Slice, records: Array, pass_seed: int) -> tupl
     if transform := source.config.transform:
         seeds = scramble(records[kept], derive_key(pass_seed, piece.contents.file.name))
         with piece.naming_records(records[kept]):
-            results = list(_transformed(transform, as_dicts(parsed), seeds.tolist()))
+            results = list(_transformed(transform, as_dicts(parsed), seeds.tolist(), source.output))
         returned = np.flatnonzero([result is not None for result in results])
         kept, parsed = kept[returned], pick(results, returned)
     return kept, parsed
@@ -85,12 +86,24 @@ def as_dicts(parsed: Parsed) -> list[dict[str, Any]]:
 def _to_python(column: pa.ChunkedArray) -> list[Any]:
     """Bytes stay bytes, as a column that is not trained on may hold an image."""
     is_bytes = pa.types.is_binary(column.type) or pa.types.is_large_binary(column.type)
-    return column.to_pylist() if is_bytes else to_values(column)
+    try:
+        return column.to_pylist() if is_bytes else to_values(column)
+    except (OverflowError, ValueError):
+        for index in range(len(column)):
+            try:
+                column[index].as_py()
+            except (OverflowError, ValueError) as error:
+                raise SampleError(index, f"has a {column.type} that Python cannot hold: {error}.") from None
+        raise
 
 
-def _transformed(transform: Transform, records: list[dict[str, Any]], seeds: list[int]) -> Iterator[Any]:
-    function = transform.function
+def _transformed(
+    transform: Transform, records: list[dict[str, Any]], seeds: list[int], output: Contents | None
+) -> Iterator[Any]:
+    function, read = transform.function, list(output.columns.values()) if output else []
+    needed = {*read, *(name.partition(".")[0] for name in read)}
     for index, (record, seed) in enumerate(zip(records, seeds)):
+        given = set(record)
         try:
             result = function(record, seed)
         except MemoryError:
@@ -98,12 +111,17 @@ def _transformed(transform: Transform, records: list[dict[str, Any]], seeds: lis
         except Exception as error:
             frame = traceback.extract_tb(error.__traceback__)[-1]
             cause = printable(f"{type(error).__name__}: {error!s:.500} ({frame.filename}, line {frame.lineno})")
+            if isinstance(error, OSError) and error.errno not in (None, errno.ENOENT):  # The next try may pass.
+                raise UnavailableError(f"The transform {transform} raised {cause}.") from error
             raise SampleError(index, f"makes the transform {transform} raise {cause}.") from error
         if result is not None and not isinstance(result, Mapping):
             raise SampleError(
                 index,
                 f"makes the transform {transform} return a {type(result).__name__}. It should be a dict, or None.",
             )
+        # A record that came without its text is only empty, as it would be with no transform.
+        if result and needed and needed.isdisjoint(result) and result.keys() != given:
+            raise SampleError(index, f"makes the transform {transform} return {list(result)!s:.200}, and not {read}.")
         yield None if result is None else {name: _plain(value) for name, value in result.items()}
 
 

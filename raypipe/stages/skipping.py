@@ -15,6 +15,8 @@ from raypipe.util.documents import MOST_LOGGED, SKIPPED, Documents, Skipped
 
 Result = TypeVar("Result")
 
+_MOST_DAMAGED = 4
+"""Streamed files in one window. Each counts as only one record, so beyond this they are also weighed as files."""
 _PARTS = 16
 """Records that fail together are tried again in this many parts, so even many faults cost only a few tries each."""
 
@@ -63,10 +65,16 @@ def limit_skipping(task: Task, documents: Documents) -> Documents:
         return documents
     bad, damaged = documents.left_out["bad_records"], sum(not piece.count for piece in task.slices or ())
     total = len(task.wanted.resolve(task.pieces.counts).samples) + damaged
+    # Among the few that a selection keeps, several bad ones may meet by chance.
+    if bad > MOST_LOGGED:
+        total -= sum(documents.left_out[f"{reason}_records"] for reason in ("held_out", "unsampled", "filtered"))
+    unit = "records"
+    if damaged > _MOST_DAMAGED and 2 * damaged > (files := len(set(task.pieces.shards.tolist()))):
+        bad, total, unit = damaged, files, "files"
     if bad > 1 and 2 * bad > total:
         raise DataError(
-            f"{bad} of a window's {total} records are bad. That is more than half, so on_error does not skip them. "
-            f"The first: {skipped[0].message}"
+            f"{bad} of a window's {total} {unit} are bad. That is more than half, so on_error does not skip them. "
+            f"Mend the data, or the transform or setting that fails on it. The first: {skipped[0].message}"
         )
     told = {f"{SKIPPED} {one.shard} {one.record}": f"Left out: {one.message}" for one in skipped[: MOST_LOGGED + 1]}
     return replace(documents, skipped=()).with_notices(told)

@@ -10,13 +10,13 @@ import numpy as np
 
 from raypipe.config import Config
 from raypipe.config.source import TABLE_FORMATS
-from raypipe.errors import ConfigError, RecordError, SampleError
+from raypipe.errors import ConfigError, DataError, RecordError, SampleError
 from raypipe.plan.tasks import seed_pass
 from raypipe.read.holdout import hold_out
 from raypipe.read.shard import KIND_NAMES, Contents, Parsed, ReadSettings, Shard, Slice, pick
 from raypipe.read.slices import Place
-from raypipe.read.source import Source
-from raypipe.read.streamed import Example, HeadShard, StreamedShard, open_reader
+from raypipe.read.source import Source, open_source
+from raypipe.read.streamed import HeadShard, StreamedShard, open_reader
 from raypipe.read.tables.columnar import ColumnarTable
 from raypipe.read.tables.columns import unknown_column
 from raypipe.read.tables.dicts import DictTable
@@ -41,7 +41,7 @@ def try_selection(source: Source, config: Config) -> Source:
     if source.config.transform and example.kind == "chunks":
         raise ConfigError(f"sources.transform needs documents, but {example.file} holds {KIND_NAMES['chunks']}.")
     if source.config.holdout:
-        source = _with_holdout(source, settings, example)
+        source = _with_holdout(source, settings)
     if source.config.where:
         source = replace(source, condition=_try_condition(source, settings, Condition(source.config.where)))
     if source.config.transform:
@@ -81,15 +81,25 @@ def lenient(source: Source) -> Faults:
     return Faults(source.config.model_copy(update={"on_error": "skip"}))
 
 
-def _with_holdout(source: Source, settings: ReadSettings, example: Shard) -> Source:
-    """Files that a manifest gained later give none, or what was trained on could come to be held out."""
-    shards = source.shards
-    if source.config.was_streamed:  # It must hold out the same records as when it is streamed.
-        alike = Example(example.file.name, example.format, example.kind, example.columns, example.has_labels)
-        shards = [StreamedShard(shard.file, settings, alike) for shard in shards]
-    generations = np.array(source.history.generations if source.history else [0] * len(shards))
-    first = np.flatnonzero(generations == generations.min()).tolist()
-    return replace(source, held_out=hold_out(source.name, source.config.holdout, shards, first))
+def _with_holdout(source: Source, settings: ReadSettings) -> Source:
+    if not source.config.was_streamed:
+        return replace(source, held_out=hold_out(source.name, source.config.holdout, source.shards, _oldest(source)))
+    # It must hold out the same records as when it is streamed, although it may lack files that cannot be opened.
+    config = source.config.model_copy(update={"stream": True})
+    streamed = open_source(replace(settings, source=config), lambda error, file: None)
+    held = hold_out(source.name, config.holdout, streamed.shards, _oldest(streamed))
+    numbers = {shard.file.url: number for number, shard in enumerate(source.shards)}
+    shards = np.array([numbers.get(streamed.shards[number].file.url, -1) for number in held.shards.tolist()])
+    kept = shards >= 0
+    return replace(
+        source, held_out=replace(held, shards=shards[kept], starts=held.starts[kept], counts=held.counts[kept])
+    )
+
+
+def _oldest(source: Source) -> list[int]:
+    """The shards that its manifest had at first. Files that came later must not change what is settled here."""
+    generations = np.array(source.history.generations if source.history else [0] * len(source.shards))
+    return np.flatnonzero(generations == generations.min()).tolist()
 
 
 def _only_heads(source: Source) -> Source:
@@ -104,12 +114,15 @@ def _only_heads(source: Source) -> Source:
 
 def _first_slices(source: Source, settings: ReadSettings) -> Iterator[tuple[int, Slice]]:
     """Of files that are spread over the source, each with its shard's number."""
-    filled = [number for number, shard in enumerate(source.shards) if not shard.is_empty]
-    spread = filled[:: -(-len(filled) // _FILES)]
+    filled = [number for number in _oldest(source) if not source.shards[number].is_empty]
+    spread = filled[:: len(filled) // (_FILES + 1) + 1]
     for number in dict.fromkeys([*spread, *filled[: 8 * _FILES]]):
         if (shard := source.shards[number]).format not in TABLE_FORMATS:
-            yield number, shard.slice(0, min(shard.num_samples, 4 * _RESULTS))
-        elif taken := open_reader(shard.file, settings, Place()).take(_FILE_BYTES):
+            try:
+                yield number, shard.slice(0, min(shard.num_samples, 4 * _RESULTS))
+            except DataError as error:
+                lenient(source).meet(error, number)
+        elif taken := open_reader(shard.file.current(), settings, Place()).take(_FILE_BYTES):
             yield number, taken
 
 
@@ -166,16 +179,22 @@ def _try_transform(source: Source, config: Config, example: Shard) -> Contents:
     """Its first results tell what the source holds, as a file's first records do."""
     plain = source.config.model_copy(update={"transform": None})
     output, present = DictTable(example.file, "transform", ReadSettings.of(config, plain)), dict[str, Shape]()
-    faults, results, has_worked = lenient(source), 0, False
-    for _, records, parsed in islice(try_records(source, config, faults), _FILES * _FILE_RECORDS // _RESULTS):
-        for result in as_dicts(parsed):
-            output.note_columns(result, present)
-        results, has_worked = results + len(records), True
-        if results >= _RESULTS and output.can_read(present):
+    faults, has_worked = lenient(source), False
+    # Where the first records are all left out, they still show what it returns.
+    unselected = replace(source, config=source.config.model_copy(update={"fraction": 1}), held_out=None, condition=None)
+    for tried in source, unselected:
+        results = 0
+        for _, records, parsed in islice(try_records(tried, config, faults), _FILES * _FILE_RECORDS // _RESULTS):
+            for result in as_dicts(parsed):
+                output.note_columns(result, present)
+            results, has_worked = results + len(records), True
+            if results >= _RESULTS and output.can_read(present):
+                break
+        if faults.skipped and not has_worked:
+            raise RecordError(faults.skipped[0].message, faults.skipped[0].record or 0)
+        if results:
             break
-    if faults.skipped and not has_worked:
-        raise RecordError(faults.skipped[0].message, faults.skipped[0].record or 0)
-    if not results:  # It leaves out nearly all. Results that then hold something else are refused as they come.
+    else:  # It leaves out nearly all. Results that then hold something else are refused as they come.
         named = named_columns(plain) or ({"tokens": "input_ids"} if example.kind == "tokens" else {"text": "text"})
         present = dict.fromkeys(named.values(), "scalar")
     if not output.can_read(present):

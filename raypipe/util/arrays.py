@@ -1,9 +1,10 @@
-"""Operations on runs of values that lie end to end in one flat array. None loops in Python."""
+"""Operations on runs of values that lie end to end in one flat array."""
 
 import ctypes
 import mmap
 import sys
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -112,6 +113,18 @@ def to_numpy(numbers: pa.Array) -> Array:
         numbers = numbers.cast(pa.uint8())
     dtype = np.dtype(str(numbers.type))
     return np.frombuffer(numbers.buffers()[1] or b"", dtype, len(numbers), numbers.offset * dtype.itemsize)
+
+
+def take_rows(values: Any, indices: Array) -> Any:
+    """Of an Arrow table, batch or column, of any type."""
+    try:
+        return values.take(to_arrow(indices))
+    except pa.ArrowNotImplementedError:  # Arrow cannot take from string views.
+        offsets = offsets_of_equal(indices - np.arange(len(indices))).tolist()
+        runs = [values[:0], *(values.slice(indices[start], stop - start) for start, stop in pairwise(offsets))]
+        if isinstance(values, pa.Table):
+            return pa.concat_tables(runs).combine_chunks()
+        return pa.chunked_array([chunk for run in runs for chunk in run.chunks], values.type)
 
 
 def single_chunk(column: pa.ChunkedArray) -> pa.Array:

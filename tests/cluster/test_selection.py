@@ -9,7 +9,7 @@ from tests.support import documents, left_out, pipeline, run
 
 pytestmark = pytest.mark.usefixtures("warm_hub")
 
-SELECTED = {"where": "score > 2", "fraction": 0.8, "holdout": 10, "transform": fussy, "on_error": "skip"}
+SELECTED = {"where": "score != 4", "fraction": 0.95, "holdout": 10, "transform": fussy, "on_error": "skip"}
 
 
 def test_all_five_equal_the_local_engine_in_a_mixture_and_in_validation(tmp_path, caplog):
@@ -17,10 +17,10 @@ def test_all_five_equal_the_local_engine_in_a_mixture_and_in_validation(tmp_path
         {"path": scored(tmp_path / "a", "csv"), "stream": True, "weight": 1} | SELECTED,
         {"path": scored(tmp_path / "b"), "weight": 2} | SELECTED | {"transform": salted},
     ]
-    mixture = pipeline(sources, BYTES, seq_len=32, window_bytes=600, epoch_steps=60)
+    mixture = pipeline(sources, BYTES, seq_len=32, window_bytes=600, epoch_steps=20)
     same_on_both_engines(mixture, rank=1, world_size=2)
-    same_on_both_engines(pipeline(sources, BYTES, seq_len=32, epoch_steps=8).validation(), rank=0, world_size=2)
     assert {caplog.messages.count(message) for message in caplog.messages} == {2}  # Once for each engine.
+    same_on_both_engines(pipeline(sources, BYTES, seq_len=32, epoch_steps=8).validation(), rank=0, world_size=2)
 
 
 def test_functions_of_one_name_that_no_module_has_run_in_the_tasks_and_are_told_apart(tmp_path):

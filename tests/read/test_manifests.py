@@ -9,6 +9,7 @@ import shutil
 import numpy as np
 import pytest
 
+import raypipe
 from raypipe import ConfigError, DataError
 from raypipe.read.tables.arrow import ArrowShard
 from raypipe.read.tables.sequential import SequentialShard
@@ -320,3 +321,26 @@ def test_the_command_lists_a_streamed_source(tmp_path):
     config = command.config(tmp_path, corpus(tmp_path)[1] | {"stream": True})
     assert command.text("index", config).splitlines()[1].split()[:4] == ["data", "3", "3", "streamed"]
     assert command.data("index", config)["sources"][0]["added"] == 0
+
+
+def test_a_new_file_of_another_kind_is_refused_for_a_streamed_source(tmp_path):
+    source = {"path": tmp_path / "data", "manifest": tmp_path / "manifest", "stream": True}
+    writers.jsonl(tmp_path / "data/1.jsonl", [{"text": "a"}])
+    index(source)
+    writers.jsonl(tmp_path / "data/0.jsonl", [{"input_ids": [1]}])
+    with pytest.raises(DataError, match="'0.jsonl' holds documents of token ids, but '1.jsonl' holds text"):
+        index(source)
+
+
+def test_the_disk_cache_goes_by_the_time_of_a_copy_and_not_by_the_manifests(tmp_path):
+    def read(place):
+        source = {"path": f"spy://{tmp_path}/{place}", "manifest": tmp_path / "manifest", "stream": True}
+        cached = raypipe.Pipeline(**dict(pipeline(source).config) | {"storage": {"cache_bytes": 10**6}})
+        return run(cached)[0]["input_ids"][0, 0]
+
+    for place in "one", "two":
+        path = writers.jsonl(tmp_path / f"{place}/a.jsonl", [{"input_ids": [1]}])
+    index({"path": f"spy://{tmp_path}/one", "manifest": tmp_path / "manifest", "stream": True})
+    assert read("two") == 1
+    os.utime(writers.jsonl(path, [{"input_ids": [2]}]), ns=(5, 5 * 10**9 + 5))
+    assert read("two") == 2

@@ -1,16 +1,21 @@
 """Streamed sources: what is read, when, and how often. `test_promises.py` checks the six promises on them."""
 
+import gc
 import gzip
 import itertools
 import json
+import pickle
 import random
 import threading
+import weakref
 from collections import Counter
 
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from pyarrow import feather
 
 import raypipe
 from raypipe import ConfigError, DataError, StateError
@@ -145,10 +150,30 @@ def test_a_late_resume_decodes_the_open_files_and_parses_nothing_that_it_skips(t
     assert len(parsed) == sum(encoded) + 4  # And one record of each file, for its columns.
 
 
+@pytest.mark.parametrize("form", ["parquet", "feather"])
+@pytest.mark.parametrize("datatype", [pa.string_view(), pa.dictionary(pa.int32(), pa.string())])
+def test_a_task_carries_its_own_records_alone(tmp_path, form, datatype):
+    stored = [f"0 {number} {'x' * 40}" for number in range(1000)]
+    table = pa.table({"page": pa.StructArray.from_arrays([pa.array(stored, datatype)], ["text"])})
+    (pq.write_table if form == "parquet" else feather.write_feather)(table, tmp_path / f"a.{form}")
+    source = {"path": tmp_path, "stream": True, "text": "page.text"}
+    assert len(pickle.dumps(next(pipeline(source, BYTES, window_bytes=999)._plan()[1][0].windows(0)).tasks)) < 9999
+    assert texts(source) == stored
+
+
+def test_opening_parquet_files_keeps_none_of_their_records_alive(tmp_path):
+    plan = streamed(corpus(tmp_path, form="parquet"))._plan()[1][0]
+    slices = [weakref.ref(one) for window in plan.windows(0) for one in window.tasks[0].slices]
+    gc.collect()
+    assert not any(one() for one in slices)
+
+
 @pytest.mark.slow
-def test_one_huge_row_group_is_read_in_bounded_memory(tmp_path):
+@pytest.mark.parametrize("datatype", [pa.string(), pa.dictionary(pa.int32(), pa.string())])
+def test_one_huge_row_group_is_read_in_bounded_memory(tmp_path, datatype):
     noise = random.Random(0)
-    path = writers.parquet(tmp_path / "a.parquet", 10**6, text=[noise.randbytes(500).hex() for _ in range(80_000)])
+    stored = [noise.randbytes(500).hex() for _ in range(80_000)]
+    path = writers.parquet(tmp_path / "a.parquet", 10**6, text=pa.chunked_array([stored[:500], stored[500:]], datatype))
     before, most = pa.total_allocated_bytes(), 0
     for _ in streamed(path, window_bytes=2**20)._plan()[1][0].windows(0):
         most = max(most, pa.total_allocated_bytes() - before)
@@ -188,7 +213,7 @@ def test_a_resumed_run_has_the_states_of_one_that_was_not(tmp_path, decoded, mon
 def test_seeking_and_setting_an_epoch_give_what_streaming_does(tmp_path, decoded):
     source = streamed(corpus(tmp_path), splits=3)
     whole = run(source, epochs=5)
-    with source.loader(engine="local") as loader:
+    with source.loader(engine="local", read_ahead=0) as loader:
         for step in 150, 7, 60:
             loader.seek(step)
             assert plain(next(iter(loader))) == plain(whole[step])
@@ -218,6 +243,21 @@ def test_a_state_deep_in_ten_terabytes_is_under_a_kilobyte(tmp_path):
     state = state_after(source, 0)
     assert len(json.dumps(state | {"position": state["position"] | position})) < 1000
     assert Bookmark.parse(str(deep)) == deep
+
+
+def test_a_state_after_a_change_of_step_size_has_one_bookmark_and_resumes(tmp_path):
+    changed = streamed(corpus(tmp_path), global_size=6)
+    with changed.loader(engine="local") as loader:
+        loader.load_state_dict(state_after(streamed(tmp_path), 20))
+        list(itertools.islice(loader, 9))
+        state, rest = loader.state_dict(), list(map(plain, loader))
+    assert [len(state[name]["streams"][0]) for name in ("position", "origin")] == [6, 5]
+    with changed.loader(engine="local") as loader:
+        loader.load_state_dict(state)
+        assert loader.state_dict() == state
+        loader.seek(40)
+        loader.seek(29)
+        assert list(map(plain, loader)) == rest
 
 
 @pytest.mark.parametrize("bookmark", ["", "nonsense", "\xe9", str(Bookmark(1, 9, []))])

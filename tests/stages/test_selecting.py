@@ -147,6 +147,38 @@ class TestWhere:
             texts({"path": path, "where": "id >= 1"})
         assert texts({"path": path, "where": "id >= 1", "on_error": "skip"}) == list("adadaaa")
 
+    @pytest.mark.parametrize(
+        ("condition", "expected"),
+        [("n // 2 = 1", "ac"), ("meta['language'] = 'en'", "a"), ("turns[1].role IS NULL", "bc")],
+    )
+    def test_nor_on_the_types_and_keys_that_they_have(self, tmp_path, condition, expected):
+        records = [
+            {"text": "a", "n": 3, "meta": {"language": "en"}, "turns": [{"role": "user"}]},
+            {"text": "b", "n": 2.5, "meta": {"other": 1}, "turns": [{"from": "human"}]},
+            {"text": "c", "n": 3},
+        ]
+        source = {"path": writers.jsonl(tmp_path / "a.jsonl", records), "where": condition, "stream": True}
+        assert texts(source) == texts(source, window_bytes=1) == list(expected)
+
+    def test_csv_with_missing_odd_and_late_values(self, tmp_path):
+        rows = "a,1.10,NA,\n" + "b,1.1,2,\n" * 1000 + "c,1.10,NaN,ok\nd,1.1,oops,\n"
+        path = writers.write(tmp_path / "a.csv", f"text,version,score,flag\n{rows}")
+        for condition, expected in {"version = '1.10'": "ac", "flag IS NOT NULL": "c"}.items():
+            assert texts({"path": path, "where": condition}) == list(expected)
+        assert texts({"path": path, "where": "(score > 1) IS NULL", "on_error": "skip"}) == list("ac")
+        with pytest.raises(DataError, match="record 1002 .* has 'oops' under 'score', where sources.where needs a num"):
+            texts({"path": path, "where": "score > 1"})
+
+    def test_string_views_are_selected_like_other_strings(self, tmp_path):
+        text = pa.array(list(map(str, range(40))), pa.string_view())
+        path = writers.parquet(tmp_path / "a.parquet", 20, text=text, note=text)
+        assert numbers(make(path, splits=3), epochs=3) == list(range(40))
+        assert numbers(make(path, {"where": "note LIKE '1_' OR note = '7'"})) == [7, *range(10, 20)]
+
+    def test_a_later_streamed_file_that_lacks_its_column_can_be_skipped(self, tmp_path):
+        writers.parquet(scored(tmp_path) / "9.parquet", text=["999"])
+        assert len(numbers(make(tmp_path, {"where": "score >= 0", "stream": True, "on_error": "skip"}))) == 120
+
     @pytest.mark.parametrize("form", FORMS)
     @pytest.mark.parametrize("stream", [False, True])
     def test_a_typo_names_the_nearest_column_before_the_first_step(self, tmp_path, form, stream):
@@ -287,6 +319,9 @@ class TestHoldout:
     def test_a_tokenizer_is_not_fitted_on_it(self, tmp_path):
         source = make(scored(tmp_path), {"holdout": 30, "where": "score > 0"})
         assert sorted(map(int, source.texts())) == numbers(source)
+        unfitted = pipeline({"path": tmp_path, "holdout": 30}, {"type": "char", "path": tmp_path / "_vocabulary"})
+        with pytest.raises(ConfigError, match="Prepare the training pipeline first"):
+            unfitted.validation().prepare(tmp_path / "_shards")
 
     @pytest.mark.parametrize("stream", [False, True])
     def test_it_stays_when_a_manifest_gains_files(self, tmp_path, stream):
@@ -303,6 +338,14 @@ class TestHoldout:
         assert numbers(grown.validation()) == held
         assert sorted(numbers(grown) + held) == list(range(200))
         assert delivered(grown, state=state) == delivered(source, state=state)
+
+
+def test_a_file_that_a_manifest_gains_does_not_change_how_csv_is_compared(tmp_path):
+    writers.write(tmp_path / "data/2.csv", "text,a,b\nx,10,9\ny,8,9\n")
+    indexing.index(source := {"path": tmp_path / "data", "manifest": tmp_path / "manifest", "where": "a > b"})
+    writers.write(tmp_path / "data/1.csv", "text,a,b\nz,beta,alpha\n")
+    indexing.index(source)
+    assert texts(source | {"on_error": "skip"}) == ["x"]
 
 
 class TestTransform:
@@ -358,6 +401,20 @@ class TestTransform:
         assert isinstance(caught.value.__cause__, KeyError)
         with pytest.raises(DataError, match="record 0, makes the transform .* return a str"):
             make(tmp_path, {"transform": lambda record, seed: "text", "on_error": "skip"}).loader()
+
+    def test_it_is_tried_on_left_out_records_if_the_first_are_all_such(self, tmp_path):
+        def pair(record, seed):
+            return {"prompt": record["text"], "completion": "!"} if record["text"] != "1500" else {"promt": "a"}
+
+        source = {"path": scored(tmp_path, counts=[2000]), "transform": pair}
+        assert texts(source | {"where": "text = '1999'"}) == ["1999!"]
+        with pytest.raises(DataError, match=r"record 1500, makes the transform .* return \['promt'\], and not"):
+            texts(source)
+
+    def test_a_value_that_python_cannot_hold_is_a_bad_record(self, tmp_path):
+        days = pa.array([0, 2**31 - 1, 1], pa.date32())
+        path = writers.parquet(tmp_path / "a.parquet", text=list("abc"), day=days)
+        assert texts({"path": path, "transform": lambda record, seed: record, "on_error": "skip"}) == ["a", "c"]
 
     def test_a_config_names_one_that_lies_beside_it(self, tmp_path, monkeypatch):
         monkeypatch.setattr("sys.path", list(sys.path))

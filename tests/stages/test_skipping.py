@@ -1,5 +1,6 @@
 """`on_error: skip`: what it passes, what it never does, and what it says."""
 
+import errno
 import gzip
 import json
 import random
@@ -127,6 +128,26 @@ def test_more_than_half_of_a_window_still_raises(tmp_path):
     assert len(delivered(make(path, SKIP))) == 4
     writers.jsonl(path, [{"text": "a"}] * 4 + [{"text": 1}] * 5)
     fails(make(path, SKIP), r"5 of a window's 9 records are bad.* more than half.* The first: .*record 4 \(line 5\)")
+
+
+def test_so_do_streamed_files_that_are_mostly_lost(tmp_path):
+    for number in range(9):
+        writers.jsonl(tmp_path / f"{number}.jsonl", [{"body" if number else "text": "a"}] * 50)
+    fails(make(tmp_path, SKIP | {"stream": True}, window_bytes=2**20), "8 of a window's 9 files are bad")
+
+
+def test_so_does_more_than_half_of_what_a_selection_keeps(tmp_path):
+    path = writers.jsonl(tmp_path / "a.jsonl", [{"text": "a" if n < 9 else n, "n": n} for n in range(300)])
+    for selection in {"fraction": 0.3}, {"where": "n % 3 = 0"}:
+        fails(make(path, SKIP | selection), "more than half")
+
+
+def test_an_error_of_the_system_in_a_transform_is_not_skipped(tmp_path):
+    def fetch(record, seed):
+        raise OSError(errno.EIO, "the disk failed")
+
+    with pytest.raises(DataError, match="raised OSError: .* the disk failed"):
+        run(make(writers.write(tmp_path / "a.txt", "a"), SKIP | {"transform": fetch}))
 
 
 def test_the_log_is_bounded(tmp_path, caplog):

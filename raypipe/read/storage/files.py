@@ -112,7 +112,7 @@ class File:
             yield
         except (OSError, UnicodeDecodeError, pa.ArrowException) as error:
             # Arrow reports damage as an OSError too, but with no number from the system.
-            is_damage = not (getattr(error, "errno", None) or isinstance(error, MemoryError))
+            is_damage = not (getattr(error, "errno", None) or isinstance(error, MemoryError | NotImplementedError))
             raise (self.fault if is_damage else self.unavailable)(f"cannot be read: {printable(str(error))}") from error
 
     @contextmanager
@@ -132,6 +132,11 @@ class File:
         if offset < 0 or size < 0 or offset + size > self.size:
             lack = f"it has {self.size} bytes, but should hold {size} at offset {offset}"
             raise self.fault(f"is truncated or damaged: {lack}.")
+
+    def current(self) -> "File":
+        """The same file, checked, with the time that it has here and now. The disk cache goes by that."""
+        self.check_unchanged()
+        return self
 
     def check_unchanged(self) -> None:
         with self.reaching():

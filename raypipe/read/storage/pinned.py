@@ -23,7 +23,6 @@ class PinnedFile(File):
         self.current()
 
     def current(self) -> File:
-        """The same file, with the time that it has here and now."""
         listed = File(**{field.name: getattr(self, field.name) for field in fields(File)})
         if (now := listed.sibling(self.basename)) is None:
             raise self.unavailable(

@@ -59,6 +59,7 @@ def _explain_missing(named: dict[str, str], present: Mapping[str, Shape], format
 
 def unknown_column(name: str, present: Iterable[str], where: str) -> ConfigError:
     """For one that `where` reads."""
-    nearest = difflib.get_close_matches(name, names := list(present), n=1, cutoff=0.5)
-    advice = f"Did you mean {nearest[0]!r}?" if nearest else f"The columns are {names!s:.2000}."
+    names = {each.lower(): each for each in present}
+    nearest = difflib.get_close_matches(name.lower(), names, n=1, cutoff=0.5)
+    advice = f"Did you mean {names[nearest[0]]!r}?" if nearest else f"The columns are {list(names.values())!s:.2000}."
     return ConfigError(f"sources.where reads the column {name!r}, which is not in {where}. {advice}")

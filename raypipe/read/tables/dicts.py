@@ -28,7 +28,7 @@ class DictTable(Table):
     def note_columns(self, record: dict[str, Any], present: dict[str, Shape], prefix: str = "") -> None:
         for key, value in record.items():
             shape: Shape = "list" if isinstance(value, _LISTS) else "object" if isinstance(value, dict) else "scalar"
-            if present.get(name := prefix + key, "scalar") == "scalar":
+            if present.get(name := f"{prefix}{key}", "scalar") == "scalar":
                 present[name] = shape
             if shape == "object" and any(path.startswith(f"{name}.") for path in self._paths):
                 self.note_columns(value, present, f"{name}.")

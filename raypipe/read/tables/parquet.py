@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 from raypipe.read.shard import ReadSettings
 from raypipe.read.storage.files import File
 from raypipe.read.tables.columnar import ColumnarShard, StoredBatch
-from raypipe.read.tables.parquet_footer import DecodedSizes, check_chunks, read_footer
+from raypipe.read.tables.parquet_footer import DecodedSizes, check_chunks, read_footer, without_arrow_types
 from raypipe.read.tables.parquet_pages import read_lists
 from raypipe.util import order_constants
 from raypipe.util.arrays import run_of
@@ -95,7 +95,9 @@ class ParquetShard(ColumnarShard):
             return pa.Table.from_batches(_slice_batches(batches, skip, count))
 
     def batches(self, record: int) -> Iterator[StoredBatch]:
-        footer, _ = read_footer(self.file)
+        footer, encoded = read_footer(self.file)
+        if any("dictionary<" in str(field.datatype) for field in self.stored_fields):
+            footer = without_arrow_types(encoded)  # A dictionary would grow to hold all of a row group.
         with self.file.open() as opened:
             options = {"pre_buffer": False, "buffer_size": _STREAMED_BYTES, "page_checksum_verification": True}
             reader = pq.ParquetFile(opened.handle, metadata=footer, **options)

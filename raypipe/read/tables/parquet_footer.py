@@ -1,7 +1,6 @@
 """A Parquet file's footer: reading it, checking what would crash Arrow, and one field that pyarrow does not show."""
 
 import io
-from contextlib import suppress
 from functools import lru_cache
 
 import pyarrow as pa
@@ -30,6 +29,11 @@ def read_footer(file: File) -> tuple[pq.FileMetaData, bytes]:
         return pq.read_metadata(pa.BufferReader(encoded)), encoded
 
 
+def without_arrow_types(encoded: bytes) -> pq.FileMetaData:
+    """A footer that does not tell which Arrow types the writer had, so that no column is read as a dictionary."""
+    return pq.read_metadata(pa.BufferReader(encoded.replace(b"\x0cARROW:schema", b"\x0cARROW:hidden")))
+
+
 class _Unreadable(io.BytesIO):
     def read(self, size: int | None = None) -> bytes:
         raise EOFError
@@ -44,9 +48,11 @@ def check_chunks(footer: pq.FileMetaData, columns: list[str]) -> None:
     Asking for the metadata of a damaged column chunk aborts the process, whereas planning to read it raises.
     """
     if footer.num_rows:
-        with suppress(EOFError):
+        try:
             reader = pq.ParquetFile(_Unreadable(), metadata=footer, pre_buffer=True)
             next(reader.iter_batches(columns=columns, use_threads=False), None)
+        except EOFError as error:
+            error.__traceback__ = None  # Arrow never frees the error, and this would keep every caller's variables.
 
 
 def has_known_codecs(footer: pq.FileMetaData, part: int, leaves: list[int]) -> bool:
@@ -56,7 +62,7 @@ def has_known_codecs(footer: pq.FileMetaData, part: int, leaves: list[int]) -> b
     try:
         reader.read_row_group(part, leaves, use_threads=False)
     except (EOFError, OSError, pa.ArrowException) as error:
-        return isinstance(error, EOFError)
+        return isinstance(error.with_traceback(None), EOFError)
     return False
 
 

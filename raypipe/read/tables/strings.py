@@ -69,3 +69,22 @@ def explain_not_utf8(error: UnicodeDecodeError) -> str:
     if b"\xed\xa0" <= error.object[error.start : error.start + 2] <= b"\xed\xbf":
         return f"is not UTF-8 at byte {error.start}: it has a lone surrogate. Replace that, as with U+FFFD."
     return f"is not UTF-8 at byte {error.start}. Save it as UTF-8."
+
+
+def copy_alone(batch: pa.RecordBatch) -> pa.RecordBatch:
+    """A copy that holds nothing of the larger batch that it was cut from, as dictionaries and views would."""
+    plain = pa.schema([field.with_type(_unshared(field.type)) for field in batch.schema])
+    return pa.concat_batches([batch]).cast(plain)
+
+
+def _unshared(datatype: pa.DataType) -> pa.DataType:
+    if pa.types.is_dictionary(datatype):
+        return _unshared(datatype.value_type)
+    if pa.types.is_struct(datatype):
+        return pa.struct([field.with_type(_unshared(field.type)) for field in datatype])
+    if (
+        isinstance(datatype, pa.ListType | pa.LargeListType)
+        and (item := _unshared(datatype.value_type)) != datatype.value_type
+    ):
+        return pa.large_list(item)
+    return {pa.string_view(): pa.large_string(), pa.binary_view(): pa.large_binary()}.get(datatype, datatype)
