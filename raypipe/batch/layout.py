@@ -105,15 +105,17 @@ def _fill(
             start, length = starts[segment], lengths[segment]
             # Unsigned indices spare Numba its test for negative ones, which keeps it from using vector instructions.
             source, target, shift = np.uint64(start), np.uint64(at), np.uint64(is_shifted)
+            # One array at a time: writing all three in one loop takes up to twice as long.
+            for i in range(np.uint64(length)):
+                out_ids[line, target + i] = tokens[source + i]
+            for i in range(np.uint64(length)):
+                out_position_ids[line, target + i] = i
             for i in range(np.uint64(length) - shift):
                 label = labels[source + shift + i]
-                out_ids[line, target + i] = tokens[source + i]
                 out_labels[line, target + i] = ignore_index if label == NO_TARGET else label
-                out_position_ids[line, target + i] = i
             if is_shifted:  # The last token's label lies outside the segment.
-                last, label = at + length - 1, next_labels[segment]
-                out_ids[line, last], out_position_ids[line, last] = tokens[start + length - 1], length - 1
-                out_labels[line, last] = ignore_index if label == NO_TARGET else label
+                label = next_labels[segment]
+                out_labels[line, at + length - 1] = ignore_index if label == NO_TARGET else label
             if ignores_first:  # Or the segment before would be trained to predict this one.
                 out_labels[line, at] = ignore_index
             at, sequences, max_length = at + length, sequences + 1, max(max_length, length)
