@@ -17,8 +17,6 @@ from raypipe.pack.block import Block
 from raypipe.util.arrays import Array
 from raypipe.util.documents import NO_TARGET, Documents
 
-_INT32, _INT64 = np.dtype(np.int32), np.dtype(np.int64)
-
 BatchArrays = tuple[Array, Array, Array, Array, int, list[int]]
 """Ids, labels, position ids, `cu_seq_lens`, the length of its longest sequence, and the real tokens in each line."""
 
@@ -40,15 +38,11 @@ def lay_out(block: Block, batch_offsets: Sequence[int], spec: BatchSpec) -> Iter
         *(spec.alignment == "shifted", spec.alignment == "next_token", spec.ignore_index),
         *(spec.padding_side == "left", spec.layout == "packed", spec.pad_id),
     )
-    row_tokens, row_offsets = block.count_tokens().tolist(), block.row_offsets.tolist()
+    row_tokens = block.count_tokens().tolist()
     is_one_line, least_width = spec.layout == "packed" and not spec.width, spec.width or 1
     for first, stop in pairwise(batch_offsets):
         line_tokens = [sum(row_tokens[first:stop])] if is_one_line or first == stop else row_tokens[first:stop]
-        shape = len(line_tokens), max(least_width, *line_tokens)
-        ids, labels, position_ids = np.empty(shape, _INT64), np.empty(shape, _INT64), np.empty(shape, _INT64)
-        cu_seq_lens = np.empty(row_offsets[stop] - row_offsets[first] + shape[0] + 1, _INT32)
-        sequences, max_length = fill(first, stop, ids, labels, position_ids, cu_seq_lens)
-        yield ids, labels, position_ids, cu_seq_lens[: sequences + 1], max_length, line_tokens
+        yield *fill(first, stop, len(line_tokens), max(least_width, *line_tokens)), line_tokens
 
 
 def real_tokens(line_tokens: Array, width: int, side: Side) -> Array:
@@ -64,7 +58,7 @@ def _read_only(array: Array) -> Array:
     return view
 
 
-def _compiled(function: Callable[..., tuple[int, int]]) -> Any:
+def _compiled(function: Callable[..., object]) -> Any:
     try:
         return numba.njit(cache=True, nogil=True)(function)
     except RuntimeError:  # Neither the package's folder nor the user's cache folder can be written.
@@ -87,13 +81,14 @@ def _fill(
     pad_id: int,
     first_row: int,
     stop_row: int,
-    out_ids: Array,
-    out_labels: Array,
-    out_position_ids: Array,
-    cu_seq_lens: Array,
-) -> tuple[int, int]:
-    """Fills the last four. Returns the number of sequences in `cu_seq_lens`, and the length of the longest."""
-    height, width = out_ids.shape
+    height: int,
+    width: int,
+) -> tuple[Array, Array, Array, Array, int]:
+    """The first five of `BatchArrays`. They are made here because Numba aligns its arrays for vector instructions."""
+    shape = height, width
+    out_ids, out_labels = np.empty(shape, np.int64), np.empty(shape, np.int64)
+    out_position_ids = np.empty(shape, np.int64)
+    cu_seq_lens = np.empty(row_offsets[stop_row] - row_offsets[first_row] + height + 1, np.int32)
     sequences = max_length = cu_seq_lens[0] = 0
     for line in range(height):
         first, stop = row_offsets[first_row + line], row_offsets[stop_row if height == 1 else first_row + line + 1]
@@ -127,7 +122,7 @@ def _fill(
                 out_position_ids[line, at + place] = place if is_packed else 0
             sequences, max_length = sequences + 1, max(max_length, padding)
             cu_seq_lens[sequences] = (line + 1) * width
-    return sequences, max_length
+    return out_ids, out_labels, out_position_ids, cu_seq_lens[: sequences + 1], max_length
 
 
 # Numba starts up at the first call. Making that call here keeps it from holding up the first batch.
