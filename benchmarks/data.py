@@ -44,6 +44,13 @@ class Data:
         """With `every` above 1, a sample of the documents."""
         return self._text(f"text-{every}", tokenizer, lambda: self._texts[::every])
 
+    def scored_text(self) -> Files:
+        def write(folder: Path) -> int:
+            writers.write_table(folder, pa.table({"text": self._texts, "score": np.arange(len(self._texts)) % 5}))
+            return len(self._documents.tokens)
+
+        return self._files("scored", write)
+
     def text_with_giants(self) -> Files:
         return self._text("giants", GPT2, lambda: writers.with_giants(self._texts, _GIANTS, _GIANT_SIZE))
 

@@ -131,7 +131,7 @@ def giants(data: Data) -> Iterator[Contest]:
 
 
 def selection(data: Data) -> Iterator[Contest]:
-    text = data.text(GPT2)
+    text = data.scored_text()
     contenders = [
         _timed("ours.on_local", text, GPT2, name="neither", role="raypipe"),
         *(_timed("ours.selecting", text, GPT2, name, name=name, role="reference") for name in ("where", "transform")),

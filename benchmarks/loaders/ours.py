@@ -39,7 +39,7 @@ def selecting(folder: Path, tokenizer: str, setting: str) -> Batches:
     """With a `where` that keeps everything, or a `transform` that changes nothing."""
     import_everything()
     config = pipeline(folder, tokenizer).config
-    chosen = {"where": "length(text) >= 0", "transform": _unchanged}[setting]
+    chosen = {"where": "score >= 0", "transform": _unchanged}[setting]
     source = raypipe.Pipeline(**dict(config.model_copy(update={"sources": {"path": folder, setting: chosen}})))
     assert source.tokenizer
     source.tokenizer.encode("")
