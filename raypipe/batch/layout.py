@@ -42,7 +42,9 @@ def lay_out(block: Block, batch_offsets: Sequence[int], spec: BatchSpec) -> Iter
     is_one_line, least_width = spec.layout == "packed" and not spec.width, spec.width or 1
     for first, stop in pairwise(batch_offsets):
         line_tokens = [sum(row_tokens[first:stop])] if is_one_line or first == stop else row_tokens[first:stop]
-        yield *fill(first, stop, len(line_tokens), max(least_width, *line_tokens)), line_tokens
+        width = max(least_width, *line_tokens)
+        ids, labels, position_ids, cu_seq_lens, max_length = fill(first, stop, len(line_tokens), width)
+        yield ids, labels, position_ids, cu_seq_lens, max_length, line_tokens
 
 
 def real_tokens(line_tokens: Array, width: int, side: Side) -> Array:

@@ -55,15 +55,15 @@ class Starter:
         self.notes.append(note)
         self._config = self._config.model_copy(update=settings)
 
-    def _open(self) -> Source:
-        config = self._config.model_copy(update={"stream": self._is_sampled})
+    def _open(self, stream: bool = False) -> Source:
+        config = self._config.model_copy(update={"stream": stream or self._is_sampled})
         return open_source(ReadSettings(config, SEQ_LEN, USUAL_IGNORE_INDEX))
 
     def _choose_streaming(self, seconds: float) -> tuple[Source, Sample] | None:
         if not (self._is_sampled or self.source.large_parts):
             return None
-        streamed, self._is_sampled = self.source if self._is_sampled else None, True
-        sample = take_sample(streamed := streamed or self._open())
+        streamed = self.source if self._is_sampled else self._open(stream=True)
+        sample = take_sample(streamed)
         slices = [one for one in sample.task.slices or () if one.count]
         mean_file_bytes = sum(one.size for one in slices) / sample.share / len(streamed.shards)
         parts = [

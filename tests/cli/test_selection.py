@@ -21,6 +21,7 @@ def bracketed(record, seed):
     return {"text": f"<{record['text']}>"} if not record["text"].endswith("9") else {"text": 9}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stream", [False, True])
 def test_plan_check_show_and_report_agree_with_the_loader(tmp_path, stream):
     source = {"path": scored(tmp_path / "data"), "stream": stream, "transform": bracketed} | SELECTED

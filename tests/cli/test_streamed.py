@@ -46,6 +46,7 @@ def test_inspect_samples_a_huge_corpus_and_writes_a_config_that_streams_it(tmp_p
     assert command.data("show", tmp_path / "starter.yaml")["num_rows"] == 64
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("group_rows", "streams"), [(RECORDS, True), (10, False)])
 def test_inspect_and_a_warning_point_huge_row_groups_to_streaming(tmp_path, monkeypatch, caplog, group_rows, streams):
     monkeypatch.setattr(read_source, "LARGE_PART_BYTES", 10_000)

@@ -51,6 +51,7 @@ def pinned_source(tmp_path, name="data", **settings):
     return {"path": tmp_path / name, "manifest": tmp_path / f"{name}.manifest"} | settings
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("form", "is_streamed"), [("jsonl", False), ("bin", False), ("parquet", True)])
 @pytest.mark.parametrize("splits", [1, 2])
 def test_a_pass_keeps_its_files_and_later_ones_have_all(tmp_path, form, is_streamed, splits):

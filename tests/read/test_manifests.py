@@ -80,6 +80,7 @@ def test_the_stream_and_the_state_are_those_of_the_files_and_nothing_is_scanned(
     assert stream(pinned, form) == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", TABLES)
 @pytest.mark.parametrize("is_counted", [False, True])
 def test_a_streamed_source_has_its_stream_with_either_kind_of_manifest(tmp_path, form, is_counted):

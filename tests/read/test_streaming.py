@@ -69,6 +69,7 @@ def decoded(monkeypatch):
     return sizes
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", FORMS)
 def test_every_format_gives_its_records_and_resumes_within_a_file(tmp_path, form):
     stored = [f'é "{number}",\n{"x" * (number % 7)}' for number in range(90)]
@@ -196,6 +197,7 @@ def test_progress_steps_and_splits_go_by_stored_bytes(tmp_path, form):
     assert split.num_steps(3) == pytest.approx(90, rel=0.1)
 
 
+@pytest.mark.slow
 def test_a_resumed_run_has_the_states_of_one_that_was_not(tmp_path, decoded, monkeypatch):
     monkeypatch.setattr(order_constants, "DECODER_INPUT_BYTES", 100)
     source = streamed(corpus(tmp_path, form="csv.gz"), splits=3)

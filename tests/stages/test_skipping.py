@@ -76,6 +76,7 @@ def test_chats_that_cannot_be_encoded(tmp_path):
     assert sorted(segment.record for segment in batch.segments()) == [0, 2, 3, 5, 6, 8]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize("form", ["jsonl.gz", "json.zst", "csv.xz", "csv.gz"])
 def test_a_file_that_is_cut_short_gives_its_whole_records(tmp_path, monkeypatch, stream, form):
