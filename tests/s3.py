@@ -18,6 +18,7 @@ class S3:
         self.sent, self.requests = Counter(), Counter()
         self.failure = lambda environ: None
         self.on_get = lambda: None
+        self.listed_milliseconds = 0
 
     def __call__(self, environ, start_response):
         self.requests[environ["REQUEST_METHOD"]] += 1
@@ -28,6 +29,7 @@ class S3:
         if "HTTP_RANGE" in environ:
             self.on_get()
         body = b"".join(self.app(environ, start_response))
+        body = body.replace(b".000Z</LastModified>", b".%03dZ</LastModified>" % self.listed_milliseconds)
         self.sent[environ["PATH_INFO"]] += len(body)
         return [body]
 

@@ -1,6 +1,7 @@
 import itertools
 import random
 import threading
+import time
 import uuid
 
 import fsspec
@@ -10,6 +11,7 @@ import pytest
 from raypipe import ConfigError, DataError
 from tests import s3 as s3_server
 from tests import writers
+from tests.indexing import index
 from tests.read.test_formats import BYTES, INDEXED, STORED, TABLES
 from tests.support import GPT2, documents, numbered, pipeline, random_lengths, run, steps
 
@@ -90,6 +92,22 @@ def test_lasting_failures_and_changes_name_the_object(s3, tmp_path):
         s3.client.put_object(Bucket=url.split("/")[2], Key="data/a.bin", Body=b"other")
         with pytest.raises(DataError, match="a.bin changed during the run"):
             list(loader)
+
+
+@pytest.mark.parametrize("has_manifest", [False, True])
+def test_a_store_may_list_milliseconds_that_its_headers_lack(s3, tmp_path, has_manifest):
+    s3.listed_milliseconds = 456
+    path = writers.parquet(tmp_path / "data/a.parquet", input_ids=STORED)
+    source = {"path": s3.upload(path.parent)} | ({"manifest": tmp_path / "manifest"} if has_manifest else {})
+    listed = pipeline(source)
+    if has_manifest:
+        index(source)
+    assert steps(listed) == steps(pipeline(path))
+
+    time.sleep(1)
+    s3.client.put_object(Bucket=source["path"].split("/")[2], Key="data/a.parquet", Body=path.read_bytes())
+    with pytest.raises(DataError, match="a.parquet changed"):
+        steps(listed)
 
 
 def test_any_fsspec_file_system_serves(tmp_path):

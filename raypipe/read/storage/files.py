@@ -147,8 +147,14 @@ class File:
             raise self.unavailable(
                 "is gone, or not visible from this machine. Every node must see the data at this path."
             )
-        if now.size != self.size or (same_clock and now.mtime_ns != self.mtime_ns):
+        if now.size != self.size or (same_clock and not self.has_time_of(now)):
             raise self.unavailable("changed during the run. Restore it, or start a new run on the new data.")
+
+    def has_time_of(self, other: "File") -> bool:
+        """A store may list an object's time in milliseconds, and give whole seconds when it is asked about that one."""
+        if self.scheme and self.mtime_ns and other.mtime_ns and 0 in (self.mtime_ns % 10**9, other.mtime_ns % 10**9):
+            return self.mtime_ns // 10**9 == other.mtime_ns // 10**9
+        return self.mtime_ns == other.mtime_ns
 
     def fault(self, reason: str) -> DataError:
         return DataError(f"{self} {reason}")
@@ -164,7 +170,7 @@ def _store_of(filesystem: fs.FileSystem) -> object:
 
 def _outwait(mtime_ns: int) -> None:
     """S3 gives times in whole seconds. Until that second is over, an object can change and keep its time."""
-    if mtime_ns % 10**9 == 0 and 0 < (seconds := mtime_ns / 1e9 + 1 - time.time()) <= 1:
+    if 0 < (seconds := mtime_ns // 10**9 + 1 - time.time()) <= 1:
         time.sleep(seconds)
 
 

@@ -35,7 +35,7 @@ class PinnedFile(File):
         """A copy has a time of its own, so there its bytes decide."""
         if now.size != self.size:
             raise self.changed(f"it had {self.size} bytes, and has {now.size}")
-        if now.mtime_ns != self.mtime_ns or not self.mtime_ns:
+        if not self.has_time_of(now) or not self.mtime_ns:
             is_copy = not self.listed_on or (not self.scheme and self.listed_on != platform.node())
             if self.mtime_ns and not is_copy:
                 raise self.changed("it has another modification time")
