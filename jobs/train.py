@@ -31,6 +31,8 @@ class Job(NamedTuple):
     """By the name of their metric."""
     epochs: int
     learning_rate: float
+    checkpoint_every: int | None = None
+    """Steps. Each epoch ends with a checkpoint in any case."""
 
 
 def make_llama(vocab_size: int, seq_len: int) -> torch.nn.Module:
@@ -53,17 +55,31 @@ def train_loop(job: Job) -> None:
             say(loader, f"resuming at epoch {loader.epoch}, step {loader.step}")
         parallel = prepare_model(model.train())
         while loader.epoch < job.epochs:
-            metrics = {"epoch": loader.epoch, "loss": train_epoch(parallel, optimizer, loader)}
+            epoch = loader.epoch
+            loss = train_epoch(parallel, optimizer, loader, job.checkpoint_every, partial(save, parts))
+            metrics = {"epoch": epoch, "loss": loss}
             metrics |= {name: evaluate(model, pipeline) for name, pipeline in job.validations.items()}
             say(loader, "finished " + ", ".join(f"{name} {value:.4g}" for name, value in metrics.items()))
-            with tempfile.TemporaryDirectory() as folder:
-                if loader.rank == 0:  # The loader's state, like the model's, is the same on all ranks.
-                    torch.save({name: part.state_dict() for name, part in parts.items()}, Path(folder, "state.pt"))
-                ray.train.report(metrics, ray.train.Checkpoint.from_directory(folder) if loader.rank == 0 else None)
+            save(parts, metrics)
 
 
-def train_epoch(model: Any, optimizer: torch.optim.Optimizer, loader: raypipe.Loader) -> float:
-    """Returns the mean loss of the epoch's steps."""
+def save(parts: dict[str, Any], metrics: dict[str, float]) -> None:
+    """Every rank must call it, at the same step."""
+    loader = parts["loader"]
+    with tempfile.TemporaryDirectory() as folder:
+        if loader.rank == 0:  # The loader's state, like the model's, is the same on all ranks.
+            torch.save({name: part.state_dict() for name, part in parts.items()}, Path(folder, "state.pt"))
+        ray.train.report(metrics, ray.train.Checkpoint.from_directory(folder) if loader.rank == 0 else None)
+
+
+def train_epoch(
+    model: Any,
+    optimizer: torch.optim.Optimizer,
+    loader: raypipe.Loader,
+    checkpoint_every: int | None,
+    checkpoint: Callable[[dict[str, float]], None],
+) -> float:
+    """Returns the mean loss of the epoch's steps, or after a resume of those that were left."""
     first_step, started, before = loader.step, time.perf_counter(), loader.stats()
     loss_sum, mean_loss = torch.zeros((), device=loader.device), math.nan
     for batch in loader:
@@ -76,6 +92,8 @@ def train_epoch(model: Any, optimizer: torch.optim.Optimizer, loader: raypipe.Lo
             torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
             optimizer.step()
             optimizer.zero_grad()
+            if checkpoint_every and loader.step % checkpoint_every == 0 and not batch.ends_epoch:
+                checkpoint({"epoch": batch.epoch, "step": loader.step})
         if batch.ends_epoch or (batch.ends_step and loader.step % LOG_EVERY == 0):
             now, seconds = loader.stats(), time.perf_counter() - started
             losses, tokens = sum_over_ranks(loader, loss_sum.item(), now["tokens"] - before["tokens"])
@@ -151,13 +169,16 @@ def main(
         str, typer.Option(help="For checkpoints: a folder or URL that all nodes see.")
     ] = "~/ray_results",
     name: Annotated[str | None, typer.Option(help="The run's name. By default, the config's.")] = None,
+    checkpoint_every: Annotated[
+        int | None, typer.Option(min=1, metavar="STEPS", help="Also save within an epoch.")
+    ] = None,
 ) -> None:
     """Train a small Llama, with a checkpoint after each epoch."""
     training = raypipe.Pipeline.from_yaml(config)
     if not (vocab_size := vocab_size or training.vocab_size):
         raise typer.BadParameter("The files do not state their vocabulary.", param_hint="--vocab-size")
     make_model = partial(make_llama, vocab_size, training.config.packing.seq_len)
-    job = Job(make_model, training, find_validations(training, validation), epochs, learning_rate)
+    job = Job(make_model, training, find_validations(training, validation), epochs, learning_rate, checkpoint_every)
     fit(job, workers, use_gpu, storage, name or config.stem)
 
 

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shlex
 import socket
 import subprocess
 import sys
@@ -106,3 +107,31 @@ def test_each_source_of_a_mixture_is_evaluated_on_its_own_holdout(tmp_path):
     log = python("jobs/train.py", path, "--epochs", 1, "--workers", 1, "--storage", tmp_path)
     assert "uncounted samples, and 5 + 7 held out" in log
     assert re.search(r"validation_loss/data \d\.\d+, validation_loss/logs \d\.\d+", log)
+
+
+def test_a_job_that_is_killed_within_its_only_epoch_goes_on_the_same(job_server, tmp_path):
+    config, client = write_config(tmp_path), JobSubmissionClient(job_server)
+
+    def submit(job, name, *options):
+        train = ["python", ROOT / "jobs/train.py", config, "--epochs", 1, "--storage", tmp_path, "--name", name]
+        client.submit_job(entrypoint=shlex.join(map(str, [*train, *options])), submission_id=job)
+
+    def finish(job):
+        eventually(lambda: client.get_job_status(job).is_terminal(), 600)
+        assert client.get_job_status(job) == "SUCCEEDED", client.get_job_logs(job)
+        return client.get_job_logs(job)
+
+    submit("killed", "broken", "--checkpoint-every", 7)
+    eventually(
+        lambda: "step 20 " in client.get_job_logs("killed") or client.get_job_status("killed").is_terminal(), 600
+    )
+    client.stop_job("killed")
+    submit("unbroken", "unbroken")
+    finish("unbroken")
+    submit("again", "broken")
+    step = int(re.search(r"resuming at epoch 0, step (\d+)", finish("again"))[1])
+
+    assert step in range(7, 999, 7)
+    unbroken, broken = last_checkpoint(tmp_path / "unbroken"), last_checkpoint(tmp_path / "broken")
+    assert broken["loader"] == unbroken["loader"]
+    torch.testing.assert_close(broken["model"], unbroken["model"])
