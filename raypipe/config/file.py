@@ -1,22 +1,43 @@
 """Reading a config from YAML."""
 
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import yaml
 
+from raypipe.config.section import brief
 from raypipe.config.settings import Config
 from raypipe.errors import ConfigError
 
+_MOST_ITEMS = 1_000_000
+
 
 class _StrictLoader(yaml.SafeLoader):
+    def construct_document(self, node: yaml.Node) -> Any:
+        if _count_items(node, {}) > _MOST_ITEMS:
+            raise yaml.YAMLError(f"it has more than {_MOST_ITEMS:,} items, counting each use of an alias")
+        return super().construct_document(node)
+
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         """PyYAML would keep the last of two equal keys, and say nothing."""
-        keys = [key.value for key, _ in node.value]
-        for number, (key, _) in enumerate(node.value):
-            if key.value in keys[:number]:
-                raise yaml.MarkedYAMLError(problem=f"the key {key.value!r} appears twice", problem_mark=key.start_mark)
+        seen = set()
+        for key in (key for key, _ in node.value if isinstance(key, yaml.ScalarNode)):
+            if key.value in seen:
+                problem = f"the key {brief(key.value)} appears twice"
+                raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
+            seen.add(key.value)
         return super().construct_mapping(node, deep)
+
+
+def _count_items(node: yaml.Node, known: dict[yaml.Node, int]) -> int:
+    """Aliases of aliases let a few lines stand for billions of items, so each node is visited only once."""
+    if isinstance(node, yaml.ScalarNode):
+        return 1
+    if node not in known:
+        children = chain.from_iterable(node.value) if isinstance(node, yaml.MappingNode) else node.value
+        known[node] = 1 + sum(_count_items(child, known) for child in children)
+    return known[node]
 
 
 def read_config(path: Path) -> Config:
@@ -28,6 +49,10 @@ def read_config(path: Path) -> Config:
             settings = yaml.load(file, _StrictLoader)
     except OSError as error:
         raise ConfigError(f"The config {path} cannot be read: {error.strerror}.") from None
+    except RecursionError:
+        raise ConfigError(
+            f"{path} is nested hundreds of levels deep, or an alias lies inside its own anchor."
+        ) from None
     except (yaml.YAMLError, ValueError) as error:
         raise ConfigError(f"{path} is not valid YAML: {error}") from None
     try:

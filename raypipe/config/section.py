@@ -1,6 +1,7 @@
 """What all sections of a config share: the types of values, and errors that name the setting."""
 
 import difflib
+import reprlib
 from collections.abc import Mapping
 from os import PathLike, fspath
 from pathlib import Path
@@ -9,6 +10,14 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from raypipe.errors import ConfigError
+
+_REPR = reprlib.Repr()
+_REPR.maxlevel, _REPR.maxstring, _REPR.maxother = 2, 200, 200
+
+
+def brief(value: object) -> str:
+    """A setting's value for a message, however large it is."""
+    return f"{_REPR.repr(value):.300}"
 
 
 def _refuse_bool(value: object) -> object:
@@ -39,7 +48,7 @@ class Section(BaseModel):
     def __init__(self, /, **settings: Any) -> None:
         for key in settings:
             if key not in type(self).model_fields:
-                raise ConfigError(f"Unknown setting {self.prefix + key!r}. {self._suggest(key)}")
+                raise ConfigError(f"Unknown setting {brief(self.prefix + key)}. {self._suggest(key)}")
         try:
             super().__init__(**settings)
         except ValidationError as error:
@@ -54,7 +63,7 @@ class Section(BaseModel):
             return cls(path=value)
         if isinstance(value, Mapping):
             return cls(**{str(key): item for key, item in value.items()})
-        raise ConfigError(f"{cls.prefix[:-1] or 'The config'} is {value!r}, but should be a mapping of settings.")
+        raise ConfigError(f"{cls.prefix[:-1] or 'The config'} is {brief(value)}, but should be a mapping of settings.")
 
     @classmethod
     def _suggest(cls, key: str) -> str:
@@ -73,7 +82,7 @@ class Section(BaseModel):
         if fault["type"] == "missing":
             return f"{cls.prefix}{key} is required."
         reason = fault["msg"].removeprefix("Value error, ").replace("Input", "it", 1)
-        return f"{cls.prefix}{key} is {settings[key]!r}, but {reason[0].lower()}{reason[1:]}."
+        return f"{cls.prefix}{key} is {brief(settings[key])}, but {reason[0].lower()}{reason[1:]}."
 
 
 def check_schedule(value: Any) -> Any:

@@ -1,5 +1,6 @@
 """Rows to steps: from one stream, or from the streams of a mixture."""
 
+import math
 import operator
 from abc import ABC, abstractmethod
 from collections import Counter
@@ -210,6 +211,8 @@ def add_in_order(values: Iterable[float]) -> float:
 def weight_schedules(config: Config) -> list[Schedule[float]]:
     schedules = [Schedule(source.weight or 0.0) for source in config.sources]
     for step in sorted({start for schedule in schedules for start in schedule.starts}):
-        if not any(schedule.at(step) for schedule in schedules):
+        if not (total := add_in_order([schedule.at(step) for schedule in schedules])):
             raise ConfigError(f"Every source has weight 0 at step {step}. Give at least one of them a weight.")
+        if math.isinf(total):
+            raise ConfigError(f"The weights at step {step} add up to more than 1e308. Only their ratios matter.")
     return schedules

@@ -39,12 +39,27 @@ def test_a_tokenizer_path_is_relative_to_the_file_unless_it_is_a_hub_name(tmp_pa
         assert config.tokenizer.path == str(meant)
 
 
+def laughs(form):
+    """Ten lines that stand for billions of items."""
+    lines = [f"a{level}: &a{level} " + form.format(f"*a{level - 1}, " * 10) for level in range(1, 10)]
+    return "\n".join(["a0: &a0 {key: 1}", *lines])
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [
         ("", "should be a mapping"),
         ("sources: [", "not valid YAML"),
         (YAML + "batch: {global_size: 2}", "'batch' appears twice"),
+        pytest.param(laughs("[{}]"), "more than 1,000,000 items", id="aliases"),
+        pytest.param(laughs("{{<<: [{}]}}"), "more than 1,000,000 items", id="merges"),
+        pytest.param("sources: " + "[" * 5000 + "]" * 5000, "nested hundreds of levels deep", id="deep"),
+        pytest.param(f"{YAML}order: {{seed: {'[' * 100}{']' * 100}}}", r"order.seed is \[\[", id="less deep"),
+        pytest.param(
+            f"{YAML}order: {{seed: {[['x' * 999] * 9] * 99}}}", "order.seed is .{9,300}, but", id="huge value"
+        ),
+        ("sources: &a [*a]", "inside its own anchor"),
+        ("? [a]\n: 1", "unhashable key"),
         (YAML + "packng: {}", "Did you mean 'packing'"),
         (YAML + "order: {sed: 1}", "'order.sed'. Did you mean 'seed'"),
         (YAML + "order: {seq_len: 1}", "Did you mean 'packing.seq_len'"),

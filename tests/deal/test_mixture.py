@@ -177,6 +177,8 @@ def test_bad_mixtures(tmp_path):
     a, b = sources(tmp_path, [{0: 1, 7: 0}, 0])
     with pytest.raises(ConfigError, match="weight 0 at step 7"):
         pipeline([a, b], epoch_steps=1).loader()
+    with pytest.raises(ConfigError, match="weights at step 3 add up to more than"):
+        pipeline([a | {"weight": 1e308}, b | {"weight": {0: 1, 3: 1e308}}], epoch_steps=1).loader()
     with pytest.raises(ConfigError, match="Two sources of the mixture are called 's0'"):
         pipeline([a, a | {"weight": 1}], epoch_steps=1).loader()
     with pytest.raises(DataError, match="has no rows"):
