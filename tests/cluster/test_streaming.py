@@ -5,8 +5,7 @@ from collections import Counter
 import pytest
 import ray
 
-from raypipe import DataError
-from raypipe.errors import RecordError
+from raypipe.errors import RecordError, UnavailableError
 from tests import spy, writers
 from tests.cluster.test_engine import hubs, same_on_both_engines, warm_hub  # noqa: F401
 from tests.support import eventually, numbered, pipeline, plain, random_lengths, run, segments_of
@@ -101,7 +100,7 @@ class TestWithWarmHub:
         source = streamed(corpus(tmp_path), sampler="sequential")
         source._plan()
         (tmp_path / "4.jsonl.zst").unlink()
-        found = DataError, "4.jsonl.zst is gone"
+        found = UnavailableError, "4.jsonl.zst is gone"
         assert self.fails_at(source, "ray", *found) == self.fails_at(source, "local", *found) > 5
 
     def test_tasks_go_without_a_cpu_when_others_take_them_all(self, tmp_path):
