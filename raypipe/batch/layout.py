@@ -102,7 +102,7 @@ def _fill(
             start, length = starts[segment], lengths[segment]
             # Unsigned indices spare Numba its test for negative ones, which keeps it from using vector instructions.
             source, target, shift = np.uint64(start), np.uint64(at), np.uint64(is_shifted)
-            # One array at a time: writing all three in one loop takes up to twice as long.
+            # One array at a time. One loop for all three can take twice as long, depending on where they lie.
             for i in range(np.uint64(length)):
                 out_ids[line, target + i] = tokens[source + i]
             for i in range(np.uint64(length)):
