@@ -8,6 +8,7 @@ from raypipe.cli.sampling import PATIENCE_SECONDS, Sample, counting_seconds, is_
 from raypipe.config import SourceConfig
 from raypipe.errors import ConfigError
 from raypipe.read.discovery import find_data
+from raypipe.read.estimate import LONG_START_SECONDS
 from raypipe.read.shard import ReadSettings, Shard
 from raypipe.read.source import LARGE_PART_BYTES, Source, open_source
 from raypipe.read.splits import find_splits, keep_split, training_split
@@ -17,7 +18,6 @@ from raypipe.read.tables.id_lists import USUAL_IGNORE_INDEX
 SEQ_LEN = 2048
 _PEEKED_FILES = 8
 """Spark leaves parts with no rows, which tell nothing."""
-_SLOW_START_SECONDS = 60
 
 
 class Starter:
@@ -76,9 +76,9 @@ class Starter:
         if is_large and streamed.shards[0].format != "arrow":  # Streaming holds a whole record batch of each file.
             note = "Its files or row groups are large and cannot be read in pieces, so the config streams them."
             self._set(f"{note} That mixes them better, in less memory.", stream=True)
-        elif seconds > _SLOW_START_SECONDS and streamed.shards[0].format != "parquet":
+        elif seconds > LONG_START_SECONDS and streamed.shards[0].format != "parquet":
             self._set("Counting its records would take minutes or more, so the config streams it.", stream=True)
-        elif seconds > _SLOW_START_SECONDS:
+        elif seconds > LONG_START_SECONDS:
             self.notes.append(
                 "Opening so many files is slow. Give the source a manifest, and run `raypipe index` once."
             )
