@@ -45,7 +45,7 @@ def main(
     with nullcontext(data) if data else tempfile.TemporaryDirectory() as scratch:
         forms = Data(corpus, Path(scratch), scale)
         for contest in (contest for name in chosen for contest in SECTIONS[name](forms)):
-            turns = 1 if contest.figure == "sources" else repeats  # An order is the same on every run.
+            turns = 1 if contest.figure in ("sources", "requests") else repeats  # These are the same on every run.
             results.append(hold(contest if peers else without_peers(contest), turns, patience))
             print(report.result_table(results[-1]), flush=True)
             save(out, heading, {"scale": scale, "repeats": repeats, "patience": patience}, results)

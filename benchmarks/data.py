@@ -51,6 +51,14 @@ class Data:
 
         return self._files("scored", write)
 
+    def wide_arrow(self) -> Path:
+        def write(folder: Path) -> None:
+            table = pa.table({"text": self._texts, "html": self._texts})
+            with pa.ipc.new_file(folder / "000.arrow", table.schema) as writer:
+                writer.write_table(table, writers.GROUP_ROWS)
+
+        return writers.build_once(self._root / "wide-arrow", write)
+
     def text_with_giants(self) -> Files:
         return self._text("giants", GPT2, lambda: writers.with_giants(self._texts, _GIANTS, _GIANT_SIZE))
 

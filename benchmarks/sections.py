@@ -15,6 +15,8 @@ Section = Callable[[Data], Iterator[Contest]]
 # Where a whole pass would take a minute, the data is every nth document, or one copy of the corpus and not several.
 _TEXT_SAMPLE, _SHORT_SAMPLE, _CHAT_SAMPLE = 4, 32, 16
 _PLANNED_SHARDS = 100_000
+_MANY = 100
+"""So many times the files that nearly every piece of a window has its own."""
 _STREAMED_BATCHES = 4000
 """About ten windows, after which memory has stopped growing."""
 
@@ -197,6 +199,22 @@ def streaming(data: Data) -> Iterator[Contest]:
     yield Contest("streaming-shuffle", title, [_judged(loader, data.sorted_jsonl()) for loader in loaders], "sources")
 
 
+def requests(data: Data) -> Iterator[Contest]:
+    megatron = data.megatron(data.copies)
+    folders = {
+        "Chunks of one file": data.flat().folder,
+        f"Megatron, {data.copies} files": megatron.folder,
+        f"Megatron, {_MANY * data.copies} files": data.linked(megatron, _MANY).folder,
+        "Parquet ids": data.parquet_ids(data.copies).folder,
+        "Parquet text": data.text(GPT2).folder,
+        "Arrow text beside a column as large": data.wide_arrow(),
+        "JSON Lines": data.jsonl(".jsonl").folder,
+        "zstd JSON Lines, streamed": data.jsonl(".jsonl.zst").folder,
+    }
+    contenders = [Contender(name, "raypipe", named("probes.requests.count", its)) for name, its in folders.items()]
+    yield Contest("requests", "Requests to S3 for each window", contenders, "requests")
+
+
 SECTIONS: dict[str, Section] = {
     section.__name__: section
     for section in (
@@ -215,6 +233,7 @@ SECTIONS: dict[str, Section] = {
         selection,
         shuffle,
         streaming,
+        requests,
     )
 }
 

@@ -12,7 +12,7 @@ __version__ = "0.1.0"
 _NAMES = {
     "config": ["BatchConfig", "OrderConfig", "PackingConfig", "SourceConfig", "StorageConfig", "TokenizerConfig"],
     "engine.ray_data.start": ["init_ray"],
-    "errors": ["ConfigError", "DataError", "RaypipeError", "StateError"],
+    "errors": ["ConfigError", "DataError", "RaypipeError", "StateError", "StorageError"],
     "loader.loader": ["Loader"],
     "pipeline": ["Pipeline"],
     "batch.batch": ["Batch"],
@@ -38,6 +38,7 @@ if TYPE_CHECKING:
     from raypipe.errors import DataError as DataError
     from raypipe.errors import RaypipeError as RaypipeError
     from raypipe.errors import StateError as StateError
+    from raypipe.errors import StorageError as StorageError
     from raypipe.loader.loader import Loader as Loader
     from raypipe.pipeline import Pipeline as Pipeline
     from raypipe.plan.samplers import RandomSampler as RandomSampler

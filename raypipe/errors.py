@@ -23,6 +23,10 @@ class UnavailableError(DataError):
     """A file cannot be reached, or is no longer the one that was listed. It may be sound, so it is never skipped."""
 
 
+class StorageError(UnavailableError):
+    """A store could not be reached within `storage.retry_seconds`. Iterating again goes on exactly."""
+
+
 class RecordError(DataError):
     """A fault in one record of a file, whose other records may be sound."""
 

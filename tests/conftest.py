@@ -28,6 +28,14 @@ def folder(tmp_path_factory):
     return lambda: tmp_path_factory.mktemp("data")
 
 
+@pytest.fixture
+def s3(monkeypatch):
+    from tests.s3 import serve
+
+    with serve(monkeypatch) as server:
+        yield server
+
+
 @pytest.fixture(scope="session")
 def gpt2():
     return raypipe.load_tokenizer("openai-community/gpt2")

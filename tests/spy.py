@@ -41,6 +41,10 @@ class SpyFileSystem(LocalFileSystem):
         if in_task and (trap := folder / f"_kill {Path(path).name}").exists():
             trap.unlink()
             os._exit(1)
+        if in_task and (folder / f"_kill always {Path(path).name}").exists():
+            os._exit(1)
+        while in_task and (folder / "_hold").exists():
+            time.sleep(0.1)
         if in_task and (folder / f"_break {Path(path).name}").exists():
             raise ZeroDivisionError("a fault that is not raypipe's")
         return super()._open(path, *arguments, **options)

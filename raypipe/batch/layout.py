@@ -13,6 +13,7 @@ import numpy as np
 
 from raypipe.batch.spec import BatchSpec
 from raypipe.config import Side
+from raypipe.errors import ConfigError
 from raypipe.pack.block import Block
 from raypipe.util.arrays import Array
 from raypipe.util.documents import NO_TARGET, Documents
@@ -43,6 +44,8 @@ def lay_out(block: Block, batch_offsets: Sequence[int], spec: BatchSpec) -> Iter
     for first, stop in pairwise(batch_offsets):
         line_tokens = [sum(row_tokens[first:stop])] if is_one_line or first == stop else row_tokens[first:stop]
         width = max(least_width, *line_tokens)
+        if len(line_tokens) * width >= 2**31:  # `cu_seq_lens` has 32 bits.
+            raise ConfigError(f"A batch of {len(line_tokens)} x {width} has over 2^31 places. Set batch.micro_size.")
         ids, labels, position_ids, cu_seq_lens, max_length = fill(first, stop, len(line_tokens), width)
         yield ids, labels, position_ids, cu_seq_lens, max_length, line_tokens
 

@@ -8,6 +8,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain, islice
+from threading import Event
 from typing import NamedTuple
 
 import numpy as np
@@ -15,7 +16,7 @@ import numpy as np
 from raypipe.cli.dry_run import DryRun
 from raypipe.cli.sampling import task_of
 from raypipe.config import Config, OrderConfig, SourceConfig
-from raypipe.errors import DataError, RaypipeError, RecordError, UnavailableError, printable
+from raypipe.errors import DataError, RaypipeError, RecordError, StorageError, UnavailableError, printable
 from raypipe.loader.notices import warnings_among
 from raypipe.plan.pieces import PieceTable
 from raypipe.plan.tasks import Task
@@ -29,6 +30,7 @@ from raypipe.stages.selecting import as_dicts
 from raypipe.stages.trial import lenient, try_records, try_selection
 from raypipe.util.documents import Documents, Skipped
 from raypipe.util.progress import progress_bar
+from raypipe.util.threads import cancellable, check_unset
 
 _TRIED_RUNS = 16
 
@@ -85,6 +87,8 @@ def check_data(config: Config, parallelism: int | None = None) -> CheckResult:
             on_fault = partial(note_here, skips=given.stream and given.on_error == "skip")
             sources.append(try_selection(open_source(ReadSettings.of(config, settings), on_fault), config))
             as_given.append(given)
+        except StorageError:
+            raise
         except RaypipeError as error:
             if len(faults) == before or not isinstance(error, DataError):  # Bad files explain a lack of samples.
                 note_here(error, None)
@@ -166,16 +170,18 @@ def _try_all(metadata: Metadata, order: OrderConfig, parallelism: int) -> Iterat
     ]
     pieces = ((metadata, task_of(table[np.array([number])], order)) for number in range(len(table)))
     tasks, total = chain(pieces, held_tasks), len(table) + len(held_tasks)
-    pool = ThreadPoolExecutor(parallelism, "raypipe-check")
+    pool, over = ThreadPoolExecutor(parallelism, "raypipe-check"), Event()
+    try_task = cancellable(_try_task, partial(check_unset, over))
     # `map` would make a future for every piece of the corpus at once.
     under_way: deque[Future[_Outcome]] = deque()
     try:
         with progress_bar("Checking pieces", total) as report:
             for done in range(total):
-                under_way += (pool.submit(_try_task, *task) for task in islice(tasks, 4 * parallelism - len(under_way)))
+                under_way += (pool.submit(try_task, *task) for task in islice(tasks, 4 * parallelism - len(under_way)))
                 yield under_way.popleft().result()
                 report(done + 1)
     finally:
+        over.set()
         pool.shutdown(cancel_futures=True)
 
 
@@ -183,6 +189,8 @@ def _try_task(metadata: Metadata, task: Task) -> _Outcome:
     shard, is_held_out = task.pieces.shards[0], metadata.sources[0].config.is_validation
     try:
         found: Documents = run_stages(TaskContext(metadata, task), (*TO_DOCUMENTS, fit))
+    except StorageError:
+        raise  # It says nothing of the data, and every further piece would wait as long.
     except DataError as error:
         return _Outcome(shard, is_held_out, 0, Counter(), (), {}, error)
     return _Outcome(shard, is_held_out, len(found.tokens), found.left_out, found.skipped, found.notices)

@@ -84,7 +84,9 @@ def is_compressed(file: File) -> bool:
 def streaming_the_slow(config: Config) -> tuple[Config, list[str]]:
     """With the sources that would take too long to count streamed instead, and their names."""
     seconds = [
-        None if source.stream or source.manifest else counting_seconds(find_data(source).files, source.format)
+        None
+        if source.stream or source.manifest
+        else counting_seconds(find_data(source, config.storage).files, source.format)
         for source in config.sources
     ]
     if config.is_mixture:

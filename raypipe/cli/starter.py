@@ -5,7 +5,7 @@ from typing import Any
 
 from raypipe.cli.guessing import Columns, guess_columns, guess_dtype, is_rendered, peek_columns, type_name
 from raypipe.cli.sampling import PATIENCE_SECONDS, Sample, counting_seconds, is_compressed, take_sample
-from raypipe.config import SourceConfig
+from raypipe.config import SourceConfig, StorageConfig
 from raypipe.errors import ConfigError
 from raypipe.read.discovery import find_data
 from raypipe.read.estimate import LONG_START_SECONDS
@@ -85,7 +85,7 @@ class Starter:
         return streamed, sample
 
     def _choose_files(self) -> list[File]:
-        data = find_data(self._config.model_copy(update={"split": "all"}))
+        data = find_data(self._config.model_copy(update={"split": "all"}), StorageConfig())
         for doubt in data.doubts:
             self._set(
                 f"{doubt.message} The config excludes them.", exclude=(*(self._config.exclude or ()), *doubt.globs)

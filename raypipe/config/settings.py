@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from raypipe.config.section import Integer, Natural, Overlong, Positive, Section, check_schedule
+from raypipe.config.section import Integer, Natural, Overlong, Positive, Section, Weight, check_schedule
 from raypipe.config.source import SourceConfig
 from raypipe.config.tokenizer import TokenizerConfig
 from raypipe.errors import ConfigError
@@ -16,6 +16,9 @@ Strategy = Literal["best_fit", "concat", "none"]
 Layout = Literal["packed", "padded"]
 Alignment = Literal["next_token", "shifted", "same_position", "none"]
 Side = Literal["right", "left"]
+
+WIDEST_ROW = 2**24
+"""A row of fixed shape takes 24 bytes a token however little it holds. In a tight batch `seq_len` only sets a limit."""
 
 
 class OrderConfig(Section):
@@ -76,7 +79,11 @@ class StorageConfig(Section):
 
     prefix = "storage."
 
+    retry_seconds: Weight = 900
     cache_bytes: Natural = 0
+
+    def uncached(self) -> Self:
+        return self.model_copy(update={"cache_bytes": 0})
 
 
 class Config(Section):
@@ -115,6 +122,9 @@ class Config(Section):
             ),
             "sources.eos_id and bos_id put several documents in a row, which needs batch.layout packed.": (
                 padded and any(source.eos_id is not None or source.bos_id is not None for source in self.sources)
+            ),
+            f"packing.seq_len is over {WIDEST_ROW:,}, the most that rows are padded to. Lower it.": (
+                not self.is_tight and self.packing.seq_len > WIDEST_ROW
             ),
             "batch.padding_side left needs batch.layout padded.": not padded and self.batch.padding_side == "left",
             "order.splits cannot be used with a Sampler, which has its own epochs. Use SplitSampler.": (

@@ -67,7 +67,9 @@ class WindowPrefetcher(Prefetcher):
         self._request_more()
         if not self._requests:
             raise self._plan_error or StopIteration
-        blocks = _wait(partial(self._collect, self._requests[0]), self._describe_wait)
+        blocks = _wait(
+            partial(self._collect, self._requests[0]), lambda: f"{self._describe()}. {self._engine.explain_wait()}"
+        )
         return self._requests.popleft().window, blocks
 
     def resume(self) -> None:
@@ -103,11 +105,11 @@ class WindowPrefetcher(Prefetcher):
     def _collect(self, request: Request, timeout: float) -> list[Block] | None:
         """The window's blocks, or None if they are not ready in time."""
 
-    def _describe_wait(self) -> str:
+    def _describe(self) -> str:
         window = self._requests[0].window
         shards = {int(shard) for task in window.tasks for shard in task.pieces.shards}
         example = self._metadata.shards[min(shards)].file
-        return f"{window}, which reads {len(shards)} files such as {example}. {self._engine.explain_wait()}"
+        return f"{window}, which reads {len(shards)} files such as {example}"
 
 
 class StreamedPrefetcher(Prefetcher):
@@ -140,12 +142,13 @@ class StreamedPrefetcher(Prefetcher):
     def _collect(self, timeout: float) -> Packed | None:
         """The first of them, or None if it is not ready in time."""
 
+    def _describe(self) -> str:
+        cursor = self._cursor
+        return f"window {cursor.window} of epoch {cursor.epoch}, which streams files such as {self._plan.example}"
+
     def _describe_wait(self) -> str:
-        return (
-            f"window {self._cursor.window} of epoch {self._cursor.epoch}, which streams files such as "
-            f"{self._plan.example}. A resume first decodes the open files up to their places. "
-            f"{self._engine.explain_wait()}"
-        )
+        resume = "A resume first decodes the open files up to their places."
+        return f"{self._describe()}. {resume} {self._engine.explain_wait()}"
 
 
 def _wait(collect: Callable[[float], Result | None], describe: Callable[[], str]) -> Result:

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator
-from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from threading import Event
@@ -14,6 +14,7 @@ from raypipe.plan.tasks import Cursor, Task, Window
 from raypipe.stages import run_stages
 from raypipe.stages.context import TaskContext
 from raypipe.stages.metadata import Metadata
+from raypipe.util.threads import cancellable, check_unset
 
 _MOST_DEFAULT_THREADS = 4
 """Every rank of a machine runs its own engine, and the tokenizer has threads of its own."""
@@ -79,12 +80,6 @@ def _set(event: Event, _: object) -> None:
     event.set()
 
 
-def _check_open(closed: Event) -> None:
-    """Ends a task early, so that closing the loader does not wait for windows that nobody will read."""
-    if closed.is_set():
-        raise CancelledError
-
-
 class LocalPrefetcher(WindowPrefetcher):
     """Its tasks use all the cores in turns, so that the first window is ready soonest."""
 
@@ -93,7 +88,8 @@ class LocalPrefetcher(WindowPrefetcher):
     def __init__(self, engine: LocalEngine, metadata: Metadata, windows: Iterator[Window]) -> None:
         super().__init__(engine, metadata, windows)
         self._closed = Event()
-        self._check_open = partial(_check_open, self._closed)
+        """It ends tasks early, so that closing the loader does not wait for windows that nobody will read."""
+        self._check_open = partial(check_unset, self._closed)
         self._cores = _Turns(self._check_open)
 
     def _start(self, request: Request) -> None:
@@ -102,7 +98,7 @@ class LocalPrefetcher(WindowPrefetcher):
     def _submit(self, task: Task) -> Future[Block]:
         all_cores, over = self._cores.add()
         context = TaskContext(self._metadata, task, all_cores, self._check_open)
-        return self._engine.submit(partial(run_stages, context), over)
+        return self._engine.submit(cancellable(partial(run_stages, context), self._check_open), over)
 
     def _collect(self, request: Request, timeout: float) -> list[Block] | None:
         return None if wait(request.handle, timeout).not_done else [future.result() for future in request.handle]
@@ -122,7 +118,7 @@ class LocalStreamedPrefetcher(StreamedPrefetcher):
     def __init__(self, engine: LocalEngine, metadata: Metadata, plan: StreamedPlan, cursor: Cursor) -> None:
         super().__init__(engine, plan, cursor, engine.parallelism if engine.read_ahead is None else engine.read_ahead)
         self._metadata, self._closed = metadata, Event()
-        self._check_open = partial(_check_open, self._closed)
+        self._check_open = partial(check_unset, self._closed)
         self._files, self._cores = _Turns(self._check_open), _Turns(self._check_open)
         self._windows = plan.onwards(cursor, self._check_open)
 
@@ -135,7 +131,7 @@ class LocalStreamedPrefetcher(StreamedPrefetcher):
             contexts = (TaskContext(self._metadata, task, all_cores, self._check_open) for task in window.tasks)
             return window.without_tasks(), list(map(run_stages, contexts))
 
-        return self._engine.submit(run, read, tokenized)
+        return self._engine.submit(cancellable(run, self._check_open), read, tokenized)
 
     def _collect(self, timeout: float) -> Packed | None:
         return None if wait([self._handles[0]], timeout).not_done else self._handles[0].result()

@@ -5,18 +5,17 @@ import platform
 import posixpath
 import uuid
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from functools import cache, partial
 
-from raypipe.config import Config, SourceConfig
+from raypipe.config import Config, SourceConfig, StorageConfig
 from raypipe.config.source import TABLE_FORMATS
 from raypipe.errors import ConfigError, DataError
 from raypipe.export.destination import Destination
 from raypipe.read.carrying import Listed, refuse_faults
 from raypipe.read.counted import count_file
-from raypipe.read.counting import READ_THREADS, Workers, count_batch, in_batches
+from raypipe.read.counting import Workers, count_batch, in_batches
 from raypipe.read.discovery import find_data
 from raypipe.read.manifest import READING, Entry, Manifest, read_bytes, settings_of
 from raypipe.read.shard import ReadSettings, explain_other_kind
@@ -24,6 +23,7 @@ from raypipe.read.source import Source, open_pinned, source_name
 from raypipe.read.storage.listing import open_filesystem, shown
 from raypipe.read.streamed import Example, StreamedShard, list_streamed
 from raypipe.util.progress import progress_bar
+from raypipe.util.threads import in_parallel
 
 logger = logging.getLogger(__name__)
 
@@ -63,14 +63,14 @@ class _Indexer:
     def __init__(self, settings: ReadSettings) -> None:
         assert settings.source.manifest
         self._settings, self._source, self._url = settings, settings.source, settings.source.manifest
-        self._destination, self._name = Destination.holding(self._url)
+        self._destination, self._name = Destination.holding(self._url, settings.storage)
         self._parts = f".{self._name}.parts"
         """Hidden, as it may lie among the data."""
 
     def run(self, start_workers: Callable[[], Workers]) -> IndexedSource:
-        stored = read_bytes(self._url)
+        stored = read_bytes(self._url, self._settings.storage)
         old = None if stored is None else Manifest.decode(stored, shown(self._url))
-        listed = _list(self._source)
+        listed = _list(self._source, self._settings.storage)
         kept, faults = listed.carry(old) if old else ({}, [])
         refuse_faults(faults, self._url)
         added = len(listed.files) - len(kept)
@@ -118,15 +118,15 @@ class _Indexer:
         """What an unfinished job counted. A part that is damaged or out of date is only work to do again."""
 
         def read(name: str) -> dict[int, Entry]:
+            stored = self._destination.read(name)
             with suppress(DataError):
-                part = Manifest.decode(self._destination.read(name), name)
+                part = Manifest.decode(stored, name)
                 if not listed.changes(part) & set(READING):
                     return listed.carry(replace(part, settings=listed.manifest.settings))[0]
             return {}
 
-        with ThreadPoolExecutor(READ_THREADS, "raypipe-open") as pool:
-            parts = pool.map(read, self._destination.names_in(self._parts))
-            return {number: entry for part in parts for number, entry in part.items()}
+        parts = in_parallel(read, self._destination.names_in(self._parts))
+        return {number: entry for part in parts for number, entry in part.items()}
 
     def _complete(self, manifest: Manifest) -> Source:
         """Open it as loaders will, counted and streamed. That checks it, and notes what they would have to read."""
@@ -134,7 +134,7 @@ class _Indexer:
         counted = None if self._source.stream else open_pinned(manifest, settings)
         if counted and any(shard.format not in TABLE_FORMATS for shard in counted.shards):
             return counted
-        first = next(iter(list_streamed(list(manifest.files(self._source)), settings)), None)
+        first = next(iter(list_streamed(list(manifest.files(self._source, settings.storage)), settings)), None)
         manifest.examples[-1] = first.example if isinstance(first, StreamedShard) else None
         before, now = (example and Example(*example) for example in [None, *manifest.examples][-2:])
         if before and now and now.kind != before.kind:
@@ -143,13 +143,13 @@ class _Indexer:
         return counted or streamed
 
 
-def _list(source: SourceConfig) -> Listed:
-    data = find_data(source)
+def _list(source: SourceConfig, storage: StorageConfig) -> Listed:
+    data = find_data(source, storage.uncached())  # Counting reads each byte once.
     for doubt in data.doubts:
         logger.warning("%s", doubt.message)
     folders, endings, entries = [], [], []
     for number, (url, place) in enumerate(zip(source.paths, data.places)):
-        _, scheme, path = open_filesystem(url)
+        _, scheme, path = open_filesystem(url, storage)
         folders.append(scheme + place.folder)
         endings.append(path.removeprefix(posixpath.join(place.folder, "")) if path != place.folder else "")
         entries += [Entry(number, file.name, file.size, file.mtime_ns, 0, None) for file in place.files]

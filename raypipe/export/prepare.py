@@ -60,7 +60,7 @@ def prepare_shards(
         own = [task for window in metadata.stored_order(source, order).windows(0) for task in window.tasks]
         tasks |= {f"{folder}shard-{number:0{max(len(str(len(own))), 5)}}": task for number, task in enumerate(own)}
 
-    destination = Destination(out)
+    destination = Destination(out, metadata.config.storage)
     present = destination.claim(_manifest(metadata, shard_format, order))
     missing = [name for name in tasks if name + SUFFIXES[shard_format] not in present]
     for folder in folders:

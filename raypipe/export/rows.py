@@ -12,6 +12,7 @@ from ray.data import Dataset
 
 from raypipe.batch.layout import lay_out, real_tokens
 from raypipe.batch.spec import BatchSpec
+from raypipe.config.settings import WIDEST_ROW
 from raypipe.engine.ray_data.dataset import SharedMetadata, build_dataset, build_streamed_dataset
 from raypipe.engine.ray_data.start import init_ray
 from raypipe.engine.ray_data.task_result import TaskResult
@@ -35,6 +36,8 @@ _log = NoticeLog()
 
 
 def rows_dataset(metadata: Metadata, plan: Plan, epochs: list[int], spec: BatchSpec) -> Dataset:
+    if metadata.config.packing.seq_len > WIDEST_ROW:
+        raise ConfigError(f"packing.seq_len is over {WIDEST_ROW:,}, the most that a dataset's rows are padded to.")
     init_ray()
     spec = replace(spec, layout="packed", width=metadata.config.packing.seq_len, padding_side="right")
     # Trainers start later and may take every CPU, so these tasks ask for none.

@@ -3,16 +3,15 @@
 import base64
 import os
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from itertools import chain
 from operator import itemgetter, methodcaller
 from typing import NamedTuple
 
 from raypipe.read.shard import Slice
 from raypipe.read.slices import Place, SliceReader
-from raypipe.read.source import READ_THREADS
 from raypipe.read.streamed import StreamedShard
 from raypipe.read.tables import thrift
+from raypipe.util.threads import READ_THREADS, in_parallel
 
 LaneFiles = Sequence[tuple[int, StreamedShard]]
 """Shards with their numbers."""
@@ -93,8 +92,7 @@ class Lanes:
     def take(self, size: int) -> Slices:
         """A window's, in stored order. The lanes that are not over share its size."""
         live = [lane for lane in self._lanes if not lane.is_over]
-        with ThreadPoolExecutor(min(self._threads, len(live)), "raypipe-read") as pool:
-            taken = list(pool.map(methodcaller("take", -(-size // len(live))), live))
+        taken = in_parallel(methodcaller("take", -(-size // len(live))), live, self._threads)
         places = [(lane.done, lane.place) for lane in self._lanes]
         self.bookmark = Bookmark(self.bookmark.window + 1, sum(lane.stored for lane in self._lanes), places)
         return sorted(chain.from_iterable(taken), key=itemgetter(0))

@@ -65,6 +65,18 @@ class Task:
         """All the samples of each piece, in stored order."""
         return (one.read() for one in self.slices if one.count) if self.slices else self.pieces.read_each(shards)
 
+    def describe(self, shards: Sequence[Shard]) -> list[str]:
+        """Its files, each with the records of its pieces."""
+        by_shard: dict[int, list[list[int]]] = {}
+        pieces = self.pieces[np.flatnonzero(self.pieces.counts)]
+        for shard, start, count in zip(pieces.shards.tolist(), pieces.starts.tolist(), pieces.counts.tolist()):
+            runs = by_shard.setdefault(shard, [])
+            runs.append([runs.pop()[0] if runs and runs[-1][1] == start - 1 else start, start + count - 1])
+        return [
+            f"{shards[shard].file}, records {', '.join(f'{first} to {last}' for first, last in runs)}"
+            for shard, runs in by_shard.items()
+        ]
+
     def locate(self, samples: Array) -> tuple[Array, Array]:
         """The piece of each picked sample, and its record in that piece's file."""
         offsets = offsets_of(self.pieces.counts)

@@ -2,17 +2,16 @@
 
 import logging
 import posixpath
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, cast
 
 from raypipe.config import SourceConfig
-from raypipe.errors import DataError, printable
+from raypipe.errors import DataError, StorageError, printable
 from raypipe.read.counted import as_json, sidecars_of
-from raypipe.read.counting import READ_THREADS
 from raypipe.read.manifest import CHOOSING, READING, Entry, Manifest
 from raypipe.read.storage.files import File
 from raypipe.read.storage.listing import shown
 from raypipe.read.storage.pinned import REMEDY, PinnedFile
+from raypipe.util.threads import in_parallel
 
 logger = logging.getLogger(__name__)
 
@@ -50,12 +49,11 @@ class Listed:
                 *(shown(self.source.manifest or ""), len(lost), lost[0]),
             )
         kept = {}
-        with ThreadPoolExecutor(READ_THREADS, "raypipe-open") as pool:
-            for (number, _, _), found in zip(pairs, pool.map(self._confirm, pairs)):
-                if isinstance(found, str):
-                    faults.append(found)
-                else:
-                    kept[number] = found._replace(counted=None) if changed & set(READING) else found
+        for (number, _, _), found in zip(pairs, in_parallel(self._confirm, pairs)):
+            if isinstance(found, str):
+                faults.append(found)
+            else:
+                kept[number] = found._replace(counted=None) if changed & set(READING) else found
         return kept, faults
 
     def changes(self, old: Manifest) -> set[str]:
@@ -79,6 +77,8 @@ class Listed:
                 sidecars = cast(list[PinnedFile], sidecars_of(pinned, count))
                 rows = [[each.basename, each.size, each.current().mtime_ns, each.sample] for each in sidecars]
                 count = count._replace(sidecars=as_json(rows))
+        except StorageError:
+            raise
         except DataError as error:
             return str(error)
         return self.manifest.entries[number]._replace(generation=entry.generation, counted=count)

@@ -123,10 +123,10 @@ class CountedShard(Shard):
         self._opened = self._opened or self._open()
         return self._opened
 
-    def slice(self, start: int, stop: int) -> Slice:
-        return self.opened().slice(start, stop)
+    def load(self, start: int, stop: int) -> Slice:
+        return self.opened().load(start, stop)
 
-    _read = slice
+    _read = load
 
     def fault(self, record: int, reason: str) -> DataError:
         return self.opened().fault(record, reason)

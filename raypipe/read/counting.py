@@ -4,11 +4,11 @@ import json
 import time
 from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import CancelledError, ThreadPoolExecutor, wait
-from contextlib import closing, suppress
+from contextlib import closing
 from functools import partial
 from typing import Protocol
 
-from raypipe.errors import OnFault, RaypipeError
+from raypipe.errors import OnFault, RaypipeError, StorageError
 from raypipe.read.counted import Count, CountedShard, count_file
 from raypipe.read.detect import FINDERS, format_by_name, open_shard
 from raypipe.read.estimate import Status, Tally
@@ -18,9 +18,8 @@ from raypipe.read.storage.files import File
 from raypipe.read.storage.pinned import PinnedFile
 from raypipe.util.cache import recall, remember
 from raypipe.util.progress import Report
+from raypipe.util.threads import READ_THREADS, cancellable, in_parallel
 
-READ_THREADS = 16
-"""Requests in flight, where most of the time goes to waiting for storage."""
 TICK_SECONDS = 0.5
 WORTH_SHARING_SECONDS = 10.0
 """Less work than this is done here before other processes would have started."""
@@ -45,12 +44,14 @@ class Workers(Protocol):
 
 def count_batch(batch: Batch, settings: ReadSettings, take_samples: bool) -> Counts:
     def attempt(file: File) -> Count | None:
-        with suppress(RaypipeError):
+        try:
             return count_file(file, settings, take_samples)
-        return None
+        except StorageError:
+            raise
+        except RaypipeError:
+            return None
 
-    with ThreadPoolExecutor(READ_THREADS, "raypipe-open") as pool:
-        return dict(zip(batch, pool.map(attempt, batch.values())))
+    return dict(zip(batch, in_parallel(attempt, batch.values())))
 
 
 def in_batches(files: Batch, settings: ReadSettings, workers: int) -> list[Batch]:
@@ -96,16 +97,20 @@ class _Job:
         """False if it gave up, because the rest is worth sharing. Of several bad files, the first is blamed."""
         waiting, errors, limit = iter(numbers), dict[int, BaseException](), len(self._files)
 
-        def report(number: int, done_bytes: int) -> None:
+        def check_wanted(number: int) -> None:
             if number > limit:
                 raise CancelledError
+
+        def report(number: int, done_bytes: int) -> None:
+            check_wanted(number)
             self._tally.note_scan(number, done_bytes)
 
         def work() -> None:
             nonlocal limit
             while (number := next(waiting, None)) is not None and number <= limit:
                 try:
-                    self.shards[number] = self._open(self._files[number], partial(report, number))
+                    open_file = cancellable(self._open, partial(check_wanted, number))
+                    self.shards[number] = open_file(self._files[number], partial(report, number))
                     self._tally.note_file(number)
                 except BaseException as error:
                     errors[number], limit = error, min(limit, number)
@@ -165,6 +170,8 @@ class _Job:
             if isinstance(file, PinnedFile):
                 file.check_unchanged()
             return open_shard(file, self._settings, through_cache(file, self._settings, report))
+        except StorageError:
+            raise  # Every further file would wait as long.
         except RaypipeError as error:
             self._on_fault(error, file.url)
             return None

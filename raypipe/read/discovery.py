@@ -9,8 +9,8 @@ from typing import NamedTuple, TypeVar
 
 import pyarrow as pa
 
-from raypipe.config import SourceConfig
-from raypipe.errors import DataError, OnFault, printable, refuse
+from raypipe.config import SourceConfig, StorageConfig
+from raypipe.errors import DataError, OnFault, StorageError, printable, refuse
 from raypipe.read.detect import MANIFEST_MAGIC, SUFFIXES, format_by_magic, suffix_of
 from raypipe.read.leftovers import find_leftovers, follow_saved_datasets, read_list
 from raypipe.read.splits import find_splits, keep_split, splits_of, training_split
@@ -63,13 +63,15 @@ class DataFiles:
     places: list[Place] = field(default_factory=list)
 
 
-def find_data(source: SourceConfig, on_fault: OnFault = refuse) -> DataFiles:
+def find_data(source: SourceConfig, storage: StorageConfig, on_fault: OnFault = refuse) -> DataFiles:
     found = DataFiles()
     for path in source.paths:
         try:
-            _add_path(found, path, source, on_fault)
+            _add_path(found, list_path(path, storage, on_fault), shown(path), source, on_fault)
         except (OSError, pa.ArrowException) as error:
             on_fault(DataError(f"{shown(path)} cannot be listed: {printable(str(error))}"), shown(path))
+        except StorageError:
+            raise
         except DataError as error:
             on_fault(error, shown(path))
     by_url: dict[str, File] = {}
@@ -87,8 +89,7 @@ def name_apart(files: list[AnyFile]) -> list[AnyFile]:
     return [replace(file, name=below(path, root)) for file, path in zip(files, paths)]
 
 
-def _add_path(found: DataFiles, url: str, source: SourceConfig, on_fault: OnFault) -> None:
-    listing, where = list_path(url, on_fault), shown(url)
+def _add_path(found: DataFiles, listing: Listing, where: str, source: SourceConfig, on_fault: OnFault) -> None:
     files = _without_excluded(listing, source, where)
     if not listing.is_one_file:
         files = _without_manifests(files, source)

@@ -4,7 +4,6 @@ The choice is part of the order: it rests on the files alone, and must never cha
 """
 
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from math import isqrt
@@ -13,12 +12,12 @@ from typing import cast
 import numpy as np
 
 from raypipe.errors import ConfigError
-from raypipe.read.counting import READ_THREADS
 from raypipe.read.shard import Shard
 from raypipe.read.streamed import StreamedShard
 from raypipe.util import order_constants
 from raypipe.util.arrays import Array, offsets_of, ranges, run_of
 from raypipe.util.digest import derive_key
+from raypipe.util.threads import in_parallel
 
 _RECORD_BITS = 40
 
@@ -75,22 +74,21 @@ def _of_streamed(name: str, count: int, numbers: Array, shards: list[StreamedSha
     order = np.argsort(np.arange(len(shards), dtype=np.uint64) * np.uint64(order_constants.HASH_MULTIPLIERS[0]))
     runs = min(_count_runs(count), len(shards))
     most, found = 2 * -(-count // runs), dict[int, tuple[int, int]]()
-    with ThreadPoolExecutor(READ_THREADS, "raypipe-open") as pool:
-        while True:
-            for first in range(0, len(order), runs):
-                files = order[first : first + runs].tolist()
-                found.update(
-                    zip(files, pool.map(partial(StreamedShard.look_ahead, most=most), [shards[n] for n in files]))
-                )
-                if (total := sum(records for records, _ in found.values())) >= 2 * count:
-                    files = sorted(found)
-                    counts = np.diff(offsets_of(np.array([found[file][0] for file in files])) * count // total)
-                    sizes = {int(numbers[file]): found[file][1] for file in files}
-                    held = numbers[files][counts > 0]
-                    return HeldOut(held, held * 0, counts[counts > 0], f"{count} of {len(shards)} files", sizes)
-            if all(records < most for records, _ in found.values()):
-                _check_half(name, count, total)
-            most *= 2
+    while True:
+        for first in range(0, len(order), runs):
+            files = order[first : first + runs].tolist()
+            found.update(
+                zip(files, in_parallel(partial(StreamedShard.look_ahead, most=most), [shards[n] for n in files]))
+            )
+            if (total := sum(records for records, _ in found.values())) >= 2 * count:
+                files = sorted(found)
+                counts = np.diff(offsets_of(np.array([found[file][0] for file in files])) * count // total)
+                sizes = {int(numbers[file]): found[file][1] for file in files}
+                held = numbers[files][counts > 0]
+                return HeldOut(held, held * 0, counts[counts > 0], f"{count} of {len(shards)} files", sizes)
+        if all(records < most for records, _ in found.values()):
+            _check_half(name, count, total)
+        most *= 2
 
 
 def _count_runs(count: int) -> int:

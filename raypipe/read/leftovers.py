@@ -4,13 +4,16 @@ import json
 import posixpath
 import re
 from contextlib import suppress
+from functools import partial
+from typing import Any
 from urllib.parse import unquote
 
 from pyarrow import fs
 
-from raypipe.errors import DataError, OnFault, printable
+from raypipe.errors import DataError, OnFault, StorageError, printable
 from raypipe.read.storage.files import File
 from raypipe.read.storage.listing import Listing
+from raypipe.read.storage.retrying import with_retries
 
 _MEGATRON_CACHE = re.compile(
     r"(_indexmap_.*|[0-9a-f]{32})_(doc|sample|shuffle)_idx\.npy"
@@ -69,15 +72,20 @@ def read_list(file: File, key: str) -> list[object]:
 
 def _find_delta_tables(listing: Listing, wanted: set[str]) -> set[str]:
     """Iceberg and Hudi tables are refused. A table's log may lie above the path, if that is one of its partitions."""
-    filesystem, scheme = listing.files[0].filesystem, listing.files[0].scheme
+    example, scheme = listing.files[0], listing.files[0].scheme
+
+    def look(target: Any) -> Any:
+        failure = f"{printable(scheme + listing.root)} cannot be listed"
+        return with_retries(lambda: example.filesystem.get_file_info(target), failure, example.storage.retry_seconds)
+
     paths, folder = [*listing.hidden, *(file.path for file in listing.files)], listing.root
     with suppress(OSError):  # What lies outside the path may be closed to us.
         while "=" in (name := posixpath.basename(folder)) or name == "data":
             folder = posixpath.dirname(folder)
-            logs = filesystem.get_file_info([f"{folder}/_delta_log", f"{folder}/.hoodie"])
+            logs = look([f"{folder}/_delta_log", f"{folder}/.hoodie"])
             paths += [info.path for info in logs if info.type == fs.FileType.Directory]
             if name == "data":
-                paths += [info.path for info in filesystem.get_file_info(fs.FileSelector(f"{folder}/metadata", True))]
+                paths += [info.path for info in look(fs.FileSelector(f"{folder}/metadata", True))]
     tables = {(path[: found.start()], found.lastgroup) for path in paths if (found := _TABLE_LOGS.search(path))}
     tables = {(table, kind) for table, kind in tables if any(path.startswith(f"{table}/") for path in wanted)}
     for table, kind in sorted(tables):
@@ -93,9 +101,12 @@ def _live_files(example: File, table: str) -> set[str]:
     except ImportError:
         raise DataError(f"{where}, which needs raypipe's `delta` extra to tell which of its rows are live.") from None
     try:
-        opened = deltalake.DeltaTable(example.scheme + table)
+        read_log = partial(deltalake.DeltaTable, example.scheme + table)
+        opened = with_retries(read_log, f"{where} whose log cannot be read", example.storage.retry_seconds)
         features, settings = opened.protocol().reader_features or [], opened.metadata().configuration
         names = opened.get_add_actions().column("path").to_pylist()
+    except StorageError:
+        raise
     except Exception as error:  # Its errors share no base class.
         raise DataError(f"{where} whose log cannot be read: {printable(str(error))}") from None
     if "deletionVectors" in features or settings.get("delta.columnMapping.mode", "none") != "none":

@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from raypipe.config import SourceConfig
+from raypipe.config import SourceConfig, StorageConfig
 from raypipe.errors import ConfigError, DataError, printable
 from raypipe.read.counted import Count
 from raypipe.read.detect import MANIFEST_MAGIC
 from raypipe.read.discovery import name_apart
-from raypipe.read.storage.listing import open_filesystem, shown
+from raypipe.read.storage.listing import open_filesystem, read_whole, shown
 from raypipe.read.storage.pinned import PinnedFile
 from raypipe.read.tables.roles import NAMED_ROLES
 from raypipe.util.collector import collector_paused
@@ -111,18 +111,18 @@ class Manifest:
         }
 
     @collector_paused()
-    def files(self, source: SourceConfig, cache_bytes: int = 0) -> list[PinnedFile]:
+    def files(self, source: SourceConfig, storage: StorageConfig) -> list[PinnedFile]:
         """One for each entry, under the paths that the source has now. Storage is not asked."""
         places = []
         for path, ending, former in zip(source.paths, self.settings["path"], self.folders):
-            filesystem, scheme, _ = open_filesystem(path)
+            filesystem, scheme, _ = open_filesystem(path, storage)
             folder = _split(path, ending)[0]
             places.append((filesystem, scheme, posixpath.join(folder, ""), self.host * (scheme + folder == former)))
         files = []
         for number, name, size, mtime_ns, _, count in self.entries:
             filesystem, scheme, prefix, host = places[number]
             sample = count.sample if count else None
-            files.append(PinnedFile(filesystem, scheme, prefix + name, name, size, mtime_ns, host, cache_bytes, sample))
+            files.append(PinnedFile(filesystem, scheme, prefix + name, name, size, mtime_ns, host, storage, sample))
         return name_apart(files) if len(places) > 1 else files
 
 
@@ -142,22 +142,18 @@ def _split(url: str, ending: str) -> tuple[str, str]:
     return folder or "/", "/".join(parts)
 
 
-def read_bytes(url: str) -> bytes | None:
+def read_bytes(url: str, storage: StorageConfig) -> bytes | None:
     """None if there is no such file."""
     try:
-        filesystem, _, path = open_filesystem(url)
-        with filesystem.open_input_stream(path, compression=None) as stream:
-            return bytes(stream.read())
-    except FileNotFoundError:
-        return None
+        return read_whole(*open_filesystem(url, storage), storage)
     except (OSError, pa.ArrowException) as error:
         raise DataError(f"The manifest {shown(url)} cannot be read: {printable(str(error))}") from error
 
 
-def read_manifest(source: SourceConfig) -> Manifest:
+def read_manifest(source: SourceConfig, storage: StorageConfig) -> Manifest:
     assert source.manifest
     where = shown(source.manifest)
-    if (data := read_bytes(source.manifest)) is None:
+    if (data := read_bytes(source.manifest, storage)) is None:
         raise DataError(f"The manifest {where} does not exist. Run `raypipe index` on the config to write it.")
     manifest = Manifest.decode(data, where)
     for name, (before, now) in manifest.differences(source).items():

@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from raypipe.config import Config, SourceConfig, StorageConfig
 from raypipe.errors import DataError, RecordError, SampleError
-from raypipe.read.storage.files import File
+from raypipe.read.storage.files import File, unchanged
 from raypipe.util.arrays import Array, take_rows
 from raypipe.util.documents import Documents
 
@@ -128,9 +128,12 @@ class Shard(Contents, ABC):
         return self.num_samples == 0
 
     @property
+    def files(self) -> list[File]:
+        return [self.file, *self.sidecars]
+
+    @property
     def sizes(self) -> list[int]:
-        """Of its file and its sidecars."""
-        return [file.size for file in (self.file, *self.sidecars)]
+        return [file.size for file in self.files]
 
     def opened(self) -> "Shard":
         """The shard of the file's own format, which this one may only stand for."""
@@ -140,16 +143,19 @@ class Shard(Contents, ABC):
         return self.slice(start, stop).read()
 
     def slice(self, start: int, stop: int) -> Slice:
+        with unchanged(self.opened().files):
+            return self.load(start, stop)
+
+    def load(self, start: int, stop: int) -> Slice:
+        """As `slice`, for a caller that checks the files itself."""
         try:
             with self.file.naming_errors():
                 return Slice(self, start, stop - start, self._read(start, stop))
         except SampleError as error:
             raise self.fault(start + error.index, error.reason) from None
-        finally:
-            self.check_unchanged()  # Its error replaces any other, since a changed file is then the likely cause.
 
     def check_unchanged(self) -> None:
-        for file in self.file, *self.sidecars:
+        for file in self.files:
             file.check_unchanged()
 
     @abstractmethod

@@ -5,7 +5,6 @@ import logging
 import posixpath
 import re
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import cached_property
 from statistics import mode
@@ -14,7 +13,6 @@ from typing import Any, NamedTuple
 from raypipe.config import SourceConfig
 from raypipe.errors import ConfigError, DataError, OnFault, RaypipeError, UnavailableError, refuse
 from raypipe.read.counted import CountedShard
-from raypipe.read.counting import READ_THREADS as READ_THREADS
 from raypipe.read.counting import Counting
 from raypipe.read.discovery import Doubt, find_data, name_apart
 from raypipe.read.holdout import HeldOut
@@ -28,6 +26,7 @@ from raypipe.read.where import Condition
 from raypipe.util import order_constants
 from raypipe.util.collector import collector_paused
 from raypipe.util.digest import digest, digest_bytes
+from raypipe.util.threads import in_parallel
 
 logger = logging.getLogger(__name__)
 
@@ -145,13 +144,11 @@ def source_name(config: SourceConfig) -> str:
 def open_source(settings: ReadSettings, on_fault: OnFault = refuse, counting: Counting | None = None) -> Source:
     config, counting = settings.source, counting or Counting()
     if config.manifest:
-        manifest = read_manifest(config)
+        manifest = read_manifest(config, settings.storage)
         _warn([Doubt(*doubt) for doubt in manifest.doubts], on_fault)
         return open_pinned(manifest, settings, on_fault, counting)
-    data = find_data(config, on_fault)
+    data = find_data(config, settings.storage, on_fault)
     _warn(data.doubts, on_fault)
-    if cache_bytes := settings.storage.cache_bytes:
-        data.files = [replace(file, cache_bytes=cache_bytes) for file in data.files]
     if config.stream:
         shards = list_streamed(data.files, settings)
     else:
@@ -165,7 +162,7 @@ def open_pinned(
 ) -> Source:
     """What it has to sample of the files, it adds to the manifest's `contents`."""
     config, entries = settings.source, manifest.entries
-    files = manifest.files(config, settings.storage.cache_bytes)
+    files = manifest.files(config, settings.storage)
     if config.stream:
         found = _pinned_streamed(manifest, files, settings)
         shards = list(filter(None, found))
@@ -251,8 +248,8 @@ def _sample_contents(shards: list[Shard], known: dict[str, str]) -> str:
     filled = [shard.file for shard in shards if not shard.is_empty]
     files = [filled[(2 * number + 1) * len(filled) // (2 * _SAMPLES)] for number in range(_SAMPLES if filled else 0)]
     if (key := digest([(file.name, file.size) for file in files])) not in known:
-        with ThreadPoolExecutor(_SAMPLES, "raypipe-open") as pool:
-            known[key] = digest_bytes(b"".join(pool.map(_sample_bytes, files, range(_SAMPLES))))[:8]
+        samples = in_parallel(lambda number: _sample_bytes(files[number], number), range(len(files)))
+        known[key] = digest_bytes(b"".join(samples))[:8]
     return known[key]
 
 

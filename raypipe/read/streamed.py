@@ -7,7 +7,7 @@ from raypipe.errors import ConfigError, DataError
 from raypipe.read.detect import FINDERS, find_format, format_by_name, open_finder
 from raypipe.read.shard import Contents, Kind, ReadSettings, Shard, Slice, explain_other_kind
 from raypipe.read.slices import ColumnarReader, EndedReader, Place, SequentialReader, SliceReader, TextReader, as_damage
-from raypipe.read.storage.files import File
+from raypipe.read.storage.files import File, unchanged
 from raypipe.read.tables.arrow import ArrowTable
 from raypipe.read.tables.parquet import ParquetShard
 from raypipe.read.tables.text import TextShard
@@ -41,10 +41,8 @@ class StreamedShard(Shard):
 
     def take(self, reader: SliceReader, size: int) -> list[Slice]:
         """The next slice, if there is one. If damage ends the file, a slice of no records follows to say so."""
-        try:
+        with unchanged([self.file]):
             taken = reader.take(size)
-        finally:
-            self.check_unchanged()  # Its error replaces any other, since a changed file is then the likely cause.
         damage = reader.damage
         if taken and (kind := taken.contents.kind) != self.kind:
             taken, damage = None, self.file.fault(explain_other_kind(kind, self.kind, repr(self.example.name)))
@@ -74,10 +72,10 @@ class HeadShard(Shard):
         self.kind, self.columns, self.has_labels, self._whole = whole.kind, whole.columns, whole.has_labels, whole
         self.set_groups([(count, size)])
 
-    def slice(self, start: int, stop: int) -> Slice:
+    def load(self, start: int, stop: int) -> Slice:
         return self._whole.take(self._whole.open(Place()), self.num_bytes)[0]
 
-    _read = slice
+    _read = load
 
 
 def list_streamed(files: list[File], settings: ReadSettings) -> list[Shard]:

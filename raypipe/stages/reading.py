@@ -1,8 +1,8 @@
 """The first stage: a task's samples from their files, without those that its sources leave out."""
 
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import groupby
 from typing import NamedTuple, cast
@@ -10,10 +10,10 @@ from typing import NamedTuple, cast
 import numpy as np
 import pyarrow as pa
 
-from raypipe.errors import DataError
+from raypipe.errors import DataError, StorageError
 from raypipe.plan.tasks import SampleRange
-from raypipe.read.counting import READ_THREADS
-from raypipe.read.shard import Slice
+from raypipe.read.shard import Shard, Slice
+from raypipe.read.storage.files import count_threads, unchanged
 from raypipe.read.tokens.flat import TokenShard
 from raypipe.stages.context import TaskContext
 from raypipe.stages.selecting import choose, refine
@@ -21,6 +21,7 @@ from raypipe.stages.skipping import Faults
 from raypipe.stages.stored_ids import check_ids
 from raypipe.util.arrays import Array, offsets_of, ranges
 from raypipe.util.documents import Columns, Documents, Skipped, take_columns
+from raypipe.util.threads import in_parallel
 
 
 @dataclass(frozen=True)
@@ -73,18 +74,18 @@ class _SourceReader:
 
         def read_group(group: list[int]) -> tuple[list[_Part], list[Skipped]]:
             if len(group) > 1:
-                with suppress(DataError):  # Read alone, the faulty piece tells what is wrong with it.
+                with _unless_faulty():
                     return [self._read_together(np.array(group), items[bounds[group[0]] : bounds[group[-1] + 1]])], []
             faults = Faults(self._source.config)
             parts = [self._read_piece(piece, items[bounds[piece] : bounds[piece + 1]], faults) for piece in group]
             return [part for its in parts for part in its], faults.skipped
 
-        groups = self._group(np.flatnonzero(needed).tolist())
-        if not self._task.slices and any(shard.file.scheme for shard in self._shards):
-            with ThreadPoolExecutor(READ_THREADS, "raypipe-read") as pool:
-                results = list(pool.map(read_group, groups))
-        else:
-            results = list(map(read_group, groups))
+        pieces = np.flatnonzero(needed).tolist()
+        shards = list(dict.fromkeys(() if self._task.slices else (self._shards[piece] for piece in pieces)))
+        threads = count_threads([shard.file for shard in shards])
+        opened = dict(zip(shards, in_parallel(_open, shards, threads)))
+        with unchanged([file for shard in opened.values() for file in shard.files]):
+            results = in_parallel(read_group, self._group(pieces, opened), threads)
         parts = [part for its, _ in results for part in its]
         left_out["filtered_records"] = sum(part.filtered for part in parts)
         kept = np.concatenate([items[:0], *(part.items for part in parts)])
@@ -93,18 +94,16 @@ class _SourceReader:
             content, take_columns(self._columns, kept), +left_out, [one for _, its in results for one in its]
         )
 
-    def _group(self, pieces: list[int]) -> list[list[int]]:
-        """The pieces of each read. Those of local token files are one read, if the files are stored alike.
+    def _group(self, pieces: list[int], opened: dict[Shard, Shard]) -> list[list[int]]:
+        """The pieces of each read. Those of token files are one read, if the files are stored alike.
 
-        Remote pieces stay apart so that their requests overlap. So do a user's sampler's, which may keep so little of
-        each piece that the whole pieces would not fit in memory together.
+        A user's sampler's stay apart. It may keep so little of each that the whole pieces would not fit in memory.
         """
         may_join = isinstance(self._task.wanted, SampleRange) and not self._source.config.transform
 
         def storage(piece: int) -> object:
-            if may_join and not (shard := self._shards[piece]).file.scheme:
-                return opened.storage if isinstance(opened := shard.opened(), TokenShard) else piece
-            return piece
+            shard = opened.get(self._shards[piece])
+            return shard.storage if may_join and isinstance(shard, TokenShard) else piece
 
         return [list(group) for _, group in groupby(pieces, storage)]
 
@@ -120,7 +119,7 @@ class _SourceReader:
         pieces = self._task.pieces
         shard, start, count = (int(column[piece]) for column in (pieces.shards, pieces.starts, pieces.counts))
         try:
-            loaded = self._task.slices[piece] if self._task.slices else self._shards[piece].slice(start, start + count)
+            loaded = self._task.slices[piece] if self._task.slices else self._shards[piece].load(start, start + count)
         except DataError as error:
             faults.meet(error, shard, len(items))
             return []
@@ -142,6 +141,23 @@ class _SourceReader:
         if isinstance(content, Documents):
             return check_ids(content, self._context, self._columns["shard"][items], self._columns["record"][items])
         return content
+
+
+def _open(shard: Shard) -> Shard:
+    with _unless_faulty():
+        return shard.opened()
+    return shard
+
+
+@contextmanager
+def _unless_faulty() -> Iterator[None]:
+    """A fault is met again when its piece is read alone, which tells what is wrong and may skip it."""
+    try:
+        yield
+    except StorageError:
+        raise
+    except DataError:
+        pass
 
 
 def _join(contents: list[pa.Table | Documents]) -> pa.Table | Documents:

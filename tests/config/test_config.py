@@ -76,6 +76,8 @@ def test_a_bad_file_is_refused(tmp_path, text, message):
     ("arguments", "message"),
     [
         ({"seq_len": 0}, "packing.seq_len is 0, but it should be greater"),
+        ({"seq_len": 2**30}, "packing.seq_len is over 16,777,216"),
+        ({"seq_len": 2**30 + 1, "strategy": "none"}, "packing.seq_len is 1073741825, but it should be less"),
         ({"seq_len": True}, "packing.seq_len is True"),
         ({"strategy": "bestfit"}, "packing.strategy is 'bestfit'.*'best_fit'"),
         ({"global_size": -1}, "batch.global_size is -1, but it should be greater"),
@@ -101,6 +103,16 @@ def test_a_bad_file_is_refused(tmp_path, text, message):
 def test_a_bad_setting_is_refused_by_name_before_any_data_is_read(arguments, message):
     with pytest.raises(ConfigError, match=message):
         pipeline(**{"sources": "nowhere"} | arguments)
+
+
+def test_a_huge_seq_len_is_refused_only_where_it_would_be_allocated(tmp_path):
+    data = writers.parquet(tmp_path / "a.parquet", input_ids=[[1]] * 128)
+    tight = pipeline(data, seq_len=2**30, strategy="none", global_size=128)
+    assert steps(tight) == {0: [[1]] * 128}
+    with pytest.raises(ConfigError, match="the most that a dataset's rows are padded to"):
+        tight.dataset()
+    with pytest.raises(ConfigError, match="A batch of 128 x 16777216 .* Set batch.micro_size"):
+        steps(pipeline(data, seq_len=2**24, strategy="none", shape="fixed", global_size=128))
 
 
 def test_every_public_name_can_be_imported():

@@ -49,7 +49,7 @@ def s3(monkeypatch):
 
 
 def listed(url, cache_bytes=2**30):
-    return replace(list_path(str(url), refuse).files[0], cache_bytes=cache_bytes)
+    return list_path(str(url), raypipe.StorageConfig(cache_bytes=cache_bytes), refuse).files[0]
 
 
 def remote(folder, data=DATA, cache_bytes=2**30):

@@ -2,28 +2,18 @@ import itertools
 import random
 import threading
 import time
-import uuid
 
 import fsspec
 import pyarrow.parquet as pq
 import pytest
 
 from raypipe import ConfigError, DataError
-from tests import s3 as s3_server
 from tests import writers
 from tests.indexing import index
 from tests.read.test_formats import BYTES, INDEXED, STORED, TABLES
 from tests.support import GPT2, documents, numbered, pipeline, random_lengths, run, steps
 
 pytestmark = pytest.mark.slow
-
-
-@pytest.fixture
-def s3(monkeypatch):
-    with s3_server.serve(monkeypatch) as server:
-        upload = server.upload
-        server.upload = lambda folder: upload(folder, uuid.uuid4().hex)
-        yield server
 
 
 def test_every_format_reads_from_s3(s3, tmp_path):

@@ -8,6 +8,8 @@ import ray
 from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from raypipe.engine.ray_data.attempts import refuse_if_deadly
+from raypipe.errors import DataError
 from raypipe.read.counting import TICK_SECONDS, Batch, Counts
 
 _MOST_TASKS = 256
@@ -39,6 +41,8 @@ class RayTasks:
                     counts = ray.get(ready[0])
                 except RayError:
                     counts = dict.fromkeys(batch)
+                if isinstance(counts, DataError):
+                    raise counts
                 yield counts
         finally:
             for task in running:
@@ -51,6 +55,13 @@ def _find_slots() -> list[str]:
     return list(filter(None, chain.from_iterable(zip_longest(*nodes))))[:_MOST_TASKS]
 
 
-@ray.remote(num_cpus=0)
-def _count(count: Callable[[Batch], Counts], batch: Batch) -> Counts:
-    return count(batch)
+def count_in_task(count: Callable[[Batch], Counts], batch: Batch) -> Counts | DataError:
+    """The error is one that must not be met again in the asker's process: it would wait as long there, or die."""
+    try:
+        refuse_if_deadly(lambda: list(map(str, batch.values())))
+        return count(batch)
+    except DataError as error:
+        return error
+
+
+_count = ray.remote(num_cpus=0, max_retries=-1)(count_in_task)

@@ -11,8 +11,10 @@ import ray
 from ray.data import Datasource, ReadTask, TaskPoolStrategy
 from ray.data.block import BlockMetadata
 
+from raypipe.engine.ray_data.counting import count_in_task
 from raypipe.engine.ray_data.cpus import monitor
 from raypipe.engine.ray_data.start import init_ray
+from raypipe.errors import DataError
 from raypipe.read.counting import Batch, Counts
 
 _TASKS_AT_ONCE = 1000
@@ -40,7 +42,10 @@ class CountingJob:
             tables: Any = iter(dataset.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0))
             with closing(tables):  # Or the execution would run on after an error.
                 for table in tables:
-                    yield from map(pickle.loads, table["counts"].to_pylist())
+                    for counts in map(pickle.loads, table["counts"].to_pylist()):
+                        if isinstance(counts, DataError):
+                            raise counts
+                        yield counts
 
 
 class _Batches(Datasource):
@@ -57,4 +62,4 @@ class _Batches(Datasource):
 
 
 def _run(count: Callable[[Batch], Counts], batch: Batch) -> list[pa.Table]:
-    return [pa.table({"counts": pa.array([pickle.dumps(count(batch))], pa.large_binary())})]
+    return [pa.table({"counts": pa.array([pickle.dumps(count_in_task(count, batch))], pa.large_binary())})]

@@ -11,6 +11,7 @@ import ray
 from ray.data import DataContext, Dataset, Datasource, ReadTask, TaskPoolStrategy
 from ray.data.block import BlockMetadata
 
+from raypipe.engine.ray_data.attempts import refuse_if_deadly
 from raypipe.engine.ray_data.task_result import TaskResult
 from raypipe.plan.streamed import StreamedPlan
 from raypipe.plan.tasks import Task
@@ -41,6 +42,10 @@ class SharedMetadata:
                 del _loaded[next(iter(_loaded))]
             _loaded[self.id] = pickle.loads(ray.get(self.pickled))
         return _loaded[self.id]
+
+    def start(self, number: int, task: Task) -> TaskResult:
+        """What the first stage goes on from, as a Ray task starts."""
+        return TaskResult(number, task).then(lambda _: refuse_if_deadly(lambda: task.describe(self.get().shards)))
 
     def run(self, stage: Stage, before: TaskResult) -> pa.Table:
         return before.then(partial(stage, TaskContext(self.get(), before.task))).to_table()
@@ -78,7 +83,7 @@ def build_dataset(
             "runtime_env": {"env_vars": ONE_THREAD},
         }
 
-    reads = [partial(_read, metadata, stages[0], announce, TaskResult(*numbered)) for numbered in enumerate(tasks)]
+    reads = [partial(_read, metadata, stages[0], announce, *numbered) for numbered in enumerate(tasks)]
     source = WindowDatasource(reads, rows_each=1)
     dataset = ray.data.read_datasource(source, override_num_blocks=len(tasks), **options())
     for function in filter(None, [*(_on_tables(metadata, stage) for stage in stages[1:]), finish]):
@@ -97,6 +102,7 @@ def build_streamed_dataset(
     shared = ray.put(plan)
 
     def read() -> Iterator[pa.Table]:
+        refuse_if_deadly(lambda: [f"streamed files such as {ray.get(shared).example}"])
         for window in ray.get(shared).windows_of(epochs):
             for task in window.tasks:
                 pickled = pickle.dumps((task, epochs.index(window.epoch)))
@@ -117,7 +123,7 @@ def build_streamed_dataset(
 
 def pack_streamed(metadata: SharedMetadata, task: Task, number: int = 0) -> pa.Table:
     """All stages in one go, so that the task's records travel only once."""
-    start = TaskResult(number, replace(task, slices=None))
+    start = metadata.start(number, replace(task, slices=None))
     return start.then(lambda _: run_stages(TaskContext(metadata.get(), task))).to_table()
 
 
@@ -130,11 +136,11 @@ def _configured(dataset: Dataset) -> Dataset:
 
 
 def _read(
-    metadata: SharedMetadata, stage: Stage, announce: Callable[[int], object] | None, start: TaskResult
+    metadata: SharedMetadata, stage: Stage, announce: Callable[[int], object] | None, number: int, task: Task
 ) -> Iterable[pa.Table]:
     if announce:
-        announce(start.number)
-    return [metadata.run(stage, start)]
+        announce(number)
+    return [metadata.run(stage, metadata.start(number, task))]
 
 
 def _on_tables(metadata: SharedMetadata, stage: Stage) -> Callable[[pa.Table], pa.Table]:

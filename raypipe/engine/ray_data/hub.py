@@ -23,7 +23,7 @@ from raypipe.engine.ray_data.dataset import SharedMetadata
 from raypipe.engine.ray_data.execution import Execution, StoppedError, WindowRange, executions
 from raypipe.engine.ray_data.registry import Holder, Registry
 from raypipe.engine.ray_data.streamed import OpenFiles, StreamedExecution, StreamedJob, streamed_id
-from raypipe.errors import RaypipeError
+from raypipe.errors import RaypipeError, StorageError
 from raypipe.plan.tasks import Cursor, Window
 from raypipe.read.estimate import Status
 from raypipe.stages.metadata import read_metadata
@@ -64,6 +64,9 @@ class Hub:
 
     async def leave(self, reader: str, linger: bool) -> None:
         self._registry.leave(reader, linger)
+
+    async def retire(self, reader: str) -> None:
+        self._registry.retire(reader)
 
     async def metadata(self, process: str, key: str, config: Config) -> bytes | None:
         """Read it once for all ranks. A process that asks a second time gets a fresh look."""
@@ -183,6 +186,8 @@ def _start_streamed(files: OpenFiles | None) -> StreamedExecution:
 def _read_pickled(config: Config, tell: Callable[[Status], object]) -> bytes | None:
     try:
         return pickle.dumps(read_metadata(config, RayTasks(), tell))
+    except StorageError as error:
+        return pickle.dumps(error)  # To meet it again, each rank would wait as long.
     except RaypipeError:
         return None  # The reader then looks for itself, and meets the error in its own process.
 

@@ -94,7 +94,8 @@ class RayPrefetcher(WindowPrefetcher):
         request.handle = _Handle(hub.window.remote(self._holder, planned.id, [planned.shared], first, index))
 
     def _collect(self, request: Request, timeout: float) -> list[Block] | None:
-        if (blocks := self._engine.fetch(lambda: request.handle.blocks(request.window, timeout), self.resume)) is None:
+        blocks = self._engine.fetch(lambda: request.handle.blocks(request.window, timeout), self.resume, self._describe)
+        if blocks is None:
             return None
         planned, index = self._places.popleft()
         if self._current not in (None, planned.id):
@@ -148,7 +149,7 @@ class RayStreamedPrefetcher(StreamedPrefetcher):
                 raise window
             return None if window is None or (blocks := handle.blocks(window, timeout)) is None else (window, blocks)
 
-        if packed := self._engine.fetch(attempt, self.resume):
+        if packed := self._engine.fetch(attempt, self.resume, self._describe):
             # The window before is let go only now, as it has the open files until the next takes them over.
             if done := self._in_use:
                 self._engine.tell("release", self._holder, streamed_id(self._data_id, done.epoch, done.index))

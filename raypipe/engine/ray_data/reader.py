@@ -6,6 +6,7 @@ import time
 import uuid
 import weakref
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import Any
 
 import ray
@@ -17,6 +18,7 @@ from raypipe.engine.ray_data.counting import RayTasks
 from raypipe.engine.ray_data.hub import Hub
 from raypipe.engine.ray_data.prefetchers import RayPrefetcher, RayStreamedPrefetcher
 from raypipe.engine.ray_data.start import init_ray
+from raypipe.errors import DataError, StorageError
 from raypipe.plan.streamed import StreamedPlan
 from raypipe.plan.tasks import Cursor, Window
 from raypipe.read.counting import TICK_SECONDS
@@ -65,7 +67,9 @@ class RayEngine(Engine):
             try:
                 if answer := self._ask_for_metadata(without_order(config)):
                     with collector_paused():
-                        return pickle.loads(answer)
+                        if isinstance(found := pickle.loads(answer), StorageError):
+                            raise found
+                        return found
                 break
             except _HUB_LOST:
                 self.close()
@@ -101,7 +105,9 @@ class RayEngine(Engine):
         stores = [node["Resources"].get("object_store_memory", math.inf) for node in ray.nodes() if node["Alive"]]
         return _STORE_SHARE * min(stores) / (len(metadata.sources) if metadata.config.is_mixture else 1)
 
-    def fetch(self, attempt: Callable[[], Result | None], ask_again: Callable[[], None]) -> Result | None:
+    def fetch(
+        self, attempt: Callable[[], Result | None], ask_again: Callable[[], None], describe: Callable[[], str]
+    ) -> Result | None:
         """What `attempt` gets from the hub, or from a new one if that is lost. None if it timed out."""
         pauses = iter(_RETRY_SECONDS)
         while True:
@@ -111,9 +117,16 @@ class RayEngine(Engine):
                 self.pause()
             except GetTimeoutError:
                 return None
-            except _HUB_LOST:
+            except DataError:
+                with suppress(*_HUB_LOST):
+                    ray.get(self.hub.retire.remote(self.reader))  # Awaited, so that it comes before a second try.
+                raise
+            except _HUB_LOST as error:
                 if (pause := next(pauses, None)) is None:
-                    raise
+                    raise DataError(
+                        f"The Ray actor that hands out blocks was lost {len(_RETRY_SECONDS) + 1} times in a row, at "
+                        f"{describe()}. If it reads streamed files, those crash it or take too much memory."
+                    ) from error
                 self.close()
                 time.sleep(pause)
             ask_again()

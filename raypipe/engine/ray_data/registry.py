@@ -36,6 +36,7 @@ class _Shared:
     """Windows from `first_kept` up to this have a result, or will."""
     holders: set[Holder] = field(default_factory=set)
     expires: float = 0.0
+    is_retired: bool = False
 
 
 class Registry:
@@ -70,6 +71,11 @@ class Registry:
                 shared.holders -= its
                 shared.expires = self._clock() + linger * LINGER_SECONDS
         self.sweep()
+
+    def retire(self, reader: str) -> None:
+        """The reader met a failure that may pass. Its executions have that as a result, so nobody gets them again."""
+        for shared in (shared for group in self._ranges.values() for shared in group):
+            shared.is_retired |= any(holder.reader == reader for holder in shared.holders)
 
     def next_to_check(self) -> tuple[str, Any] | None:
         """Each reader in turn, with its sign of life."""
@@ -134,5 +140,5 @@ class Registry:
                 del self._ranges[range_id]
 
     def _find(self, range_id: str, first: int, window: int) -> _Shared | None:
-        group = self._ranges.get(range_id, [])
+        group = [shared for shared in self._ranges.get(range_id, []) if not shared.is_retired]
         return next((one for at in (first, window) for one in group if one.first_kept <= at <= one.wanted), None)

@@ -22,6 +22,7 @@ from raypipe.engine.ray_data.execution import StoppedError, executions
 from raypipe.engine.ray_data.task_result import portable
 from raypipe.plan.streamed import StreamedPlan
 from raypipe.plan.tasks import Cursor, Task, Window
+from raypipe.util.threads import cancellable
 
 _POLL_SECONDS = 0.25
 
@@ -40,7 +41,8 @@ class OpenFiles:
 
     def __init__(self, job: StreamedJob, cursor: Cursor) -> None:
         self.metadata, self.closed = job.metadata, threading.Event()
-        self.windows = job.plan.onwards(cursor, partial(_check_open, self.closed))
+        check_open = partial(_check_open, self.closed)
+        self.read_next = cancellable(job.plan.onwards(cursor, check_open).__next__, check_open)
         self.tasks = threading.Semaphore(job.parallelism)
 
 
@@ -94,7 +96,7 @@ class StreamedExecution:
     def _run(self, files: OpenFiles) -> None:
         try:
             with files.tasks:
-                window = next(files.windows)
+                window = files.read_next()
                 self.window.set_result(window.without_tasks())
                 self._task = ray.put(*window.tasks) if window.tasks else None
                 del window

@@ -58,6 +58,8 @@ _DECOMPRESSORS: dict[str, Callable[[], Any]] = {
     "bz2": bz2.BZ2Decompressor,
 }
 _LEAST_BUFFER_BYTES = 2**16
+_OVERSHOOT_BYTES = 2**14
+"""A reader looks this far past its last record, which must not cost another request."""
 
 
 def find_codec(file: File) -> str | None:
@@ -80,9 +82,9 @@ def open_stream(
     with file.open() as opened:
         if not codec:
             opened.handle.seek(offset)
-            stream = io.BufferedReader(opened.handle, buffer_size)
+            stream = io.BufferedReader(opened.handle, buffer_size + _OVERSHOOT_BYTES * bool(file.scheme))
             # Reading it as text goes round its buffer, 8 KiB at a time, and remotely each of those is a request.
-            yield io.BufferedReader(stream, _LEAST_BUFFER_BYTES) if file.scheme else stream
+            yield io.BufferedReader(stream, _OVERSHOOT_BYTES // 2) if file.scheme else stream
             return
         blocks = _Blocks(codec, opened.handle, max(buffer_size, _LEAST_BUFFER_BYTES))
         blocks.skip(offset, check_cancelled)

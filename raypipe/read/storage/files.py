@@ -5,19 +5,25 @@ import os
 import platform
 import posixpath
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from concurrent.futures import CancelledError
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cache
+from operator import methodcaller
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 from pyarrow import fs
 
-from raypipe.errors import DataError, UnavailableError, printable
+from raypipe.config import StorageConfig
+from raypipe.errors import DataError, StorageError, UnavailableError, printable
 from raypipe.read.storage.disk_cache import CachedReads, warn_once
+from raypipe.read.storage.remote import RemoteReads
+from raypipe.read.storage.retrying import with_retries
 from raypipe.util.arrays import Array, allocate
+from raypipe.util.threads import READ_THREADS, in_parallel
 
 _MOST_TARGETS = 1024
 """Buffers that the system fills in one read."""
@@ -34,8 +40,8 @@ class File:
     size: int
     mtime_ns: int | None
     listed_on: str = field(default_factory=platform.node)
-    cache_bytes: int = 0
-    """The size of the disk cache that its reads go through, if it is remote."""
+    storage: StorageConfig = field(default=StorageConfig(), compare=False)
+    """How it is read, if it is remote."""
 
     def __str__(self) -> str:
         return printable(self.url)
@@ -48,18 +54,29 @@ class File:
     def basename(self) -> str:
         return self.path.rpartition("/")[2]
 
+    @property
+    def unreadable(self) -> str:
+        return f"{self} cannot be read"
+
+    def look(self, path: str) -> fs.FileInfo:
+        """At any path of its file system."""
+        with self.reaching():
+            if not self.scheme:
+                return self.filesystem.get_file_info(path)
+            return with_retries(
+                lambda: self.filesystem.get_file_info(path), self.unreadable, self.storage.retry_seconds
+            )
+
     def sibling(self, *basenames: str) -> "File | None":
         """The first of these files that exists in the same folder."""
         for basename in basenames:
-            with self.reaching():
-                info = self.filesystem.get_file_info(posixpath.join(posixpath.dirname(self.path), basename))
-            if info.is_file:
+            if (info := self.look(posixpath.join(posixpath.dirname(self.path), basename))).is_file:
                 name = posixpath.join(posixpath.dirname(self.name), basename)
                 return replace(self, path=info.path, name=name, size=info.size, mtime_ns=info.mtime_ns)
         return None
 
     def open(self) -> AbstractContextManager["OpenFile"]:
-        if self.scheme and self.cache_bytes:
+        if self.scheme and self.storage.cache_bytes:
             if self.mtime_ns:
                 return self._open_cached(self.mtime_ns)
             warn_once(
@@ -70,40 +87,34 @@ class File:
 
     @contextmanager
     def _open_directly(self) -> Iterator["OpenFile"]:
+        reads = RemoteReads(self) if self.scheme else None
         with self.reaching():
-            handle = self._open_handle()
-        reads = _RemoteReads(handle)
+            handle = pa.PythonFile(reads, "r") if reads else pa.OSFile(self.path)
         try:
             with self.naming_errors(), handle:
-                yield OpenFile(self, pa.PythonFile(reads, "r") if self.scheme else handle)
+                yield OpenFile(self, handle)
         except DataError:
-            if reads.failure:  # A library may have turned it into an error of its own, which looks like damage.
-                with self.reaching():
-                    raise reads.failure from None
+            # A library may have turned it into an error of its own, which looks like damage.
+            if reads and reads.failure:
+                raise reads.failure from reads.failure.__cause__
             raise
-
-    def _open_handle(self) -> pa.NativeFile:
-        if self.scheme == "memory://":  # fsspec gives all readers of such a file one position.
-            return pa.BufferReader(self.filesystem.handler.fs.cat_file(self.path))
-        return self.filesystem.open_input_file(self.path) if self.scheme else pa.OSFile(self.path)
 
     @contextmanager
     def _open_cached(self, mtime_ns: int) -> Iterator["OpenFile"]:
         with self.naming_errors(), ExitStack() as stack:
 
             @cache
-            def remote() -> OpenFile:  # Opening is a request, so it waits for the first miss.
+            def remote() -> OpenFile:
                 _outwait(mtime_ns)
                 return stack.enter_context(self._open_directly())
 
             def fetch(offset: int, size: int) -> memoryview:
-                with self.reaching():
-                    data = remote().array(offset, size, np.uint8).data
+                data = remote().view(offset, size)
                 self.check_unchanged()  # Afterwards, or the bytes of a newer version could be stored as this one's.
                 return data
 
             key = repr([_store_of(self.filesystem), self.url, self.size, mtime_ns])
-            yield OpenFile(self, pa.PythonFile(CachedReads(key, self.size, fetch, self.cache_bytes), "r"))
+            yield OpenFile(self, pa.PythonFile(CachedReads(key, self.size, fetch, self.storage.cache_bytes), "r"))
 
     @contextmanager
     def naming_errors(self) -> Iterator[None]:
@@ -139,8 +150,9 @@ class File:
         return self
 
     def check_unchanged(self) -> None:
-        with self.reaching():
-            now = self.filesystem.get_file_info(self.path)
+        self.compare_info(self.look(self.path))
+
+    def compare_info(self, now: fs.FileInfo) -> None:
         # Nodes that each hold a copy of a local file give it different times.
         same_clock = bool(self.scheme) or self.listed_on == platform.node()
         if not now.is_file:
@@ -161,6 +173,28 @@ class File:
 
     def unavailable(self, reason: str) -> DataError:
         return UnavailableError(f"{self} {reason}")
+
+
+@contextmanager
+def unchanged(files: Sequence[File]) -> Iterator[None]:
+    """Check some files after they were read. That error replaces any other, as a change is then its likely cause."""
+
+    def check() -> None:
+        in_parallel(methodcaller("check_unchanged"), files, count_threads(files))
+
+    try:
+        yield
+    except (StorageError, CancelledError):
+        raise
+    except Exception:
+        check()
+        raise
+    check()
+
+
+def count_threads(files: Sequence[File]) -> int:
+    """To read them with. Local reads do not wait, and threads would only fight over the GIL."""
+    return READ_THREADS if any(file.scheme for file in files) else 1
 
 
 def _store_of(filesystem: fs.FileSystem) -> object:
@@ -205,43 +239,13 @@ class OpenFile:
             if size and not (
                 isinstance(self.handle, pa.OSFile) and os.preadv(self.handle.fileno(), buffers, offset) == size
             ):
-                self._copy_into(buffers, offset, size)
+                data = self.view(offset, size)
+                for buffer in buffers:
+                    buffer[:], data = data[: len(buffer)], data[len(buffer) :]
 
-    def _copy_into(self, buffers: list[memoryview], offset: int, size: int) -> None:
+    def view(self, offset: int, size: int) -> memoryview:
         self.handle.seek(offset)
         data = memoryview(self.handle.read_buffer(size)).cast("B")
         if len(data) != size:
             raise self.file.unavailable("changed during the run: it is shorter than it was.")
-        for buffer in buffers:
-            buffer[:], data = data[: len(buffer)], data[len(buffer) :]
-
-
-class _RemoteReads:
-    """Notes a failure of storage, and retries the one failure that Arrow's S3 client cannot.
-
-    It receives an error reply into the buffer of the read. If that is shorter than the reply, as for a header or an
-    index entry, it never learns that the error was a passing one.
-    """
-
-    _PAUSES = (0.1, 0.5, 2.0)
-
-    def __init__(self, handle: pa.NativeFile) -> None:
-        self._handle = handle
-        self.failure: OSError | None = None
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._handle, name)
-
-    def read(self, size: int) -> bytes:
-        return self.read_buffer(size).to_pybytes()
-
-    def read_buffer(self, size: int) -> pa.Buffer:
-        pauses = iter(self._PAUSES)
-        while True:
-            try:
-                return self._handle.read_buffer(size)
-            except OSError as error:
-                if "Failed to flush response stream" not in str(error) or (pause := next(pauses, None)) is None:
-                    self.failure = error
-                    raise
-            time.sleep(pause)
+        return data

@@ -1,19 +1,27 @@
 """The files at a path: one file, a folder or a glob, local or remote."""
 
+import copy
 import glob
 import os
+import platform
 import posixpath
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from fnmatch import fnmatchcase
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 from pyarrow import fs
 
+from raypipe.config import StorageConfig
 from raypipe.errors import ConfigError, DataError, OnFault, printable
 from raypipe.read.storage.files import File
+from raypipe.read.storage.retrying import with_retries
 
 _GLOB = re.compile(r"[*?\[]")
+
+Look = Callable[[Any], Any]
+"""As `get_file_info`, of a path or of a selector."""
 
 
 class Listing(NamedTuple):
@@ -33,26 +41,31 @@ def shown(path: str) -> str:
     return printable(re.sub(r"(?<=://)[^/@]*@|\?\w+=.*", "", path))
 
 
-def list_path(url: str, on_fault: OnFault) -> Listing:
-    filesystem, scheme, path = open_filesystem(url)
+def list_path(url: str, storage: StorageConfig, on_fault: OnFault) -> Listing:
+    filesystem, scheme, path = open_filesystem(url, storage)
+    host = platform.node()
+
+    def look(target: Any) -> Any:
+        failure = f"{shown(url)} cannot be listed"
+        return with_retries(partial(_look, filesystem, target), failure, storage.retry_seconds)
 
     def describe(info: fs.FileInfo, root: str) -> File:
-        return File(filesystem, scheme, info.path, below(info.path, root), info.size, info.mtime_ns)
+        return File(filesystem, scheme, info.path, below(info.path, root), info.size, info.mtime_ns, host, storage)
 
     # Megatron's own tools name a pair of files by their common prefix.
-    for info in filesystem.get_file_info([path, f"{path}.bin"]):
+    for info in map(look, [path, f"{path}.bin"]):
         if info.is_file:
             return Listing([describe(info, posixpath.dirname(path))], posixpath.dirname(path), is_one_file=True)
         if info.type == fs.FileType.Directory:
             root, patterns = path, list[str]()
             break
     else:
-        root, patterns = _split_glob(filesystem, path)
+        root, patterns = _split_glob(look, path)
         if not patterns:
             raise DataError(f"{shown(url)} does not exist. Check the source's path.")
 
     listing, hidden = [], list[str]()
-    for info in _walk(filesystem, root, patterns, hidden):
+    for info in _walk(look, root, patterns, hidden):
         if info.is_file:
             listing.append(describe(info, root))
         else:
@@ -63,7 +76,14 @@ def list_path(url: str, on_fault: OnFault) -> Listing:
     return Listing(sorted(listing, key=lambda file: file.name), root, hidden, patterns[-1] if patterns else "")
 
 
-def open_filesystem(url: str) -> tuple[fs.FileSystem, str, str]:
+def read_whole(filesystem: fs.FileSystem, scheme: str, path: str, storage: StorageConfig) -> bytes | None:
+    """None if there is no such file. It is read once, and so not through the disk cache."""
+    unseen = File(filesystem, scheme, path, "", 0, None, storage=storage.uncached())
+    file = unseen.sibling(unseen.basename)
+    return file.head(file.size) if file else None
+
+
+def open_filesystem(url: str, storage: StorageConfig | None = None) -> tuple[fs.FileSystem, str, str]:
     """The file system of a path or URL, its scheme, and the path within it."""
     if "://" not in url:
         return fs.LocalFileSystem(), "", posixpath.normpath(url)
@@ -71,11 +91,14 @@ def open_filesystem(url: str) -> tuple[fs.FileSystem, str, str]:
     assert parts
     scheme, bucket, inner, options = parts.groups("")
     if scheme == "file://":
-        return open_filesystem(inner)
+        return open_filesystem(inner, storage)
     if scheme in ("s3://", "gs://", "gcs://", "abfs://", "abfss://", "hdfs://"):
         # Only the bucket is parsed as a URL, so that spaces and glob characters below it need no escapes.
-        filesystem, root = fs.FileSystem.from_uri(f"{scheme}{bucket}/{options}")
-        return filesystem, scheme, (root.rstrip("/") + inner).rstrip("/")
+        connect = partial(fs.FileSystem.from_uri, f"{scheme}{bucket}/{options}")  # It may ask for the bucket's region.
+        seconds = (storage or StorageConfig()).retry_seconds
+        filesystem, root = with_retries(connect, f"{shown(url)} cannot be reached", seconds)
+        # One that is made from a URL repeats a request thirty times with no backoff. A copy, as tasks get, does not.
+        return copy.copy(filesystem), scheme, (root.rstrip("/") + inner).rstrip("/")
     import fsspec
 
     try:
@@ -85,26 +108,26 @@ def open_filesystem(url: str) -> tuple[fs.FileSystem, str, str]:
     return fs.PyFileSystem(fs.FSSpecHandler(handler)), scheme, path.rstrip("/")
 
 
-def _split_glob(filesystem: fs.FileSystem, path: str) -> tuple[str, list[str]]:
+def _split_glob(look: Look, path: str) -> tuple[str, list[str]]:
     """The folder to search, and a pattern for each level below it. A folder with brackets in its name is no pattern."""
     names = path.split("/")
     for level, name in enumerate(names):
-        if _GLOB.search(name) and filesystem.get_file_info("/".join(names[: level + 1])).type != fs.FileType.Directory:
+        if _GLOB.search(name) and look("/".join(names[: level + 1])).type != fs.FileType.Directory:
             return "/".join(names[:level]) or "/", names[level:]
     return path, []
 
 
-def _walk(filesystem: fs.FileSystem, folder: str, patterns: list[str], hidden: list[str]) -> list[fs.FileInfo]:
+def _walk(look: Look, folder: str, patterns: list[str], hidden: list[str]) -> list[fs.FileInfo]:
     """The files that match, and all files in the folders that match. Hidden paths are added to `hidden`."""
     is_recursive, files = not patterns or patterns[0] == "**", []
-    for info in _list_folder(filesystem, folder, is_recursive):
+    for info in look(fs.FileSelector(folder, allow_not_found=True, recursive=is_recursive)):
         names, is_folder = below(info.path, folder).split("/"), info.type == fs.FileType.Directory
         if any(map(_is_hidden, names)) and (is_recursive or not _is_hidden(patterns[0])):
             hidden.append(info.path)
         elif is_recursive:
             files += [info] if not is_folder and _matches(names, patterns) else []
         elif fnmatchcase(info.base_name, patterns[0]):
-            files += _walk(filesystem, info.path, patterns[1:], hidden) if is_folder else [info] * (len(patterns) == 1)
+            files += _walk(look, info.path, patterns[1:], hidden) if is_folder else [info] * (len(patterns) == 1)
     return files
 
 
@@ -115,8 +138,19 @@ def below(path: str, folder: str) -> str:
     return rest if is_plain else posixpath.relpath(path, folder)
 
 
-def _list_folder(filesystem: fs.FileSystem, folder: str, recursive: bool) -> list[fs.FileInfo]:
-    infos = filesystem.get_file_info(fs.FileSelector(folder, allow_not_found=True, recursive=recursive))
+def _look(filesystem: fs.FileSystem, target: str | fs.FileSelector) -> Any:
+    if isinstance(target, fs.FileSelector):
+        return _list_folder(filesystem, target)
+    try:
+        return filesystem.get_file_info(target)
+    except OSError as error:
+        if "(HTTP status 400)" in str(error):  # That reply has no body. A listing's tells the cause, and if it lasts.
+            filesystem.get_file_info(fs.FileSelector(target, allow_not_found=True))
+        raise
+
+
+def _list_folder(filesystem: fs.FileSystem, selector: fs.FileSelector) -> list[fs.FileInfo]:
+    infos, folder, recursive = filesystem.get_file_info(selector), selector.base_dir, selector.recursive
     if isinstance(filesystem, fs.LocalFileSystem) and os.path.isdir(folder):
         # Arrow passes over broken links, and each may be a shard that was never downloaded.
         folders = [folder, *(info.path for info in infos if recursive and info.type == fs.FileType.Directory)]

@@ -129,8 +129,8 @@ class SequentialShard(SequentialTable, Shard):
         marks += [mark] if mark[3] else []
         return [present, _merge(marks) if self._finder.codec else marks, *damage]
 
-    def slice(self, start: int, stop: int) -> Slice:
-        found = super().slice(start, stop)
+    def load(self, start: int, stop: int) -> Slice:
+        found = super().load(start, stop)
         is_damaged = self._damage and stop == self.num_samples
         return replace(found, damage=DataError(f"{self.file}{self._damage[0]}")) if is_damaged else found
 

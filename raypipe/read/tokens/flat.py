@@ -77,22 +77,20 @@ class TokenShard(Shard):
 
     @property
     def storage(self) -> object:
-        """Local shards can be read together if this is equal."""
+        """Shards can be read together if this is equal."""
         return type(self), self._tokens.dtype, self._mask and (type(self._mask), self._mask.dtype)
 
     @classmethod
     def read_pieces(cls, shards: Sequence[Self], starts: Array, stops: Array) -> Documents:
         """A run of samples from each shard, for little more than the cost of their bytes.
 
-        An error may name the wrong file. Reading each piece alone tells the right one.
+        An error may name the wrong file. Reading each piece alone tells the right one. The caller checks that the
+        files are unchanged.
         """
         try:
-            documents = cls._read_pieces(shards, starts, stops)
+            return cls._read_pieces(shards, starts, stops)
         except SampleError as error:
             raise DataError(str(error)) from None
-        for shard in dict.fromkeys(shards):
-            shard.check_unchanged()
-        return documents
 
     def _read(self, start: int, stop: int) -> Documents:
         return self._read_pieces([self], np.array([start]), np.array([stop]))
