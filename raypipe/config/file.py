@@ -11,6 +11,7 @@ from raypipe.config.settings import Config
 from raypipe.errors import ConfigError
 
 _MOST_ITEMS = 1_000_000
+_MOST_DIGITS = 1000
 
 
 class _StrictLoader(yaml.SafeLoader):
@@ -28,6 +29,13 @@ class _StrictLoader(yaml.SafeLoader):
                 raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
             seen.add(key.value)
         return super().construct_mapping(node, deep)
+
+    def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
+        """A huge integer takes minutes to work out if it is written in base 60, and no message could print it."""
+        if node.tag == "tag:yaml.org,2002:int" and len(node.value) > _MOST_DIGITS:
+            problem = f"a number has more than {_MOST_DIGITS:,} digits"
+            raise yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark)
+        return super().construct_object(node, deep)
 
 
 def _count_items(node: yaml.Node, known: dict[yaml.Node, int]) -> int:
@@ -53,7 +61,7 @@ def read_config(path: Path) -> Config:
         raise ConfigError(
             f"{path} is nested hundreds of levels deep, or an alias lies inside its own anchor."
         ) from None
-    except (yaml.YAMLError, ValueError) as error:
+    except (yaml.YAMLError, ValueError, OverflowError) as error:
         raise ConfigError(f"{path} is not valid YAML: {error}") from None
     try:
         return Config.of(settings).anchored(path.parent)

@@ -11,7 +11,14 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 
 from raypipe.errors import ConfigError
 
-_REPR = reprlib.Repr()
+
+class _Repr(reprlib.Repr):
+    def repr_int(self, x: int, level: int) -> str:
+        """Python refuses to write out an integer of thousands of digits."""
+        return repr(x) if x.bit_length() <= 128 else f"<a number of {x.bit_length():,} bits>"
+
+
+_REPR = _Repr()
 _REPR.maxlevel, _REPR.maxstring, _REPR.maxother = 2, 200, 200
 
 
@@ -62,7 +69,7 @@ class Section(BaseModel):
         if isinstance(value, str | PathLike) and "path" in cls.model_fields:
             return cls(path=value)
         if isinstance(value, Mapping):
-            return cls(**{str(key): item for key, item in value.items()})
+            return cls(**{brief(key) if isinstance(key, int) else str(key): item for key, item in value.items()})
         raise ConfigError(f"{cls.prefix[:-1] or 'The config'} is {brief(value)}, but should be a mapping of settings.")
 
     @classmethod

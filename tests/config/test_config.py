@@ -58,6 +58,9 @@ def laughs(form):
         pytest.param(
             f"{YAML}order: {{seed: {[['x' * 999] * 9] * 99}}}", "order.seed is .{9,300}, but", id="huge value"
         ),
+        pytest.param(f"{YAML}order: {{seed: 0x{'f' * 100_000}}}", "more than 1,000 digits.{,200}$", id="huge number"),
+        pytest.param(f"{YAML}order: {{seed: 1{':59' * 9999}}}", "more than 1,000 digits", id="base 60"),
+        pytest.param(f"{YAML}order: {{splits: 0x{'f' * 900}}}", "is <a number of 3,600 bits>", id="large"),
         ("sources: &a [*a]", "inside its own anchor"),
         ("? [a]\n: 1", "unhashable key"),
         (YAML + "packng: {}", "Did you mean 'packing'"),
@@ -76,6 +79,8 @@ def test_a_bad_file_is_refused(tmp_path, text, message):
     ("arguments", "message"),
     [
         ({"seq_len": 0}, "packing.seq_len is 0, but it should be greater"),
+        ({"pad_id": 16**100_000}, "batch.pad_id is <a number of 400,001 bits>, but"),
+        ({"sources": {16**100_000: 1}}, "Unknown setting 'sources.<a number of"),
         ({"seq_len": True}, "packing.seq_len is True"),
         ({"strategy": "bestfit"}, "packing.strategy is 'bestfit'.*'best_fit'"),
         ({"global_size": -1}, "batch.global_size is -1, but it should be greater"),
