@@ -4,24 +4,16 @@ import logging
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, NamedTuple
 
-from pydantic import (
-    BaseModel,
-    ConfigDict,
-    Field,
-    FiniteFloat,
-    NonNegativeInt,
-    ValidationError,
-    model_serializer,
-    model_validator,
-)
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_serializer, model_validator
 
 from raypipe.config import Config
+from raypipe.config.section import brief
 from raypipe.deal.dealer import Account, Position, weight_schedules
 from raypipe.deal.schedule import Schedule
 from raypipe.errors import ConfigError, StateError
+from raypipe.loader.positions import check_distance, check_order, check_position
 from raypipe.plan.growth import grow
 from raypipe.plan.orders import Plan
-from raypipe.plan.streamed import StreamedPlan
 from raypipe.plan.tasks import Cursor
 from raypipe.read.source import Generation
 from raypipe.stages.metadata import Metadata
@@ -38,7 +30,17 @@ the keys that a new loader's state has: it fails on one that was not saved, and 
 _NAME_LENGTH = 40
 _DATA_WORDS = "data", "contents", "rules_digest", "until_epoch"
 
-Count = NonNegativeInt
+
+def _refuse_lookalikes(value: object) -> object:
+    if isinstance(value, bool | str | bytes):
+        raise ValueError("it should be a number")
+    return value
+
+
+Count = Annotated[int, Field(ge=0, le=2**64), BeforeValidator(_refuse_lookalikes)]
+"""More than `check_position` allows, so that a run can count on from any state that it was given."""
+_Real = Annotated[float, Field(allow_inf_nan=False), BeforeValidator(_refuse_lookalikes)]
+_Bookmark = Annotated[str, Field(max_length=2**20)]
 
 
 class _Stored(BaseModel):
@@ -54,7 +56,7 @@ class _Source(_Stored):
     # These are since version 2, and are stored as further words of `data`.
     contents: str | None = None
     rules_digest: str | None = None
-    until_epoch: Count | None = None
+    until_epoch: Annotated[int, Field(ge=0, le=2**63)] | None = None
     """Where its manifest has gained files, the stream's epoch at which they join. The rest leaves them out."""
 
     @model_validator(mode="before")
@@ -73,13 +75,13 @@ class _Position(_Stored):
     step: Count
     epoch: Count
     epoch_step: Count
-    progress: FiniteFloat
-    streams: list[tuple[Count, Count, Count, Count, FiniteFloat] | tuple[Count, Count, Count, Count, FiniteFloat, str]]
+    progress: Annotated[_Real, Field(ge=0, le=1)]
+    streams: list[tuple[Count, Count, Count, Count, _Real] | tuple[Count, Count, Count, Count, _Real, _Bookmark]]
     """For each stream: its cursor's epoch, window and row, then its account, and then any bookmark."""
 
 
 class _State(_Stored):
-    version: Annotated[int, Field(ge=1, le=VERSION)]
+    version: Annotated[Count, Field(ge=1, le=VERSION)]
     settings: dict[str, Any]
     sources: list[_Source]
     dealing: str
@@ -102,7 +104,7 @@ class Resumed(NamedTuple):
 
 class StateCodec:
     def __init__(self, config: Config, metadata: Metadata, plans: list[Plan]) -> None:
-        self._is_mixture = config.is_mixture
+        self._config, self._is_mixture = config, config.is_mixture
         self._metadata, self._plans, self._order, order = metadata, plans, config.order, config.order
         is_seeded = order.sampler == "shuffle" or any(source.transform for source in config.sources)
         self._settings = {
@@ -171,10 +173,11 @@ class StateCodec:
                     else " Make sure that it is the same data: this state has no sample of its bytes."
                 )
                 logger.warning(
-                    "Source %r goes on from where %r was, as their files are alike.%s", source.name, old.name, doubt
+                    "Source %r goes on from where %.99r was, as their files are alike.%s", source.name, old.name, doubt
                 )
         streams = matches if self._is_mixture else [0]
         position, origin = _restore(saved.position, streams), _restore(saved.origin, streams)
+        check_order(origin, position)
         origin = position if _store(origin) == _without_bookmarks(position) else origin
         held, plans = self._hold(
             earlier, {n: saved.sources[m] for n, m in enumerate(matches) if m is not None}, position
@@ -184,10 +187,10 @@ class StateCodec:
             origin = position
         elif held.keys() != earlier.keys():
             origin = position
-        for plan, *cursors in zip(plans, position.cursors, origin.cursors):
-            if isinstance(plan, StreamedPlan):
-                for cursor in cursors:
-                    plan.check(cursor)
+        check_position(position, self._config, plans)
+        if origin is not position:
+            check_position(origin, self._config, plans)
+            check_distance(origin, position, self._config, plans)
         return Resumed(position, origin, held, plans)
 
     def _find_earlier(self, old: _Source, number: int) -> Generation | None:
@@ -226,7 +229,7 @@ class StateCodec:
     def _match_list(self, saved: _State) -> list[int | None]:
         if len(saved.sources) != len(self._sources):
             raise StateError(
-                f"The state was saved with the sources {[source.name for source in saved.sources]}, not "
+                f"The state was saved with the sources {[source.name for source in saved.sources]!s:.999}, not "
                 f"{[source.name for source in self._sources]}. Only a mixture, with weights, can gain or lose a source."
             )
         return list(range(len(self._sources)))
@@ -247,7 +250,8 @@ class StateCodec:
                     del unmatched[alike[0]]
         added = [source.name for source, match in zip(self._sources, matches) if match is None]
         if added or unmatched:
-            change = f"Sources added: {added}. Sources removed: {[source.name for source in unmatched.values()]}."
+            removed = [source.name for source in unmatched.values()]
+            change = f"Sources added: {added}. Sources removed: {removed!s:.999}."
             if not allow_changes:
                 raise StateError(
                     f"The mixture differs from the state's. {change} Pass allow_source_changes=True to go on."
@@ -263,12 +267,14 @@ def _parse(state: Any) -> _State:
         )
     version = state.get("version")
     if isinstance(version, int) and version > VERSION:
-        raise StateError(f"The state has version {version}, and this raypipe reads up to {VERSION}. Upgrade raypipe.")
+        raise StateError(
+            f"The state has version {brief(version)}, and this raypipe reads up to {VERSION}. Upgrade raypipe."
+        )
     try:
         saved = _State.model_validate(state)
     except ValidationError as error:
         fault = error.errors()[0]
-        where = ".".join(map(str, fault["loc"]))
+        where = ".".join(map(str, fault["loc"]))[:99]
         raise StateError(f"This is not a state from `loader.state_dict()`. At {where!r}: {fault['msg']}.") from None
     streams = len(saved.sources) if saved.settings.get("mixture") else 1
     if {len(saved.position.streams), len(saved.origin.streams)} != {streams}:
@@ -319,8 +325,8 @@ def _differences(before: dict[str, Any], now: dict[str, Any]) -> list[tuple[str,
 
 def _differs(name: str, before: object, now: object) -> StateError:
     return StateError(
-        f"{name} was {before!r} when the state was saved, and is {now!r} now. That would give another stream. "
-        "Set it back, or start a new run."
+        f"{name:.200} was {brief(before)} when the state was saved, and is {brief(now)} now. "
+        "That would give another stream. Set it back, or start a new run."
     )
 
 

@@ -1,0 +1,101 @@
+"""Refusing a saved position that no run over this data can have reached.
+
+Step sizes and weights may have been others for most of the run, so each check holds for all of them.
+"""
+
+from collections.abc import Sequence
+
+from raypipe.config import Config
+from raypipe.deal.dealer import Position
+from raypipe.errors import StateError
+from raypipe.plan.lanes import Bookmark
+from raypipe.plan.orders import Plan
+from raypipe.plan.permutation import epoch_slice
+from raypipe.plan.streamed import StreamedPlan
+from raypipe.plan.tasks import Cursor
+from raypipe.read.shard import RECORD_LIMIT
+
+_MOST_CREDIT_ROWS = 1000
+"""A mixture keeps each source within about one row of its share."""
+_MOST_IN_A_FILE = 2**50
+"""Records, bytes or lines."""
+
+
+def check_position(position: Position, config: Config, plans: Sequence[Plan]) -> None:
+    seq_len = config.packing.seq_len
+    counts = position.step, position.epoch, *(n for each in position.cursors for n in each[:3])
+    _require(max(*counts, *(account.tokens for account in position.accounts)) <= 2**63, "a count is over 2**63")
+    _require(position.epoch_step <= position.step, "its epoch has had more steps than the whole run")
+    for plan, cursor, account in zip(plans, position.cursors, position.accounts):
+        rows = _most_rows_before(plan, cursor)
+        if config.is_mixture:
+            rows += cursor.epoch * _most_rows(plan, plan.size)
+            _require(account.tokens <= rows * seq_len, "a source has given more tokens than lie before its cursor")
+            is_near = abs(account.credit) <= _MOST_CREDIT_ROWS * seq_len
+            _require(is_near, f"a source is over {_MOST_CREDIT_ROWS:,} rows from its share")
+        else:
+            _require(cursor.epoch == position.epoch, "its cursor is in another epoch than its step")
+            _require(position.epoch_step <= rows, "its epoch has had more steps than rows")
+            _require(not any(account), "it has accounts, but the sources have no weights")
+
+
+def check_order(origin: Position, position: Position) -> None:
+    """From the origin on, the stream has only been dealt, with no jumps."""
+    steps = position.step - origin.step
+    if origin.epoch == position.epoch:
+        _require(steps == position.epoch_step - origin.epoch_step >= 0, _unreachable(position))
+    else:
+        _require(origin.epoch < position.epoch and steps >= position.epoch_step, _unreachable(position))
+
+
+def check_distance(origin: Position, position: Position, config: Config, plans: Sequence[Plan]) -> None:
+    """For an origin since which the settings have stayed as they are now."""
+    if isinstance(config.order.sampler, str):  # A user's sampler makes each epoch as long as it likes.
+        epoch_steps = config.order.epoch_steps or _most_rows(plans[0], plans[0].size)
+        most = (position.epoch - origin.epoch) * epoch_steps + position.epoch_step
+        _require(position.step - origin.step <= most, _unreachable(position))
+    is_onwards = all(before[:3] <= now[:3] for before, now in zip(origin.cursors, position.cursors))
+    _require(is_onwards, "a cursor lies before the place where it started")
+
+
+def _most_rows(plan: Plan, size: int) -> int:
+    """That so much of a plan can make. A chunk is one row, and other samples have a token or more in each of theirs."""
+    return size if plan.is_chunked else (size + 1) * RECORD_LIMIT
+
+
+def _most_rows_before(plan: Plan, cursor: Cursor) -> int:
+    """Within the cursor's epoch. Where only packing tells a window's rows, its `Stream` checks the cursor's row."""
+    if isinstance(plan, StreamedPlan):
+        _check_streamed(plan, cursor)
+        return _most_rows(plan, plan.size)
+    _require(not cursor.bookmark, "it has a bookmark, but its source is not streamed")
+    if not (cursor.window or cursor.row):  # A user's sampler may have no such epoch, and is not asked for it yet.
+        return _most_rows(plan, 0)
+    window = next(plan.windows(cursor.epoch, cursor.window), None)
+    if window is None or cursor.row >= _most_rows(plan, window.size):
+        raise StateError(
+            f"The state points at row {cursor.row} of window {cursor.window} of epoch {cursor.epoch}, which this data "
+            "does not have. Has the data changed?"
+        )
+    return _most_rows(plan, window.size_before + (cursor.row if plan.is_chunked else window.size))
+
+
+def _check_streamed(plan: StreamedPlan, cursor: Cursor) -> None:
+    plan.check(cursor)
+    if cursor.bookmark:
+        bookmark = Bookmark.parse(cursor.bookmark)
+        _, start, stop = epoch_slice(plan.at(cursor.epoch).size, plan.order.splits, cursor.epoch)
+        # An epoch's first window may begin in the epoch before it.
+        is_in_epoch = start <= bookmark.stored <= stop if cursor.window else bookmark.stored <= start
+        largest = max(max(place) for _, place in bookmark.lanes)
+        fits = is_in_epoch and cursor.window <= bookmark.window and largest <= _MOST_IN_A_FILE
+        _require(fits, "its bookmark does not fit the streamed files")
+
+
+def _unreachable(position: Position) -> str:
+    return f"step {position.step} cannot be step {position.epoch_step} of epoch {position.epoch}"
+
+
+def _require(condition: bool, otherwise: str) -> None:
+    if not condition:
+        raise StateError(f"The state is damaged: {otherwise}.")
