@@ -177,7 +177,7 @@ def main(
     training = raypipe.Pipeline.from_yaml(config)
     if not (vocab_size := vocab_size or training.vocab_size):
         raise typer.BadParameter("The files do not state their vocabulary.", param_hint="--vocab-size")
-    make_model = partial(make_llama, vocab_size, training.config.packing.seq_len)
+    make_model = partial(make_llama, vocab_size, max(training.config.packing.lengths))
     job = Job(make_model, training, find_validations(training, validation), epochs, learning_rate, checkpoint_every)
     fit(job, workers, use_gpu, storage, name or config.stem)
 

@@ -179,6 +179,8 @@ class Pipeline:
 
         if self.config.is_mixture:
             raise ConfigError("A mixture is dealt step by step, so it has no dataset. Use pipeline.loader().")
+        if len(set(self.config.packing.lengths)) > 1:
+            raise ConfigError("A dataset has no steps, so packing.seq_len cannot be a schedule. Use pipeline.loader().")
         metadata, (plan,) = self._plan()
         return rows_dataset(metadata, plan, [check_integer("epoch", epoch) for epoch in epochs], self._batch_spec())
 
@@ -236,7 +238,7 @@ class Pipeline:
 
     def _batch_spec(self) -> BatchSpec:
         metadata, batch = self._plan()[0], self.config.batch
-        width = None if self.config.is_tight else self.config.packing.seq_len
+        width = None if self.config.is_tight else self.config.packing.first_len
         is_bert = bool(metadata.tokenizer and metadata.tokenizer.is_bert)
         return BatchSpec(
             batch.layout, width, batch.labels, batch.ignore_index, metadata.pad_id, batch.padding_side, is_bert

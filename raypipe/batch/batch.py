@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -13,6 +13,9 @@ from raypipe.config import Alignment
 from raypipe.pack.block import Block
 from raypipe.util.arguments import check_choice
 from raypipe.util.arrays import Array, offsets_of
+
+if TYPE_CHECKING:
+    from raypipe.batch.splitting import SequenceSlice
 
 Reduction = Literal["mean", "sum"]
 
@@ -42,6 +45,8 @@ class Batch(Mapping[str, Any]):
     _world_size = 1
     _files: Sequence[tuple[str | None, str | None]] = ((None, None),)
     """The source and file of each shard."""
+    _source_numbers: Array = np.zeros(1, np.int64)
+    """For each shard."""
     _resume_at: Any = None
 
     def __init__(
@@ -51,12 +56,12 @@ class Batch(Mapping[str, Any]):
         block: Block,
         segments: slice,
         line_tokens: list[int],
-        size: int,
+        labels: Array,
     ) -> None:
-        """`segments` are this batch's among the block's. `size` counts padding too."""
+        """`segments` are this batch's among the block's. `labels` are on the host, so counting them needs no GPU."""
         self._arguments, self._spec, self._block, self._segments = arguments, spec, block, segments
         self._line_tokens, self._num_tokens = line_tokens, sum(line_tokens)
-        self._num_padding = size - self._num_tokens
+        self._labels, self._num_padding = labels, labels.size - self._num_tokens
 
     def __getitem__(self, key: str) -> Any:
         return self._arguments[key]
@@ -88,6 +93,16 @@ class Batch(Mapping[str, Any]):
         return self._on_device(offsets_of(self._block.lengths[self._segments]).astype(np.int32))
 
     @property
+    def segment_ids(self) -> torch.Tensor:
+        """int64, shaped like `input_ids`: each token's place in `lengths`, and -1 at padding."""
+        return self._on_device(self._segment_ids())
+
+    @property
+    def source_ids(self) -> torch.Tensor:
+        """int64: for each segment, its source's place in the config."""
+        return self._on_device(self._source_numbers[self._block.segment_columns["shard"][self._segments]])
+
+    @property
     def num_examples(self) -> int:
         return len(self._block.lengths[self._segments])
 
@@ -99,7 +114,7 @@ class Batch(Mapping[str, Any]):
     @property
     def is_filler(self) -> bool:
         """Whether this is a row of padding, which keeps a rank in step when there is no row left for it."""
-        return not self._num_tokens
+        return not any(self._line_tokens)
 
     @property
     def ignore_index(self) -> int:
@@ -118,6 +133,16 @@ class Batch(Mapping[str, Any]):
         targets = self.supervised_tokens if reduction == "mean" else 1
         return loss * (targets * self._world_size / self.step_supervised_tokens)
 
+    def split_sequence(self, rank: int, size: int, zigzag: bool = False) -> "SequenceSlice":
+        """One of `size` context-parallel ranks' columns, with shifted labels and the whole rows' `position_ids`.
+
+        Its `scale` is right when gradients are averaged over `world_size * size` ranks. `zigzag` gives parts `rank` and
+        `2 * size - 1 - rank` of `2 * size`, which evens out the work of causal attention.
+        """
+        from raypipe.batch.splitting import SequenceSlice
+
+        return SequenceSlice(self, rank, size, zigzag)
+
     def segments(self) -> list[Segment]:
         """Where each real segment came from, in order."""
         columns = *(self._block.segment_columns[name] for name in ("shard", "record", "offset")), self._block.lengths
@@ -132,6 +157,18 @@ class Batch(Mapping[str, Any]):
         tensors = {key: tensor.to(device, non_blocking=non_blocking) for key, tensor in tensors.items()}
         moved._arguments = {key: tensors.get(id(value), value) for key, value in self.items()}
         return moved
+
+    def _segment_ids(self) -> Array:
+        return self._number_segments(self._labels.shape[1])
+
+    def _number_segments(self, width: int) -> Array:
+        lengths, is_real = (
+            self._block.lengths[self._segments],
+            real_tokens(np.array(self._line_tokens), width, self._spec.padding_side),
+        )
+        ids = np.full(is_real.shape, -1, np.int64)
+        ids[is_real] = np.arange(len(lengths)).repeat(lengths)
+        return ids
 
     def _on_device(self, array: Array) -> torch.Tensor:
         return to_device(array, self["input_ids"].device)

@@ -25,11 +25,12 @@ class BatchBuilder:
         self.spec = spec
         self._to_tensor = torch.from_numpy if self.device.type == "cpu" else partial(to_device, device=self.device)
 
-    def build_each(self, block: Block, batch_offsets: Sequence[int]) -> Iterator[Batch]:
-        """A batch for each run of the block's rows."""
+    def build_each(self, block: Block, batch_offsets: Sequence[int], seq_len: int | None = None) -> Iterator[Batch]:
+        """A batch for each run of the block's rows. `seq_len` replaces a fixed width."""
+        spec = replace(self.spec, width=seq_len) if seq_len and self.spec.width not in (None, seq_len) else self.spec
         rows = replace(block, token_columns={})  # A batch keeps this, and must not keep the window's tokens alive.
         segments = starmap(slice, pairwise(block.row_offsets[list(batch_offsets)].tolist()))
-        return map(self._build, lay_out(block, batch_offsets, self.spec), repeat(rows), segments)
+        return map(self._build, lay_out(block, batch_offsets, spec), repeat(rows), segments)
 
     def _build(self, arrays: BatchArrays, block: Block, segments: slice) -> Batch:
         ids, labels, position_ids, cu_seq_lens, max_length, line_tokens = arrays
@@ -52,4 +53,4 @@ class BatchBuilder:
                 arguments["token_type_ids"] = to_tensor(np.zeros_like(ids))
             else:
                 arguments["position_ids"], arguments["attention_mask"] = to_tensor(position_ids), to_tensor(mask)
-        return Batch(arguments, spec, block, segments, line_tokens, ids.size)
+        return Batch(arguments, spec, block, segments, line_tokens, labels)

@@ -3,12 +3,10 @@
 A line is a row of the batch's tensors. It holds one row of the block, or all of them in a tight packed batch.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import pairwise
-from typing import Any
 
-import numba
 import numpy as np
 
 from raypipe.batch.spec import BatchSpec
@@ -16,6 +14,7 @@ from raypipe.config import Side
 from raypipe.errors import ConfigError
 from raypipe.pack.block import Block
 from raypipe.util.arrays import Array
+from raypipe.util.compiled import compiled
 from raypipe.util.documents import NO_TARGET, Documents
 
 BatchArrays = tuple[Array, Array, Array, Array, int, list[int]]
@@ -63,14 +62,7 @@ def _read_only(array: Array) -> Array:
     return view
 
 
-def _compiled(function: Callable[..., object]) -> Any:
-    try:
-        return numba.njit(cache=True, nogil=True)(function)
-    except RuntimeError:  # Neither the package's folder nor the user's cache folder can be written.
-        return numba.njit(nogil=True)(function)
-
-
-@_compiled
+@compiled
 def _fill(
     tokens: Array,
     labels: Array,

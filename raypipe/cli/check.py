@@ -187,8 +187,9 @@ def _try_all(metadata: Metadata, order: OrderConfig, parallelism: int) -> Iterat
 
 def _try_task(metadata: Metadata, task: Task) -> _Outcome:
     shard, is_held_out = task.pieces.shards[0], metadata.sources[0].config.is_validation
+    shortest = task if is_held_out else replace(task, seq_len=min(metadata.config.packing.lengths))
     try:
-        found: Documents = run_stages(TaskContext(metadata, task), (*TO_DOCUMENTS, fit))
+        found: Documents = run_stages(TaskContext(metadata, shortest), (*TO_DOCUMENTS, fit))
     except StorageError:
         raise  # It says nothing of the data, and every further piece would wait as long.
     except DataError as error:

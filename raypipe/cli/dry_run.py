@@ -7,7 +7,7 @@ from raypipe.config import Config
 from raypipe.deal.dealer import Position
 from raypipe.engine.local import LocalEngine
 from raypipe.loader.notices import NoticeLog
-from raypipe.loader.seeking import StepFinder
+from raypipe.loader.seeking import StepFinder, Unit
 from raypipe.loader.state import StateCodec
 from raypipe.stages.metadata import Metadata, read_metadata
 
@@ -22,10 +22,10 @@ class DryRun:
         self.engine, self.log = LocalEngine(None, None), NoticeLog()
         _ = self.metadata.pad_id, StateCodec(config, self.metadata, self.plans)
 
-    def deal(self, steps: int) -> Position:
-        """Where a new run stands after so many steps."""
+    def deal(self, goal: int, unit: Unit = "step", spent_at: dict[int, int] | None = None) -> Position:
+        """Where a new run stands after so many steps, epochs or tokens."""
         finder = StepFinder(self.config, self.metadata, self.plans, self.engine)
-        return finder.advance(Position.first(len(self.plans)), "step", steps)
+        return finder.advance(Position.first(len(self.plans)), unit, goal, spent_at=spent_at)
 
     def __enter__(self) -> Self:
         return self

@@ -1,18 +1,20 @@
 """`raypipe plan`: what a config will deliver."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import cycle, pairwise
-
-import numpy as np
+from functools import cache, partial
+from itertools import pairwise
 
 from raypipe.cli.dry_run import DryRun
 from raypipe.cli.figures import Figure
 from raypipe.cli.pass_stats import PassStats
+from raypipe.cli.runs import Run, foresee_run
 from raypipe.config import Config
-from raypipe.deal.dealer import explain_loss, weight_schedules
-from raypipe.deal.schedule import Schedule, count_steps
+from raypipe.deal.dealer import explain_loss
+from raypipe.deal.schedule import Schedule, count_steps, stage_starts, weight_schedules
 from raypipe.errors import DataError
-from raypipe.util.arrays import Array
+
+_MOST_USEFUL_PASSES = 4
 
 
 @dataclass(frozen=True)
@@ -21,6 +23,7 @@ class Stage:
 
     step: int
     global_size: int
+    seq_len: int
     shares: list[float] | None
     """Of tokens, for each source of a mixture."""
 
@@ -34,7 +37,10 @@ class SourceForecast:
     pass_tokens: Figure | None
     """None where the windows that were sampled hold none of its tokens."""
     passes: Figure
-    """In the run."""
+    tokens: Figure
+    """Both in the run."""
+    runs_out_at: Figure | None
+    """The step of the run in which it reaches `max_passes`."""
 
 
 @dataclass(frozen=True)
@@ -50,6 +56,7 @@ class Forecast:
     pass_steps: Figure | None
     """None in a mixture, whose sources each have their own passes."""
     run_steps: Figure
+    run_tokens: Figure
     pass_rows: Figure
     pass_tokens: Figure
     fill: Figure
@@ -61,17 +68,18 @@ class Forecast:
     notes: list[str]
 
 
-def forecast(dry_run: DryRun, steps: int | None = None, exact: bool = False) -> Forecast:
-    """`steps` is the length of the run. By default that is an epoch, or enough to reach a mixture's last stage."""
+def forecast(dry_run: DryRun, steps: int | None = None, exact: bool = False, tokens: int | None = None) -> Forecast:
+    """The run is so many `steps` or `tokens`. By default it is an epoch, or enough to reach a mixture's last stage."""
     config, stages = dry_run.config, _stages(dry_run.config)
-    all_stats = [PassStats(dry_run, plan, exact) for plan in dry_run.plans]
-    estimated = any(stats.estimated for stats in all_stats)
-    left_out = _left_out(dry_run, all_stats)
+    measure = cache(lambda stream, seq_len: PassStats(dry_run, dry_run.plans[stream], exact, seq_len))
+    all_stats = [measure(stream, config.packing.first_len) for stream in range(len(dry_run.plans))]
+    estimated, left_out = any(stats.estimated for stats in all_stats), _left_out(dry_run, all_stats)
+    foresee = partial(foresee_run, dry_run, measure, exact)
     pass_steps = None
     if config.order.epoch_steps:
         epoch_steps = Figure(config.order.epoch_steps)
-        run_steps = Figure(steps or (stages[-1].step // config.order.epoch_steps + 1) * config.order.epoch_steps)
-        passes = _mixture_passes(dry_run, all_stats, stages, int(run_steps.value), exact)
+        usual = (stages[-1].step // config.order.epoch_steps + 1) * config.order.epoch_steps
+        run = foresee("tokens", tokens) if tokens else foresee("step", steps or usual)
     else:
         (stats,) = all_stats
         lengths, dropped = _cut_epochs(config, stats)
@@ -80,42 +88,68 @@ def forecast(dry_run: DryRun, steps: int | None = None, exact: bool = False) -> 
         if not any(lengths):
             dry_run.deal(1)  # Says why there is nothing to train on.
         epoch_steps, pass_steps = Figure(lengths[0], not stats.knows_rows(0)), Figure(sum(lengths), estimated)
-        left_out |= dropped
-        run_steps = Figure(steps) if steps else epoch_steps
-        passes = [_dataset_passes(dry_run, stats, steps, exact)] * len(config.sources)
+        if any(stage.seq_len != stages[0].seq_len and stage.step <= pass_steps.value for stage in stages):
+            epoch_steps, pass_steps = (foresee("epoch", epochs).steps for epochs in (1, config.order.splits))
+        else:
+            left_out |= dropped
+        if tokens or steps:
+            run = foresee("tokens", tokens) if tokens else foresee("step", steps)
+        else:
+            run = foresee("epoch", 1)._replace(steps=epoch_steps, passes=[Figure(1 / config.order.splits)])
 
-    rows, tokens = sum(stats.rows for stats in all_stats), sum(stats.tokens for stats in all_stats)
+    rows, pass_tokens = sum(stats.rows for stats in all_stats), sum(stats.tokens for stats in all_stats)
     sources = []
     for number, source in enumerate(dry_run.metadata.sources):
-        stats = all_stats[number if config.is_mixture else 0]
+        stats = all_stats[stream := number if config.is_mixture else 0]
         own = Figure.count(stats.source_tokens[number], stats.estimated)
         known = own if own.value or not own.estimated else None
-        sources.append(SourceForecast(source.name, len(source.shards), source.num_samples, known, passes[number]))
+        given = run.tokens[stream]
+        if len(config.sources) > len(all_stats):
+            given = Figure.count(given.value * stats.source_tokens[number] / (stats.tokens or 1), estimated=True)
+        counts = source.name, len(source.shards), source.num_samples
+        sources.append(SourceForecast(*counts, known, run.passes[stream], given, run.spent_at[stream]))
+    run_tokens = Figure(sum(given.value for given in run.tokens), run.tokens[0].estimated)
     return Forecast(
         epoch_steps=epoch_steps,
         pass_steps=pass_steps,
-        run_steps=run_steps,
+        run_steps=run.steps,
+        run_tokens=run_tokens,
         pass_rows=Figure(rows, estimated),
-        pass_tokens=Figure.count(tokens, estimated),
-        fill=Figure(tokens / max(rows * config.packing.seq_len, 1), estimated),
+        pass_tokens=Figure.count(pass_tokens, estimated),
+        fill=Figure(pass_tokens / max(rows * config.packing.first_len, 1), estimated),
         left_out=left_out,
         sources=sources,
         stages=stages,
         memory=_memory(all_stats, dry_run.engine.parallelism),
-        notes=[
-            f"Source {name!r} takes long to count, so it was sampled as if it had `stream: true`. Without that, "
-            "a run counts it first, and takes more memory if its files are large and compressed."
-            for name in dry_run.uncounted
-        ],
+        notes=list(_notes(dry_run, sources, run)),
     )
 
 
+def _notes(dry_run: DryRun, sources: list[SourceForecast], run: Run) -> Iterator[str]:
+    for name in dry_run.uncounted:
+        yield (
+            f"Source {name!r} takes long to count, so it was sampled as if it had `stream: true`. Without that, "
+            "a run counts it first, and takes more memory if its files are large and compressed."
+        )
+    if len(set(lengths := dry_run.config.packing.lengths)) > 1:
+        yield f"The rows, fill and losses of a pass are those at the first seq_len, {lengths[0]:,}."
+    remedy = " Lower its weight, or set its max_passes." * dry_run.config.is_mixture
+    for source in sources:
+        if source.passes.value > _MOST_USEFUL_PASSES:
+            yield (
+                f"Warning: source {source.name!r} is repeated {source.passes.value:,.1f} times, "
+                f"and more than {_MOST_USEFUL_PASSES} passes teach a model little.{remedy}"
+            )
+    if run.is_cut_short:
+        yield "Warning: the run ends early, as every source with a weight has reached its max_passes."
+
+
 def _stages(config: Config) -> list[Stage]:
-    sizes, weights = Schedule(config.batch.global_size), weight_schedules(config) if config.is_mixture else []
-    stages = []
-    for step in sorted({*sizes.starts, *(start for schedule in weights for start in schedule.starts)}):
+    sizes, lengths = Schedule(config.batch.global_size), Schedule(config.packing.seq_len)
+    weights, stages = weight_schedules(config) if config.is_mixture else [], []
+    for step in stage_starts(config):
         now = [schedule.at(step) for schedule in weights]
-        stages.append(Stage(step, sizes.at(step), [weight / sum(now) for weight in now] or None))
+        stages.append(Stage(step, sizes.at(step), lengths.at(step), [weight / sum(now) for weight in now] or None))
     return stages
 
 
@@ -146,45 +180,10 @@ def _rows_between(sizes: Schedule[int], start: int, stop: int) -> int:
     return sum((last - first) * sizes.at(first) for first, last in pairwise(offsets))
 
 
-def _dataset_passes(dry_run: DryRun, stats: PassStats, steps: int | None, exact: bool) -> Figure:
-    config, splits = dry_run.config, dry_run.config.order.splits
-    if not steps:
-        return Figure(1 / splits)
-    if exact:
-        position = dry_run.deal(steps)
-        return Figure((position.epoch + position.progress) / splits)
-    sizes, step, epochs = Schedule(config.batch.global_size), 0, 0.0
-    for rows in cycle(map(stats.epoch_rows, range(splits))):
-        length = count_steps(rows, sizes, step, config.batch.last == "pad")
-        if not length or step + length > steps:
-            epochs += _rows_between(sizes, step, steps) / rows if length else 0
-            break
-        step, epochs = step + length, epochs + 1
-    return Figure(epochs / splits, estimated=True)
-
-
-def _mixture_passes(
-    dry_run: DryRun, all_stats: list[PassStats], stages: list[Stage], steps: int, exact: bool
-) -> list[Figure]:
-    for source, stats in zip(dry_run.metadata.sources, all_stats):
-        if not stats.rows:
-            raise DataError(f"Source {source.name!r} has no rows in what was read. Left out: {stats.left_out}.")
-    drawn: Array = np.zeros(len(all_stats))
-    if exact:
-        drawn += [account.tokens for account in dry_run.deal(steps).accounts]
-    else:
-        # Weights share out tokens, but steps are counted in rows, which some sources fill better than others.
-        rows_a_token = np.array([stats.rows / stats.tokens for stats in all_stats])
-        for stage, stop in zip(stages, [*(stage.step for stage in stages[1:]), steps]):
-            shares, rows = np.array(stage.shares), max(min(stop, steps) - stage.step, 0) * stage.global_size
-            drawn += shares * rows / (shares @ rows_a_token)
-    return [Figure(tokens / stats.tokens, not exact) for tokens, stats in zip(drawn.tolist(), all_stats)]
-
-
 def _memory(all_stats: list[PassStats], threads: int) -> Memory:
     window, block = max(stats.window_bytes for stats in all_stats), max(stats.block_bytes for stats in all_stats)
-    # Each stream holds a window for every thread, the one in use and the one before it. A thread at work holds its
-    # window as read and as ids.
-    held = (threads + 2) * sum(stats.block_bytes for stats in all_stats) + threads * (window + block)
+    # Each stream holds the window in use. Between them they hold one more, and one for every thread. A thread at work
+    # also holds its window as read and as ids.
+    held = sum(stats.block_bytes for stats in all_stats) + (threads + 1) * block + threads * (window + block)
     held += sum(stats.open_bytes for stats in all_stats)
     return Memory(*(Figure(size, estimated=True) for size in (window, block, held)))

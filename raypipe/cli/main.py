@@ -1,5 +1,7 @@
 """The command's arguments and help."""
 
+import re
+from decimal import Decimal
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -24,6 +26,21 @@ RunSteps = Annotated[
         help="The length of the run. By default one epoch, or enough to reach a mixture's last stage.",
     ),
 ]
+RunTokens = Annotated[
+    str | None, typer.Option(metavar="N", help="The length of the run in tokens, such as 300M, 15B or 2T.")
+]
+
+
+def _count_tokens(text: str | None, run_steps: int | None) -> int | None:
+    if text is None:
+        return None
+    if run_steps:
+        raise ConfigError("--run-steps and --run-tokens both give the length of the run. Keep one of them.")
+    found = re.fullmatch(r"(\d[\d_]{0,24}(?:\.\d{1,9})?(?:E\d{1,2})?) ?([KMBGT]?)", text.upper())
+    scale = {"": 1, "K": 10**3, "M": 10**6, "B": 10**9, "G": 10**9, "T": 10**12}
+    if not found or not 1 <= (tokens := int(Decimal(found[1].replace("_", "")) * scale[found[2]])) <= 2**62:
+        raise ConfigError(f"--run-tokens is {text!r:.40}, but should be a count such as 5000, 300M, 15B or 2T.")
+    return tokens
 
 
 def _tell_version(asked: bool) -> None:
@@ -69,6 +86,7 @@ def inspect(
 def plan(
     config: ConfigPath,
     run_steps: RunSteps = None,
+    run_tokens: RunTokens = None,
     exact: Annotated[bool, typer.Option("--exact", help="Count a whole pass, not a few windows of it.")] = False,
     as_json: AsJson = False,
 ) -> None:
@@ -81,8 +99,9 @@ def plan(
     from raypipe.cli.dry_run import DryRun
     from raypipe.cli.forecast import forecast
 
+    tokens = _count_tokens(run_tokens, run_steps)
     with DryRun(raypipe.Pipeline.from_yaml(config).config, may_sample=not exact) as dry_run:
-        terminal.present(forecast(dry_run, run_steps, exact), views.forecast, as_json)
+        terminal.present(forecast(dry_run, run_steps, exact, tokens), views.forecast, as_json)
 
 
 @app.command()
@@ -117,7 +136,7 @@ def show(
             loader.load_state_dict(read_state(state))
         if step is not None:
             loader.seek(step)
-        shown = steps.show_step(loader, next(steps.each_step(loader)), Decoder(pipeline.tokenizer), rows)
+        shown = steps.show_step(loader, steps.next_step(loader), Decoder(pipeline.tokenizer), rows)
     terminal.present(shown, views.step, as_json)
 
 
@@ -143,6 +162,7 @@ def report(
     output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="The HTML file to write.")],
     step: Annotated[int, typer.Option(min=0, metavar="N", help="The step whose rows are drawn.")] = 0,
     run_steps: RunSteps = None,
+    run_tokens: RunTokens = None,
 ) -> None:
     """Write an HTML page of plots.
 
@@ -161,7 +181,9 @@ def report(
         raise ConfigError(f"{output} cannot be written: there is no folder {output.parent}.")
     if output.is_dir() or (output.exists() and output.suffix.lower() not in (".html", ".htm")):
         raise ConfigError(f"{output} cannot be written: it exists, and is no .html file. Choose another name.")
-    overview = take_overview(raypipe.Pipeline.from_yaml(config).config, step, run_steps)
+    overview = take_overview(
+        raypipe.Pipeline.from_yaml(config).config, step, run_steps, _count_tokens(run_tokens, run_steps)
+    )
     _save(output, render_page(config.name, overview), "w")
     terminal.print_all([f"Wrote {output}"])
 

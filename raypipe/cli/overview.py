@@ -9,7 +9,7 @@ from raypipe.cli.decoding import Decoder
 from raypipe.cli.dry_run import DryRun
 from raypipe.cli.forecast import Forecast, forecast
 from raypipe.cli.sampling import Sample, sample_lengths, take_sample
-from raypipe.cli.steps import ShownStep, each_step, row_by_row, show_step
+from raypipe.cli.steps import ShownStep, each_step, next_step, row_by_row, show_step
 from raypipe.config import Config
 from raypipe.plan.orders import Plan
 from raypipe.plan.streamed import StreamedPlan
@@ -42,9 +42,9 @@ class Overview:
     """For some samples of the first epoch: how far into it each comes, its source and its place."""
 
 
-def take_overview(config: Config, step: int, steps: int | None) -> Overview:
+def take_overview(config: Config, step: int, steps: int | None, run_tokens: int | None = None) -> Overview:
     with DryRun(config) as dry_run:
-        metadata, planned = dry_run.metadata, forecast(dry_run, steps)
+        metadata, planned = dry_run.metadata, forecast(dry_run, steps, tokens=run_tokens)
     shards: dict[SourceFile, int] = {
         (metadata.sources[n].name, metadata.shards[i].file.url): i for i, n in enumerate(metadata.source_numbers)
     }
@@ -60,7 +60,7 @@ def take_overview(config: Config, step: int, steps: int | None) -> Overview:
                 break
         if not shown:
             loader.seek(step)
-            shown = next(each_step(loader))
+            shown = next_step(loader)
     samples = list(map(take_sample, metadata.sources))
     counts = np.concatenate(list(map(_count_samples, metadata.sources, samples)))
     steps_dealt, numbers, records, lengths = np.array(segments).T

@@ -68,6 +68,7 @@ def render_page(title: str, overview: Overview) -> str:
         parts.append(f'<img alt="{heading}" src="data:image/svg+xml;base64,{image}">')
         if plot is plots.lengths:
             header = ["Source", "Documents read", "Median", "90th percentile", "Longest", "Over seq_len"]
+            header[-1] += " at step 0" * (len(overview.config.packing.lengths) > 1)
             parts.append(_table(Table(list(_length_rows(overview)), header)))
     return "\n".join([*parts, "</html>\n"])
 
@@ -76,7 +77,7 @@ def _length_rows(overview: Overview) -> Iterator[list[str]]:
     for source, lengths in zip(overview.forecast.sources, overview.lengths):
         if len(lengths):
             figures = [f"{figure:,.0f}" for figure in (len(lengths), *np.percentile(lengths, [50, 90, 100]))]
-            yield [source.name, *figures, f"{np.mean(lengths > overview.config.packing.seq_len):.1%}"]
+            yield [source.name, *figures, f"{np.mean(lengths > overview.config.packing.first_len):.1%}"]
 
 
 def _table(table: Table) -> str:

@@ -13,6 +13,7 @@ from raypipe.loader.seeking import SAMPLED_WINDOWS
 from raypipe.plan.orders import CountedPlan, Plan
 from raypipe.plan.permutation import slice_start
 from raypipe.plan.streamed import StreamedPlan
+from raypipe.plan.tasks import Repacking
 from raypipe.read.shard import Shard
 from raypipe.util.arrays import Array
 from raypipe.util.progress import progress_bar
@@ -34,9 +35,10 @@ class EpochStats:
 class PassStats:
     """The first pass of one stream. Unless `exact`, it rests on a few windows of the first epoch."""
 
-    def __init__(self, dry_run: DryRun, plan: Plan, exact: bool) -> None:
+    def __init__(self, dry_run: DryRun, plan: Plan, exact: bool, seq_len: int) -> None:
         metadata, splits = dry_run.metadata, plan.order.splits
-        self._plan = plan
+        repacking = None if seq_len == dry_run.config.packing.first_len else Repacking(seq_len)
+        self._is_chunked = plan.is_chunked and not repacking
         self._sizes = np.diff(slice_start(plan.size, splits, np.arange(splits + 1))).tolist()
         self._seen = [EpochStats() for _ in self._sizes]
         self._source_tokens, self._left_out = np.zeros(len(metadata.sources)), Counter[str]()
@@ -44,10 +46,10 @@ class PassStats:
         """The largest window as it is read, and as packed rows."""
         self.open_bytes = sum(_open_bytes(lane[0][1]) for lane in plan.deal(0)) if isinstance(plan, StreamedPlan) else 0
 
-        windows = plan.windows_of(range(splits))
+        windows = plan.windows_of(range(splits)) if exact else plan.some_windows(0, SAMPLED_WINDOWS)
         size, owners = dry_run.config.batch.global_size, np.array(metadata.source_numbers)
         step_rows = max(size.values()) if isinstance(size, dict) else size
-        prefetcher = dry_run.engine.prefetch(metadata, windows if exact else plan.some_windows(0, SAMPLED_WINDOWS))
+        prefetcher = dry_run.engine.prefetch(metadata, (window.repacked(repacking) for window in windows))
         unit = "bytes" if isinstance(plan, StreamedPlan) else "samples"
         with closing(prefetcher), progress_bar(f"Packing {unit}", plan.size, shown=exact) as report:
             for window, blocks in prefetcher:
@@ -65,7 +67,7 @@ class PassStats:
                 report(sum(self._sizes[: window.epoch]) + seen.size)
 
         scale = plan.size / sum(seen.size for seen in self._seen) if plan.size else 1
-        self.estimated = not all(seen.is_whole for seen in self._seen) and not plan.is_chunked
+        self.estimated = not all(seen.is_whole for seen in self._seen) and not self._is_chunked
         self.source_tokens: Array = self._source_tokens * scale
         """For each source, its tokens in the rows of a pass."""
         if isinstance(plan, CountedPlan) and plan.is_chunked:
@@ -83,7 +85,7 @@ class PassStats:
         return (seen.rows * self._sizes[epoch] + seen.size // 2) // seen.size
 
     def knows_rows(self, epoch: int) -> bool:
-        return self._plan.is_chunked or self.saw_all(epoch)
+        return self._is_chunked or self.saw_all(epoch)
 
     def saw_all(self, epoch: int) -> bool:
         return self._seen[epoch].is_whole

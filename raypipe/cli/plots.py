@@ -11,7 +11,9 @@ from matplotlib.colors import to_hex, to_rgba
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, NullFormatter, PercentFormatter
 
+from raypipe.cli.forecast import Forecast
 from raypipe.cli.overview import Overview
+from raypipe.deal.schedule import Schedule
 from raypipe.util.arrays import Array
 
 _INK = "#3b4252"
@@ -41,15 +43,16 @@ def draw(plot: Callable[[Figure, Overview], None], overview: Overview) -> bytes:
 
 
 def lengths(figure: Figure, overview: Overview) -> None:
-    axes, seq_len = figure.subplots(), overview.config.packing.seq_len
-    everything = np.concatenate([*overview.lengths, [seq_len]])
+    axes, seq_lens = figure.subplots(), sorted(set(overview.config.packing.lengths))
+    everything = np.concatenate([*overview.lengths, seq_lens])
     # Whole numbers, or some bins of short documents could hold no length at all.
     edges = np.unique(np.geomspace(max(everything.min() // 2, 1), everything.max() * 2, 60).round())
     for source, own in enumerate(overview.lengths):
         shares = np.histogram(own, edges)[0] / max(len(own), 1)
         axes.stairs(shares, edges, fill=True, facecolor=to_rgba(colour(source), 0.25), edgecolor=colour(source), lw=1.2)
-    axes.axvline(seq_len, color=_INK, linestyle="--", linewidth=1)
-    axes.annotate(f" seq_len {seq_len:,}", (seq_len, 1), xycoords=("data", "axes fraction"), va="top")
+    for seq_len in {seq_lens[0], seq_lens[-1]}:
+        axes.axvline(seq_len, color=_INK, linestyle="--", linewidth=1)
+        axes.annotate(f" seq_len {seq_len:,}", (seq_len, 1), xycoords=("data", "axes fraction"), va="top")
     axes.set(xscale="log", xlabel="Tokens", ylabel="Share of the source's documents")
     axes.xaxis.set_major_formatter("{x:,.0f}")
     axes.xaxis.set_minor_formatter(NullFormatter())
@@ -57,7 +60,7 @@ def lengths(figure: Figure, overview: Overview) -> None:
 
 
 def batch(figure: Figure, overview: Overview) -> None:
-    rows, seq_len = overview.step.rows, overview.config.packing.seq_len
+    rows, seq_len = overview.step.rows, Schedule(overview.config.packing.seq_len).at(overview.step.step)
     figure.set_figheight(1 + 0.14 * len(rows))
     axes, boxes, colours, ends = figure.subplots(), [], [], []
     for number, row in enumerate(rows):
@@ -85,9 +88,16 @@ def mixture(figure: Figure, overview: Overview) -> None:
     _stack(panels[0], np.arange(len(dealt) + 1), dealt, "The first steps, as dealt")
     panels[0].set_ylabel("Share of tokens")
     if overview.config.is_mixture:
-        stages = [stage for stage in planned.stages if stage.step < planned.run_steps.value]
-        edges = np.array([*(stage.step for stage in stages), planned.run_steps.value])
-        _stack(panels[1], edges, np.array([stage.shares for stage in stages]), "The whole run, by its weights")
+        _stack(panels[1], *_planned_shares(planned), "The whole run, by its weights")
+
+
+def _planned_shares(planned: Forecast) -> tuple[Array, Array]:
+    """The steps at which the weights change or a source drops out, and the weights from each on."""
+    end, stages = max(planned.run_steps.value, 1), Schedule({stage.step: n for n, stage in enumerate(planned.stages)})
+    stops = np.array([source.runs_out_at.value + 1 if source.runs_out_at else end for source in planned.sources])
+    starts = [int(step) for step in sorted({*stages.starts, *stops}) if step < end]
+    weights = [np.array(planned.stages[stages.at(step)].shares) * (step < stops) for step in starts]
+    return np.array([*starts, end]), np.array(weights)
 
 
 def shuffle(figure: Figure, overview: Overview) -> None:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from raypipe.cli.decoding import Decoder
 from raypipe.config import Alignment, Config
+from raypipe.errors import StateError
 from raypipe.pipeline import Pipeline
 
 if TYPE_CHECKING:
@@ -65,14 +66,23 @@ def row_by_row(config: Config) -> Pipeline:
 
 
 def each_step(loader: "Loader") -> Iterator[list["Batch"]]:
-    """The batches of one step after another, through all epochs."""
-    batches = []
+    """The batches of one step after another, through all epochs, or until a mixture has run out."""
+    batches, is_mixture = [], "sources" in loader.stats()
     while True:
+        is_at_start, step = not loader.progress, loader.step
         for batch in loader:
             batches.append(batch)
             if batch.ends_step:
                 yield batches
                 batches = []
+        if is_mixture and is_at_start and loader.step == step:
+            return
+
+
+def next_step(loader: "Loader") -> list["Batch"]:
+    if (batches := next(each_step(loader), None)) is None:
+        raise StateError(f"There is no step {loader.step}: every source has reached max_passes before it.")
+    return batches
 
 
 def show_step(loader: "Loader", batches: list["Batch"], decoder: Decoder, most_rows: int | None) -> ShownStep:

@@ -63,6 +63,7 @@ def forecast_tables(found: Forecast) -> Iterator[Table]:
             [f"Rows in {a_pass}", _figure(found.pass_rows)],
             [f"Tokens in {a_pass}", _figure(found.pass_tokens)],
             [f"Left out of {a_pass}", left_out or ("nothing in the sample" if found.fill.estimated else "nothing")],
+            ["Tokens in the run", _figure(found.run_tokens)],
             ["Fill of rows", _figure(found.fill, "{:.2%}".format)],
             [
                 "Memory for a window",
@@ -71,18 +72,30 @@ def forecast_tables(found: Forecast) -> Iterator[Table]:
             ["Memory for a loader", _figure(memory.loader_bytes, _bytes)],
         ]
     )
-    yield Table(
-        [
-            [s.name, _figure(s.files), _figure(s.samples), _figure(s.pass_tokens), _figure(s.passes, _passes)]
-            for s in found.sources
-        ],
-        ["Source", "Files", "Samples", "Tokens in a pass", f"Passes in {_figure(found.run_steps)} steps"],
-    )
+    header = [
+        "Source",
+        "Files",
+        "Samples",
+        "Tokens in a pass",
+        "Tokens in the run",
+        f"Passes in {_figure(found.run_steps)} steps",
+    ]
+    rows = [
+        [s.name, *map(_figure, (s.files, s.samples, s.pass_tokens, s.tokens)), _figure(s.passes, _passes)]
+        for s in found.sources
+    ]
+    if any(source.runs_out_at for source in found.sources):
+        header.append("Runs out in step")
+        rows = [[*row, _figure(s.runs_out_at) if s.runs_out_at else ""] for row, s in zip(rows, found.sources)]
+    yield Table(rows, header)
     if len(found.stages) > 1 or found.stages[0].shares:
         names = [source.name for source in found.sources] if found.stages[0].shares else []
         yield Table(
-            [[_figure(s.step), _figure(s.global_size), *map("{:.1%}".format, s.shares or [])] for s in found.stages],
-            ["From step", "Rows a step", *names],
+            [
+                [*map(_figure, (s.step, s.global_size, s.seq_len)), *map("{:.1%}".format, s.shares or [])]
+                for s in found.stages
+            ],
+            ["From step", "Rows a step", "seq_len", *names],
         )
 
 

@@ -16,6 +16,7 @@ Strategy = Literal["best_fit", "concat", "none"]
 Layout = Literal["packed", "padded"]
 Alignment = Literal["next_token", "shifted", "same_position", "none"]
 Side = Literal["right", "left"]
+RowLength = Annotated[Positive, Field(le=2**30)]
 
 WIDEST_ROW = 2**24
 """A row of fixed shape takes 24 bytes a token however little it holds. In a tight batch `seq_len` only sets a limit."""
@@ -50,9 +51,21 @@ class PackingConfig(Section):
 
     prefix = "packing."
 
-    seq_len: Annotated[Positive, Field(le=2**30)]
+    seq_len: RowLength | dict[Natural, RowLength]
     strategy: Strategy | None = None
     overlong: Overlong | None = None
+
+    _length_schedule = field_validator("seq_len")(check_schedule)
+
+    @property
+    def lengths(self) -> list[int]:
+        """Every length that rows have, in the order of its schedule."""
+        return list(self.seq_len.values()) if isinstance(self.seq_len, dict) else [self.seq_len]
+
+    @property
+    def first_len(self) -> int:
+        """That of step 0. It is the length of a chunk, and so what the samples of a flat token file are."""
+        return self.lengths[0]
 
 
 class BatchConfig(Section):
@@ -124,7 +137,7 @@ class Config(Section):
                 padded and any(source.eos_id is not None or source.bos_id is not None for source in self.sources)
             ),
             f"packing.seq_len is over {WIDEST_ROW:,}, the most that rows are padded to. Lower it.": (
-                not self.is_tight and self.packing.seq_len > WIDEST_ROW
+                not self.is_tight and max(self.packing.lengths) > WIDEST_ROW
             ),
             "batch.padding_side left needs batch.layout padded.": not padded and self.batch.padding_side == "left",
             "order.splits cannot be used with a Sampler, which has its own epochs. Use SplitSampler.": (
@@ -150,6 +163,9 @@ class Config(Section):
                 ),
                 "sources.window_bytes needs sources with weights. Set order.window_bytes instead.": any(
                     source.window_bytes for source in self.sources
+                ),
+                "sources.max_passes needs sources with weights. Without them, the training loop counts epochs.": any(
+                    source.max_passes for source in self.sources
                 ),
                 "Sources without weights are shuffled together, so all of them set sources.stream or none does.": (
                     len({source.stream for source in self.sources if not source.is_validation}) > 1
@@ -177,14 +193,15 @@ class Config(Section):
         return self.model_copy(update={"sources": tuple(source.counted() for source in self.sources)})
 
     def validation(self, sources: Sequence[SourceConfig]) -> Self:
-        """Over the held-out samples of these sources: all of them, in stored order, in steps of the first size."""
+        """Over the held-out samples of these sources: all of them, in stored order, in steps like the first."""
         order = OrderConfig(sampler="sequential", seed=self.order.seed, window_bytes=self.order.window_bytes)
         sizes = self.batch.global_size
         batch = self.batch.model_copy(
             update={"global_size": sizes[0] if isinstance(sizes, dict) else sizes, "last": "pad"}
         )
         held = tuple(source.validation() for source in sources)
-        return self.model_copy(update={"sources": held, "order": order, "batch": batch})
+        packing = self.packing.model_copy(update={"seq_len": self.packing.first_len})
+        return self.model_copy(update={"sources": held, "order": order, "packing": packing, "batch": batch})
 
     def anchored(self, base: Path) -> Self:
         """With local paths made absolute, since workers run in other folders."""

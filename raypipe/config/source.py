@@ -55,6 +55,7 @@ class SourceConfig(Section):
     bos_id: Natural | None = None
     tail: Literal["keep", "drop"] = "keep"
     weight: Weight | dict[Natural, Weight] | None = None
+    max_passes: Annotated[Weight, Field(gt=0)] | None = None
     overlong: Overlong | None = None
     window_bytes: Positive | None = None
 
@@ -123,7 +124,7 @@ class SourceConfig(Section):
 
     def validation(self) -> Self:
         """Reading its held-out samples, and no others."""
-        copy = self.model_copy(update={"weight": None, "window_bytes": None, "fraction": 1.0})
+        copy = self.model_copy(update={"weight": None, "max_passes": None, "window_bytes": None, "fraction": 1.0})
         copy._is_validation = True
         return copy
 

@@ -1,8 +1,14 @@
 """Values that change at given steps."""
 
+import math
+import operator
 from bisect import bisect_right
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from functools import reduce
 from typing import Generic, TypeVar
+
+from raypipe.config import Config
+from raypipe.errors import ConfigError
 
 Value = TypeVar("Value", int, float)
 
@@ -16,9 +22,33 @@ class Schedule(Generic[Value]):
     def at(self, step: int) -> Value:
         return self.values[bisect_right(self.starts, step) - 1]
 
-    def steps_unchanged(self, step: int, most: int) -> int:
-        """For how many steps after this one the value stays the same, up to `most`."""
-        return min([most, *(start - step - 1 for start in self.starts if start > step)])
+
+def stage_starts(config: Config) -> list[int]:
+    """The steps at which any setting changes, and 0."""
+    settings = config.batch.global_size, config.packing.seq_len, *(source.weight for source in config.sources)
+    return sorted({0, *(step for setting in settings if isinstance(setting, dict) for step in setting)})
+
+
+def weight_schedules(config: Config) -> list[Schedule[float]]:
+    schedules = [Schedule(source.weight or 0.0) for source in config.sources]
+    for step in sorted({start for schedule in schedules for start in schedule.starts}):
+        if not (total := add_in_order([schedule.at(step) for schedule in schedules])):
+            raise ConfigError(f"Every source has weight 0 at step {step}. Give at least one of them a weight.")
+        if math.isinf(total):
+            raise ConfigError(f"The weights at step {step} add up to more than 1e308. Only their ratios matter.")
+    return schedules
+
+
+def may_run_out(config: Config, step: int | None = None) -> bool:
+    """Whether all sources that have a weight at this step, or at some step, have `max_passes`."""
+    steps = stage_starts(config) if step is None else [step]
+    unlimited = [Schedule(source.weight or 0.0) for source in config.sources if not source.max_passes]
+    return config.is_mixture and any(not any(weights.at(at) for weights in unlimited) for at in steps)
+
+
+def add_in_order(values: Iterable[float]) -> float:
+    """`sum` as Python 3.11 has it. Later versions correct rounding errors, which would deal other rows."""
+    return reduce(operator.add, values, 0.0)
 
 
 def count_steps(rows: int, sizes: Schedule[int], first_step: int, keep_short: bool) -> int:

@@ -11,20 +11,20 @@ from raypipe.deal.dealer import Steps
 from raypipe.deal.windows import WindowRows
 from raypipe.pack.block import Block, interleave
 from raypipe.plan.permutation import slice_start
-from raypipe.util.arrays import Array, offsets_of, ranges
+from raypipe.util.arrays import Array, offsets_of, run_of
 
 
 class Share:
     """A rank's batches in neighbouring steps. They are worked out together, as that costs little more than one."""
 
     def __init__(self, steps: Steps, rank: int, world_size: int, settings: BatchConfig) -> None:
-        known: dict[object, int] = {}
+        self._steps, known = steps, dict[object, int]()
         runs = [(known.setdefault(window, len(known)), start, stop - start) for window, start, stop in steps.rows]
-        owners, starts, lengths = np.array(runs).T
+        self._owners, self._starts, lengths = np.array(runs).T
+        self._offsets = offsets_of(lengths)
         self.windows = cast(list[WindowRows], list(known))
-        self._owners, self._rows = np.repeat(owners, lengths), ranges(starts, lengths)
 
-        shape = num_steps, step_rows = len(steps.positions) - 1, min(steps.size, len(self._rows))
+        shape = num_steps, step_rows = len(steps.positions) - 1, min(steps.size, int(self._offsets[-1]))
         first, last = slice_start(step_rows, world_size, rank), slice_start(step_rows, world_size, rank + 1)
         chosen = np.arange(first, last)
         if settings.balance and world_size > 1:
@@ -38,21 +38,24 @@ class Share:
         sizes = np.diff(slice_start(last - first, each, np.arange(each + 1)))
         self.batch_offsets: list[int] = offsets_of(np.tile(sizes, num_steps)).tolist()
         """Of the batches, among this rank's rows. A batch may be left with none."""
+        self.step_tokens: list[int] = (
+            self._measure(lambda window: window.row_tokens).reshape(shape).sum(axis=1).tolist()
+        )
         targets = self._measure(lambda window: window.row_targets)
         self.step_targets: list[int] = targets.reshape(shape).sum(axis=1).tolist()
         self.targets: list[int] = np.diff(offsets_of(targets[self._mine])[self.batch_offsets]).tolist()
 
     def block(self) -> Block:
         """This rank's rows, in order."""
-        return interleave([window.take for window in self.windows], self._owners[self._mine], self._rows[self._mine])
+        places = self._mine if self._steps.order is None else self._steps.order[self._mine]
+        runs = run_of(self._offsets, places)
+        rows = self._starts[runs] + places - self._offsets[runs]
+        return interleave([window.take for window in self.windows], self._owners[runs], rows)
 
     def _measure(self, measure: Callable[[WindowRows], Array]) -> Array:
         """A number for each row of the steps."""
-        values = np.empty(len(self._rows), np.int64)
-        for number, window in enumerate(self.windows):
-            its = self._owners == number
-            values[its] = measure(window)[self._rows[its]]
-        return values
+        values = np.concatenate([measure(cast(WindowRows, its))[start:stop] for its, start, stop in self._steps.rows])
+        return values if self._steps.order is None else values[self._steps.order]
 
 
 def _balance(costs: Array, rank: int, world_size: int) -> Array:

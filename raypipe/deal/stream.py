@@ -1,30 +1,34 @@
 """A cursor over the rows of one plan."""
 
+import math
 from collections import Counter, deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from fractions import Fraction
 
 from raypipe.deal.windows import RowRange, WindowSummary
 from raypipe.errors import StateError
 from raypipe.plan.orders import Plan
-from raypipe.plan.tasks import Cursor
+from raypipe.plan.tasks import Cursor, Repacking
+from raypipe.util.arrays import Array
+
+Follow = Callable[[Cursor], Iterator[WindowSummary]]
+"""Gives the windows from a cursor's on, and gives up those of its call before. It does no work until one is needed."""
 
 
 class Stream:
-    def __init__(self, plan: Plan, summaries: Iterator[WindowSummary], cursor: Cursor) -> None:
-        """`summaries` starts at the cursor's window, and is drawn on only when rows are needed."""
-        self.plan = plan
+    def __init__(self, plan: Plan, follow: Follow, cursor: Cursor) -> None:
+        self.plan, self._follow = plan, follow
         self.loaded: deque[WindowSummary] = deque()
         self.left_out: Counter[str] = Counter()
         """What the windows entered so far left out. Whoever takes rows empties it."""
         self.progress = 0.0
-        self._summaries = summaries
-        self._epoch, self._window, self._row, self._bookmark = cursor
-        self._rows_ahead = -self._row
+        self._epoch, self._window, self._row, self._bookmark, self._repacking = cursor
         self._has_last = False
+        self.unload()
 
     @property
     def cursor(self) -> Cursor:
-        return Cursor(self._epoch, self._window, self._row, self._bookmark)
+        return Cursor(self._epoch, self._window, self._row, self._bookmark, self._repacking)
 
     @property
     def rows_in_window(self) -> int:
@@ -37,33 +41,40 @@ class Stream:
             self._load()
         return min(self._rows_ahead, wanted)
 
+    def available_before(self, passes: Fraction, wanted: int) -> int:
+        """The same, of the rows that start before so many passes are done."""
+        if self._epoch >= passes or not self.available(wanted):
+            return 0
+        return min(max(sum(self._rows_before(passes, summary) for summary in self.loaded) - self._row, 0), wanted)
+
     def load_ahead(self, most: int) -> Iterator[WindowSummary]:
         """Further windows of the epoch, each loaded when it is asked for, until so many are held."""
         while len(self.loaded) < most and not self._has_last:
             yield self._load()
 
+    def peek(self, passes: Fraction | None) -> Array:
+        """The lengths of the next rows of one window, up to so many passes. A row must be available."""
+        summary = next(summary for summary in self.loaded if summary.num_rows)
+        return summary.row_tokens[self._row : passes and self._rows_before(passes, summary)]
+
     def take(self, wanted: int) -> list[RowRange]:
         """The next rows, or as many as the epoch still has."""
         taken, left = [], self.available(wanted)
         self._rows_ahead -= left
-        while self.loaded and (left or not self.loaded[0].num_rows):
+        takes_all = left < wanted
+        while self.loaded and (left or takes_all):
             summary, start = self.loaded[0], self._row
             self._row = min(summary.num_rows, start + left)
             left -= self._row - start
             if not start:
-                self.left_out += summary.left_out
+                self.left_out.update(summary.left_out)
             if summary.num_rows:
                 taken.append(RowRange(summary, start, self._row))
                 self.progress = summary.progress_at(self._row)
             if self._row == summary.num_rows:
-                self.loaded.popleft()
-                self._window, self._row, self._bookmark = self._window + 1, 0, summary.window.next_bookmark
+                _, _, self._row, self._bookmark, self._repacking = self.loaded.popleft().window.next_cursor
+                self._window += 1
         return taken
-
-    def next_row_tokens(self) -> int:
-        """The length of the next row, which must be available."""
-        summary = next(summary for summary in self.loaded if summary.num_rows)
-        return int(summary.row_tokens[self._row])
 
     def end_epoch(self) -> None:
         """Move on, once all of the epoch's rows are taken."""
@@ -71,6 +82,34 @@ class Stream:
         if (tails := self.plan.at(self._epoch).tail_tokens) and (self._epoch + 1) % self.plan.order.splits == 0:
             self.left_out["tail_tokens"] += tails
         self._epoch, self._window, self._has_last, self.progress = self._epoch + 1, 0, False, 0.0
+
+    def use_length(self, seq_len: int, first_len: int) -> None:
+        """From here on, rows have this length. What is left of the open window is packed again."""
+        before, used, done = self._repacking or Repacking(first_len)
+        if seq_len != before:
+            if self._row:
+                self.available(1)
+                summary = self.loaded[0]
+                used = (*used, (before, *summary.count_by_task(self._row)))
+                done += summary.window.size * self._row // summary.num_rows
+            self._row, self._repacking = 0, Repacking(seq_len, used, done)
+            self.unload()
+
+    def unload(self) -> None:
+        """Let go of its windows, which are loaded again if they are needed."""
+        self._has_last = self._has_last and not self.loaded  # Then the cursor is past the epoch's last window.
+        self._summaries = self._follow(
+            self.cursor._replace(epoch=self._epoch + 1, window=0) if self._has_last else self.cursor
+        )
+        self._rows_ahead = -self._row
+        self.loaded.clear()
+
+    def _rows_before(self, passes: Fraction, summary: WindowSummary) -> int:
+        window, rest = summary.window, passes - self._epoch
+        size = rest * window.epoch_size - window.size_before
+        if rest >= 1 or size > window.size:
+            return summary.num_rows
+        return math.ceil(size * summary.num_rows / window.size) if size > 0 else 0
 
     def _load(self) -> WindowSummary:
         summary = next(self._summaries)

@@ -3,6 +3,7 @@
 import copy
 from collections import Counter
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -16,15 +17,22 @@ from raypipe.util.arrays import Array, offsets_of, run_of, run_sums
 class WindowSummary:
     """How many rows a window has, and how full each is. That is enough to find any step without its tokens."""
 
-    def __init__(self, window: Window, num_rows: int, count_tokens: Callable[[], Array]) -> None:
-        self.window = window
-        self.num_rows = num_rows
+    def __init__(self, window: Window, row_tokens: Array, pack: "Callable[[], WindowSummary] | None" = None) -> None:
+        """`pack` gives its rows, and is needed only if `seq_len` changes within a window of several tasks."""
+        self.window, self.row_tokens, self.num_rows, self._pack = window, row_tokens, len(row_tokens), pack
         self.left_out: Counter[str] = Counter()
-        self._count_tokens = count_tokens
 
     @cached_property
-    def row_tokens(self) -> Array:
-        return self._count_tokens()
+    def num_tokens(self) -> int:
+        return int(self.row_tokens.sum())
+
+    @property
+    def progress_at_end(self) -> float:
+        return (self.window.size_before + self.window.size) / max(self.window.epoch_size, 1)
+
+    def count_by_task(self, rows: int) -> list[int]:
+        """How many of its first rows each task made."""
+        return self._pack().count_by_task(rows) if self._pack and len(self.window.tasks) > 1 else [rows]
 
     def progress_at(self, row: Any) -> Any:
         """The fraction of the epoch that is done before a row, or before each of an array of rows."""
@@ -34,30 +42,50 @@ class WindowSummary:
     def detach(self) -> None:
         """Stop using memory that belongs to an engine."""
 
+    def keep_from(self, row: int) -> None:
+        """The rows before this one will not be taken again."""
+
 
 class WindowRows(WindowSummary):
     """A summary with the rows themselves, merged from the window's blocks by key."""
 
-    def __init__(self, window: Window, blocks: list[Block]) -> None:
-        self.blocks, self._is_detached = blocks, False
+    def __init__(self, window: Window, blocks: list[Block], stream: int = 0) -> None:
+        self.blocks, self.stream, self._is_detached = blocks, stream, False
+        self._kept: tuple[int, Block] | None = None
+        """A copy of the rows from some row on, which then stands for the blocks' tokens."""
         self._block_offsets = offsets_of(np.array([len(block) for block in blocks], np.int64))
         self._order = (
             np.argsort(np.concatenate([block.row_columns["key"] for block in blocks]), kind="stable")
             if len(blocks) > 1
             else None
         )
-        row_tokens = self._in_order(lambda block: block.count_tokens())
-        super().__init__(window, len(row_tokens), lambda: row_tokens)
-        self.left_out = sum((block.left_out for block in blocks), Counter())
+        super().__init__(window, self._in_order(lambda block: block.count_tokens()))
+        for block in blocks:
+            self.left_out.update(block.left_out)
         self.notices = {topic: notice for block in reversed(blocks) for topic, notice in block.notices.items()}
-        self.row_targets = self._in_order(lambda block: block.row_columns["targets"])
+
+    @cached_property
+    def row_targets(self) -> Array:
+        return self._in_order(lambda block: block.row_columns["targets"])
 
     @cached_property
     def row_costs(self) -> Array:
         """Attention's work on each row: the sum of its squared segment lengths."""
         return self._in_order(lambda block: run_sums(block.lengths**2, block.row_offsets))
 
+    def count_by_task(self, rows: int) -> list[int]:
+        if self._order is None:
+            return [rows]
+        return np.bincount(run_of(self._block_offsets, self._order[:rows]), minlength=len(self.blocks)).tolist()
+
+    def keep_from(self, row: int) -> None:
+        if 4 * (self.num_rows - row) <= self.num_rows:  # Copying more would cost more than it frees.
+            self._kept = row, Block.join([self.take(np.arange(row, self.num_rows))])
+            self.blocks = [replace(block, token_columns={}, segment_columns={}) for block in self.blocks]
+
     def take(self, numbers: Array) -> Block:
+        if self._kept:
+            return self._kept[1].take(numbers - self._kept[0])
         picked = numbers if self._order is None else self._order[numbers]
         owners = run_of(self._block_offsets, picked)
         return interleave([block.take for block in self.blocks], owners, picked - self._block_offsets[owners])

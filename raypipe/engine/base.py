@@ -16,6 +16,7 @@ from raypipe.plan.orders import Plan
 from raypipe.plan.streamed import StreamedPlan
 from raypipe.plan.tasks import Cursor, Window
 from raypipe.stages.metadata import Metadata, read_metadata
+from raypipe.util.order_constants import TASK_BYTES
 
 logger = logging.getLogger(__name__)
 
@@ -36,11 +37,28 @@ class Request:
 class Prefetcher(ABC):
     """The blocks of some windows, in order."""
 
+    read_ahead: int | None
+    """Windows that it prepares beyond the one that is asked for. With None it decides."""
+
     def __iter__(self) -> Self:
         return self
 
     @abstractmethod
     def __next__(self) -> Packed: ...
+
+    @property
+    @abstractmethod
+    def under_way(self) -> int:
+        """Windows that were started, and not yet handed over."""
+
+    @property
+    @abstractmethod
+    def ready(self) -> int:
+        """Those of them that are done."""
+
+    @abstractmethod
+    def prepare(self, count: int) -> None:
+        """Have at least so many under way."""
 
     @abstractmethod
     def resume(self) -> None:
@@ -50,21 +68,21 @@ class Prefetcher(ABC):
     def close(self) -> None:
         """Give up the windows that are under way."""
 
+    @abstractmethod
+    def _is_ready(self, handle: Any) -> bool: ...
+
 
 class WindowPrefetcher(Prefetcher):
     """For windows that are planned before they are read."""
 
-    _room = math.inf
-    """Bytes that its windows may take up together."""
-
     def __init__(self, engine: "Engine", metadata: Metadata, windows: Iterator[Window]) -> None:
         self._engine, self._metadata, self._windows = engine, metadata, windows
-        self._parallelism, self._read_ahead = engine.parallelism, engine.read_ahead
+        self._parallelism, self.read_ahead, self._room = engine.parallelism, engine.read_ahead, engine.room
         self._requests: deque[Request] = deque()
         self._plan_error: Exception | None = None
 
     def __next__(self) -> Packed:
-        self._request_more()
+        self._request_until(lambda: bool(self._requests) and self._has_enough(list(self._requests)[1:]))
         if not self._requests:
             raise self._plan_error or StopIteration
         blocks = _wait(
@@ -72,13 +90,24 @@ class WindowPrefetcher(Prefetcher):
         )
         return self._requests.popleft().window, blocks
 
+    @property
+    def under_way(self) -> int:
+        return len(self._requests)
+
+    @property
+    def ready(self) -> int:
+        return sum(request.handle is not None and self._is_ready(request.handle) for request in self._requests)
+
+    def prepare(self, count: int) -> None:
+        self._request_until(lambda: len(self._requests) >= count)
+
     def resume(self) -> None:
         for request in self._requests:
             if request.handle is None:
                 self._start(request)
 
-    def _request_more(self) -> None:
-        while not self._plan_error and not (self._requests and self._has_enough(list(self._requests)[1:])):
+    def _request_until(self, is_enough: Callable[[], bool]) -> None:
+        while not self._plan_error and not is_enough():
             try:
                 self._requests.append(Request(next(self._windows)))
             except StopIteration:
@@ -89,8 +118,8 @@ class WindowPrefetcher(Prefetcher):
         self.resume()
 
     def _has_enough(self, ahead: list[Request]) -> bool:
-        if self._read_ahead is not None:
-            return len(ahead) >= self._read_ahead
+        if self.read_ahead is not None:
+            return len(ahead) >= self.read_ahead
         if ahead and ahead[-1].window.is_last and ahead[-1].window.epoch > self._requests[0].window.epoch:
             return True  # With short epochs, or a validation set, work further ahead would be wasted.
         # Three more must fit: the next request, the window in use, and the one before it until Ray frees that.
@@ -116,22 +145,33 @@ class StreamedPrefetcher(Prefetcher):
     """For the windows of a streamed plan, through all epochs. Only reading one tells where the next starts."""
 
     def __init__(self, engine: "Engine", plan: StreamedPlan, cursor: Cursor, read_ahead: int) -> None:
-        self._engine, self._plan, self._read_ahead = engine, plan, read_ahead
+        self._engine, self._plan, self.read_ahead = engine, plan, read_ahead
         self._cursor = cursor
         """Of the first window that was not handed over."""
         self._handles: deque[Any] = deque()
-        self._is_started = False
+        self._wanted = 0
 
     def __next__(self) -> Packed:
-        self._is_started = True
-        self.resume()
+        self.prepare((self.read_ahead or 0) + 1)
         window, blocks = _wait(self._collect, self._describe_wait)
         self._handles.popleft()
-        self._cursor = window.next_cursor
+        self._cursor, self._wanted = window.next_cursor, self._wanted - 1
         return window, blocks
 
+    @property
+    def under_way(self) -> int:
+        return self._wanted
+
+    @property
+    def ready(self) -> int:
+        return sum(map(self._is_ready, self._handles))
+
+    def prepare(self, count: int) -> None:
+        self._wanted = max(self._wanted, count)
+        self.resume()
+
     def resume(self) -> None:
-        while self._is_started and len(self._handles) <= self._read_ahead:
+        while len(self._handles) < self._wanted:
             self._handles.append(self._start())
 
     @abstractmethod
@@ -165,6 +205,18 @@ class Engine(ABC):
     read_ahead: int | None
     shares_memory = False
     """Whether blocks lie in Ray's object store, which a paused loader should give back."""
+
+    @property
+    def room(self) -> float:
+        """The bytes that a loader's windows may take up together."""
+        return math.inf
+
+    def count_ahead(self, window_bytes: list[int]) -> int:
+        """How many windows the streams of a mixture prepare between them, beside the one that each is using."""
+        if self.read_ahead is not None:
+            return self.read_ahead
+        tasks = -(-max(window_bytes) // TASK_BYTES)
+        return max(int(min(self.parallelism // tasks, (self.room - sum(window_bytes)) / max(window_bytes) - 2)), 1)
 
     def read_metadata(self, config: Config) -> Metadata:
         return read_metadata(config)

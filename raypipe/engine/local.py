@@ -100,6 +100,9 @@ class LocalPrefetcher(WindowPrefetcher):
         context = TaskContext(self._metadata, task, all_cores, self._check_open)
         return self._engine.submit(cancellable(partial(run_stages, context), self._check_open), over)
 
+    def _is_ready(self, handle: list[Future[Block]]) -> bool:
+        return all(future.done() for future in handle)
+
     def _collect(self, request: Request, timeout: float) -> list[Block] | None:
         return None if wait(request.handle, timeout).not_done else [future.result() for future in request.handle]
 
@@ -132,6 +135,9 @@ class LocalStreamedPrefetcher(StreamedPrefetcher):
             return window.without_tasks(), list(map(run_stages, contexts))
 
         return self._engine.submit(cancellable(run, self._check_open), read, tokenized)
+
+    def _is_ready(self, handle: Future[Packed]) -> bool:
+        return handle.done()
 
     def _collect(self, timeout: float) -> Packed | None:
         return None if wait([self._handles[0]], timeout).not_done else self._handles[0].result()

@@ -162,7 +162,7 @@ def _save_tokenizer(metadata: Metadata, destination: Destination) -> None:
 
 
 def _describe(metadata: Metadata, source: Source, path: str, shard_format: ShardFormat) -> dict[str, Any]:
-    described = {"path": path} | source.config.model_dump(include={"name", "weight"}, exclude_none=True)
+    described = {"path": path} | source.config.model_dump(include={"name", "weight", "max_passes"}, exclude_none=True)
     if shard_format == "llmq":
         # It has no document index. In a chat, EOS ends every turn and so cannot stand for the end.
         adds_eos = (

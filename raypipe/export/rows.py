@@ -36,10 +36,10 @@ _log = NoticeLog()
 
 
 def rows_dataset(metadata: Metadata, plan: Plan, epochs: list[int], spec: BatchSpec) -> Dataset:
-    if metadata.config.packing.seq_len > WIDEST_ROW:
+    if metadata.config.packing.first_len > WIDEST_ROW:
         raise ConfigError(f"packing.seq_len is over {WIDEST_ROW:,}, the most that a dataset's rows are padded to.")
     init_ray()
-    spec = replace(spec, layout="packed", width=metadata.config.packing.seq_len, padding_side="right")
+    spec = replace(spec, layout="packed", width=metadata.config.packing.first_len, padding_side="right")
     # Trainers start later and may take every CPU, so these tasks ask for none.
     parallelism = max(int(ray.cluster_resources().get("CPU", 1)), 1)
     shared = SharedMetadata.of(metadata)

@@ -3,21 +3,25 @@
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import starmap
+from functools import partial
+from typing import cast
+
+import numpy as np
 
 from raypipe.batch.batch import Batch
 from raypipe.batch.builder import BatchBuilder
 from raypipe.config import Config
 from raypipe.deal.dealer import Dealer, Position
+from raypipe.deal.schedule import Schedule
 from raypipe.deal.shares import Share
 from raypipe.deal.stream import Stream
 from raypipe.deal.windows import WindowRows, WindowSummary
 from raypipe.engine.base import Engine
 from raypipe.loader.notices import NoticeLog
-from raypipe.pack.block import Block
+from raypipe.loader.read_ahead import ReadAhead
 from raypipe.plan.orders import Plan
 from raypipe.plan.streamed import StreamedPlan
-from raypipe.plan.tasks import Window
+from raypipe.stages.context import Seconds
 from raypipe.stages.metadata import Metadata
 
 _MOST_STEPS, _MOST_ROWS, _MOST_RANK_TOKENS = 2**10, 2**14, 2**23
@@ -38,26 +42,24 @@ class LoaderContext:
     world_size: int
 
 
-Progress = tuple[Batch | None, Position | None, Counter[str] | None]
-"""A batch, and if it ends a step, the position after it and what the step left out. An epoch may end without one."""
+Progress = tuple[Batch | None, Position | None, Counter[str] | None, int]
+"""A batch, and if it ends a step, the position after it, what the step left out, and its tokens on all ranks.
+
+An epoch may end without a batch.
+"""
 
 
 class BatchIterator:
-    def __init__(self, context: LoaderContext, position: Position, log: NoticeLog) -> None:
-        def to_rows(window: Window, blocks: list[Block]) -> WindowRows:
-            log.tell((rows := WindowRows(window, blocks)).notices)
-            return rows
-
-        self._context = context
-        self._prefetchers = [
-            context.engine.follow(context.metadata, plan, cursor)
-            for plan, cursor in zip(context.plans, position.cursors)
-        ]
+    def __init__(self, context: LoaderContext, position: Position, log: NoticeLog, seconds: Seconds) -> None:
+        self._context, self._log = context, log
+        self._read_ahead = ReadAhead(context.engine, context.metadata, context.plans, log, seconds)
         streams = [
-            Stream(plan, starmap(to_rows, prefetcher), cursor)
-            for plan, prefetcher, cursor in zip(context.plans, self._prefetchers, position.cursors)
+            Stream(plan, partial(self._read_ahead.follow, number), cursor)
+            for number, (plan, cursor) in enumerate(zip(context.plans, position.cursors))
         ]
         self._dealer = Dealer.of(context.config, streams, position)
+        self._read_ahead.find_waits = self._dealer.waits
+        self._source_numbers = np.array(context.metadata.source_numbers, np.int64)
         self._files = [(source.name, shard.file.url) for source in context.metadata.sources for shard in source.shards]
         self._windows: list[WindowRows] = []
         """Those of the steps under way."""
@@ -65,9 +67,13 @@ class BatchIterator:
         """The rest of those steps. It refers to the windows' tokens."""
 
     @property
-    def loaded(self) -> list[WindowSummary]:
+    def loaded(self) -> list[WindowRows]:
         """Those of each stream are in order."""
-        return [*self._windows, *(window for stream in self._dealer.streams for window in stream.loaded)]
+        return [*self._windows, *(cast(WindowRows, rows) for stream in self._dealer.streams for rows in stream.loaded)]
+
+    @property
+    def windows_ready(self) -> int:
+        return sum(prefetcher.ready for prefetcher in self._read_ahead.prefetchers.values())
 
     def look_ahead(self) -> Iterator[WindowSummary]:
         """The loaded windows, and then the next few streamed ones, as reading those apart would cost a resume."""
@@ -83,38 +89,45 @@ class BatchIterator:
             self._batches = None
 
     def resume(self) -> None:
-        for prefetcher in self._prefetchers:
+        for prefetcher in self._read_ahead.prefetchers.values():
             prefetcher.resume()
 
     def close(self) -> None:
-        for prefetcher in self._prefetchers:
+        for prefetcher in self._read_ahead.prefetchers.values():
             prefetcher.close()
+        self._read_ahead.find_waits = dict  # With this cycle, the windows would wait for the garbage collector.
 
     def run(self) -> Iterator[Progress]:
         """Endless. It can be called once."""
         context = self._context
-        most_rows = min(_MOST_ROWS, _MOST_RANK_TOKENS * context.world_size // context.config.packing.seq_len)
+        lengths = Schedule(context.config.packing.seq_len)
         while True:
-            steps = self._dealer.deal(_MOST_STEPS, most_rows)
+            most_rows = _MOST_RANK_TOKENS * context.world_size // lengths.at(self._dealer.position.step)
+            steps = self._dealer.deal(_MOST_STEPS, min(most_rows, _MOST_ROWS))
+            self._read_ahead.spend()
+            self._log.tell(self._dealer.notices)
             if not steps.rows:
-                yield None, steps.positions[-1], steps.left_out
+                yield None, steps.positions[-1], steps.left_out, 0
                 continue
             share = Share(steps, context.rank, context.world_size, context.config.batch)
             self._windows = share.windows
             for number, targets in enumerate(share.targets):
                 if self._batches is None:
-                    self._batches = context.builder.build_each(share.block(), share.batch_offsets[number:])
+                    self._batches = context.builder.build_each(
+                        share.block(), share.batch_offsets[number:], steps.seq_len
+                    )
                 batch, step = next(self._batches), number // share.batches_a_step
                 before, after = steps.positions[step], steps.positions[step + 1]
                 batch.step, batch.epoch = before.step, before.epoch
                 batch.supervised_tokens, batch.step_supervised_tokens = targets, share.step_targets[step]
                 batch._world_size, batch._files = context.world_size, self._files
+                batch._source_numbers = self._source_numbers
                 if (number + 1) % share.batches_a_step:
                     batch.ends_step = False
-                    yield batch, None, None
+                    yield batch, None, None, 0
                 else:
                     batch.ends_epoch = after.epoch != before.epoch
-                    yield batch, after, None if step else steps.left_out
+                    yield batch, after, None if step else steps.left_out, share.step_tokens[step]
             # Or the windows would stay in memory while the next one is awaited.
             self._windows, self._batches = [], None
             del steps, share

@@ -2,7 +2,6 @@
 
 import time
 import weakref
-from collections import Counter
 from collections.abc import Iterator
 from contextlib import closing, suppress
 from dataclasses import replace
@@ -11,9 +10,11 @@ from typing import Any, Self
 
 from raypipe.batch.batch import Batch
 from raypipe.deal.dealer import Position
-from raypipe.deal.windows import WindowSummary
+from raypipe.deal.schedule import may_run_out
+from raypipe.deal.windows import WindowRows
 from raypipe.errors import DataError, StateError
 from raypipe.loader.iterator import BatchIterator, LoaderContext, Progress
+from raypipe.loader.metrics import Tally, source_metrics
 from raypipe.loader.notices import NoticeLog
 from raypipe.loader.seeking import StepFinder
 from raypipe.loader.state import Held, StateCodec
@@ -21,22 +22,6 @@ from raypipe.plan.orders import Plan
 from raypipe.plan.tasks import Cursor
 from raypipe.util.arguments import check_integer
 from raypipe.util.documents import CORRECTED_IDS
-
-_LEFT_OUT = (
-    "held_out_records",
-    "unsampled_records",
-    "filtered_records",
-    "bad_records",
-    "empty_records",
-    "overlong_records",
-    "overlong_tokens",
-    "truncated_tokens",
-    "no_target_records",
-    "no_target_tokens",
-    "tail_tokens",
-    "last_step_rows",
-    "last_step_tokens",
-)
 
 
 class Loader:
@@ -58,9 +43,7 @@ class Loader:
         self._dealt: Iterator[Progress] = iter(())
         self._in_use_by: object = None
         """Stands for the call of `__iter__` that last asked for a batch."""
-        self._batches = self._tokens = self._padding = 0
-        self._left_out: Counter[str] = Counter()
-        self._waited = 0.0
+        self._tally = Tally()
         self._log = NoticeLog()
         weakref.finalize(self, context.engine.pause).atexit = False
 
@@ -103,6 +86,11 @@ class Loader:
         return self._position.step
 
     @property
+    def tokens_seen(self) -> int | None:
+        """Real tokens, over all ranks, in all steps before `step`. None after a state of version 1 that lacked it."""
+        return self._position.tokens
+
+    @property
     def progress(self) -> float:
         """The fraction of the epoch's samples that are done, or if streamed of its stored bytes. Equal on all ranks."""
         return self._position.progress
@@ -110,12 +98,14 @@ class Loader:
     def has_next(self, n: int = 1) -> bool:
         """Whether the epoch has `n` more steps, the current one included. It may wait while windows are counted."""
         position, left = self._position, check_integer("n", n)
-        if epoch_steps := self._context.config.order.epoch_steps:
+        if (epoch_steps := self._context.config.order.epoch_steps) and not may_run_out(self._context.config):
             return position.epoch_step + left <= epoch_steps or not left
-        with self._finder.dealer(position, self._iterator.look_ahead() if self._iterator else ()) as dealer:
+        known = self._loaded if epoch_steps or not self._iterator else self._iterator.look_ahead()
+        with self._finder.dealer(position, known) as dealer:
             while left and dealer.position.epoch == position.epoch:
                 step = dealer.position.step
-                left -= dealer.deal(left).positions[-1].step - step
+                dealer.skip(left)
+                left -= dealer.position.step - step
         return not left
 
     def state_dict(self, after: Batch | None = None) -> dict[str, Any]:
@@ -155,7 +145,7 @@ class Loader:
             target = self._finder.advance(start, "epoch", epoch, self._loaded, shown=self.rank == 0)
         else:
             target = first._replace(epoch=epoch, cursors=(Cursor(epoch),))
-        self._origin = target._replace(step=self.step)
+        self._origin = target._replace(step=self.step, tokens=self.tokens_seen)
         self._move_to(self._origin)
 
     def seek(self, step: int) -> None:
@@ -167,7 +157,10 @@ class Loader:
                 "Load a state from before then, with the settings of that time."
             )
         start = self._position if self.step <= step else self._origin
-        self._move_to(self._finder.advance(start, "step", step, self._loaded, shown=self.rank == 0))
+        found = self._finder.advance(start, "step", step, self._loaded, shown=self.rank == 0)
+        if found.step < step:
+            raise StateError(f"Cannot seek to step {step}: every source has reached max_passes by step {found.step}.")
+        self._move_to(found)
 
     def stats(self) -> dict[str, Any]:
         """What this loader has done since it was made.
@@ -175,26 +168,35 @@ class Loader:
         `batches`, `tokens`, `padding` and `wait_seconds` are this rank's. `left_out` is the whole stream's, and so is
         `sources`, which a mixture counts from the start of the run.
         """
-        stats: dict[str, Any] = {"batches": self._batches, "tokens": self._tokens, "padding": self._padding}
-        stats |= {"left_out": {reason: self._left_out[reason] for reason in _LEFT_OUT}, "wait_seconds": self._waited}
+        stats = self._tally.stats()
         if self._context.config.is_mixture:
             standings = zip(self._context.metadata.sources, self._position.cursors, self._position.accounts)
             stats["sources"] = {source.name: {"tokens": a.tokens, "passes": c.epoch} for source, c, a in standings}
         return stats
 
+    def metrics(self) -> dict[str, float]:
+        """Numbers to log, under flat names. Rates and times count from this loader's first batch. It never waits."""
+        context, position = self._context, self._position
+        metrics: dict[str, float] = {"step": position.step, "epoch": position.epoch, "progress": position.progress}
+        metrics |= {} if position.tokens is None else {"tokens_seen": position.tokens}
+        metrics |= self._tally.metrics() | {"windows_ready": self._iterator.windows_ready if self._iterator else 0}
+        names = [source.name for source in context.metadata.sources]
+        return metrics | source_metrics(names, context.plans, position, self._loaded, context.config.is_mixture)
+
     @property
-    def _loaded(self) -> list[WindowSummary]:
+    def _loaded(self) -> list[WindowRows]:
         return self._iterator.loaded if self._iterator else []
 
     def _next(self) -> Batch | None:
-        since = time.perf_counter()
+        tally, since = self._tally, time.perf_counter()
         try:
             if self._iterator is None:
-                self._iterator = BatchIterator(self._context, self._position, self._log)
+                self._iterator = BatchIterator(self._context, self._position, self._log, tally.stage_seconds)
+                tally.since = tally.since or since
                 self._dealt = self._iterator.run()
                 for _ in range(self._handed_out):
                     next(self._dealt)
-            batch, after, left_out = next(self._dealt)
+            batch, after, left_out, step_tokens = next(self._dealt)
         except BaseException:
             # The dealer may have stopped halfway. The position has not moved, so a retry starts cleanly from it.
             self._drop_iterator()
@@ -203,13 +205,15 @@ class Loader:
         self._handed_out = 0 if after else self._handed_out + 1
         self._position = after or self._position
         if left_out:
-            self._left_out += left_out
+            tally.left_out.update(left_out)
         if batch is not None:
             batch._resume_at = self._position, self._origin, self._held
-            self._batches += 1
-            self._tokens += batch._num_tokens
-            self._padding += batch._num_padding
-        self._waited += time.perf_counter() - since
+            tally.batches += 1
+            tally.tokens += batch._num_tokens
+            tally.padding += batch._num_padding
+            tally.steps += batch.ends_step
+            tally.all_tokens += step_tokens
+        tally.waited += time.perf_counter() - since
         return batch
 
     def _after_corrections(self, plan: Plan, cursor: Cursor) -> Cursor:

@@ -22,14 +22,16 @@ _MOST_IN_A_FILE = 2**50
 
 
 def check_position(position: Position, config: Config, plans: Sequence[Plan]) -> None:
-    seq_len = config.packing.seq_len
+    seq_len = max(config.packing.lengths)
     counts = position.step, position.epoch, *(n for each in position.cursors for n in each[:3])
-    _require(max(*counts, *(account.tokens for account in position.accounts)) <= 2**63, "a count is over 2**63")
+    tokens = position.tokens or 0, sum(account.tokens for account in position.accounts)
+    _require(max(counts) <= 2**63 and max(tokens) <= 2**62, "a count is too large")
     _require(position.epoch_step <= position.step, "its epoch has had more steps than the whole run")
     for plan, cursor, account in zip(plans, position.cursors, position.accounts):
-        rows = _most_rows_before(plan, cursor)
+        _check_repacking(plan, cursor, config.packing.lengths)
+        rows = _most_rows_before(plan, cursor, config)
         if config.is_mixture:
-            rows += cursor.epoch * _most_rows(plan, plan.size)
+            rows += cursor.epoch * _most_rows(plan, plan.size, config)
             _require(account.tokens <= rows * seq_len, "a source has given more tokens than lie before its cursor")
             is_near = abs(account.credit) <= _MOST_CREDIT_ROWS * seq_len
             _require(is_near, f"a source is over {_MOST_CREDIT_ROWS:,} rows from its share")
@@ -51,33 +53,54 @@ def check_order(origin: Position, position: Position) -> None:
 def check_distance(origin: Position, position: Position, config: Config, plans: Sequence[Plan]) -> None:
     """For an origin since which the settings have stayed as they are now."""
     if isinstance(config.order.sampler, str):  # A user's sampler makes each epoch as long as it likes.
-        epoch_steps = config.order.epoch_steps or _most_rows(plans[0], plans[0].size)
+        epoch_steps = config.order.epoch_steps or _most_rows(plans[0], plans[0].size, config)
         most = (position.epoch - origin.epoch) * epoch_steps + position.epoch_step
         _require(position.step - origin.step <= most, _unreachable(position))
-    is_onwards = all(before[:3] <= now[:3] for before, now in zip(origin.cursors, position.cursors))
+    is_onwards = all(_place(before) <= _place(now) for before, now in zip(origin.cursors, position.cursors))
     _require(is_onwards, "a cursor lies before the place where it started")
 
 
-def _most_rows(plan: Plan, size: int) -> int:
+def _place(cursor: Cursor) -> tuple[int, ...]:
+    return cursor.epoch, cursor.window, len(cursor.repacking.used) if cursor.repacking else 0, cursor.row
+
+
+def _check_repacking(plan: Plan, cursor: Cursor, lengths: list[int]) -> None:
+    """A length at which no row was dealt yet may be one that the schedule has lost since."""
+    if cursor.repacking:
+        seq_len, used, done = cursor.repacking
+        dealt_at = {stage[0] for stage in used} | ({seq_len} if cursor.row else set())
+        _require(
+            dealt_at <= set(lengths) and len(used) < len(lengths), "it has rows of a length that seq_len never had"
+        )
+        _require(done <= plan.size, "it has used more than its data holds")
+
+
+def _is_one_row_each(plan: Plan, config: Config) -> bool:
+    return plan.is_chunked and min(config.packing.lengths) == max(config.packing.lengths)
+
+
+def _most_rows(plan: Plan, size: int, config: Config) -> int:
     """That so much of a plan can make. A chunk is one row, and other samples have a token or more in each of theirs."""
-    return size if plan.is_chunked else (size + 1) * RECORD_LIMIT
+    return size if _is_one_row_each(plan, config) else (size + 1) * RECORD_LIMIT
 
 
-def _most_rows_before(plan: Plan, cursor: Cursor) -> int:
+def _most_rows_before(plan: Plan, cursor: Cursor, config: Config) -> int:
     """Within the cursor's epoch. Where only packing tells a window's rows, its `Stream` checks the cursor's row."""
     if isinstance(plan, StreamedPlan):
         _check_streamed(plan, cursor)
-        return _most_rows(plan, plan.size)
+        return _most_rows(plan, plan.size, config)
     _require(not cursor.bookmark, "it has a bookmark, but its source is not streamed")
-    if not (cursor.window or cursor.row):  # A user's sampler may have no such epoch, and is not asked for it yet.
-        return _most_rows(plan, 0)
+    if not cursor.has_begun:  # A user's sampler may have no such epoch, and is not asked for it yet.
+        return _most_rows(plan, 0, config)
     window = next(plan.windows(cursor.epoch, cursor.window), None)
-    if window is None or cursor.row >= _most_rows(plan, window.size):
+    if window is None or cursor.row >= _most_rows(plan, window.size, config):
         raise StateError(
             f"The state points at row {cursor.row} of window {cursor.window} of epoch {cursor.epoch}, which this data "
             "does not have. Has the data changed?"
         )
-    return _most_rows(plan, window.size_before + (cursor.row if plan.is_chunked else window.size))
+    return _most_rows(
+        plan, window.size_before + (cursor.row if _is_one_row_each(plan, config) else window.size), config
+    )
 
 
 def _check_streamed(plan: StreamedPlan, cursor: Cursor) -> None:

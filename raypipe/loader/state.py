@@ -2,19 +2,20 @@
 
 import logging
 from collections.abc import Mapping, Sequence
+from itertools import pairwise, starmap
 from typing import Annotated, Any, NamedTuple
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_serializer, model_validator
 
 from raypipe.config import Config
 from raypipe.config.section import brief
-from raypipe.deal.dealer import Account, Position, weight_schedules
-from raypipe.deal.schedule import Schedule
+from raypipe.deal.dealer import Account, Position
+from raypipe.deal.schedule import Schedule, weight_schedules
 from raypipe.errors import ConfigError, StateError
 from raypipe.loader.positions import check_distance, check_order, check_position
 from raypipe.plan.growth import grow
 from raypipe.plan.orders import Plan
-from raypipe.plan.tasks import Cursor
+from raypipe.plan.tasks import Cursor, Repacking
 from raypipe.read.source import Generation
 from raypipe.stages.metadata import Metadata
 from raypipe.util.digest import digest
@@ -27,7 +28,7 @@ VERSION = 2
 It also adds no key to the states of earlier settings, but extends a value. `torch.distributed.checkpoint` loads exactly
 the keys that a new loader's state has: it fails on one that was not saved, and drops any other in silence.
 """
-_NAME_LENGTH = 40
+_NAME_LENGTH, _MOST_CHANGES = 40, 4
 _DATA_WORDS = "data", "contents", "rules_digest", "until_epoch"
 
 
@@ -41,6 +42,7 @@ Count = Annotated[int, Field(ge=0, le=2**64), BeforeValidator(_refuse_lookalikes
 """More than `check_position` allows, so that a run can count on from any state that it was given."""
 _Real = Annotated[float, Field(allow_inf_nan=False), BeforeValidator(_refuse_lookalikes)]
 _Bookmark = Annotated[str, Field(max_length=2**20)]
+_Repacking = tuple[Count, tuple[Annotated[tuple[Count, ...], Field(min_length=2)], ...], Count]
 
 
 class _Stored(BaseModel):
@@ -76,16 +78,23 @@ class _Position(_Stored):
     epoch: Count
     epoch_step: Count
     progress: Annotated[_Real, Field(ge=0, le=1)]
-    streams: list[tuple[Count, Count, Count, Count, _Real] | tuple[Count, Count, Count, Count, _Real, _Bookmark]]
-    """For each stream: its cursor's epoch, window and row, then its account, and then any bookmark."""
+    streams: list[
+        tuple[Count, Count, Count, Count, _Real]
+        | tuple[Count, Count, Count, Count, _Real, _Bookmark]
+        | tuple[Count, Count, Count, Count, _Real, _Bookmark, _Repacking]
+    ]
+    """For each stream: its cursor's epoch, window and row, then its account, and then any bookmark and repacking."""
 
 
 class _State(_Stored):
     version: Annotated[Count, Field(ge=1, le=VERSION)]
     settings: dict[str, Any]
     sources: list[_Source]
-    dealing: str
-    """Stands for the settings that may change on resume and that move the steps."""
+    dealing: Annotated[str, Field(pattern=r"^\w+( (\d{1,19}|-)){0,2}$")]
+    """Stands for the settings that may change on resume and that move the steps.
+
+    Since version 2, two further words are the tokens before the position and before the origin, or "-" if unknown.
+    """
     position: _Position
     origin: _Position
     """Where the stream was last changed or jumped. Steps from there on can be worked out again."""
@@ -133,7 +142,11 @@ class StateCodec:
         if self._is_mixture and (repeated := [name for name in names if names.count(name) > 1]):
             raise ConfigError(f"Two sources of the mixture are called {repeated[0]!r}. Give each a name of its own.")
         schedules = [Schedule(config.batch.global_size), *(weight_schedules(config) if self._is_mixture else [])]
-        self._dealing = digest([vars(schedule) for schedule in schedules], config.batch.last, order.epoch_steps)
+        limits = [source.max_passes for source in config.sources]
+        self._dealing = digest(
+            list(map(vars, schedules)), config.batch.last, order.epoch_steps, *(limits if any(limits) else ())
+        )
+        self._lengths = Schedule(config.packing.seq_len)
 
     def write(self, position: Position, origin: Position, held: Held) -> dict[str, Any]:
         sources = self._sources_at(position, held)
@@ -145,7 +158,9 @@ class StateCodec:
             version=VERSION,
             settings=self._settings_at(position),
             sources=sources,
-            dealing=self._dealing,
+            dealing=" ".join(
+                [self._dealing, *("-" if at.tokens is None else str(at.tokens) for at in (position, origin))]
+            ),
             position=_store(position),
             origin=_without_bookmarks(origin),
         )
@@ -176,16 +191,16 @@ class StateCodec:
                     "Source %r goes on from where %.99r was, as their files are alike.%s", source.name, old.name, doubt
                 )
         streams = matches if self._is_mixture else [0]
-        position, origin = _restore(saved.position, streams), _restore(saved.origin, streams)
+        position, origin = map(_restore, (saved.position, saved.origin), (streams, streams), _count_tokens(saved))
         check_order(origin, position)
         origin = position if _store(origin) == _without_bookmarks(position) else origin
         held, plans = self._hold(
             earlier, {n: saved.sources[m] for n, m in enumerate(matches) if m is not None}, position
         )
-        if saved.dealing != self._dealing or matches != list(range(len(saved.sources))):
+        if saved.dealing.split()[0] != self._dealing or matches != list(range(len(saved.sources))):
             logger.warning("Sources, weights or step sizes differ from the state's, as of step %d.", position.step)
             origin = position
-        elif held.keys() != earlier.keys():
+        elif held.keys() != earlier.keys() or self._changes_length_now(position):
             origin = position
         check_position(position, self._config, plans)
         if origin is not position:
@@ -202,7 +217,7 @@ class StateCodec:
         held, plans = {}, list(self._plans)
         for stream, cursor in enumerate(position.cursors):
             grown = {number: found for number, found in earlier.items() if self._stream_of(number) == stream}
-            splits, begun = plans[stream].order.splits, cursor.epoch + bool(cursor.window or cursor.row)
+            splits, begun = plans[stream].order.splits, cursor.epoch + cursor.has_begun
             until = max([-(-begun // splits) * splits, *(saved[number].until_epoch or 0 for number in grown)])
             if grown and cursor.epoch < until:
                 plans[stream] = grow(self._metadata.plan(self._order, stream, grown), plans[stream], until)
@@ -224,7 +239,24 @@ class StateCodec:
     def _settings_at(self, position: Position | _Position) -> dict[str, Any]:
         """A user's sampler is known by the epoch under way. Between epochs by its first, as there may be no next."""
         epoch = position.epoch if position.epoch_step else 0
-        return {"order.sampler": self._plans[0].sampler_name(epoch)} | self._settings
+        past = {"packing.seq_len": self._lengths_before(position.step)}
+        return {"order.sampler": self._plans[0].sampler_name(epoch)} | self._settings | past
+
+    def _lengths_before(self, step: int) -> int | str:
+        """The past of `seq_len`. Its future is free to change."""
+        starts, (first, *_) = self._lengths.starts, self._lengths.values
+        stages = zip(starts[1:], pairwise(self._lengths.values))
+        changes = [
+            f"{length} from step {start}" for start, (before, length) in stages if start < step and length != before
+        ]
+        if len(changes) > _MOST_CHANGES:
+            changes = [f"{len(changes) - 1} changes ({digest(changes)})", changes[-1]]
+        return ", ".join([str(first), *changes]) if changes else first
+
+    def _changes_length_now(self, position: Position) -> bool:
+        """The step before looked ahead at another length, so dealing it again might end its epoch elsewhere."""
+        seq_len, *_ = position.cursors[0].repacking or self._lengths.values
+        return not self._is_mixture and seq_len != self._lengths.at(position.step)
 
     def _match_list(self, saved: _State) -> list[int | None]:
         if len(saved.sources) != len(self._sources):
@@ -330,20 +362,32 @@ def _differs(name: str, before: object, now: object) -> StateError:
     )
 
 
+def _count_tokens(saved: _State) -> list[int | None]:
+    """Before its position and its origin. Version 1 tells them only by the accounts of a mixture that never changed."""
+    if len(words := saved.dealing.split()[1:]) == 2 and saved.version > 1:
+        return [None if word == "-" else int(word) for word in words]
+    has_accounts = saved.settings.get("mixture") and not (saved.origin.step or saved.origin.epoch)
+    return [
+        sum(stream[3] for stream in at.streams) if has_accounts else None if at.step else 0
+        for at in (saved.position, saved.origin)
+    ]
+
+
 def _store(position: Position) -> _Position:
-    step, epoch, epoch_step, progress, cursors, accounts = position
+    step, epoch, epoch_step, progress, cursors, accounts, _ = position
     streams: list[Any] = [
-        (*cursor[:3], *account, *filter(None, [cursor.bookmark])) for cursor, account in zip(cursors, accounts)
+        (*cursor[:3], *account, *(cursor[3:] if cursor.repacking else filter(None, [cursor.bookmark])))
+        for cursor, account in zip(cursors, accounts)
     ]
     return _Position(step=step, epoch=epoch, epoch_step=epoch_step, progress=progress, streams=streams)
 
 
 def _without_bookmarks(position: Position) -> _Position:
-    return _store(position._replace(cursors=tuple(Cursor(*cursor[:3]) for cursor in position.cursors)))
+    return _store(position._replace(cursors=tuple(cursor._replace(bookmark="") for cursor in position.cursors)))
 
 
-def _restore(stored: _Position, streams: Sequence[int | None]) -> Position:
+def _restore(stored: _Position, streams: Sequence[int | None], tokens: int | None) -> Position:
     saved: list[Any] = [() if n is None else stored.streams[n] for n in streams]
-    cursors = tuple(Cursor(*stream[:3], *stream[5:]) for stream in saved)
+    cursors = tuple(Cursor(*stream[:3], *stream[5:6], *starmap(Repacking, stream[6:])) for stream in saved)
     accounts = tuple(Account(*stream[3:5]) for stream in saved)
-    return Position(stored.step, stored.epoch, stored.epoch_step, stored.progress, cursors, accounts)
+    return Position(stored.step, stored.epoch, stored.epoch_step, stored.progress, cursors, accounts, tokens)

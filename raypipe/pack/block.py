@@ -1,7 +1,7 @@
 """The block: rows in compact form, as they travel from a task to the ranks."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -26,6 +26,8 @@ class Block:
     """From a task: each row's `key`, by which a window's blocks are merged, and its count of `targets`."""
     left_out: Counter[str] = field(default_factory=Counter)
     notices: dict[str, str] = field(default_factory=dict)
+    seconds: Mapping[str, float] = field(default_factory=dict)
+    """What each stage of its task took."""
 
     @staticmethod
     def of(documents: Documents, row_offsets: Array) -> "Block":
@@ -36,8 +38,6 @@ class Block:
     @staticmethod
     def join(parts: Sequence["Block"]) -> "Block":
         """Their rows, with the tokens copied."""
-        if len(parts) == 1:
-            return parts[0]
         copies = [
             Documents(part.lengths, gather_columns(part.token_columns, part.starts, part.lengths), part.segment_columns)
             for part in parts
@@ -79,5 +79,6 @@ def interleave(takers: Sequence[Callable[[Array], Block]], owners: Array, rows: 
     """Rows from several places: row i is row `rows[i]` of what `takers[owners[i]]` takes from."""
     if len(takers) == 1 or not len(owners):
         return takers[0](rows)
-    grouped = Block.join([takers[owner](rows[owners == owner]) for owner in np.unique(owners).tolist()])
+    parts = [takers[owner](rows[owners == owner]) for owner in np.unique(owners).tolist()]
+    grouped = Block.join(parts) if len(parts) > 1 else parts[0]
     return grouped.take(np.argsort(np.argsort(owners, kind="stable")))

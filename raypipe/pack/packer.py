@@ -15,9 +15,10 @@ from raypipe.util.documents import Documents
 def pack_rows(documents: Documents, seq_len: int, strategy: Strategy, is_chunks: bool, row_seed: int | None) -> Block:
     """The block's rows are sorted by key. That is a hash from `row_seed`, or with None their first sample's key."""
     keys = documents.segment_column("key")
-    order = stable_order(keys)
-    if is_chunks:  # Each chunk is a row, and its segments share its key.
-        sizes = np.diff(offsets_of_equal(keys[order]))
+    rows = documents.segment_columns.get("row", keys)
+    order = stable_order(rows)
+    if is_chunks:  # Each chunk is a row, and its segments share its key. Chunks that were cut anew name their row.
+        sizes = np.diff(offsets_of_equal(rows[order]))
         parts = RowAssignment(
             np.arange(len(order)), np.zeros_like(order), documents.lengths[order], np.arange(len(sizes)).repeat(sizes)
         )
@@ -34,7 +35,7 @@ def pack_rows(documents: Documents, seq_len: int, strategy: Strategy, is_chunks:
         row_order = np.argsort(row_keys)  # Hashes never tie, so any sort gives the same order.
 
     picked = by_row[ranges(firsts[row_order], sizes[row_order])]
-    others = {name: column for name, column in documents.segment_columns.items() if name != "key"}
+    others = {name: column for name, column in documents.segment_columns.items() if name not in ("key", "row")}
     lengths, row_offsets = parts.lengths[picked], offsets_of(sizes[row_order])
     starts, columns = replace(documents, segment_columns=others).locate(
         order[parts.parents[picked]], parts.skips[picked], lengths

@@ -52,9 +52,10 @@ class Plan(ABC):
 
     def onwards(self, cursor: Cursor) -> Iterator[Window]:
         """The windows from the cursor's on, through all epochs."""
-        yield from self.windows(cursor.epoch, cursor.window)
-        for later in count(cursor.epoch + 1):
-            yield from self.windows(later)
+        repacking = cursor.repacking
+        for window in chain(self.windows(cursor.epoch, cursor.window), self.windows_of(count(cursor.epoch + 1))):
+            yield (window := window.repacked(repacking))
+            repacking = window.next_cursor.repacking
 
 
 class CountedPlan(Plan):

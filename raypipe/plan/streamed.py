@@ -1,6 +1,7 @@
 """The order of streamed sources, which needs the files' sizes and nothing else."""
 
 import heapq
+import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -16,7 +17,7 @@ from raypipe.plan.lanes import Bookmark, LaneFiles, Lanes, Slices
 from raypipe.plan.orders import Plan
 from raypipe.plan.permutation import Permutation, epoch_slice
 from raypipe.plan.pieces import Pieces
-from raypipe.plan.tasks import Cursor, SampleRange, Task, Window, seed_pass
+from raypipe.plan.tasks import Cursor, SampleRange, Task, Window, repacked_id, seed_pass
 from raypipe.read.shard import Shard
 from raypipe.read.slices import Place
 from raypipe.read.streamed import StreamedShard
@@ -49,7 +50,7 @@ class StreamedPlan(Plan):
         return self.order.sampler
 
     def window_id(self, cursor: Cursor) -> str:
-        return f"{self.id} {cursor.epoch} {cursor.window}"
+        return repacked_id(f"{self.id} {cursor.epoch} {cursor.window}", cursor.repacking)
 
     def windows(self, epoch: int, first: int = 0) -> Iterator[Window]:
         return islice(self.windows_of([epoch]), first, None)
@@ -112,7 +113,9 @@ class StreamedPlan(Plan):
 
     def _read(self, lanes: Lanes, cursor: Cursor) -> Iterator[Window]:
         """The lanes' next window, from the cursor's epoch on. Each epoch that it reaches has a share of its samples."""
+        started = time.perf_counter()
         before, slices, after = lanes.bookmark, lanes.take(self.order.window_bytes), lanes.bookmark
+        seconds = time.perf_counter() - started
         samples, size = sum(one.count for _, one in slices), after.stored - before.stored
         while True:
             pass_number, start, stop = epoch_slice(self.size, self.order.splits, cursor.epoch)
@@ -121,22 +124,22 @@ class StreamedPlan(Plan):
             low, high, is_cut = max(start, before.stored), min(stop, after.stored), after.stored > stop
             wanted = [samples * (at - before.stored) // size for at in (low, high)] if size else [0, samples]
             window = Window(
-                id=self.window_id(cursor),
+                id=self.window_id(cursor._replace(repacking=None)),
                 epoch=cursor.epoch,
                 index=cursor.window,
                 epoch_windows=cursor.window + 1 if is_cut or lanes.is_over else None,
                 size_before=low - start,
                 size=high - low,
                 epoch_size=stop - start,
-                make_tasks=partial(self._tasks, slices, (pass_number, before.window), *wanted),
+                make_tasks=partial(self._tasks, slices, seconds, (pass_number, before.window), *wanted),
                 next_bookmark=str(before) if is_cut else "" if lanes.is_over else str(after),
-            )
+            ).repacked(cursor.repacking)
             yield window
             if not is_cut:
                 return
             cursor, slices = window.next_cursor, [each for each in slices if each[1].count]  # Damage is told once.
 
-    def _tasks(self, slices: Slices, place: tuple[int, int], start: int, stop: int) -> list[Task]:
+    def _tasks(self, slices: Slices, seconds: float, place: tuple[int, int], start: int, stop: int) -> list[Task]:
         if start == stop and all(one.count for _, one in slices):
             return []
         pieces = Pieces(*np.array([(number, one.first, one.count, one.size) for number, one in slices]).T.copy())
@@ -144,4 +147,4 @@ class StreamedPlan(Plan):
         samples = Permutation(int(offsets[-1]), derive_key(self._seed, "samples", *place)) if self._shuffled else None
         row_seed = derive_key(self._seed, "rows", *place) if self._shuffled else None
         wanted = SampleRange(offsets[:-1], samples, start, stop)
-        return [Task(pieces, wanted, row_seed, seed_pass(self.order, place[0]), [one for _, one in slices])]
+        return [Task(pieces, wanted, row_seed, seed_pass(self.order, place[0]), [one for _, one in slices], seconds)]

@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
 from raypipe.config import OrderConfig
+from raypipe.errors import StateError
 from raypipe.plan.permutation import Permutation
 from raypipe.plan.pieces import Pieces
 from raypipe.read.shard import Shard, Slice
@@ -60,6 +61,14 @@ class Task:
     """From `seed_pass`."""
     slices: list[Slice] | None = None
     """In a streamed plan, the records of each piece. Otherwise the task reads them itself."""
+    read_seconds: float = 0.0
+    """What reading those took."""
+    seq_len: int | None = None
+    """None for the config's first."""
+    used: tuple[tuple[int, int], ...] = ()
+    """For each earlier length that it was packed for: that length, and how many of those rows were dealt."""
+    lengths_only: bool = False
+    """Whether its rows are only counted, so that its block needs no tokens."""
 
     def read_each(self, shards: Sequence[Shard]) -> Iterator[pa.Table | Documents]:
         """All the samples of each piece, in stored order."""
@@ -84,6 +93,16 @@ class Task:
         return pieces, self.pieces.starts[pieces] + samples - offsets[pieces]
 
 
+class Repacking(NamedTuple):
+    """How a window is packed once `seq_len` has changed."""
+
+    seq_len: int
+    used: tuple[tuple[int, ...], ...] = ()
+    """For each length at which rows of it were dealt: that length, and then how many came from each task."""
+    done: int = 0
+    """The part of the window's size that those rows stand for."""
+
+
 class Cursor(NamedTuple):
     """The next row of a stream. In a mixture, a stream's epochs are its passes."""
 
@@ -92,6 +111,13 @@ class Cursor(NamedTuple):
     row: int = 0
     bookmark: str = ""
     """In a streamed plan, where in its files the window starts. A pass's first needs none."""
+    repacking: Repacking | None = None
+    """The row counts among those of the window as it is packed now."""
+
+    @property
+    def has_begun(self) -> bool:
+        """Whether rows of its epoch were dealt."""
+        return bool(self.window or self.row or (self.repacking and self.repacking.used))
 
 
 @dataclass(frozen=True)
@@ -109,6 +135,9 @@ class Window:
     """These three count samples, or in a streamed plan stored bytes."""
     make_tasks: Callable[[], list[Task]] = list
     next_bookmark: str = ""
+    repacking: Repacking | None = None
+    lengths_only: bool = False
+    """As in its tasks."""
 
     @property
     def is_last(self) -> bool:
@@ -117,7 +146,19 @@ class Window:
     @property
     def next_cursor(self) -> Cursor:
         epoch, index = (self.epoch + 1, 0) if self.is_last else (self.epoch, self.index + 1)
-        return Cursor(epoch, index, 0, self.next_bookmark)
+        return Cursor(epoch, index, 0, self.next_bookmark, self.repacking and Repacking(self.repacking.seq_len))
+
+    def repacked(self, repacking: Repacking | None) -> "Window":
+        if repacking is None:
+            return self
+        return replace(
+            self,
+            id=repacked_id(self.id, repacking),
+            size_before=self.size_before + repacking.done,
+            size=self.size - repacking.done,
+            make_tasks=partial(_repack_tasks, self.make_tasks, repacking),
+            repacking=repacking,
+        )
 
     def without_tasks(self) -> "Window":
         """Those of a streamed window hold its records."""
@@ -125,10 +166,25 @@ class Window:
 
     @cached_property
     def tasks(self) -> list[Task]:
-        return self.make_tasks()
+        tasks = self.make_tasks()
+        return [replace(task, lengths_only=True) for task in tasks] if self.lengths_only else tasks
 
     def __str__(self) -> str:
         return f"window {self.index} of epoch {self.epoch}"
+
+
+def repacked_id(window_id: str, repacking: Repacking | None) -> str:
+    return f"{window_id} {tuple(repacking)}" if repacking else window_id
+
+
+def _repack_tasks(make_tasks: Callable[[], list[Task]], repacking: Repacking) -> list[Task]:
+    tasks = make_tasks()
+    if any(len(stage) != 1 + len(tasks) for stage in repacking.used):
+        raise StateError("The state is damaged: it does not tell what each task of its window has given.")
+    return [
+        replace(task, seq_len=repacking.seq_len, used=tuple((stage[0], stage[number]) for stage in repacking.used))
+        for number, task in enumerate(tasks, 1)
+    ]
 
 
 def seed_pass(order: OrderConfig, pass_number: int) -> int:

@@ -45,7 +45,7 @@ class ReadSettings:
 
     @staticmethod
     def of(config: Config, source: SourceConfig) -> "ReadSettings":
-        return ReadSettings(source, config.packing.seq_len, config.batch.ignore_index, config.storage)
+        return ReadSettings(source, config.packing.first_len, config.batch.ignore_index, config.storage)
 
 
 class Contents:

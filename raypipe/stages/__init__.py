@@ -1,5 +1,6 @@
 """What one task does. A stage is a function of a `TaskContext` and of the result of the stage before it."""
 
+import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -18,5 +19,12 @@ TO_BLOCK: tuple[Stage, ...] = (*TO_DOCUMENTS, pack)
 def run_stages(context: TaskContext, stages: Sequence[Stage] = TO_BLOCK) -> Any:
     result = None
     for stage in stages:
-        result = stage(context, result)
+        result = run_stage(stage, context, result)
+    return result
+
+
+def run_stage(stage: Stage, context: TaskContext, before: Any) -> Any:
+    started = time.perf_counter()
+    result = stage(context, before)
+    context.seconds[stage.__name__] += time.perf_counter() - started
     return result

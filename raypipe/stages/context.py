@@ -1,14 +1,17 @@
 """What every stage is given."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from raypipe.errors import DataError, SampleError
 from raypipe.plan.tasks import Task
 from raypipe.stages.metadata import Metadata
 from raypipe.util.arrays import Array
 from raypipe.util.documents import Columns
+
+Seconds = defaultdict[str, float]
 
 
 @dataclass(frozen=True)
@@ -21,6 +24,12 @@ class TaskContext:
     """Entered once, around work that uses every core. The tasks of one process take turns at it, in their order."""
     check_cancelled: Callable[[], object] = lambda: None
     """Called between parts of a long stage. It raises if the result is no longer wanted."""
+    seconds: Seconds = field(default_factory=lambda: defaultdict(float))
+    """What each stage has taken so far."""
+
+    @property
+    def seq_len(self) -> int:
+        return self.task.seq_len or self.metadata.config.packing.first_len
 
     def fault(self, shard: int, record: int, reason: str) -> DataError:
         if self.task.slices:  # Only a slice knows the lines of a streamed file.

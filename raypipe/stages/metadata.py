@@ -67,7 +67,9 @@ class Metadata:
             [file.url, file.size, file.mtime_ns] for shard in self.shards for file in (shard.file, *shard.sidecars)
         ]
         configs = [source.config for source in self.sources]
-        sources = [[one.model_dump(exclude={"weight", "name", "manifest"}), one.identity] for one in configs]
+        sources = [
+            [one.model_dump(exclude={"weight", "max_passes", "name", "manifest"}), one.identity] for one in configs
+        ]
         rules = [self.packing, [self.rules(source) for source in self.sources], self.tokenizer and len(self.tokenizer)]
         batch = self.config.batch
         return digest(__version__, files, sources, self.tokenizer_name, rules, batch.labels, batch.ignore_index)
@@ -83,7 +85,7 @@ class Metadata:
 
     @property
     def packing(self) -> dict[str, object]:
-        return {"seq_len": self.config.packing.seq_len, "strategy": self.config.strategy}
+        return {"seq_len": self.config.packing.first_len, "strategy": self.config.strategy}
 
     @property
     def vocab_size(self) -> int | None:

@@ -1,10 +1,15 @@
 """The last stage: documents to a block."""
 
+from collections import Counter
+from dataclasses import replace
+
 import numpy as np
 
+from raypipe.errors import StateError
 from raypipe.pack.block import Block
 from raypipe.pack.fitting import fit_overlong, hide_ignored, split_at_delimiters
 from raypipe.pack.packer import pack_rows
+from raypipe.pack.repacking import rechunk, rejoin, unused
 from raypipe.read.source import Source
 from raypipe.stages.context import TaskContext
 from raypipe.stages.metadata import EXAMPLE_KINDS
@@ -12,29 +17,101 @@ from raypipe.stages.skipping import Faults, limit_skipping
 from raypipe.util.arrays import run_sums
 from raypipe.util.documents import NO_TARGET, Documents
 
-
-def pack(context: TaskContext, by_source: dict[int, Documents]) -> Block:
-    metadata, task, config = context.metadata, context.task, context.metadata.config
-    documents = hide_ignored(limit_skipping(task, fit(context, by_source)), config.batch.ignore_index)
-    is_chunks = metadata.shards[task.pieces.shards[0]].kind == "chunks"
-    block = pack_rows(documents, config.packing.seq_len, config.strategy, is_chunks, task.row_seed)
-    block.row_columns["targets"] = block.count_targets(config.batch.labels)
-    return block
+BySource = dict[int, Documents]
 
 
-def fit(context: TaskContext, by_source: dict[int, Documents]) -> Documents:
+def pack(context: TaskContext, by_source: BySource) -> Block:
+    task = context.task
+    block = _pack_rest(context, by_source) if task.used else _to_block(context, fit(context, by_source))
+    if task.lengths_only:
+        return replace(block, token_columns={}, segment_columns={}, seconds=context.seconds)
+    block.row_columns["targets"] = block.count_targets(context.metadata.config.batch.labels)
+    return replace(block, seconds=context.seconds)
+
+
+def fit(context: TaskContext, by_source: BySource) -> Documents:
     """The segments that go into rows."""
     sources = context.metadata.sources
     return Documents.join([_fit(context, sources[number], documents) for number, documents in by_source.items()])
 
 
-def _fit(context: TaskContext, source: Source, documents: Documents) -> Documents:
+def _to_block(context: TaskContext, documents: Documents) -> Block:
+    task, config = context.task, context.metadata.config
+    documents = limit_skipping(task, documents)
+    if is_chunks := _holds_chunks(context):
+        if task.used or context.seq_len != config.packing.first_len:
+            documents = rechunk(documents, config.packing.first_len, context.seq_len, config.strategy)
+        documents = documents if task.lengths_only else _split_documents(context, documents)
+    documents = hide_ignored(documents, config.batch.ignore_index)
+    return pack_rows(documents, context.seq_len, config.strategy, is_chunks, task.row_seed)
+
+
+def _pack_rest(context: TaskContext, by_source: BySource) -> Block:
+    """Pack for each earlier length in turn, to learn what its rows have used.
+
+    Documents that no row has begun are fitted anew, so what was too long before may now be whole. The block's
+    `left_out` corrects what was counted for them, and so may be negative.
+    """
+    task = context.task
+
+    def at(length: int, stages: int) -> TaskContext:
+        return replace(context, task=replace(task, seq_len=length, used=task.used[:stages]))
+
+    whole = {
+        number: replace(its, left_out=Counter(), skipped=()).with_segment_columns(sample=its.segment_column("key"))
+        for number, its in by_source.items()
+    }
+    rests = Documents.join([])
+    for stage, (length, rows) in enumerate(task.used):
+        block = _to_block(at(length, stage), _with_rests(fit(at(length, stage), whole), rests))
+        if rows > len(block):
+            raise StateError(f"The state has used {rows} rows of a window that has {len(block)}. Has the data changed?")
+        samples = block.segment_columns["sample"]
+        begun = np.union1d(samples[: block.row_offsets[rows]], rests.segment_column("sample"))
+        if _holds_chunks(context):  # They are never left out, and several may have become one.
+            rests, whole = unused(block, rows, np.ones(len(samples), bool)), {}
+        else:
+            rests = rejoin(unused(block, rows, np.isin(samples, begun)))
+            whole = {
+                n: its.take(np.flatnonzero(~np.isin(its.segment_column("sample"), begun))) for n, its in whole.items()
+            }
+    block = _to_block(context, _with_rests(fit(context, whole), rests))
+    left_out = Counter(block.left_out)
+    left_out.subtract(fit(at(length, stage), whole).left_out)
+    return replace(block, left_out=Counter({reason: count for reason, count in left_out.items() if count}))
+
+
+def _with_rests(fitted: Documents, rests: Documents) -> Documents:
+    return (
+        Documents.join([fitted, rests])
+        if len(rests)
+        else fitted.with_segment_columns(sample=fitted.segment_column("sample"))
+    )
+
+
+def _holds_chunks(context: TaskContext) -> bool:
+    return context.metadata.shards[context.task.pieces.shards[0]].kind == "chunks"
+
+
+def _split_documents(context: TaskContext, chunks: Documents) -> Documents:
+    """At the delimiters of each one's source."""
     metadata = context.metadata
+    if all(source.config.eos_id is None and source.config.bos_id is None for source in metadata.sources):
+        return chunks
+    owners, parts = np.array(metadata.source_numbers)[chunks.segment_column("shard")], []
+    for number in np.unique(owners).tolist():
+        config, is_own = metadata.sources[number].config, owners == number
+        own = chunks if is_own.all() else chunks.take(np.flatnonzero(is_own))
+        parts.append(split_at_delimiters(own, config.eos_id, config.bos_id))
+    return replace(Documents.join(parts), left_out=chunks.left_out, notices=chunks.notices)
+
+
+def _fit(context: TaskContext, source: Source, documents: Documents) -> Documents:
+    metadata, seq_len = context.metadata, context.seq_len
     if source.kind == "chunks":
-        return split_at_delimiters(documents, source.config.eos_id, source.config.bos_id)
+        return documents
     closing = len(metadata.tokenizer.closing) if metadata.tokenizer and source.kind == "text" else 0
-    seq_len, policy = metadata.config.packing.seq_len, metadata.overlong(source)
-    if policy == "error":
+    if (policy := metadata.overlong(source)) == "error":
         documents = _refuse_overlong(context, source, documents, seq_len)
     return without_untrained(fit_overlong(documents, seq_len, policy, closing), source)
 

@@ -38,6 +38,7 @@ class Records:
 
 def read(context: TaskContext, _: None) -> dict[int, Records]:
     task, pieces = context.task, context.task.pieces
+    context.seconds["read"] += task.read_seconds
     selection = task.wanted.resolve(pieces.counts)
     piece_numbers, records = task.locate(selection.samples)
     columns = {"shard": pieces.shards[piece_numbers], "record": records, "key": selection.keys}

@@ -1,6 +1,7 @@
 """The rows that a pipeline deals, without torch, so that the order can be tested on a Python that has none."""
 
 from contextlib import closing
+from functools import partial
 from itertools import starmap
 
 from raypipe.deal.dealer import Dealer, Position
@@ -8,7 +9,10 @@ from raypipe.deal.shares import Share
 from raypipe.deal.stream import Stream
 from raypipe.deal.windows import WindowRows
 from raypipe.engine.local import LocalEngine
-from raypipe.plan.tasks import Cursor
+
+
+def _follow(engine, metadata, plan, cursor):
+    return starmap(WindowRows, engine.follow(metadata, plan, cursor))
 
 
 def dealt_steps(pipeline):
@@ -16,7 +20,7 @@ def dealt_steps(pipeline):
     (metadata, plans), config = pipeline._plan(), pipeline.config
     names, start = [shard.file.basename for shard in metadata.shards], Position.first(len(plans))
     with closing(LocalEngine(None, read_ahead=0)) as engine:
-        windows = [starmap(WindowRows, engine.follow(metadata, plan, Cursor())) for plan in plans]
+        windows = [partial(_follow, engine, metadata, plan) for plan in plans]
         dealer = Dealer.of(config, list(map(Stream, plans, windows, start.cursors)), start)
         while not dealer.position.epoch:
             block = Share(dealer.deal(), 0, 1, config.batch).block()

@@ -15,7 +15,7 @@ from raypipe.engine.ray_data.attempts import refuse_if_deadly
 from raypipe.engine.ray_data.task_result import TaskResult
 from raypipe.plan.streamed import StreamedPlan
 from raypipe.plan.tasks import Task
-from raypipe.stages import Stage, run_stages
+from raypipe.stages import Stage, run_stage, run_stages
 from raypipe.stages.context import TaskContext
 from raypipe.stages.metadata import Metadata
 
@@ -48,7 +48,8 @@ class SharedMetadata:
         return TaskResult(number, task).then(lambda _: refuse_if_deadly(lambda: task.describe(self.get().shards)))
 
     def run(self, stage: Stage, before: TaskResult) -> pa.Table:
-        return before.then(partial(stage, TaskContext(self.get(), before.task))).to_table()
+        context = TaskContext(self.get(), before.task, seconds=before.seconds)
+        return before.then(partial(run_stage, stage, context)).to_table()
 
 
 class WindowDatasource(Datasource):

@@ -110,7 +110,7 @@ class Hub:
         if not isinstance(before, Cursor | Window):
             return before
         cursor = before if isinstance(before, Cursor) else before.next_cursor
-        range_id = streamed_id(data_id, cursor.epoch, cursor.window)
+        range_id = streamed_id(data_id, cursor.epoch, cursor.window, cursor.repacking)
         async with self._starting:
             files = None
             if not (self._registry.has_execution(range_id, 0, 0) or self._registry.has_left(holder)):
@@ -141,7 +141,7 @@ class Hub:
             found.note_start(number, node)
 
     def _streamed(self, data_id: str, window: Window) -> StreamedExecution | None:
-        return self._registry.execution_of(streamed_id(data_id, window.epoch, window.index))
+        return self._registry.execution_of(streamed_id(data_id, window.epoch, window.index, window.repacking))
 
     async def _load(self, reference: Any) -> Any:
         """With a copy of its metadata that the hub owns, because the reader that sent it may go away first."""

@@ -52,6 +52,10 @@ class _Handle:
     def __post_init__(self) -> None:
         self.answer.future().add_done_callback(partial(_pull, weakref.ref(self)))
 
+    @property
+    def is_ready(self) -> bool:
+        return bool(self.pulls) and all(pull.done() for pull in self.pulls)
+
     def blocks(self, window: Window, timeout: float) -> list[Block] | None:
         """None if the hub should be asked again."""
         if (numbered := ray.get(self.answer, timeout=timeout)) is None:
@@ -66,7 +70,7 @@ class RayPrefetcher(WindowPrefetcher):
     _engine: "RayEngine"
 
     def __init__(self, engine: "RayEngine", metadata: Metadata, windows: Iterator[Window]) -> None:
-        self._id, self._room = next(_prefetcher_ids), engine.room(metadata)
+        self._id = next(_prefetcher_ids)
         self._places: deque[tuple[_PlannedRange, int]] = deque()
         """Where each requested window lies in its range."""
         self._shared: SharedMetadata | None = None
@@ -92,6 +96,9 @@ class RayPrefetcher(WindowPrefetcher):
             )
         hub, first = self._engine.hub, self._firsts.setdefault(planned.id, index)
         request.handle = _Handle(hub.window.remote(self._holder, planned.id, [planned.shared], first, index))
+
+    def _is_ready(self, handle: _Handle) -> bool:
+        return handle.is_ready
 
     def _collect(self, request: Request, timeout: float) -> list[Block] | None:
         blocks = self._engine.fetch(lambda: request.handle.blocks(request.window, timeout), self.resume, self._describe)
@@ -123,7 +130,7 @@ class RayStreamedPrefetcher(StreamedPrefetcher):
 
     def __init__(self, engine: "RayEngine", metadata: Metadata, plan: StreamedPlan, cursor: Cursor) -> None:
         # A window lies in the store as records and as a block. Beside those ahead, three must fit, as counted ones do.
-        fitting = min(engine.room(metadata) // (2 * plan.order.window_bytes) - 3, engine.parallelism)
+        fitting = min(engine.room // (2 * plan.order.window_bytes) - 3, engine.parallelism)
         super().__init__(engine, plan, cursor, max(int(fitting), 1) if engine.read_ahead is None else engine.read_ahead)
         self._id, self._metadata, self._data_id = next(_prefetcher_ids), metadata, digest(metadata.id, plan.id)
         self._job: Any = None
@@ -142,6 +149,9 @@ class RayStreamedPrefetcher(StreamedPrefetcher):
         self._latest = hub.read_streamed.remote(self._holder, self._data_id, [self._job], self._latest or self._cursor)
         return self._latest, _Handle(hub.streamed_blocks.remote(self._data_id, self._latest))
 
+    def _is_ready(self, handle: tuple[Any, _Handle]) -> bool:
+        return handle[1].is_ready
+
     def _collect(self, timeout: float) -> Packed | None:
         def attempt() -> Packed | None:
             read, handle = self._handles[0]
@@ -152,7 +162,9 @@ class RayStreamedPrefetcher(StreamedPrefetcher):
         if packed := self._engine.fetch(attempt, self.resume, self._describe):
             # The window before is let go only now, as it has the open files until the next takes them over.
             if done := self._in_use:
-                self._engine.tell("release", self._holder, streamed_id(self._data_id, done.epoch, done.index))
+                self._engine.tell(
+                    "release", self._holder, streamed_id(self._data_id, done.epoch, done.index, done.repacking)
+                )
             self._in_use = packed[0]
         return packed
 
@@ -162,6 +174,7 @@ class RayStreamedPrefetcher(StreamedPrefetcher):
 
     def close(self) -> None:
         self._engine.tell("release_all", self._holder)
+        self._wanted = 0
         self.drop_handles()
 
 
@@ -177,7 +190,9 @@ def _in_ranges(
                 break
         if not members:
             return
-        planned = _PlannedRange(digest(metadata_id, members[0].epoch, [window.id for window in members]), members)
+        planned = _PlannedRange(
+            digest(metadata_id, members[0].epoch, [(w.id, w.lengths_only) for w in members]), members
+        )
         for index, window in enumerate(members):
             places.append((planned, index))
             yield window

@@ -7,6 +7,7 @@ import uuid
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import cached_property
 from typing import Any
 
 import ray
@@ -100,10 +101,10 @@ class RayEngine(Engine):
         free, total = ray.available_resources().get("CPU", 0), ray.cluster_resources().get("CPU", 0)
         return f"It is read and tokenized by up to {self.parallelism} Ray tasks; {free:g} of {total:g} CPUs are free."
 
-    def room(self, metadata: Metadata) -> float:
-        """The bytes of the object store that one stream's windows may take up."""
+    @cached_property
+    def room(self) -> float:
         stores = [node["Resources"].get("object_store_memory", math.inf) for node in ray.nodes() if node["Alive"]]
-        return _STORE_SHARE * min(stores) / (len(metadata.sources) if metadata.config.is_mixture else 1)
+        return _STORE_SHARE * min(stores)
 
     def fetch(
         self, attempt: Callable[[], Result | None], ask_again: Callable[[], None], describe: Callable[[], str]

@@ -21,7 +21,7 @@ from raypipe.engine.ray_data.dataset import ONE_THREAD, SharedMetadata, pack_str
 from raypipe.engine.ray_data.execution import StoppedError, executions
 from raypipe.engine.ray_data.task_result import portable
 from raypipe.plan.streamed import StreamedPlan
-from raypipe.plan.tasks import Cursor, Task, Window
+from raypipe.plan.tasks import Cursor, Repacking, Task, Window, repacked_id
 from raypipe.util.threads import cancellable
 
 _POLL_SECONDS = 0.25
@@ -123,9 +123,9 @@ class StreamedExecution:
         raise StoppedError
 
 
-def streamed_id(data_id: str, epoch: int, index: int) -> str:
+def streamed_id(data_id: str, epoch: int, index: int, repacking: Repacking | None) -> str:
     """What the hub's bookkeeping calls a window. `data_id` stands for the metadata and the plan."""
-    return f"{data_id} {epoch} {index}"
+    return repacked_id(f"{data_id} {epoch} {index}", repacking)
 
 
 def _check_open(closed: threading.Event) -> None:

@@ -2,8 +2,9 @@
 
 import pickle
 import traceback
+from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ import pyarrow as pa
 
 from raypipe.errors import RaypipeError
 from raypipe.plan.tasks import Task
+from raypipe.stages.context import Seconds
 from raypipe.util.arrays import single_chunk, string_bytes
 
 _LEAST_COLUMN_BYTES = 2**20
@@ -25,6 +27,7 @@ class TaskResult:
     value: Any = None
     error: Exception | None = None
     """Raised in the task, it would end the whole execution, and earlier windows with it. So it travels as a result."""
+    seconds: Seconds = field(default_factory=lambda: defaultdict(float))
 
     @staticmethod
     def from_table(table: pa.Table) -> "TaskResult":

@@ -1,0 +1,95 @@
+"""What a loader counts as it goes, and the two ways in which it tells that."""
+
+import time
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from raypipe.deal.dealer import Position
+from raypipe.deal.windows import WindowRows
+from raypipe.plan.lanes import Bookmark
+from raypipe.plan.orders import Plan
+from raypipe.plan.streamed import StreamedPlan
+from raypipe.plan.tasks import Cursor
+from raypipe.stages import TO_BLOCK
+from raypipe.stages.context import Seconds
+
+_LEFT_OUT = (
+    "held_out_records",
+    "unsampled_records",
+    "filtered_records",
+    "bad_records",
+    "empty_records",
+    "overlong_records",
+    "overlong_tokens",
+    "truncated_tokens",
+    "no_target_records",
+    "no_target_tokens",
+    "tail_tokens",
+    "last_step_rows",
+    "last_step_tokens",
+)
+
+
+@dataclass
+class Tally:
+    batches: int = 0
+    tokens: int = 0
+    padding: int = 0
+    steps: int = 0
+    all_tokens: int = 0
+    """Of those steps, over all ranks."""
+    waited: float = 0.0
+    since: float | None = None
+    """When the first batch was asked for."""
+    left_out: Counter[str] = field(default_factory=Counter)
+    stage_seconds: Seconds = field(default_factory=lambda: defaultdict(float))
+
+    def stats(self) -> dict[str, Any]:
+        stats: dict[str, Any] = {"batches": self.batches, "tokens": self.tokens, "padding": self.padding}
+        return stats | {
+            "left_out": {reason: self.left_out[reason] for reason in _LEFT_OUT},
+            "wait_seconds": self.waited,
+        }
+
+    def metrics(self) -> dict[str, float]:
+        seconds = float("inf") if self.since is None else time.perf_counter() - self.since
+        return {
+            "steps_per_second": self.steps / seconds,
+            "tokens_per_second": self.all_tokens / seconds,
+            "wait_seconds": self.waited,
+            "wait_fraction": self.waited / seconds,
+            "fill": self.tokens / max(self.tokens + self.padding, 1),
+            **{f"stage_seconds/{stage.__name__}": self.stage_seconds[stage.__name__] for stage in TO_BLOCK},
+            **{f"left_out/{reason}": self.left_out[reason] for reason in _LEFT_OUT},
+        }
+
+
+def source_metrics(
+    names: Sequence[str], plans: Sequence[Plan], position: Position, loaded: Sequence[WindowRows], is_mixture: bool
+) -> dict[str, float]:
+    metrics: dict[str, float] = {}
+    for number, name in enumerate(names):
+        if is_mixture:
+            cursor, tokens = position.cursors[number], position.accounts[number].tokens
+            passes = cursor.epoch + _progress(plans[number], cursor, [rows for rows in loaded if rows.stream == number])
+            metrics[f"sources/{name}/tokens"] = tokens
+        else:
+            passes = (position.epoch + position.progress) / plans[0].order.splits
+            if len(names) == 1 and position.tokens is not None:
+                metrics[f"sources/{name}/tokens"] = position.tokens
+        metrics[f"sources/{name}/passes"] = passes
+    return metrics
+
+
+def _progress(plan: Plan, cursor: Cursor, loaded: list[WindowRows]) -> float:
+    """Up to the cursor's row if its window is loaded, and else up to that window."""
+    for rows in loaded:
+        if (rows.window.epoch, rows.window.index, rows.window.repacking) == (*cursor[:2], cursor.repacking):
+            return rows.progress_at(cursor.row) if rows.num_rows else rows.progress_at_end
+    done = cursor.repacking.done if cursor.repacking else 0
+    if isinstance(plan := plan.at(cursor.epoch), StreamedPlan):
+        return (done + (Bookmark.parse(cursor.bookmark).stored if cursor.bookmark else 0)) / max(plan.size, 1)
+    window = next(plan.windows(cursor.epoch, cursor.window))
+    return (done + window.size_before) / window.epoch_size

@@ -1,0 +1,60 @@
+"""A loader's windows: a prefetcher for each stream, and in a mixture one budget that they share."""
+
+import heapq
+from collections.abc import Callable, Iterator
+from functools import partial
+
+from raypipe.deal.windows import WindowRows
+from raypipe.engine.base import Engine, Prefetcher
+from raypipe.loader.notices import NoticeLog
+from raypipe.plan.orders import Plan
+from raypipe.plan.tasks import Cursor
+from raypipe.stages.context import Seconds
+from raypipe.stages.metadata import Metadata
+
+Waits = dict[int, tuple[float, float]]
+"""For each stream that will need another window: how soon, and how long each further one lasts."""
+
+
+class ReadAhead:
+    def __init__(self, engine: Engine, metadata: Metadata, plans: list[Plan], log: NoticeLog, seconds: Seconds) -> None:
+        """The time that each stage took is added to `seconds`."""
+        self._engine, self._metadata, self._plans, self._log, self._seconds = engine, metadata, plans, log, seconds
+        self.prefetchers: dict[int, Prefetcher] = {}
+        self.find_waits: Callable[[], Waits] = dict
+        self._is_shared = metadata.config.is_mixture
+        self._budget = engine.count_ahead([plan.order.window_bytes for plan in plans]) if self._is_shared else 0
+
+    def follow(self, stream: int, cursor: Cursor) -> Iterator[WindowRows]:
+        if earlier := self.prefetchers.get(stream):
+            earlier.close()
+        self.prefetchers[stream] = self._engine.follow(self._metadata, self._plans[stream], cursor)
+        if self._is_shared:
+            self.prefetchers[stream].read_ahead = 0
+        return iter(partial(self._load, stream), None)
+
+    def spend(self, extra: int = 0) -> None:
+        """Start the windows that will be needed soonest, until the budget is in use."""
+        waits = self.find_waits()
+        counts = {stream: self.prefetchers[stream].under_way for stream in waits}
+        if (spare := self._budget + extra - sum(counts.values())) <= 0:
+            return
+        queue = [(first + each * counts[n] if counts[n] else first, n) for n, (first, each) in waits.items()]
+        heapq.heapify(queue)
+        for _ in range(spare if queue else 0):
+            wait, stream = queue[0]
+            if wait == float("inf"):
+                break
+            counts[stream] += 1
+            self.prefetchers[stream].prepare(counts[stream])
+            heapq.heapreplace(queue, (wait + waits[stream][1], stream))
+
+    def _load(self, stream: int) -> WindowRows:
+        if self._is_shared:
+            self.prefetchers[stream].prepare(1)
+            self.spend(extra=1)  # The awaited one is not ahead.
+        window, blocks = next(self.prefetchers[stream])
+        for stage, seconds in (item for block in blocks for item in block.seconds.items()):
+            self._seconds[stage] += seconds
+        self._log.tell((rows := WindowRows(window, blocks, stream)).notices)
+        return rows

@@ -1,0 +1,14 @@
+"""Loops that NumPy cannot express. Importing this loads Numba, which takes about a second."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numba
+
+
+def compiled(function: Callable[..., object]) -> Any:
+    """With no fast-math, so floats are rounded exactly as in Python."""
+    try:
+        return numba.njit(cache=True, nogil=True, error_model="numpy")(function)
+    except RuntimeError:  # Neither the package's folder nor the user's cache folder can be written.
+        return numba.njit(nogil=True, error_model="numpy")(function)
