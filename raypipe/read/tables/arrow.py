@@ -9,39 +9,52 @@ import pyarrow as pa
 from raypipe.read.scans import Scanner
 from raypipe.read.shard import ReadSettings
 from raypipe.read.storage.files import File
+from raypipe.read.tables.arrow_headers import BATCH, DICTIONARY
+from raypipe.read.tables.arrow_messages import FILE_MAGIC as FILE_MAGIC
+from raypipe.read.tables.arrow_messages import Decoder, Message, Messages, read_outline
 from raypipe.read.tables.columnar import ColumnarShard, ColumnarTable, StoredBatch
+from raypipe.read.tables.expansion import expanded_size
 from raypipe.util.progress import Report
-
-FILE_MAGIC = b"ARROW1"
-_BUFFER_BYTES = 2**20
-_NO_END_MARKER = "is truncated or still being written: its stream has no end marker."
 
 
 class ArrowTable(ColumnarTable):
     def __init__(self, file: File, settings: ReadSettings) -> None:
         super().__init__(file, "arrow", settings)
-        self._is_stream = file.head(len(FILE_MAGIC)) != FILE_MAGIC
 
     def batches(self, record: int) -> Iterator[StoredBatch]:
-        """From the first, as only reading a record batch tells its rows. The first that has any decides the columns."""
+        """Only a record batch's header tells its rows, so those before the record are walked past."""
         with self.file.open() as opened:
-            reader, is_stream = self._reader(handle := opened.buffered(_BUFFER_BYTES)), self._is_stream
-            first, start = 0, handle.tell() if is_stream else 0
-            for number, batch in enumerate(_each_batch(reader), 1):
-                stop = handle.tell() if is_stream else self.file.size * number // reader.num_record_batches
-                if len(batch) and not first:
-                    self.use_schema(batch.schema, has_records=True)
-                if len(batch):
-                    batch = batch.select(self._stored_names())
-                    batch.validate(full=first + len(batch) > record)
-                    size = sum(batch[name].get_total_buffer_size() for name in self._main_names())
-                    yield StoredBatch(first, batch, size // len(batch), (start, stop))
-                first, start = first + len(batch), stop
-            if is_stream and handle.tell() == start:
-                raise self.file.fault(_NO_END_MARKER)
+            messages, outline, decoder = Messages(opened), read_outline(self.file), None
+            first, number, dictionaries = 0, 0, list[Message]()
+            start = len(outline.schema) if outline.batches is None else 0
+            for message in messages.each():
+                if message.header.kind == DICTIONARY:
+                    dictionaries.append(message)
+                    continue
+                number, rows = number + 1, message.header.rows
+                stop = self.file.size * number // len(outline.batches) if outline.batches else message.stop
+                if rows and not decoder:
+                    self.use_schema(outline.read_schema(), has_records=True)
+                    decoder = Decoder(messages, outline, self._stored_names())
+                if decoder and rows and first + rows > record:
+                    decoder.add_dictionaries(dictionaries)
+                    batch, dictionaries = decoder.decode(message), []
+                    size = self._planned_size(batch)
+                    self.check_expansion(expanded_size(batch), size, (stop - start) / self.file.size)
+                    batch.validate(full=True)
+                    yield StoredBatch(first, batch, size // rows, (start, stop))
+                    del batch  # Or two would be in memory at once.
+                first, start = first + rows, stop
+            self.check_place(record, first)
 
-    def _reader(self, source: Any) -> Any:
-        return pa.ipc.open_stream(source) if self._is_stream else pa.ipc.open_file(source)
+    def measure_parts(self) -> Iterator[tuple[float, int]]:
+        with self.file.open() as opened:
+            for _, batch in _decode_each(Messages(opened), self._stored_names()):
+                if batch is not None:
+                    yield expanded_size(batch), self._planned_size(batch)
+
+    def _planned_size(self, batch: pa.RecordBatch) -> int:
+        return sum(batch[name].get_total_buffer_size() for name in self._main_names())
 
     def _stored_names(self) -> list[str]:
         return list({field.names[0] for field in self.stored_fields})
@@ -56,63 +69,52 @@ class ArrowShard(ArrowTable, ColumnarShard):
         # Neither form stores its row counts in one place, so the whole file is walked.
         self._index = scanner(self._walk)
         self.num_samples = sum(rows for rows, _ in self._index["batches"])
-        with self._open() as handle:
-            schema = self._reader(handle).schema
+        schema = (outline := read_outline(file)).read_schema()
+        self._starts = outline.batches or [at for is_batch, at, _ in self._index["messages"] if is_batch]
+        if [len(sizes) for _, sizes in self._index["batches"]] != [len(schema)] * len(self._starts):
+            raise file.unavailable("has other record batches or columns than when it was counted.")
         self.use_schema(schema, bool(self.num_samples))
         fields = [number for number, name in enumerate(schema.names) if name in self._main_names()]
         self.set_parts([(rows, sum(sizes[field] for field in fields)) for rows, sizes in self._index["batches"]])
 
     @contextmanager
-    def _open(self) -> Iterator[pa.NativeFile]:
+    def _open(self) -> Iterator[Messages]:
         """A local file is mapped, so that only the columns and rows in use are ever loaded."""
         with self.file.open() as opened:
-            yield opened.handle if self.file.scheme else pa.memory_map(self.file.path)
+            yield Messages(opened, is_mapped=not self.file.scheme)
 
     def _walk(self, report: Report) -> dict[str, Any]:
-        index: dict[str, Any] = {"batches": [], "messages": []}
+        outline = read_outline(self.file)
+        batches, places = [], [[False, 0, len(outline.schema)]]
         report(0)
-        with self._open() as handle:
-            reader = self._reader(handle)
-            for number, batch in enumerate(_each_batch(reader), 1):
-                index["batches"].append(_measure(batch))
-                # A stream is walked twice.
-                report(handle.tell() // 2 if self._is_stream else self.file.size * number // reader.num_record_batches)
-            if self._is_stream:
-                handle.seek(0)
-                start = 0
-                for message in pa.ipc.MessageReader.open_stream(handle):
-                    index["messages"].append([message.type == "record batch", start, start := handle.tell()])
-                    report((self.file.size + start) // 2)
-                if handle.tell() == start:
-                    raise self.file.fault(_NO_END_MARKER)
-            return index
+        with self._open() as messages:
+            for message, batch in _decode_each(messages, None, sizes_only=True):
+                places.append([batch is not None, message.start, message.stop])
+                if batch is not None:
+                    batches.append([len(batch), [column.get_total_buffer_size() for column in batch.columns]])
+                    report(message.stop)
+        return {"batches": batches, "messages": places if outline.batches is None else []}
 
     def _load(self, part: int, skip: int, count: int) -> pa.Table:
-        with self._open() as handle:
-            batch = self._batch_of_stream(handle, part) if self._is_stream else self._reader(handle).get_batch(part)
-            batch = batch.select(self._stored_names()).slice(skip, count)
-            batch.validate(full=True)
+        outline, start = read_outline(self.file), self._starts[part]
+        earlier = [at for is_batch, at, _ in self._index["messages"][1:] if not is_batch and at < start]
+        with self._open() as messages:
+            decoder = Decoder(messages, outline, self._stored_names())
+            decoder.add_dictionaries(messages.expect(at, DICTIONARY) for at in outline.dictionaries or earlier)
+            batch = decoder.decode(messages.expect(start, BATCH))
+            if len(batch) != self._parts[part, 0]:
+                raise self.file.unavailable(f"has other rows in record batch {part} than when it was counted.")
+            self.check_part(part, expanded_size(batch))
+            (batch := batch.slice(skip, count)).validate(full=True)
             # Copied, because a mapped file that changes later would take the process down.
             return pa.Table.from_batches([pa.concat_batches([batch])])
 
-    def _batch_of_stream(self, handle: pa.NativeFile, number: int) -> pa.RecordBatch:
-        def read(start: int, stop: int) -> pa.Buffer:
-            handle.seek(start)
-            return handle.read_buffer(stop - start)
 
-        messages = self._index["messages"]
-        _, start, stop = [message for message in messages if message[0]][number]
-        schema, *dictionaries = [read(at, end) for is_batch, at, end in messages if not is_batch and at < start]
-        if not dictionaries:
-            return pa.ipc.read_record_batch(read(start, stop), pa.ipc.read_schema(schema))
-        return pa.ipc.open_stream(b"".join([schema, *dictionaries, read(start, stop)])).read_next_batch()
-
-
-def _each_batch(reader: Any) -> Iterator[pa.RecordBatch]:
-    is_file = isinstance(reader, pa.ipc.RecordBatchFileReader)
-    return map(reader.get_batch, range(reader.num_record_batches)) if is_file else reader
-
-
-def _measure(batch: pa.RecordBatch) -> list[Any]:
-    batch.validate()
-    return [len(batch), [column.get_total_buffer_size() for column in batch.columns]]
+def _decode_each(
+    messages: Messages, names: list[str] | None, sizes_only: bool = False
+) -> Iterator[tuple[Message, pa.RecordBatch | None]]:
+    decoder = Decoder(messages, read_outline(messages.file), names)
+    for message in messages.each():
+        if message.header.kind == DICTIONARY:
+            decoder.add_dictionaries([message])
+        yield message, decoder.decode(message, sizes_only) if message.header.kind == BATCH else None

@@ -9,8 +9,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from raypipe.config.condition import paths_of
+from raypipe.errors import StateError
 from raypipe.read import shard
 from raypipe.read.storage.files import File
+from raypipe.read.tables import expansion
 from raypipe.read.tables.columns import Table, unknown_column
 from raypipe.read.tables.roles import EXTRA_COLUMNS, Shape, beside_ids, named_columns
 from raypipe.read.tables.strings import is_list, to_values
@@ -69,9 +71,35 @@ class StoredBatch(NamedTuple):
 
 
 class ColumnarTable(Table, ABC):
+    _is_measured = False
+
     @abstractmethod
     def batches(self, record: int) -> Iterator[StoredBatch]:
         """All from the one that holds this record, or from an earlier one. They are alike wherever they start."""
+
+    @abstractmethod
+    def measure_parts(self) -> Iterator[tuple[float, int]]:
+        """What each row group or record batch decodes to, and the size that it is planned by. This reads the file."""
+
+    def check_expansion(self, decoded: float, planned: int, share: float) -> None:
+        """Of a part that is this share of the file. One that takes more than its share has the whole file measured."""
+        if decoded > (most := expansion.part_limit(self.file.size * share, planned)):
+            raise expansion.too_large(self.file, most)
+        if decoded > expansion.file_limit(self.file.size, planned, share) and not self._is_measured:
+            decoded = planned = 0
+            for its_decoded, its_planned in self.measure_parts():
+                decoded, planned = decoded + its_decoded, planned + its_planned
+                self.check_total(decoded)
+            self.check_total(decoded, planned)
+            self._is_measured = True
+
+    def check_total(self, decoded: float, planned: float = np.inf) -> None:
+        if decoded > (limit := expansion.file_limit(self.file.size, planned)):
+            raise expansion.too_large(self.file, limit)
+
+    def check_place(self, record: int, records: int) -> None:
+        if record > records:
+            raise StateError(f"The state points at record {record} of {self.file}, which has only {records}.")
 
     def use_schema(self, schema: pa.Schema, has_records: bool) -> None:
         """Choose the columns, and check their types."""
@@ -135,8 +163,13 @@ class ColumnarShard(ColumnarTable, shard.Shard):
 
     def set_parts(self, parts: list[tuple[int, int]]) -> None:
         """From each part's records and bytes. A part is one group, unless it is too large to hold in memory."""
-        self._part_offsets = offsets_of(np.array([count for count, _ in parts], np.int64))
+        self.check_total(expansion.ROW_BYTES * sum(count for count, _ in parts), sum(size for _, size in parts))
+        self._parts = np.array(parts, np.int64).reshape(-1, 2)
+        self._part_offsets = offsets_of(self._parts[:, 0])
         self.set_groups([group for part in parts for group in self._cut(*part)])
+
+    def check_part(self, part: int, decoded: float) -> None:
+        self.check_expansion(decoded, int(self._parts[part, 1]), 1 / len(self._parts))
 
     def _read(self, start: int, stop: int) -> pa.Table:
         part = int(run_of(self._part_offsets, start))
@@ -148,6 +181,8 @@ class ColumnarShard(ColumnarTable, shard.Shard):
     def _cut(self, count: int, size: int) -> list[tuple[int, int]]:
         if size > max(count, 1) * 4 * shard.RECORD_LIMIT:
             raise self.file.fault(f"has {count} records in {size} bytes, {shard.OVER_LIMIT}")
+        if expansion.ROW_BYTES * count > (most := expansion.part_limit(0, size)):
+            raise expansion.too_large(self.file, most)
         if size <= order_constants.UNCUT_BYTES:
             return [(count, size)]
         self.is_cut = True

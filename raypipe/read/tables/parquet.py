@@ -1,17 +1,19 @@
 """Parquet. A piece is a row group."""
 
 from collections.abc import Iterable, Iterator
+from functools import partial
 from itertools import chain
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from raypipe.read.shard import ReadSettings
-from raypipe.read.storage.files import File
+from raypipe.read.storage.files import File, OpenFile
+from raypipe.read.tables import expansion
 from raypipe.read.tables.columnar import ColumnarShard, StoredBatch
 from raypipe.read.tables.parquet_footer import DecodedSizes, check_chunks, read_footer, without_arrow_types
 from raypipe.read.tables.parquet_pages import read_lists
+from raypipe.read.tables.parquet_pages.sizes import PageMeter
 from raypipe.util import order_constants
 from raypipe.util.arrays import run_of
 
@@ -50,8 +52,10 @@ class ParquetShard(ColumnarShard):
             raise file.fault(
                 f"is damaged: its footer gives {footer.num_rows} rows, but its row groups hold {sum(counts)}."
             )
+        if min((size for _, size in parts), default=0) < 0:
+            raise file.fault("is damaged: its footer gives a row group a negative size.")
+        self.check_total(sum(size for _, size in parts))
         self.set_parts(parts)
-        self._parts = np.array(parts, np.int64)
         self._id_leaves: dict[str, int] = {}
         """The columns that `read_lists` may try, by name."""
         if self.kind == "tokens" and not any(isinstance(field.datatype, pa.JsonType) for field in self.fields.values()):
@@ -63,6 +67,8 @@ class ParquetShard(ColumnarShard):
                 len(leaves[role]) == len(field.names) == 1 for role, field in self.fields.items()
             ):
                 self._id_leaves = {field.names[0]: leaves[role][0] for role, field in self.fields.items()}
+        prefixes = tuple(f"{name}." for name in self._stored_names())
+        self._stored_leaves = [leaf for leaf, path in enumerate(paths) if path.startswith(prefixes)]
 
     def _stored_names(self) -> list[str]:
         return list({".".join(field.names) for field in self.stored_fields})
@@ -84,32 +90,46 @@ class ParquetShard(ColumnarShard):
         with self.file.open() as opened:
             if self._id_leaves and (table := read_lists(opened, footer, part, self._id_leaves)) is not None:
                 return table.slice(skip, count)
-            reader = pq.ParquetFile(
-                opened.handle,
-                metadata=footer,
-                pre_buffer=bool(self.file.scheme) and not self.is_cut,
-                buffer_size=_BATCH_BYTES if self.is_cut else 0,
-                page_checksum_verification=True,
-            )
-            batches = self._decode(reader, part, _BATCH_BYTES)
+            pre_buffer, buffer_size = bool(self.file.scheme) and not self.is_cut, _BATCH_BYTES if self.is_cut else 0
+            meter, reader = self._open_reader(opened, footer, pre_buffer=pre_buffer, buffer_size=buffer_size)
+            batches = self._decode(meter, reader, part, _BATCH_BYTES)
             return pa.Table.from_batches(_slice_batches(batches, skip, count))
 
     def batches(self, record: int) -> Iterator[StoredBatch]:
+        self.check_place(record, self.num_samples)
         footer, encoded = read_footer(self.file)
         if any("dictionary<" in str(field.datatype) for field in self.stored_fields):
             footer = without_arrow_types(encoded)  # A dictionary would grow to hold all of a row group.
         with self.file.open() as opened:
-            options = {"pre_buffer": False, "buffer_size": _STREAMED_BYTES, "page_checksum_verification": True}
-            reader = pq.ParquetFile(opened.handle, metadata=footer, **options)
+            meter, reader = self._open_reader(opened, footer, pre_buffer=False, buffer_size=_STREAMED_BYTES)
             for part in range(run_of(self._part_offsets, record), len(self._parts)):
                 first, (count, size) = int(self._part_offsets[part]), self._parts[part].tolist()
-                for batch in self._decode(reader, part, _STREAMED_BYTES):
+                for batch in self._decode(meter, reader, part, _STREAMED_BYTES):
                     start, stop = (self.file.size * at // self.num_samples for at in (first, first + len(batch)))
                     yield StoredBatch(first, batch, size // count, (start, stop))
                     first += len(batch)
 
-    def _decode(self, reader: pq.ParquetFile, part: int, batch_bytes: int) -> Iterator[pa.RecordBatch]:
+    def measure_parts(self) -> Iterator[tuple[float, int]]:
+        with self.file.open() as opened:
+            meter = PageMeter(opened, read_footer(self.file)[0], self._stored_leaves)
+            for part, (count, size) in enumerate(self._parts.tolist()):
+                yield meter.measure(part, expansion.file_limit(self.file.size)) if count else 0, size
+
+    def _open_reader(
+        self, opened: OpenFile, footer: pq.FileMetaData, **options: int
+    ) -> tuple[PageMeter, pq.ParquetFile]:
+        meter = PageMeter(opened, footer, self._stored_leaves)
+        source = pa.PythonFile(meter, "r")
+        return meter, pq.ParquetFile(source, metadata=footer, page_checksum_verification=True, **options)
+
+    def _decode(
+        self, meter: PageMeter, reader: pq.ParquetFile, part: int, batch_bytes: int
+    ) -> Iterator[pa.RecordBatch]:
         left, size = self._parts[part].tolist()
+        stored, share = self.file.size, 1 / len(self._parts)
+        most = min(expansion.part_limit(stored * share, size), expansion.file_limit(stored))
+        allowed = min(expansion.file_limit(stored, size, share), most)
+        meter.watch(part, allowed, most, partial(self.check_part, part))
         batch_rows = min(max(batch_bytes * left // max(size, 1), 1), left)
         for batch in reader.iter_batches(batch_rows, [part], self._stored_names(), use_threads=False) if left else ():
             yield batch.slice(0, left)

@@ -144,6 +144,8 @@ class SequentialShard(SequentialTable, Shard):
         except DataError:
             if len(loaded) < stop - start:  # Or only reading ahead met the damage that the scan has noted.
                 raise
+        if len(loaded) < stop - start:
+            raise self.file.unavailable(f"has fewer records from record {start} on than when it was counted.")
         return loaded
 
     def fault(self, record: int, reason: str) -> DataError:

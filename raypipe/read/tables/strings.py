@@ -73,7 +73,7 @@ def explain_not_utf8(error: UnicodeDecodeError) -> str:
 
 def copy_alone(batch: pa.RecordBatch) -> pa.RecordBatch:
     """A copy that holds nothing of the larger batch that it was cut from, as dictionaries and views would."""
-    plain = pa.schema([field.with_type(_unshared(field.type)) for field in batch.schema])
+    plain = pa.schema([(field.name, _unshared(field.type)) for field in batch.schema])  # With nulls allowed.
     return pa.concat_batches([batch]).cast(plain)
 
 

@@ -11,6 +11,7 @@ import pyarrow.parquet as pq
 
 from raypipe.read.storage.files import OpenFile
 from raypipe.read.tables import thrift
+from raypipe.read.tables.expansion import FREE_BYTES
 from raypipe.util import order_constants
 
 _CODECS = ("UNCOMPRESSED", "SNAPPY", "ZSTD")
@@ -23,6 +24,7 @@ _LEAST_PAGE_VALUES = 2**15
 """With smaller pages, the work done for each in Python outweighs the gain. The first page speaks for all."""
 _CRC, _IS_COMPRESSED = 4, 7
 _MOST_BYTES_A_VALUE = 32
+_MOST_VALUES = order_constants.UNCUT_BYTES // order_constants.PARQUET_ID_BYTES
 _NOTHING = memoryview(b"")
 
 
@@ -41,26 +43,32 @@ def require(condition: object) -> None:
         raise ValueError("This column chunk needs Arrow's own reader.")
 
 
+def first_page(chunk: pq.ColumnChunkMetaData) -> int:
+    """Where Arrow starts to read."""
+    dictionary, data = chunk.dictionary_page_offset or 0, chunk.data_page_offset
+    return int(dictionary if 0 < dictionary < data else data)
+
+
 def read_pages(opened: OpenFile, chunk: pq.ColumnChunkMetaData) -> tuple[Page | None, list[Page]]:
     """The dictionary and the data pages. Anything unusual raises, and no size is believed beyond the footer's."""
-    start = min(chunk.dictionary_page_offset or chunk.data_page_offset, chunk.data_page_offset)
+    start = first_page(chunk)
     require(0 < start < start + chunk.total_compressed_size <= opened.file.size)
-    require(chunk.compression in _CODECS and 0 < chunk.num_values <= order_constants.UNCUT_BYTES)
+    require(chunk.compression in _CODECS and 0 < chunk.num_values <= _MOST_VALUES)
     with opened.file.naming_errors():  # A failure of storage is final: Arrow would only meet it again.
         data = opened.array(start, chunk.total_compressed_size, "u1").data
     reader, dictionary, pages = thrift.Reader(data), None, list[Page]()
     values_left = chunk.num_values
-    bytes_left = min(chunk.total_uncompressed_size, _MOST_BYTES_A_VALUE * values_left)
+    bytes_left = min(chunk.total_uncompressed_size, _MOST_BYTES_A_VALUE * values_left, FREE_BYTES)
     while values_left:
         header = reader.struct()
-        kind, size, stored_size = _counts(header, 3)
+        kind, size, stored_size = counts_in(header, 3)
         stored = data[reader.at : reader.at + stored_size]
         reader.at += stored_size
         bytes_left -= size
         require(len(stored) == stored_size and bytes_left >= 0 and header.keys() <= {1, 2, 3, _CRC, DETAILS[kind]})
         require(_CRC not in header or zlib.crc32(stored) == header[_CRC] % 2**32)
         if kind == DICTIONARY_PAGE:
-            count, encoding = _counts(header[DETAILS[kind]], 2)
+            count, encoding = counts_in(header[DETAILS[kind]], 2)
             require(not dictionary and not pages and count <= size)
             dictionary = Page(count, encoding, _decompress(stored, size, chunk.compression))
         else:
@@ -73,7 +81,7 @@ def read_pages(opened: OpenFile, chunk: pq.ColumnChunkMetaData) -> tuple[Page | 
 
 def _split_v1(details: thrift.Struct, stored: memoryview, size: int, codec: str) -> Page:
     """All is compressed together, and each kind of level follows its size."""
-    count, encoding, *level_encodings = _counts(details, 4)
+    count, encoding, *level_encodings = counts_in(details, 4)
     require(level_encodings == [RLE, RLE])
     rest, levels = _decompress(stored, size, codec), []
     for _ in level_encodings:
@@ -86,14 +94,14 @@ def _split_v1(details: thrift.Struct, stored: memoryview, size: int, codec: str)
 
 def _split_v2(details: thrift.Struct, stored: memoryview, size: int, codec: str) -> Page:
     """The levels are never compressed, and their sizes are in the header."""
-    count, _, _, encoding, definition_bytes, repetition_bytes = _counts(details, 6)
+    count, _, _, encoding, definition_bytes, repetition_bytes = counts_in(details, 6)
     end, is_compressed = repetition_bytes + definition_bytes, details.get(_IS_COMPRESSED, True)
     require(end <= min(size, len(stored)) and isinstance(is_compressed, bool))
     values = _decompress(stored[end:], size - end, codec if is_compressed else "UNCOMPRESSED")
     return Page(count, encoding, values, stored[:repetition_bytes], stored[repetition_bytes:end])
 
 
-def _counts(struct: thrift.Struct, fields: int) -> list[int]:
+def counts_in(struct: thrift.Struct, fields: int) -> list[int]:
     """The first fields of a struct, each of which must be an i32 and not negative."""
     require(isinstance(struct, dict))
     counts = [struct[number + 1] for number in range(fields)]
