@@ -4,9 +4,10 @@ import json
 import platform
 from functools import lru_cache
 from operator import itemgetter
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
+from pydantic import AfterValidator, BaseModel, Field, TypeAdapter, ValidationError
 from pydantic_core import from_json
 
 from raypipe.errors import ConfigError, DataError
@@ -14,11 +15,30 @@ from raypipe.read.detect import open_shard
 from raypipe.read.scans import Scan, through_cache
 from raypipe.read.shard import ReadSettings, Shard, Slice
 from raypipe.read.storage.files import File
-from raypipe.read.storage.pinned import PinnedFile, sample_of
+from raypipe.read.storage.pinned import REMEDY, PinnedFile, sample_of
 from raypipe.read.tables.columns import Table
+from raypipe.read.tables.roles import Shape
 from raypipe.read.tokens.chunks import ChunkShard, count_chunks
 
 _LAYOUT = ("format", "kind", "columns", "has_labels", "is_cut", "vocab_size")
+_Size = Annotated[int, Field(ge=0, le=2**50)]
+
+
+def _check_mark(mark: tuple[int, ...]) -> None:
+    if mark[2] <= mark[0]:
+        raise ValueError("A piece ends before it starts.")
+
+
+_Marks = list[Annotated[tuple[_Size, _Size, _Size, _Size, _Size], AfterValidator(_check_mark)]]
+_TEXT_SCAN: TypeAdapter[Any] = TypeAdapter(tuple[dict[str, Shape], _Marks] | tuple[dict[str, Shape], _Marks, str])
+
+
+class _ArrowScan(BaseModel):
+    batches: list[tuple[_Size, list[_Size]]]
+    messages: list[tuple[bool, _Size, _Size]]
+
+
+_ARROW_SCAN = TypeAdapter(_ArrowScan)
 
 
 class Count(NamedTuple):
@@ -134,7 +154,7 @@ class CountedShard(Shard):
     def _open(self) -> Shard:
         file, *_ = (each.current() for each in (self.file, *self.sidecars))
         count = self._count
-        scanner = (lambda _: json.loads(count.scan or "")) if count.scan else through_cache(file, self._settings)
+        scanner = self._stored_scan if count.scan else through_cache(file, self._settings)
         try:
             shard = open_shard(file, self._settings, scanner)
         except ConfigError as error:  # The settings suit the files that were tried at the start.
@@ -149,6 +169,14 @@ class CountedShard(Shard):
                 self.file.changed(sign) if isinstance(self.file, PinnedFile) else file.unavailable(f"changed: {sign}.")
             )
         return shard
+
+    def _stored_scan(self, _: Scan) -> Any:
+        """Checked only now, as a run may never open most files."""
+        try:
+            (_ARROW_SCAN if self.format == "arrow" else _TEXT_SCAN).validate_json(self._count.scan or "", strict=True)
+        except ValidationError:
+            raise self.file.unavailable(f"has a damaged entry in the source's manifest. {REMEDY}") from None
+        return json.loads(self._count.scan or "")
 
 
 def sidecars_of(file: File, count: Count) -> list[File]:

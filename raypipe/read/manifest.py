@@ -10,12 +10,15 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 
 from raypipe.config import SourceConfig
+from raypipe.config.section import brief
 from raypipe.errors import ConfigError, DataError, printable
 from raypipe.read.counted import Count
 from raypipe.read.detect import MANIFEST_MAGIC
 from raypipe.read.discovery import name_apart
+from raypipe.read.manifest_checks import check_values, read_rows
 from raypipe.read.storage.listing import open_filesystem, shown
 from raypipe.read.storage.pinned import PinnedFile
+from raypipe.read.tables.arrow_headers import ERRORS
 from raypipe.read.tables.roles import NAMED_ROLES
 from raypipe.util.collector import collector_paused
 
@@ -25,7 +28,7 @@ READING = ("format", "dtype", "transform", *NAMED_ROLES)
 CHOOSING = ("path", "split", "exclude", "format", "dtype")
 """The settings that decide which files are listed."""
 
-_FIRST_LINE = re.compile(re.escape(MANIFEST_MAGIC) + rb"(\d+) (.*)\n")
+_FIRST_LINE = re.compile(re.escape(MANIFEST_MAGIC) + rb"(\d{1,9}) (.*)\n")
 _TEXT, _NUMBER = pa.large_string(), pa.int64()
 _ENTRY = {"path": _NUMBER, "name": _TEXT, "size": _NUMBER, "mtime_ns": _NUMBER, "generation": _NUMBER}
 _COUNT = dict.fromkeys(Count._fields, _TEXT) | {"groups": pa.large_binary()}
@@ -74,9 +77,7 @@ class Manifest:
     @collector_paused()
     def decode(data: bytes, where: str) -> "Manifest":
         """Nothing is parsed before the checksum agrees, as damaged Arrow data can crash its reader."""
-        damaged = DataError(
-            f"The manifest {where} is damaged, or is no manifest. Restore it, or delete it and run `raypipe index`."
-        )
+        damaged = _damaged(where)
         if not (first := _FIRST_LINE.match(data)):
             raise damaged
         if first[2].decode("latin-1") != hashlib.sha256(rest := data[first.end() :]).hexdigest():
@@ -87,13 +88,12 @@ class Manifest:
             )
         header, _, body = rest.partition(b"\n")
         try:
-            table = pa.ipc.open_stream(body).read_all()
-            table.validate(full=True)
+            check_values(header, table := read_rows(body, pa.schema(_ENTRY | _COUNT)))
             counts = [Count._make(row) for row in zip(*(table[name].to_pylist() for name in _COUNT))]
             counted = [None if count.layout is None else count for count in counts]
             entries = list(map(Entry._make, zip(*(table[name].to_pylist() for name in _ENTRY), counted)))
             return Manifest(entries=entries, **json.loads(header))
-        except (ValueError, KeyError, TypeError, OSError, pa.ArrowException):
+        except (*ERRORS, OSError, pa.ArrowException):
             raise damaged from None
 
     def differences(self, source: SourceConfig) -> dict[str, tuple[Any, Any]]:
@@ -124,6 +124,11 @@ class Manifest:
             sample = count.sample if count else None
             files.append(PinnedFile(filesystem, scheme, prefix + name, name, size, mtime_ns, host, cache_bytes, sample))
         return name_apart(files) if len(places) > 1 else files
+
+
+def _damaged(where: str) -> DataError:
+    remedy = "Restore it, or delete it and run `raypipe index`."
+    return DataError(f"The manifest {where} is damaged, or is no manifest. {remedy}")
 
 
 def settings_of(source: SourceConfig, endings: list[str]) -> dict[str, Any]:
@@ -159,11 +164,12 @@ def read_manifest(source: SourceConfig) -> Manifest:
     where = shown(source.manifest)
     if (data := read_bytes(source.manifest)) is None:
         raise DataError(f"The manifest {where} does not exist. Run `raypipe index` on the config to write it.")
-    manifest = Manifest.decode(data, where)
+    if not (manifest := Manifest.decode(data, where)).examples:
+        raise _damaged(where)
     for name, (before, now) in manifest.differences(source).items():
-        subject = "the ending of sources.path" if name == "path" else f"sources.{name}"
+        subject = "the ending of sources.path" if name == "path" else f"sources.{name:.99}"
         raise ConfigError(
-            f"The manifest {where} was written when {subject} was {before!r}, and that is {now!r} now. "
+            f"The manifest {where} was written when {subject} was {brief(before)}, and that is {brief(now)} now. "
             "Set it back, or run `raypipe index` again."
         )
     return manifest
