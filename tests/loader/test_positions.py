@@ -9,7 +9,7 @@ from raypipe import StateError
 from raypipe.plan.lanes import Bookmark
 from raypipe.read.slices import Place
 from tests import writers
-from tests.support import numbered, pipeline, plain, random_lengths
+from tests.support import numbered, pipeline, plain, random_lengths, run
 
 KINDS = ["chunks", "documents", "streamed", "mixture"]
 
@@ -91,6 +91,15 @@ def test_an_impossible_state_is_refused_at_once_and_briefly(tmp_path, kind, chan
         with pytest.raises(StateError, match=message) as raised:
             loader.load_state_dict(state)
         assert (loader.step, len(str(raised.value)) < 700) == (0, True)
+
+
+@pytest.mark.parametrize("name", ["a.parquet", "a.arrow", "a.feather"])
+def test_a_place_beyond_a_streamed_table_is_refused_when_the_table_is_opened(tmp_path, name):
+    writers.table(tmp_path / name, [{"input_ids": ids} for ids in numbered([8] * 99)])
+    source = pipeline({"path": tmp_path, "stream": True}, window_bytes=300)
+    state = changed(state_at(source, 5), {f"{CURSOR}.5": bookmark_with(lanes=[(0, Place(100))])})
+    with pytest.raises(StateError, match=f"record 100 of .*{name}, which has only 99"):
+        run(source, state=state)
 
 
 @pytest.mark.slow

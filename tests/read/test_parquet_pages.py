@@ -168,6 +168,16 @@ def test_an_unknown_codec_does_not_take_the_process_down(tmp_path, any_size, dam
     assert compare(open_shard(path), 1, 2)[1] == (damaged < 2)
 
 
+def test_statistics_that_are_cut_short_do_not_take_the_process_down(tmp_path):
+    pq.write_table(pa.table({"input_ids": [[1, 2, 0x4141]]}), path := tmp_path / "a.parquet")
+    assert (open_shard(path).num_tokens, open_shard(path).extreme_id) == (3, 0x4141)
+    data = path.read_bytes()
+    start = len(data) - 8 - struct.unpack("<i", data[-8:-4])[0]
+    footer = data[start:-8].replace(b"\x08AA" + bytes(6), b"\x02AA")
+    path.write_bytes(data[:start] + footer + struct.pack("<i", len(footer)) + b"PAR1")
+    assert (open_shard(path).num_tokens, open_shard(path).extreme_id) == (None, None)
+
+
 @pytest.mark.parametrize("version", ["1.0", "2.0"])
 def test_page_checksums_are_verified(tmp_path, any_size, version):
     path, table = tmp_path / "a.parquet", pa.table({"input_ids": [[1, 2, 0x41414141]]})

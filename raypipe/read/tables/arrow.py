@@ -71,6 +71,7 @@ class ArrowShard(ArrowTable, ColumnarShard):
         self.num_samples = sum(rows for rows, _ in self._index["batches"])
         schema = (outline := read_outline(file)).read_schema()
         self._starts = outline.batches or [at for is_batch, at, _ in self._index["messages"] if is_batch]
+        self._dictionaries = [at for is_batch, at, _ in self._index["messages"][1:] if not is_batch]
         if [len(sizes) for _, sizes in self._index["batches"]] != [len(schema)] * len(self._starts):
             raise file.unavailable("has other record batches or columns than when it was counted.")
         self.use_schema(schema, bool(self.num_samples))
@@ -97,7 +98,7 @@ class ArrowShard(ArrowTable, ColumnarShard):
 
     def _load(self, part: int, skip: int, count: int) -> pa.Table:
         outline, start = read_outline(self.file), self._starts[part]
-        earlier = [at for is_batch, at, _ in self._index["messages"][1:] if not is_batch and at < start]
+        earlier = [at for at in self._dictionaries if at < start]
         with self._open() as messages:
             decoder = Decoder(messages, outline, self._stored_names())
             decoder.add_dictionaries(messages.expect(at, DICTIONARY) for at in outline.dictionaries or earlier)

@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterable, Iterator
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -40,7 +40,12 @@ class Outline(NamedTuple):
     """Where these messages start. None in a stream, which has no footer to tell."""
 
     def read_schema(self) -> pa.Schema:
-        return pa.ipc.open_stream(self.schema).schema
+        return _parse_schema(self.schema)
+
+
+@lru_cache(64)
+def _parse_schema(message: bytes) -> pa.Schema:
+    return pa.ipc.open_stream(message).schema
 
 
 @lru_cache(64)
@@ -169,29 +174,33 @@ class Decoder:
         options = pa.ipc.IpcReadOptions(included_fields=self._columns)
         self._reader = pa.ipc.open_stream(pa.PythonFile(self._feed, "r"), options=options)
         self._inflated = 0
-        self._held = np.zeros(2, object)
+        self._held = 0, 0
         """The stored and the decompressed bytes of the dictionaries."""
 
     def add_dictionaries(self, messages: Iterable[Message]) -> None:
         for message in messages:
-            self._held += self._add(message, [span for span in message.header.buffers if span[1]])
+            self._held = self._add(message, [span for span in message.header.buffers if span[1]])
 
     def decode(self, message: Message, sizes_only: bool = False) -> pa.RecordBatch:
         """With `sizes_only` the values may be zeros. Compressed buffers and runs need theirs to tell their sizes."""
-        is_needed = not sizes_only or message.header.is_compressed or "run_end_encoded<" in str(self.schema.types)
+        is_needed = not sizes_only or message.header.is_compressed or self._has_runs
         self._add(message, message.header.buffers_of(self.schema, self._columns) if is_needed else [])
         batch = self._reader.read_next_batch()
         batch.validate()
         return batch
 
+    @cached_property
+    def _has_runs(self) -> bool:
+        return "run_end_encoded<" in str(self.schema.types)
+
     def _add(self, message: Message, buffers: list[Span]) -> tuple[int, int]:
+        """Gives its sizes together with those of the dictionaries."""
         body = self._messages.body(message, buffers)
-        sizes = body.size, message.header.inflated_size(body, buffers)
-        self._inflated += sizes[1]
-        stored, inflated = self._held + sizes
+        self._inflated += (own := message.header.inflated_size(body, buffers))
+        stored, inflated = self._held[0] + body.size, self._held[1] + own
         if inflated > (limit := expansion.inflation_limit(stored)):
             raise expansion.too_large(self._file, limit)
         if self._inflated > (file_limit := expansion.file_limit(self._file.size)):
             raise expansion.too_large(self._file, file_limit)
         self._feed.extend(part for part in (pa.py_buffer(message.head), body) if part.size)
-        return sizes
+        return stored, inflated

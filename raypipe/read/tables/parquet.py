@@ -11,7 +11,13 @@ from raypipe.read.shard import ReadSettings
 from raypipe.read.storage.files import File, OpenFile
 from raypipe.read.tables import expansion
 from raypipe.read.tables.columnar import ColumnarShard, StoredBatch
-from raypipe.read.tables.parquet_footer import DecodedSizes, check_chunks, read_footer, without_arrow_types
+from raypipe.read.tables.parquet_footer import (
+    DecodedSizes,
+    check_chunks,
+    read_footer,
+    read_statistics,
+    without_arrow_types,
+)
 from raypipe.read.tables.parquet_pages import read_lists
 from raypipe.read.tables.parquet_pages.sizes import PageMeter
 from raypipe.util import order_constants
@@ -60,9 +66,11 @@ class ParquetShard(ColumnarShard):
         """The columns that `read_lists` may try, by name."""
         if self.kind == "tokens" and not any(isinstance(field.datatype, pa.JsonType) for field in self.fields.values()):
             filled = [group for group in groups if group.num_rows]
-            self._use_statistics(
-                {role: [g.column(leaf).statistics for g in filled for leaf in leaves[role]] for role in leaves}
-            )
+            chunks = {
+                role: [group.column(leaf) for group in filled for leaf in leaves[role]]
+                for role in leaves.keys() & {"tokens", "attention_mask"}
+            }
+            self._use_statistics({role: read_statistics(encoded, its) for role, its in chunks.items()})
             if not (self.is_cut or self.where_fields) and all(
                 len(leaves[role]) == len(field.names) == 1 for role, field in self.fields.items()
             ):

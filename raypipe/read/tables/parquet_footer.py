@@ -1,6 +1,7 @@
 """A Parquet file's footer: reading it, checking what would crash Arrow, and one field that pyarrow does not show."""
 
 import io
+import re
 from functools import lru_cache
 
 import pyarrow as pa
@@ -13,6 +14,9 @@ MAGIC, _ENCRYPTED_MAGIC = b"PAR1", b"PARE"
 _SIZE_STATISTICS = 16  # In ColumnMetaData. Its first field is the size.
 _TOTAL_COMPRESSED_SIZE = 7
 _NEXT_IS_I64 = b"\x16"
+_STATISTICS, _BOUNDS = 12, (1, 2, 5, 6)
+_CODEC_AND_SIZES = re.compile(rb"\x15[\0-\x7f]\x16[\x80-\xff]{0,9}[\0-\x7f]((?:\x16[\x80-\xff]{0,9}[\0-\x7f]){2})")
+WIDTHS = {"BOOLEAN": 1, "INT32": 4, "FLOAT": 4, "INT64": 8, "DOUBLE": 8, "INT96": 12}
 
 
 @lru_cache(64)
@@ -66,6 +70,30 @@ def has_known_codecs(footer: pq.FileMetaData, part: int, leaves: list[int]) -> b
     return False
 
 
+def _mark(chunk: pq.ColumnChunkMetaData) -> bytes:
+    """Its two sizes, as the footer has them."""
+    sizes = chunk.total_uncompressed_size, chunk.total_compressed_size
+    return b"".join(_NEXT_IS_I64 + thrift.encode(abs(size)) for size in sizes)
+
+
+def read_statistics(footer: bytes, chunks: list[pq.ColumnChunkMetaData]) -> list[pq.Statistics | None]:
+    """None where they are missing or damaged. Asking for ones whose least or largest value is cut short aborts."""
+    marks = list(map(_mark, chunks))
+    wanted, shortest = set(marks), dict[bytes, int]()
+    for found in _CODEC_AND_SIZES.finditer(footer):
+        if (mark := found[1]) in wanted:
+            try:
+                fields = thrift.Reader(footer, found.end()).struct(_TOTAL_COMPRESSED_SIZE, _STATISTICS)
+                sizes = [len(fields[_STATISTICS][bound]) for bound in _BOUNDS if bound in fields.get(_STATISTICS, ())]
+            except thrift.ERRORS:
+                sizes = [0]
+            shortest[mark] = min([shortest.get(mark, len(footer)), *sizes])
+    return [
+        chunk.statistics if shortest.get(mark, 0) >= WIDTHS.get(chunk.physical_type, 1) else None
+        for chunk, mark in zip(chunks, marks)
+    ]
+
+
 class DecodedSizes:
     """Of column chunks of strings. A dictionary can hide gigabytes, so writers since 2024 record the true size."""
 
@@ -74,8 +102,7 @@ class DecodedSizes:
 
     def of(self, chunk: pq.ColumnChunkMetaData) -> int:
         """Ask in the footer's order. Parsing all of it would be slow, so a chunk is found by its two stored sizes."""
-        stored = chunk.total_uncompressed_size
-        mark = b"".join(_NEXT_IS_I64 + thrift.encode(abs(size)) for size in (stored, chunk.total_compressed_size))
+        stored, mark = chunk.total_uncompressed_size, _mark(chunk)
         if chunk.physical_type != "BYTE_ARRAY" or (found := self._data.find(mark, self._at)) < 0:
             return stored
         reader = thrift.Reader(self._data, found + len(mark))

@@ -48,22 +48,25 @@ class Reader:
     def __init__(self, data: bytes | memoryview, at: int = 0) -> None:
         self._data, self.at = data, at
 
-    def struct(self, number: int = 0) -> Struct:
-        """The rest of a struct, after the field with this number."""
+    def struct(self, number: int = 0, last: int | None = None) -> Struct:
+        """The rest of a struct, after the field with this number, and up to the `last` one."""
         fields = {}
-        while header := self._byte():
+        while number != last and (header := self._byte()):
             number = number + (header >> 4) if header >> 4 else self._integer()
-            kind = header & 15
-            fields[number] = kind == _TRUE if kind in (_TRUE, _FALSE) else self._value(kind)
+            if (kind := header & 15) == _I32:  # The commonest by far.
+                fields[number] = self._integer()
+            else:
+                fields[number] = kind == _TRUE if kind in (_TRUE, _FALSE) else self._value(kind)
         return fields
 
     def varint(self) -> int:
-        value = 0
-        for shift in range(0, 70, 7):
-            value |= ((byte := self._byte()) & 127) << shift
-            if byte < 128:
-                return value
-        raise ValueError("A number is too long.")
+        data, at, value, shift = self._data, self.at, 0, 0
+        while (byte := data[at]) > 127:
+            value, shift, at = value | (byte & 127) << shift, shift + 7, at + 1
+            if shift == 70:
+                raise ValueError("A number is too long.")
+        self.at = at + 1
+        return value | byte << shift
 
     def _value(self, kind: int) -> Any:
         if kind in (_I32, _I64):

@@ -14,12 +14,11 @@ import pyarrow.parquet as pq
 
 from raypipe.read.storage.files import OpenFile
 from raypipe.read.tables import expansion, thrift
-from raypipe.read.tables.parquet_footer import has_known_codecs
+from raypipe.read.tables.parquet_footer import WIDTHS, has_known_codecs
 from raypipe.read.tables.parquet_pages import repeats
 from raypipe.read.tables.parquet_pages.pages import DATA_PAGE, DETAILS, DICTIONARY_PAGE, counts_in, first_page
 from raypipe.util.arrays import Array
 
-_WIDTHS = {"BOOLEAN": 1, "INT32": 4, "FLOAT": 4, "INT96": 12}
 _LEVEL_BYTES = 4
 _DICTIONARY_ENCODINGS, _DELTA_BYTE_ARRAY = (2, 8), 7
 _HEADER_BYTES = 2**12, 2**16, 2**24
@@ -39,7 +38,7 @@ class _Chunk:
         self._chunk, self._column = chunk, column = footer.row_group(part).column(leaf), footer.schema.column(leaf)
         self.at = first_page(chunk)
         self.values_left, self._is_text = chunk.num_values, column.physical_type == "BYTE_ARRAY"
-        self._width = _LEVEL_BYTES + max(_WIDTHS.get(column.physical_type, 8), column.length or 0)
+        self._width = _LEVEL_BYTES + max(WIDTHS.get(column.physical_type, 8), column.length or 0)
         self.least = 0
         """Its size without what strings repeat."""
         self.largest_page = self._unopened_size = 0
