@@ -92,8 +92,8 @@ def forecast(dry_run: DryRun, steps: int | None = None, exact: bool = False, tok
             epoch_steps, pass_steps = (foresee("epoch", epochs).steps for epochs in (1, config.order.splits))
         else:
             left_out |= dropped
-        if tokens or steps:
-            run = foresee("tokens", tokens) if tokens else foresee("step", steps)
+        if goal := tokens or steps:
+            run = foresee("tokens" if tokens else "step", goal)
         else:
             run = foresee("epoch", 1)._replace(steps=epoch_steps, passes=[Figure(1 / config.order.splits)])
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import AfterValidator, Field, field_validator, model_validator
 
 from raypipe.config.section import Integer, Natural, Overlong, Positive, Section, Weight, check_schedule
 from raypipe.config.source import SourceConfig
@@ -22,13 +22,19 @@ WIDEST_ROW = 2**24
 """A row of fixed shape takes 24 bytes a token however little it holds. In a tight batch `seq_len` only sets a limit."""
 
 
+def _check_seed(seed: int) -> int:
+    if abs(seed) >= 10**1000:
+        raise ValueError("it should have at most 1,000 digits")
+    return seed
+
+
 class OrderConfig(Section):
     """The order of samples, and where epochs end."""
 
     prefix = "order."
 
     sampler: Any = "shuffle"
-    seed: int = order_constants.DEFAULT_SEED
+    seed: Annotated[int, AfterValidator(_check_seed)] = order_constants.DEFAULT_SEED
     splits: Natural = 1
     window_bytes: Positive = order_constants.DEFAULT_WINDOW_BYTES
     epoch_steps: Positive | None = None

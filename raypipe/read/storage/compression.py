@@ -14,7 +14,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from raypipe.errors import DataError
+from raypipe.errors import DataError, StateError
 from raypipe.read.storage.files import File
 from raypipe.util import order_constants
 
@@ -80,7 +80,10 @@ def open_stream(
     Damage ends the stream early, and is raised on leaving if that end was reached. So what lies before it can be used.
     """
     with file.open() as opened:
+        past_the_end = StateError(f"The state points at byte {offset} of {file}, which is past its end.")
         if not codec:
+            if offset > file.size:
+                raise past_the_end
             opened.handle.seek(offset)
             stream = io.BufferedReader(opened.handle, buffer_size + _OVERSHOOT_BYTES * bool(file.scheme))
             # Reading it as text goes round its buffer, 8 KiB at a time, and remotely each of those is a request.
@@ -88,6 +91,8 @@ def open_stream(
             return
         blocks = _Blocks(codec, opened.handle, max(buffer_size, _LEAST_BUFFER_BYTES))
         blocks.skip(offset, check_cancelled)
+        if blocks.decoded < offset and not blocks.damage:
+            raise past_the_end
         try:
             yield io.BufferedReader(blocks, _LEAST_BUFFER_BYTES)
         except DataError:
