@@ -15,6 +15,7 @@ from benchmarks.targets import Verdict
 _COLUMNS = {
     "rate": ("M tokens/s", "{:,.2f}"),
     "seconds": ("Seconds", "{:.3f}"),
+    "ms": ("Milliseconds", "{:.2f}"),
     "sources": ("Sources in a batch", "{:.1f}"),
     "sources_in_ten": ("In ten batches", "{:.1f}"),
     "first_window_seconds": ("To the first window", "{:.3f}"),

@@ -15,6 +15,7 @@ Section = Callable[[Data], Iterator[Contest]]
 # Where a whole pass would take a minute, the data is every nth document, or one copy of the corpus and not several.
 _TEXT_SAMPLE, _SHORT_SAMPLE, _CHAT_SAMPLE = 4, 32, 16
 _PLANNED_SHARDS = 100_000
+_SOUGHT_STEP = 100_000
 _MANY = 100
 """So many times the files that nearly every piece of a window has its own."""
 _STREAMED_BATCHES = 4000
@@ -199,6 +200,27 @@ def streaming(data: Data) -> Iterator[Contest]:
     yield Contest("streaming-shuffle", title, [_judged(loader, data.sorted_jsonl()) for loader in loaders], "sources")
 
 
+def mixtures(data: Data) -> Iterator[Contest]:
+    kinds = {"documents": data.megatron(data.copies).folder, "chunks": data.flat().folder}
+
+    def probe(name: str, role: Role, function: str, kind: str, *arguments: Any) -> Contender:
+        return Contender(name, role, named(f"probes.mixtures.{function}", kinds[kind], *arguments), folder=kinds[kind])
+
+    for ranks in 512, 4096:
+        contenders = [
+            probe("20 sources", "raypipe", "step", "documents", 20, ranks),
+            probe("one source", "reference", "step", "documents", 0, ranks),
+        ]
+        yield Contest(f"mixture-step-{ranks}", f"A step of 4,096 rows on one of {ranks:,} ranks", contenders, "ms")
+    contenders = [probe(kind, "raypipe", "memory", kind, 30) for kind in kinds]
+    yield Contest("mixture-memory", "Thirty sources of token files", contenders, "peak_mib")
+    steps = round(_SOUGHT_STEP * data.scale)
+    contenders = [probe(kind, "raypipe", "seek", kind, 20, steps) for kind in kinds]
+    yield Contest(
+        "mixture-seek", f"Seeking to step {steps:,} of 20 sources, with nothing cached", contenders, "seconds"
+    )
+
+
 def requests(data: Data) -> Iterator[Contest]:
     megatron = data.megatron(data.copies)
     folders = {
@@ -233,6 +255,7 @@ SECTIONS: dict[str, Section] = {
         selection,
         shuffle,
         streaming,
+        mixtures,
         requests,
     )
 }

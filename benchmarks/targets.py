@@ -120,6 +120,13 @@ TARGETS = [
     Target("Ten times the data: change in peak memory", _change("peak_mib"), *_LITTLE),
     Target("A where that keeps everything: its cost", _cost("where"), "at most", 0.1, "{:.1%}"),
     Target("A transform that changes nothing: its cost", _cost("transform"), "at most", 0.25, "{:.1%}"),
+    *(
+        Target(
+            f"A step from 20 sources over one, {n} ranks", _ratio(f"mixture-step-{n}", "reference", "ms"), "at most", 3
+        )
+        for n in (512, 4096)
+    ),
+    Target("Thirty sources: peak memory", _worst(max, "peak_mib", "mixture-memory"), "at most", 1430, "{:,.0f} MiB"),
     Target("Streamed: first batch", _worst(max, "seconds", "streaming-start"), "at most", 3, _SECONDS),
     Target("Streamed: read by then", _worst(max, "read_mb", "streaming-start"), "at most", 400, "{:,.0f} MB"),
     Target("Streamed: peak memory", _worst(max, "peak_mib", "streaming-start"), "at most", 1430, "{:,.0f} MiB"),

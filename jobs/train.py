@@ -22,6 +22,8 @@ from ray.train.torch import TorchTrainer, prepare_model
 import raypipe
 
 LOG_EVERY = 20
+REPORT_EVERY = 500
+"""Steps. A report to Ray Train can hold the workers up for seconds."""
 
 
 class Job(NamedTuple):
@@ -29,10 +31,11 @@ class Job(NamedTuple):
     training: raypipe.Pipeline
     validations: dict[str, raypipe.Pipeline]
     """By the name of their metric."""
-    epochs: int
+    epochs: float
     learning_rate: float
     checkpoint_every: int | None = None
     """Steps. Each epoch ends with a checkpoint in any case."""
+    max_tokens: int | None = None
 
 
 def make_llama(vocab_size: int, seq_len: int) -> torch.nn.Module:
@@ -54,13 +57,21 @@ def train_loop(job: Job) -> None:
                     parts[name].load_state_dict(state)
             say(loader, f"resuming at epoch {loader.epoch}, step {loader.step}")
         parallel = prepare_model(model.train())
-        while loader.epoch < job.epochs:
+        while loader.epoch < job.epochs and not is_done(loader, job):
+            if job.training.config.is_mixture and not loader.progress and not loader.has_next():
+                say(loader, "every source has reached its max_passes")
+                break
             epoch = loader.epoch
-            loss = train_epoch(parallel, optimizer, loader, job.checkpoint_every, partial(save, parts))
-            metrics = {"epoch": epoch, "loss": loss}
+            metrics = {"epoch": epoch, **train_epoch(parallel, optimizer, loader, job, partial(save, parts))}
             metrics |= {name: evaluate(model, pipeline) for name, pipeline in job.validations.items()}
             say(loader, "finished " + ", ".join(f"{name} {value:.4g}" for name, value in metrics.items()))
             save(parts, metrics)
+
+
+def is_done(loader: raypipe.Loader, job: Job) -> bool:
+    if job.max_tokens and loader.tokens_seen is None:
+        raise raypipe.StateError("The checkpoint does not tell how many tokens were seen. Use --epochs.")
+    return job.max_tokens is not None and (loader.tokens_seen or 0) >= job.max_tokens
 
 
 def save(parts: dict[str, Any], metrics: dict[str, float]) -> None:
@@ -69,42 +80,75 @@ def save(parts: dict[str, Any], metrics: dict[str, float]) -> None:
     with tempfile.TemporaryDirectory() as folder:
         if loader.rank == 0:  # The loader's state, like the model's, is the same on all ranks.
             torch.save({name: part.state_dict() for name, part in parts.items()}, Path(folder, "state.pt"))
-        ray.train.report(metrics, ray.train.Checkpoint.from_directory(folder) if loader.rank == 0 else None)
+        checkpoint = ray.train.Checkpoint.from_directory(folder) if loader.rank == 0 else None
+        ray.train.report(loader.metrics() | metrics, checkpoint)
 
 
 def train_epoch(
     model: Any,
     optimizer: torch.optim.Optimizer,
     loader: raypipe.Loader,
-    checkpoint_every: int | None,
+    job: Job,
     checkpoint: Callable[[dict[str, float]], None],
-) -> float:
-    """Returns the mean loss of the epoch's steps, or after a resume of those that were left."""
+) -> dict[str, float]:
+    """Gives the mean loss of the epoch's steps, or after a resume of those that were left, and each source's latest."""
     first_step, started, before = loader.step, time.perf_counter(), loader.stats()
     loss_sum, mean_loss = torch.zeros((), device=loader.device), math.nan
+    names = job.training.source_names
+    by_source = torch.zeros(2, len(names), device=loader.device)
     for batch in loader:
         # Gradients are exchanged once a step, with its last batch.
         with nullcontext() if batch.ends_step or loader.world_size == 1 else model.no_sync():
-            loss = batch.scale(model(**batch).loss)
+            output = model(**batch)
+            loss = batch.scale(output.loss)
             loss.backward()
         loss_sum += loss.detach()
+        if len(names) > 1:
+            add_source_losses(by_source, output.logits, batch)
+        is_last = batch.ends_epoch or (batch.ends_step and is_done(loader, job))
         if batch.ends_step:
             torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
             optimizer.step()
             optimizer.zero_grad()
-            if checkpoint_every and loader.step % checkpoint_every == 0 and not batch.ends_epoch:
-                checkpoint({"epoch": batch.epoch, "step": loader.step})
-        if batch.ends_epoch or (batch.ends_step and loader.step % LOG_EVERY == 0):
+            if job.checkpoint_every and loader.step % job.checkpoint_every == 0 and not is_last:
+                checkpoint({"epoch": batch.epoch})
+        if is_last or (batch.ends_step and loader.step % LOG_EVERY == 0):
             now, seconds = loader.stats(), time.perf_counter() - started
             losses, tokens = sum_over_ranks(loader, loss_sum.item(), now["tokens"] - before["tokens"])
             mean_loss = losses / loader.world_size / (loader.step - first_step)
+            source_losses = take_source_losses(loader, by_source, names)
             say(
                 loader,
                 f"epoch {batch.epoch} {1 if batch.ends_epoch else loader.progress:4.0%}  step {loader.step}  "
                 f"loss {mean_loss:.3f}  {tokens / seconds:,.0f} tokens/s  "
-                f"waiting for data {(now['wait_seconds'] - before['wait_seconds']) / seconds:.1%}",
+                f"waiting for data {(now['wait_seconds'] - before['wait_seconds']) / seconds:.1%}"
+                + "".join(f"  {name} {value:.3f}" for name, value in source_losses.items()),
             )
-    return mean_loss
+            if is_last:
+                return {"loss": mean_loss} | source_losses
+            if loader.step % REPORT_EVERY == 0:
+                ray.train.report(loader.metrics() | {"loss": mean_loss} | source_losses)
+    return {"loss": mean_loss}
+
+
+@torch.no_grad()
+def add_source_losses(sums: torch.Tensor, logits: torch.Tensor, batch: raypipe.Batch) -> None:
+    """To the first row each source's summed loss, and to the second its targets."""
+    if batch.supervised_tokens:
+        labels = batch["labels"].flatten()
+        labels = labels if batch.alignment == "shifted" else labels.roll(-1)
+        losses = torch.nn.functional.cross_entropy(
+            logits.flatten(0, 1).float(), labels, ignore_index=batch.ignore_index, reduction="none"
+        )
+        sources = batch.source_ids[batch.segment_ids.flatten()]  # Padding lands on the last, and adds nothing.
+        sums.index_add_(1, sources, torch.stack([losses, (labels != batch.ignore_index).float()]))
+
+
+def take_source_losses(loader: raypipe.Loader, sums: torch.Tensor, names: list[str]) -> dict[str, float]:
+    """The mean loss of each source that had targets since the last call."""
+    totals = sum_over_ranks(loader, *sums.flatten().tolist())
+    sums.zero_()
+    return {f"loss/{name}": loss / count for name, loss, count in zip(names, totals, totals[len(names) :]) if count}
 
 
 @torch.no_grad()
@@ -160,7 +204,7 @@ def fit(job: Job, workers: int, use_gpu: bool, storage: str, name: str) -> None:
 def main(
     config: Annotated[Path, typer.Argument(help="The training pipeline's YAML file.")],
     validation: Annotated[Path | None, typer.Option(help="A pipeline to evaluate in place of the holdout.")] = None,
-    epochs: int = 4,
+    epochs: Annotated[int | None, typer.Option(help="By default 4, or with --max-tokens no limit.")] = None,
     workers: int = 2,
     use_gpu: bool = False,
     learning_rate: float = 3e-3,
@@ -172,13 +216,18 @@ def main(
     checkpoint_every: Annotated[
         int | None, typer.Option(min=1, metavar="STEPS", help="Also save within an epoch.")
     ] = None,
+    max_tokens: Annotated[
+        int | None, typer.Option(min=1, metavar="TOKENS", help="Stop after the step that reaches so many.")
+    ] = None,
 ) -> None:
     """Train a small Llama, with a checkpoint after each epoch."""
     training = raypipe.Pipeline.from_yaml(config)
     if not (vocab_size := vocab_size or training.vocab_size):
         raise typer.BadParameter("The files do not state their vocabulary.", param_hint="--vocab-size")
     make_model = partial(make_llama, vocab_size, max(training.config.packing.lengths))
-    job = Job(make_model, training, find_validations(training, validation), epochs, learning_rate, checkpoint_every)
+    most_epochs = epochs if epochs is not None else math.inf if max_tokens else 4
+    validations = find_validations(training, validation)
+    job = Job(make_model, training, validations, most_epochs, learning_rate, checkpoint_every, max_tokens)
     fit(job, workers, use_gpu, storage, name or config.stem)
 
 

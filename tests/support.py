@@ -4,6 +4,7 @@ import argparse
 import inspect
 import itertools
 import json
+import os
 import random
 import subprocess
 import sys
@@ -104,7 +105,7 @@ def texts(source, **settings):
 def as_version_1(state):
     """As release 1 would have saved it."""
     sources = [source | {"data": source["data"].split()[0]} for source in state["sources"]]
-    return state | {"version": 1, "sources": sources}
+    return state | {"version": 1, "sources": sources, "dealing": state["dealing"].split()[0]}
 
 
 def stats_after(source, epochs=1):
@@ -140,6 +141,14 @@ def python(*arguments, **options):
     )
     assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-6000:]
     return done.stdout
+
+
+def torchrun(script, *arguments, ranks=2, cwd=ROOT):
+    """On gloo, over loopback."""
+    launcher = ["torch.distributed.run", f"--nproc-per-node={ranks}", "--rdzv-backend=c10d"]
+    addresses = ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    env = os.environ | {"PYTHONPATH": str(ROOT), "GLOO_SOCKET_IFNAME": "lo"}
+    return python("-m", *launcher, *addresses, script, *arguments, cwd=cwd, env=env)
 
 
 def eventually(condition, seconds=90):

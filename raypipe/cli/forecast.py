@@ -23,9 +23,9 @@ class Stage:
 
     step: int
     global_size: int
-    seq_len: int
     shares: list[float] | None
     """Of tokens, for each source of a mixture."""
+    seq_len: int
 
 
 @dataclass(frozen=True)
@@ -149,7 +149,7 @@ def _stages(config: Config) -> list[Stage]:
     weights, stages = weight_schedules(config) if config.is_mixture else [], []
     for step in stage_starts(config):
         now = [schedule.at(step) for schedule in weights]
-        stages.append(Stage(step, sizes.at(step), lengths.at(step), [weight / sum(now) for weight in now] or None))
+        stages.append(Stage(step, sizes.at(step), [weight / sum(now) for weight in now] or None, lengths.at(step)))
     return stages
 
 

@@ -36,19 +36,20 @@ class MixtureDealer(Dealer):
         self._taken, self._places, self._stops = np.zeros((3, len(streams)), np.int64)
         """Among the known rows: how far each stream has moved, how far the rule has, and where they end."""
         self._open_ended = [not may_run_out(config, start) for start in self._starts]
-        self._stage = -1
+        self._stage, self._window_tokens = -1, [0] * len(streams)
         self._sources, self._shares = np.zeros(0, np.int64), np.zeros(0)
 
     def waits(self) -> dict[int, tuple[float, float]]:
-        found = {}
-        for source, share in zip(self._sources.tolist(), self._shares.tolist()):
-            stream, limit = self.streams[source], self._limits[source]
-            if not stream.loaded:
-                found[source] = 0.0, np.inf
-            elif not limit or stream.cursor.epoch + stream.loaded[-1].progress_at_end < limit:
-                last, rows = stream.loaded[-1], sum(summary.num_rows for summary in stream.loaded) - stream.cursor.row
-                each = last.num_tokens / max(last.num_rows, 1) / (share or 1)
-                found[source] = rows * each, max(last.num_rows * each, 1)
+        found, typical = {}, max(self._window_tokens) or np.inf
+        for source, share in zip(self._sources.tolist(), np.maximum(self._shares, 1e-99).tolist()):
+            stream, limit, left = self.streams[source], self._limits[source], 0.0
+            if stream.loaded:
+                last, cursor = stream.loaded[-1], stream.cursor
+                if limit and cursor.epoch + last.progress_at_end >= limit:
+                    continue
+                rows = sum(summary.num_rows for summary in stream.loaded) - cursor.row
+                left, self._window_tokens[source] = rows * last.num_tokens / max(last.num_rows, 1), last.num_tokens
+            found[source] = left / share, (self._window_tokens[source] or typical) / share
         return found
 
     def skip(self, most_steps: int) -> None:

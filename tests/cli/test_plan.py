@@ -1,5 +1,7 @@
 """A plan is right if a loader then does what it said."""
 
+import itertools
+
 import pytest
 
 import raypipe
@@ -85,12 +87,54 @@ def test_passes_over_a_scheduled_mixture(tmp_path, documents):
     plan = command.data("plan", config)
     assert (plan["epoch_steps"], plan["pass_steps"], plan["run_steps"]) == (exactly(50), None, exactly(100))
     assert [tuple(stage.values()) for stage in plan["stages"]] == [
-        (0, 4, [1, 0]),
-        (30, 8, [0.5, 0.5]),
-        (70, 8, [0.25, 0.75]),
+        (0, 4, [1, 0], 16),
+        (30, 8, [0.5, 0.5], 16),
+        (70, 8, [0.25, 0.75], 16),
     ]
     assert [source["passes"] for source in plan["sources"]] == [about(count, 0.02) for count in passes]
     assert [source["passes"] for source in command.data("plan", config, "--exact")["sources"]] == [
         *map(exactly, passes)
     ]
     assert command.data("plan", config, "--run-steps", 30)["sources"][1]["passes"]["value"] == 0
+
+
+@pytest.mark.parametrize(("limit", "ends_early"), [(None, False), (1.5, True)])
+def test_a_run_in_tokens_with_limits_and_longer_rows(tmp_path, documents, limit, ends_early):
+    small = {"path": writers.megatron(tmp_path / "b.bin", numbered([9] * 50)), "weight": 1, "max_passes": 5.5}
+    sources = [{"path": documents, "weight": 2, "max_passes": limit}, small]
+    config = command.config(tmp_path, sources, seq_len={0: 16, 50: 40}, epoch_steps=999, window_bytes=8000)
+    with raypipe.Pipeline.from_yaml(config).loader(engine="local") as loader:
+        last_step = max(
+            b.step for b in itertools.takewhile(lambda _: loader.tokens_seen < 40_000, loader) if 1 in b.source_ids
+        )
+        steps, given = loader.step, [its["tokens"] for its in loader.stats()["sources"].values()]
+
+    for flags, figure in (["--exact"], exactly), ([], lambda value: about(value, 0.05)):
+        plan = command.data("plan", config, "--run-tokens", "0.04M", *flags)
+        assert plan["run_steps"] == figure(steps)
+        assert plan["run_tokens"] == figure(sum(given))
+        assert [source["tokens"] for source in plan["sources"]] == list(map(figure, given))
+        assert (plan["sources"][1]["passes"], plan["sources"][1]["runs_out_at"]) == (figure(5.5), figure(last_step))
+        assert (
+            bool(plan["sources"][0]["runs_out_at"]) == any("ends early" in note for note in plan["notes"]) == ends_early
+        )
+        assert sum("Warning: source 'b' is repeated 5.5 times" in note for note in plan["notes"]) == 1
+    assert [stage["seq_len"] for stage in plan["stages"]] == [16, 40]
+
+    assert (
+        max(sum(s["length"] for s in row["segments"]) for row in command.data("show", config, "--step", 50)["rows"])
+        > 16
+    )
+    assert "Wrote" in command.text("report", config, "-o", tmp_path / "a.html", "--run-tokens", "40k", "--step", 50)
+    for step in (steps, steps + 1) if ends_early else ():
+        assert "has reached max_passes" in command.text("show", config, "--step", step, status=1)
+
+
+def test_one_source_whose_rows_grow(tmp_path, documents):
+    config = command.config(tmp_path, documents, seq_len={0: 16, 50: 64}, window_bytes=8000)
+    batches = run(raypipe.Pipeline.from_yaml(config))
+    assert command.data("plan", config, "--exact")["epoch_steps"] == exactly(len(batches))
+    plan = command.data("plan", config, "--run-tokens", 2 * sum(LENGTHS))
+    assert (plan["epoch_steps"], plan["sources"][0]["passes"]) == (about(len(batches), 0.05), about(2, 0.05))
+    for arguments, message in (["2 trillion"], "should be a count"), (["1T", "--run-steps", 1], "Keep one"):
+        assert message in command.text("plan", config, "--run-tokens", *arguments, status=1)

@@ -10,6 +10,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import ray.train
 import torch
 import yaml
 from ray.job_submission import JobSubmissionClient
@@ -96,7 +97,7 @@ def test_the_examples_of_the_clusters_page(tmp_path, monkeypatch):
     assert re.search(r"m torch.Size\(\[4, 64\]\)", log)
 
 
-def test_each_source_of_a_mixture_is_evaluated_on_its_own_holdout(tmp_path):
+def test_a_mixture_trains_to_a_count_of_tokens_with_each_sources_loss_and_holdout(tmp_path):
     config = yaml.safe_load(write_config(tmp_path, epoch_steps=3).read_text())
     writers.table(tmp_path / "logs.jsonl.gz", [{"text": f"line {number}"} for number in range(99)])
     config["sources"] = [
@@ -104,7 +105,16 @@ def test_each_source_of_a_mixture_is_evaluated_on_its_own_holdout(tmp_path):
         {"path": "logs.jsonl.gz", "stream": True, "holdout": 7, "weight": 1},
     ]
     path = writers.write(tmp_path / "pipeline.yaml", yaml.safe_dump(config))
-    log = python("jobs/train.py", path, "--epochs", 1, "--workers", 1, "--storage", tmp_path)
+    log = python("jobs/train.py", path, "--max-tokens", 1100, "--storage", tmp_path)
+    assert re.search(r"finished epoch 1, loss [\d.]+, loss/data \d\.\d+, loss/logs \d\.\d+", log)
+    reported = ray.train.Result.from_path(tmp_path / "pipeline").metrics
+    assert (reported["step"], reported["sources/data/tokens"] > 0) == (4, True)
+    assert 1100 <= reported["tokens_seen"] <= 4 * 5 * 64
+    assert (
+        min(reported["loss/data"], reported["loss/logs"])
+        <= reported["loss"]
+        <= max(reported["loss/data"], reported["loss/logs"])
+    )
     assert "uncounted samples, and 5 + 7 held out" in log
     assert re.search(r"validation_loss/data \d\.\d+, validation_loss/logs \d\.\d+", log)
 

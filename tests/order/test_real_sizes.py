@@ -19,6 +19,7 @@ pytestmark = pytest.mark.slow
 
 BYTES = {"type": "byte"}
 WEIGHTS = [0.67, 0.15, 0.045, 0.045, 0.045, 0.025, 0.02]
+LENGTHS = {0: 2048, 20: 8192, 25: 5000}
 
 
 class EverySeventh(raypipe.Sampler):
@@ -66,6 +67,12 @@ CASES = {
     "mixture": {"sources": mixture(WEIGHTS), "order": {"epoch_steps": 400}},
     "mixture, scheduled": {"sources": mixture([{0: 1, 150: 0.1}, 0.3]), "order": {"epoch_steps": 300}},
     "mixture of chunks": {"sources": mixture([0.1, 0, 0, 0.7, 0, 0.2]), "order": {"epoch_steps": 100}},
+    "megatron, lengths": {"sources": [source("megatron")], "packing": {"seq_len": LENGTHS}},
+    "llmc, lengths": {"sources": [source("llmc")], "packing": {"seq_len": LENGTHS}},
+    "mixture, limited": {
+        "sources": [one | {"max_passes": 0.01} for one in mixture([2, 1])],
+        "order": {"epoch_steps": 999},
+    },
     "selected": {"sources": [source("datatrove", holdout=1000, fraction=0.5)]},
     "selected, streamed": {"sources": [source("jsonl_stored", stream=True, holdout=100, fraction=0.5)]},
     "transformed": {"sources": [source("datatrove", transform=cut_by_seed)]},
@@ -102,6 +109,9 @@ DIGESTS = {
     "mixture": "609fd9b7f6f17483",
     "mixture, scheduled": "fd28fe37bf9bd79d",
     "mixture of chunks": "a52caa2249f0a329",
+    "megatron, lengths": "A",
+    "llmc, lengths": "B",
+    "mixture, limited": "C",
     "selected": "0f103bde28fb28ac",
     "selected, streamed": "15fd5342ae28db44",
     "transformed": "c61cbcf71cd090d7",
