@@ -1,0 +1,96 @@
+"""Trainer's arguments that contradict a pipeline: some are overridden, and the others refused."""
+
+import copy
+import logging
+import os
+from collections.abc import Sequence
+
+from transformers import Trainer, TrainingArguments
+
+from raypipe.errors import ConfigError
+from raypipe.pipeline import Pipeline
+
+logger = logging.getLogger(__name__)
+
+_OF_DATA_LOADERS = "dataloader_drop_last", "dataloader_num_workers", "data_seed", "train_sampling_strategy"
+"""They may still apply to an `eval_dataset`, so they keep their values."""
+
+
+def step_rows(pipeline: Pipeline) -> int:
+    """The rows in a step over all ranks; with a schedule, in the largest step."""
+    sizes = pipeline.config.batch.global_size
+    return max(sizes.values()) if isinstance(sizes, dict) else sizes
+
+
+def fit_arguments(given: TrainingArguments, pipeline: Pipeline, evaluated: Sequence[Pipeline]) -> TrainingArguments:
+    """A copy that suits the pipeline. One line tells what is overridden."""
+    batch_rows, batches = _cut(pipeline, given.world_size)
+    decided = {"per_device_train_batch_size": batch_rows, "gradient_accumulation_steps": batches}
+    if evaluated:
+        decided["per_device_eval_batch_size"] = _cut(evaluated[0], given.world_size)[0]
+    usual = {name: getattr(TrainingArguments, name, None) for name in _OF_DATA_LOADERS}
+    overridden = [
+        f"{name}={getattr(given, name)!r}"
+        for name, value in (decided | usual).items()
+        if getattr(given, name, value) != value
+    ]
+    if overridden and given.process_index == 0:
+        logger.warning(
+            "The pipeline decides the batches (rows in a step: up to %d, ranks: %d, batches of each: %d), "
+            "which overrides %s.",
+            *(step_rows(pipeline), given.world_size, batches, ", ".join(overridden)),
+        )
+    args = copy.copy(given)
+    vars(args).update(decided)
+    # Trainer can only accumulate a fixed number of batches, so it is handed a whole step as if that were one batch.
+    args.gradient_accumulation_steps = 1
+    # `batch.scale` already allows for the other ranks.
+    args.average_tokens_across_devices = False
+    # The loader's state says where to go on.
+    args.ignore_data_skip = True
+    return args
+
+
+def check_trainer(trainer: Trainer, pipeline: Pipeline, evaluated: Sequence[Pipeline]) -> None:
+    """Refuse what would otherwise train on other batches than the pipeline's, or with a wrong loss."""
+    args, batches = trainer.args, [one.config.batch for one in (pipeline, *evaluated)]
+    rules = {
+        "The pipeline takes the place of train_dataset. Remove that.": trainer.train_dataset is not None,
+        "auto_find_batch_size cannot change a pipeline's batches. Lower batch.micro_size instead.": (
+            args.auto_find_batch_size
+        ),
+        "The pipeline decides accumulation. Remove num_steps from accelerator_config, and set batch.micro_size.": (
+            args.gradient_accumulation_steps != 1
+        ),
+        "An eval_pipeline gives a loss and no predictions. For compute_metrics, pass an eval_dataset instead.": (
+            evaluated and trainer.compute_metrics
+        ),
+        "transformers leaves only -100 out of a loss. Remove batch.ignore_index.": any(
+            batch.ignore_index != -100 for batch in batches
+        ),
+        "label_smoothing_factor would shift labels a second time. Set batch.labels to next_token.": (
+            args.label_smoothing_factor and any(batch.labels == "shifted" for batch in batches)
+        ),
+        "compute_loss must return `batch.scale(loss)`. Remove `loss_is_scaled_for_ga = False`.": (
+            getattr(trainer, "loss_is_scaled_for_ga", None) is False
+        ),
+        "Several processes were started, but each would train alone. On CPUs, set use_cpu=True.": (
+            args.world_size == 1 and int(os.environ.get("WORLD_SIZE", 1)) > 1
+        ),
+        "DataParallel cannot split a pipeline's batch. Use torchrun, or show one GPU with CUDA_VISIBLE_DEVICES.": (
+            args.n_gpu > 1
+        ),
+        "PipelineTrainer does not support DeepSpeed, or tensor, context or sequence parallelism.": (
+            trainer.is_deepspeed_enabled or trainer.get_tp_size() * trainer.get_cp_size() * trainer.get_sp_size() > 1
+        ),
+    }
+    for message, broken in rules.items():
+        if broken:
+            raise ConfigError(message)
+
+
+def _cut(pipeline: Pipeline, world_size: int) -> tuple[int, int]:
+    """The most rows in a batch, and the most batches that a rank has in a step."""
+    rank_rows = -(-step_rows(pipeline) // world_size)
+    batch_rows = pipeline.config.batch.micro_size or rank_rows
+    return batch_rows, -(-rank_rows // batch_rows)

@@ -1,0 +1,180 @@
+"""The Trainer itself."""
+
+import math
+import sys
+from collections.abc import Mapping
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any
+
+import torch
+from accelerate.utils import gather_object  # type: ignore[import-untyped]
+from transformers import Trainer, TrainingArguments
+from transformers.trainer_utils import EvalLoopOutput, TrainOutput
+
+from raypipe.batch.batch import Batch
+from raypipe.errors import ConfigError
+from raypipe.integrations.transformers.arguments import check_trainer, fit_arguments, step_rows
+from raypipe.integrations.transformers.checkpoints import (
+    find_checkpoint,
+    read_loader_state,
+    trainer_state,
+    write_loader_state,
+)
+from raypipe.integrations.transformers.steps import Steps
+from raypipe.loader.loader import Loader
+from raypipe.pipeline import Pipeline
+
+
+class PipelineTrainer(Trainer):
+    """A `Trainer` whose batches come from a pipeline, and whose checkpoints hold the loader's state.
+
+    `eval_pipeline` is one pipeline, or several by name. The other arguments are `Trainer`'s.
+    """
+
+    loader: Loader | None = None
+    """That of the latest `train`. It is one step ahead of the model."""
+    _steps: Steps | None = None
+    """While training."""
+
+    def __init__(
+        self,
+        model: torch.nn.Module | None = None,
+        args: TrainingArguments | None = None,
+        *,
+        pipeline: Pipeline,
+        eval_pipeline: Pipeline | Mapping[str, Pipeline] | None = None,
+        **options: Any,
+    ) -> None:
+        evaluated: list[Pipeline] = []
+        if eval_pipeline is not None:
+            if options.get("eval_dataset") is not None:
+                raise ConfigError("Pass eval_pipeline or eval_dataset, not both.")
+            options["eval_dataset"] = held = (
+                dict(eval_pipeline) if isinstance(eval_pipeline, Mapping) else eval_pipeline
+            )
+            evaluated = list(held.values()) if isinstance(held, dict) else [held]
+        for given in pipeline, *evaluated:
+            if not isinstance(given, Pipeline):
+                raise ConfigError(f"pipeline and eval_pipeline take a raypipe.Pipeline, not a {type(given).__name__}.")
+        if options.get("data_collator") and (evaluated or options.get("eval_dataset") is None):
+            raise ConfigError("A pipeline makes its own batches. Remove data_collator.")
+        self.pipeline, self.eval_pipeline = pipeline, eval_pipeline
+        super().__init__(model, fit_arguments(args or TrainingArguments(), pipeline, evaluated), **options)
+        check_trainer(self, pipeline, evaluated)
+
+    def train(self, resume_from_checkpoint: str | bool | None = None, *more: Any, **options: Any) -> TrainOutput:
+        """As `Trainer.train`. `True` resumes from the last whole checkpoint, or starts afresh if there is none."""
+        with find_checkpoint(resume_from_checkpoint, self.args) as checkpoint, self._open(self.pipeline) as loader:
+            if checkpoint:
+                loader.load_state_dict(read_loader_state(checkpoint))
+            self.loader = loader
+            self._steps = Steps(loader, self.pipeline.config.is_mixture, *self._plan_run(checkpoint))
+            # It goes first, so that the other callbacks see the epoch and the last step as it sets them.
+            self.callback_handler.callbacks.insert(0, self._steps)
+            try:
+                return super().train(str(checkpoint) if checkpoint else None, *more, **options)
+            finally:
+                self.remove_callback(self._steps)
+                self._steps = None
+
+    def compute_loss(
+        self, model: torch.nn.Module, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
+    ) -> Any:
+        """`inputs` is the `Batch`. An override, too, must return a loss that has gone through `inputs.scale`."""
+        if not isinstance(inputs, Batch):  # From a dataset that was given to `evaluate` or `predict`.
+            return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
+        # Some models divide by the count that they are given and some by their own. With this one, all give the mean.
+        targets = torch.tensor(max(inputs.supervised_tokens, 1))
+        loss, outputs = super().compute_loss(model, dict(inputs), True, targets)
+        return (inputs.scale(loss), outputs) if return_outputs else inputs.scale(loss)
+
+    def training_step(self, model: torch.nn.Module, inputs: Any, num_items_in_batch: Any = None) -> torch.Tensor:
+        """`inputs` is the list of this rank's batches in a step. Ranks exchange gradients after the last."""
+        always_sync = self.accelerator.gradient_state.plugin_kwargs.get("sync_each_batch")
+        losses = []
+        for batch in inputs:
+            with nullcontext() if batch.ends_step or always_sync else self.accelerator.no_sync(model):
+                losses.append(super().training_step(model, batch, batch.step_supervised_tokens))
+        return torch.stack(losses).sum()
+
+    def get_train_dataloader(self) -> Any:
+        return self._steps or self._open(self.pipeline)
+
+    def set_initial_training_values(self, args: TrainingArguments, dataloader: Any) -> Any:
+        epochs = 0 if dataloader.is_over else dataloader.epochs or sys.maxsize
+        rows, max_steps = step_rows(self.pipeline), dataloader.max_steps
+        epoch_steps = sys.maxsize  # `Steps` ends each epoch.
+        return epochs, epoch_steps, rows * max_steps, rows * max_steps, rows, epoch_steps, max_steps
+
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        super().save_model(output_dir, _internal_call)
+        # This call begins a checkpoint. `on_save` would be too late: by then the older ones may have been deleted.
+        if self._steps and output_dir and _internal_call and self.args.should_save:
+            write_loader_state(Path(output_dir), self._steps.loader_state)
+
+    def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
+        given: Any = self.eval_dataset
+        chosen = (
+            given[eval_dataset] if isinstance(eval_dataset, str) else given if eval_dataset is None else eval_dataset
+        )
+        return self._open(chosen) if isinstance(chosen, Pipeline) else super().get_eval_dataloader(eval_dataset)
+
+    def evaluation_loop(
+        self,
+        dataloader: Any,
+        description: str,
+        prediction_loss_only: bool | None = None,
+        ignore_keys: list[str] | None = None,
+        metric_key_prefix: str = "eval",
+    ) -> EvalLoopOutput:
+        """Of a pipeline, the loss is the mean over all targets of its first epoch. Trainer's is a mean of batches."""
+        if not isinstance(dataloader, Loader):
+            return super().evaluation_loop(
+                dataloader, description, prediction_loss_only, ignore_keys, metric_key_prefix
+            )
+        self._evaluated: list[tuple[float, int, int]] = []
+        """For each batch: its summed loss, its targets and its examples."""
+        with dataloader:
+            output = super().evaluation_loop(dataloader, description, True, ignore_keys, metric_key_prefix)  # type: ignore[arg-type]
+        loss, targets, examples = map(sum, zip((0.0, 0, 0), *gather_object(self._evaluated)))
+        metrics = {f"{metric_key_prefix}_loss": loss / targets if targets else math.nan} | (output.metrics or {})
+        return output._replace(metrics=metrics, num_samples=examples)
+
+    def prediction_step(self, model: torch.nn.Module, inputs: Any, *more: Any, **options: Any) -> Any:
+        if not isinstance(inputs, Batch):
+            return super().prediction_step(model, inputs, *more, **options)
+        with torch.no_grad(), self.compute_loss_context_manager():
+            scaled = self.compute_loss(model, inputs, num_items_in_batch=inputs.step_supervised_tokens)
+        summed = scaled.item() * inputs.step_supervised_tokens / self.args.world_size
+        self._evaluated.append((summed, inputs.supervised_tokens, inputs.num_examples))
+        return None, None, None
+
+    def floating_point_ops(self, inputs: Any) -> int:
+        return sum(map(super().floating_point_ops, inputs if isinstance(inputs, list) else [inputs]))
+
+    def _track_num_input_tokens(self, inputs: list[Batch]) -> None:
+        if self.args.include_num_input_tokens_seen != "no":
+            for batch in inputs:
+                masked = {**batch, "attention_mask": batch.attention_mask}
+                super()._track_num_input_tokens(masked)  # type: ignore[no-untyped-call]
+
+    def _prepare_inputs(self, inputs: Any) -> Any:
+        """A batch is on its device already, and Trainer's copy of it would lose the attributes."""
+        return inputs if isinstance(inputs, Batch) else super()._prepare_inputs(inputs)
+
+    def _open(self, pipeline: Pipeline) -> Loader:
+        return pipeline.loader(rank=self.args.process_index, world_size=self.args.world_size, device=self.args.device)
+
+    def _plan_run(self, checkpoint: Path | None) -> tuple[int, int | None]:
+        """The steps of the learning rate's schedule, and the epochs after which the run ends if those are whole."""
+        if self.args.max_steps > 0:
+            return self.args.max_steps, None
+        epochs, config = self.args.num_train_epochs, self.pipeline.config
+        whole = int(epochs) if epochs == int(epochs) else None
+        # An exact count may read all the data. Streaming is chosen to avoid that, and a resume should not repeat it.
+        exact = not config.is_mixture and not any(source.stream for source in config.sources)
+        if exact and whole and checkpoint and (saved := trainer_state(checkpoint)) and saved.num_train_epochs == whole:
+            return saved.max_steps, whole
+        counts = (self.pipeline.num_steps(epoch, exact) * min(epochs - epoch, 1) for epoch in range(math.ceil(epochs)))
+        return math.ceil(sum(counts)), whole
