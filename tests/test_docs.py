@@ -6,11 +6,12 @@ import torch
 import raypipe
 from raypipe import config
 from tests import docs, writers
+from tests.integrations.old_recipe import OLD_RECIPE
 from tests.support import ROOT, python, tiny_llama
 
 pytestmark = pytest.mark.model
 
-TORCHRUN, TRAINER, *OTHER_RECIPES = docs.examples("docs/recipes.md")
+TORCHRUN, TRAINER, OWN_LOSS, *OTHER_RECIPES = docs.examples("docs/recipes.md")
 
 
 @pytest.fixture(autouse=True)
@@ -45,14 +46,26 @@ def test_the_shifted_flex_and_checkpoint_recipes():
     assert not torch.equal(weights(names["model"]), weights(tiny_llama(259)))
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_the_trainer_recipes_train_evaluate_and_save(tmp_path):
+    names = docs.run_examples([TRAINER], docs.given_names())
+    assert [entry["step"] for entry in names["trainer"].state.log_history if "eval_loss" in entry] == [2, 4]
+    assert (tmp_path / "out/checkpoint-4/loader.json").exists()
+    before = weights(names["model"])
+    assert not torch.equal(before, weights(tiny_llama(259)))
+    after = weights(docs.run_examples([OWN_LOSS], names)["model"])
+    assert after.isfinite().all()
+    assert not torch.equal(after, before)
+
+
 def test_two_ranks_under_torchrun_train_as_one_does(tmp_path, monkeypatch):
     script = """
 import torch
 from tests import docs
-from tests.test_docs import TORCHRUN, TRAINER, weights
+from tests.test_docs import OLD_RECIPE, TORCHRUN, weights
 from accelerate import PartialState
 PartialState(cpu=True)
-trained = docs.run_examples([TRAINER.replace("report_to=[]", "report_to=[], use_cpu=True")], docs.given_names())
+trained = docs.run_examples([OLD_RECIPE.replace("report_to=[]", "report_to=[], use_cpu=True")], docs.given_names())
 plain = docs.run_examples([TORCHRUN.replace("torch.distributed.init_process_group", "str")], docs.given_names())
 if plain["loader"].rank == 0:
     torch.save([weights(plain["model"]), weights(trained["model"]), plain["loader"].world_size], "two.pt")
@@ -71,7 +84,7 @@ if plain["loader"].rank == 0:
     one_epoch = docs.examples("docs/loader.md")[0].replace("loader.epoch < 2", "loader.epoch < 1")
     assert world_size == 2
     torch.testing.assert_close(by_hand, weights(docs.run_examples([one_epoch], docs.given_names())["model"]))
-    for source in TRAINER, TRAINER.replace(".train()", ".train('out/checkpoint-2')"):
+    for source in OLD_RECIPE, OLD_RECIPE.replace(".train()", ".train('out/checkpoint-2')"):
         names = docs.run_examples([source], docs.given_names())
         torch.testing.assert_close(weights(names["model"]), by_trainer)
         assert names["loader"].step == 4
