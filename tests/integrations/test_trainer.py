@@ -60,7 +60,10 @@ def test_the_one_line_starts_afresh_and_trains_on_each_steps_true_mean(data, out
     assert logged(found, "eval_loss")[-1] == pytest.approx(runs.held_out_loss(model, source.validation()), rel=1e-4)
 
 
-@pytest.mark.parametrize("settings", [{"layout": "padded", "pad_id": 0}, {"labels": "shifted"}, {"last": "drop"}])
+@pytest.mark.parametrize(
+    "settings",
+    [{"layout": "padded", "pad_id": 0}, {"labels": "shifted"}, {"last": "drop"}, {"seq_len": {0: 16, 3: 24}}],
+)
 def test_max_steps_goes_through_epochs_in_any_layout(data, out, settings):
     source = uneven(data, **settings)
     assert_same_training(history(trainer(source, out, max_steps=7)), by_hand(source, epochs=12, max_steps=7))
@@ -106,7 +109,6 @@ def test_a_mixture_has_epochs_of_its_own_length(data, tmp_path, out):
     assert_same_training(history(trainer(source, out, num_train_epochs=2)), by_hand(source, epochs=2))
 
 
-@pytest.mark.skipif("max_passes" not in raypipe.SourceConfig.model_fields, reason="no mixture can run out")
 @pytest.mark.parametrize("length", [{"max_steps": 100}, {"num_train_epochs": 50}])
 def test_a_mixture_that_runs_out_ends_the_run_with_a_checkpoint(data, out, length):
     source = pipeline({"path": data, "weight": 1, "max_passes": 1}, epoch_steps=3, seq_len=16)
