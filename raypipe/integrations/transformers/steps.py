@@ -47,6 +47,7 @@ class Steps(TrainerCallback):
         # At `max_steps` Trainer evaluates, saves and stops, so that must be the true last step.
         if self._next is None:
             state.max_steps = state.global_step
+            control.should_training_stop = True
         else:
             state.max_steps = max(state.max_steps, state.global_step + 1)
             control.should_epoch_stop = self._next.batches[0].epoch != batches[0].epoch
