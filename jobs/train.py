@@ -183,7 +183,7 @@ def find_validations(training: raypipe.Pipeline, config: Path | None) -> dict[st
     return {"validation_loss": training.validation()} if held else {}
 
 
-def fit(job: Job, workers: int, use_gpu: bool, storage: str, name: str) -> None:
+def fit(job: Job, workers: int, use_gpu: bool, storage: str, name: str, max_failures: int = 3) -> None:
     # Looking at the data here lets bad input fail before any worker starts.
     counts = [job.training.num_samples, *(pipeline.num_samples for pipeline in job.validations.values())]
     samples, *held_out = ("uncounted" if count is None else f"{count:,}" for count in counts)
@@ -195,7 +195,7 @@ def fit(job: Job, workers: int, use_gpu: bool, storage: str, name: str) -> None:
         run_config=ray.train.RunConfig(
             name=name,
             storage_path=storage if "://" in storage else str(Path(storage).expanduser().absolute()),
-            failure_config=ray.train.FailureConfig(max_failures=3),
+            failure_config=ray.train.FailureConfig(max_failures=max_failures),
             checkpoint_config=ray.train.CheckpointConfig(num_to_keep=2),
         ),
     ).fit()
@@ -219,6 +219,7 @@ def main(
     max_tokens: Annotated[
         int | None, typer.Option(min=1, metavar="TOKENS", help="Stop after the step that reaches so many.")
     ] = None,
+    max_failures: Annotated[int, typer.Option(min=-1, help="Restarts in the whole run. -1 is no limit.")] = 3,
 ) -> None:
     """Train a small Llama, with a checkpoint after each epoch."""
     training = raypipe.Pipeline.from_yaml(config)
@@ -228,7 +229,7 @@ def main(
     most_epochs = epochs if epochs is not None else math.inf if max_tokens else 4
     validations = find_validations(training, validation)
     job = Job(make_model, training, validations, most_epochs, learning_rate, checkpoint_every, max_tokens)
-    fit(job, workers, use_gpu, storage, name or config.stem)
+    fit(job, workers, use_gpu, storage, name or config.stem, max_failures)
 
 
 if __name__ == "__main__":

@@ -62,9 +62,9 @@ def _as_transformers_has_it(tokenizer: HuggingFaceTokenizer) -> tuple[Encoder, d
     """
     try:
         from transformers import AutoTokenizer
-    except ImportError:
+    except ImportError as error:
         raise ConfigError(
-            "A source holds chats, which need transformers. Install raypipe's `transformers` extra."
+            f"A source holds chats, which need transformers ({error}). Install raypipe's `transformers` extra."
         ) from None
     if not tokenizer.files.settings.keys() & {"tokenizer_class", "model_type"}:
         return tokenizer.encoder, tokenizer.named_tokens

@@ -26,6 +26,7 @@ def test_data_tasks_use_a_cpu_node_and_survive_its_loss_when_trainers_hold_the_r
         seen += batches
     assert list(map(plain, seen)) == list(map(plain, run(source)))
     assert spy.reads(tmp_path)[-1]["cpus"] == 0
+    assert cluster.head_node.node_id not in {note["node"] for note in spy.reads(tmp_path)}
 
 
 def test_an_elastic_run_goes_from_three_workers_to_two_and_back(start_cluster, tmp_path, monkeypatch):
@@ -86,3 +87,20 @@ def test_a_task_survives_the_loss_of_more_nodes_than_it_may_kill_workers(start_c
         finally:
             hold.unlink()
         assert list(map(plain, running.result())) == expected
+
+
+def test_index_on_a_head_alone_waits_for_a_worker(start_cluster, tmp_path):
+    cluster = start_cluster({"num_cpus": 0})
+    source = pipeline({"path": spy.corpus(tmp_path / "data", 8), "manifest": tmp_path / "manifest"})
+    with ThreadPoolExecutor() as pool:
+        running = pool.submit(source.index)
+        eventually(lambda: running.done() or "{'CPU': 1.0}" in str(pending_demands()))
+        worker = cluster.add_node(num_cpus=1)
+        assert running.result().sources[0].samples == 80
+    assert {note["node"] for note in spy.reads(tmp_path / "data")} == {worker.node_id}
+
+
+def pending_demands():
+    from ray.autoscaler.v2.sdk import get_cluster_status
+
+    return get_cluster_status(ray.get_runtime_context().gcs_address).resource_demands

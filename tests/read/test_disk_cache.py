@@ -172,7 +172,7 @@ def test_a_large_cache_makes_room_from_samples_and_keeps_what_is_recent(cache, m
 
 def test_a_lower_limit_shrinks_the_cache_at_the_next_write(tmp_path, cache):
     read(file := remote(tmp_path), 0, 19 * BLOCK)
-    assert fetches(replace(file, cache_bytes=LEDGER + 3 * ENTRY), tmp_path, 19)
+    assert fetches(replace(file, storage=raypipe.StorageConfig(cache_bytes=LEDGER + 3 * ENTRY)), tmp_path, 19)
     assert held(cache) == LEDGER + 3 * ENTRY
 
 
@@ -199,7 +199,7 @@ def test_the_limit_outlives_a_damaged_ledger(tmp_path, cache, damage):
     read(file := remote(tmp_path, cache_bytes=LEDGER + 4 * ENTRY), 0, 4 * BLOCK)
     DAMAGES[damage](cache / "ledger", entries(cache)[0])
     assert [block for block in (4, 1, 2, 3, 4) if fetches(file, tmp_path, block)] == [4]
-    assert held(cache) == file.cache_bytes
+    assert held(cache) == file.storage.cache_bytes
 
 
 def test_the_folder_may_be_deleted_under_an_open_file(tmp_path, cache):
@@ -300,7 +300,7 @@ def test_the_limit_holds_while_processes_write_and_die(tmp_path, cache):
             sizes.append(sum(path.stat().st_size for path in entries(cache)))
         time.sleep(0.01)
     assert [process.exitcode for process in processes] == [0, 0, 9, 9, 9]
-    assert max(*sizes, held(cache)) <= file.cache_bytes
+    assert max(*sizes, held(cache)) <= file.storage.cache_bytes
     for _ in range(2):
         before = opens(tmp_path)
         assert read(file, 0, 8 * BLOCK) == DATA[: 8 * BLOCK]

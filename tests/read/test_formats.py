@@ -250,9 +250,9 @@ def test_a_part_too_large_to_hold_is_cut_with_one_warning(tmp_path, monkeypatch,
     for part in "ab":
         (tmp_path / part).mkdir()
         TABLES[name](tmp_path / part, "text", many)
-    read, sizes = shard.Shard.slice, []
+    read, sizes = shard.Shard.load, []
     monkeypatch.setattr(
-        shard.Shard, "slice", lambda self, start, stop: sizes.append(stop - start) or read(self, start, stop)
+        shard.Shard, "load", lambda self, start, stop: sizes.append(stop - start) or read(self, start, stop)
     )
     assert texts(tmp_path, window_bytes=500) == many * 2
     assert max(sizes) <= 2

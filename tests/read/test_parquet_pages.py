@@ -148,7 +148,7 @@ def test_a_damaged_byte_has_the_same_effect_as_with_arrow(tmp_path, any_size, ve
     options = {"data_page_size": 10, "write_batch_size": 60, "write_statistics": False}
     pq.write_table(table, path, compression=compression, data_page_version=version, **options)
     good, shard, seen = path.read_bytes(), open_shard(path), set()
-    shard.check_unchanged = lambda: None
+    shard.slice = shard.load  # It does not check that the file is unchanged.
     for offset in range(4, len(good) - 8 - struct.unpack("<i", good[-8:-4])[0]):
         for flip in 2, 1 << rng.randrange(8):
             path.write_bytes(good[:offset] + bytes([good[offset] ^ flip]) + good[offset + 1 :])

@@ -279,8 +279,8 @@ class TestHoldout:
     def test_reading_it_costs_by_its_size_and_not_by_the_corpus(self, tmp_path, monkeypatch, stream):
         validation = make(scored(tmp_path, counts=[45] * 60), {"holdout": 10, "stream": stream}).validation()
         shards, loaded = validation._plan()[0].shards, []
-        kind, take = type(shards[0]) if stream else Shard, (type(shards[0]) if stream else Shard).slice
-        monkeypatch.setattr(kind, "slice", lambda *a: loaded.append(found := take(*a)) or found)
+        kind, take = type(shards[0]) if stream else Shard, (type(shards[0]) if stream else Shard).load
+        monkeypatch.setattr(kind, "load", lambda *a: loaded.append(found := take(*a)) or found)
         held = numbers(validation, read_ahead=0)
         assert len(held) == len(loaded) == 10
         assert len({number // 900 for number in held}) == 3

@@ -12,20 +12,23 @@ from ray.data import Datasource, ReadTask, TaskPoolStrategy
 from ray.data.block import BlockMetadata
 
 from raypipe.engine.ray_data.counting import count_in_task
-from raypipe.engine.ray_data.cpus import monitor
+from raypipe.engine.ray_data.cpus import monitor, placement
 from raypipe.engine.ray_data.start import init_ray
 from raypipe.errors import DataError
 from raypipe.read.counting import Batch, Counts
 
 _TASKS_AT_ONCE = 1000
 """Ray Data plans all of an execution's tasks before it runs the first."""
+_EXPECTED_CPUS = 16
 
 
 class CountingJob:
     def __init__(self, parallelism: int | None) -> None:
         init_ray(include_dashboard=False)
-        self._parallelism, self._num_cpus = parallelism, int(monitor.has_spare())
-        self.size = parallelism or max(int(ray.cluster_resources().get("CPU", 1)), 1)
+        cpus = int(ray.cluster_resources().get("CPU", 0))
+        # A cluster with no CPU at all is a head alone, which starts workers once a task asks for one.
+        self._parallelism, self._num_cpus = parallelism, int(monitor.has_spare() or not cpus)
+        self.size = parallelism or cpus or _EXPECTED_CPUS
 
     def map(self, count: Callable[[Batch], Counts], batches: list[Batch]) -> Generator[Counts, None, None]:
         for first in range(0, len(batches), _TASKS_AT_ONCE):
@@ -35,8 +38,8 @@ class CountingJob:
             dataset = ray.data.read_datasource(
                 _Batches(count, own),
                 override_num_blocks=len(own),
-                num_cpus=self._num_cpus,
                 compute=TaskPoolStrategy(size=most),
+                **placement(self._num_cpus),
             )
             dataset.context.enable_progress_bars = dataset.context.print_on_execution_start = False
             tables: Any = iter(dataset.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0))

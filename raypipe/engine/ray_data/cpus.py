@@ -5,6 +5,7 @@ such a task never runs, and Ray says nothing.
 """
 
 import time
+from typing import Any
 
 import ray
 from ray.util import placement_group_table
@@ -33,6 +34,16 @@ class CpuMonitor:
 
 monitor = CpuMonitor()
 """One for all executions of the hub."""
+
+
+def placement(num_cpus: int) -> dict[str, Any]:
+    """A data task's options. One that reserves no CPU still keeps off a head that was given none, if it can."""
+    nodes = [node for node in ray.nodes() if node["Alive"]] if not num_cpus else []
+    closed = [node["NodeID"] for node in nodes if not node["Resources"].get("CPU")]
+    if not 0 < len(closed) < len(nodes):
+        return {"num_cpus": num_cpus}
+    selector = {"ray.io/node-id": f"!in({','.join(sorted(closed))})"}
+    return {"num_cpus": num_cpus, "label_selector": selector, "fallback_strategy": [{"label_selector": {}}]}
 
 
 def _count_free() -> float:

@@ -12,6 +12,7 @@ from ray.data import DataContext, Dataset, Datasource, ReadTask, TaskPoolStrateg
 from ray.data.block import BlockMetadata
 
 from raypipe.engine.ray_data.attempts import refuse_if_deadly
+from raypipe.engine.ray_data.cpus import placement
 from raypipe.engine.ray_data.task_result import TaskResult
 from raypipe.plan.streamed import StreamedPlan
 from raypipe.plan.tasks import Task
@@ -75,11 +76,12 @@ def build_dataset(
     finish: Callable[[pa.Table], Any] | None = None,
 ) -> Dataset:
     """A `TaskResult` for each task, or what `finish` makes of it. `announce` gets the number of a task that starts."""
+    placed = placement(num_cpus)
 
     def options() -> dict[str, Any]:
         # Operators fuse only if all of these are equal, and batch_size is None.
         return {
-            "num_cpus": num_cpus,
+            **placed,
             "compute": TaskPoolStrategy(size=min(parallelism, len(tasks))),
             "runtime_env": {"env_vars": ONE_THREAD},
         }
@@ -116,9 +118,9 @@ def build_streamed_dataset(
     # Unequal options keep Ray from fusing the two, which would pack every window in the one task that reads.
     one, many = TaskPoolStrategy(size=1), TaskPoolStrategy(size=parallelism)
     dataset = ray.data.read_datasource(
-        WindowDatasource([read], rows_each=None), override_num_blocks=1, num_cpus=0, compute=one
+        WindowDatasource([read], rows_each=None), override_num_blocks=1, compute=one, **placement(0)
     )
-    options: dict[str, Any] = {"num_cpus": 0, "compute": many, "runtime_env": {"env_vars": ONE_THREAD}}
+    options: dict[str, Any] = {**placement(0), "compute": many, "runtime_env": {"env_vars": ONE_THREAD}}
     return _configured(dataset.map_batches(pack, batch_size=None, batch_format="pyarrow", **options))
 
 

@@ -16,7 +16,7 @@ from typing import Any
 import pyarrow as pa
 import ray
 
-from raypipe.engine.ray_data.cpus import monitor
+from raypipe.engine.ray_data.cpus import monitor, placement
 from raypipe.engine.ray_data.dataset import ONE_THREAD, SharedMetadata, pack_streamed
 from raypipe.engine.ray_data.execution import StoppedError, executions
 from raypipe.engine.ray_data.task_result import portable
@@ -113,7 +113,7 @@ class StreamedExecution:
                 break
             self._waiting_since = time.monotonic() if num_cpus else None
             announce = partial(self._announce, self.id, 0) if num_cpus else None
-            block = _to_block.options(num_cpus=num_cpus).remote(self.metadata, self._task, announce)
+            block = _to_block.options(**placement(num_cpus)).remote(self.metadata, self._task, announce)
             while not (num_cpus and self._starved):
                 if ray.wait([block], timeout=_POLL_SECONDS, fetch_local=False)[0]:
                     self._waiting_since = None
