@@ -72,7 +72,7 @@ def test_a_streamed_source_survives_the_loss_of_the_node_that_packs_it(start_clu
 
 
 def test_a_task_survives_the_loss_of_more_nodes_than_it_may_kill_workers(start_cluster, tmp_path):
-    cluster = start_cluster({"num_cpus": 0}, {"num_cpus": 1})
+    cluster = start_cluster({"num_cpus": 0}, {"num_cpus": 2})
     source = pipeline(spy.corpus(tmp_path, 1))
     expected = list(map(plain, run(source)))
     (hold := tmp_path / "_hold").touch()
@@ -82,7 +82,7 @@ def test_a_task_survives_the_loss_of_more_nodes_than_it_may_kill_workers(start_c
             node = cluster.nodes[0]
             for _ in range(5):
                 eventually(lambda node=node: node.node_id in {note["node"] for note in spy.reads(tmp_path)}, 180)
-                lost, node = node, cluster.add_node(num_cpus=1)
+                lost, node = node, cluster.add_node(num_cpus=2)
                 cluster.remove_node(lost, allow_graceful=False)
         finally:
             hold.unlink()
