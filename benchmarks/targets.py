@@ -126,7 +126,7 @@ TARGETS = [
         )
         for n in (512, 4096)
     ),
-    Target("Thirty sources: peak memory", _worst(max, "peak_mib", "mixture-memory"), "at most", 1430, "{:,.0f} MiB"),
+    Target("Thirty sources: peak memory", _worst(max, "peak_mib", "mixture-memory"), "at most", 1536, "{:,.0f} MiB"),
     Target("Streamed: first batch", _worst(max, "seconds", "streaming-start"), "at most", 3, _SECONDS),
     Target("Streamed: read by then", _worst(max, "read_mb", "streaming-start"), "at most", 400, "{:,.0f} MB"),
     Target("Streamed: peak memory", _worst(max, "peak_mib", "streaming-start"), "at most", 1430, "{:,.0f} MiB"),

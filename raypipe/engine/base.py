@@ -22,6 +22,8 @@ logger = logging.getLogger(__name__)
 
 PATIENCE_SECONDS = 30.0
 """How long to wait for a window before saying so."""
+_RANK_MIXTURE_BYTES = 2**30
+"""Where each rank has its own copy of a mixture's windows, it prepares only one at a time beyond this."""
 
 Result = TypeVar("Result")
 Packed = tuple[Window, list[Block]]
@@ -216,7 +218,10 @@ class Engine(ABC):
         if self.read_ahead is not None:
             return self.read_ahead
         tasks = -(-max(window_bytes) // TASK_BYTES)
-        return max(int(min(self.parallelism // tasks, (self.room - sum(window_bytes)) / max(window_bytes) - 2)), 1)
+        fitting = ((self.room if self.shares_memory else _RANK_MIXTURE_BYTES) - sum(window_bytes)) / max(
+            window_bytes
+        ) - 2
+        return max(int(min(self.parallelism // tasks, fitting)), 1)
 
     def read_metadata(self, config: Config) -> Metadata:
         return read_metadata(config)

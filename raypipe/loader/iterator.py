@@ -24,7 +24,7 @@ from raypipe.plan.streamed import StreamedPlan
 from raypipe.stages.context import Seconds
 from raypipe.stages.metadata import Metadata
 
-_MOST_STEPS, _MOST_ROWS, _MOST_RANK_TOKENS = 2**10, 2**14, 2**23
+_MOST_STEPS, _MOST_ROWS, _MOST_RANK_TOKENS = 2**10, 2**14, 2**21
 """How much is dealt at a time. The last bounds the copy that a rank makes of rows that come from several blocks."""
 _MOST_LOADED = 4
 

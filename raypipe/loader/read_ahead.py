@@ -4,6 +4,8 @@ import heapq
 from collections.abc import Callable, Iterator
 from functools import partial
 
+import pyarrow as pa
+
 from raypipe.deal.windows import WindowRows
 from raypipe.engine.base import Engine, Prefetcher
 from raypipe.loader.notices import NoticeLog
@@ -50,6 +52,8 @@ class ReadAhead:
             heapq.heapreplace(queue, (wait + waits[stream][1], stream))
 
     def _load(self, stream: int) -> WindowRows:
+        if self._budget == 1:  # Memory is short, and the pool would keep a few old windows. This takes milliseconds.
+            pa.default_memory_pool().release_unused()
         if self._is_shared:
             self.prefetchers[stream].prepare(1)
             self.spend(extra=1)  # The awaited one is not ahead.

@@ -15,6 +15,8 @@ Array = NDArray[Any]
 
 _LIBC = ctypes.CDLL(None)
 _HUGE_PAGE_BYTES = 2**21
+_FEW_RUNS = 64
+"""Up to so many, slicing is quicker than a call into Arrow."""
 _INLINE_BYTES = 12
 _VIEW_BITS = 30
 """A view's offset has 31 bits, so a longer array is seen through several buffers."""
@@ -87,8 +89,9 @@ def gather(values: Array, starts: Array, lengths: Array) -> Array:
     # Arrow trusts a view, so a wrong one would read memory outside the array.
     if min(starts.min(), lengths.min()) < 0 or (lengths > len(values) - starts).any():
         raise IndexError(f"A run lies outside its array of {len(values)} values.")
-    if lengths.max() * values.itemsize >= 2**31:  # Too long for a view.
-        return np.concatenate([values[start : start + length] for start, length in zip(starts, lengths)])
+    if len(starts) <= _FEW_RUNS or lengths.max() * values.itemsize >= 2**31:  # The second is too long for a view.
+        runs = [values[start : start + length] for start, length in zip(starts.tolist(), lengths.tolist())]
+        return np.concatenate(runs)
     # Each run becomes one of Arrow's binary views, and casting those to plain binary copies them.
     data, first_bytes = np.ascontiguousarray(values).view(np.uint8), starts * values.itemsize
     views = np.empty((len(starts), 4), np.int32)  # size, unused, buffer, offset
