@@ -20,7 +20,7 @@ from tests import writers
 def test_gather_is_slicing_also_across_buffers(dtype, runs, view_bits):
     values = np.arange(100, 200).astype(dtype)
     starts, stops = np.array(runs, np.int64).reshape(-1, 2).T
-    with mock.patch.object(arrays, "_VIEW_BITS", view_bits):
+    with mock.patch.multiple(arrays, _VIEW_BITS=view_bits, _FEW_RUNS=2):
         found = arrays.gather(values, starts, stops - starts)
     assert (found.dtype, found.tolist()) == (dtype, writers.flat(values[start:stop] for start, stop in runs))
 
