@@ -24,8 +24,10 @@ from raypipe.plan.streamed import StreamedPlan
 from raypipe.stages.context import Seconds
 from raypipe.stages.metadata import Metadata
 
-_MOST_STEPS, _MOST_ROWS, _MOST_RANK_TOKENS = 2**10, 2**14, 2**21
+_MOST_STEPS, _MOST_ROWS, _MOST_RANK_TOKENS = 2**10, 2**14, 2**23
 """How much is dealt at a time. The last bounds the copy that a rank makes of rows that come from several blocks."""
+_MOST_MIXED_TOKENS = 2**21
+"""In a mixture they all do, and memory is short."""
 _MOST_LOADED = 4
 
 
@@ -101,8 +103,9 @@ class BatchIterator:
         """Endless. It can be called once."""
         context = self._context
         lengths = Schedule(context.config.packing.seq_len)
+        most_tokens = (_MOST_MIXED_TOKENS if context.config.is_mixture else _MOST_RANK_TOKENS) * context.world_size
         while True:
-            most_rows = _MOST_RANK_TOKENS * context.world_size // lengths.at(self._dealer.position.step)
+            most_rows = most_tokens // lengths.at(self._dealer.position.step)
             steps = self._dealer.deal(_MOST_STEPS, min(most_rows, _MOST_ROWS))
             self._read_ahead.spend()
             self._log.tell(self._dealer.notices)
