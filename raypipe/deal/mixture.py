@@ -43,6 +43,8 @@ class MixtureDealer(Dealer):
         found, typical = {}, max(self._window_tokens) or np.inf
         for source, share in zip(self._sources.tolist(), np.maximum(self._shares, 1e-99).tolist()):
             stream, limit, left = self.streams[source], self._limits[source], 0.0
+            if source in self.spent_at or (limit and stream.cursor.epoch >= limit):
+                continue
             if stream.loaded:
                 last, cursor = stream.loaded[-1], stream.cursor
                 if limit and cursor.epoch + last.progress_at_end >= limit:
