@@ -1,10 +1,11 @@
 """A config made ready to be examined, in this process and without torch."""
 
+from collections.abc import Callable
 from typing import Self
 
 from raypipe.cli.sampling import streaming_the_slow
 from raypipe.config import Config
-from raypipe.deal.dealer import Position
+from raypipe.deal.dealer import Dealer, Position
 from raypipe.engine.local import LocalEngine
 from raypipe.loader.notices import NoticeLog
 from raypipe.loader.seeking import StepFinder, Unit
@@ -22,10 +23,12 @@ class DryRun:
         self.engine, self.log = LocalEngine(None, None), NoticeLog()
         _ = self.metadata.pad_id, StateCodec(config, self.metadata, self.plans)
 
-    def deal(self, goal: int, unit: Unit = "step", spent_at: dict[int, int] | None = None) -> Position:
+    def deal(
+        self, goal: int, unit: Unit = "step", on_move: Callable[[Dealer], object] = lambda dealer: None
+    ) -> Position:
         """Where a new run stands after so many steps, epochs or tokens."""
         finder = StepFinder(self.config, self.metadata, self.plans, self.engine)
-        return finder.advance(Position.first(len(self.plans)), unit, goal, spent_at=spent_at)
+        return finder.advance(Position.first(len(self.plans)), unit, goal, on_move=on_move)
 
     def __enter__(self) -> Self:
         return self

@@ -1,12 +1,14 @@
 """What each stream gives in a run of some length: projected from the size of its pass, or else dealt."""
 
 import math
+from collections import deque
 from collections.abc import Callable
 from typing import NamedTuple
 
 from raypipe.cli.dry_run import DryRun
 from raypipe.cli.figures import Figure
 from raypipe.cli.pass_stats import PassStats
+from raypipe.deal.dealer import Dealer
 from raypipe.deal.projection import PassSize, project
 from raypipe.errors import DataError
 from raypipe.loader.seeking import Unit
@@ -48,11 +50,14 @@ def foresee_run(dry_run: DryRun, measure: Measure, exact: bool, unit: Unit, goal
 
 
 def _deal(dry_run: DryRun, size_of: Callable[[int, int], PassSize], unit: Unit, goal: int) -> Run:
-    config, spent_at = dry_run.config, dict[int, int]()
-    position = dry_run.deal(goal, unit, spent_at)
+    config, latest = dry_run.config, deque[Dealer](maxlen=1)
+    position = dry_run.deal(goal, unit, latest.append)
+    spent_at = latest[0].spent_at
     if config.is_mixture:
         tokens = [account.tokens for account in position.accounts]
         passes = [given / size_of(stream, config.packing.first_len).tokens for stream, given in enumerate(tokens)]
+        if len(set(config.packing.lengths)) > 1:  # A pass may then hold other tokens at each length.
+            passes = [stream.cursor.epoch + stream.progress for stream in latest[0].streams]
     else:
         tokens, passes = [position.tokens or 0], [(position.epoch + position.progress) / config.order.splits]
     spent = [Figure(spent_at[stream]) if stream in spent_at else None for stream in range(len(tokens))]

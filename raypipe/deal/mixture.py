@@ -156,11 +156,17 @@ class MixtureDealer(Dealer):
         if self._stage != (stage := bisect_right(self._starts, step)):
             self._share_out(step)
             for source in self._sources.tolist():
-                self._use_length(self.streams[source], step)
+                self._repack(source, step)
             for source in self._sources.tolist():
                 self._look_ahead(source, step)
             self._share_out(step)
             self._stage = stage
+
+    def _repack(self, source: int, step: int) -> None:
+        """Not once it has reached `max_passes`, or rounding at the new length might give it another row."""
+        stream, limit = self.streams[source], self._limits[source]
+        if not (limit and stream.cursor.row) or stream.available_before(limit, 1):
+            self._use_length(stream, step)
 
     def _share_out(self, step: int) -> None:
         weights = [0.0 if source in self.spent_at else its.at(step) for source, its in enumerate(self._weights)]
@@ -199,7 +205,7 @@ class MixtureDealer(Dealer):
             return True
         for source, (stream, limit) in enumerate(zip(self.streams, self._limits)):
             if limit and wanted and self._weights[source].at(step) and source not in self.spent_at:
-                self._use_length(stream, step)
+                self._repack(source, step)
                 wanted -= wanted if stream.cursor.epoch + 1 < limit else stream.available_before(limit, wanted)
         return not wanted
 

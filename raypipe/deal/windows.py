@@ -49,8 +49,8 @@ class WindowSummary:
 class WindowRows(WindowSummary):
     """A summary with the rows themselves, merged from the window's blocks by key."""
 
-    def __init__(self, window: Window, blocks: list[Block], stream: int = 0) -> None:
-        self.blocks, self.stream, self._is_detached = blocks, stream, False
+    def __init__(self, window: Window, blocks: list[Block]) -> None:
+        self.blocks, self._is_detached = blocks, False
         self._kept: tuple[int, Block] | None = None
         """A copy of the rows from some row on, which then stands for the blocks' tokens."""
         self._block_offsets = offsets_of(np.array([len(block) for block in blocks], np.int64))

@@ -17,11 +17,11 @@ from raypipe.deal.shares import Share
 from raypipe.deal.stream import Stream
 from raypipe.deal.windows import WindowRows, WindowSummary
 from raypipe.engine.base import Engine
+from raypipe.loader.metrics import Tally
 from raypipe.loader.notices import NoticeLog
 from raypipe.loader.read_ahead import ReadAhead
 from raypipe.plan.orders import Plan
 from raypipe.plan.streamed import StreamedPlan
-from raypipe.stages.context import Seconds
 from raypipe.stages.metadata import Metadata
 
 _MOST_STEPS, _MOST_ROWS, _MOST_RANK_TOKENS = 2**10, 2**14, 2**23
@@ -52,9 +52,9 @@ An epoch may end without a batch.
 
 
 class BatchIterator:
-    def __init__(self, context: LoaderContext, position: Position, log: NoticeLog, seconds: Seconds) -> None:
+    def __init__(self, context: LoaderContext, position: Position, log: NoticeLog, tally: Tally) -> None:
         self._context, self._log = context, log
-        self._read_ahead = ReadAhead(context.engine, context.metadata, context.plans, log, seconds)
+        self._read_ahead = ReadAhead(context.engine, context.metadata, context.plans, log, tally)
         streams = [
             Stream(plan, partial(self._read_ahead.follow, number), cursor)
             for number, (plan, cursor) in enumerate(zip(context.plans, position.cursors))

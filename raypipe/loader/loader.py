@@ -181,7 +181,7 @@ class Loader:
         metrics |= {} if position.tokens is None else {"tokens_seen": position.tokens}
         metrics |= self._tally.metrics() | {"windows_ready": self._iterator.windows_ready if self._iterator else 0}
         names = [source.name for source in context.metadata.sources]
-        return metrics | source_metrics(names, context.plans, position, self._loaded, context.config.is_mixture)
+        return metrics | source_metrics(names, context.plans, position, self._tally, context.config.is_mixture)
 
     @property
     def _loaded(self) -> list[WindowRows]:
@@ -191,7 +191,7 @@ class Loader:
         tally, since = self._tally, time.perf_counter()
         try:
             if self._iterator is None:
-                self._iterator = BatchIterator(self._context, self._position, self._log, tally.stage_seconds)
+                self._iterator = BatchIterator(self._context, self._position, self._log, tally)
                 tally.since = tally.since or since
                 self._dealt = self._iterator.run()
                 for _ in range(self._handed_out):

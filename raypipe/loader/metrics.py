@@ -1,9 +1,10 @@
 """What a loader counts as it goes, and the two ways in which it tells that."""
 
 import time
-from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections import Counter, defaultdict, deque
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from raypipe.deal.dealer import Position
@@ -11,10 +12,11 @@ from raypipe.deal.windows import WindowRows
 from raypipe.plan.lanes import Bookmark
 from raypipe.plan.orders import Plan
 from raypipe.plan.streamed import StreamedPlan
-from raypipe.plan.tasks import Cursor
+from raypipe.plan.tasks import Cursor, Window
 from raypipe.stages import TO_BLOCK
 from raypipe.stages.context import Seconds
 
+_WINDOWS_KEPT = 32
 _LEFT_OUT = (
     "held_out_records",
     "unsampled_records",
@@ -45,6 +47,15 @@ class Tally:
     """When the first batch was asked for."""
     left_out: Counter[str] = field(default_factory=Counter)
     stage_seconds: Seconds = field(default_factory=lambda: defaultdict(float))
+    latest: defaultdict[int, deque[tuple[Window, int]]] = field(
+        default_factory=lambda: defaultdict(partial(deque, maxlen=_WINDOWS_KEPT))
+    )
+    """For each stream, its latest windows with their rows. They tell how far into its pass a cursor is."""
+
+    def note_window(self, stream: int, rows: WindowRows) -> None:
+        self.latest[stream].append((rows.window.without_tasks(), rows.num_rows))
+        for stage, seconds in (item for block in rows.blocks for item in block.seconds.items()):
+            self.stage_seconds[stage] += seconds
 
     def stats(self) -> dict[str, Any]:
         stats: dict[str, Any] = {"batches": self.batches, "tokens": self.tokens, "padding": self.padding}
@@ -67,13 +78,13 @@ class Tally:
 
 
 def source_metrics(
-    names: Sequence[str], plans: Sequence[Plan], position: Position, loaded: Sequence[WindowRows], is_mixture: bool
+    names: Sequence[str], plans: Sequence[Plan], position: Position, tally: Tally, is_mixture: bool
 ) -> dict[str, float]:
     metrics: dict[str, float] = {}
     for number, name in enumerate(names):
         if is_mixture:
             cursor, tokens = position.cursors[number], position.accounts[number].tokens
-            passes = cursor.epoch + _progress(plans[number], cursor, [rows for rows in loaded if rows.stream == number])
+            passes = cursor.epoch + _progress(plans[number], cursor, tally.latest[number])
             metrics[f"sources/{name}/tokens"] = tokens
         else:
             passes = (position.epoch + position.progress) / plans[0].order.splits
@@ -83,11 +94,11 @@ def source_metrics(
     return metrics
 
 
-def _progress(plan: Plan, cursor: Cursor, loaded: list[WindowRows]) -> float:
-    """Up to the cursor's row if its window is loaded, and else up to that window."""
-    for rows in loaded:
-        if (rows.window.epoch, rows.window.index, rows.window.repacking) == (*cursor[:2], cursor.repacking):
-            return rows.progress_at(cursor.row) if rows.num_rows else rows.progress_at_end
+def _progress(plan: Plan, cursor: Cursor, latest: Iterable[tuple[Window, int]]) -> float:
+    """Up to the cursor's row if its window was seen, and else up to that window."""
+    for window, rows in latest:
+        if (window.epoch, window.index, window.repacking) == (*cursor[:2], cursor.repacking):
+            return (window.size_before + window.size * cursor.row / max(rows, 1)) / max(window.epoch_size, 1)
     done = cursor.repacking.done if cursor.repacking else 0
     if isinstance(plan := plan.at(cursor.epoch), StreamedPlan):
         return (done + (Bookmark.parse(cursor.bookmark).stored if cursor.bookmark else 0)) / max(plan.size, 1)

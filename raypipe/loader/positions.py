@@ -69,9 +69,7 @@ def _check_repacking(plan: Plan, cursor: Cursor, lengths: list[int]) -> None:
     if cursor.repacking:
         seq_len, used, done = cursor.repacking
         dealt_at = {stage[0] for stage in used} | ({seq_len} if cursor.row else set())
-        _require(
-            dealt_at <= set(lengths) and len(used) < len(lengths), "it has rows of a length that seq_len never had"
-        )
+        _require(dealt_at <= set(lengths), "it has rows of a length that seq_len never had")
         _require(done <= plan.size, "it has used more than its data holds")
 
 

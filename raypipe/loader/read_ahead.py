@@ -8,10 +8,10 @@ import pyarrow as pa
 
 from raypipe.deal.windows import WindowRows
 from raypipe.engine.base import Engine, Prefetcher
+from raypipe.loader.metrics import Tally
 from raypipe.loader.notices import NoticeLog
 from raypipe.plan.orders import Plan
 from raypipe.plan.tasks import Cursor
-from raypipe.stages.context import Seconds
 from raypipe.stages.metadata import Metadata
 
 Waits = dict[int, tuple[float, float]]
@@ -19,9 +19,8 @@ Waits = dict[int, tuple[float, float]]
 
 
 class ReadAhead:
-    def __init__(self, engine: Engine, metadata: Metadata, plans: list[Plan], log: NoticeLog, seconds: Seconds) -> None:
-        """The time that each stage took is added to `seconds`."""
-        self._engine, self._metadata, self._plans, self._log, self._seconds = engine, metadata, plans, log, seconds
+    def __init__(self, engine: Engine, metadata: Metadata, plans: list[Plan], log: NoticeLog, tally: Tally) -> None:
+        self._engine, self._metadata, self._plans, self._log, self._tally = engine, metadata, plans, log, tally
         self.prefetchers: dict[int, Prefetcher] = {}
         self.find_waits: Callable[[], Waits] = dict
         self._is_shared = metadata.config.is_mixture
@@ -57,8 +56,6 @@ class ReadAhead:
         if self._is_shared:
             self.prefetchers[stream].prepare(1)
             self.spend(extra=1)  # The awaited one is not ahead.
-        window, blocks = next(self.prefetchers[stream])
-        for stage, seconds in (item for block in blocks for item in block.seconds.items()):
-            self._seconds[stage] += seconds
-        self._log.tell((rows := WindowRows(window, blocks, stream)).notices)
+        self._tally.note_window(stream, rows := WindowRows(*next(self.prefetchers[stream])))
+        self._log.tell(rows.notices)
         return rows

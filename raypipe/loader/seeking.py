@@ -69,13 +69,9 @@ class StepFinder:
         goal: int,
         known: Sequence[WindowSummary] = (),
         shown: bool = True,
-        spent_at: dict[int, int] | None = None,
+        on_move: Callable[[Dealer], object] = lambda dealer: None,
     ) -> Position:
-        """The first position from `start` that has reached the goal, or else the one at which a mixture runs out.
-
-        `spent_at` is filled in as a dealer's is.
-        """
-        spent_at = {} if spent_at is None else spent_at
+        """The first position from `start` that has reached the goal, or else the one at which a mixture runs out."""
         counter, sizes = attrgetter(unit), Schedule(self._config.batch.global_size)
         step_tokens = max(sizes.values) * max(self._config.packing.lengths)
         with (
@@ -86,7 +82,7 @@ class StepFinder:
                 if dealer.has_run_out:
                     return dealer.position._replace(epoch=goal) if unit == "epoch" else dealer.position
                 dealer.skip({"step": left, "epoch": 2**62, "tokens": max(left // step_tokens, 1)}[unit])
-                spent_at.update(dealer.spent_at)
+                on_move(dealer)
             return dealer.position
 
     def count_steps(self, epoch: int, exact: bool) -> int:

@@ -42,7 +42,8 @@ Count = Annotated[int, Field(ge=0, le=2**64), BeforeValidator(_refuse_lookalikes
 """More than `check_position` allows, so that a run can count on from any state that it was given."""
 _Real = Annotated[float, Field(allow_inf_nan=False), BeforeValidator(_refuse_lookalikes)]
 _Bookmark = Annotated[str, Field(max_length=2**20)]
-_Repacking = tuple[Count, tuple[Annotated[tuple[Count, ...], Field(min_length=2)], ...], Count]
+_Used = Annotated[tuple[Count, ...], Field(min_length=2)]
+_Repacking = tuple[Count, Annotated[tuple[_Used, ...], Field(max_length=10_000)], Count]
 
 
 class _Stored(BaseModel):
@@ -169,8 +170,9 @@ class StateCodec:
     def read(self, state: Any, allow_source_changes: bool) -> Resumed:
         saved = _parse(state)
         for name, before, now in _differences(saved.settings, self._settings_at(saved.position)):
-            # A mixture that gains its first text, or loses its last, has no tokenizer to compare.
-            if not (name == "tokenizer" and None in (before, now)):
+            # A mixture that gains its first text, or loses its last, has no tokenizer to compare. So it is with the
+            # seed and the transforms of one in stored order.
+            if not (name in ("tokenizer", "order.seed") and None in (before, now)):
                 raise _differs(name, before, now)
         matches = self._match_mixture(saved, allow_source_changes) if self._is_mixture else self._match_list(saved)
         earlier: dict[int, Generation] = {}

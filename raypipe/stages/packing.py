@@ -96,7 +96,7 @@ def _holds_chunks(context: TaskContext) -> bool:
 def _split_documents(context: TaskContext, chunks: Documents) -> Documents:
     """At the delimiters of each one's source."""
     metadata = context.metadata
-    if all(source.config.eos_id is None and source.config.bos_id is None for source in metadata.sources):
+    if not len(chunks) or all(one.config.eos_id is None and one.config.bos_id is None for one in metadata.sources):
         return chunks
     owners, parts = np.array(metadata.source_numbers)[chunks.segment_column("shard")], []
     for number in np.unique(owners).tolist():

@@ -141,3 +141,9 @@ def test_one_source_whose_rows_grow(tmp_path, documents):
     assert (plan["epoch_steps"], plan["sources"][0]["passes"]) == (about(len(batches), 0.05), about(2, 0.05))
     for arguments, message in (["2 trillion"], "should be a count"), (["1T", "--run-steps", 1], "Keep one"):
         assert message in command.text("plan", config, "--run-tokens", *arguments, status=1)
+
+
+def test_passes_are_counted_in_samples_where_each_length_truncates_otherwise(tmp_path):
+    source = {"path": writers.megatron(tmp_path / "a.bin", numbered([20] * 40)), "weight": 1, "max_passes": 3}
+    config = command.config(tmp_path, source, seq_len={0: 2, 2: 32}, overlong="truncate", epoch_steps=99)
+    assert command.data("plan", config, "--exact", "--run-tokens", "1M")["sources"][0]["passes"] == exactly(3)

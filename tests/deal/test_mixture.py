@@ -135,6 +135,19 @@ def test_on_resume_weights_and_sources_may_change_while_the_others_go_on(tmp_pat
             assert source == 2 or rows == unbroken[source][: len(rows)]
 
 
+def unchanged(record, seed):
+    return record
+
+
+def test_one_in_stored_order_may_gain_its_first_transform(tmp_path):
+    a, b = sources(tmp_path, [1, 1])
+    with pipeline([a], sampler="sequential", epoch_steps=9).loader(engine="local") as loader:
+        state = loader.state_dict(after=next(iter(loader)))
+    with pipeline([a, b | {"transform": unchanged}], sampler="sequential", epoch_steps=9).loader() as loader:
+        loader.load_state_dict(state, allow_source_changes=True)
+        assert len(list(loader)) == 8
+
+
 def test_a_mixture_resumes_under_other_folder_names_but_not_on_other_data(tmp_path):
     def mixture(*names):
         return pipeline([{"path": tmp_path / name, "weight": 1} for name in names], epoch_steps=9)

@@ -105,6 +105,39 @@ def test_it_can_be_added_to_a_running_job_and_extended(tmp_path, kind, change):
     assert len(json.dumps(state)) < 1000
 
 
+@pytest.mark.parametrize("later", [8, {0: 8, 5: 16}, {0: 8, 3: 32}])
+def test_a_change_may_be_withdrawn_or_put_off_at_its_very_step(tmp_path, later):
+    data, found, state = write(tmp_path, "documents"), [], None
+    for lengths, count in ({0: 8, 3: 16}, 3), (later, 3), (later, None):
+        with pipeline(data, seq_len=lengths).loader(engine="local") as loader:
+            if state:
+                loader.load_state_dict(state)
+            found += itertools.islice(loader, count)
+            state = loader.state_dict()
+    assert [batch["input_ids"].shape[1] for batch in found] == [Schedule(later).at(batch.step) for batch in found]
+    assert delivered(found) == Counter(TOKENS)
+
+
+def test_a_source_that_has_dropped_out_stays_out_and_keeps_its_passes(tmp_path):
+    listed = [{"path": writers.megatron(tmp_path / f"{n}.bin", DOCUMENTS[n:]), "weight": 1} for n in range(3)]
+    listed = [listed[0], listed[1] | {"max_passes": 0.5}, listed[2] | {"max_passes": 0.5}]
+    source = pipeline(listed, seq_len={0: 8, 40: 16}, epoch_steps=50)
+    with source.loader(engine="local") as loader:
+        whole, metrics = list(loader), loader.metrics()
+        state = loader.state_dict(after=whole[44])
+    assert [metrics[f"sources/{n}/passes"] for n in (1, 2)] == pytest.approx([0.5, 0.5], abs=0.02)
+    assert list(map(plain, run(source, state=state))) == list(map(plain, whole[45:]))
+
+
+def test_a_task_of_chunks_may_be_used_up_before_its_window_is(tmp_path):
+    listed = [
+        {"path": writers.llmq(tmp_path / "a.bin", [1000, 0, 1001]), "eos_id": 0},
+        write(tmp_path / "b", "documents"),
+    ]
+    batches = run(pipeline(listed, seq_len={0: 8, 2: 16, 4: 32}, sampler="sequential"))
+    assert delivered(batches) == Counter([*TOKENS, 1000, 0, 1001])
+
+
 def test_a_past_that_differs_from_the_states_is_refused(tmp_path):
     data = write(tmp_path, "documents")
     with pipeline(data, seq_len={0: 8, 3: 16}).loader(engine="local") as loader:

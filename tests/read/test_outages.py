@@ -1,4 +1,5 @@
 import errno
+import importlib.util
 import itertools
 import logging
 import math
@@ -6,7 +7,6 @@ import re
 import threading
 import time
 
-import httpx2
 import pytest
 import requests
 import yaml
@@ -20,6 +20,8 @@ from tests.s3 import PASSING
 from tests.support import documents, pipeline, python, steps
 
 pytestmark = pytest.mark.slow
+
+httpx = importlib.import_module("httpx2" if importlib.util.find_spec("httpx2") else "httpx")
 
 
 @pytest.mark.parametrize("faults", [PASSING[:3], PASSING[3:6], PASSING[8:]], ids=str)
@@ -133,8 +135,8 @@ def caused(error, cause):
 @pytest.mark.parametrize(
     ("error", "passes"),
     [
-        (httpx2.ReadTimeout("slow"), True),
-        (httpx2.ConnectError("refused"), True),
+        (httpx.ReadTimeout("slow"), True),
+        (httpx.ConnectError("refused"), True),
         (caused(OSError("wrapped"), http_error(503)), True),
         (OSError(errno.ENETUNREACH, "down"), True),
         (http_error(429), True),
