@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from raypipe.batch.splitting import SequenceSlice
 
 Reduction = Literal["mean", "sum"]
+Per = Literal["token", "example"]
 
 
 class Segment(NamedTuple):
@@ -42,6 +43,7 @@ class Batch(Mapping[str, Any]):
     """Targets in this batch."""
     step_supervised_tokens = 0
     """Targets in the whole step, over all ranks."""
+    _step_segments = 0
     _world_size = 1
     _files: Sequence[tuple[str | None, str | None]] = ((None, None),)
     """The source and file of each shard."""
@@ -107,6 +109,11 @@ class Batch(Mapping[str, Any]):
         return len(self._block.lengths[self._segments])
 
     @property
+    def step_examples(self) -> int:
+        """Examples in the whole step, over all ranks."""
+        return self._step_segments
+
+    @property
     def num_tokens(self) -> int:
         """Real tokens, without padding."""
         return self._num_tokens
@@ -124,14 +131,20 @@ class Batch(Mapping[str, Any]):
     def alignment(self) -> Alignment:
         return self._spec.alignment
 
-    def scale(self, loss: torch.Tensor, reduction: Reduction = "mean") -> torch.Tensor:
-        """Weigh this batch's mean or summed loss, so that accumulation and DDP give the step's true mean."""
+    def scale(self, loss: torch.Tensor, reduction: Reduction = "mean", per: Per = "token") -> torch.Tensor:
+        """Weigh this batch's mean or summed loss, so that accumulation and DDP give the step's true mean.
+
+        `per` tells what that is a mean over: targets, or examples.
+        """
         check_choice("reduction", reduction, Reduction)
-        if not self.supervised_tokens:
-            # The mean over no targets is NaN, and this rank must still join the all-reduce in the backward pass.
+        count, in_step = self.supervised_tokens, self.step_supervised_tokens
+        if per != "token":
+            check_choice("per", per, Per)
+            count, in_step = self.num_examples, self.step_examples
+        if not count:
+            # The mean over nothing is NaN, and this rank must still join the all-reduce in the backward pass.
             return torch.nan_to_num(loss) * 0
-        targets = self.supervised_tokens if reduction == "mean" else 1
-        return loss * (targets * self._world_size / self.step_supervised_tokens)
+        return loss * ((count if reduction == "mean" else 1) * self._world_size / in_step)
 
     def split_sequence(self, rank: int, size: int, zigzag: bool = False) -> "SequenceSlice":
         """One of `size` context-parallel ranks' columns, with shifted labels and the whole rows' `position_ids`.

@@ -59,6 +59,7 @@ def collate_rows(documents: Documents, row_offsets: Array, spec: BatchSpec, devi
     block = Block.of(documents, row_offsets)
     (batch,) = BatchBuilder(spec, device).build_each(block, [0, len(block)])
     batch.supervised_tokens = batch.step_supervised_tokens = int(block.count_targets(spec.alignment).sum())
+    batch._step_segments = len(documents)
     return batch
 
 

@@ -38,11 +38,8 @@ class Share:
         sizes = np.diff(slice_start(last - first, each, np.arange(each + 1)))
         self.batch_offsets: list[int] = offsets_of(np.tile(sizes, num_steps)).tolist()
         """Of the batches, among this rank's rows. A batch may be left with none."""
-        self.step_tokens: list[int] = (
-            self._measure(lambda window: window.row_tokens).reshape(shape).sum(axis=1).tolist()
-        )
-        targets = self._measure(lambda window: window.row_targets)
-        self.step_targets: list[int] = targets.reshape(shape).sum(axis=1).tolist()
+        _, targets, _ = counts = self._measure(lambda window: window.row_counts)
+        self.step_tokens, self.step_targets, self.step_segments = counts.reshape(3, *shape).sum(axis=2).tolist()
         self.targets: list[int] = np.diff(offsets_of(targets[self._mine])[self.batch_offsets]).tolist()
 
     def block(self) -> Block:
@@ -53,9 +50,10 @@ class Share:
         return interleave([window.take for window in self.windows], self._owners[runs], rows)
 
     def _measure(self, measure: Callable[[WindowRows], Array]) -> Array:
-        """A number for each row of the steps."""
-        values = np.concatenate([measure(cast(WindowRows, its))[start:stop] for its, start, stop in self._steps.rows])
-        return values if self._steps.order is None else values[self._steps.order]
+        """Numbers for each row of the steps, along the last axis."""
+        parts = [measure(cast(WindowRows, its))[..., start:stop] for its, start, stop in self._steps.rows]
+        values = np.concatenate(parts, axis=-1)
+        return values if self._steps.order is None else values.take(self._steps.order, axis=-1)
 
 
 def _balance(costs: Array, rank: int, world_size: int) -> Array:

@@ -65,8 +65,10 @@ class WindowRows(WindowSummary):
         self.notices = {topic: notice for block in reversed(blocks) for topic, notice in block.notices.items()}
 
     @cached_property
-    def row_targets(self) -> Array:
-        return self._in_order(lambda block: block.row_columns["targets"])
+    def row_counts(self) -> Array:
+        """Three lines: each row's tokens, targets and segments."""
+        targets = self._in_order(lambda block: block.row_columns["targets"])
+        return np.stack([self.row_tokens, targets, self._in_order(lambda block: np.diff(block.row_offsets))])
 
     @cached_property
     def row_costs(self) -> Array:

@@ -121,7 +121,7 @@ class BatchIterator:
                 batch.step, batch.epoch = before.step, before.epoch
                 batch.supervised_tokens, batch.step_supervised_tokens = targets, share.step_targets[step]
                 batch._world_size, batch._files = context.world_size, self._files
-                batch._source_numbers = self._source_numbers
+                batch._source_numbers, batch._step_segments = self._source_numbers, share.step_segments[step]
                 if (number + 1) % share.batches_a_step:
                     batch.ends_step = False
                     yield batch, None, None, 0
