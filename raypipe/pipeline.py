@@ -181,6 +181,8 @@ class Pipeline:
             raise ConfigError("A mixture is dealt step by step, so it has no dataset. Use pipeline.loader().")
         if len(set(self.config.packing.lengths)) > 1:
             raise ConfigError("A dataset has no steps, so packing.seq_len cannot be a schedule. Use pipeline.loader().")
+        if any(source.kept_names for source in self.config.sources):
+            raise ConfigError("A dataset's rows have no kept columns. Use pipeline.loader(), or remove sources.keep.")
         metadata, (plan,) = self._plan()
         return rows_dataset(metadata, plan, [check_integer("epoch", epoch) for epoch in epochs], self._batch_spec())
 
@@ -196,7 +198,7 @@ class Pipeline:
         """Tokenize every source once into shards under `out`, as a Ray Data job. Run it again to go on after a failure.
 
         A `bpe` or `char` tokenizer with no vocabulary yet is fitted first. `format` is by default `megatron`, or
-        `parquet` where there are loss masks to keep.
+        `parquet` where there are loss masks or columns to keep.
         """
         from raypipe.export.prepare import prepare_shards
 
@@ -241,7 +243,14 @@ class Pipeline:
         width = None if self.config.is_tight else self.config.packing.first_len
         is_bert = bool(metadata.tokenizer and metadata.tokenizer.is_bert)
         return BatchSpec(
-            batch.layout, width, batch.labels, batch.ignore_index, metadata.pad_id, batch.padding_side, is_bert
+            batch.layout,
+            width,
+            batch.labels,
+            batch.ignore_index,
+            metadata.pad_id,
+            batch.padding_side,
+            is_bert,
+            metadata.kept,
         )
 
 

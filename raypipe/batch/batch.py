@@ -13,6 +13,7 @@ from raypipe.config import Alignment
 from raypipe.pack.block import Block
 from raypipe.util.arguments import check_choice
 from raypipe.util.arrays import Array, offsets_of
+from raypipe.util.documents import Kept
 
 if TYPE_CHECKING:
     from raypipe.batch.splitting import SequenceSlice
@@ -49,6 +50,7 @@ class Batch(Mapping[str, Any]):
     """The source and file of each shard."""
     _source_numbers: Array = np.zeros(1, np.int64)
     """For each shard."""
+    _per_token: Mapping[str, torch.Tensor] = {}
     _resume_at: Any = None
 
     def __init__(
@@ -103,6 +105,11 @@ class Batch(Mapping[str, Any]):
     def source_ids(self) -> torch.Tensor:
         """int64: for each segment, its source's place in the config."""
         return self._on_device(self._source_numbers[self._block.segment_columns["shard"][self._segments]])
+
+    @property
+    def columns(self) -> dict[str, Any]:
+        """What sources keep, by name: for each segment, as a tensor or a list, or else shaped like `input_ids`."""
+        return {kept.name: self._kept(kept) for kept in self._spec.kept}
 
     @property
     def num_examples(self) -> int:
@@ -169,7 +176,15 @@ class Batch(Mapping[str, Any]):
         tensors = {id(value): value for value in self.values() if isinstance(value, torch.Tensor)}
         tensors = {key: tensor.to(device, non_blocking=non_blocking) for key, tensor in tensors.items()}
         moved._arguments = {key: tensors.get(id(value), value) for key, value in self.items()}
+        moved._per_token = {name: its.to(device, non_blocking=non_blocking) for name, its in self._per_token.items()}
         return moved
+
+    def _kept(self, kept: Kept) -> torch.Tensor | list[Any]:
+        if kept.shape is not None:
+            return self._per_token[kept.name]
+        values = self._block.segment_columns.get(kept.column, kept.blank(0))[self._segments]
+        # Copied, so that changing a list or a dict in one batch cannot change it in another.
+        return copy.deepcopy(values.tolist()) if kept.dtype == "object" else self._on_device(values.astype(kept.dtype))
 
     def _segment_ids(self) -> Array:
         return self._number_segments(self._labels.shape[1])

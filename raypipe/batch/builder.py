@@ -14,6 +14,8 @@ from raypipe.batch.layout import BatchArrays, lay_out, real_tokens
 from raypipe.batch.spec import BatchSpec
 from raypipe.errors import ConfigError
 from raypipe.pack.block import Block
+from raypipe.util.arrays import gather
+from raypipe.util.documents import Kept
 
 
 class BatchBuilder:
@@ -30,7 +32,19 @@ class BatchBuilder:
         spec = replace(self.spec, width=seq_len) if seq_len and self.spec.width not in (None, seq_len) else self.spec
         rows = replace(block, token_columns={})  # A batch keeps this, and must not keep the window's tokens alive.
         segments = starmap(slice, pairwise(block.row_offsets[list(batch_offsets)].tolist()))
-        return map(self._build, lay_out(block, batch_offsets, spec), repeat(rows), segments)
+        batches = map(self._build, lay_out(block, batch_offsets, spec), repeat(rows), segments)
+        per_token = [kept for kept in spec.kept if kept.shape is not None]
+        return map(partial(self._add_per_token, block, per_token), batches) if per_token else batches
+
+    def _add_per_token(self, block: Block, per_token: list[Kept], batch: Batch) -> Batch:
+        is_real = real_tokens(np.array(batch._line_tokens), batch._labels.shape[1], self.spec.padding_side)
+        starts, lengths, batch._per_token = block.starts[batch._segments], block.lengths[batch._segments], {}
+        for kept in per_token:
+            lines = np.zeros((*is_real.shape, *(kept.shape or ())), kept.dtype)
+            if kept.column in block.token_columns:  # Or all of the block is from sources that do not keep it.
+                lines[is_real] = gather(block.token_columns[kept.column], starts, lengths)
+            batch._per_token[kept.name] = self._to_tensor(lines)
+        return batch
 
     def _build(self, arrays: BatchArrays, block: Block, segments: slice) -> Batch:
         ids, labels, position_ids, cu_seq_lens, max_length, line_tokens = arrays

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from raypipe.config import Alignment, Layout, Side
+from raypipe.util.documents import Kept
 
 
 @dataclass(frozen=True)
@@ -15,3 +16,4 @@ class BatchSpec:
     pad_id: int
     padding_side: Side = "right"
     is_bert: bool = False
+    kept: tuple[Kept, ...] = ()

@@ -34,6 +34,7 @@ class SequenceSlice(Batch):
             self._spec = replace(spec, alignment="shifted")
         self._labels = labels.take(self._indices, axis=1)
         self._arguments = {key: self._slice(key, value, width) for key, value in batch.items()}
+        self._per_token = {name: self._slice("columns", value, width) for name, value in batch._per_token.items()}
         if "labels" in batch:
             self._arguments["labels"] = self._on_device(self._labels)
             self.supervised_tokens = int((self._labels != spec.ignore_index).sum())

@@ -16,6 +16,7 @@ Format = Literal[
     "auto", "parquet", "arrow", "jsonl", "json", "csv", "text", "llmq", "llmc", "megatron", "datatrove", "raw"
 ]
 TABLE_FORMATS = ("parquet", "arrow", "jsonl", "json", "csv", "text")
+ColumnName = Annotated[str, Field(min_length=1)]
 
 
 class SourceConfig(Section):
@@ -50,6 +51,8 @@ class SourceConfig(Section):
     train_on: Literal["replies", "last", "all"] = "replies"
     special_tokens: Literal["text", "parse"] | None = None
     """None is `text`, with a warning for text that a chat template has rendered."""
+    keep: tuple[ColumnName, ...] = ()
+    keep_per_token: tuple[ColumnName, ...] = ()
     dtype: Literal["uint8", "int8", "uint16", "int16", "uint32", "int32", "uint64", "int64"] | None = None
     eos_id: Natural | None = None
     bos_id: Natural | None = None
@@ -63,9 +66,9 @@ class SourceConfig(Section):
     _is_validation: bool = False
     _weight_schedule = field_validator("weight")(check_schedule)
 
-    @field_validator("exclude", mode="before")
+    @field_validator("exclude", "keep", "keep_per_token", mode="before")
     @staticmethod
-    def _list_one_glob(value: object) -> object:
+    def _list_one(value: object) -> object:
         return [value] if isinstance(value, str) else value
 
     @field_validator("holdout")
@@ -92,6 +95,8 @@ class SourceConfig(Section):
         for first, second in ("labels", "mask"), ("eos_id", "bos_id"):
             if getattr(self, first) is not None and getattr(self, second) is not None:
                 raise ConfigError(f"sources.{first} and sources.{second} are both set. Keep one of them.")
+        if repeated := [name for name in self.kept_names if self.kept_names.count(name) > 1]:
+            raise ConfigError(f"sources.keep and keep_per_token name {repeated[0]!r} twice. Name it once.")
         return self
 
     @model_validator(mode="after")
@@ -111,6 +116,10 @@ class SourceConfig(Section):
     @property
     def paths(self) -> tuple[str, ...]:
         return (self.path,) if isinstance(self.path, str) else self.path
+
+    @property
+    def kept_names(self) -> tuple[str, ...]:
+        return self.keep + self.keep_per_token
 
     @property
     def selects(self) -> bool:

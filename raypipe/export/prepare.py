@@ -23,6 +23,7 @@ from raypipe.loader.notices import NoticeLog
 from raypipe.plan.tasks import Task
 from raypipe.read.discovery import UNFINISHED
 from raypipe.read.source import Source
+from raypipe.read.tables.roles import EXTRA_COLUMNS
 from raypipe.stages import TO_DOCUMENTS
 from raypipe.stages.context import TaskContext
 from raypipe.stages.metadata import Metadata
@@ -100,10 +101,11 @@ def _write(
     table: pa.Table, metadata: SharedMetadata, destination: Destination, names: list[str], shard_format: ShardFormat
 ) -> pa.Table:
     def write_shard(context: TaskContext, by_source: dict[int, Documents]) -> tuple[Counter[str], dict[str, str]]:
-        ((source, documents),) = by_source.items()
-        documents = without_untrained(limit_skipping(context.task, documents), context.metadata.sources[source])
+        ((number, documents),) = by_source.items()
+        source = context.metadata.sources[number]
+        documents = without_untrained(limit_skipping(context.task, documents), source)
         with context.naming_records(documents.segment_columns):
-            files = encode_shard(documents, shard_format, context.metadata.vocab_size)
+            files = encode_shard(documents, shard_format, context.metadata.vocab_size, source.kept)
         for suffix, content in files.items():
             destination.write(names[tokenized.number] + suffix, content)
         counts = Counter(shards=1, documents=len(documents), tokens=len(documents.tokens))
@@ -116,8 +118,16 @@ def _write(
 def _choose_format(metadata: Metadata, wanted: ShardFormat | None) -> ShardFormat:
     filled = ([source.output or shard for shard in source.shards if not shard.is_empty] for source in metadata.sources)
     labelled = next((contents for its in filled for contents in its if contents.has_labels), None)
-    shard_format = wanted or ("parquet" if labelled else "megatron")
+    shard_format = wanted or ("parquet" if labelled or metadata.kept else "megatron")
     check_choice("format", shard_format, ShardFormat)
+    for name, *_ in metadata.kept:
+        if shard_format != "parquet":
+            raise ConfigError(f"The {shard_format} format would lose the kept column {name!r}. Use parquet.")
+        if name in ("input_ids", "labels", *EXTRA_COLUMNS["tokens"]):
+            raise ConfigError(
+                f"In a prepared shard, the kept column {name!r} would decide what is trained. "
+                "Rename it with a transform."
+            )
     if labelled and shard_format == "megatron":
         raise ConfigError(f"{labelled.file} has loss masks, which the megatron format would lose. Use parquet or llmq.")
     for source in metadata.sources:
@@ -142,6 +152,7 @@ def _manifest(metadata: Metadata, shard_format: ShardFormat, order: OrderConfig)
         metadata.chat and metadata.chat.fingerprint,
         *(rules if any(rules) else ()),
         *([order.seed] if any(source.config.transform for source in metadata.sources) else []),
+        *([source.kept for source in metadata.sources] if metadata.kept else []),
     )
     return {
         "version": 1,
@@ -163,6 +174,7 @@ def _save_tokenizer(metadata: Metadata, destination: Destination) -> None:
 
 def _describe(metadata: Metadata, source: Source, path: str, shard_format: ShardFormat) -> dict[str, Any]:
     described = {"path": path} | source.config.model_dump(include={"name", "weight", "max_passes"}, exclude_none=True)
+    described |= source.config.model_dump(mode="json", include={"keep", "keep_per_token"}, exclude_defaults=True)
     if shard_format == "llmq":
         # It has no document index. In a chat, EOS ends every turn and so cannot stand for the end.
         adds_eos = (

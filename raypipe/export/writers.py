@@ -1,16 +1,17 @@
 """Documents as the bytes of a shard's files, by suffix, in the order in which the files should appear."""
 
+from collections.abc import Sequence
 from typing import Literal
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from raypipe.errors import SampleError
+from raypipe.errors import ConfigError, SampleError
 from raypipe.read.tables.id_lists import USUAL_IGNORE_INDEX
 from raypipe.read.tokens import llmq, megatron
 from raypipe.util.arrays import run_of, to_arrow
-from raypipe.util.documents import NO_TARGET, Documents
+from raypipe.util.documents import NO_TARGET, Documents, Kept
 from raypipe.util.order_constants import PIECE_BYTES
 
 ShardFormat = Literal["megatron", "llmq", "parquet"]
@@ -18,13 +19,15 @@ SUFFIXES: dict[ShardFormat, str] = {"megatron": ".bin", "llmq": ".bin", "parquet
 _MEGATRON_UINT16_BELOW = 65500
 
 
-def encode_shard(documents: Documents, shard_format: ShardFormat, vocab_size: int | None) -> dict[str, bytes]:
+def encode_shard(
+    documents: Documents, shard_format: ShardFormat, vocab_size: int | None, kept: Sequence[Kept] = ()
+) -> dict[str, bytes]:
     if documents.tokens.itemsize > 4:
         index = run_of(documents.offsets, documents.tokens.argmax())
         raise SampleError(index, f"holds the token id {documents.tokens.max()}, and prepared shards store 31 bits.")
     if shard_format == "megatron":
         return _megatron(documents, vocab_size)
-    return _llmq(documents, vocab_size) if shard_format == "llmq" else _parquet(documents)
+    return _llmq(documents, vocab_size) if shard_format == "llmq" else _parquet(documents, kept)
 
 
 def _megatron(documents: Documents, vocab_size: int | None) -> dict[str, bytes]:
@@ -52,7 +55,7 @@ def _llmq(documents: Documents, vocab_size: int | None) -> dict[str, bytes]:
     return {".bin": header.ljust(llmq.HEADER_BYTES - 1, b"*") + b"\n" + tokens.astype("<i4").tobytes() + bits}
 
 
-def _parquet(documents: Documents) -> dict[str, bytes]:
+def _parquet(documents: Documents, kept: Sequence[Kept]) -> dict[str, bytes]:
     columns = {"input_ids": documents.tokens.astype(np.int32)}
     if (labels := documents.token_columns.get("labels")) is not None:
         columns["labels"] = np.where(labels == NO_TARGET, USUAL_IGNORE_INDEX, labels)
@@ -60,8 +63,30 @@ def _parquet(documents: Documents) -> dict[str, bytes]:
     table = pa.table(
         {name: pa.LargeListArray.from_arrays(offsets, to_arrow(values)) for name, values in columns.items()}
     )
+    for own in kept if len(documents) else ():
+        table = table.append_column(own.name, _kept_column(documents, own))
     # Small row groups, because they are the pieces that the shuffle permutes.
     group_rows = max(PIECE_BYTES * len(documents) // max(len(documents.tokens), 1), 1)
     sink = pa.BufferOutputStream()
     pq.write_table(table, sink, row_group_size=group_rows, compression="zstd", write_page_checksum=True)
     return {".parquet": sink.getvalue().to_pybytes()}
+
+
+def _kept_column(documents: Documents, kept: Kept) -> pa.Array:
+    if kept.shape is not None:
+        values = pa.array(documents.token_columns[kept.column].astype(kept.dtype).ravel())
+        for size in reversed(kept.shape):
+            values = pa.FixedSizeListArray.from_arrays(values, size)
+        return pa.LargeListArray.from_arrays(to_arrow(documents.offsets), values)
+    values = documents.segment_columns[kept.column]
+    try:
+        column = pa.array(values.tolist() if kept.dtype == "object" else values)
+        pq.write_table(
+            pa.table({kept.name: column[:0]}), pa.BufferOutputStream()
+        )  # Parquet has fewer types than Arrow.
+    except (pa.ArrowException, OverflowError) as error:
+        raise ConfigError(
+            f"Parquet cannot store the values of {kept.name!r} in one column: {error}. "
+            "Have a transform make JSON text of them."
+        ) from None
+    return column

@@ -26,6 +26,7 @@ from raypipe.read.where import Condition
 from raypipe.util import order_constants
 from raypipe.util.collector import collector_paused
 from raypipe.util.digest import digest, digest_bytes
+from raypipe.util.documents import Kept
 from raypipe.util.threads import in_parallel
 
 logger = logging.getLogger(__name__)
@@ -69,6 +70,7 @@ class Source:
     condition: Condition | None = None
     output: Contents | None = None
     """What its transform's results hold."""
+    kept: tuple[Kept, ...] = ()
 
     @property
     def name(self) -> str:
@@ -272,7 +274,7 @@ def _keep_alike(opened: list[Shard | None], on_fault: OnFault) -> list[Shard]:
 
 def _check_settings_apply(source: Source, example: Shard) -> None:
     """A setting that would be ignored is a misunderstanding, so it is refused."""
-    columns = set(NAMED_ROLES)
+    columns = {*NAMED_ROLES, "keep", "keep_per_token"}
     idle = set() if source.kind == "chunks" else {"eos_id", "bos_id", "tail"}
     if not source.config.transform and not any(shard.columns for shard in source.shards):
         idle |= columns

@@ -20,6 +20,7 @@ from raypipe.read.counting import Counting, Workers
 from raypipe.read.estimate import Status, show_counting
 from raypipe.read.shard import ReadSettings, Shard
 from raypipe.read.source import Generation, Source, open_source
+from raypipe.stages.keeping import merge_kept
 from raypipe.stages.trial import selection_rules, try_selection
 from raypipe.tokenize.base import Tokenizer
 from raypipe.tokenize.chat import ChatEncoder
@@ -27,6 +28,7 @@ from raypipe.tokenize.huggingface import HuggingFaceTokenizer
 from raypipe.tokenize.kinds import load_tokenizer
 from raypipe.util.arrays import offsets_of
 from raypipe.util.digest import digest
+from raypipe.util.documents import Kept
 
 logger = logging.getLogger(__name__)
 
@@ -44,6 +46,8 @@ class Metadata:
     sources: list[Source]
     tokenizer: Tokenizer | None
     chat: ChatEncoder | None
+    kept: tuple[Kept, ...] = ()
+    """The columns that any source keeps."""
 
     @cached_property
     def shards(self) -> list[Shard]:
@@ -225,7 +229,7 @@ def complete_metadata(config: Config, sources: list[Source], on_fault: OnFault =
         if not isinstance(tokenizer, HuggingFaceTokenizer):
             raise ConfigError("A source holds chats, which need a tokenizer of type huggingface. Set tokenizer.path.")
         chat = ChatEncoder(tokenizer, variables or {})
-    metadata = Metadata(without_order(config), sources, tokenizer, chat)
+    metadata = Metadata(without_order(config), sources, tokenizer, chat, merge_kept(sources))
     for source in sources:
         _check_tokenizer(metadata, source)
         _check_encoding(metadata, source)

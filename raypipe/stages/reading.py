@@ -16,6 +16,7 @@ from raypipe.read.shard import Shard, Slice
 from raypipe.read.storage.files import count_threads, unchanged
 from raypipe.read.tokens.flat import TokenShard
 from raypipe.stages.context import TaskContext
+from raypipe.stages.keeping import read_kept, spread_over_tokens
 from raypipe.stages.selecting import choose, refine
 from raypipe.stages.skipping import Faults
 from raypipe.stages.stored_ids import check_ids
@@ -56,6 +57,7 @@ class _Part(NamedTuple):
     items: Array
     content: pa.Table | Documents | None
     filtered: int = 0
+    kept: Columns | None = None
 
 
 class _SourceReader:
@@ -91,9 +93,12 @@ class _SourceReader:
         left_out["filtered_records"] = sum(part.filtered for part in parts)
         kept = np.concatenate([items[:0], *(part.items for part in parts)])
         content = _join([part.content for part in parts if part.content is not None])
-        return Records(
-            content, take_columns(self._columns, kept), +left_out, [one for _, its in results for one in its]
-        )
+        columns = take_columns(self._columns, kept)
+        for own in self._source.kept:
+            columns[own.column] = np.concatenate(
+                [part.kept[own.column] for part in parts if part.kept] or [np.zeros(0)]
+            )
+        return Records(content, columns, +left_out, [one for _, its in results for one in its])
 
     def _group(self, pieces: list[int], opened: dict[Shard, Shard]) -> list[list[int]]:
         """The pieces of each read. Those of token files are one read, if the files are stored alike.
@@ -136,7 +141,10 @@ class _SourceReader:
             return _Part(items[:0], None, len(items))
         with loaded.naming_records(self._columns["record"][items[kept]]):
             content = (self._source.output or loaded.contents).convert(parsed)
-        return _Part(items[kept], self._checked(content, items[kept]), len(items) - len(kept))
+            columns = read_kept(self._source, loaded, parsed)
+            if isinstance(content, Documents) and columns:
+                content = spread_over_tokens(content, columns, self._source)
+        return _Part(items[kept], self._checked(content, items[kept]), len(items) - len(kept), columns)
 
     def _checked(self, content: pa.Table | Documents, items: Array) -> pa.Table | Documents:
         if isinstance(content, Documents):

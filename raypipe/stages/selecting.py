@@ -16,7 +16,7 @@ from raypipe.read.shard import Contents, Parsed, Slice, pick
 from raypipe.read.source import Source
 from raypipe.read.tables.columnar import ColumnarTable
 from raypipe.read.tables.id_lists import USUAL_IGNORE_INDEX
-from raypipe.read.tables.strings import to_values
+from raypipe.read.tables.strings import to_python
 from raypipe.read.tables.values import look_up
 from raypipe.read.where import Condition, Values
 from raypipe.util.arrays import Array, offsets_of_equal
@@ -73,7 +73,7 @@ def values_for(condition: Condition, piece: Slice, parsed: Any) -> Values:
 
 def as_dicts(parsed: Parsed) -> list[dict[str, Any]]:
     if isinstance(parsed, pa.Table):
-        return [dict(zip(parsed.column_names, values)) for values in zip(*map(_to_python, parsed.columns))]
+        return [dict(zip(parsed.column_names, values)) for values in zip(*map(to_python, parsed.columns))]
     if isinstance(parsed, Documents):
         columns = {"input_ids": parsed.tokens.astype(np.int64)}
         if (labels := parsed.token_columns.get("labels")) is not None:
@@ -81,20 +81,6 @@ def as_dicts(parsed: Parsed) -> list[dict[str, Any]]:
         bounds = zip(parsed.offsets[:-1].tolist(), parsed.offsets[1:].tolist())
         return [{name: column[start:stop] for name, column in columns.items()} for start, stop in bounds]
     return parsed
-
-
-def _to_python(column: pa.ChunkedArray) -> list[Any]:
-    """Bytes stay bytes, as a column that is not trained on may hold an image."""
-    is_bytes = pa.types.is_binary(column.type) or pa.types.is_large_binary(column.type)
-    try:
-        return column.to_pylist() if is_bytes else to_values(column)
-    except (OverflowError, ValueError):
-        for index in range(len(column)):
-            try:
-                column[index].as_py()
-            except (OverflowError, ValueError) as error:
-                raise SampleError(index, f"has a {column.type} that Python cannot hold: {error}.") from None
-        raise
 
 
 def _transformed(

@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 from raypipe.read.shard import pick
 from raypipe.read.source import Source
 from raypipe.stages.context import TaskContext
+from raypipe.stages.keeping import segment_columns, spread_over_tokens
 from raypipe.stages.metadata import Metadata
 from raypipe.stages.reading import Records
 from raypipe.stages.skipping import Faults
@@ -37,6 +38,8 @@ def _to_documents(context: TaskContext, source: Source, records: Records) -> Doc
             notices = Notices()
             with context.naming_records(columns, items):
                 encoded = _encode(context.metadata, source, pick(batch, items - first), notices)
+                if source.config.keep_per_token:
+                    encoded = spread_over_tokens(encoded, take_columns(columns, items), source)
             for topic, (index, message) in notices.found.items():
                 if topic in (CORRECTED_IDS, CORRECTED_LABELS):
                     messages.setdefault(topic, message)
@@ -53,6 +56,7 @@ def _to_documents(context: TaskContext, source: Source, records: Records) -> Doc
         documents = Documents.join([encoded for _, encoded in parts]).with_notices(messages)
         if len(documents) < first:
             columns = take_columns(columns, np.concatenate([np.arange(0), *(items for items, _ in parts)]))
+    columns = segment_columns(columns, context.metadata.kept, len(documents))
     documents = replace(documents, left_out=documents.left_out + records.left_out).with_segment_columns(**columns)
     return faults.added_to(documents.without(documents.lengths == 0, "empty"))
 

@@ -1,4 +1,4 @@
-"""Settling a source's selection before the first step: its holdout, and a trial of `where` and `transform`."""
+"""Settling a source's selection before the first step: its holdout, and a trial of its other settings."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -20,12 +20,15 @@ from raypipe.read.streamed import HeadShard, StreamedShard, open_reader
 from raypipe.read.tables.columnar import ColumnarTable
 from raypipe.read.tables.columns import unknown_column
 from raypipe.read.tables.dicts import DictTable
+from raypipe.read.tables.kept import Values, find_type
 from raypipe.read.tables.roles import Shape, named_columns
 from raypipe.read.where import Condition
+from raypipe.stages.keeping import kept_values
 from raypipe.stages.selecting import as_dicts, choose, refine, values_for
 from raypipe.stages.skipping import Faults
 from raypipe.util.arrays import Array
 from raypipe.util.digest import digest
+from raypipe.util.documents import Kept
 
 _FILES, _FILE_RECORDS, _FILE_BYTES = 8, 1000, 2**20
 """The most that is looked at."""
@@ -46,6 +49,8 @@ def try_selection(source: Source, config: Config) -> Source:
         source = replace(source, condition=_try_condition(source, settings, Condition(source.config.where)))
     if source.config.transform:
         source = replace(source, output=_try_transform(source, config, example))
+    if source.config.kept_names:
+        source = replace(source, kept=_try_keeping(source, config))
     return _only_heads(source) if source.config.is_validation and source.config.stream else source
 
 
@@ -149,7 +154,7 @@ def _try_condition(source: Source, settings: ReadSettings, condition: Condition)
         if has_worked and not missing:
             break
     if missing and names:
-        raise unknown_column(min(missing), names, f"the first records of source {source.name!r}")
+        raise unknown_column("where", min(missing), names, f"the first records of source {source.name!r}")
     if failures and not has_worked:
         raise ConfigError(f"sources.where is {condition.text!r}, but each of the first records {failures[0].reason}")
     return condition
@@ -181,8 +186,7 @@ def _try_transform(source: Source, config: Config, example: Shard) -> Contents:
     output, present = DictTable(example.file, "transform", ReadSettings.of(config, plain)), dict[str, Shape]()
     faults, has_worked = lenient(source), False
     # Where the first records are all left out, they still show what it returns.
-    unselected = replace(source, config=source.config.model_copy(update={"fraction": 1}), held_out=None, condition=None)
-    for tried in source, unselected:
+    for tried in source, _unselected(source):
         results = 0
         for _, records, parsed in islice(try_records(tried, config, faults), _FILES * _FILE_RECORDS // _RESULTS):
             for result in as_dicts(parsed):
@@ -204,6 +208,38 @@ def _try_transform(source: Source, config: Config, example: Shard) -> Contents:
         )
     output.use_columns(present, has_records=True)
     return output
+
+
+def _try_keeping(source: Source, config: Config) -> tuple[Kept, ...]:
+    """The first records settle each column's type, so that all batches agree on it."""
+    own, names = source.config, dict[str, None]()
+    runs: dict[str, list[Values]] = {name: [] for name in own.kept_names}
+    unknown = set(runs)
+    for tried in source, _unselected(source):
+        some = islice(try_records(tried, config, lenient(source)), _FILES * _FILE_RECORDS // _RESULTS)
+        for number, (piece, _, parsed) in enumerate(some, 1):
+            for name, its in runs.items():
+                its.append(kept_values(piece, parsed, name))
+            if isinstance(parsed, list):
+                names |= dict.fromkeys(name for record in parsed for name in _dotted_names(record))
+            else:  # Its schema was checked as it was opened.
+                names |= dict.fromkeys(runs)
+            unknown = {name for name in unknown if not find_type(name, runs[name][-1:], name in own.keep_per_token)}
+            if not unknown and number * _RESULTS >= _FILE_RECORDS:
+                break
+        if not unknown:
+            break
+    place = f"the first records of source {source.name!r}"
+    for name in sorted(unknown):
+        if name not in names:
+            raise unknown_column("keep" if name in own.keep else "keep_per_token", name, names, place)
+        if name in own.keep_per_token:
+            raise ConfigError(f"sources.keep_per_token needs lists of numbers, and {name!r} has none in {place}.")
+    return tuple(find_type(name, its, name in own.keep_per_token) or Kept(name, "object") for name, its in runs.items())
+
+
+def _unselected(source: Source) -> Source:
+    return replace(source, config=source.config.model_copy(update={"fraction": 1}), held_out=None, condition=None)
 
 
 def _shortened(text: str) -> str:

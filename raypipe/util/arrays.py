@@ -75,7 +75,16 @@ def as_type(values: Array, dtype: Any) -> Array:
     return converted
 
 
+def objects(values: Sequence[Any]) -> Array:
+    """A flat array of them, even if they are lists."""
+    return np.fromiter(values, object, len(values))
+
+
 def join(parts: Sequence[Array]) -> Array:
+    """Where some parts have further dimensions, a flat one is repeated along those."""
+    if shape := max({part.shape[1:] for part in parts}):
+        columns = (part if part.ndim > 1 else part.reshape(-1, *[1] * len(shape)) for part in parts)
+        return np.concatenate([np.broadcast_to(column, (len(column), *shape)) for column in columns])
     dtype = np.result_type(*{part.dtype for part in parts})
     return np.concatenate(parts, out=allocate(sum(map(len, parts)), dtype))
 
@@ -84,6 +93,9 @@ def gather(values: Array, starts: Array, lengths: Array) -> Array:
     """`values[ranges(starts, lengths)]`, at the cost of one memcpy a run."""
     if not lengths.any():
         return values[:0]
+    if values.ndim > 1:
+        width = values[0].size
+        return gather(values.reshape(-1), starts * width, lengths * width).reshape(-1, *values.shape[1:])
     # Arrow trusts a view, so a wrong one would read memory outside the array.
     if min(starts.min(), lengths.min()) < 0 or (lengths > len(values) - starts).any():
         raise IndexError(f"A run lies outside its array of {len(values)} values.")
@@ -109,9 +121,10 @@ def to_arrow(numbers: Array) -> pa.Array:
 
 def to_numpy(numbers: pa.Array) -> Array:
     """The stored numbers, whatever lies under nulls. Arrow's own `to_numpy` would first import pandas."""
-    if not pa.types.is_integer(numbers.type):
+    is_float = pa.types.is_floating(numbers.type)
+    if not (is_float or pa.types.is_integer(numbers.type)):
         numbers = numbers.cast(pa.uint8())
-    dtype = np.dtype(str(numbers.type))
+    dtype = np.dtype(f"float{numbers.type.bit_width}" if is_float else str(numbers.type))
     return np.frombuffer(numbers.buffers()[1] or b"", dtype, len(numbers), numbers.offset * dtype.itemsize)
 
 

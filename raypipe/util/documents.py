@@ -34,6 +34,25 @@ class Skipped(NamedTuple):
     message: str
 
 
+class Kept(NamedTuple):
+    """A column of the records that is carried to the batch."""
+
+    name: str
+    dtype: str
+    """As NumPy names it. `object` is for all but numbers and bools."""
+    shape: tuple[int, ...] | None = None
+    """Of what each token has. None where there is one value for a record."""
+
+    @property
+    def column(self) -> str:
+        """Its name among the columns of documents, which cannot be one of raypipe's own."""
+        return f"kept {self.name}"
+
+    def blank(self, count: int) -> Array:
+        """What a source gives that does not keep it."""
+        return np.full(count, None) if self.dtype == "object" else np.zeros((count, *(self.shape or ())), self.dtype)
+
+
 @dataclass(frozen=True)
 class Documents:
     """Segments that lie end to end. Each is a whole document, a chunk, or a part of one."""

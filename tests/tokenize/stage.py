@@ -66,7 +66,7 @@ def metadata_of(kind, tokenizer, **source):
         vocab_size=None, extreme_id=None, fault=lambda record, why: RecordError(f"data, record {record}, {why}", record)
     )
     return complete_metadata(
-        config, [SimpleNamespace(kind=kind, name="data", config=config.sources[0], shards=[shard])]
+        config, [SimpleNamespace(kind=kind, kept=(), name="data", config=config.sources[0], shards=[shard])]
     )
 
 

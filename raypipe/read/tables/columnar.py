@@ -114,11 +114,14 @@ class ColumnarTable(Table, ABC):
         source = self._settings.source
         if source.transform:
             self.fields = {name: fields[name] for name in schema.names}
-        self.where_fields = {}
-        for name in map(".".join, paths_of(source.where) if source.where and has_records else ()):
+        others = {".".join(path): "where" for path in (paths_of(source.where) if source.where else ())}
+        if not source.transform:
+            others |= dict.fromkeys(source.keep, "keep") | dict.fromkeys(source.keep_per_token, "keep_per_token")
+        self.other_fields = {}
+        for name, setting in others.items() if has_records else ():
             if not (found := _locate(schema, name)):
-                raise unknown_column(name, _dotted_names(schema), str(self.file))
-            self.where_fields[name] = found
+                raise unknown_column(setting, name, _dotted_names(schema), str(self.file))
+            self.other_fields[name] = found
         for role, name in self.roles.columns.items() if has_records else ():
             datatype = self.fields[role].datatype
             is_checked_by_value = isinstance(datatype, pa.JsonType) or (
@@ -130,7 +133,7 @@ class ColumnarTable(Table, ABC):
     @property
     def stored_fields(self) -> list[Field]:
         """All that are read."""
-        return [*self.fields.values(), *self.where_fields.values()]
+        return [*self.fields.values(), *self.other_fields.values()]
 
     @property
     def sized_roles(self) -> Iterable[str]:
@@ -138,8 +141,8 @@ class ColumnarTable(Table, ABC):
         return self.columns or self.fields
 
     def values_at(self, table: pa.Table, name: str) -> pa.ChunkedArray | list[Any]:
-        """Of a column that `where` reads."""
-        (top, *inner), datatype, rest = self.where_fields[name]
+        """Of a column that `where` reads, or that is kept."""
+        (top, *inner), datatype, rest = self.other_fields[name]
         column = pc.struct_field(table[top], inner) if inner else table[top]
         if isinstance(datatype, pa.JsonType):
             return [look_up(value, rest) for value in to_values(column)] if rest else to_values(column)

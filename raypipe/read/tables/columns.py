@@ -38,7 +38,7 @@ class Table(Contents):
     def from_columns(self, columns: Mapping[str, pa.ChunkedArray]) -> pa.Table | Documents:
         """From each role's lists of integers, or its strings."""
         if self.kind == "tokens":
-            return to_documents(columns, self._settings.ignore_index)
+            return to_documents(columns, self._settings.ignore_index, bool(self._settings.source.keep_per_token))
         strings = {role: to_strings(column) for role, column in columns.items()}
         # Every file of a source gives the same columns, so that their tables can be joined.
         roles = [*(["messages", "prompt", "completion"] if self.kind == "messages" else []), *EXTRA_COLUMNS[self.kind]]
@@ -57,9 +57,8 @@ def _explain_missing(named: dict[str, str], present: Mapping[str, Shape], format
     return f"has no column {missing or usual}. Its columns are {list(present)!s:.2000}. {remedy}"
 
 
-def unknown_column(name: str, present: Iterable[str], where: str) -> ConfigError:
-    """For one that `where` reads."""
+def unknown_column(setting: str, name: str, present: Iterable[str], where: str) -> ConfigError:
     names = {each.lower(): each for each in present}
     nearest = difflib.get_close_matches(name.lower(), names, n=1, cutoff=0.5)
     advice = f"Did you mean {names[nearest[0]]!r}?" if nearest else f"The columns are {list(names.values())!s:.2000}."
-    return ConfigError(f"sources.where reads the column {name!r}, which is not in {where}. {advice}")
+    return ConfigError(f"sources.{setting} reads the column {name!r}, which is not in {where}. {advice}")

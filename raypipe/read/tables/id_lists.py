@@ -10,10 +10,12 @@ from raypipe.errors import SampleError
 from raypipe.read.shard import check_record_sizes
 from raypipe.read.tables.roles import EXTRA_COLUMNS, LOSS_MASKS
 from raypipe.read.tables.strings import is_list
-from raypipe.util.arrays import Array, allocate, offsets_of, run_of, single_chunk, to_numpy
+from raypipe.util.arrays import Array, allocate, objects, offsets_of, run_of, single_chunk, to_numpy
 from raypipe.util.documents import CORRECTED_IDS, CORRECTED_LABELS, NO_TARGET, Documents
 
 USUAL_IGNORE_INDEX = -100
+UNPADDED = "unpadded"
+"""A segment column: for each record, a mask of the stored places that were no padding."""
 
 
 def holds_integers(role: str, datatype: pa.DataType) -> bool:
@@ -24,7 +26,7 @@ def holds_integers(role: str, datatype: pa.DataType) -> bool:
     return pa.types.is_integer(item) or pa.types.is_null(item) or ("mask" in role and pa.types.is_boolean(item))
 
 
-def to_documents(columns: Mapping[str, pa.ChunkedArray], ignore_index: int) -> Documents:
+def to_documents(columns: Mapping[str, pa.ChunkedArray], ignore_index: int, notes_padding: bool) -> Documents:
     tokens, lengths = _flatten(columns["tokens"], "token ids")
     check_record_sizes(lengths)
     documents = Documents.of(tokens, lengths)
@@ -64,7 +66,8 @@ def to_documents(columns: Mapping[str, pa.ChunkedArray], ignore_index: int) -> D
     # Some writers number the documents of a packed row 1, 2, 3 here, so only 0 is padding.
     if "attention_mask" in columns and not (is_real := values_of("attention_mask") != 0).all():
         kept = {name: column[is_real] for name, column in documents.token_columns.items()}
-        documents = Documents(np.diff(offsets_of(is_real)[documents.offsets]), kept)
+        masks = {UNPADDED: objects(np.split(is_real, documents.offsets[1:-1]))} if notes_padding else {}
+        documents = Documents(np.diff(offsets_of(is_real)[documents.offsets]), kept, masks)
         notices[CORRECTED_IDS] = "padding that the column attention_mask shows is removed"
     return documents.with_notices(notices)
 

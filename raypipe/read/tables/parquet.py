@@ -71,7 +71,7 @@ class ParquetShard(ColumnarShard):
                 for role in leaves.keys() & {"tokens", "attention_mask"}
             }
             self._use_statistics({role: read_statistics(encoded, its) for role, its in chunks.items()})
-            if not (self.is_cut or self.where_fields) and all(
+            if not (self.is_cut or self.other_fields) and all(
                 len(leaves[role]) == len(field.names) == 1 for role, field in self.fields.items()
             ):
                 self._id_leaves = {field.names[0]: leaves[role][0] for role, field in self.fields.items()}

@@ -52,6 +52,20 @@ def to_values(column: pa.ChunkedArray) -> list[Any]:
     return values
 
 
+def to_python(column: pa.ChunkedArray) -> list[Any]:
+    """Bytes stay bytes, as a column that is not trained on may hold an image."""
+    is_bytes = pa.types.is_binary(column.type) or pa.types.is_large_binary(column.type)
+    try:
+        return column.to_pylist() if is_bytes else to_values(column)
+    except (OverflowError, ValueError):
+        for index in range(len(column)):
+            try:
+                column[index].as_py()
+            except (OverflowError, ValueError) as error:
+                raise SampleError(index, f"has a {column.type} that Python cannot hold: {error}.") from None
+        raise
+
+
 def _plain(value: Any, datatype: pa.DataType) -> Any:
     if value is None:
         return None
