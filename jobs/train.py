@@ -25,6 +25,9 @@ LOG_EVERY = 20
 REPORT_EVERY = 500
 """Steps. A report to Ray Train can hold the workers up for seconds."""
 
+Loss = Callable[[Any, raypipe.Batch], torch.Tensor]
+"""Of a model on a batch, after `batch.scale`."""
+
 
 class Job(NamedTuple):
     make_model: Callable[[], torch.nn.Module]
@@ -36,6 +39,8 @@ class Job(NamedTuple):
     checkpoint_every: int | None = None
     """Steps. Each epoch ends with a checkpoint in any case."""
     max_tokens: int | None = None
+    make_loss: Callable[[torch.device], Loss] | None = None
+    """For another loss than the model's own."""
 
 
 def make_llama(vocab_size: int, seq_len: int) -> torch.nn.Module:
@@ -57,12 +62,13 @@ def train_loop(job: Job) -> None:
                     parts[name].load_state_dict(state)
             say(loader, f"resuming at epoch {loader.epoch}, step {loader.step}")
         parallel = prepare_model(model.train())
+        loss = job.make_loss(loader.device) if job.make_loss else None
         while loader.epoch < job.epochs and not is_done(loader, job):
             if job.training.config.is_mixture and not loader.progress and not loader.has_next():
                 say(loader, "every source has reached its max_passes")
                 break
             epoch = loader.epoch
-            metrics = {"epoch": epoch, **train_epoch(parallel, optimizer, loader, job, partial(save, parts))}
+            metrics = {"epoch": epoch, **train_epoch(parallel, optimizer, loader, job, loss, partial(save, parts))}
             metrics |= {name: evaluate(model, pipeline) for name, pipeline in job.validations.items()}
             say(loader, "finished " + ", ".join(f"{name} {value:.4g}" for name, value in metrics.items()))
             save(parts, metrics)
@@ -89,6 +95,7 @@ def train_epoch(
     optimizer: torch.optim.Optimizer,
     loader: raypipe.Loader,
     job: Job,
+    own_loss: Loss | None,
     checkpoint: Callable[[dict[str, float]], None],
 ) -> dict[str, float]:
     """Gives the mean loss of the epoch's steps, or after a resume of those that were left, and each source's latest."""
@@ -99,11 +106,11 @@ def train_epoch(
     for batch in loader:
         # Gradients are exchanged once a step, with its last batch.
         with nullcontext() if batch.ends_step or loader.world_size == 1 else model.no_sync():
-            output = model(**batch)
-            loss = batch.scale(output.loss)
+            output: Any = None if own_loss else model(**batch)
+            loss = own_loss(model, batch) if own_loss else batch.scale(output.loss)
             loss.backward()
         loss_sum += loss.detach()
-        if len(names) > 1:
+        if len(names) > 1 and not own_loss:
             add_source_losses(by_source, output.logits, batch)
         is_last = batch.ends_epoch or (batch.ends_step and is_done(loader, job))
         if batch.ends_step:
@@ -185,6 +192,8 @@ def find_validations(training: raypipe.Pipeline, config: Path | None) -> dict[st
 
 def fit(job: Job, workers: int, use_gpu: bool, storage: str, name: str, max_failures: int = 3) -> None:
     # Looking at the data here lets bad input fail before any worker starts.
+    if not job.make_loss and job.training.has_pairs:
+        raise raypipe.ConfigError("The pipeline holds preference pairs, which need a loss of their own. See dpo.py.")
     counts = [job.training.num_samples, *(pipeline.num_samples for pipeline in job.validations.values())]
     samples, *held_out = ("uncounted" if count is None else f"{count:,}" for count in counts)
     print(f"{samples} samples, and {' + '.join(held_out) or 0} held out")

@@ -36,7 +36,7 @@ if TYPE_CHECKING:
     from raypipe.export.writers import ShardFormat
     from raypipe.loader.loader import Loader
 
-_TEXT_ROLES = "text", "prompt", "completion", "system", "instruction", "input", "output"
+_TEXT_ROLES = "text", "prompt", "completion", "chosen", "rejected", "system", "instruction", "input", "output"
 
 SourceLike = SourceConfig | Mapping[str, Any] | str | os.PathLike[str]
 
@@ -142,6 +142,11 @@ class Pipeline:
         return self._plan()[0].vocab_size
 
     @property
+    def has_pairs(self) -> bool:
+        """Whether its samples are preference pairs."""
+        return self._plan()[0].has_pairs
+
+    @property
     def tokenizer(self) -> Tokenizer | None:
         return self._plan()[0].tokenizer
 
@@ -156,7 +161,7 @@ class Pipeline:
         """The text that is trained on, in stored order and a window at a time, as `fit_tokenizer` takes it."""
         metadata = Metadata(self.config, open_sources(self.config, _find_workers()), tokenizer=None, chat=None)
         for number, source in enumerate(metadata.sources):
-            if source.kind in ("text", "completions", "alpaca"):
+            if source.kind in ("text", "completions", "alpaca", "pairs"):
                 for window in metadata.stored_order(number, self.config.order).windows(0):
                     for task in window.tasks:
                         if isinstance(table := read(TaskContext(metadata, task), None)[number].content, pa.Table):
@@ -184,6 +189,8 @@ class Pipeline:
         if any(source.kept_names for source in self.config.sources):
             raise ConfigError("A dataset's rows have no kept columns. Use pipeline.loader(), or remove sources.keep.")
         metadata, (plan,) = self._plan()
+        if metadata.has_pairs:
+            raise ConfigError("A dataset's rows do not show which segments are a pair. Use pipeline.loader().")
         return rows_dataset(metadata, plan, [check_integer("epoch", epoch) for epoch in epochs], self._batch_spec())
 
     def collate_fn(self) -> "Callable[[Mapping[str, Any]], Batch]":
@@ -251,6 +258,7 @@ class Pipeline:
             batch.padding_side,
             is_bert,
             metadata.kept,
+            metadata.has_pairs,
         )
 
 

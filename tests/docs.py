@@ -21,6 +21,7 @@ def lay_out(folder):
     writers.table(folder / "scored/a.parquet", scored)
     chat = [{"role": "user", "content": "The capital of France?"}, {"role": "assistant", "content": "Paris."}]
     writers.jsonl(folder / "chats.jsonl", [{"messages": chat}])
+    writers.jsonl(folder / "pairs.jsonl", [{"prompt": "Two and two?", "chosen": " Four.", "rejected": " Five."}])
     writers.write(folder / "pipeline.yaml", CONFIG)
 
 

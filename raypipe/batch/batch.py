@@ -112,13 +112,21 @@ class Batch(Mapping[str, Any]):
         return {kept.name: self._kept(kept) for kept in self._spec.kept}
 
     @property
+    def pairs(self) -> torch.Tensor:
+        """int64 `[n, 2]`: the places in `lengths` of each chosen and rejected side. Empty without preference pairs."""
+        count = self.num_examples if self._spec.has_pairs else 0
+        places = np.arange(2 * count, dtype=np.int64)
+        return self._on_device(places.reshape(count, 2, order="F" if self._spec.layout == "padded" else "C").copy())
+
+    @property
     def num_examples(self) -> int:
-        return len(self._block.lengths[self._segments])
+        """Segments, or pairs where it has those."""
+        return len(self._block.lengths[self._segments]) // (1 + self._spec.has_pairs)
 
     @property
     def step_examples(self) -> int:
         """Examples in the whole step, over all ranks."""
-        return self._step_segments
+        return self._step_segments // (1 + self._spec.has_pairs)
 
     @property
     def num_tokens(self) -> int:

@@ -14,6 +14,7 @@ from raypipe.batch.layout import BatchArrays, lay_out, real_tokens
 from raypipe.batch.spec import BatchSpec
 from raypipe.errors import ConfigError
 from raypipe.pack.block import Block
+from raypipe.pack.pairs import sides_as_rows
 from raypipe.util.arrays import gather
 from raypipe.util.documents import Kept
 
@@ -30,6 +31,8 @@ class BatchBuilder:
     def build_each(self, block: Block, batch_offsets: Sequence[int], seq_len: int | None = None) -> Iterator[Batch]:
         """A batch for each run of the block's rows. `seq_len` replaces a fixed width."""
         spec = replace(self.spec, width=seq_len) if seq_len and self.spec.width not in (None, seq_len) else self.spec
+        if spec.has_pairs and spec.layout == "padded":
+            block, batch_offsets = sides_as_rows(block, np.array(batch_offsets)), [2 * row for row in batch_offsets]
         rows = replace(block, token_columns={})  # A batch keeps this, and must not keep the window's tokens alive.
         segments = starmap(slice, pairwise(block.row_offsets[list(batch_offsets)].tolist()))
         batches = map(self._build, lay_out(block, batch_offsets, spec), repeat(rows), segments)

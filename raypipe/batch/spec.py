@@ -17,3 +17,4 @@ class BatchSpec:
     padding_side: Side = "right"
     is_bert: bool = False
     kept: tuple[Kept, ...] = ()
+    has_pairs: bool = False

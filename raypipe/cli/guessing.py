@@ -22,9 +22,11 @@ Columns = dict[str, list[Any]]
 """For each column of a table, its first values that are not null. Nested ones are under their dotted paths."""
 
 _RECORDS, _DEEPEST = 200, 3
+_PROMPTS = "prompt", "instruction", "question", "problem", "query", "input"
+_SIDES = [(form.format("chosen"), form.format("rejected")) for form in ("{}", "{}_response", "response_{}", "text_{}")]
 _PAIRS = [
     (prompt, completion)
-    for prompt in ("prompt", "instruction", "question", "problem", "query", "input")
+    for prompt in _PROMPTS
     for completion in ("completion", "response", "answer", "solution", "output")
 ]
 _TYPE_NAMES = {str: "string", bytes: "string", int: "integer", bool: "boolean", dict: "object"}
@@ -79,6 +81,8 @@ def type_name(values: list[Any]) -> str:
 
 def guess_columns(columns: Columns) -> dict[str, str]:
     """The settings that name the columns to read. Empty where the usual ones are there, or none is fit."""
+    if pair := _guess_pair(columns):
+        return pair
     if any(columns.keys() >= set(usual.values()) for usual in USUAL_COLUMNS):
         return {}
 
@@ -106,6 +110,21 @@ def guess_columns(columns: Columns) -> dict[str, str]:
         *({"text": name} for name in strings),
     ]
     return guesses[0] if guesses else {}
+
+
+def _guess_pair(columns: Columns) -> dict[str, str]:
+    """Preference sets often have a usual column too, such as the chosen chat again as `messages`."""
+    turns = {name for name, values in columns.items() if type_name(values) in ("string", "object", "list of object")}
+    for sides in _SIDES:
+        if turns.issuperset(sides):
+            is_whole = all(_is_chat(value) and len(value) > 1 for value in columns[sides[0]])
+            prompts = [
+                name
+                for name in (("prompt",) if is_whole else (*_PROMPTS, "conversations", "messages"))
+                if name in turns
+            ]
+            return dict(zip(("chosen", "rejected", "prompt"), (*sides, *prompts)))
+    return {}
 
 
 def _is_chat(value: Any) -> bool:

@@ -79,7 +79,7 @@ def inspect(path: str, format_name: str, dtype: str | None, tokenizer: str | Non
     if config.tokenizer:
         named = config.tokenizer.path or named
     elif source.kind not in ("tokens", "chunks"):
-        needs_template = source.kind in ("messages", "alpaca") or source.config.special_tokens
+        needs_template = source.kind in ("messages", "alpaca", "chat_pairs") or source.config.special_tokens
         named = _CHAT_TOKENIZER if needs_template else _TEXT_TOKENIZER
         notes.append(f"Tokens are reckoned at {_BYTES_A_TOKEN} bytes each. Give your model's --tokenizer to do better.")
     if not has_documents:

@@ -74,7 +74,9 @@ def batch(figure: Figure, overview: Overview) -> None:
             ends.append((at, top, bottom))
     axes.add_collection(PolyCollection(boxes, facecolors=colours, linewidths=0, rasterized=True))
     axes.vlines(*np.array(ends).T, color="black", linewidth=1.4, rasterized=True, clip_on=False)
-    axes.set(xlim=(0, seq_len), ylim=(len(rows) - 0.4, -0.6), xlabel="Tokens", ylabel="Row")
+    axes.set(
+        xlim=(0, max(seq_len, *(end[0] for end in ends))), ylim=(len(rows) - 0.4, -0.6), xlabel="Tokens", ylabel="Row"
+    )
     axes.yaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     _count_along(axes)
 

@@ -100,7 +100,8 @@ class Starter:
     def _choose_columns(self) -> None:
         if guess := guess_columns(self.columns):
             names = " and ".join(map(repr, guess.values()))
-            self._set(f"None of the usual columns is there, so reading {names} is a guess.", **guess)
+            reason = "These look like preference pairs" if "chosen" in guess else "None of the usual columns is there"
+            self._set(f"{reason}, so reading {names} is a guess.", **guess)
             read = {*guess.values(), *(("input", "system") if "output" in guess else ())}
             texts = [name for name, values in self.columns.items() if type_name(values) == "string" and any(values)]
             if unread := [name for name in texts if name not in read]:

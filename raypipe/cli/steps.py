@@ -39,6 +39,8 @@ class ShownSegment:
     input_ids: list[int]
     labels: list[int] | None
     """As the batch has them."""
+    side: str | None
+    """`chosen` or `rejected`, in a preference pair."""
 
 
 @dataclass(frozen=True)
@@ -102,7 +104,8 @@ def show_step(loader: "Loader", batches: list["Batch"], decoder: Decoder, most_r
 
 def _show_segments(batch: "Batch", decoder: Decoder) -> Iterator[ShownSegment]:
     real = {key: iter(batch[key][batch.attention_mask].tolist()) for key in ("input_ids", "labels") if key in batch}
-    for segment in batch.segments():
+    sides = {place: side for pair in batch.pairs.tolist() for place, side in zip(pair, ("chosen", "rejected"))}
+    for place, segment in enumerate(batch.segments()):
         ids = list(islice(real["input_ids"], segment.length))
         labels = list(islice(real["labels"], segment.length)) if "labels" in real else None
         *targets, next_label = _unshift(labels or [batch.ignore_index] * len(ids), batch.alignment, batch.ignore_index)
@@ -116,6 +119,7 @@ def _show_segments(batch: "Batch", decoder: Decoder) -> Iterator[ShownSegment]:
             following_text=None if next_label is None else decoder.decode([next_label]),
             input_ids=ids,
             labels=labels,
+            side=sides.get(place),
         )
 
 

@@ -116,7 +116,7 @@ def step(shown: ShownStep) -> Output:
 
 def _segment(segment: ShownSegment) -> Iterator[Styled]:
     """Every line of data has a margin, so none can pass for a heading or for another kind of token."""
-    place = f"record {segment.record}, offset {segment.offset}, {_many(segment.length, 'token')}"
+    place = f"record {segment.record}, {segment.side or f'offset {segment.offset}'}, {_many(segment.length, 'token')}"
     yield Styled(f"─── {segment.source}: {segment.file}, {place}", "cyan")
     parts = [("trained" if run.trained else "untrained", run.text) for run in segment.runs]
     for margin, text in [*parts, ("following", segment.following_text), ("targets", segment.target_text)]:

@@ -45,6 +45,8 @@ class SourceConfig(Section):
     messages: str | None = None
     prompt: str | None = None
     completion: str | None = None
+    chosen: str | None = None
+    rejected: str | None = None
     instruction: str | None = None
     input: str | None = None
     output: str | None = None
@@ -85,12 +87,17 @@ class SourceConfig(Section):
 
     @model_validator(mode="after")
     def _check_columns(self) -> Self:
-        kinds = [self.text, self.tokens or self.labels or self.mask, self.messages, self.prompt or self.completion]
-        kinds.append(self.instruction or self.input or self.output)
+        kinds = [self.text, self.tokens or self.labels or self.mask, self.messages]
+        pair = self.chosen or self.rejected
+        kinds += [
+            pair,
+            self.completion or (None if pair else self.prompt),
+            self.instruction or self.input or self.output,
+        ]
         if sum(kind is not None for kind in kinds) > 1:
             raise ConfigError(
                 "A source reads one kind of column: text, messages, prompt with completion, instruction with output, "
-                "or tokens (with labels or mask). Name the columns of one kind."
+                "chosen with rejected (and prompt), or tokens (with labels or mask). Name the columns of one kind."
             )
         for first, second in ("labels", "mask"), ("eos_id", "bos_id"):
             if getattr(self, first) is not None and getattr(self, second) is not None:

@@ -116,6 +116,8 @@ def _write(
 
 
 def _choose_format(metadata: Metadata, wanted: ShardFormat | None) -> ShardFormat:
+    if metadata.has_pairs:
+        raise ConfigError("Prepared shards cannot hold preference pairs. Train on them as they are.")
     filled = ([source.output or shard for shard in source.shards if not shard.is_empty] for source in metadata.sources)
     labelled = next((contents for its in filled for contents in its if contents.has_labels), None)
     shard_format = wanted or ("parquet" if labelled or metadata.kept else "megatron")

@@ -26,6 +26,8 @@ _LEFT_OUT = (
     "truncated_tokens",
     "no_target_records",
     "no_target_tokens",
+    "equal_pair_records",
+    "equal_pair_tokens",
     "tail_tokens",
     "last_step_rows",
     "last_step_tokens",

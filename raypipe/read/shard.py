@@ -15,12 +15,15 @@ from raypipe.read.storage.files import File, unchanged
 from raypipe.util.arrays import Array, take_rows
 from raypipe.util.documents import Documents
 
-Kind = Literal["text", "messages", "completions", "alpaca", "tokens", "chunks"]
+Kind = Literal["text", "messages", "completions", "alpaca", "pairs", "chat_pairs", "tokens", "chunks"]
+PAIR_KINDS = ("pairs", "chat_pairs")
 KIND_NAMES: dict[Kind, str] = {
     "text": "text",
     "messages": "chats",
     "completions": "prompts with completions",
     "alpaca": "instructions with outputs",
+    "pairs": "preference pairs of text",
+    "chat_pairs": "preference pairs of chats",
     "tokens": "documents of token ids",
     "chunks": "token ids with no document index",
 }

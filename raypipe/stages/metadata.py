@@ -18,7 +18,7 @@ from raypipe.plan.streamed import StreamedPlan
 from raypipe.read.counted import is_padded
 from raypipe.read.counting import Counting, Workers
 from raypipe.read.estimate import Status, show_counting
-from raypipe.read.shard import ReadSettings, Shard
+from raypipe.read.shard import KIND_NAMES, PAIR_KINDS, ReadSettings, Shard
 from raypipe.read.source import Generation, Source, open_source
 from raypipe.stages.keeping import merge_kept
 from raypipe.stages.trial import selection_rules, try_selection
@@ -34,7 +34,7 @@ logger = logging.getLogger(__name__)
 
 _MOST_ADDED_TOKENS = 1024
 _TOKEN_KINDS = ("tokens", "chunks")
-EXAMPLE_KINDS = ("messages", "completions", "alpaca")
+EXAMPLE_KINDS = ("messages", "completions", "alpaca", *PAIR_KINDS)
 
 
 @dataclass(frozen=True)
@@ -106,6 +106,16 @@ class Metadata:
             raise ConfigError("batch.layout padded needs a pad id, and no tokenizer gives one. Set batch.pad_id.")
         return pad_id or 0
 
+    @property
+    def has_pairs(self) -> bool:
+        """All sources hold preference pairs, or none does."""
+        return self.sources[0].kind in PAIR_KINDS
+
+    @property
+    def lines_a_row(self) -> int:
+        """Padded, a pair is one of a step's rows but two of its batch's, each of up to `seq_len` tokens."""
+        return 2 if self.has_pairs and self.config.batch.layout == "padded" else 1
+
     def overlong(self, source: Source) -> Overlong:
         """An example is split only where its own source asks, or where no source holds anything else."""
         shared = self.config.packing.overlong
@@ -119,6 +129,8 @@ class Metadata:
         if source.kind == "chunks":
             return source.config.model_dump(include={"eos_id", "bos_id", "tail"}) | self.encoding_rules(source)
         rules = {"overlong": self.overlong(source), **self.encoding_rules(source)}
+        if self.has_pairs:
+            rules["layout"] = self.config.batch.layout  # It decides which pairs are too long.
         if source.config.stream:
             rules |= {"stream": True, "open_files": source.config.open_files}
         return rules | {"chat_template": self.chat.fingerprint} if self.chat and self.is_chat(source) else rules
@@ -233,6 +245,8 @@ def complete_metadata(config: Config, sources: list[Source], on_fault: OnFault =
     for source in sources:
         _check_tokenizer(metadata, source)
         _check_encoding(metadata, source)
+        if source.kind in PAIR_KINDS:
+            _check_pairs(metadata, source)
         if source.kind in EXAMPLE_KINDS and config.strategy == "concat" and metadata.overlong(source) != "split":
             raise ConfigError(
                 f"packing.strategy concat would cut the examples of source {source.name!r} between rows. "
@@ -247,7 +261,7 @@ def _has_template(tokenizer: Tokenizer | None) -> bool:
 
 
 def _is_chat(source: Source, tokenizer: Tokenizer | None) -> bool:
-    return source.kind == "messages" or (source.kind == "alpaca" and _has_template(tokenizer))
+    return source.kind in ("messages", "chat_pairs") or (source.kind == "alpaca" and _has_template(tokenizer))
 
 
 def _check_encoding(metadata: Metadata, source: Source) -> None:
@@ -261,6 +275,22 @@ def _check_encoding(metadata: Metadata, source: Source) -> None:
             f"Source {source.name!r} sets special_tokens to parse, but only the special tokens of a tokenizer of type "
             "huggingface have a spelling. Remove it."
         )
+
+
+def _check_pairs(metadata: Metadata, source: Source) -> None:
+    held = f"Source {source.name!r} holds preference pairs"
+    for other in metadata.sources:
+        if other.kind not in PAIR_KINDS:
+            raise ConfigError(
+                f"{held}, but {other.name!r} holds {KIND_NAMES[other.kind]}. A batch has pairs alone, so give each a "
+                "pipeline of its own."
+            )
+    if metadata.config.strategy == "concat":
+        raise ConfigError(f"{held}, which packing.strategy concat would cut between rows. Use best_fit.")
+    if metadata.overlong(source) == "split":
+        raise ConfigError(f"{held}, which cannot be split. Set overlong to drop, truncate or error.")
+    if source.config.keep_per_token:
+        raise ConfigError(f"{held}, and one list cannot serve both sides. Remove keep_per_token.")
 
 
 def _check_tokenizer(metadata: Metadata, source: Source) -> None:

@@ -9,12 +9,13 @@ from raypipe.errors import StateError
 from raypipe.pack.block import Block
 from raypipe.pack.fitting import fit_overlong, hide_ignored, split_at_delimiters
 from raypipe.pack.packer import pack_rows
+from raypipe.pack.pairs import part_sides, room_needed, truncate_pairs, without_equal, without_untrained_side
 from raypipe.pack.repacking import rechunk, rejoin, unused
 from raypipe.read.source import Source
 from raypipe.stages.context import TaskContext
 from raypipe.stages.metadata import EXAMPLE_KINDS
 from raypipe.stages.skipping import Faults, limit_skipping
-from raypipe.util.arrays import run_sums
+from raypipe.util.arrays import Array, run_sums
 from raypipe.util.documents import NO_TARGET, Documents
 
 BySource = dict[int, Documents]
@@ -25,6 +26,7 @@ def pack(context: TaskContext, by_source: BySource) -> Block:
     block = _pack_rest(context, by_source) if task.used else _to_block(context, fit(context, by_source))
     if task.lengths_only:
         return replace(block, token_columns={}, segment_columns={}, seconds=context.seconds)
+    block = part_sides(block) if context.metadata.has_pairs else block
     block.row_columns["targets"] = block.count_targets(context.metadata.config.batch.labels)
     return replace(block, seconds=context.seconds)
 
@@ -43,7 +45,9 @@ def _to_block(context: TaskContext, documents: Documents) -> Block:
             documents = rechunk(documents, config.packing.first_len, context.seq_len, config.strategy)
         documents = documents if task.lengths_only else _split_documents(context, documents)
     documents = hide_ignored(documents, config.batch.ignore_index)
-    return pack_rows(documents, context.seq_len, config.strategy, is_chunks, task.row_seed)
+    return pack_rows(
+        documents, context.seq_len * context.metadata.lines_a_row, config.strategy, is_chunks, task.row_seed
+    )
 
 
 def _pack_rest(context: TaskContext, by_source: BySource) -> Block:
@@ -110,19 +114,37 @@ def _fit(context: TaskContext, source: Source, documents: Documents) -> Document
     metadata, seq_len = context.metadata, context.seq_len
     if source.kind == "chunks":
         return documents
+    if metadata.has_pairs:
+        return _fit_pairs(context, source, documents)
     closing = len(metadata.tokenizer.closing) if metadata.tokenizer and source.kind == "text" else 0
     if (policy := metadata.overlong(source)) == "error":
-        documents = _refuse_overlong(context, source, documents, seq_len)
+        documents = _refuse_overlong(context, source, documents, documents.lengths)
     return without_untrained(fit_overlong(documents, seq_len, policy, closing), source)
 
 
-def _refuse_overlong(context: TaskContext, source: Source, documents: Documents, seq_len: int) -> Documents:
-    faults, overlong = Faults(source.config), documents.lengths > seq_len
+def _fit_pairs(context: TaskContext, source: Source, pairs: Documents) -> Documents:
+    pairs, policy, is_padded = without_equal(pairs), context.metadata.overlong(source), context.metadata.lines_a_row > 1
+    if policy == "truncate":  # That may take all in which two sides differ.
+        return without_equal(without_untrained_side(truncate_pairs(pairs, context.seq_len, is_padded)))
+    needed = room_needed(pairs, is_padded)
+    if policy == "drop":
+        return without_untrained_side(pairs.without(needed > context.seq_len, "overlong"))
+    return without_untrained_side(_refuse_overlong(context, source, pairs, needed))
+
+
+def _refuse_overlong(context: TaskContext, source: Source, documents: Documents, lengths: Array) -> Documents:
+    faults, overlong = Faults(source.config), lengths > context.seq_len
+    where, policies = "", "split, truncate or drop"
+    if context.metadata.has_pairs:
+        where, policies = (
+            " in one side" if context.metadata.lines_a_row > 1 else " in its two sides",
+            "truncate or drop",
+        )
     for index in np.flatnonzero(overlong):
         shard, record = (int(documents.segment_columns[name][index]) for name in ("shard", "record"))
         reason = (
-            f"has {documents.lengths[index]} tokens, more than packing.seq_len ({seq_len}). "
-            "Raise seq_len, or set overlong to split, truncate or drop."
+            f"has {lengths[index]} tokens{where}, more than packing.seq_len ({context.seq_len}). "
+            f"Raise seq_len, or set overlong to {policies}."
         )
         faults.meet(context.fault(shard, record, reason), shard)
     return faults.added_to(documents.take(np.flatnonzero(~overlong))) if faults.skipped else documents

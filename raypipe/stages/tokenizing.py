@@ -16,6 +16,7 @@ from raypipe.stages.reading import Records
 from raypipe.stages.skipping import Faults
 from raypipe.tokenize.messages import decoded, means_no
 from raypipe.tokenize.notices import Notices
+from raypipe.tokenize.pairs import encode_chat_pairs, encode_text_pairs
 from raypipe.tokenize.texts import TextEncoder
 from raypipe.util.arrays import Array
 from raypipe.util.documents import CORRECTED_IDS, CORRECTED_LABELS, Documents, take_columns
@@ -64,6 +65,8 @@ def _to_documents(context: TaskContext, source: Source, records: Records) -> Doc
 def _encode(metadata: Metadata, source: Source, batch: pa.RecordBatch, notices: Notices) -> Documents:
     if "label" in batch.column_names:
         _note_bad_label(batch["label"], notices)
+    if metadata.chat and source.kind == "chat_pairs":
+        return encode_chat_pairs(metadata.chat, batch, source.config, notices)
     if metadata.chat and metadata.is_chat(source):
         return metadata.chat.encode(batch, source.config, notices)
     assert metadata.tokenizer
@@ -74,6 +77,9 @@ def _encode(metadata: Metadata, source: Source, batch: pa.RecordBatch, notices: 
     if source.kind == "completions":
         _note_encoded_messages(batch["completion"], notices)
         return encoder.encode_completions(batch["prompt"], batch["completion"])
+    if source.kind == "pairs":
+        _note_encoded_messages(batch["chosen"], notices)
+        return encode_text_pairs(encoder, batch, source.config, notices)
     return encoder.encode_alpaca(batch)
 
 

@@ -82,14 +82,14 @@ def read_chat(record: Mapping[str, str | None], notices: Notices) -> Chat:
     if "instruction" in record:
         turns = alpaca_turns(record)
     elif record.get("completion") is not None:
-        prompt, turns = _turns(record.get("prompt"), "user"), _turns(record["completion"], "assistant")
+        prompt, turns = read_turns(record.get("prompt"), "user"), read_turns(record["completion"], "assistant")
     else:
         turns = decoded(parse_json(record.get("messages")))
         if not isinstance(turns, list | None):
             raise UnusableError("has no list of messages.")
     if not turns:
         return Chat([], None, {}, 0)
-    messages = [_message(decoded(turn), number, notices) for number, turn in enumerate(prompt + turns)]
+    messages = [read_message(decoded(turn), number, notices) for number, turn in enumerate(prompt + turns)]
     if system := record.get("system"):
         if messages[0]["role"] != "system":
             messages.insert(0, {"role": "system", "content": system})
@@ -141,14 +141,14 @@ def _listed(value: Any) -> list[Any]:
     return list(map(decoded, value if isinstance(value, list) else [value])) if value else []
 
 
-def _turns(text: str | None, role: str) -> list[Any]:
+def read_turns(text: str | None, role: str) -> list[Any]:
     value = parse_json(text)
     if isinstance(value, str):
         return [{"role": role, "content": value}] if value else []
     return value if isinstance(value, list) else [] if value is None else [value]
 
 
-def _message(stored: Any, number: int, notices: Notices) -> Message:
+def read_message(stored: Any, number: int, notices: Notices) -> Message:
     match stored:
         case {"role": "user" | "assistant" | "system", "content": str()} if len(stored) == 2:
             return stored

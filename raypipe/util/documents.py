@@ -17,6 +17,8 @@ Columns = dict[str, Array]
 
 NO_TARGET = -1
 """The label of a token that is not trained on. It becomes `ignore_index` only in a batch."""
+CHOSEN_LENGTH = "chosen_length"
+"""The segment column of documents that are preference pairs: how many of the first tokens are the chosen side."""
 CORRECTED_IDS, CORRECTED_LABELS = "corrected ids", "corrected labels"
 """Topics of notices that say how release 1 misread these documents. Only a run resumed from its state logs them."""
 SKIPPED, MOST_LOGGED = "skipped", 20

@@ -98,3 +98,42 @@ def test_a_warning_from_the_data_is_given_once_by_a_loader_and_by_check(tmp_path
     (warning,) = caplog.messages
     assert "a.parquet, record 3, has the label false" in warning
     assert command.data("check", config)["warnings"] == [warning]
+
+
+CHAT = [{"role": "user", "content": "Two and two?"}, {"role": "assistant", "content": "Four."}]
+SIDES = {"chosen": "chosen", "rejected": "rejected", "overlong": "drop"}
+
+
+@pytest.mark.parametrize(
+    ("record", "settings"),
+    [
+        ({"prompt": "Two and two?", "chosen": "Four.", "rejected": "Five."}, {"prompt": "prompt"}),
+        ({"question": "Two and two?", "chosen": "Four.", "rejected": "Five."}, {"prompt": "question"}),
+        pytest.param(
+            {"messages": CHAT, "chosen": CHAT, "rejected": [CHAT[0], CHAT[1] | {"content": "Five."}]},
+            {},
+            marks=pytest.mark.model,
+        ),
+        pytest.param(
+            {"conversations": CHAT[:1], "chosen": CHAT[1], "rejected": CHAT[1] | {"content": "Five."}},
+            {"prompt": "conversations"},
+            marks=pytest.mark.model,
+        ),
+    ],
+)
+def test_inspect_recognises_pairs_and_show_prints_their_sides_together(tmp_path, folder, record, settings):
+    options = ["--tokenizer", "byte"] if isinstance(record["chosen"], str) else []
+    found, config = starter(writers.jsonl(tmp_path / "a.jsonl", [record]), folder, *options)
+    assert found == SIDES | settings
+    _, chosen, rejected = command.text("show", config).split("─── ")
+    for shown, side, reply in (chosen, "chosen", "Four."), (rejected, "rejected", "Five."):
+        assert f"record 0, {side}," in shown
+        assert shown.count("Two and two?") == 1
+        assert f"  trained │{reply}" in shown
+
+
+def test_plan_and_check_count_both_rows_of_a_padded_pair(tmp_path):
+    path = writers.jsonl(tmp_path / "a.jsonl", [{"prompt": "abc", "chosen": "defg", "rejected": "hijk"}])
+    config = command.config(tmp_path, path, BYTES, layout="padded")
+    assert command.data("plan", config)["fill"] == command.exactly(1)
+    assert command.data("check", config)["tokens"] == 16

@@ -1,6 +1,7 @@
 """The example jobs, as users start them."""
 
 import json
+import math
 import os
 import re
 import shlex
@@ -15,8 +16,9 @@ import torch
 import yaml
 from ray.job_submission import JobSubmissionClient
 
+import raypipe
 from tests import docs, writers
-from tests.support import ROOT, documents, eventually, python, real_texts
+from tests.support import ROOT, SMOL, documents, eventually, python, real_texts, tiny_llama
 
 BIN = Path(sys.executable).parent
 
@@ -87,6 +89,16 @@ def test_finetuning_smollm2_from_an_alpaca_file_on_a_ray_of_its_own(tmp_path):
     first, second = map(float, re.findall(r"finished epoch \d, loss ([\d.]+)", log))
     assert second < first
     assert last_checkpoint(tmp_path / "finetune")["loader"]["position"]["epoch"] == 2
+
+
+def test_dpo_on_two_workers_starts_at_its_reference_and_learns(tmp_path):
+    tiny_llama(49152).save_pretrained(tmp_path / "model")
+    raypipe.load_tokenizer(SMOL).save(tmp_path / "model")
+    records = [{"prompt": f"Code {n}?", "chosen": " Plum tuba.", "rejected": " No."} for n in range(5)]
+    options = "--seq-len", 32, "--epochs", 2, "--workers", 2, "--learning-rate", 0.01, "--storage", tmp_path
+    log = python("jobs/dpo.py", writers.jsonl(tmp_path / "a.jsonl", records), "--model", tmp_path / "model", *options)
+    first, second = map(float, re.findall(r"finished epoch \d, loss ([\d.]+)", log))
+    assert second < first == pytest.approx(math.log(2), abs=1e-3)
 
 
 def test_the_examples_of_the_clusters_page(tmp_path, monkeypatch):

@@ -118,6 +118,20 @@ def jsonl_gzip(folder):
     _linked(folder / "small.jsonl.gz", 16)
 
 
+def pairs(folder):
+    """Some are too long, some have an empty side, and every 97th has equal sides."""
+    sizes = zip(*(lengths(6000, longest, longest).tolist() for longest in (400, 1100, 900)))
+    records = [
+        {
+            "prompt": "p" * prompt,
+            "chosen": "c" * (chosen - 1),
+            "rejected": "r" * rejected if n % 97 else "c" * (chosen - 1),
+        }
+        for n, (prompt, chosen, rejected) in enumerate(sizes)
+    ]
+    _linked(writers.jsonl(folder / "a.jsonl", records), 7)
+
+
 def text(folder):
     for number, size in enumerate(lengths(5, 1191).tolist()):
         writers.write(folder / f"{number}.txt", b"a" * (MIB + 999 * size))

@@ -84,6 +84,11 @@ class PipelineTrainer(Trainer):
         """`inputs` is the `Batch`. An override, too, must return a loss that has gone through `inputs.scale`."""
         if not isinstance(inputs, Batch):  # From a dataset that was given to `evaluate` or `predict`.
             return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
+        if inputs._spec.has_pairs and type(self).compute_loss is PipelineTrainer.compute_loss:
+            raise ConfigError(
+                "The pipeline holds preference pairs, and the model's own loss would teach it the rejected sides too. "
+                "Override compute_loss."
+            )
         # Some models divide by the count that they are given and some by their own. With this one, all give the mean.
         targets = torch.tensor(max(inputs.supervised_tokens, 1))
         loss, outputs = super().compute_loss(model, dict(inputs), True, targets)
@@ -128,13 +133,13 @@ class PipelineTrainer(Trainer):
         ignore_keys: list[str] | None = None,
         metric_key_prefix: str = "eval",
     ) -> EvalLoopOutput:
-        """Of a pipeline, the loss is the mean over all targets of its first epoch. Trainer's is a mean of batches."""
+        """Of a pipeline, the loss is the mean over its first epoch's targets, or pairs. Trainer's is over batches."""
         if not isinstance(dataloader, Loader):
             return super().evaluation_loop(
                 dataloader, description, prediction_loss_only, ignore_keys, metric_key_prefix
             )
         self._evaluated: list[tuple[float, int, int]] = []
-        """For each batch: its summed loss, its targets and its examples."""
+        """For each batch: its summed loss, the targets or pairs that it is a sum over, and its examples."""
         with dataloader:
             output = super().evaluation_loop(dataloader, description, True, ignore_keys, metric_key_prefix)  # type: ignore[arg-type]
         loss, targets, examples = map(sum, zip((0.0, 0, 0), *gather_object(self._evaluated)))
@@ -146,8 +151,10 @@ class PipelineTrainer(Trainer):
             return super().prediction_step(model, inputs, *more, **options)
         with torch.no_grad(), self.compute_loss_context_manager():
             scaled = self.compute_loss(model, inputs, num_items_in_batch=inputs.step_supervised_tokens)
-        summed = scaled.item() * inputs.step_supervised_tokens / self.args.world_size
-        self._evaluated.append((summed, inputs.supervised_tokens, inputs.num_examples))
+        count, in_step = inputs.supervised_tokens, inputs.step_supervised_tokens
+        if inputs._spec.has_pairs:
+            count, in_step = inputs.num_examples, inputs.step_examples
+        self._evaluated.append((scaled.item() * in_step / self.args.world_size, count, inputs.num_examples))
         return None, None, None
 
     def floating_point_ops(self, inputs: Any) -> int:

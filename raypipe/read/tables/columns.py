@@ -48,7 +48,7 @@ class Table(Contents):
 
 def _explain_missing(named: dict[str, str], present: Mapping[str, Shape], format_name: str) -> str:
     missing = " or ".join(repr(name) for name in named.values() if name not in present)
-    usual = "input_ids, messages, prompt and completion, text, or instruction and output"
+    usual = "input_ids, messages, prompt and completion, text, instruction and output, or chosen and rejected"
     remedy = "Name the right one in the source, as in `text: content`."
     if format_name == "csv":
         remedy += " If the first row is a title and not the header, remove it."

@@ -9,7 +9,12 @@ from raypipe.read.shard import Kind
 
 Shape = Literal["list", "object", "scalar"]
 
-NAMED_ROLES = ("text", "tokens", "labels", "mask", "messages", "prompt", "completion", "instruction", "input", "output")
+PAIR_COLUMNS = {"chosen": "chosen", "rejected": "rejected"}
+"""Read by these names only where a table has none of the usual columns."""
+NAMED_ROLES = (
+    *("text", "tokens", "labels", "mask", "messages", "prompt", "completion", "instruction", "input", "output"),
+    *PAIR_COLUMNS,
+)
 """Those that have a setting."""
 USUAL_COLUMNS = [
     {"tokens": "input_ids"},
@@ -26,9 +31,13 @@ EXTRA_COLUMNS: dict[Kind, tuple[str, ...]] = {
     "messages": ("tools", "system", "chat_template_kwargs", "label"),
     "completions": ("label",),
     "alpaca": ("input", "system", "history"),
+    "pairs": ("prompt",),
+    "chat_pairs": ("prompt", "tools", "system", "chat_template_kwargs"),
     "text": (),
 }
 """Also read where a table has them, each in the role of its own name."""
+TURN_ROLES = ("prompt", "completion", *PAIR_COLUMNS)
+"""Those that hold a text, a message or a chat."""
 _JSON_ROLES = {"messages", "tools", "chat_template_kwargs", "history", "label"}
 
 
@@ -48,7 +57,7 @@ class Roles:
 
     def is_json(self, role: str) -> bool:
         """Whether the role's values may be nested, and so reach the tokenizer as JSON text."""
-        return role in _JSON_ROLES or (self.kind == "messages" and role in ("prompt", "completion"))
+        return role in _JSON_ROLES or (self.kind in ("messages", "chat_pairs") and role in TURN_ROLES)
 
 
 def named_columns(source: SourceConfig) -> dict[str, str]:
@@ -56,6 +65,8 @@ def named_columns(source: SourceConfig) -> dict[str, str]:
     named = {role: name for role in NAMED_ROLES if (name := getattr(source, role)) is not None}
     if named.keys() & {"labels", "mask"}:
         return {"tokens": "input_ids"} | named
+    if named.keys() & PAIR_COLUMNS:
+        return PAIR_COLUMNS | named
     if named.keys() & {"prompt", "completion"}:
         return {"prompt": "prompt", "completion": "completion"} | named
     if named.keys() & {"instruction", "input", "output"}:
@@ -66,7 +77,9 @@ def named_columns(source: SourceConfig) -> dict[str, str]:
 def choose_roles(source: SourceConfig, present: Mapping[str, Shape]) -> Roles | None:
     """None if the table lacks the columns that are named, or all of the usual ones."""
     named = named_columns(source)
-    choices = [named] if named else USUAL_COLUMNS
+    choices = [named] if named else [*USUAL_COLUMNS, PAIR_COLUMNS]
+    if source.prompt and "completion" in named and not source.completion:
+        choices.append(PAIR_COLUMNS | {"prompt": source.prompt})
     main = next((dict(choice) for choice in choices if present.keys() >= set(choice.values())), None)
     if main is None:
         return None
@@ -80,6 +93,10 @@ def choose_roles(source: SourceConfig, present: Mapping[str, Shape]) -> Roles | 
     elif "messages" in main:
         kind = "messages"
         main |= {"tools": "tools"} if "tools" in present else {}
+    elif "chosen" in main:
+        if "prompt" in present and "prompt" not in main.values():
+            main.setdefault("prompt", "prompt")
+        kind = "pairs" if all(present[name] == "scalar" for name in main.values()) else "chat_pairs"
     elif "prompt" in main:
         kind = "completions" if all(present[name] == "scalar" for name in main.values()) else "messages"
     elif "instruction" in main:

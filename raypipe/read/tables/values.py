@@ -7,7 +7,7 @@ import pyarrow as pa
 
 from raypipe.errors import SampleError
 from raypipe.read.tables.id_lists import holds_integers
-from raypipe.read.tables.roles import Roles
+from raypipe.read.tables.roles import TURN_ROLES, Roles
 from raypipe.read.tables.strings import is_string
 
 
@@ -29,7 +29,7 @@ def to_column(roles: Roles, role: str, values: list[Any]) -> pa.ChunkedArray:
         ]
     if roles.is_json(role):
         # A string is JSON text already, except where it is a turn of a chat or a label.
-        as_it_is = type(None) if role in ("prompt", "completion", "label") else str | None
+        as_it_is = type(None) if role in (*TURN_ROLES, "label") else str | None
         values = [value if isinstance(value, as_it_is) else json.dumps(value, default=str) for value in values]
     if "mask" in role:
         values = [
