@@ -23,6 +23,7 @@ TOKEN_FILE_TOKENS = 300 * 10**6
 NUM_SOURCES = 64
 _SOURCE_DOCUMENT_TOKENS = 512
 _GIANTS, _GIANT_SIZE = 20, 2 * 10**6
+_PAIR_PART_WORDS = 150
 _SHARDS, _SHARD_BYTES = 2000, 250 * 10**6
 _JSONL_FILES, _JSONL_COPIES, _SORTED_JSONL_SAMPLE = 31, 4, 4
 
@@ -50,6 +51,31 @@ class Data:
             return len(self._documents.tokens)
 
         return self._files("scored", write)
+
+    def named_text(self) -> Files:
+        def write(folder: Path) -> int:
+            numbers = np.arange(len(self._texts))
+            ids = [f"document-{number:012}" for number in numbers]
+            writers.write_table(folder, pa.table({"text": self._texts, "id": ids, "score": numbers / len(numbers)}))
+            return len(self._documents.tokens)
+
+        return self._files("named", write)
+
+    def pairs(self, every: int) -> Files:
+        """Three neighbouring parts of a document are a prompt and its two sides. All differ, and all fit a row."""
+
+        def write(folder: Path) -> int:
+            # Parts meet between words, as TRL logs a warning wherever a token spans the prompt's end.
+            worded = [words for text in self._texts[::every] if len(words := text.split()) >= 3]
+            sized = [(words, min(len(words) // 3, _PAIR_PART_WORDS)) for words in worded]
+            parts = [[" " + " ".join(its[n * size : (n + 1) * size]) for its, size in sized] for n in range(3)]
+            prompts, chosen, rejected = (_tokenize(its, GPT2).lengths for its in parts)
+            tokens = 2 * (prompts - 1) + chosen + rejected  # A prompt has no EOS.
+            is_kept = (tokens <= SEQ_LEN) & [one != other for one, other in zip(*parts[1:])]
+            writers.write_table(folder, pa.table(parts, ["prompt", "chosen", "rejected"]).filter(is_kept))
+            return int(tokens[is_kept].sum())
+
+        return self._files(f"pairs-{every}", write)
 
     def wide_arrow(self) -> Path:
         def write(folder: Path) -> None:

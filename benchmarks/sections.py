@@ -13,7 +13,7 @@ from benchmarks.shape import GPT2, SMOLLM2
 Section = Callable[[Data], Iterator[Contest]]
 
 # Where a whole pass would take a minute, the data is every nth document, or one copy of the corpus and not several.
-_TEXT_SAMPLE, _SHORT_SAMPLE, _CHAT_SAMPLE = 4, 32, 16
+_TEXT_SAMPLE, _SHORT_SAMPLE, _CHAT_SAMPLE, _PAIR_SAMPLE = 4, 32, 16, 8
 _PLANNED_SHARDS = 100_000
 _SOUGHT_STEP = 100_000
 _MANY = 100
@@ -142,6 +142,21 @@ def selection(data: Data) -> Iterator[Contest]:
     yield Contest("selection", "A where that keeps all, and a transform that changes nothing, GPT-2", contenders)
 
 
+def pairs(data: Data) -> Iterator[Contest]:
+    sample = data.pairs(_PAIR_SAMPLE)
+    contenders = [_timed(loader, sample, GPT2) for loader in ("ours.on_local", "trl_pairs.preferences")]
+    yield Contest("pairs", "Preference pairs of plain text, GPT-2", contenders)
+
+
+def columns(data: Data) -> Iterator[Contest]:
+    text = data.named_text()
+    contenders = [
+        _timed("ours.on_local", text, GPT2, name="none", role="raypipe"),
+        _timed("ours.keeping", text, GPT2, name="keep", role="reference"),
+    ]
+    yield Contest("columns", "Keeping a string and a number of each record, GPT-2", contenders)
+
+
 def shuffle(data: Data) -> Iterator[Contest]:
     flat, megatron, table = data.sorted_flat(), data.sorted_megatron(), data.sorted_parquet()
     of_chunks = [
@@ -253,6 +268,8 @@ SECTIONS: dict[str, Section] = {
         chat,
         giants,
         selection,
+        pairs,
+        columns,
         shuffle,
         streaming,
         mixtures,

@@ -21,6 +21,10 @@ class Batch(NamedTuple):
     """None for fixed chunks, which know nothing of documents."""
 
 
+class TightBatch(Batch):
+    """One that is only as wide as its longest row."""
+
+
 Batches: TypeAlias = Iterator[Batch]
 Loader: TypeAlias = Callable[[], Batches]
 """Calling it sets up what is timed for no one, such as a tokenizer. All other work waits for the first `next`."""

@@ -63,8 +63,8 @@ def _change(figure: str) -> Callable[[Results], float]:
     return lambda results: abs(_ratio("growth", "reference", figure)(results) - 1)
 
 
-def _cost(setting: str) -> Callable[[Results], float]:
-    return lambda results: 1 - 1 / _ratio("selection", setting)(results)
+def _cost(setting: str, key: str = "selection") -> Callable[[Results], float]:
+    return lambda results: 1 - 1 / _ratio(key, setting)(results)
 
 
 def _median(results: Results, key: str, who: str, figure: str) -> float:
@@ -120,6 +120,8 @@ TARGETS = [
     Target("Ten times the data: change in peak memory", _change("peak_mib"), *_LITTLE),
     Target("A where that keeps everything: its cost", _cost("where"), "at most", 0.1, "{:.1%}"),
     Target("A transform that changes nothing: its cost", _cost("transform"), "at most", 0.25, "{:.1%}"),
+    Target("Packed pairs: over TRL", _ratio("pairs", "peer"), "at least", 3),
+    Target("Two kept columns: their cost", _cost("keep", "columns"), "at most", 0.1, "{:.1%}"),
     *(
         Target(
             f"A step from 20 sources over one, {n} ranks", _ratio(f"mixture-step-{n}", "reference", "ms"), "at most", 3

@@ -37,13 +37,26 @@ def on_local(folder: Path, tokenizer: str | None = None) -> Batches:
 
 def selecting(folder: Path, tokenizer: str, setting: str) -> Batches:
     """With a `where` that keeps everything, or a `transform` that changes nothing."""
+    return _one_pass(_with(folder, tokenizer, {setting: {"where": "score >= 0", "transform": _unchanged}[setting]}))
+
+
+def keeping(folder: Path, tokenizer: str) -> Batches:
+    """A string and a number of each record."""
+
+    def one_pass(source: raypipe.Pipeline) -> Batches:
+        with source.loader() as loader:
+            yield from (take(batch) for batch in loader if batch.columns)
+
+    return one_pass(_with(folder, tokenizer, {"keep": ["id", "score"]}))
+
+
+def _with(folder: Path, tokenizer: str, settings: dict[str, Any]) -> raypipe.Pipeline:
     import_everything()
     config = pipeline(folder, tokenizer).config
-    chosen = {"where": "score >= 0", "transform": _unchanged}[setting]
-    source = raypipe.Pipeline(**dict(config.model_copy(update={"sources": {"path": folder, setting: chosen}})))
+    source = raypipe.Pipeline(**dict(config.model_copy(update={"sources": {"path": folder} | settings})))
     assert source.tokenizer
     source.tokenizer.encode("")
-    return _one_pass(source)
+    return source
 
 
 def _unchanged(record: dict[str, Any], seed: int) -> dict[str, Any]:
