@@ -36,7 +36,7 @@ if TYPE_CHECKING:
     from raypipe.export.writers import ShardFormat
     from raypipe.loader.loader import Loader
 
-_TEXT_ROLES = "text", "prompt", "completion", "system", "instruction", "input", "output"
+_TEXT_ROLES = "text", "prompt", "completion", "chosen", "rejected", "system", "instruction", "input", "output"
 
 SourceLike = SourceConfig | Mapping[str, Any] | str | os.PathLike[str]
 
@@ -142,6 +142,11 @@ class Pipeline:
         return self._plan()[0].vocab_size
 
     @property
+    def has_pairs(self) -> bool:
+        """Whether its samples are preference pairs."""
+        return self._plan()[0].has_pairs
+
+    @property
     def tokenizer(self) -> Tokenizer | None:
         return self._plan()[0].tokenizer
 
@@ -156,7 +161,7 @@ class Pipeline:
         """The text that is trained on, in stored order and a window at a time, as `fit_tokenizer` takes it."""
         metadata = Metadata(self.config, open_sources(self.config, _find_workers()), tokenizer=None, chat=None)
         for number, source in enumerate(metadata.sources):
-            if source.kind in ("text", "completions", "alpaca"):
+            if source.kind in ("text", "completions", "alpaca", "pairs"):
                 for window in metadata.stored_order(number, self.config.order).windows(0):
                     for task in window.tasks:
                         if isinstance(table := read(TaskContext(metadata, task), None)[number].content, pa.Table):
@@ -181,7 +186,11 @@ class Pipeline:
             raise ConfigError("A mixture is dealt step by step, so it has no dataset. Use pipeline.loader().")
         if len(set(self.config.packing.lengths)) > 1:
             raise ConfigError("A dataset has no steps, so packing.seq_len cannot be a schedule. Use pipeline.loader().")
+        if any(source.kept_names for source in self.config.sources):
+            raise ConfigError("A dataset's rows have no kept columns. Use pipeline.loader(), or remove sources.keep.")
         metadata, (plan,) = self._plan()
+        if metadata.has_pairs:
+            raise ConfigError("A dataset's rows do not show which segments are a pair. Use pipeline.loader().")
         return rows_dataset(metadata, plan, [check_integer("epoch", epoch) for epoch in epochs], self._batch_spec())
 
     def collate_fn(self) -> "Callable[[Mapping[str, Any]], Batch]":
@@ -196,7 +205,7 @@ class Pipeline:
         """Tokenize every source once into shards under `out`, as a Ray Data job. Run it again to go on after a failure.
 
         A `bpe` or `char` tokenizer with no vocabulary yet is fitted first. `format` is by default `megatron`, or
-        `parquet` where there are loss masks to keep.
+        `parquet` where there are loss masks or columns to keep.
         """
         from raypipe.export.prepare import prepare_shards
 
@@ -241,7 +250,15 @@ class Pipeline:
         width = None if self.config.is_tight else self.config.packing.first_len
         is_bert = bool(metadata.tokenizer and metadata.tokenizer.is_bert)
         return BatchSpec(
-            batch.layout, width, batch.labels, batch.ignore_index, metadata.pad_id, batch.padding_side, is_bert
+            batch.layout,
+            width,
+            batch.labels,
+            batch.ignore_index,
+            metadata.pad_id,
+            batch.padding_side,
+            is_bert,
+            metadata.kept,
+            metadata.has_pairs,
         )
 
 

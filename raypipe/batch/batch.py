@@ -13,11 +13,13 @@ from raypipe.config import Alignment
 from raypipe.pack.block import Block
 from raypipe.util.arguments import check_choice
 from raypipe.util.arrays import Array, offsets_of
+from raypipe.util.documents import Kept
 
 if TYPE_CHECKING:
     from raypipe.batch.splitting import SequenceSlice
 
 Reduction = Literal["mean", "sum"]
+Per = Literal["token", "example"]
 
 
 class Segment(NamedTuple):
@@ -42,11 +44,13 @@ class Batch(Mapping[str, Any]):
     """Targets in this batch."""
     step_supervised_tokens = 0
     """Targets in the whole step, over all ranks."""
+    _step_segments = 0
     _world_size = 1
     _files: Sequence[tuple[str | None, str | None]] = ((None, None),)
     """The source and file of each shard."""
     _source_numbers: Array = np.zeros(1, np.int64)
     """For each shard."""
+    _per_token: Mapping[str, torch.Tensor] = {}
     _resume_at: Any = None
 
     def __init__(
@@ -103,8 +107,26 @@ class Batch(Mapping[str, Any]):
         return self._on_device(self._source_numbers[self._block.segment_columns["shard"][self._segments]])
 
     @property
+    def columns(self) -> dict[str, Any]:
+        """What sources keep, by name: for each segment, as a tensor or a list, or else shaped like `input_ids`."""
+        return {kept.name: self._kept(kept) for kept in self._spec.kept}
+
+    @property
+    def pairs(self) -> torch.Tensor:
+        """int64 `[n, 2]`: the places in `lengths` of each chosen and rejected side. Empty without preference pairs."""
+        count = self.num_examples if self._spec.has_pairs else 0
+        places = np.arange(2 * count, dtype=np.int64)
+        return self._on_device(places.reshape(count, 2, order="F" if self._spec.layout == "padded" else "C").copy())
+
+    @property
     def num_examples(self) -> int:
-        return len(self._block.lengths[self._segments])
+        """Segments, or pairs where it has those."""
+        return len(self._block.lengths[self._segments]) // (1 + self._spec.has_pairs)
+
+    @property
+    def step_examples(self) -> int:
+        """Examples in the whole step, over all ranks."""
+        return self._step_segments // (1 + self._spec.has_pairs)
 
     @property
     def num_tokens(self) -> int:
@@ -124,14 +146,20 @@ class Batch(Mapping[str, Any]):
     def alignment(self) -> Alignment:
         return self._spec.alignment
 
-    def scale(self, loss: torch.Tensor, reduction: Reduction = "mean") -> torch.Tensor:
-        """Weigh this batch's mean or summed loss, so that accumulation and DDP give the step's true mean."""
+    def scale(self, loss: torch.Tensor, reduction: Reduction = "mean", per: Per = "token") -> torch.Tensor:
+        """Weigh this batch's mean or summed loss, so that accumulation and DDP give the step's true mean.
+
+        `per` tells what that is a mean over: targets, or examples.
+        """
         check_choice("reduction", reduction, Reduction)
-        if not self.supervised_tokens:
-            # The mean over no targets is NaN, and this rank must still join the all-reduce in the backward pass.
+        count, in_step = self.supervised_tokens, self.step_supervised_tokens
+        if per != "token":
+            check_choice("per", per, Per)
+            count, in_step = self.num_examples, self.step_examples
+        if not count:
+            # The mean over nothing is NaN, and this rank must still join the all-reduce in the backward pass.
             return torch.nan_to_num(loss) * 0
-        targets = self.supervised_tokens if reduction == "mean" else 1
-        return loss * (targets * self._world_size / self.step_supervised_tokens)
+        return loss * ((count if reduction == "mean" else 1) * self._world_size / in_step)
 
     def split_sequence(self, rank: int, size: int, zigzag: bool = False) -> "SequenceSlice":
         """One of `size` context-parallel ranks' columns, with shifted labels and the whole rows' `position_ids`.
@@ -156,7 +184,15 @@ class Batch(Mapping[str, Any]):
         tensors = {id(value): value for value in self.values() if isinstance(value, torch.Tensor)}
         tensors = {key: tensor.to(device, non_blocking=non_blocking) for key, tensor in tensors.items()}
         moved._arguments = {key: tensors.get(id(value), value) for key, value in self.items()}
+        moved._per_token = {name: its.to(device, non_blocking=non_blocking) for name, its in self._per_token.items()}
         return moved
+
+    def _kept(self, kept: Kept) -> torch.Tensor | list[Any]:
+        if kept.shape is not None:
+            return self._per_token[kept.name]
+        values = self._block.segment_columns.get(kept.column, kept.blank(0))[self._segments]
+        # Copied, so that changing a list or a dict in one batch cannot change it in another.
+        return copy.deepcopy(values.tolist()) if kept.dtype == "object" else self._on_device(values.astype(kept.dtype))
 
     def _segment_ids(self) -> Array:
         return self._number_segments(self._labels.shape[1])

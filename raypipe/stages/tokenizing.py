@@ -10,11 +10,13 @@ import pyarrow.compute as pc
 from raypipe.read.shard import pick
 from raypipe.read.source import Source
 from raypipe.stages.context import TaskContext
+from raypipe.stages.keeping import segment_columns, spread_over_tokens
 from raypipe.stages.metadata import Metadata
 from raypipe.stages.reading import Records
 from raypipe.stages.skipping import Faults
 from raypipe.tokenize.messages import decoded, means_no
 from raypipe.tokenize.notices import Notices
+from raypipe.tokenize.pairs import encode_chat_pairs, encode_text_pairs
 from raypipe.tokenize.texts import TextEncoder
 from raypipe.util.arrays import Array
 from raypipe.util.documents import CORRECTED_IDS, CORRECTED_LABELS, Documents, take_columns
@@ -37,6 +39,8 @@ def _to_documents(context: TaskContext, source: Source, records: Records) -> Doc
             notices = Notices()
             with context.naming_records(columns, items):
                 encoded = _encode(context.metadata, source, pick(batch, items - first), notices)
+                if source.config.keep_per_token:
+                    encoded = spread_over_tokens(encoded, take_columns(columns, items), source)
             for topic, (index, message) in notices.found.items():
                 if topic in (CORRECTED_IDS, CORRECTED_LABELS):
                     messages.setdefault(topic, message)
@@ -53,6 +57,7 @@ def _to_documents(context: TaskContext, source: Source, records: Records) -> Doc
         documents = Documents.join([encoded for _, encoded in parts]).with_notices(messages)
         if len(documents) < first:
             columns = take_columns(columns, np.concatenate([np.arange(0), *(items for items, _ in parts)]))
+    columns = segment_columns(columns, context.metadata.kept, len(documents))
     documents = replace(documents, left_out=documents.left_out + records.left_out).with_segment_columns(**columns)
     return faults.added_to(documents.without(documents.lengths == 0, "empty"))
 
@@ -60,6 +65,8 @@ def _to_documents(context: TaskContext, source: Source, records: Records) -> Doc
 def _encode(metadata: Metadata, source: Source, batch: pa.RecordBatch, notices: Notices) -> Documents:
     if "label" in batch.column_names:
         _note_bad_label(batch["label"], notices)
+    if metadata.chat and source.kind == "chat_pairs":
+        return encode_chat_pairs(metadata.chat, batch, source.config, notices)
     if metadata.chat and metadata.is_chat(source):
         return metadata.chat.encode(batch, source.config, notices)
     assert metadata.tokenizer
@@ -70,6 +77,9 @@ def _encode(metadata: Metadata, source: Source, batch: pa.RecordBatch, notices: 
     if source.kind == "completions":
         _note_encoded_messages(batch["completion"], notices)
         return encoder.encode_completions(batch["prompt"], batch["completion"])
+    if source.kind == "pairs":
+        _note_encoded_messages(batch["chosen"], notices)
+        return encode_text_pairs(encoder, batch, source.config, notices)
     return encoder.encode_alpaca(batch)
 
 

@@ -17,6 +17,8 @@ Columns = dict[str, Array]
 
 NO_TARGET = -1
 """The label of a token that is not trained on. It becomes `ignore_index` only in a batch."""
+CHOSEN_LENGTH = "chosen_length"
+"""The segment column of documents that are preference pairs: how many of the first tokens are the chosen side."""
 CORRECTED_IDS, CORRECTED_LABELS = "corrected ids", "corrected labels"
 """Topics of notices that say how release 1 misread these documents. Only a run resumed from its state logs them."""
 SKIPPED, MOST_LOGGED = "skipped", 20
@@ -32,6 +34,25 @@ class Skipped(NamedTuple):
     lost: int
     """The records that were left out for it. The rest of a file, which nobody can count, is 1."""
     message: str
+
+
+class Kept(NamedTuple):
+    """A column of the records that is carried to the batch."""
+
+    name: str
+    dtype: str
+    """As NumPy names it. `object` is for all but numbers and bools."""
+    shape: tuple[int, ...] | None = None
+    """Of what each token has. None where there is one value for a record."""
+
+    @property
+    def column(self) -> str:
+        """Its name among the columns of documents, which cannot be one of raypipe's own."""
+        return f"kept {self.name}"
+
+    def blank(self, count: int) -> Array:
+        """What a source gives that does not keep it."""
+        return np.full(count, None) if self.dtype == "object" else np.zeros((count, *(self.shape or ())), self.dtype)
 
 
 @dataclass(frozen=True)
