@@ -7,7 +7,7 @@ import raypipe
 from raypipe import config
 from tests import docs, writers
 from tests.integrations.old_recipe import OLD_RECIPE
-from tests.support import ROOT, python, tiny_llama
+from tests.support import ROOT, tiny_llama, torchrun
 
 pytestmark = pytest.mark.model
 
@@ -58,7 +58,7 @@ def test_the_trainer_recipes_train_evaluate_and_save(tmp_path):
     assert not torch.equal(after, before)
 
 
-def test_two_ranks_under_torchrun_train_as_one_does(tmp_path, monkeypatch):
+def test_two_ranks_under_torchrun_train_as_one_does(tmp_path):
     script = """
 import torch
 from tests import docs
@@ -70,16 +70,7 @@ plain = docs.run_examples([TORCHRUN.replace("torch.distributed.init_process_grou
 if plain["loader"].rank == 0:
     torch.save([weights(plain["model"]), weights(trained["model"]), plain["loader"].world_size], "two.pt")
 """
-    monkeypatch.setenv("PYTHONPATH", str(ROOT))
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    launcher = [
-        "-m",
-        "torch.distributed.run",
-        "--nproc-per-node=2",
-        "--rdzv-backend=c10d",
-        "--rdzv-endpoint=127.0.0.1:0",
-    ]
-    python(*launcher, "--local-addr=127.0.0.1", writers.write(tmp_path / "two.py", script), cwd=tmp_path)
+    torchrun(writers.write(tmp_path / "two.py", script), cwd=tmp_path)
     by_hand, by_trainer, world_size = torch.load(tmp_path / "two.pt")
     one_epoch = docs.examples("docs/loader.md")[0].replace("loader.epoch < 2", "loader.epoch < 1")
     assert world_size == 2

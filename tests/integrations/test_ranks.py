@@ -6,7 +6,7 @@ import pytest
 
 from tests import writers
 from tests.integrations import runs
-from tests.support import ROOT, python, run, tiny_llama
+from tests.support import run, tiny_llama, torchrun
 
 pytestmark = pytest.mark.model
 
@@ -29,22 +29,13 @@ trainer.end()
 """
 
 
-def test_two_ranks_train_as_one_does_and_each_resumes_the_other(tmp_path, monkeypatch):
+def test_two_ranks_train_as_one_does_and_each_resumes_the_other(tmp_path):
     source = runs.uneven(runs.corpus(tmp_path / "a.parquet"))
     assert any(batch.is_filler for batch in run(source, rank=1, world_size=2))
     for name, model in ("one then two", None), ("lora", runs.lora()):
         with pytest.raises(ZeroDivisionError):
             runs.trainer(source, tmp_path / name, model, [runs.Interrupt(4, lambda: 1 / 0)], **SETTINGS).train()
-    monkeypatch.setenv("PYTHONPATH", str(ROOT))
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    launcher = [
-        "-m",
-        "torch.distributed.run",
-        "--nproc-per-node=2",
-        "--rdzv-backend=c10d",
-        "--rdzv-endpoint=127.0.0.1:0",
-    ]
-    python(*launcher, "--local-addr=127.0.0.1", writers.write(tmp_path / "two.py", SCRIPT), cwd=tmp_path)
+    torchrun(writers.write(tmp_path / "two.py", SCRIPT), cwd=tmp_path)
 
     for name, model in ("lora", runs.lora()), ("one then two", tiny_llama()), ("two", tiny_llama()):
         expected = runs.by_hand(source, model, epochs=2)
