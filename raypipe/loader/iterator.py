@@ -1,5 +1,6 @@
 """One rank's batches from a position onwards, each with the step that it belongs to."""
 
+import weakref
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -60,7 +61,7 @@ class BatchIterator:
             for number, (plan, cursor) in enumerate(zip(context.plans, position.cursors))
         ]
         self._dealer = Dealer.of(context.config, streams, position)
-        self._read_ahead.find_waits = self._dealer.waits
+        self._read_ahead.dealer = weakref.proxy(self._dealer)
         self._source_numbers = np.array(context.metadata.source_numbers, np.int64)
         self._files = [(source.name, shard.file.url) for source in context.metadata.sources for shard in source.shards]
         self._windows: list[WindowRows] = []
@@ -97,7 +98,6 @@ class BatchIterator:
     def close(self) -> None:
         for prefetcher in self._read_ahead.prefetchers.values():
             prefetcher.close()
-        self._read_ahead.find_waits = dict  # With this cycle, the windows would wait for the garbage collector.
 
     def run(self) -> Iterator[Progress]:
         """Endless. It can be called once."""

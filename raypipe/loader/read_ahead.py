@@ -1,11 +1,12 @@
 """A loader's windows: a prefetcher for each stream, and in a mixture one budget that they share."""
 
 import heapq
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 
 import pyarrow as pa
 
+from raypipe.deal.dealer import Dealer
 from raypipe.deal.windows import WindowRows
 from raypipe.engine.base import Engine, Prefetcher
 from raypipe.loader.metrics import Tally
@@ -14,15 +15,14 @@ from raypipe.plan.orders import Plan
 from raypipe.plan.tasks import Cursor
 from raypipe.stages.metadata import Metadata
 
-Waits = dict[int, tuple[float, float]]
-"""For each stream that will need another window: how soon, and how long each further one lasts."""
-
 
 class ReadAhead:
+    dealer: Dealer
+    """A weak proxy. Its streams refer to this, and with a cycle the windows would wait for the garbage collector."""
+
     def __init__(self, engine: Engine, metadata: Metadata, plans: list[Plan], log: NoticeLog, tally: Tally) -> None:
         self._engine, self._metadata, self._plans, self._log, self._tally = engine, metadata, plans, log, tally
         self.prefetchers: dict[int, Prefetcher] = {}
-        self.find_waits: Callable[[], Waits] = dict
         self._is_shared = metadata.config.is_mixture
         self._budget = engine.count_ahead([plan.order.window_bytes for plan in plans]) if self._is_shared else 0
 
@@ -36,7 +36,7 @@ class ReadAhead:
 
     def spend(self, extra: int = 0) -> None:
         """Start the windows that will be needed soonest, until the budget is in use."""
-        waits = self.find_waits()
+        waits = self.dealer.waits()
         counts = {stream: self.prefetchers[stream].under_way for stream in waits}
         if (spare := self._budget + extra - sum(counts.values())) <= 0:
             return

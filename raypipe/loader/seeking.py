@@ -73,7 +73,7 @@ class StepFinder:
     ) -> Position:
         """The first position from `start` that has reached the goal, or else the one at which a mixture runs out."""
         counter, sizes = attrgetter(unit), Schedule(self._config.batch.global_size)
-        step_tokens = max(sizes.values) * max(self._config.packing.lengths)
+        step_tokens = max(sizes.values) * max(self._config.packing.lengths) * self._metadata.lines_a_row
         with (
             progress_bar(f"Counting {unit.removesuffix('s')}s", goal - counter(start), shown) as report,
             self.dealer(start, known, lambda: report(counter(dealer.position) - counter(start))) as dealer,

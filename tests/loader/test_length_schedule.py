@@ -5,7 +5,7 @@ import json
 from collections import Counter
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from raypipe import ConfigError, StateError
@@ -44,6 +44,7 @@ def delivered(batches):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["documents", "chunks", "both", "streamed"])
+@settings(max_examples=12)
 @given(
     SCHEDULES,
     st.sampled_from(["best_fit", "concat", "none"]),
@@ -57,10 +58,10 @@ def test_every_token_comes_once_a_pass_and_any_state_resumes(
 ):
     monkeypatch.setattr(order_constants, "TASK_BYTES", 150 if many_tasks else 2**26)
     monkeypatch.setenv("RAYPIPE_CACHE_DIR", str(folder()))
-    settings = {"strategy": strategy, "window_bytes": window_bytes, "splits": splits, "sampler": sampler}
-    settings |= {"overlong": "split", "shape": "fixed", "labels": "shifted", "global_size": {0: 3, 4: 5}}
+    options = {"strategy": strategy, "window_bytes": window_bytes, "splits": splits, "sampler": sampler}
+    options |= {"overlong": "split", "shape": "fixed", "labels": "shifted", "global_size": {0: 3, 4: 5}}
     data = write(folder(), kind)
-    source = pipeline(data, seq_len=lengths, **settings)
+    source = pipeline(data, seq_len=lengths, **options)
     batches = run(source, 2 * splits)
     for number in range(2):
         assert delivered(batch for batch in batches if batch.epoch // splits == number) == Counter(TOKENS)

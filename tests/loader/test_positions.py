@@ -52,7 +52,7 @@ def bookmark_with(**fields):
 CURSOR, SECOND = "position.streams.0", "position.streams.1"
 DAMAGE = [
     ("chunks", {"position.step": 10**5000}, "position.step"),
-    ("chunks", {"position.step": 2**64, "origin.step": 2**64 - 5}, "a count is over"),
+    ("chunks", {"position.step": 2**64, "origin.step": 2**64 - 5}, "a count is too large"),
     ("chunks", {"position.step": "5"}, "position.step.*a number"),
     ("chunks", {"position.epoch": False}, "position.epoch.*a number"),
     ("chunks", {"position.progress": 1.5}, "position.progress"),
@@ -99,6 +99,15 @@ def test_a_place_beyond_a_streamed_table_is_refused_when_the_table_is_opened(tmp
     source = pipeline({"path": tmp_path, "stream": True}, window_bytes=300)
     state = changed(state_at(source, 5), {f"{CURSOR}.5": bookmark_with(lanes=[(0, Place(100))])})
     with pytest.raises(StateError, match=f"record 100 of .*{name}, which has only 99"):
+        run(source, state=state)
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.jsonl.gz"])
+def test_so_is_one_beyond_streamed_text(tmp_path, name):
+    writers.table(tmp_path / name, [{"input_ids": ids} for ids in numbered([8] * 99)])
+    source = pipeline({"path": tmp_path, "stream": True}, window_bytes=300)
+    state = changed(state_at(source, 5), {f"{CURSOR}.5": bookmark_with(lanes=[(0, Place(100, 99_999))])})
+    with pytest.raises(StateError, match=f"byte 99999 of .*{name}, which is past its end"):
         run(source, state=state)
 
 
