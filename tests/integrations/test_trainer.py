@@ -190,7 +190,7 @@ def test_several_pipelines_are_evaluated_by_name_and_datasets_as_usual(data, out
     found = made.evaluate()
     for name, source in held.items():
         assert found[f"eval_{name}_loss"] == pytest.approx(runs.held_out_loss(tiny_llama(), source), rel=1e-5)
-    dataset = [{"input_ids": [1, 2, 3], "labels": [1, 2, 3]}]
+    dataset = [{"input_ids": [1, 2, 3], "labels": [-100, 2, 3]}]
     assert made.evaluate(dataset)["eval_loss"] == pytest.approx(runs.mean_loss(tiny_llama(), [[1, 2, 3]]).item())
 
 

@@ -31,6 +31,8 @@ from tests import spy, writers
 from tests.read.test_formats import BYTES, FLAT, INDEXED, STORED, TABLES
 from tests.support import plain, python, run
 
+pytestmark = pytest.mark.slow
+
 ENTRY, LEDGER = 2**16, 4096
 DATA = random.Random(0).randbytes(20 * BLOCK + 1234)
 
@@ -284,7 +286,6 @@ def read_at_random(file, seed, dies_at):
         list(pool.map(check, random.Random(seed).sample(range(18 * BLOCK), 100)))
 
 
-@pytest.mark.slow
 def test_the_limit_holds_while_processes_write_and_die(tmp_path, cache):
     file = remote(tmp_path, cache_bytes=LEDGER + 8 * ENTRY)
     read(file)
@@ -314,7 +315,6 @@ def ranged_gets(s3):
     return seen
 
 
-@pytest.mark.slow
 def test_only_missing_blocks_are_fetched_and_neighbours_in_one_request(s3, tmp_path):
     writers.write(tmp_path / "a.bin", DATA)
     file, gets = listed(s3.upload(tmp_path, uuid.uuid4().hex)), ranged_gets(s3)
@@ -327,7 +327,6 @@ def test_only_missing_blocks_are_fetched_and_neighbours_in_one_request(s3, tmp_p
     assert not s3.requests
 
 
-@pytest.mark.slow
 def test_s3_is_read_about_once_for_all_epochs_ranks_and_processes(s3, tmp_path):
     generator = random.Random(0)
     documents = [generator.choices(range(50_000), k=generator.randint(1, 2000)) for _ in range(2000)]
@@ -346,7 +345,6 @@ def test_s3_is_read_about_once_for_all_epochs_ranks_and_processes(s3, tmp_path):
     assert not gets
 
 
-@pytest.mark.slow
 def test_an_object_that_is_replaced_at_once_is_read_anew(s3):
     s3.client.create_bucket(Bucket=(bucket := uuid.uuid4().hex))
     for data in b"one", b"two", b"six":
@@ -354,7 +352,6 @@ def test_an_object_that_is_replaced_at_once_is_read_anew(s3):
         assert read(listed(f"s3://{bucket}/a.bin")) == data
 
 
-@pytest.mark.slow
 def test_two_stores_with_one_url_share_no_entry(s3, tmp_path, monkeypatch):
     writers.write(tmp_path / "a.bin", DATA)
     read(first := listed(url := s3.upload(tmp_path, uuid.uuid4().hex)))

@@ -365,8 +365,7 @@ def test_closing_the_loader_closes_the_files_and_ends_a_long_resume(tmp_path, de
         loader.load_state_dict(state)
         context = loader._context
         prefetcher = context.engine.follow(context.metadata, context.plans[0], loader._position.cursors[0])
-        prefetcher._is_started = True
-        prefetcher.resume()
+        prefetcher.prepare(1)
         assert is_skipping.wait(60)
         prefetcher.close()
     assert sum(decoded) < 3000

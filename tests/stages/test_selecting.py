@@ -20,6 +20,8 @@ from raypipe.stages import tokenizing
 from tests import indexing, writers
 from tests.support import documents, left_out, numbered, pipeline, run, segments_of, steps, texts
 
+pytestmark = pytest.mark.slow
+
 BYTES = {"type": "byte", "add_eos": False}
 FORMS = ["parquet", "arrow", "jsonl", "json.gz", "csv"]
 
@@ -55,7 +57,6 @@ def salted(record, seed):
     return {"text": f"{record['text']} {seed}"}
 
 
-@pytest.mark.slow
 @given(
     st.sampled_from(FORMS),
     st.fixed_dictionaries(

@@ -15,6 +15,8 @@ from tests import spy, writers
 from tests.stages.test_selecting import delivered, make, numbers
 from tests.support import SMOL, documents, left_out, pipeline, plain, run, steps, texts
 
+pytestmark = pytest.mark.slow
+
 SKIP = {"on_error": "skip"}
 ADVICE = "To leave it out and go on, set `on_error: skip` on the source.$"
 BAD = {3: b'{"text', 40: b'{"text": 7}', 41: b"[]", 1500: b'{"text": "\xff"}', 1600: b'{"text": "%s"}' % (b"x" * 99)}
@@ -76,7 +78,6 @@ def test_chats_that_cannot_be_encoded(tmp_path):
     assert sorted(segment.record for segment in batch.segments()) == [0, 2, 3, 5, 6, 8]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize("form", ["jsonl.gz", "json.zst", "csv.xz", "csv.gz"])
 def test_a_file_that_is_cut_short_gives_its_whole_records(tmp_path, monkeypatch, stream, form):
