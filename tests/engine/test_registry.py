@@ -148,3 +148,18 @@ def test_work_lingers_for_a_loop_that_is_entered_again():
     hub.registry.leave("second", linger=True)
     hub.wait(LINGER_SECONDS)
     assert execution.is_closed
+
+
+def test_an_execution_in_which_a_reader_met_an_error_is_not_shared_again():
+    hub = Hub()
+    failed, other = hub.use("first", 0), hub.request("third", 0, "b")[0]
+    assert hub.use("second", 0) is failed
+    hub.registry.retire("first")
+    hub.registry.leave("first", linger=True)
+    assert not failed.is_closed
+    again = hub.use("first again", 0)
+    assert again is not failed
+    assert hub.use("second", 0) is again
+    assert hub.request("fourth", 0, "b")[0] is other
+    hub.wait(LINGER_SECONDS)
+    assert failed.is_closed
