@@ -4,12 +4,14 @@ import pickle
 from collections import Counter
 from contextlib import closing
 from dataclasses import dataclass, field
+from typing import cast
 
 import numpy as np
 
 from raypipe.cli.dry_run import DryRun
 from raypipe.deal.windows import WindowRows
 from raypipe.loader.seeking import SAMPLED_WINDOWS
+from raypipe.pack.block import Block
 from raypipe.plan.orders import CountedPlan, Plan
 from raypipe.plan.permutation import slice_start
 from raypipe.plan.streamed import StreamedPlan
@@ -60,7 +62,7 @@ class PassStats:
                 seen.last_rows = np.append(seen.last_rows, packed.row_tokens)[-step_rows:]
                 self._left_out += packed.left_out
                 dry_run.log.tell(packed.notices)
-                for block in blocks:
+                for block in cast(list[Block], blocks):  # The local engine gives them whole.
                     np.add.at(self._source_tokens, owners[block.segment_columns["shard"]], block.lengths)
                 self.window_bytes = max(self.window_bytes, sum(int(task.pieces.sizes.sum()) for task in window.tasks))
                 self.block_bytes = max(self.block_bytes, len(pickle.dumps(blocks)))

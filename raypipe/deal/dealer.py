@@ -96,6 +96,15 @@ class Dealer(ABC):
         more = self._steps_alike(before.step, min(most_steps, most_rows // size)) - 1
         return self._extend(steps, more) if more > 0 and self.position.epoch == before.epoch else steps
 
+    @property
+    def step_size(self) -> int:
+        """The rows in the next step."""
+        return self._sizes.at(self.position.step)
+
+    def rows_a_step(self) -> dict[int, float]:
+        """For each stream that is in use, about how many rows it gives to the next step."""
+        return {0: self.step_size}
+
     def waits(self) -> dict[int, tuple[float, float]]:
         """Where streams share their read-ahead, for each: the tokens until it needs a window, and between two such."""
         return {}

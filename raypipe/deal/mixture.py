@@ -39,6 +39,9 @@ class MixtureDealer(Dealer):
         self._stage, self._window_tokens = -1, [0] * len(streams)
         self._sources, self._shares = np.zeros(0, np.int64), np.zeros(0)
 
+    def rows_a_step(self) -> dict[int, float]:
+        return dict(zip(self._sources.tolist(), (self._shares * self.step_size).tolist()))
+
     def waits(self) -> dict[int, tuple[float, float]]:
         found, typical = {}, max(self._window_tokens) or np.inf
         for source, share in zip(self._sources.tolist(), np.maximum(self._shares, 1e-99).tolist()):

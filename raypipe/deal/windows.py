@@ -2,7 +2,7 @@
 
 import copy
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from raypipe.pack.block import Block, interleave
+from raypipe.pack.slabs import SlabbedBlock
 from raypipe.plan.tasks import Window
-from raypipe.util.arrays import Array, offsets_of, run_of, run_sums
+from raypipe.util.arrays import Array, offsets_of, run_of
 
 
 class WindowSummary:
@@ -49,8 +50,10 @@ class WindowSummary:
 class WindowRows(WindowSummary):
     """A summary with the rows themselves, merged from the window's blocks by key."""
 
-    def __init__(self, window: Window, blocks: list[Block]) -> None:
+    def __init__(self, window: Window, blocks: Sequence[Block | SlabbedBlock]) -> None:
         self.blocks, self._is_detached = blocks, False
+        self._whole = [block for block in blocks if isinstance(block, Block)]
+        """Empty if they come in slabs, of which a rank holds only its own."""
         self._kept: tuple[int, Block] | None = None
         """A copy of the rows from some row on, which then stands for the blocks' tokens."""
         self._block_offsets = offsets_of(np.array([len(block) for block in blocks], np.int64))
@@ -68,12 +71,11 @@ class WindowRows(WindowSummary):
     def row_counts(self) -> Array:
         """Three lines: each row's tokens, targets and segments."""
         targets = self._in_order(lambda block: block.row_columns["targets"])
-        return np.stack([self.row_tokens, targets, self._in_order(lambda block: np.diff(block.row_offsets))])
+        return np.stack([self.row_tokens, targets, self._in_order(lambda block: block.count_segments())])
 
     @cached_property
     def row_costs(self) -> Array:
-        """Attention's work on each row: the sum of its squared segment lengths."""
-        return self._in_order(lambda block: run_sums(block.lengths**2, block.row_offsets))
+        return self._in_order(lambda block: block.count_costs())
 
     def count_by_task(self, rows: int) -> list[int]:
         if self._order is None:
@@ -81,22 +83,34 @@ class WindowRows(WindowSummary):
         return np.bincount(run_of(self._block_offsets, self._order[:rows]), minlength=len(self.blocks)).tolist()
 
     def keep_from(self, row: int) -> None:
-        if 4 * (self.num_rows - row) <= self.num_rows:  # Copying more would cost more than it frees.
+        if self._whole and 4 * (self.num_rows - row) <= self.num_rows:  # Copying more would cost more than it frees.
             self._kept = row, Block.join([self.take(np.arange(row, self.num_rows))])
-            self.blocks = [replace(block, token_columns={}, segment_columns={}) for block in self.blocks]
+            self.blocks = self._whole = [replace(block, token_columns={}, segment_columns={}) for block in self._whole]
 
     def take(self, numbers: Array) -> Block:
         if self._kept:
             return self._kept[1].take(numbers - self._kept[0])
-        picked = numbers if self._order is None else self._order[numbers]
-        owners = run_of(self._block_offsets, picked)
-        return interleave([block.take for block in self.blocks], owners, picked - self._block_offsets[owners])
+        return interleave([block.take for block in self.blocks], *self._locate(numbers))
+
+    def request(self, numbers: Array) -> None:
+        """Start to fetch the slabs of rows that will be taken."""
+        owners, rows = self._locate(numbers)
+        for owner, block in enumerate(self.blocks):
+            if isinstance(block, SlabbedBlock):
+                block.request(rows[owners == owner])
 
     def detach(self) -> None:
-        if not self._is_detached:
-            self.blocks, self._is_detached = copy.deepcopy(self.blocks), True
+        if self._whole and not self._is_detached:
+            self.blocks = self._whole = copy.deepcopy(self._whole)
+            self._is_detached = True
 
-    def _in_order(self, measure: Callable[[Block], Array]) -> Array:
+    def _locate(self, numbers: Array) -> tuple[Array, Array]:
+        """Each row's block, and its number there."""
+        picked = numbers if self._order is None else self._order[numbers]
+        owners = run_of(self._block_offsets, picked)
+        return owners, picked - self._block_offsets[owners]
+
+    def _in_order(self, measure: Callable[[Block | SlabbedBlock], Array]) -> Array:
         values = np.concatenate([np.zeros(0, np.int64), *map(measure, self.blocks)])
         return values if self._order is None else values[self._order]
 

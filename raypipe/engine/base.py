@@ -5,13 +5,14 @@ import math
 import time
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Self, TypeVar
 
 from raypipe.config import Config
 from raypipe.pack.block import Block
+from raypipe.pack.slabs import SlabbedBlock
 from raypipe.plan.orders import Plan
 from raypipe.plan.streamed import StreamedPlan
 from raypipe.plan.tasks import Cursor, Window
@@ -26,7 +27,8 @@ _RANK_MIXTURE_BYTES = 2**30
 """Where each rank has its own copy of a mixture's windows, it prepares only one at a time beyond this."""
 
 Result = TypeVar("Result")
-Packed = tuple[Window, list[Block]]
+Blocks = Sequence[Block | SlabbedBlock]
+Packed = tuple[Window, Blocks]
 
 
 @dataclass
@@ -41,6 +43,8 @@ class Prefetcher(ABC):
 
     read_ahead: int | None
     """Windows that it prepares beyond the one that is asked for. With None it decides."""
+    step_rows: float | None = None
+    """How many of its rows a step takes. Only with this may blocks come in slabs."""
 
     def __iter__(self) -> Self:
         return self
@@ -57,6 +61,10 @@ class Prefetcher(ABC):
     @abstractmethod
     def ready(self) -> int:
         """Those of them that are done."""
+
+    def peek(self, skip: int) -> Iterator[Packed]:
+        """After the first few, the next windows as far as they are ready. Only an engine with slabs gives any."""
+        return iter(())
 
     @abstractmethod
     def prepare(self, count: int) -> None:
@@ -87,7 +95,7 @@ class WindowPrefetcher(Prefetcher):
         self._request_until(lambda: bool(self._requests) and self._has_enough(list(self._requests)[1:]))
         if not self._requests:
             raise self._plan_error or StopIteration
-        blocks = _wait(
+        blocks = wait_patiently(
             partial(self._collect, self._requests[0]), lambda: f"{self._describe()}. {self._engine.explain_wait()}"
         )
         return self._requests.popleft().window, blocks
@@ -133,7 +141,7 @@ class WindowPrefetcher(Prefetcher):
     def _start(self, request: Request) -> None: ...
 
     @abstractmethod
-    def _collect(self, request: Request, timeout: float) -> list[Block] | None:
+    def _collect(self, request: Request, timeout: float) -> Blocks | None:
         """The window's blocks, or None if they are not ready in time."""
 
     def _describe(self) -> str:
@@ -155,7 +163,7 @@ class StreamedPrefetcher(Prefetcher):
 
     def __next__(self) -> Packed:
         self.prepare((self.read_ahead or 0) + 1)
-        window, blocks = _wait(self._collect, self._describe_wait)
+        window, blocks = wait_patiently(self._collect, self._describe_wait)
         self._handles.popleft()
         self._cursor, self._wanted = window.next_cursor, self._wanted - 1
         return window, blocks
@@ -193,7 +201,7 @@ class StreamedPrefetcher(Prefetcher):
         return f"{self._describe()}. {resume} {self._engine.explain_wait()}"
 
 
-def _wait(collect: Callable[[float], Result | None], describe: Callable[[], str]) -> Result:
+def wait_patiently(collect: Callable[[float], Result | None], describe: Callable[[], str]) -> Result:
     since = time.monotonic()
     while (result := collect(PATIENCE_SECONDS)) is None:
         logger.warning("Waited %.0f s for %s", time.monotonic() - since, describe())
@@ -207,6 +215,7 @@ class Engine(ABC):
     read_ahead: int | None
     shares_memory = False
     """Whether blocks lie in Ray's object store, which a paused loader should give back."""
+    cuts_slabs = False
 
     @property
     def room(self) -> float:
@@ -240,6 +249,9 @@ class Engine(ABC):
 
     @abstractmethod
     def explain_wait(self) -> str: ...
+
+    def note_loss(self) -> None:  # noqa: B027
+        """A slab was lost, so work that is done already must not be shared again."""
 
     @abstractmethod
     def pause(self) -> None:

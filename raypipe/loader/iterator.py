@@ -18,6 +18,7 @@ from raypipe.deal.shares import Share
 from raypipe.deal.stream import Stream
 from raypipe.deal.windows import WindowRows, WindowSummary
 from raypipe.engine.base import Engine
+from raypipe.loader.anticipation import Anticipation
 from raypipe.loader.metrics import Tally
 from raypipe.loader.notices import NoticeLog
 from raypipe.loader.read_ahead import ReadAhead
@@ -55,7 +56,8 @@ An epoch may end without a batch.
 class BatchIterator:
     def __init__(self, context: LoaderContext, position: Position, log: NoticeLog, tally: Tally) -> None:
         self._context, self._log = context, log
-        self._read_ahead = ReadAhead(context.engine, context.metadata, context.plans, log, tally)
+        self._anticipation = Anticipation(context.rank, context.world_size, context.config.is_mixture)
+        self._read_ahead = ReadAhead(context.engine, context.metadata, context.plans, log, tally, self._anticipation)
         streams = [
             Stream(plan, partial(self._read_ahead.follow, number), cursor)
             for number, (plan, cursor) in enumerate(zip(context.plans, position.cursors))
@@ -90,6 +92,7 @@ class BatchIterator:
             for window in self.loaded:
                 window.detach()
             self._batches = None
+            self._anticipation.forget()
 
     def resume(self) -> None:
         for prefetcher in self._read_ahead.prefetchers.values():
@@ -108,6 +111,8 @@ class BatchIterator:
             most_rows = most_tokens // lengths.at(self._dealer.position.step)
             steps = self._dealer.deal(_MOST_STEPS, min(most_rows, _MOST_ROWS))
             self._read_ahead.spend()
+            if context.engine.cuts_slabs and not context.config.batch.balance:
+                self._anticipation.request(self._dealer, self._read_ahead.prefetchers)
             self._log.tell(self._dealer.notices)
             if not steps.rows:
                 yield None, steps.positions[-1], steps.left_out, 0

@@ -18,10 +18,14 @@ from raypipe.loader.metrics import Tally, source_metrics
 from raypipe.loader.notices import NoticeLog
 from raypipe.loader.seeking import StepFinder
 from raypipe.loader.state import Held, StateCodec
+from raypipe.pack.slabs import SlabLostError
 from raypipe.plan.orders import Plan
 from raypipe.plan.tasks import Cursor
 from raypipe.util.arguments import check_integer
 from raypipe.util.documents import CORRECTED_IDS
+
+_MOST_LOSSES = 8
+"""In a row, with no batch between them."""
 
 
 class Loader:
@@ -189,14 +193,9 @@ class Loader:
 
     def _next(self) -> Batch | None:
         tally, since = self._tally, time.perf_counter()
+        tally.since = tally.since or since
         try:
-            if self._iterator is None:
-                self._iterator = BatchIterator(self._context, self._position, self._log, tally)
-                tally.since = tally.since or since
-                self._dealt = self._iterator.run()
-                for _ in range(self._handed_out):
-                    next(self._dealt)
-            batch, after, left_out, step_tokens = next(self._dealt)
+            batch, after, left_out, step_tokens = self._deal()
         except BaseException:
             # The dealer may have stopped halfway. The position has not moved, so a retry starts cleanly from it.
             self._drop_iterator()
@@ -215,6 +214,25 @@ class Loader:
             tally.all_tokens += step_tokens
         tally.waited += time.perf_counter() - since
         return batch
+
+    def _deal(self, losses: int = 0) -> Progress:
+        """When a slab is lost, the work starts again from the position, as on a resume."""
+        try:
+            if self._iterator is None:
+                self._iterator = BatchIterator(self._context, self._position, self._log, self._tally)
+                self._dealt = self._iterator.run()
+                for _ in range(self._handed_out):
+                    next(self._dealt)
+            return next(self._dealt)
+        except SlabLostError as error:
+            if losses + 1 == _MOST_LOSSES:
+                raise DataError(
+                    f"The rows of step {self.step} were lost {_MOST_LOSSES} times in a row, with the Ray worker or "
+                    "node that held them. Ray's logs tell why those die."
+                ) from error
+        self._context.engine.note_loss()
+        self._drop_iterator()
+        return self._deal(losses + 1)
 
     def _after_corrections(self, plan: Plan, cursor: Cursor) -> Cursor:
         """Where a window is now packed from other tokens than in release 1, a row's number means nothing.

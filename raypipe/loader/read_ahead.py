@@ -9,6 +9,7 @@ import pyarrow as pa
 from raypipe.deal.dealer import Dealer
 from raypipe.deal.windows import WindowRows
 from raypipe.engine.base import Engine, Prefetcher
+from raypipe.loader.anticipation import Anticipation
 from raypipe.loader.metrics import Tally
 from raypipe.loader.notices import NoticeLog
 from raypipe.plan.orders import Plan
@@ -20,7 +21,16 @@ class ReadAhead:
     dealer: Dealer
     """A weak proxy. Its streams refer to this, and with a cycle the windows would wait for the garbage collector."""
 
-    def __init__(self, engine: Engine, metadata: Metadata, plans: list[Plan], log: NoticeLog, tally: Tally) -> None:
+    def __init__(
+        self,
+        engine: Engine,
+        metadata: Metadata,
+        plans: list[Plan],
+        log: NoticeLog,
+        tally: Tally,
+        anticipation: Anticipation,
+    ) -> None:
+        self._anticipation = anticipation
         self._engine, self._metadata, self._plans, self._log, self._tally = engine, metadata, plans, log, tally
         self.prefetchers: dict[int, Prefetcher] = {}
         self._is_shared = metadata.config.is_mixture
@@ -36,6 +46,7 @@ class ReadAhead:
 
     def spend(self, extra: int = 0) -> None:
         """Start the windows that will be needed soonest, until the budget is in use."""
+        self._tell_step_rows()
         waits = self.dealer.waits()
         counts = {stream: self.prefetchers[stream].under_way for stream in waits}
         if (spare := self._budget + extra - sum(counts.values())) <= 0:
@@ -51,11 +62,17 @@ class ReadAhead:
             heapq.heapreplace(queue, (wait + waits[stream][1], stream))
 
     def _load(self, stream: int) -> WindowRows:
+        self._tell_step_rows()
         if self._budget == 1:  # Memory is short, and the pool would keep a few old windows. This takes milliseconds.
             pa.default_memory_pool().release_unused()
         if self._is_shared:
             self.prefetchers[stream].prepare(1)
             self.spend(extra=1)  # The awaited one is not ahead.
-        self._tally.note_window(stream, rows := WindowRows(*next(self.prefetchers[stream])))
+        self._tally.note_window(stream, rows := self._anticipation.take_over(stream, next(self.prefetchers[stream])))
         self._log.tell(rows.notices)
         return rows
+
+    def _tell_step_rows(self) -> None:
+        if self._engine.cuts_slabs:
+            for stream, rows in self.dealer.rows_a_step().items():
+                self.prefetchers[stream].step_rows = rows

@@ -59,6 +59,13 @@ class Block:
         """In each row."""
         return run_sums(self.lengths, self.row_offsets)
 
+    def count_segments(self) -> Array:
+        return np.diff(self.row_offsets)
+
+    def count_costs(self) -> Array:
+        """Attention's work on each row: the sum of its squared segment lengths."""
+        return run_sums(self.lengths**2, self.row_offsets)
+
     def count_targets(self, alignment: Alignment) -> Array:
         """How many labels each row will have that are not `ignore_index`."""
         if alignment == "none":

@@ -9,7 +9,7 @@ import ray
 
 import raypipe
 from raypipe import DataError
-from raypipe.engine.ray_data import dataset, prefetchers, reader
+from raypipe.engine.ray_data import dataset, prefetchers, reader, tree
 from raypipe.errors import RecordError
 from raypipe.stages import TO_BLOCK
 from raypipe.util import order_constants
@@ -23,15 +23,13 @@ WINDOWS = {"window_bytes": 1, "seq_len": 16, "global_size": 6}
 def warm_hub(local_ray):
     """Keeps one hub alive between tests."""
     engine = reader.RayEngine(None, None, 1)
-    assert engine.hub
+    assert engine.broker
     yield
     engine.close()
 
 
 def hubs():
-    return [
-        actor for actor in ray.util.list_named_actors(all_namespaces=True) if actor["namespace"] == reader.NAMESPACE
-    ]
+    return [actor for actor in ray.util.list_named_actors(all_namespaces=True) if actor["namespace"] == tree.NAMESPACE]
 
 
 def same_on_both_engines(source, **options):

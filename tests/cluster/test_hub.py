@@ -3,13 +3,11 @@
 import asyncio
 import logging
 
-import ray
-
-from raypipe.engine.ray_data import hub
+from raypipe.engine.ray_data import broker, hub
 
 
 def test_an_error_in_one_tick_does_not_end_the_watching_and_no_task_is_left_pending(monkeypatch, caplog):
-    monkeypatch.setattr(hub, "_TICK_SECONDS", 0.001)
+    monkeypatch.setattr(broker, "_TICK_SECONDS", 0.001)
     monkeypatch.setattr(logging.getLogger("ray.data"), "handlers", [])  # The hub quietens them, and pytest's is one.
 
     async def watch():
@@ -23,7 +21,7 @@ def test_an_error_in_one_tick_does_not_end_the_watching_and_no_task_is_left_pend
                 swept_again.set()
 
         actor._registry.sweep = sweep
-        await actor.join("reader", [ray.put(None)], "handle")
+        await actor.start("handle")
         async with asyncio.timeout(60):
             await swept_again.wait()
         # Ray drops the actor's loop when its job ends, and asyncio then complains of each pending task.

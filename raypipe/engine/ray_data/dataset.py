@@ -49,6 +49,7 @@ class SharedMetadata:
         return TaskResult(number, task).then(lambda _: refuse_if_deadly(lambda: task.describe(self.get().shards)))
 
     def run(self, stage: Stage, before: TaskResult) -> pa.Table:
+        assert before.task
         context = TaskContext(self.get(), before.task, seconds=before.seconds)
         return before.then(partial(run_stage, stage, context)).to_table()
 
@@ -113,7 +114,7 @@ def build_streamed_dataset(
 
     def pack(table: pa.Table) -> Any:
         for pickled in table["task"]:
-            yield from finish(pack_streamed(metadata, *pickle.loads(pickled.as_buffer())))
+            yield from finish(pack_streamed(metadata, *pickle.loads(pickled.as_buffer())).to_table())
 
     # Unequal options keep Ray from fusing the two, which would pack every window in the one task that reads.
     one, many = TaskPoolStrategy(size=1), TaskPoolStrategy(size=parallelism)
@@ -124,10 +125,10 @@ def build_streamed_dataset(
     return _configured(dataset.map_batches(pack, batch_size=None, batch_format="pyarrow", **options))
 
 
-def pack_streamed(metadata: SharedMetadata, task: Task, number: int = 0) -> pa.Table:
+def pack_streamed(metadata: SharedMetadata, task: Task, number: int = 0) -> TaskResult:
     """All stages in one go, so that the task's records travel only once."""
     start = metadata.start(number, replace(task, slices=None))
-    return start.then(lambda _: run_stages(TaskContext(metadata.get(), task))).to_table()
+    return start.then(lambda _: run_stages(TaskContext(metadata.get(), task)))
 
 
 def _configured(dataset: Dataset) -> Dataset:

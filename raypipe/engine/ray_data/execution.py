@@ -6,7 +6,6 @@ Every use of Ray Data's developer and internal interfaces is in this file.
 import threading
 import time
 import uuid
-from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import partial
@@ -14,6 +13,7 @@ from itertools import accumulate
 from typing import TYPE_CHECKING, Any, cast
 from weakref import WeakValueDictionary
 
+import pyarrow as pa
 import ray
 from ray.data._internal.execution import metadata_fetcher, streaming_executor_state
 from ray.data._internal.execution.backpressure_policy import (
@@ -24,6 +24,9 @@ from ray.data._internal.execution.backpressure_policy import (
 
 from raypipe.engine.ray_data.cpus import monitor
 from raypipe.engine.ray_data.dataset import SharedMetadata, build_dataset
+from raypipe.engine.ray_data.slabs import cut_for, store_in_slabs
+from raypipe.engine.ray_data.task_result import TaskResult
+from raypipe.pack.slabs import Cut
 from raypipe.plan.tasks import Task
 from raypipe.stages import TO_BLOCK
 
@@ -47,16 +50,20 @@ class WindowRange:
     metadata: SharedMetadata
     windows: list[list[Task]]
     parallelism: int
+    cut: Cut | None
 
 
 class Execution:
     """Turns tasks into block references on a thread of its own."""
 
-    def __init__(self, window_range: WindowRange, first_window: int, announce: Callable[..., object]) -> None:
-        """`announce(id, number, node)` runs as a task with a CPU starts, and must lead to `note_start` here."""
+    def __init__(self, window_range: WindowRange, first_window: int, hub: Any) -> None:
+        """Tasks call `note_start` and `note_slabs` by way of the hub."""
         self.id, self.metadata = uuid.uuid4().hex, window_range.metadata
-        self._parallelism, self._announce = window_range.parallelism, announce
+        self._parallelism, self._hub = window_range.parallelism, hub
         self._tasks = [task for window in window_range.windows for task in window]
+        cut, windows = window_range.cut, window_range.windows
+        self._cuts = [cut_for(cut, task, window) for window in windows for task in window] if cut else []
+        self._summaries: dict[int, Any] = {}
         self._window_offsets = list(accumulate(map(len, window_range.windows), initial=0))
         self._wanted = first = self._window_offsets[first_window]
         """Tasks up to this one have been asked for."""
@@ -91,6 +98,9 @@ class Execution:
     def note_start(self, number: int, node: str) -> None:
         self._nodes[number], self._progress_at = node, time.monotonic()
         monitor.note_use()
+
+    def note_slabs(self, number: int, summary: Any) -> None:
+        self._summaries[number] = summary
 
     def check_starvation(self) -> None:
         """Notice if the next task is waiting for a CPU that others now hold."""
@@ -148,9 +158,10 @@ class Execution:
     def _execute(self) -> None:
         self._first_of_run = first = self._done
         # Only a task that reserves a CPU can starve, and a call to the hub costs milliseconds.
-        announce = partial(_announce_from, self._announce, self.id, first) if self._num_cpus else None
+        announce = partial(_announce, self._hub, self.id, first) if self._num_cpus else None
+        finish = _cutting(self._hub, self.id, first, self._cuts[first:]) if self._cuts else None
         dataset = build_dataset(
-            self.metadata, self._tasks[first:], TO_BLOCK, self._num_cpus, self._parallelism, announce
+            self.metadata, self._tasks[first:], TO_BLOCK, self._num_cpus, self._parallelism, announce, finish
         )
         context = dataset.context
         context.execution_no_progress_timeout_s = -1  # Readers may be busy with a window for hours.
@@ -163,14 +174,26 @@ class Execution:
         for bundle in dataset.iter_internal_ref_bundles():
             with self._changed:
                 for block in bundle.blocks:
-                    self._results.setdefault(self._done, Future()).set_result((self._done - first, block.ref))
+                    result = self._summaries.pop(self._done) if finish else block.ref
+                    self._results.setdefault(self._done, Future()).set_result((self._done - first, result))
                     self._done, self._progress_at = self._done + 1, time.monotonic()
         if self._done != len(self._tasks):
             raise RuntimeError(f"Ray Data gave {self._done - first} blocks for {len(self._tasks) - first} tasks.")
 
 
-def _announce_from(announce: Callable[..., object], execution: str, first: int, number: int) -> None:
-    announce(execution, first + number, ray.get_runtime_context().get_node_id())
+def _announce(hub: Any, execution: str, first: int, number: int) -> None:
+    hub.note_start.remote(execution, first + number, ray.get_runtime_context().get_node_id())
+
+
+def _cutting(hub: Any, execution: str, first: int, cuts: list[Cut]) -> Any:
+    """A Ray Data block cannot hold a reference that Ray counts, so the task hands its summary to the hub itself."""
+
+    def cut_slabs(table: pa.Table) -> pa.Table:
+        number = (result := TaskResult.from_table(table)).number
+        ray.get(hub.note_slabs.remote(execution, first + number, [store_in_slabs(result, cuts[number])]))
+        return pa.table({"number": [number]})
+
+    return cut_slabs
 
 
 class OnDemand(BackpressurePolicy):

@@ -1,12 +1,17 @@
-"""The hub's bookkeeping: which readers there are, and which executions they share. It needs neither Ray nor asyncio."""
+"""A broker's bookkeeping: which readers there are, and which executions they share. It needs no Ray or asyncio."""
 
 import time
+from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
+from raypipe.plan.tasks import Cursor, Window, repacked_id
+
 LINGER_SECONDS = 2.0
 """How long work outlives its last reader, for a loop that is left and entered again."""
+FIRST_READER_SECONDS = 60.0
+"""How long a broker waits for its first reader, which may be a relay that is still starting."""
 _LATE_CALL_SECONDS = 120.0
 """How long a reader that left is remembered. Ray may deliver its calls in any order, so one may still be on its way."""
 
@@ -22,7 +27,7 @@ class Work(Protocol):
 
 
 class Holder(NamedTuple):
-    """One prefetcher of a reader. A reader is a rank's loader, and has a prefetcher for each stream."""
+    """One prefetcher of a reader. A reader is a relay, or a rank's loader with a prefetcher for each stream."""
 
     reader: str
     prefetcher: int
@@ -34,7 +39,8 @@ class _Shared:
     first_kept: int
     wanted: int
     """Windows from `first_kept` up to this have a result, or will."""
-    holders: set[Holder] = field(default_factory=set)
+    holders: dict[Holder, int] = field(default_factory=dict)
+    """Each with the last window that it asked of this execution."""
     expires: float = 0.0
     is_retired: bool = False
 
@@ -45,8 +51,8 @@ class Registry:
         self._ranges: dict[str, list[_Shared]] = {}
         """By the id of a window range. It has several executions only if some readers fell behind the others."""
         self._readers: dict[str, Any] = {}
-        self._left_at: dict[str | Holder, float] = {}
-        self._used_at = clock()
+        self._left_at: OrderedDict[str | Holder, float] = OrderedDict()
+        self._used_at = clock() + FIRST_READER_SECONDS
 
     @property
     def executions(self) -> list[Any]:
@@ -67,8 +73,8 @@ class Registry:
         self._readers.pop(reader, None)
         self._left_at[reader] = self._used_at = self._clock()
         for shared in (shared for group in self._ranges.values() for shared in group):
-            if its := {holder for holder in shared.holders if holder.reader == reader}:
-                shared.holders -= its
+            for holder in [holder for holder in shared.holders if holder.reader == reader]:
+                del shared.holders[holder]
                 shared.expires = self._clock() + linger * LINGER_SECONDS
         self.sweep()
 
@@ -76,6 +82,10 @@ class Registry:
         """The reader met a failure that may pass. Its executions have that as a result, so nobody gets them again."""
         for shared in (shared for group in self._ranges.values() for shared in group):
             shared.is_retired |= any(holder.reader == reader for holder in shared.holders)
+
+    def retire_execution(self, execution: object) -> None:
+        for shared in (shared for group in self._ranges.values() for shared in group):
+            shared.is_retired |= shared.execution is execution
 
     def next_to_check(self) -> tuple[str, Any] | None:
         """Each reader in turn, with its sign of life."""
@@ -102,43 +112,57 @@ class Registry:
         if (shared := self._find(range_id, first, window)) is None:
             shared = _Shared(start(), first, first)
             self._ranges.setdefault(range_id, []).append(shared)
-        shared.holders.add(holder)
+        shared.holders[holder] = max(shared.holders.get(holder, 0), window)
         shared.wanted = max(shared.wanted, window + 1)
-        for other in self._ranges[range_id]:
-            if other is not shared:  # The holder fell behind that one, and must not keep it alive.
-                other.holders.discard(holder)
         return shared.execution.want(window)
 
     def reach(self, holder: Holder, range_id: str, window: int) -> None:
-        """The holder is using this window, so earlier ones can go. Ranks that keep in step have fetched those."""
+        """The holder has no use for earlier windows, so those can go. Ranks that keep in step have fetched them."""
         for shared in self._ranges.get(range_id, []):
-            if holder in shared.holders:
-                shared.first_kept = max(shared.first_kept, min(window, shared.wanted))
-                shared.execution.forget_before(shared.first_kept)
+            if (last := shared.holders.get(holder)) is None:
+                continue
+            if last < window:  # It fell behind this execution, or has caught up with another and left this.
+                del shared.holders[holder]
+            elif shared.first_kept < window:
+                shared.first_kept = window
+                shared.execution.forget_before(window)
 
     def release(self, holder: Holder, range_id: str) -> None:
         for shared in self._ranges.get(range_id, []):
-            shared.holders.discard(holder)
-        self.sweep()
+            shared.holders.pop(holder, None)
+        self._close_unheld(range_id)
 
     def release_all(self, holder: Holder) -> None:
         """For good. A holder of streamed windows cannot name those that are not read yet."""
         self._left_at[holder] = self._clock()
-        for shared in (shared for group in self._ranges.values() for shared in group):
-            shared.holders.discard(holder)
-        self.sweep()
+        for range_id in [key for key, group in self._ranges.items() for shared in group if holder in shared.holders]:
+            self.release(holder, range_id)
 
     def sweep(self) -> None:
         """Close the executions that nobody holds."""
-        now = self._clock()
-        self._left_at = {reader: at for reader, at in self._left_at.items() if now - at < _LATE_CALL_SECONDS}
-        for range_id, group in list(self._ranges.items()):
-            for shared in [shared for shared in group if not shared.holders and shared.expires <= now]:
-                group.remove(shared)
-                shared.execution.close()
-            if not group:
-                del self._ranges[range_id]
+        while self._left_at and self._clock() - next(iter(self._left_at.values())) >= _LATE_CALL_SECONDS:
+            self._left_at.popitem(last=False)
+        for range_id in list(self._ranges):
+            self._close_unheld(range_id)
+
+    def _close_unheld(self, range_id: str) -> None:
+        group = self._ranges.get(range_id, [])
+        for shared in [shared for shared in group if not shared.holders and shared.expires <= self._clock()]:
+            group.remove(shared)
+            shared.execution.close()
+        if not group:
+            self._ranges.pop(range_id, None)
 
     def _find(self, range_id: str, first: int, window: int) -> _Shared | None:
+        """Best one that has the window, by which a rank that has caught up rejoins the others. Else one that can."""
         group = [shared for shared in self._ranges.get(range_id, []) if not shared.is_retired]
+        for shared in group:
+            if shared.first_kept <= window < shared.wanted:
+                return shared
         return next((one for at in (first, window) for one in group if one.first_kept <= at <= one.wanted), None)
+
+
+def streamed_id(data_id: str, start: Cursor | Window) -> str:
+    """The id of a streamed window's range of one. `data_id` stands for the metadata and the plan."""
+    index = start.window if isinstance(start, Cursor) else start.index
+    return repacked_id(f"{data_id} {start.epoch} {index}", start.repacking)

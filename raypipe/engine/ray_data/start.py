@@ -36,6 +36,10 @@ def init_ray(**options: Any) -> None:
         ray.init("local", runtime_env=runtime_env, **options)
 
 
+def job_name() -> str:
+    return ray.get_runtime_context().get_job_id()
+
+
 @contextmanager
 def private_start() -> Iterator[None]:
     """Ray processes that start inside this stay on loopback.

@@ -13,15 +13,16 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import pyarrow as pa
 import ray
 
 from raypipe.engine.ray_data.cpus import monitor, placement
 from raypipe.engine.ray_data.dataset import ONE_THREAD, SharedMetadata, pack_streamed
 from raypipe.engine.ray_data.execution import StoppedError, executions
+from raypipe.engine.ray_data.slabs import store_in_slabs
 from raypipe.engine.ray_data.task_result import portable
+from raypipe.pack.slabs import Cut
 from raypipe.plan.streamed import StreamedPlan
-from raypipe.plan.tasks import Cursor, Repacking, Task, Window, repacked_id
+from raypipe.plan.tasks import Cursor, Task, Window
 from raypipe.util.threads import cancellable
 
 _POLL_SECONDS = 0.25
@@ -49,8 +50,8 @@ class OpenFiles:
 class StreamedExecution:
     """One window, on a thread of its own. To the hub it is an `Execution` of a range of one."""
 
-    def __init__(self, files: OpenFiles, announce: Callable[..., object]) -> None:
-        self.id, self.metadata, self._announce = uuid.uuid4().hex, files.metadata, announce
+    def __init__(self, files: OpenFiles, cut: Cut | None, hub: Any) -> None:
+        self.id, self.metadata, self._cut, self._hub = uuid.uuid4().hex, files.metadata, cut, hub
         self._files: OpenFiles | None = files
         self.window: Future[Window | Exception] = Future()
         """Without its tasks. An error of reading is a result, as one of a task is."""
@@ -107,25 +108,24 @@ class StreamedExecution:
             self._blocks.set_exception(error.with_traceback(None))
 
     def _pack(self) -> Any:
-        """The block's reference, once it is ready. A task that cannot get a CPU goes without."""
+        """The reference of the block or of its summary, once it is ready. A task that cannot get a CPU goes without."""
         for num_cpus in [1, 0] if monitor.has_spare() else [0]:
             if self._closed:
                 break
             self._waiting_since = time.monotonic() if num_cpus else None
-            announce = partial(self._announce, self.id, 0) if num_cpus else None
-            block = _to_block.options(**placement(num_cpus)).remote(self.metadata, self._task, announce)
+            announce = partial(_announce, self._hub, self.id) if num_cpus else None
+            block = _to_block.options(**placement(num_cpus)).remote(self.metadata, self._task, self._cut, announce)
             while not (num_cpus and self._starved):
                 if ray.wait([block], timeout=_POLL_SECONDS, fetch_local=False)[0]:
                     self._waiting_since = None
-                    return block
+                    return ray.get(block)[0] if self._cut else block
             ray.cancel(block)
         self._waiting_since = None
         raise StoppedError
 
 
-def streamed_id(data_id: str, epoch: int, index: int, repacking: Repacking | None) -> str:
-    """What the hub's bookkeeping calls a window. `data_id` stands for the metadata and the plan."""
-    return repacked_id(f"{data_id} {epoch} {index}", repacking)
+def _announce(hub: Any, execution: str) -> None:
+    hub.note_start.remote(execution, 0, ray.get_runtime_context().get_node_id())
 
 
 def _check_open(closed: threading.Event) -> None:
@@ -134,7 +134,8 @@ def _check_open(closed: threading.Event) -> None:
 
 
 @ray.remote(max_retries=-1, scheduling_strategy="SPREAD", runtime_env={"env_vars": ONE_THREAD})
-def _to_block(metadata: SharedMetadata, task: Task, announce: Callable[[str], object] | None) -> pa.Table:
+def _to_block(metadata: SharedMetadata, task: Task, cut: Cut | None, announce: Callable[[], object] | None) -> Any:
     if announce:
-        announce(ray.get_runtime_context().get_node_id())
-    return pack_streamed(metadata, task)
+        announce()
+    result = pack_streamed(metadata, task)
+    return [store_in_slabs(result, cut)] if cut else result.to_table()

@@ -23,7 +23,7 @@ _LEAST_COLUMN_BYTES = 2**20
 class TaskResult:
     number: int
     """Of the task, within its dataset."""
-    task: Task
+    task: Task | None
     value: Any = None
     error: Exception | None = None
     """Raised in the task, it would end the whole execution, and earlier windows with it. So it travels as a result."""

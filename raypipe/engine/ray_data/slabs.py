@@ -1,0 +1,54 @@
+"""Slabs in the object store.
+
+They and their summary belong to the worker that made them, and not to the hub. Ray asks an object's owner where it is,
+so the hub would otherwise hear from every node for every window. The price is that Ray cannot make them again.
+"""
+
+from concurrent.futures import Future
+from dataclasses import replace
+from typing import Any
+
+import ray
+from ray.exceptions import RayError
+
+from raypipe.engine.base import wait_patiently
+from raypipe.engine.ray_data.task_result import TaskResult
+from raypipe.pack.block import Block
+from raypipe.pack.slabs import Cut, SlabLostError, cut_block
+from raypipe.plan.tasks import Task
+
+
+class StoredSlabs:
+    def __init__(self, slabs: list[Block]) -> None:
+        self.references = list(map(ray.put, slabs))
+        self._pulls: dict[int, Future[Block]] = {}
+
+    def request(self, number: int) -> None:
+        if number not in self._pulls:
+            self._pulls[number] = self.references[number].future()
+
+    def get(self, number: int) -> Block:
+        self.request(number)
+
+        def collect(timeout: float) -> Block | None:
+            try:
+                return self._pulls[number].result(timeout)
+            except TimeoutError:
+                return None
+            except RayError as error:
+                raise SlabLostError from error
+
+        return wait_patiently(collect, lambda: "some rows to come from the node that packed them.")
+
+
+def store_in_slabs(result: TaskResult, cut: Cut) -> Any:
+    """A reference to the same result, with a `SlabbedBlock` for its block. Every node reads it, so it has no task."""
+    return ray.put(replace(result.then(lambda block: cut_block(block, cut, StoredSlabs)), task=None))
+
+
+def cut_for(cut: Cut, task: Task, window: list[Task]) -> Cut:
+    """A window's blocks are merged, so a step takes only a part of its rows from each."""
+    if len(window) == 1:
+        return cut
+    part = int(task.pieces.sizes.sum()) / max(sum(int(other.pieces.sizes.sum()) for other in window), 1)
+    return cut._replace(step_rows=cut.step_rows * part, is_merged=True)

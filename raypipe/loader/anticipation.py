@@ -1,0 +1,57 @@
+"""Fetching a rank's slabs before its steps need them. A wrong guess costs bytes and a wait, and changes no batch."""
+
+from collections import defaultdict, deque
+from collections.abc import Mapping
+from itertools import chain
+from typing import cast
+from weakref import WeakSet
+
+import numpy as np
+
+from raypipe.deal.dealer import Dealer
+from raypipe.deal.windows import WindowRows
+from raypipe.engine.base import Packed, Prefetcher
+from raypipe.plan.permutation import slice_start
+from raypipe.util.arrays import Array, ranges
+
+
+class Anticipation:
+    def __init__(self, rank: int, world_size: int, is_mixture: bool) -> None:
+        self._rank, self._world_size, self._is_mixture = rank, world_size, is_mixture
+        self._early: defaultdict[int, deque[WindowRows]] = defaultdict(deque)
+        """For each stream, the windows that are ready in its prefetcher."""
+        self._requested: WeakSet[WindowRows] = WeakSet()
+
+    def request(self, dealer: Dealer, prefetchers: Mapping[int, Prefetcher]) -> None:
+        """Call it between steps."""
+        size = dealer.step_size
+        first, last = (slice_start(size, self._world_size, rank) / size for rank in (self._rank, self._rank + 1))
+        for number, step_rows in dealer.rows_a_step().items():
+            stream, early = dealer.streams[number], self._early[number]
+            early.extend(WindowRows(*packed) for packed in prefetchers[number].peek(len(early)))
+            ahead = -stream.cursor.row
+            for rows in chain(cast(deque[WindowRows], stream.loaded), early):
+                if rows not in self._requested:
+                    self._requested.add(rows)
+                    rows.request(own_rows(ahead, rows.num_rows, step_rows, first, last))
+                ahead = 0 if rows.window.is_last and not self._is_mixture else ahead + rows.num_rows
+
+    def take_over(self, stream: int, packed: Packed) -> WindowRows:
+        early = self._early[stream]
+        if early and early[0].blocks is packed[1]:
+            return early.popleft()
+        early.clear()  # The prefetcher has asked for them again.
+        return WindowRows(*packed)
+
+    def forget(self) -> None:
+        self._early.clear()
+
+
+def own_rows(ahead: int, num_rows: int, step_rows: float, first: float, last: float) -> Array:
+    """A window's rows that lie between these fractions of a step, if the next step starts `ahead` rows before it."""
+    if step_rows < 1:
+        return np.arange(0)  # Which rank gets such a rare source's next row is anyone's guess.
+    steps = np.arange(max(ahead, 0) // step_rows, (ahead + num_rows) / step_rows)
+    bounds = np.round(np.stack([steps + first, steps + last]) * step_rows, 6) - ahead
+    starts, stops = np.clip([np.floor(bounds[0]), np.ceil(bounds[1])], 0, num_rows).astype(np.int64)
+    return ranges(starts, stops - starts)
