@@ -8,6 +8,7 @@ from benchmarks.contest import Contender, Contest, Role
 from benchmarks.data import NUM_SOURCES, Data, Files
 from benchmarks.entrants import ENTRANTS
 from benchmarks.process import in_fresh_process, named
+from benchmarks.scale_sections import scale
 from benchmarks.shape import GPT2, SMOLLM2
 
 Section = Callable[[Data], Iterator[Contest]]
@@ -274,6 +275,7 @@ SECTIONS: dict[str, Section] = {
         streaming,
         mixtures,
         requests,
+        scale,
     )
 }
 

@@ -14,7 +14,7 @@ from raypipe.config import BatchConfig, Config, OrderConfig, PackingConfig, Sour
 from raypipe.config.file import read_config
 from raypipe.engine.base import Engine
 from raypipe.errors import ConfigError
-from raypipe.loader.context import EngineName, find_device, find_rank, make_engine
+from raypipe.loader.context import EngineName, advise_sharing, find_device, find_rank, make_engine
 from raypipe.loader.seeking import StepFinder
 from raypipe.plan.orders import Plan
 from raypipe.read.counting import Workers
@@ -106,6 +106,7 @@ class Pipeline:
         running = make_engine(engine, world_size, parallelism, read_ahead)
         try:
             metadata, plans = self._plan(running)
+            advise_sharing(running, metadata, world_size)
             builder = BatchBuilder(self._batch_spec(), find_device() if device is None else device)
             return Loader(LoaderContext(self.config, metadata, plans, running, builder, rank, world_size))
         except BaseException:

@@ -17,7 +17,7 @@ _WINDOW_ROWS = 2**13
 def step(folder: Path, sources: int, world_size: int) -> Figures:
     """The mean time that a rank's loop spends in the loader, with taking over windows and building its batch."""
     seconds = []
-    with _mixture(folder, sources, _STEP_ROWS).loader(rank=world_size // 2, world_size=world_size) as loader:
+    with mixture(folder, sources, _STEP_ROWS).loader(rank=world_size // 2, world_size=world_size) as loader:
         batches = (batch for _ in range(100) for batch in loader)
         for _ in range(1 + _TIMED_STEPS):
             time.sleep(0.1)  # Training, during which the next windows become ready.
@@ -29,20 +29,20 @@ def step(folder: Path, sources: int, world_size: int) -> Figures:
 
 def memory(folder: Path, sources: int) -> Figures:
     """Until the sources have had two windows each, on average."""
-    with _mixture(folder, sources, ROWS).loader() as loader:
+    with mixture(folder, sources, ROWS).loader() as loader:
         deque(islice(loader, 2 * sources * _WINDOW_ROWS // ROWS), 0)
     return {"peak_mib": peak_mib()}
 
 
 def seek(folder: Path, sources: int, to_step: int) -> Figures:
-    with _mixture(folder, sources, ROWS).loader() as loader:
+    with mixture(folder, sources, ROWS).loader() as loader:
         loader.seek(1)  # The compiled loop is loaded.
         started = time.perf_counter()
         loader.seek(to_step)
         return {"seconds": time.perf_counter() - started}
 
 
-def _mixture(folder: Path, sources: int, step_rows: int) -> raypipe.Pipeline:
+def mixture(folder: Path, sources: int, step_rows: int) -> raypipe.Pipeline:
     """With weights from 1 to 3. With no sources, the files alone."""
     alone = ours.pipeline(folder, global_size=step_rows)
     config, weights = alone.config, [1 + 2 * number / sources for number in range(sources)]

@@ -3,7 +3,6 @@
 import json
 import tempfile
 import time
-from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,8 +11,6 @@ from benchmarks.loaders import ours
 from benchmarks.shape import ROWS, Figures
 
 _WORKERS = 2
-_STEPS_APART = 256
-"""How often the workers wait for each other. In training, the gradients' all-reduce keeps them together."""
 
 
 class Stretch(NamedTuple):
@@ -29,10 +26,9 @@ def on_local(folder: Path, tokenizer: str | None, warm_epochs: int, epochs: int)
 
 
 def on_train(folder: Path, tokenizer: str | None, warm_epochs: int, epochs: int) -> Figures:
-    """Each worker gets batches of the usual size."""
+    """Each worker gets batches of the usual size. Nothing holds the workers together."""
     from ray.train import RunConfig, ScalingConfig, get_context
     from ray.train.torch import TorchTrainer
-    from torch.distributed import barrier
 
     from benchmarks.loaders.cluster import start_cluster
 
@@ -41,7 +37,7 @@ def on_train(folder: Path, tokenizer: str | None, warm_epochs: int, epochs: int)
     with tempfile.TemporaryDirectory() as scratch:
 
         def work() -> None:
-            stretch = _run_epochs(pipeline, warm_epochs, epochs, barrier)
+            stretch = _run_epochs(pipeline, warm_epochs, epochs)
             Path(scratch, f"{get_context().get_world_rank()}.rank").write_text(json.dumps(stretch))
 
         scaling = ScalingConfig(num_workers=_WORKERS)
@@ -49,19 +45,12 @@ def on_train(folder: Path, tokenizer: str | None, warm_epochs: int, epochs: int)
         return _together([Stretch(*json.loads(file.read_text())) for file in Path(scratch).glob("*.rank")])
 
 
-def _run_epochs(
-    pipeline: raypipe.Pipeline, warm_epochs: int, epochs: int, meet: Callable[[], object] = lambda: None
-) -> Stretch:
+def _run_epochs(pipeline: raypipe.Pipeline, warm_epochs: int, epochs: int) -> Stretch:
     """Both ends lie between two epochs, so that as much has been read ahead at the one as at the other."""
     with pipeline.loader() as loader:
 
-        def step(batch: raypipe.Batch) -> int:
-            if batch.step % _STEPS_APART == 0:
-                meet()
-            return ours.take(batch).num_tokens
-
         def run(count: int) -> int:
-            return sum(step(batch) for _ in range(count) for batch in loader)
+            return sum(ours.take(batch).num_tokens for _ in range(count) for batch in loader)
 
         run(warm_epochs)
         start = time.time()

@@ -1,6 +1,5 @@
 """Some steps' rows to one rank's batches."""
 
-import heapq
 from collections.abc import Callable
 from typing import cast
 
@@ -28,8 +27,10 @@ class Share:
         first, last = slice_start(step_rows, world_size, rank), slice_start(step_rows, world_size, rank + 1)
         chosen = np.arange(first, last)
         if settings.balance and world_size > 1:
+            from raypipe.deal.balancing import balanced_rows  # It loads Numba.
+
             costs = self._measure(lambda window: window.row_costs).reshape(shape)
-            chosen = np.stack([_balance(step_costs, rank, world_size) for step_costs in costs])
+            chosen = np.stack([balanced_rows(step_costs, rank, world_size) for step_costs in costs])
         self._mine = (np.arange(num_steps)[:, None] * step_rows + chosen).ravel()
 
         micro_size = settings.micro_size
@@ -54,19 +55,3 @@ class Share:
         parts = [measure(cast(WindowRows, its))[..., start:stop] for its, start, stop in self._steps.rows]
         values = np.concatenate(parts, axis=-1)
         return values if self._steps.order is None else values.take(self._steps.order, axis=-1)
-
-
-def _balance(costs: Array, rank: int, world_size: int) -> Array:
-    """A rank's rows of one step: costliest first, each to the rank with the least work among those that have room."""
-    rooms = np.diff(slice_start(len(costs), world_size, np.arange(world_size + 1))).tolist()
-    # Among idle ranks, those with fewer rows to take get the costliest.
-    loads = sorted((0, room, number) for number, room in enumerate(rooms) if room)
-    order = np.argsort(-costs, kind="stable")
-    mine = []
-    for row, cost in zip(order.tolist(), costs[order].tolist()):
-        load, room, number = heapq.heappop(loads)
-        if number == rank:
-            mine.append(row)
-        if room > 1:
-            heapq.heappush(loads, (load + cost, room - 1, number))
-    return np.array(sorted(mine), np.int64)

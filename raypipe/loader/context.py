@@ -1,11 +1,17 @@
 """Where this process stands: its rank, its device and its engine. Ray is looked at only if it is imported already."""
 
+import logging
 import sys
+from functools import cache
 from typing import Literal
 
 from raypipe.engine.base import Engine
 from raypipe.engine.local import LocalEngine
+from raypipe.stages.metadata import Metadata
 from raypipe.util.arguments import check_choice, check_integer
+from raypipe.util.process_group import in_process_group
+
+logger = logging.getLogger(__name__)
 
 EngineName = Literal["auto", "ray", "local"]
 
@@ -15,7 +21,7 @@ def find_rank() -> tuple[int, int]:
     if _in_train_worker():
         context = sys.modules["ray.train"].get_context()
         return context.get_world_rank(), context.get_world_size()
-    if _in_process_group():
+    if in_process_group():
         distributed = sys.modules["torch.distributed"]
         return distributed.get_rank(), distributed.get_world_size()
     return 0, 1
@@ -26,7 +32,7 @@ def find_device() -> str:
         from ray.train.torch import get_device
 
         return str(get_device())
-    return "cuda" if _in_process_group() and "nccl" in sys.modules["torch.distributed"].get_backend() else "cpu"
+    return "cuda" if in_process_group() and "nccl" in sys.modules["torch.distributed"].get_backend() else "cpu"
 
 
 def make_engine(
@@ -44,6 +50,22 @@ def make_engine(
     return LocalEngine(parallelism, read_ahead)
 
 
+def advise_sharing(engine: Engine, metadata: Metadata, world_size: int) -> None:
+    """Said by the first rank alone, and only once."""
+    rank, ranks = find_rank() if in_process_group() else (0, 1)
+    if isinstance(engine, LocalEngine) and metadata.tokenizer_name and min(world_size, ranks) > 1 and rank == 0:
+        _say_what_sharing_saves(ranks)
+
+
+@cache
+def _say_what_sharing_saves(ranks: int) -> None:
+    logger.warning(
+        "Each of the %d ranks reads and tokenizes all of the text. To have that done once for each machine, call "
+        "raypipe.init_ray() on every rank after init_process_group, and leave `engine` at auto.",
+        ranks,
+    )
+
+
 def _in_train_worker() -> bool:
     if "ray.train" not in sys.modules:
         return False
@@ -52,8 +74,3 @@ def _in_train_worker() -> bool:
     except RuntimeError:
         return False
     return True
-
-
-def _in_process_group() -> bool:
-    distributed = sys.modules.get("torch.distributed")
-    return distributed is not None and distributed.is_available() and distributed.is_initialized()

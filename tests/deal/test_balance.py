@@ -1,6 +1,11 @@
+import random
+
+import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from raypipe.deal.balancing import balanced_rows
 from tests import writers
 from tests.support import numbered, pipeline, random_lengths, rows_of, run, steps
 
@@ -28,3 +33,20 @@ def test_a_step_keeps_its_rows_and_each_rank_its_number_of_them(folder, world_si
     }
     shapes = [[b["input_ids"].shape for b in run(source, rank=1, world_size=world_size)] for source in (even, balanced)]
     assert shapes[0] == shapes[1]
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_the_compiled_rule_is_the_plain_one(seed):
+    rng = random.Random(seed)
+    world_size, costs = (
+        rng.randint(2, 9),
+        [rng.choice([1, 4, rng.randint(1, 2**40)]) for _ in range(rng.randint(1, 30))],
+    )
+    rooms = [len(range(rank, len(costs), world_size)) for rank in range(world_size)]
+    loads, rows = [0] * world_size, [[] for _ in rooms]
+    for row in sorted(range(len(costs)), key=lambda row: -costs[row]):
+        _, _, rank = min((loads[rank], room, rank) for rank, room in enumerate(rooms) if room)
+        loads[rank], rooms[rank] = loads[rank] + costs[row], rooms[rank] - 1
+        rows[rank].append(row)
+    found = [balanced_rows(np.array(costs), rank, world_size).tolist() for rank in range(world_size)]
+    assert found == list(map(sorted, rows))

@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from raypipe.engine.ray_data.registry import LINGER_SECONDS, Holder, Registry
+from raypipe.engine.ray_data.registry import FIRST_READER_SECONDS, LINGER_SECONDS, Holder, Registry
 
 WINDOWS = 12
 
@@ -137,6 +137,37 @@ def test_a_slow_reader_gets_its_own_execution_and_lets_go_of_the_shared_one():
     own = hub.use("slow", 1)
     hub.registry.leave("fast", linger=False)
     assert (own is shared, shared.is_closed, own.is_closed) == (False, True, False)
+
+
+def test_a_reader_that_catches_up_rejoins_at_once_and_keeps_what_it_had_asked_for():
+    hub = Hub()
+    (shared,) = {hub.use("fast", window) for window in range(6)}
+    (own,) = {hub.request("slow", window, first=3)[0] for window in (3, 4)}
+    assert hub.request("slow", 5)[0] is shared is not own
+    for window in 3, 4, 5:
+        hub.wait(0)
+        assert not own.is_closed
+        hub.registry.reach(Holder("slow", 0), "a", window)
+    hub.wait(0)
+    assert (own.is_closed, own.worked) == (True, 2)
+    assert hub.use("slow", 6) is hub.use("fast", 6) is shared
+
+
+def test_a_reader_that_was_overtaken_takes_the_windows_that_are_made_already():
+    hub = Hub()
+    (first,) = {hub.use("early", window) for window in range(4)}
+    (second,) = {hub.request("late", window)[0] for window in range(2, 3)}
+    assert [hub.request("late", window, first=2)[0] for window in (5, 4)] == [second] * 2
+    assert hub.request("early", 4)[0] is second
+    assert first.worked == 4
+
+
+def test_a_broker_waits_longer_for_its_first_reader_than_after_its_last():
+    hub = Hub()
+    hub.wait(FIRST_READER_SECONDS)
+    assert not hub.registry.is_idle
+    hub.wait(LINGER_SECONDS)
+    assert hub.registry.is_idle
 
 
 def test_work_lingers_for_a_loop_that_is_entered_again():

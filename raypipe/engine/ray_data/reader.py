@@ -46,6 +46,10 @@ _MOST_LOSSES, _LOSS_SECONDS = 3, 300.0
 _seen_metadata: dict[str, str] = {}
 
 
+def count_nodes() -> int:
+    return sum(node["Alive"] for node in ray.nodes())
+
+
 class RayEngine(Engine):
     shares_memory = True
 
@@ -57,8 +61,8 @@ class RayEngine(Engine):
         self.reader = ""
         self._world_size = world_size
         self._worker = ray.get_runtime_context().get_worker_id()
-        self._nodes = sum(node["Alive"] for node in ray.nodes())
-        self.cuts_slabs = min(self._nodes, world_size) > 1
+        self.nodes = count_nodes()
+        self.cuts_slabs = min(self.nodes, world_size) > 1
         self._lost_at = deque([-math.inf] * _MOST_LOSSES, _MOST_LOSSES)
         self._broker: Any = None
         self._prefetchers: weakref.WeakSet[RayPrefetcher | RayStreamedPrefetcher] = weakref.WeakSet()
@@ -66,7 +70,7 @@ class RayEngine(Engine):
     @property
     def broker(self) -> Any:
         if self._broker is None:
-            self._broker, self.reader = find_broker(self._world_size, self._nodes), uuid.uuid4().hex
+            self._broker, self.reader = find_broker(self._world_size, self.nodes), uuid.uuid4().hex
             self._broker.join.remote(self.reader, [ray.put(None)])
         return self._broker
 
@@ -129,7 +133,7 @@ class RayEngine(Engine):
 
     def choose_cut(self, metadata: Metadata, step_rows: float | None) -> Cut | None:
         """None for whole blocks."""
-        nodes = min(self._nodes, self._world_size)
+        nodes = min(self.nodes, self._world_size)
         if not (self.cuts_slabs and step_rows) or (metadata.config.batch.balance and nodes < _LEAST_BALANCED_NODES):
             return None
         return Cut(step_rows, nodes, _LEAST_SLAB_BYTES) if time.monotonic() - self._lost_at[0] > _LOSS_SECONDS else None

@@ -1,7 +1,10 @@
 """Connecting to Ray, or starting one that talks to this machine only."""
 
 import os
+import pickle
 import secrets
+import socket
+import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,33 +14,75 @@ from typing import Any
 import ray
 from ray._private import ray_constants
 
+from raypipe.engine.ray_data import machine
+from raypipe.util.process_group import agree, in_process_group
+
 _PRIVATE = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_USAGE_STATS_REPORT_URL": "off",
     "RAY_DATA_USAGE_DISABLED": "1",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Off means: listen on loopback, on any system.
 }
+_DRIVER_OPTIONS = {
+    *("configure_logging", "log_to_driver", "logging_config", "logging_format", "logging_level"),
+    *("ignore_reinit_error", "job_config", "namespace", "runtime_env"),
+}
+"""Those of `ray.init` that are for the process that connects. The others are for the Ray that it starts."""
+_job_names: dict[str, str] = {}
+"""By worker id. Under torchrun each rank is a Ray job of its own, so they need a name in common."""
 
 
 def init_ray(**options: Any) -> None:
     """Make Ray ready, unless it is. `options` go to `ray.init`.
 
     With `RAY_ADDRESS` set, as under `ray job submit`, this connects to that cluster. Otherwise it starts a Ray that
-    listens on loopback and contacts nothing outside the machine.
+    listens on loopback and contacts nothing outside the machine. The ranks of a `torch.distributed` process group
+    share one for each machine, and their loaders share their work.
     """
     if ray.is_initialized():
         return
     if (address := options.pop("address", None) or os.environ.get("RAY_ADDRESS") or "local") != "local":
         ray.init(address, **options)
-        return
-    runtime_env = dict(options.pop("runtime_env", None) or {})
-    runtime_env["env_vars"] = {"HOME": str(Path.home())} | runtime_env.get("env_vars", {})
-    with private_start():
-        ray.init("local", runtime_env=runtime_env, **options)
+    elif in_process_group():
+        _join_machine(options)
+    else:
+        _init_private("local", options)
+    if in_process_group():
+        _job_names[ray.get_runtime_context().get_worker_id()] = agree("job", secrets.token_hex(8))
 
 
 def job_name() -> str:
-    return ray.get_runtime_context().get_job_id()
+    """Equal for the processes whose loaders share their work."""
+    context = ray.get_runtime_context()
+    return _job_names.get(context.get_worker_id()) or context.get_job_id()
+
+
+def keep_ray() -> None:
+    """All that the keeper of `machine.py` does."""
+    folder, options = pickle.load(sys.stdin.buffer)
+    _init_private("local", options | {"log_to_driver": False})
+    try:
+        machine.serve(folder, str(ray.get_runtime_context().gcs_address), os.environ["RAY_AUTH_TOKEN"])
+    finally:
+        ray.shutdown(wait_for_processes=True)
+
+
+def _join_machine(options: dict[str, Any]) -> None:
+    own = tempfile.mkdtemp(prefix="raypipe-ranks-")  # Only this user can read the token in it.
+    place = os.stat(tempfile.gettempdir())  # Containers may share a host name, and not this folder.
+    if (folder := agree(f"folder {socket.gethostname()} {place.st_dev} {place.st_ino}", own)) != own:
+        os.rmdir(own)
+    for_ray = {name: value for name, value in options.items() if name not in _DRIVER_OPTIONS}
+    address, os.environ["RAY_AUTH_TOKEN"] = machine.find_or_start(Path(folder), for_ray)
+    _init_private(address, {name: options[name] for name in options.keys() - for_ray})
+
+
+def _init_private(address: str, options: dict[str, Any]) -> None:
+    options = dict(options)
+    runtime_env = options["runtime_env"] = dict(options.get("runtime_env") or {})
+    runtime_env["env_vars"] = {"HOME": str(Path.home())} | runtime_env.get("env_vars", {})
+    with private_start():
+        ray.init(address, **options)
 
 
 @contextmanager

@@ -1,0 +1,89 @@
+"""What a node, a rank and the hub pay as a cluster grows."""
+
+import os
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import psutil
+import ray
+
+import raypipe
+from benchmarks.loaders import ours
+from benchmarks.loaders.nodes import bytes_stored, calls_taken, start_ranks, train, trainer_nodes
+from benchmarks.probes.mixtures import mixture
+from benchmarks.shape import Figures
+from raypipe.engine.ray_data.tree import find_broker
+
+_STEP_ROWS, _WARM_STEPS, _STEPS = 1024, 16, 128
+_TOKEN_BYTES = 2
+_LARGE_STEP_ROWS, _LARGE_STEPS = 2**14, 32
+
+
+def share(folder: Path, case: str) -> Figures:
+    """The bytes that reach the busiest of four nodes, over those of the tokens that all four train on."""
+    source = mixture(folder, 3 if case == "mixture" else 0, _STEP_ROWS)
+    config = source.config
+    order = config.order.model_copy(update={"window_bytes": 2**27} if case == "large windows" else {})
+    batch = config.batch.model_copy(update={"balance": case == "balance"})
+    with trainer_nodes(4) as nodes:
+        ranks = start_ranks(raypipe.Pipeline(config.sources, None, order, config.packing, batch), nodes, 2)
+        train(ranks, _WARM_STEPS)
+        before = list(map(bytes_stored, nodes))
+        tokens = train(ranks, _STEPS)
+        reached = max(bytes_stored(node) - start for node, start in zip(nodes, before))
+    return {"share": reached / (tokens * _TOKEN_BYTES)}
+
+
+def hub_calls(folder: Path, ranks_a_node: int) -> Figures:
+    """From the start of a run on two nodes."""
+    with trainer_nodes(2) as nodes:
+        train(ranks := start_ranks(ours.pipeline(folder, global_size=_STEP_ROWS), nodes, ranks_a_node), _STEPS)
+        calls = calls_taken(find_broker(1, 1))
+        del ranks
+    return {"calls": calls}
+
+
+def rank_step(folder: Path, sources: int, balance: bool) -> Figures:
+    """The CPU time of a rank's own thread, and of its whole process, which also holds Ray's."""
+    config = mixture(folder, sources, _LARGE_STEP_ROWS).config
+    batch = config.batch.model_copy(update={"balance": balance})
+    source = raypipe.Pipeline(config.sources, None, config.order, config.packing, batch)
+    with trainer_nodes(1), source.loader(rank=_LARGE_STEP_ROWS // 2, world_size=_LARGE_STEP_ROWS) as loader:
+        engine: Any = loader._context.engine
+        engine.nodes = 2048  # For the cut alone. The actors were chosen for the real nodes.
+        steps, timed = _timed_steps(loader), []
+        for _ in range(2 * _LARGE_STEPS):
+            timed.append(next(steps))
+    own, whole, waited = (1000 * sum(times[_LARGE_STEPS:]) / _LARGE_STEPS for times in zip(*timed))
+    return {"ms": own, "process_ms": whole, "wall_ms": waited}
+
+
+def call_cost(folder: Path) -> Figures:
+    """The CPU time of the real hub's process for one call, as a relay makes it for a window that is ready."""
+    calls = 4000
+    with trainer_nodes(1), ours.pipeline(folder).loader() as loader:
+        next(batches := iter(loader))
+        assert loader._iterator
+        prefetcher: Any = loader._iterator._read_ahead.prefetchers[0]
+        hub, (planned, index) = find_broker(1, 1), prefetcher._places[0]
+        process = psutil.Process(ray.get(hub.__ray_call__.remote(lambda _: os.getpid())))
+        time.sleep(2)  # The windows ahead are made.
+        before = sum(process.cpu_times()[:2])
+        for _ in range(calls // 50):
+            ray.get([hub.window.remote(prefetcher._holder, planned.id, [planned.shared], 0, index) for _ in range(50)])
+        del batches
+        return {"ms": 1000 * (sum(process.cpu_times()[:2]) - before) / calls}
+
+
+def _timed_steps(loader: raypipe.Loader) -> Iterator[list[float]]:
+    clocks = time.thread_time, time.process_time, time.perf_counter
+    batches = (batch for _ in range(10**6) for batch in loader)
+    while True:
+        process_before = time.process_time()
+        time.sleep(0.4)  # Training, during which these two cores make the next windows.
+        before = [clock() for clock in clocks]
+        before[1] = process_before
+        next(batches)
+        yield [clock() - start for clock, start in zip(clocks, before)]
