@@ -24,6 +24,7 @@ NUM_SOURCES = 64
 _SOURCE_DOCUMENT_TOKENS = 512
 _GIANTS, _GIANT_SIZE = 20, 2 * 10**6
 _PAIR_PART_WORDS = 150
+_CHATS_AT_ONCE = 256
 _SHARDS, _SHARD_BYTES = 2000, 250 * 10**6
 _JSONL_FILES, _JSONL_COPIES, _SORTED_JSONL_SAMPLE = 31, 4, 4
 
@@ -88,18 +89,20 @@ class Data:
     def text_with_giants(self) -> Files:
         return self._text("giants", GPT2, lambda: writers.with_giants(self._texts, _GIANTS, _GIANT_SIZE))
 
-    def chats(self, every: int) -> Files:
+    def chats(self, replies: int, turn_bytes: int, every: int) -> Files:
         def write(folder: Path) -> int:
             from transformers import AutoTokenizer
 
             reference: Any = AutoTokenizer.from_pretrained(SMOLLM2)
             # A control token that is typed in a message is text to raypipe but not to transformers, so there is none.
             typed = re.compile("|".join(map(re.escape, reference.get_added_vocab())))
-            chats = list(writers.conversations([typed.sub(" ", text) for text in self._texts[::every]]))
+            texts = [typed.sub(" ", text) for text in self._texts[::every]]
+            chats = list(writers.conversations(texts, replies, turn_bytes))
             writers.write_table(folder, pa.table({"messages": chats}))
-            return sum(map(len, reference.apply_chat_template(chats, return_dict=False)))
+            parts = (chats[start : start + _CHATS_AT_ONCE] for start in range(0, len(chats), _CHATS_AT_ONCE))
+            return sum(len(ids) for part in parts for ids in reference.apply_chat_template(part, return_dict=False))
 
-        return self._files(f"chats-{every}", write)
+        return self._files(f"chats-{replies}-{turn_bytes}-{every}", write)
 
     @cached_property
     def copies(self) -> int:
@@ -153,6 +156,16 @@ class Data:
             return len(self._documents.tokens) * _JSONL_COPIES
 
         return self._files(f"text{suffix}", write)
+
+    def text_as_jsonl(self) -> Files:
+        """The files of `text`, with the same records in each."""
+
+        def write(folder: Path) -> int:
+            for file in parquet_files((text := self.text(GPT2)).folder):
+                writers.write_jsonl(folder / f"{file.stem}.jsonl", "text", pq.read_table(file)["text"].to_pylist())
+            return text.num_tokens
+
+        return self._files("text-as-jsonl", write)
 
     def zstd_shards(self, files: int = 1, sizes: int = 1) -> Path:
         """Links to one file, as many and as large as in a published corpus, or so many times that."""

@@ -49,5 +49,6 @@ ENTRANTS = {
     "zephon.ids_as_usual": Entrant("Zephon", "its default shuffle, inline runner, wrap"),
     "zephon.ids": Entrant("Zephon", "inline runner, row-group cache, wrap"),
     "zephon.text": Entrant("Zephon", "inline runner, row-group cache, wrap, encode_batch_fast"),
+    "our_chats.chats": Entrant("raypipe", "local engine, overlong: split, with the loss mask", "raypipe"),
     "chat_template.chats": Entrant("transformers", "apply_chat_template on whole files, no loss mask"),
 }

@@ -9,11 +9,12 @@ from benchmarks.data import NUM_SOURCES, Data, Files
 from benchmarks.entrants import ENTRANTS
 from benchmarks.process import in_fresh_process, named
 from benchmarks.shape import GPT2, SMOLLM2
+from benchmarks.text_sections import chat, jsonl
 
 Section = Callable[[Data], Iterator[Contest]]
 
 # Where a whole pass would take a minute, the data is every nth document, or one copy of the corpus and not several.
-_TEXT_SAMPLE, _SHORT_SAMPLE, _CHAT_SAMPLE, _PAIR_SAMPLE = 4, 32, 16, 8
+_TEXT_SAMPLE, _SHORT_SAMPLE, _PAIR_SAMPLE = 4, 32, 8
 _PLANNED_SHARDS = 100_000
 _SOUGHT_STEP = 100_000
 _MANY = 100
@@ -117,12 +118,6 @@ def short(data: Data) -> Iterator[Contest]:
         _timed("memmap.chunks", data.flat()),
     ]
     yield Contest("short", "Documents of 30 tokens, shuffled and packed", contenders)
-
-
-def chat(data: Data) -> Iterator[Contest]:
-    chats = data.chats(_CHAT_SAMPLE)
-    contenders = [_timed(loader, chats, SMOLLM2) for loader in ("ours.on_local", "chat_template.chats")]
-    yield Contest("chat", "Chats to packed batches, SmolLM2", contenders)
 
 
 def giants(data: Data) -> Iterator[Contest]:
@@ -266,6 +261,7 @@ SECTIONS: dict[str, Section] = {
         growth,
         short,
         chat,
+        jsonl,
         giants,
         selection,
         pairs,

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Final, Literal, NamedTuple
 
 from benchmarks.contest import Entry, Result
+from benchmarks.text_sections import CHAT_WORKS
 
 Results = Mapping[str, Result]
 
@@ -120,6 +121,8 @@ TARGETS = [
     Target("Ten times the data: change in peak memory", _change("peak_mib"), *_LITTLE),
     Target("A where that keeps everything: its cost", _cost("where"), "at most", 0.1, "{:.1%}"),
     Target("A transform that changes nothing: its cost", _cost("transform"), "at most", 0.25, "{:.1%}"),
+    *(Target(f"{work}: over transformers", _ratio(key, "peer"), "at least", 8) for key, work in CHAT_WORKS.items()),
+    Target("JSON Lines: over Parquet", _ratio("jsonl", "Parquet"), "at least", 0.8),
     Target("Packed pairs: over TRL", _ratio("pairs", "peer"), "at least", 3),
     Target("Two kept columns: their cost", _cost("keep", "columns"), "at most", 0.1, "{:.1%}"),
     *(

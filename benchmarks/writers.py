@@ -16,7 +16,6 @@ from raypipe.util.documents import Documents
 
 GROUP_ROWS = 1000
 _TABLE_FILES = 8
-_CHAT_BYTES, _CHAT_ROLES = 1800, ("user", "assistant") * 2
 
 
 def build_once(folder: Path, write: Callable[[Path], object]) -> Path:
@@ -71,16 +70,13 @@ def one_source(source: int, num_tokens: int, mean_length: int) -> Documents:
     return Documents.of(np.full(lengths.sum(), source, np.uint16), lengths)
 
 
-def conversations(texts: Sequence[str]) -> Iterator[list[dict[str, str]]]:
-    """The texts cut into chats of four turns, each too few bytes to overflow a row with any tokenizer."""
-    for text in texts:
-        encoded = text.encode()
-        for start in range(0, len(encoded), _CHAT_BYTES):
-            part = encoded[start : start + _CHAT_BYTES].decode(errors="ignore")
-            edges = np.linspace(0, len(part), len(_CHAT_ROLES) + 1, dtype=int).tolist()
-            turns = [part[first:last].strip() for first, last in pairwise(edges)]
-            if all(turns):
-                yield [{"role": role, "content": turn} for role, turn in zip(_CHAT_ROLES, turns)]
+def conversations(texts: Sequence[str], replies: int, turn_bytes: int) -> Iterator[list[dict[str, str]]]:
+    """The texts cut into turns of about so many bytes, and those joined into chats."""
+    data = "\n".join(texts).encode()
+    parts = (data[start : start + turn_bytes] for start in range(0, len(data), turn_bytes))
+    turns = filter(None, (part.decode(errors="ignore").strip() for part in parts))
+    for chat in zip(*[turns] * (2 * replies)):
+        yield [{"role": role, "content": turn} for role, turn in zip(cycle(("user", "assistant")), chat)]
 
 
 def with_giants(texts: Sequence[str], count: int, size: int) -> list[str]:

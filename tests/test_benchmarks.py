@@ -159,8 +159,8 @@ def test_positions_start_again_with_each_document_and_row():
 def test_giants_lie_among_the_texts_and_chats_alternate():
     mixed = writers.with_giants(TEXTS, 3, 5000)
     assert [number for number, text in enumerate(mixed) if len(text) == 5000] == [0, 201, 402]
-    assert {tuple(turn["role"] for turn in chat) for chat in writers.conversations(mixed)} == {
-        ("user", "assistant") * 2
+    assert {tuple(turn["role"] for turn in chat) for chat in writers.conversations(mixed, 3, 300)} == {
+        ("user", "assistant") * 3
     }
 
 

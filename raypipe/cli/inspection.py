@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import pyarrow.compute as pc
+
 from raypipe.cli.figures import Figure
 from raypipe.cli.guessing import type_name
 from raypipe.cli.sampling import Sample, sample_lengths, take_sample
@@ -12,6 +14,7 @@ from raypipe.config import Config
 from raypipe.read.shard import Kind, Shard
 from raypipe.read.source import Source
 from raypipe.read.tables.columns import Table
+from raypipe.read.tables.strings import is_list
 from raypipe.stages.metadata import EXAMPLE_KINDS, complete_metadata
 from raypipe.util.arrays import string_bytes
 from raypipe.util.documents import Documents
@@ -115,5 +118,6 @@ def _sample_tokens(config: Config, source: Source, sample: Sample) -> Figure:
     size = 0
     for table in task.read_each(source.shards):
         assert not isinstance(table, Documents)
-        size += sum(len(string_bytes(chunk)[0]) for column in table.columns for chunk in column.chunks)
+        strings = (pc.list_flatten(its) if is_list(its.type) else its for its in table.columns)
+        size += sum(len(string_bytes(chunk)[0]) for column in strings for chunk in column.chunks)
     return Figure.count(size / share / _BYTES_A_TOKEN, estimated=True)

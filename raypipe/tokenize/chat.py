@@ -3,21 +3,26 @@
 import re
 from bisect import bisect_left
 from collections.abc import Mapping
+from functools import partial
 from itertools import chain
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from raypipe.config import SourceConfig
 from raypipe.config.tokenizer import RESERVED_TEMPLATE_VARIABLES
 from raypipe.errors import ConfigError, SampleError
+from raypipe.read.shard import pick
+from raypipe.read.tables.outlines import CONTENTS, with_messages
 from raypipe.tokenize.adapter import TemplateAdapter
-from raypipe.tokenize.chat_vocabulary import ChatVocabulary
+from raypipe.tokenize.chat_vocabulary import ChatVocabulary, replaced
 from raypipe.tokenize.corrections import note_chat_ids, note_chat_labels
 from raypipe.tokenize.huggingface import HuggingFaceTokenizer
 from raypipe.tokenize.messages import Chat, Message, is_trained, read_chat, text_of
 from raypipe.tokenize.notices import Notices, UnusableError
 from raypipe.tokenize.replies import REMEDY, Reply, ReplyFinder
+from raypipe.tokenize.stencils import Render, Rendering, Stencil, Stencils, fill
 from raypipe.tokenize.template import ChatTemplate, Span, control, turn
 from raypipe.tokenize.texts import note_rendered
 from raypipe.util.digest import digest
@@ -50,6 +55,7 @@ class ChatEncoder:
             self._examine_template(None if tokenizer.eos_id is None else control(tokenizer.eos_id))
         except UnusableError as error:
             raise ConfigError(f"The chat template cannot be used: a plain conversation {error}") from None
+        self._stencils = Stencils(self._template, self._finder)
 
     def _examine_template(self, eos: str | None) -> None:
         text, marks = self._template.render_marked(_SAMPLE, {})
@@ -80,20 +86,44 @@ class ChatEncoder:
                 f"is rendered by a chat template that never reads {self._unread_variables[0]!r}. "
                 "Correct the name in tokenizer.chat_template_kwargs, or remove it.",
             )
-        rendered = []
-        for notices.index, record in enumerate(batch.to_pylist()):
+        starts = range(0, max(len(batch), 1), _CHATS_AT_ONCE)
+        parts = (self._encode(batch.slice(start, _CHATS_AT_ONCE), start, source, notices) for start in starts)
+        return Documents.join(list(parts))
+
+    def _encode(self, batch: pa.RecordBatch, first: int, source: SourceConfig, notices: Notices) -> Documents:
+        render = partial(self._render, source)
+        stencils, filled = self._encode_plain(batch, (source.train_on, source.special_tokens), render)
+        others = np.flatnonzero([stencil is None for stencil in stencils])
+        records, rendered = iter(pick(batch, others).to_pylist()), []
+        for notices.index, stencil in enumerate(stencils, first):
+            if stencil:
+                for topic, message in stencil.notices.items():
+                    notices.add(topic, message)
+                continue
             try:
-                chat = read_chat(record, notices)
-                rendered.append(self._render(record, chat, source, notices) if chat.messages else ("", []))
+                rendered.append(render(with_messages(next(records)), notices)[:2])
             except UnusableError as error:
                 raise SampleError(notices.index, str(error)) from None
-        starts = range(0, max(len(rendered), 1), _CHATS_AT_ONCE)
-        return Documents.join([self._vocabulary.encode(rendered[start : start + _CHATS_AT_ONCE]) for start in starts])
+        if filled is None:
+            return self._vocabulary.encode(rendered)
+        return replaced(filled, others, self._vocabulary.encode(rendered)) if rendered else filled
 
-    def _render(
-        self, record: Mapping[str, str | None], chat: Chat, source: SourceConfig, notices: Notices
-    ) -> tuple[str, list[Span]]:
-        """The text, and the spans of it that are trained."""
+    def _encode_plain(
+        self, batch: pa.RecordBatch, settings: object, render: Render
+    ) -> tuple[list[Stencil | None], Documents | None]:
+        """Each chat's stencil, and a document for each that is right if it has one."""
+        if not (pieces := self._vocabulary.pieces):
+            return [None] * len(batch), None
+        stencils = self._stencils.find(batch, pieces.controls, settings, render)
+        if not any(stencils):
+            return stencils, None
+        documents, is_sure = pieces.encode(fill(stencils, batch[CONTENTS]))
+        return [stencil if sure else None for stencil, sure in zip(stencils, is_sure.tolist())], documents
+
+    def _render(self, source: SourceConfig, record: Mapping[str, str | None], notices: Notices) -> Rendering:
+        chat = read_chat(record, notices)
+        if not chat.messages:
+            return Rendering("", [], [], {})
         if reserved := RESERVED_TEMPLATE_VARIABLES & chat.variables.keys():
             raise UnusableError(f"has chat_template_kwargs that set {min(reserved)}, which raypipe sets. Remove it.")
         variables = {name: value for name, value in chat.variables.items() if value is not None}
@@ -109,7 +139,7 @@ class ChatEncoder:
         spans = self._trained_spans(chat, messages, variables, text, marks, source, notices)
         pieces = self._vocabulary.encoder.special_pieces if has_controls else []
         note_chat_ids(record, unguarded, text, self._template, pieces, notices)
-        return text, spans
+        return Rendering(text, spans, messages, variables)
 
     def _trained_spans(
         self,

@@ -1,7 +1,8 @@
 """Rendered chats to ids and labels, with the tokenizer as transformers builds it."""
 
 import tempfile
-from functools import cached_property
+from functools import cached_property, lru_cache
+from importlib import import_module
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,9 @@ import tokenizers
 
 from raypipe.errors import ConfigError
 from raypipe.tokenize.encoder import Encoder, load_encoder
+from raypipe.tokenize.fragments import Fragments, cut
 from raypipe.tokenize.huggingface import HuggingFaceTokenizer
+from raypipe.tokenize.pieces import PieceEncoder
 from raypipe.tokenize.template import Span, control
 from raypipe.util.arrays import Array, id_dtype
 from raypipe.util.documents import Documents, masked
@@ -22,10 +25,24 @@ class ChatVocabulary:
         self.encoder, self.named_tokens = _as_transformers_has_it(tokenizer)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {key: value for key, value in vars(self).items() if key != "_backend"}
+        return {key: value for key, value in vars(self).items() if key not in ("_backend", "pieces")}
+
+    @cached_property
+    def pieces(self) -> PieceEncoder | None:
+        return _piece_encoder(self.encoder)
 
     def encode(self, rendered: list[tuple[str, list[Span]]]) -> Documents:
         """Each text comes with its trained spans. A token that overlaps one is trained."""
+        if not self.pieces:
+            return self._encode_by_reference(rendered)
+        chats = [cut(text, spans, self.pieces.controls) for text, spans in rendered]
+        documents, is_sure = self.pieces.encode(Fragments.of([chat or [] for chat in chats]))
+        others = np.flatnonzero(~is_sure | np.array([chat is None for chat in chats], bool))
+        if not len(others):
+            return documents
+        return replaced(documents, others, self._encode_by_reference([rendered[index] for index in others]))
+
+    def _encode_by_reference(self, rendered: list[tuple[str, list[Span]]]) -> Documents:
         backend, true_ids = self._backend
         encodings = backend.encode_batch([text for text, _ in rendered], add_special_tokens=False)
         ids, masks = [], [np.zeros(0, bool)]
@@ -55,25 +72,41 @@ class ChatVocabulary:
         return backend, true_ids.astype(id_dtype(self.encoder.size - 1))
 
 
+def replaced(documents: Documents, indices: Array, others: Documents) -> Documents:
+    order = np.arange(len(documents))
+    order[indices] = len(documents) + np.arange(len(others))
+    return Documents.join([documents, others]).take(order)
+
+
+_piece_encoder = lru_cache(4)(PieceEncoder.of)
+
+
 def _as_transformers_has_it(tokenizer: HuggingFaceTokenizer) -> tuple[Encoder, dict[str, str]]:
     """The encoder and the named tokens that `apply_chat_template` would use, as the model will meet them at inference.
 
     For some models transformers builds its own pre-tokenizer in place of the file's: SmolLM2 loses its digit splitting.
     """
     try:
-        from transformers import AutoTokenizer
+        import_module("transformers")
     except ImportError as error:
         raise ConfigError(
             f"A source holds chats, which need transformers ({error}). Install raypipe's `transformers` extra."
         ) from None
     if not tokenizer.files.settings.keys() & {"tokenizer_class", "model_type"}:
         return tokenizer.encoder, tokenizer.named_tokens
+    encoder, names = _load_theirs(tokenizer.files.name, *tokenizer.files.contents.items())
+    return encoder or tokenizer.encoder, names | tokenizer.named_tokens
+
+
+@lru_cache(4)
+def _load_theirs(name: str, *files: tuple[str, bytes]) -> tuple[Encoder | None, dict[str, str]]:
+    from transformers import AutoTokenizer
+
     with tempfile.TemporaryDirectory() as folder:
-        for name, content in tokenizer.files.contents.items():
-            Path(folder, name).write_bytes(content)
+        for file_name, content in files:
+            Path(folder, file_name).write_bytes(content)
         try:
             theirs = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
         except (ValueError, OSError):  # It wants code or files that only the model's own repository has.
-            return tokenizer.encoder, tokenizer.named_tokens
-    encoder = load_encoder(theirs.backend_tokenizer.to_str(), tokenizer.files.name)
-    return encoder, theirs.special_tokens_map | tokenizer.named_tokens
+            return None, {}
+    return load_encoder(theirs.backend_tokenizer.to_str(), name), theirs.special_tokens_map

@@ -46,6 +46,12 @@ class Closing:
             stop = following.end()
         return stop - end
 
+    def is_settled_by(self, text: str) -> bool:
+        """Whether `length` is the same whatever plain words follow this text."""
+        if self.text and text.startswith(self.text):
+            return True
+        return bool(_CONTROL.match(text)) and not self.text.startswith(text)
+
     def differs_from_version_1(self, text: str, end: int, stop: int) -> bool:
         """Version 1 states come from runs that trained one closing token, and never the next speaker's."""
         first = _CONTROL.match(text, end)

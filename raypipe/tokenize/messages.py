@@ -106,6 +106,13 @@ def read_chat(record: Mapping[str, str | None], notices: Notices) -> Chat:
     return Chat(messages, _tools(parse_json(record.get("tools"))), variables, len(messages) - len(turns))
 
 
+def depends_on_contents(turns: list[Message], system: str | None) -> bool:
+    """Whether `read_chat` looks into the contents of these stored turns, which have only a speaker and a string."""
+    speakers = (next(turn[key] for key in SPELLINGS["speaker"] if key in turn) for turn in turns)
+    roles = [_ROLES.get(speaker.strip().lower()) for speaker in speakers]
+    return "call" in roles or bool(system and roles[0] == "system")
+
+
 def alpaca_turns(record: Mapping[str, str | None]) -> list[Message]:
     """The history, the instruction and the output. A record with no output has no turns."""
     if not record["output"]:

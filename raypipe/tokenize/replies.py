@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from raypipe.tokenize.closing import Closing, last_word
 from raypipe.tokenize.messages import SPELLINGS, Message, text_of
 from raypipe.tokenize.notices import UnusableError
-from raypipe.tokenize.template import OPEN, PLACEHOLDER, ChatTemplate, Span, turn
+from raypipe.tokenize.template import HOLE, OPEN, PLACEHOLDER, ChatTemplate, Span, turn
 
 Variables = Mapping[str, Any]
 
@@ -60,6 +60,17 @@ class ReplyFinder:
             with suppress(UnusableError):
                 return self._find_in_excerpts(messages, variables, text, numbers)
         return [self._find_one(messages, variables, text, number) for number in numbers]
+
+    def holds_for_any_contents(self, messages: list[Message], variables: Variables, text: str) -> bool:
+        """Whether the replies of a chat with holes lie alike once those are filled, if the template's text does."""
+        numbers = [number for number, message in enumerate(messages) if message["role"] == "assistant"]
+        replies = self._find_verbatim(messages, variables, text, numbers)
+        following = (HOLE.search(text, reply.end) for reply in replies)
+        return len(replies) == len(numbers) and all(
+            self.closing.is_settled_by(text[reply.end : hole.start()])
+            for reply, hole in zip(replies, following)
+            if hole
+        )
 
     def _find_verbatim(
         self, messages: list[Message], variables: Variables, text: str, numbers: list[int]

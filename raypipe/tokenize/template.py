@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 from datetime import date
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from raypipe.errors import ConfigError
 from raypipe.tokenize.messages import Message
@@ -16,9 +16,14 @@ Span = tuple[int, int]
 # Unicode noncharacters, which are set aside for a program's private use.
 OPEN, CLOSE, _GUARD, PLACEHOLDER, _BEGIN, _END = map(chr, range(0xFDD0, 0xFDD6))
 _RESERVED = re.compile(rf"[{OPEN}-{_END}\ud800-\udfff]")
+_HOLE_OPEN, _HOLE_CLOSE = "\ufdd6\ufdd7"
+HOLE = re.compile(f"{_HOLE_OPEN}[0-9]+{_HOLE_CLOSE}")
+WHITE_SPACE = "".join(filter(str.isspace, map(chr, range(0x3001))))
 _MARKS = re.compile(f"[{_BEGIN}{_END}]")
 _ESCAPED_GUARD, _ESCAPED_PLACEHOLDER = (json.dumps(character)[1:-1] for character in (_GUARD, PLACEHOLDER))
 _GENERATION_TAGS = re.compile(r"(\{%[-+]?\s*)(end)?generation(\s*[-+]?%\})")
+_TELLING_LENGTH = 6
+"""A content that has so much of a special token's start may have all of it. Few starts are quicker to look for."""
 _DATE = date(2025, 1, 1)
 """For templates that print the date. Today's would change the stream overnight."""
 
@@ -28,8 +33,24 @@ def control(token: int) -> str:
     return f"{OPEN}{token}{CLOSE}"
 
 
+def hole(number: int) -> str:
+    """A content that stands for any."""
+    return f"{_HOLE_OPEN}{number}{_HOLE_CLOSE}"
+
+
 def turn(role: str, content: Any = PLACEHOLDER) -> Message:
     return {"role": role, "content": content}
+
+
+class Trace(NamedTuple):
+    """A rendering that holds for all contents that are more than white space and meet its conditions."""
+
+    text: str
+    holes: list[tuple[int, bool]]
+    """For each in the text: its number, and whether the content is stripped."""
+    lacks: set[str]
+    not_first: set[str]
+    not_last: set[str]
 
 
 class ChatTemplate:
@@ -47,7 +68,7 @@ class ChatTemplate:
             self._needs_parts = self._shows_content()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {key: value for key, value in vars(self).items() if key != "_compiled"}
+        return {key: value for key, value in vars(self).items() if key not in ("_compiled", "_traced", "_replaced")}
 
     def guard(self, value: Any, parse: bool) -> Any:
         """Break up the control tokens that data spells, unless they are to be parsed."""
@@ -81,6 +102,48 @@ class ChatTemplate:
         except UnusableError:
             return None
 
+    def trace(self, messages: list[Message], variables: Mapping[str, Any]) -> Trace | None:
+        """Of messages with holes for contents. None if the template does more to a content than print it."""
+        from raypipe.tokenize.tracing import Assumptions, Hole, Unknown, UntraceableError, parts_of
+
+        assumed = Assumptions()
+        messages = [
+            message | {"content": Unknown([Hole(int(message["content"][1:-1]))], assumed)}
+            if HOLE.fullmatch(message["content"])
+            else message
+            for message in messages
+        ]
+        try:
+            parts = parts_of(self._call(self._traced, messages, variables, False))
+        except (UnusableError, UntraceableError):
+            return None
+        raw = "".join(part if isinstance(part, str) else hole(part.number) for part in parts)
+        # The renderings that find the replies have holes and placeholders, so those must meet the conditions too.
+        stand_ins = f"{PLACEHOLDER}{_HOLE_OPEN}{_HOLE_CLOSE}0123456789"
+        if self._may_join(HOLE.split(raw)) or not all(text.strip(stand_ins) for text in assumed.lacks):
+            return None
+        lacks = {text[:_TELLING_LENGTH] for text in self._replaced[0]} | set(map(chr, range(ord(OPEN), ord(_END) + 1)))
+        ends = (set(WHITE_SPACE) if "" in its else its for its in (assumed.not_first, assumed.not_last))
+        holes = [part for part in parts if not isinstance(part, str)]
+        return Trace(_MARKS.sub("", self.as_rendered(raw)), list(holes), lacks | assumed.lacks, *ends)
+
+    def _may_join(self, texts: list[str]) -> bool:
+        """Whether contents between these texts could spell a special token together with one of them."""
+        whole, starts, ends = self._replaced
+        sizes = range(1, max(map(len, whole)))
+        return (
+            any(text[-size:] in starts for text in set(texts[:-1]) for size in sizes)
+            or any(text[:size] in ends for text in set(texts[1:]) for size in sizes)
+            or any(text in token for text in set(texts[1:-1]) for token in whole)
+        )
+
+    @cached_property
+    def _replaced(self) -> tuple[list[str], set[str], set[str]]:
+        """All that is replaced in what the template prints, and the parts that those start and end with."""
+        whole = [*self._controls, _ESCAPED_GUARD, _ESCAPED_PLACEHOLDER]
+        halves = [(text[:at], text[at:]) for text in whole for at in range(1, len(text))]
+        return whole, {start for start, _ in halves}, {end for _, end in halves}
+
     def as_rendered(self, text: str) -> str:
         """How guarded text reads once the template has printed it."""
         text = self._special.sub(lambda found: self._controls[found[0]], text)
@@ -90,7 +153,12 @@ class ChatTemplate:
         return (self.attempt([turn("user"), turn("assistant")], {}) or "").count(PLACEHOLDER) >= 2
 
     def _run(self, messages: list[Message], variables: Mapping[str, Any], prompt: bool) -> str:
-        template = self._compiled
+        text = self.as_rendered(self._call(self._compiled, messages, variables, prompt))
+        if _ESCAPED_PLACEHOLDER in text and any(message["content"] == PLACEHOLDER for message in messages):
+            return text.replace(_ESCAPED_PLACEHOLDER, PLACEHOLDER)
+        return text
+
+    def _call(self, template: Any, messages: list[Message], variables: Mapping[str, Any], prompt: bool) -> Any:
         if self._needs_parts:
             messages = [
                 message | {"content": [{"type": "text", "text": message["content"]}]}
@@ -99,22 +167,26 @@ class ChatTemplate:
                 for message in messages
             ]
         try:
-            text = template.render(variables, messages=messages, add_generation_prompt=prompt)
+            return template.render(variables, messages=messages, add_generation_prompt=prompt)
         except Exception as error:  # A template can fail in any way that Python can.
             raise UnusableError(f"is refused by the chat template: {error!s:.300}") from None
-        text = self.as_rendered(text)
-        if _ESCAPED_PLACEHOLDER in text and any(message["content"] == PLACEHOLDER for message in messages):
-            return text.replace(_ESCAPED_PLACEHOLDER, PLACEHOLDER)
-        return text
 
     @cached_property
     def _compiled(self) -> Any:
-        from jinja2 import TemplateError  # Only chats need Jinja, so it may not be installed.
+        from raypipe.tokenize.sandbox import Sandbox  # Only chats need Jinja, so it may not be installed.
 
-        from raypipe.tokenize.sandbox import Sandbox
+        return self._compile(Sandbox())
 
-        sandbox = Sandbox()
-        sandbox.filters["generation"] = lambda text: f"{_BEGIN}{text}{_END}"
+    @cached_property
+    def _traced(self) -> Any:
+        from raypipe.tokenize.tracing import TracingSandbox
+
+        return self._compile(TracingSandbox())
+
+    def _compile(self, sandbox: Any) -> Any:
+        from jinja2 import TemplateError
+
+        sandbox.filters["generation"] = lambda text: sandbox.concat([_BEGIN, text, _END])
         names = {"strftime_now": _DATE.strftime, **self._variables}
         source = _GENERATION_TAGS.sub(
             lambda tag: f"{tag[1]}{'endfilter' if tag[2] else 'filter generation'}{tag[3]}", self.source

@@ -14,6 +14,7 @@ from raypipe.read import shard
 from raypipe.read.storage.files import File
 from raypipe.read.tables import expansion
 from raypipe.read.tables.columns import Table, unknown_column
+from raypipe.read.tables.outlines import outline_column
 from raypipe.read.tables.roles import EXTRA_COLUMNS, Shape, beside_ids, named_columns
 from raypipe.read.tables.strings import is_list, to_values
 from raypipe.read.tables.values import look_up, to_column, type_fault
@@ -149,14 +150,16 @@ class ColumnarTable(Table, ABC):
         return column
 
     def convert(self, table: pa.Table) -> pa.Table | Documents:
-        columns = {}
+        columns, plain_chats = {}, dict[str, pa.Array]()
         for role, ((top, *inner), datatype, rest) in self.fields.items():
             column = pc.struct_field(table[top], inner) if inner else table[top]
+            if role == "messages":
+                column, plain_chats = outline_column(column)
             if isinstance(datatype, pa.JsonType) or self.roles.is_json(role) or type_fault(self.roles, role, datatype):
                 values = [look_up(value, rest) for value in to_values(column)] if rest else to_values(column)
                 column = to_column(self.roles, role, values)
             columns[role] = column
-        return self.from_columns(columns)
+        return self.from_columns(columns, plain_chats)
 
 
 class ColumnarShard(ColumnarTable, shard.Shard):

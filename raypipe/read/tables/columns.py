@@ -9,6 +9,7 @@ from raypipe.errors import ConfigError
 from raypipe.read.shard import Contents, ReadSettings
 from raypipe.read.storage.files import File
 from raypipe.read.tables.id_lists import to_documents
+from raypipe.read.tables.outlines import CONTENTS, CONTENTS_TYPE, OUTLINE
 from raypipe.read.tables.roles import EXTRA_COLUMNS, LOSS_MASKS, Roles, Shape, choose_roles, named_columns
 from raypipe.read.tables.strings import to_strings
 from raypipe.util.documents import Documents
@@ -35,15 +36,20 @@ class Table(Contents):
         if repeated := [name for name in self.roles.columns.values() if names.count(name) > 1]:
             raise self.file.fault(f"has several columns called {repeated[0]!r}. Rename all but one.")
 
-    def from_columns(self, columns: Mapping[str, pa.ChunkedArray]) -> pa.Table | Documents:
-        """From each role's lists of integers, or its strings."""
+    def from_columns(
+        self, columns: Mapping[str, pa.ChunkedArray], plain_chats: Mapping[str, pa.Array]
+    ) -> pa.Table | Documents:
+        """From each role's lists of integers or its strings, and the outlines and contents of plain chats."""
         if self.kind == "tokens":
             return to_documents(columns, self._settings.ignore_index, bool(self._settings.source.keep_per_token))
         strings = {role: to_strings(column) for role, column in columns.items()}
         # Every file of a source gives the same columns, so that their tables can be joined.
-        roles = [*(["messages", "prompt", "completion"] if self.kind == "messages" else []), *EXTRA_COLUMNS[self.kind]]
-        nulls = pa.nulls(len(next(iter(strings.values()))), pa.large_string())
-        return pa.table(dict(sorted((dict.fromkeys(roles, nulls) | strings).items())))
+        count = len(next(iter(strings.values())))
+        nulls = dict.fromkeys(EXTRA_COLUMNS[self.kind], blank := pa.nulls(count, pa.large_string()))
+        if self.kind == "messages":
+            nulls |= dict.fromkeys(["messages", "prompt", "completion", OUTLINE], blank)
+            nulls[CONTENTS] = pa.nulls(count, CONTENTS_TYPE)
+        return pa.table(dict(sorted({**nulls, **strings, **plain_chats}.items())))
 
 
 def _explain_missing(named: dict[str, str], present: Mapping[str, Shape], format_name: str) -> str:

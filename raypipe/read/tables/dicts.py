@@ -9,6 +9,7 @@ from raypipe.errors import SampleError
 from raypipe.read.shard import ReadSettings
 from raypipe.read.storage.files import File
 from raypipe.read.tables.columns import Table
+from raypipe.read.tables.outlines import outline_values
 from raypipe.read.tables.roles import EXTRA_COLUMNS, LOSS_MASKS, USUAL_COLUMNS, Shape, choose_roles, named_columns
 from raypipe.read.tables.values import look_up, to_column
 from raypipe.util.documents import Documents
@@ -44,15 +45,17 @@ class DictTable(Table):
 
     def convert(self, records: list[dict[str, Any]]) -> pa.Table | Documents:
         self._check_nothing_is_missed(records)
-        columns = {}
+        columns, plain_chats = {}, dict[str, pa.Array]()
         for role, name in self.roles.columns.items():
             values = (
                 [look_up(record, name) for record in records]
                 if "." in name
                 else [record.get(name) for record in records]
             )
+            if role == "messages":
+                values, plain_chats = outline_values(values)
             columns[role] = to_column(self.roles, role, values)
-        return self.from_columns(columns)
+        return self.from_columns(columns, plain_chats)
 
     def _check_nothing_is_missed(self, records: list[dict[str, Any]]) -> None:
         """Keys may vary, but not so that the columns chosen from the first records would misread a later one."""
