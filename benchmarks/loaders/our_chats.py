@@ -14,7 +14,7 @@ def chats(folder: Path, tokenizer: str) -> Batches:
     packing = {"seq_len": SEQ_LEN, "overlong": "split"}
     source = raypipe.Pipeline(folder, tokenizer, packing=packing, batch={"global_size": ROWS})
     assert isinstance(source.tokenizer, HuggingFaceTokenizer)
-    ChatVocabulary(source.tokenizer).encode([("", [])])  # Loads the tokenizer as transformers builds it.
+    ChatVocabulary(source.tokenizer)  # Loads the tokenizer as transformers builds it.
     return _one_pass(source)
 
 

@@ -1,5 +1,6 @@
 """The second stage: records to whole documents of ids, with the empty ones left out."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
@@ -20,6 +21,8 @@ from raypipe.tokenize.pairs import encode_chat_pairs, encode_text_pairs
 from raypipe.tokenize.texts import TextEncoder
 from raypipe.util.arrays import Array
 from raypipe.util.documents import CORRECTED_IDS, CORRECTED_LABELS, Documents, take_columns
+
+_JOINED_BYTES = 2**22
 
 
 def tokenize(context: TaskContext, by_source: dict[int, Records]) -> dict[int, Documents]:
@@ -49,7 +52,7 @@ def _to_documents(context: TaskContext, source: Source, records: Records) -> Doc
                     messages[topic] = str(context.fault(shard, record, message))
             return items, encoded
 
-        for batch in records.content.to_batches():
+        for batch in _batches(records.content):
             context.check_cancelled()
             items = np.arange(first, first + len(batch))
             parts += faults.around(partial(encode, batch, first), items, columns["shard"].item)
@@ -60,6 +63,18 @@ def _to_documents(context: TaskContext, source: Source, records: Records) -> Doc
     columns = segment_columns(columns, context.metadata.kept, len(documents))
     documents = replace(documents, left_out=documents.left_out + records.left_out).with_segment_columns(**columns)
     return faults.added_to(documents.without(documents.lengths == 0, "empty"))
+
+
+def _batches(table: pa.Table) -> Iterator[pa.RecordBatch]:
+    """Small ones are joined, such as the pieces of JSON Lines, as each costs some hundred calls."""
+    group, size = [], 0
+    for batch in table.to_batches():
+        if group and size + batch.nbytes > _JOINED_BYTES:
+            yield pa.concat_batches(group) if group[1:] else group[0]
+            group, size = [], 0
+        group.append(batch)
+        size += batch.nbytes
+    yield from [pa.concat_batches(group)] if group[1:] else group
 
 
 def _encode(metadata: Metadata, source: Source, batch: pa.RecordBatch, notices: Notices) -> Documents:

@@ -23,13 +23,10 @@ from raypipe.util.documents import Documents, masked
 class ChatVocabulary:
     def __init__(self, tokenizer: HuggingFaceTokenizer) -> None:
         self.encoder, self.named_tokens = _as_transformers_has_it(tokenizer)
+        self.pieces = _piece_encoder(self.encoder)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {key: value for key, value in vars(self).items() if key not in ("_backend", "pieces")}
-
-    @cached_property
-    def pieces(self) -> PieceEncoder | None:
-        return _piece_encoder(self.encoder)
+        return {key: value for key, value in vars(self).items() if key != "_backend"}
 
     def encode(self, rendered: list[tuple[str, list[Span]]]) -> Documents:
         """Each text comes with its trained spans. A token that overlaps one is trained."""

@@ -134,7 +134,7 @@ class ChatTemplate:
         return (
             any(text[-size:] in starts for text in set(texts[:-1]) for size in sizes)
             or any(text[:size] in ends for text in set(texts[1:]) for size in sizes)
-            or any(text in token for text in set(texts[1:-1]) for token in whole)
+            or any(text in token[1:-1] for text in set(texts[1:-1]) for token in whole)
         )
 
     @cached_property

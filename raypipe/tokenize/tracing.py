@@ -140,6 +140,13 @@ class _Generator(NativeCodeGenerator):
         self.visit(nodes.List(node.nodes), frame)
         self.write(")")
 
+    def visit_Template(self, node: nodes.Template, frame: Frame | None = None) -> None:
+        for comparison in node.find_all(nodes.Compare):
+            match comparison.expr, comparison.ops:
+                case nodes.Filter(name="length") as length, [nodes.Operand(expr=nodes.Const(value=0))]:
+                    length.name = "least_length"
+        super().visit_Template(node, frame)
+
     def visit_EvalContextModifier(self, node: nodes.EvalContextModifier, frame: Frame) -> None:
         _give_up()  # It is {% autoescape %}.
 
@@ -147,3 +154,13 @@ class _Generator(NativeCodeGenerator):
 class TracingSandbox(Sandbox):
     code_generator_class = _Generator
     concat = staticmethod(concatenate)
+
+    def __init__(self) -> None:
+        super().__init__()
+        # The first serves where a length is only compared with 0.
+        self.filters["least_length"] = lambda value: 1 if type(value) is Unknown else len(value)
+        self.filters["join"] = _join
+
+
+def _join(values: Iterable[object], separator: object = "") -> Any:
+    return concatenate([part for value in values for part in (separator, value)][1:])
