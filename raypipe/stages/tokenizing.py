@@ -67,7 +67,7 @@ def _to_documents(context: TaskContext, source: Source, records: Records) -> Doc
 
 def _batches(table: pa.Table) -> Iterator[pa.RecordBatch]:
     """Small ones are joined, such as the pieces of JSON Lines, as each costs some hundred calls."""
-    group, size = [], 0
+    group, size = list[pa.RecordBatch](), 0
     for batch in table.to_batches():
         if group and size + batch.nbytes > _JOINED_BYTES:
             yield pa.concat_batches(group) if group[1:] else group[0]

@@ -72,6 +72,7 @@ class ChatEncoder:
         # A template may mark only some replies, or one reply in several parts.
         if spans and list(filter(None, shown)) not in ([["Turn 1"], ["Turn 3"]], [["Turn 1"]], [["Turn 3"]]):
             raise UnusableError(f"does not show each reply once and apart from the other turns. {REMEDY}")
+        self._vocabulary.try_pieces(text, spans)
         for start, end, stop, *_ in replies[:1] if ["Turn 1"] in shown else replies[1:]:
             overlapping = [last for first, last in marks if first < stop and last > start]
             self._marks_lack_closing = bool(overlapping) and (

@@ -28,6 +28,11 @@ class ChatVocabulary:
     def __getstate__(self) -> dict[str, Any]:
         return {key: value for key, value in vars(self).items() if key != "_backend"}
 
+    def try_pieces(self, text: str, spans: list[Span]) -> None:
+        """Do without them if even this sample needs the reference, as where control tokens swallow line breaks."""
+        if self.pieces and not self.pieces.encode(Fragments.of([cut(text, spans, self.pieces.controls) or []]))[1][0]:
+            self.pieces = None
+
     def encode(self, rendered: list[tuple[str, list[Span]]]) -> Documents:
         """Each text comes with its trained spans. A token that overlaps one is trained."""
         if not self.pieces:

@@ -6,6 +6,7 @@ Where a trained span starts or stops inside a piece, the tokens up to there must
 
 import json
 import re
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -14,13 +15,15 @@ from tokenizers.pre_tokenizers import ByteLevel
 
 from raypipe.tokenize.encoder import Encoder
 from raypipe.tokenize.fragments import TEXT, Fragments
-from raypipe.tokenize.template import control
+from raypipe.tokenize.template import OPEN, control
 from raypipe.util.arrays import Array, gather, id_dtype, offsets_of, ranges, run_of, string_bytes, to_arrow
 from raypipe.util.documents import Documents, masked
 
 _NO_TEXT = b"\xff"
 """No UTF-8 has it. It spells the tokens whose place cannot be told from their spelling."""
 _SPACE = "▁"
+_LEAD = OPEN
+_LEAD_TOKENS = [_SPACE, *(f"<0x{byte:02X}>" for byte in _LEAD.encode())]
 _BYTE_TOKEN = re.compile("<0x([0-9A-F]{2})>")
 _KEEP_PLACES = [{"type": "NFC"}, {"type": "Replace", "pattern": {"String": " "}, "content": _SPACE}]
 """Normalizers that move no character of a text which still reads the same after them."""
@@ -30,8 +33,10 @@ _MAY_BE_SPACE = np.array([byte <= 0x20 or byte >= 0x80 for byte in range(256)])
 
 
 class PieceEncoder:
-    def __init__(self, encoder: Encoder, spec: dict[str, Any], spellings: list[bytes]) -> None:
-        self._encoder, self._spellings = encoder, pa.array(spellings, pa.large_binary())
+    def __init__(self, encoder: Encoder, spec: dict[str, Any], spaced: str) -> None:
+        self._encoder, self._spaced = encoder, spaced
+        """Which pieces get a space in front if they lack one: Metaspace's `always`, `first` or `never`."""
+        self._spellings = pa.array(_spell_all(spec, encoder.size), pa.large_binary())
         self._widths = np.diff(string_bytes(self._spellings)[1])
         specials = [token for token in spec["added_tokens"] if token["special"]]
         self.controls = {control(token["id"]): token["id"] for token in specials}
@@ -40,83 +45,126 @@ class PieceEncoder:
     @staticmethod
     def of(encoder: Encoder) -> "PieceEncoder | None":
         """None for a tokenizer that may not give the same ids and labels in this way."""
-        spec = json.loads(encoder.json)
-        model, splitters = spec["model"], {step["type"] for step in _steps(spec.get("pre_tokenizer"))}
-        if (
-            model.get("type") != "BPE"
-            or model.get("continuing_subword_prefix")
-            or model.get("end_of_word_suffix")
-            or model.get("unk_token") not in (None, *model["vocab"])
-            or not splitters <= _ONLY_SPLIT
-            or any(step not in _KEEP_PLACES for step in _steps(spec.get("normalizer")))
-        ):
-            return None
-        spellings = [_NO_TEXT] * encoder.size
-        spell = _spell_bytes if "ByteLevel" in splitters else _spell_text
-        for token, number in model["vocab"].items():
-            spellings[number] = _NO_TEXT if token == model.get("unk_token") else spell(token) or _NO_TEXT
-        for token in spec.setdefault("added_tokens", []):
-            is_exact = not (token["special"] or token["lstrip"] or token["rstrip"])
-            if (number := encoder.reference.token_to_id(token["content"])) != token["id"]:
-                return None
-            spellings[number] = token["content"].encode() if is_exact else _NO_TEXT
-        return PieceEncoder(encoder, spec, spellings)
+        spec = {"added_tokens": []} | json.loads(encoder.json)
+        model, splitters, spaced = spec["model"], _steps(spec.get("pre_tokenizer")), "never"
+        match splitters:
+            case [{"type": "Metaspace", "replacement": "▁", "prepend_scheme": spaced}]:
+                splitters = []
+        is_suited = (
+            model.get("type") == "BPE"
+            and not (model.get("continuing_subword_prefix") or model.get("end_of_word_suffix"))
+            and model.get("unk_token") in (None, *model["vocab"])
+            and all(step["type"] in _ONLY_SPLIT for step in splitters)
+            and all(step in _KEEP_PLACES for step in _steps(spec.get("normalizer")))
+            and all(encoder.reference.token_to_id(token["content"]) == token["id"] for token in spec["added_tokens"])
+            and (spaced != "first" or _keeps_lead_apart(encoder, model))
+        )
+        return PieceEncoder(encoder, spec, spaced) if is_suited else None
 
     def encode(self, chats: Fragments) -> tuple[Documents, Array]:
         """And whether each chat is sure to be right. A token that overlaps a trained fragment is trained."""
         data, offsets = string_bytes(chats.texts)
         chat_offsets, is_text = offsets_of(chats.counts), chats.controls == TEXT
+        opens_chat = np.zeros(len(offsets), bool)
+        opens_chat[chat_offsets] = True
         # A unit is a piece or a control token. The end counts as the start of one more.
-        opens = np.ones(len(is_text) + 1, bool)
-        opens[1:-1] = ~(is_text[1:] & is_text[:-1])
-        opens[chat_offsets] = True
+        opens = opens_chat.copy()
+        opens[1:-1] |= ~(is_text[1:] & is_text[:-1])
         units = np.flatnonzero(opens)
-        is_piece = is_text[units[:-1]]
-        piece_offsets = np.append(offsets[units[:-1][is_piece]], len(data))
-        buffers = [None, pa.py_buffer(piece_offsets), pa.py_buffer(data)]
-        pieces = pa.Array.from_buffers(pa.large_string(), len(piece_offsets) - 1, buffers)
-        ids, lengths = self._encoder.encode(pieces.to_pylist())
+        pieces = units[:-1][is_piece := is_text[units[:-1]]]
+        ids, lengths = self._encode_pieces(data, np.append(offsets[pieces], len(data)), opens_chat[pieces])
 
         unit_lengths = np.ones(len(is_piece), np.int64)
         unit_lengths[is_piece] = lengths
         unit_offsets = offsets_of(unit_lengths)
-        tokens, in_piece = np.empty(unit_offsets[-1], id_dtype(self._encoder.size - 1)), is_piece.repeat(unit_lengths)
-        tokens[in_piece], tokens[unit_offsets[:-1][~is_piece]] = ids, chats.controls[~is_text]
+        tokens = np.empty(unit_offsets[-1], id_dtype(self._encoder.size - 1))
+        tokens[is_piece.repeat(unit_lengths)], tokens[unit_offsets[:-1][~is_piece]] = ids, chats.controls[~is_text]
 
-        firsts = np.zeros(len(opens), np.int64)  # Each fragment's first token.
-        firsts[units] = unit_offsets
         edges = np.flatnonzero(~opens[1:-1] & (chats.trained[1:] != chats.trained[:-1])) + 1
-        its_units = run_of(units, edges)
-        starts, stops = offsets[units[its_units]], offsets[units[its_units + 1]]
-        spelt = offsets_of(self._widths.take(tokens))
-        first_tokens, token_stops = unit_offsets[its_units], unit_offsets[its_units + 1]
-        places = spelt[first_tokens] + offsets[edges] - starts
-        after = np.minimum(spelt.searchsorted(places), token_stops)
-        firsts[edges] = np.minimum(after - (chats.trained[edges] & (spelt[after] > places)), token_stops)
+        bounds = run_of(units, edges) + np.array([[0], [1]])
+        may_be_spaced = opens_chat[units[bounds[0]]] & (self._spaced == "first") | (self._spaced == "always")
+        after, straddles, is_placed = self._place(
+            offsets[edges], data, offsets[units[bounds]], tokens, unit_offsets[bounds], may_be_spaced
+        )
+        firsts = np.zeros(len(opens), np.int64)  # The first token that has each fragment's label.
+        firsts[units], firsts[edges] = unit_offsets, after - (straddles & chats.trained[edges])
         mask = chats.trained.repeat(np.diff(np.maximum.accumulate(firsts)))
 
-        sizes = spelt[after] - spelt[first_tokens]
-        fits = (spelt[after] >= places) & (sizes <= stops - starts)
-        checked = np.flatnonzero(fits & (np.diff(its_units, append=-1) != 0))  # A piece's last edge covers the others.
-        needed = tokens[ranges(first_tokens[checked], (after - first_tokens)[checked])]
-        theirs = string_bytes(self._spellings.take(to_arrow(needed)))[0]
-        differing = np.flatnonzero(theirs != gather(data, starts[checked], sizes[checked]))
-        misspelt = checked[run_of(offsets_of(sizes[checked]), differing)]
-
         is_sure = np.ones(len(chats.counts), bool)
-        unsure = np.concatenate([edges[~fits], edges[misspelt], *self._stripping(chats, data, offsets)])
+        unsure = np.concatenate([edges[~is_placed], *self._stripping(chats, data, offsets)])
         is_sure[run_of(chat_offsets, unsure)] = False
         return Documents.of(tokens, np.diff(firsts[chat_offsets]), labels=masked(tokens, mask)), is_sure
 
-    def _stripping(self, chats: Fragments, data: Array, offsets: Array) -> list[Array]:
+    def _encode_pieces(self, data: Array, offsets: Array, is_first: Array) -> tuple[Array, Array]:
+        if self._spaced != "first":
+            return self._encoder.encode(_strings(data, offsets).to_pylist())
+        # Alone, each piece would count as the first. So the others follow a lead, whose tokens are then dropped.
+        lead, sizes = np.frombuffer(_LEAD.encode(), np.uint8), np.diff(offsets)
+        starts = np.column_stack([np.full(len(sizes), len(data)), offsets[:-1]])
+        sizes = np.column_stack([~is_first * len(lead), sizes])
+        led = gather(np.concatenate([data, lead]), starts.ravel(), sizes.ravel())
+        ids, lengths = self._encoder.encode(_strings(led, offsets_of(sizes.sum(axis=1))).to_pylist())
+        dropped = ~is_first * len(_LEAD_TOKENS)
+        return gather(ids, offsets_of(lengths)[:-1] + dropped, lengths - dropped), lengths - dropped
+
+    def _place(
+        self, edges: Array, data: Array, bounds: Array, tokens: Array, token_bounds: Array, may_be_spaced: Array
+    ) -> tuple[Array, Array, Array]:
+        """For places in the bytes: the first token after each, whether one straddles it, and whether that is sure.
+
+        The bounds are where each one's piece starts and stops, among the bytes and among the tokens.
+        """
+        (starts, stops), (first_tokens, token_stops) = bounds, token_bounds
+        spelt = offsets_of(self._widths.take(tokens) if len(edges) else edges)
+        is_spaced = may_be_spaced & (data[starts] != ord(" "))
+        origins = spelt[first_tokens] + is_spaced
+        wanted = origins + edges - starts
+        after = np.minimum(spelt.searchsorted(wanted), token_stops)
+        sizes = spelt[after] - origins
+        is_sure = (spelt[after] >= wanted) & (sizes <= stops - starts)
+
+        checked = np.flatnonzero(is_sure & (np.diff(starts, append=-1) != 0))  # A piece's last covers its others.
+        needed = tokens[ranges(first_tokens[checked], (after - first_tokens)[checked])]
+        theirs = string_bytes(self._spellings.take(to_arrow(needed)))[0]
+        is_spaced, sizes = is_spaced[checked], sizes[checked]
+        ours = np.insert(gather(data, starts[checked], sizes), offsets_of(sizes)[:-1][is_spaced], ord(" "))
+        is_sure[checked[run_of(offsets_of(sizes + is_spaced), np.flatnonzero(theirs != ours))]] = False
+        return after, spelt[after] > wanted, is_sure
+
+    def _stripping(self, chats: Fragments, data: Array, offsets: Array) -> Iterator[Array]:
         """The control tokens that may swallow white space beside them."""
-        found = []
         for ids, side in (self._strip_left, -1), (self._strip_right, 1):
-            at = np.flatnonzero(np.isin(chats.controls, ids)) if ids else np.arange(0)
-            at = at[(at + side >= 0) & (at + side < len(chats.controls))]
-            at = at[chats.controls[at + side] == TEXT]
-            found.append(at[_MAY_BE_SPACE[data[offsets[at] + min(side, 0)]]])
-        return found
+            if ids:
+                at = np.flatnonzero(np.isin(chats.controls, ids))
+                at = at[(at + side >= 0) & (at + side < len(chats.controls))]
+                at = at[chats.controls[at + side] == TEXT]
+                yield at[_MAY_BE_SPACE[data[offsets[at] + min(side, 0)]]]
+
+
+def _strings(data: Array, offsets: Array) -> pa.Array:
+    return pa.Array.from_buffers(pa.large_string(), len(offsets) - 1, [None, *map(pa.py_buffer, (offsets, data))])
+
+
+def _keeps_lead_apart(encoder: Encoder, model: dict[str, Any]) -> bool:
+    """No merge can join the lead to what follows, if its last byte is a token that is part of no other."""
+    return (
+        not model.get("ignore_merges")
+        and encoder.reference.encode(_LEAD, add_special_tokens=False).tokens == _LEAD_TOKENS
+        and sum(_LEAD_TOKENS[-1] in token or _LEAD in token for token in model["vocab"]) == 1
+    )
+
+
+def _spell_all(spec: dict[str, Any], size: int) -> list[bytes]:
+    spellings, model = [_NO_TEXT] * size, spec["model"]
+    is_byte_level = any(step["type"] == "ByteLevel" for step in _steps(spec.get("pre_tokenizer")))
+    spell = _spell_bytes if is_byte_level else _spell_text
+    for token, number in model["vocab"].items():
+        if token and token != model.get("unk_token"):
+            spellings[number] = spell(token)
+    for token in spec["added_tokens"]:
+        is_exact = not (token["special"] or token["lstrip"] or token["rstrip"])
+        spellings[token["id"]] = token["content"].encode() if is_exact else _NO_TEXT
+    return spellings
 
 
 def _steps(part: Any) -> list[dict[str, Any]]:

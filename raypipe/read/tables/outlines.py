@@ -56,14 +56,15 @@ def outline_column(column: pa.ChunkedArray) -> Outlined:
     if not (keys := _keys_of(column.type)) or not len(column):
         return unchanged
     chats = single_chunk(column)
-    fields = dict(zip(chats.type.value_type.names, chats.flatten().flatten()))
     try:
+        fields = dict(zip(chats.type.value_type.names, chats.flatten().flatten()))
         speakers, contents = (fields.pop(key).cast(pa.large_string()) for key in _LAYOUTS[keys])
         speakers.validate(full=True)
         contents.validate(full=True)
-    except pa.ArrowInvalid:
+    except pa.ArrowException:
         return unchanged
-    counts = np.where(to_numpy(chats.is_valid()), to_numpy(pc.list_value_length(chats)), 0)
+    is_null = to_numpy(chats.is_null()).astype(bool)
+    counts = np.where(is_null, 0, to_numpy(pc.list_value_length(chats)))
     offsets = offsets_of(counts)
     # A table gives each message the keys of all the others, as nulls.
     odd = [speakers.is_null(), contents.is_null(), *(field.is_valid() for field in fields.values())]
@@ -81,7 +82,10 @@ def outline_column(column: pa.ChunkedArray) -> Outlined:
         outlines.append(known[key] if plain else None)
     if not (columns := _columns(pa.array(outlines, pa.large_string()), contents, counts)):
         return unchanged
-    others = chats.take(pa.array(np.arange(len(chats)), mask=is_plain))
+    # The same lists with more of them null, which copies nothing.
+    others = type(chats).from_arrays(
+        pa.array(to_numpy(chats.offsets)), chats.values, chats.type, mask=pa.array(is_plain | is_null)
+    )
     return Outlined(pa.chunked_array([others]), columns)
 
 
@@ -107,7 +111,9 @@ def _keys_of(datatype: pa.DataType) -> tuple[str, ...] | None:
     if not isinstance(datatype, pa.ListType | pa.LargeListType) or not pa.types.is_struct(datatype.value_type):
         return None
     names = datatype.value_type.names
-    strings = [field.name for field in datatype.value_type if is_string(field.type) and names.count(field.name) == 1]
+    if len(set(names)) < len(names):
+        return None
+    strings = [field.name for field in datatype.value_type if is_string(field.type)]
     return next(
         (keys for pair in _KEYS.items() if (keys := tuple(filter(pair.__contains__, strings))) in _LAYOUTS), None
     )
