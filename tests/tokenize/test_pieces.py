@@ -25,6 +25,7 @@ def test_pieces_give_the_ids_and_labels_that_offsets_give(layout):
     rng, vocabulary = random.Random(0), ChatVocabulary(awkward.tokenizer(layout))
     controls = list(map(control, vocabulary.encoder.specials.values()))
     chats = [rendered_chat(rng, controls) for _ in range(3000)]
+    chats += [("<right> ", [(7, 8)]), ("a <left>", [(0, 2)]), ("a\x04b", [(1, 2)]), ("e\u0301a", [(1, 3)])]
     expected = awkward.as_lists(vocabulary._encode_by_reference(chats))
     assert awkward.as_lists(vocabulary.encode(chats)) == expected
     for count in range(20):  # Batches with no chat, no piece or no edge.
