@@ -12,7 +12,9 @@ import tokenizers
 from raypipe.config import TokenizerConfig
 from raypipe.errors import ConfigError, DataError
 from raypipe.tokenize.base import Tokenizer, batches_of, read_vocabulary
-from raypipe.tokenize.encoder import GPT4_PATTERN, Encoder, split_bytes_by
+from raypipe.tokenize.encoder import Encoder
+from raypipe.tokenize.fastokens_engine import GPT4_PATTERN, split_bytes_by
+from raypipe.tokenize.words.vocabularies import byte_characters
 from raypipe.util.arrays import Array
 
 FILE_NAMES = ("tokenizer.json", "tokenizer.rustbpe.json")
@@ -39,16 +41,16 @@ class BpeTokenizer(Tokenizer):
             if token < size:
                 raise ConfigError(f"tokenizer.{name} is {token}, which is also a byte or a merge. Use {size} or more.")
         try:
-            learner = tokenizers.Tokenizer.from_str(json.dumps(_spec(pattern, _byte_characters(), [])))
+            learner = tokenizers.Tokenizer.from_str(json.dumps(_spec(pattern, byte_characters(), [])))
         except Exception as error:  # `tokenizers` raises nothing narrower.
             raise ConfigError(f"tokenizer.pattern {pattern!r} is not a valid regular expression: {error}") from None
         trainer = tokenizers.trainers.BpeTrainer(
-            vocab_size=size, initial_alphabet=_byte_characters(), show_progress=False
+            vocab_size=size, initial_alphabet=byte_characters(), show_progress=False
         )
         learner.train_from_iterator((text for _, batch in batches_of(texts) for text in batch.to_pylist()), trainer)
         # The trainer numbers the bytes by their stand-in characters, so the vocabulary is numbered again.
         merges = json.loads(learner.to_str())["model"]["merges"]
-        tokens = list(dict.fromkeys(_byte_characters() + [left + right for left, right in merges]))
+        tokens = list(dict.fromkeys(byte_characters() + [left + right for left, right in merges]))
         return cls(Encoder(json.dumps(_spec(pattern, tokens, merges)), "The fitted bpe"), config)
 
     @classmethod
@@ -73,7 +75,7 @@ class BpeTokenizer(Tokenizer):
         )
 
     def _encode(self, texts: pa.Array) -> tuple[Array, Array]:
-        return self.encoder.encode(texts.to_pylist())
+        return self.encoder.encode(texts)
 
     def _identity(self) -> str:
         return self.encoder.fingerprint
@@ -84,13 +86,6 @@ class BpeTokenizer(Tokenizer):
 
 def _special_ids(config: TokenizerConfig) -> dict[str, int]:
     return config.model_dump(include={"bos_id", "eos_id", "pad_id", "unk_id"}, exclude_none=True)
-
-
-def _byte_characters() -> list[str]:
-    """How byte-level vocabularies spell each byte: a visible one as itself, the others as U+0100 onwards."""
-    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
-    stand_ins = (character for character in alphabet if ord(character) > 255)
-    return [chr(byte) if chr(byte) in alphabet else next(stand_ins) for byte in range(256)]
 
 
 def _spec(pattern: str, tokens: list[str], merges: list[list[str]]) -> dict[str, Any]:
@@ -105,7 +100,7 @@ def _spec(pattern: str, tokens: list[str], merges: list[list[str]]) -> dict[str,
 
 
 def _from_rustbpe(saved: dict[str, Any], file: Path) -> dict[str, Any]:
-    tokens, merges = _byte_characters(), []
+    tokens, merges = byte_characters(), []
     for merge in sorted(saved["merges"], key=lambda merge: merge["token_id"]):
         parts = merge["left"], merge["right"]
         if merge["token_id"] != len(tokens) or not all(0 <= part < len(tokens) for part in parts):

@@ -39,6 +39,9 @@ class HuggingFaceTokenizer(Tokenizer):
                     f"tokenizer.eos_token is {eos_token!r}, which is not in the vocabulary of {files.name}. "
                     f"Its special tokens include {list(self.encoder.specials)[:8]}."
                 )
+        # Kept, so that a worker need not load the reference to spell them.
+        named = {self.bos_id, self.eos_id, self.pad_id, self.unk_id, *self.closing}
+        self._spellings = {token: reference.id_to_token(token) for token in named if token is not None}
         self.is_bert = bool(self.opening and self.closing) and (
             self.encoder.processor in ("BertProcessing", "RobertaProcessing")
             or self.spell(self.closing[-1]) in ("[SEP]", files.token("sep"))
@@ -58,7 +61,7 @@ class HuggingFaceTokenizer(Tokenizer):
         return self.encoder.size
 
     def spell(self, token: int) -> str:
-        return self.encoder.reference.id_to_token(token)
+        return self._spellings[token] if token in self._spellings else self.encoder.reference.id_to_token(token)
 
     @property
     def named_tokens(self) -> dict[str, str]:
@@ -84,7 +87,7 @@ class HuggingFaceTokenizer(Tokenizer):
         return self.encoder.reference.decode(ids, skip_special_tokens=False)
 
     def _encode(self, texts: pa.Array) -> tuple[Array, Array]:
-        return self.encoder.encode(texts.to_pylist())
+        return self.encoder.encode(texts)
 
     def _identity(self) -> str:
         return self.encoder.fingerprint

@@ -1,0 +1,73 @@
+"""Runs a `tokenizer.json` on fastokens, which knows byte-level BPE."""
+
+import json
+from itertools import filterfalse
+from typing import Any
+
+import fastokens
+import numpy as np
+import pyarrow as pa
+
+from raypipe.util.arrays import Array
+
+GPT4_PATTERN = (
+    r"'(?i:[sdmt]|ll|ve|re)|[^\r\n\p{L}\p{N}]?+\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]++[\r\n]*|\s*[\r\n]|\s+(?!\S)|\s+"
+)
+_GPT4_AS_FASTOKENS_KNOWS_IT = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
+    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+_GPT2_WITH_SINGLE_DIGITS = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+|\s+(?![^\s\p{N}])|\s+"
+
+_DISPUTED = "".join(map(chr, [0x180E, *range(0x11DE0, 0x11DEA), *range(0x16FF4, 0x16FF7)]))
+"""The two libraries' regex engines disagree on whether the first is a space, and the others (Unicode 17) digits."""
+
+
+class FastokensEngine:
+    def __init__(self, text: str, edits: dict[str, str], parse: bool) -> None:
+        """Raises a `ValueError` for a tokenizer that fastokens does not know."""
+        for old, new in edits.items():
+            text = text.replace(old, new, 1)
+        self._tokenizer, self._parse = fastokens.Tokenizer.from_json_str(text), parse
+
+    def encode(self, texts: pa.Array) -> tuple[Array, Array]:
+        """fastokens itself refuses a byte that has no token, where the reference skips it."""
+        strings = texts.to_pylist()
+        if any(character in text for text in filterfalse(str.isascii, strings) for character in _DISPUTED):
+            raise ValueError("The engines may disagree.")
+        ids, offsets = self._tokenizer.encode_batch_flat(
+            strings, add_special_tokens=False, split_special_tokens=not self._parse
+        )
+        return np.frombuffer(ids, "<u4"), np.diff(np.frombuffer(offsets, "<i8"))
+
+
+def edits_for_fastokens(spec: dict[str, Any]) -> dict[str, str]:
+    """What to replace in `json.dumps(spec)`. That spares a worker from parsing the vocabulary in Python."""
+    changes = {"post_processor": None, "pre_tokenizer": _faster_equivalent(spec.get("pre_tokenizer"))}
+    return {
+        f'"{key}": {json.dumps(spec[key])}': f'"{key}": {json.dumps(new)}'
+        for key, new in changes.items()
+        if spec.get(key) != new
+    }
+
+
+def split_bytes_by(pattern: str) -> dict[str, Any]:
+    """The pre-tokenizer of a byte-level BPE with its own pattern."""
+    split = {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
+    to_bytes = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": False}
+    return {"type": "Sequence", "pretokenizers": [split, to_bytes]}
+
+
+def _faster_equivalent(pre_tokenizer: Any) -> Any:
+    """The same splits, spelt in a way that fastokens runs three to four times as fast."""
+    match pre_tokenizer:
+        case {
+            "pretokenizers": [
+                {"type": "Digits", "individual_digits": True},
+                {"type": "ByteLevel", "add_prefix_space": False, "use_regex": True},
+            ]
+        }:
+            return split_bytes_by(_GPT2_WITH_SINGLE_DIGITS)
+    return (
+        split_bytes_by(_GPT4_AS_FASTOKENS_KNOWS_IT) if pre_tokenizer == split_bytes_by(GPT4_PATTERN) else pre_tokenizer
+    )

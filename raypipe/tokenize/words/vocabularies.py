@@ -1,0 +1,116 @@
+"""A model's vocabulary as flat arrays, which are quick to send to a worker. None where the loops would not be exact."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import tokenizers
+
+from raypipe.util.arrays import Array, offsets_of
+
+MARK = "▁"
+"""How SentencePiece spells a space."""
+KEY_BITS = 21
+"""A code point has so many. Ids, ranks and the nodes of a trie must fit them too."""
+_UNKNOWN_PENALTY = 10.0
+
+
+def code_points(text: str) -> Array:
+    """Surrogates too, which Python's own UTF-32 is slow to pass."""
+    return np.array([text]).view(np.int32)[: len(text)]
+
+
+def byte_characters() -> list[str]:
+    """How byte-level vocabularies spell each byte: a visible one as itself, the others as U+0100 onwards."""
+    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    stand_ins = (character for character in alphabet if ord(character) > 255)
+    return [chr(byte) if chr(byte) in alphabet else next(stand_ins) for byte in range(256)]
+
+
+@dataclass(frozen=True)
+class Merges:
+    characters: Array
+    """The id of each code point, or -1 for one that is encoded as its bytes. So are those past the end."""
+    bytes: Array
+    """The id of each byte, or -1 for one that is left out."""
+    merges: Array
+    """Left, right and joined id, by rank."""
+
+    @staticmethod
+    def of_bytes(model: dict[str, Any]) -> "Merges | None":
+        if model["unk_token"] is not None or model["byte_fallback"]:
+            return None
+        return Merges._of(model, np.zeros(0, np.int32), [model["vocab"].get(byte, -1) for byte in byte_characters()])
+
+    @staticmethod
+    def of_characters(model: dict[str, Any]) -> "Merges | None":
+        ids = model["vocab"]
+        bytes_ = [ids.get(f"<0x{byte:02X}>", -1) for byte in range(256)]
+        if not model["byte_fallback"] or -1 in bytes_ or MARK not in ids:
+            return None
+        singles = {ord(token): number for token, number in ids.items() if len(token) == 1} | {ord(" "): ids[MARK]}
+        characters = np.full(max(singles) + 1, -1, np.int32)
+        characters[list(singles)] = list(singles.values())
+        found = Merges._of(model, characters, bytes_)
+        # A merge of a byte's token would join other characters than its spelling says.
+        return None if found is None or np.isin(found.merges, bytes_).any() else found
+
+    @staticmethod
+    def _of(model: dict[str, Any], characters: Array, bytes_: list[int]) -> "Merges | None":
+        ids, pairs = model["vocab"], model["merges"]
+        if model["ignore_merges"] or model["continuing_subword_prefix"] or model["end_of_word_suffix"]:
+            return None
+        if max(len(pairs), max(ids.values(), default=0)) >= 2**KEY_BITS:
+            return None
+        tokens = chain.from_iterable((left, right, left + right) for left, right in pairs)
+        merges = np.fromiter(map(ids.__getitem__, tokens), np.int32).reshape(-1, 3)
+        return Merges(characters, np.array(bytes_, np.int32), merges)
+
+
+@dataclass(frozen=True)
+class Spellings:
+    points: Array
+    offsets: Array
+    ids: Array
+
+    @staticmethod
+    def of(ids: dict[str, int]) -> "Spellings | None":
+        points, lengths = code_points("".join(ids)), np.fromiter(map(len, ids), np.int64)
+        if len(points) >= 2**KEY_BITS or "" in ids:
+            return None
+        return Spellings(points, offsets_of(lengths), np.fromiter(ids.values(), np.int32))
+
+
+@dataclass(frozen=True)
+class WordPieces:
+    spellings: Spellings
+    unknown: int
+    prefix: Array
+    """Of the tokens that go on with a piece."""
+    most_characters: int
+
+    @staticmethod
+    def of(model: dict[str, Any]) -> "WordPieces | None":
+        spellings, unknown = Spellings.of(model["vocab"]), model["vocab"].get(model["unk_token"])
+        if spellings is None or unknown is None:
+            return None
+        prefix, most = code_points(model["continuing_subword_prefix"]), model["max_input_chars_per_word"]
+        return WordPieces(spellings, unknown, prefix, min(most, 2**62))
+
+
+@dataclass(frozen=True)
+class Unigrams:
+    spellings: Spellings
+    unknown: int
+    scores: Array
+    unknown_score: float
+
+    @staticmethod
+    def of(model: dict[str, Any], hidden: Collection[str]) -> "Unigrams | None":
+        ids = {token: number for number, (token, _) in enumerate(model["vocab"]) if token not in hidden}
+        if (spellings := Spellings.of(ids)) is None or model["unk_id"] is None or model["byte_fallback"]:
+            return None
+        scores = np.array([score for _, score in model["vocab"]], np.float64)
+        return Unigrams(spellings, model["unk_id"], scores, scores.min() - _UNKNOWN_PENALTY)
