@@ -32,6 +32,7 @@ class WordCache:
     def _empty(self, words: int, cells: int) -> None:
         self._slots = np.zeros(2 ** (2 * max(words, _MOST_WORDS) - 1).bit_length(), np.uint32)
         self._cells = np.empty(1 + max(cells, _MOST_CELLS), np.int64)
+        self._cells[0] = 0
         self._ids = np.empty(_MOST_IDS + _COPIED_IDS, np.uint32)
         self._num_words, self._num_cells, self._num_ids = 0, 1, 0  # A slot of 0 is free.
 
@@ -94,17 +95,30 @@ def _look_up(
 
     `eights` has the 8 bytes from each place of the text on.
     """
-    entries, new, num_new = np.empty(len(ends), np.uint32), np.empty(len(ends), np.uint32), 0
-    spelt, num_spelt = np.empty(len(text) + len(ends), np.uint8), 0
-    start, mask = 0, len(slots) - 1
+    homes, tails, start, mask = np.empty(len(ends), np.uint32), np.empty(len(ends), np.int64), 0, len(slots) - 1
     for word in range(len(ends)):
         length = ends[word] - start
         whole = length - 1 >> 3
         tail = eights[np.uint64(start + 8 * whole)] << 8 * (-length & 7)
         mixed = tail + length
         for part in range(whole):
-            mixed = (mixed ^ mixed >> 32) * _SCATTER + eights[start + 8 * part]
-        slot = (mixed ^ mixed >> 32) * _SCATTER >> 32 & mask
+            mixed = (mixed ^ mixed >> 32) * _SCATTER + eights[np.uint64(start + 8 * part)]
+        homes[word], tails[word] = (mixed ^ mixed >> 32) * _SCATTER >> 32 & mask, tail
+        start += length
+
+    # Most words are short and in their first slot. With no branch, the processor waits for many of them at once.
+    entries, others, num_others, start = np.empty_like(homes), np.empty_like(homes), np.uint64(0), 0
+    for word in range(len(ends)):
+        entry, length = slots[homes[word]], ends[word] - start
+        entries[word], others[num_others] = entry, word
+        num_others += np.uint64((length > 8) | (cells[entry] != length) | (cells[entry + _HEAD_CELLS] != tails[word]))
+        start += length
+
+    new, num_new, spelt, num_spelt = np.empty_like(homes), 0, np.empty(len(text) + len(ends), np.uint8), 0
+    for word in others[:num_others]:
+        start = np.int64(ends[word - 1]) if word else 0
+        length, slot, tail = ends[word] - start, np.int64(homes[word]), tails[word]
+        whole = length - 1 >> 3
         entry = slots[np.uint64(slot)]
         while entry:
             if cells[entry] == length and cells[entry + _HEAD_CELLS] == tail:
@@ -125,7 +139,6 @@ def _look_up(
                 spelt[num_spelt + at] = text[start + at]
             spelt[num_spelt + length] = WORD_END
             num_new, num_cells, num_spelt = num_new + 1, num_cells + _HEAD_CELLS + 1 + whole, num_spelt + length + 1
-        start += length
     return entries, new[:num_new], spelt[:num_spelt], num_cells
 
 
