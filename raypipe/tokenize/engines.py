@@ -33,6 +33,7 @@ _PROBES = [
     ],
     *["a\u00a0b\u2003c\u3000\u200b\ufeffd\x85e\x0b\x0c", "👩‍👩‍👧 🇫🇷", "日本語のテキスト、한국어 العربية हिन्दी ١٢٣ Ⅳ²"],
     *["def f(x):\n    return x**2  # ok\n\n\n", "=" * 70 + " " * 70 + "a" * 70, "https://example.org/a_b?c=1&d=%20"],
+    *["\n<0xAB>", "\n<unk>"],  # fastokens can take these for the tokens, though no merge makes them.
 ]
 _MOST_SOUGHT_CHARACTERS = 2**15
 """Arrow cannot compile a pattern of any length."""

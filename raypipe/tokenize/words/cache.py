@@ -116,7 +116,7 @@ def _look_up(
 
     new, num_new, spelt, num_spelt = np.empty_like(homes), 0, np.empty(len(text) + len(ends), np.uint8), 0
     for word in others[:num_others]:
-        start = np.int64(ends[word - 1]) if word else 0
+        start = ends[word - 1] if word else 0
         length, slot, tail = ends[word] - start, np.int64(homes[word]), tails[word]
         whole = length - 1 >> 3
         entry = slots[np.uint64(slot)]
