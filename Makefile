@@ -2,6 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 PEERS := .venv-peers
+APART := .venv-peers-apart
 NEWER := .venv-3.13
 
 .PHONY: install demo quick test test-order drills lint bench
@@ -50,7 +51,7 @@ lint: $(INSTALLED)
 # The corpus is checked before the peers are installed, which takes minutes. OPTIONS=--help lists the options.
 bench:
 	@test -d "$(CORPUS)" || { echo "Name a folder of Parquet text: make bench CORPUS=folder" >&2; exit 2; }
-	@$(MAKE) --no-print-directory --silent $(PEERS)/.installed
+	@$(MAKE) --no-print-directory --silent $(PEERS)/.installed $(APART)/.installed
 	$(PEERS)/bin/python -m benchmarks "$(CORPUS)" $(OPTIONS)
 
 $(PEERS)/.installed: pyproject.toml constraints.txt benchmarks/peers.txt
@@ -60,4 +61,9 @@ $(PEERS)/.installed: pyproject.toml constraints.txt benchmarks/peers.txt
 	$(PEERS)/bin/pip install --quiet --constraint constraints.txt --editable '.[transformers]' \
 		accelerate boto3 datasets matplotlib psutil
 	$(PEERS)/bin/pip install --quiet --no-deps --requirement benchmarks/peers.txt
+	touch $@
+
+$(APART)/.installed: benchmarks/peers-apart.txt
+	$(PYTHON) -m venv $(APART)
+	$(APART)/bin/pip install --quiet --no-deps --requirement benchmarks/peers-apart.txt
 	touch $@

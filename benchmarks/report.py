@@ -28,6 +28,7 @@ _COLUMNS = {
     "tokens": ("Tokens", "{:,.0f}"),
     "lost": ("Lost", "{:,.0f}"),
     "fill": ("Fill", "{:.3f}%"),
+    "added_mib": ("MiB added", "{:,.0f}"),
     "peak_mib": ("Peak MiB", "{:,.0f}"),
 }
 _PACKAGES = (

@@ -6,6 +6,7 @@ from typing import Any
 
 from benchmarks.contest import Contender, Contest, Role
 from benchmarks.data import NUM_SOURCES, Data, Files
+from benchmarks.encoder_sections import encoders, vocabulary
 from benchmarks.entrants import ENTRANTS
 from benchmarks.process import in_fresh_process, named
 from benchmarks.shape import GPT2, SMOLLM2
@@ -257,6 +258,8 @@ SECTIONS: dict[str, Section] = {
     for section in (
         gpt2,
         smollm2,
+        encoders,
+        vocabulary,
         packed,
         chunks,
         parquet,

@@ -100,6 +100,13 @@ _LITTLE: Final = "at most", 0.15, "{:.1%}"
 TARGETS = [
     Target("Text, GPT-2: over the best peer", _ratio("gpt2", "peer"), "at least", 20),
     Target("Text, SmolLM2: over the best peer", _ratio("smollm2", "peer"), "at least", 3),
+    *(
+        Target(f"Text, {name}: over tokenizers", _ratio(f"encoders-{name}", "tokenizers"), "at least", limit)
+        for name, limit in {"Mistral": 4, "Llama 2": 4, "BERT": 4, "T5": 2.5, "XLM-R": 2.5}.items()
+    ),
+    Target("Encoding alone, SmolLM2: over tokenizers 1.0", _ratio("encoders-SmolLM2", "peer"), "at least", 0.8),
+    Target("A large vocabulary in a worker: time", _worst(max, "seconds", "vocabulary"), "at most", 3, _SECONDS),
+    Target("The same: memory", _worst(max, "added_mib", "vocabulary"), "at most", 350, "{:,.0f} MiB"),
     Target("Packed documents: over the best peer", _ratio("packed", "peer"), "at least", 15),
     Target("Packed documents: over the memmap loop", _ratio("packed", "memmap loop"), "at least", 0.25),
     Target("Chunks: over the memmap loop", _ratio("chunks", "memmap loop"), "at least", 0.6),

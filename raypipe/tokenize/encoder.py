@@ -12,7 +12,7 @@ import tokenizers
 
 from raypipe.errors import DataError, SampleError
 from raypipe.tokenize.engines import IDENTITY_TEXT, Encoded, Engines, to_array
-from raypipe.tokenize.fastokens_engine import FastokensEngine, edits_for_fastokens
+from raypipe.tokenize.fastokens_engine import FastokensEngine, for_fastokens
 from raypipe.tokenize.words.recipe import Recipe, find_recipe
 from raypipe.util.digest import digest
 
@@ -27,9 +27,11 @@ class Encoder:
             try:
                 spec = json.loads(content)
                 self.saved_padding = spec.get("padding") or {}
-                self.json = json.dumps(spec | {"truncation": None, "padding": None})
-                load_fastokens = partial(FastokensEngine, self.json, edits_for_fastokens(spec), parse)
+                # It knows only BPE. The text is kept, so that a worker need not parse the vocabulary in Python.
+                text = for_fastokens(spec) if "merges" in spec["model"] else ""
+                load_fastokens = partial(FastokensEngine, text, parse)
                 loading = pool.submit(load_fastokens) if _may_need_fastokens(spec) else None
+                self.json = json.dumps(spec | {"truncation": None, "padding": None})
                 vocabulary = self.reference.get_vocab()
             except Exception as error:  # `tokenizers` raises nothing narrower.
                 raise DataError(f"{name} is not a tokenizer.json that `tokenizers` can load: {error}") from None

@@ -1,7 +1,7 @@
 """Runs a `tokenizer.json` on fastokens, which knows byte-level BPE."""
 
 import json
-from itertools import filterfalse
+from itertools import chain, filterfalse
 from typing import Any
 
 import fastokens
@@ -24,10 +24,8 @@ _DISPUTED = "".join(map(chr, [0x180E, *range(0x11DE0, 0x11DEA), *range(0x16FF4, 
 
 
 class FastokensEngine:
-    def __init__(self, text: str, edits: dict[str, str], parse: bool) -> None:
+    def __init__(self, text: str, parse: bool) -> None:
         """Raises a `ValueError` for a tokenizer that fastokens does not know."""
-        for old, new in edits.items():
-            text = text.replace(old, new, 1)
         self._tokenizer, self._parse = fastokens.Tokenizer.from_json_str(text), parse
 
     def encode(self, texts: pa.Array) -> tuple[Array, Array]:
@@ -41,14 +39,12 @@ class FastokensEngine:
         return np.frombuffer(ids, "<u4"), np.diff(np.frombuffer(offsets, "<i8"))
 
 
-def edits_for_fastokens(spec: dict[str, Any]) -> dict[str, str]:
-    """What to replace in `json.dumps(spec)`. That spares a worker from parsing the vocabulary in Python."""
-    changes = {"post_processor": None, "pre_tokenizer": _faster_equivalent(spec.get("pre_tokenizer"))}
-    return {
-        f'"{key}": {json.dumps(spec[key])}': f'"{key}": {json.dumps(new)}'
-        for key, new in changes.items()
-        if spec.get(key) != new
-    }
+def for_fastokens(spec: dict[str, Any]) -> str:
+    model, plain = spec["model"], dict.fromkeys(["truncation", "padding", "post_processor"])
+    merges = model.get("merges")
+    if merges and not isinstance(merges[0], str) and " " not in "".join(chain.from_iterable(merges)):
+        model = model | {"merges": list(map(" ".join, merges))}  # As pairs, they take half as much memory again.
+    return json.dumps(spec | plain | {"model": model, "pre_tokenizer": _faster_equivalent(spec.get("pre_tokenizer"))})
 
 
 def split_bytes_by(pattern: str) -> dict[str, Any]:
