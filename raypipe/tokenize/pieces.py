@@ -97,13 +97,13 @@ class PieceEncoder:
 
     def _encode_pieces(self, data: Array, offsets: Array, is_first: Array) -> tuple[Array, Array]:
         if self._spaced != "first":
-            return self._encoder.encode(_strings(data, offsets).to_pylist())
+            return self._encoder.encode(_strings(data, offsets))
         # Alone, each piece would count as the first. So the others follow a lead, whose tokens are then dropped.
         lead, sizes = np.frombuffer(_LEAD.encode(), np.uint8), np.diff(offsets)
         starts = np.column_stack([np.full(len(sizes), len(data)), offsets[:-1]])
         sizes = np.column_stack([~is_first * len(lead), sizes])
         led = gather(np.concatenate([data, lead]), starts.ravel(), sizes.ravel())
-        ids, lengths = self._encoder.encode(_strings(led, offsets_of(sizes.sum(axis=1))).to_pylist())
+        ids, lengths = self._encoder.encode(_strings(led, offsets_of(sizes.sum(axis=1))))
         dropped = ~is_first * len(_LEAD_TOKENS)
         return gather(ids, offsets_of(lengths)[:-1] + dropped, lengths - dropped), lengths - dropped
 

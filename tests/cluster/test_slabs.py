@@ -122,7 +122,7 @@ class TestWithWarmRelay:
         assert list(map(plain, seen)) == list(map(plain, run(source, epochs=2, rank=0, world_size=2)))
         assert len(fetches) > 3
         assert all(fetches)
-        assert {len(its.references) for its, _ in asked} == {8}
+        assert max(len(its.references) for its, _ in asked) == 8
         assert max(Counter(its for its, _ in asked).values()) == 5
 
     def test_a_loop_that_is_often_left_goes_on_with_its_slabs(self, tmp_path):

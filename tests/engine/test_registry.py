@@ -190,7 +190,7 @@ def test_an_execution_in_which_a_reader_met_an_error_is_not_shared_again():
     assert not failed.is_closed
     again = hub.use("first again", 0)
     assert again is not failed
-    assert hub.use("second", 0) is again
+    assert hub.use("second", 1) is again
     assert hub.request("fourth", 0, "b")[0] is other
     hub.wait(LINGER_SECONDS)
     assert failed.is_closed
