@@ -166,7 +166,7 @@ class TestWithWarmRelay:
         with source.loader(rank=0, world_size=2, read_ahead=99) as loader:
             with pytest.raises(DataError, match="09.jsonl"):
                 seen.extend(loader)
-            assert len(seen) > 3
+            assert 0 < len(seen) < len(expected)
             (tmp_path / "_moved").rename(tmp_path / "09.jsonl")
             seen += loader
         assert list(map(plain, seen)) == list(map(plain, expected))
