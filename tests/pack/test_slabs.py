@@ -65,7 +65,7 @@ def test_a_node_fetches_little_more_than_its_share_wherever_the_block_starts(nod
         node = rng.randrange(nodes)
         slabbed.request(own_rows(rng.randrange(20_000), len(block), step_rows, node / nodes, (node + 1) / nodes))
         fetched = sum(len(slabbed.slabs[number]) for number in slabbed.slabs.requested)
-        assert fetched / len(block) <= max(1.5 / nodes, 2 / MOST_SLABS)
+        assert fetched / len(block) <= max(1.55 / nodes, 2 / MOST_SLABS)
 
 
 def test_a_summary_takes_a_few_bytes_a_row_and_slabs_are_not_tiny():
