@@ -22,7 +22,7 @@ CASES = [
 
 
 def test_every_earlier_version_has_its_fixtures():
-    """The current version gets its folder when it is released."""
+    """A new version gets its folder when it is released."""
     names = {folder.name for folder in VERSIONS} | {f"version-{VERSION}"}
     assert names == {f"version-{number}" for number in range(1, VERSION + 1)}
 
