@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from itertools import islice
+from itertools import chain, islice, repeat
 from typing import Any
 
 import ray
@@ -22,7 +22,7 @@ class NodeRanks:
 
     def __init__(self, pipeline: raypipe.Pipeline, ranks: Sequence[int], world_size: int) -> None:
         self._loaders = [pipeline.loader(rank=rank, world_size=world_size) for rank in ranks]
-        self._steps = zip(*((batch for _ in range(10**6) for batch in loader) for loader in self._loaders))
+        self._steps = zip(*(chain.from_iterable(repeat(loader)) for loader in self._loaders))
 
     def take(self, steps: int) -> int:
         return sum(batch.num_tokens for step in islice(self._steps, steps) for batch in step)
