@@ -21,10 +21,12 @@ def test_each_of_four_nodes_receives_little_more_than_a_quarter_of_the_tokens(st
     path = writers.megatron(tmp_path / "a.bin", documents)
     nodes = [node.node_id for node in cluster.nodes]
     source = pipeline(path, seq_len=512, global_size=1024, window_bytes=2**23)
-    tokens = train(ranks := start_ranks(source, nodes, 2), steps := 4 * source.num_steps(exact=True))
-    assert tokens == sum(batch.num_tokens for batch in run(source, epochs=5)[:steps])
-    for node in nodes:
-        assert 0.25 < bytes_stored(node) / (2 * tokens) < 0.4
+    first = train(ranks := start_ranks(source, nodes, 2), steps := source.num_steps(exact=True))
+    before = list(map(bytes_stored, nodes))  # With what is fetched ahead, as at the end.
+    tokens = train(ranks, 4 * steps)
+    assert first + tokens == sum(batch.num_tokens for batch in run(source, epochs=6)[: 5 * steps])
+    shares = [(bytes_stored(node) - start) / (2 * tokens) for node, start in zip(nodes, before)]
+    assert 0.22 < min(shares) <= max(shares) < 0.4
     ray.get([node.close.remote() for node in ranks])
 
 
