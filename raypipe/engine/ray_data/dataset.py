@@ -22,6 +22,8 @@ from raypipe.stages.metadata import Metadata
 
 ONE_THREAD = {"RAYON_NUM_THREADS": "1", "FASTOKENS_BPE_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
 """A task has one CPU at most, and tokenizers would otherwise take all of the node's."""
+TASK_ENVIRONMENT = {"env_vars": ONE_THREAD | {"MIMALLOC_PURGE_DELAY": "30000"}}
+"""By default Arrow's pool gives memory back after 1,000 ms, so each task would pay for fresh pages."""
 _METADATA_KEPT = 4
 _loaded: dict[str, Metadata] = {}
 
@@ -84,7 +86,7 @@ def build_dataset(
         return {
             **placed,
             "compute": TaskPoolStrategy(size=min(parallelism, len(tasks))),
-            "runtime_env": {"env_vars": ONE_THREAD},
+            "runtime_env": TASK_ENVIRONMENT,
         }
 
     reads = [partial(_read, metadata, stages[0], announce, *numbered) for numbered in enumerate(tasks)]
@@ -121,7 +123,7 @@ def build_streamed_dataset(
     dataset = ray.data.read_datasource(
         WindowDatasource([read], rows_each=None), override_num_blocks=1, compute=one, **placement(0)
     )
-    options: dict[str, Any] = {**placement(0), "compute": many, "runtime_env": {"env_vars": ONE_THREAD}}
+    options: dict[str, Any] = {**placement(0), "compute": many, "runtime_env": TASK_ENVIRONMENT}
     return _configured(dataset.map_batches(pack, batch_size=None, batch_format="pyarrow", **options))
 
 

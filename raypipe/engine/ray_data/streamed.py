@@ -16,7 +16,7 @@ from typing import Any
 import ray
 
 from raypipe.engine.ray_data.cpus import monitor, placement
-from raypipe.engine.ray_data.dataset import ONE_THREAD, SharedMetadata, pack_streamed
+from raypipe.engine.ray_data.dataset import TASK_ENVIRONMENT, SharedMetadata, pack_streamed
 from raypipe.engine.ray_data.execution import StoppedError, executions
 from raypipe.engine.ray_data.slabs import store_in_slabs
 from raypipe.engine.ray_data.task_result import portable
@@ -133,7 +133,7 @@ def _check_open(closed: threading.Event) -> None:
         raise StoppedError
 
 
-@ray.remote(max_retries=-1, scheduling_strategy="SPREAD", runtime_env={"env_vars": ONE_THREAD})
+@ray.remote(max_retries=-1, scheduling_strategy="SPREAD", runtime_env=TASK_ENVIRONMENT)
 def _to_block(metadata: SharedMetadata, task: Task, cut: Cut | None, announce: Callable[[], object] | None) -> Any:
     if announce:
         announce()
