@@ -1,12 +1,11 @@
 """Which tokens go into which row, decided from lengths alone."""
 
-from bisect import bisect_left, insort
 from dataclasses import dataclass
 
 import numpy as np
 
 from raypipe.config import Strategy
-from raypipe.util.arrays import Array, offsets_of, ramps, ranges, run_of
+from raypipe.util.arrays import Array, offsets_of, ramps, run_of
 
 
 @dataclass(frozen=True)
@@ -39,46 +38,14 @@ def assign_rows(lengths: Array, seq_len: int, strategy: Strategy) -> RowAssignme
 
 
 def best_fit(lengths: Array, seq_len: int) -> Array:
-    """The row of each segment: longest first, each into the fullest row that has room.
+    """The row of each segment: longest first, each into the fullest row that has room."""
+    from raypipe.pack.best_fit import place  # It loads Numba.
 
-    Segments of one length are placed together, and so are neighbouring rows with equal room. The loop therefore runs
-    a few times for each distinct length, however many short documents there are.
-    """
-    rooms: list[int] = []  # the distinct amounts of free space, ascending
-    rows_with: dict[int, list[tuple[int, int]]] = {}  # for each amount, runs of rows as (first, how many)
-    placements: list[int] = []  # in threes: first row, how many rows, segments in each. Longest segments first
-    num_rows = 0
+    if len(lengths) and not 0 < lengths.min() <= lengths.max() <= seq_len:
+        raise ValueError("A segment is empty, or longer than a row.")  # The compiled loop would never end.
     distinct, counts = np.unique(lengths, return_counts=True)
-    for length, left in zip(distinct[::-1].tolist(), counts[::-1].tolist()):
-        while left:
-            tightest = bisect_left(rooms, length)
-            is_new = tightest == len(rooms)
-            room = seq_len if is_new else rooms[tightest]
-            each = left if left * length <= room else room // length
-            used = left // each
-            if is_new:
-                first = num_rows
-                num_rows += used
-            else:
-                runs = rows_with[room]
-                first, available = runs.pop()
-                if used < available:
-                    runs.append((first + used, available - used))
-                else:
-                    used = available
-                    if not runs:
-                        del rooms[tightest], rows_with[room]
-            placements += first, used, each
-            left -= used * each
-            room -= each * length
-            if room in rows_with:
-                rows_with[room].append((first, used))
-            elif room:
-                rows_with[room] = [(first, used)]
-                insort(rooms, room)
-    firsts, useds, eaches = np.array(placements, np.int64).reshape(-1, 3).T
     rows = np.empty(len(lengths), np.int64)
-    rows[stable_order(seq_len - lengths)] = np.repeat(ranges(firsts, useds), np.repeat(eaches, useds))
+    rows[stable_order(seq_len - lengths)] = place(distinct[::-1].astype(np.int64), counts[::-1].copy(), seq_len)
     return rows
 
 

@@ -28,6 +28,12 @@ def test_best_fit_equals_placing_one_segment_at_a_time(seq_len, data):
     assert sorted(seq_len - filled) == free_space_by_plain_best_fit(lengths, seq_len)
 
 
+@pytest.mark.parametrize("length", [0, 5])
+def test_best_fit_refuses_a_segment_that_no_row_can_take(length):
+    with pytest.raises(ValueError, match="empty, or longer than a row"):
+        best_fit(np.array([2, length]), 4)
+
+
 @pytest.mark.parametrize(
     ("labels", "expected"),
     [("next_token", [X, 6, 7, X, 9, X]), ("shifted", [6, 7, X, 9, X, X]), ("same_position", [5, 6, 7, 8, 9, X])],
