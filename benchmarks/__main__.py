@@ -18,6 +18,8 @@ from benchmarks.sections import SECTIONS
 from benchmarks.shape import GPT2, ROWS, SEQ_LEN, SMOLLM2
 
 _PEERS = "datasets", "grain", "litdata", "torchdata", "trl", "zephon"
+_COUNTS = "sources", "requests", "share", "calls"
+"""These figures do not depend on the machine's speed, so one run does."""
 
 
 def main(
@@ -45,7 +47,7 @@ def main(
     with nullcontext(data) if data else tempfile.TemporaryDirectory() as scratch:
         forms = Data(corpus, Path(scratch), scale)
         for contest in (contest for name in chosen for contest in SECTIONS[name](forms)):
-            turns = 1 if contest.figure in ("sources", "requests") else repeats  # These are the same on every run.
+            turns = 1 if contest.figure in _COUNTS else repeats
             results.append(hold(contest if peers else without_peers(contest), turns, patience))
             print(report.result_table(results[-1]), flush=True)
             save(out, heading, {"scale": scale, "repeats": repeats, "patience": patience}, results)
