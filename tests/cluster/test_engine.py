@@ -10,6 +10,7 @@ import ray
 import raypipe
 from raypipe import DataError
 from raypipe.engine.ray_data import dataset, prefetchers, reader, tree
+from raypipe.engine.ray_data.relay import Relay
 from raypipe.errors import RecordError
 from raypipe.stages import TO_BLOCK
 from raypipe.util import order_constants
@@ -287,3 +288,10 @@ def test_ray_listens_on_loopback_only():
     addresses = {address.ip for socket in sockets for address in (socket.laddr, socket.raddr) if address}
     assert addresses
     assert addresses <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
+
+
+def test_a_relay_that_finds_its_parent_dead_before_it_is_started_is_lost_like_any_other():
+    ray.kill(parent := ray.remote(num_cpus=0)(Relay).remote(None))
+    relay = ray.remote(num_cpus=0)(Relay).remote(parent)
+    with pytest.raises(ray.exceptions.RayActorError):
+        ray.get(relay.metadata.remote("process", "key", None, None))

@@ -38,6 +38,7 @@ def test_closing_stops_the_windows_that_are_being_tokenized(tmp_path, monkeypatc
         return encode(metadata, source, batch, notices)
 
     monkeypatch.setattr(tokenizing, "_encode", stall_in_the_second_window)
+    monkeypatch.setattr(tokenizing, "_JOINED_BYTES", 0)  # So that a window is several batches.
     next(batches := iter(loader))
     assert started.wait(60)
     loader.close()

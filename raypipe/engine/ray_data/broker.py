@@ -111,7 +111,7 @@ class Broker(ABC):
     async def _counting(self, process: str, key: str) -> list[Status] | None: ...
 
     def _exit(self) -> None:
-        ray.kill(self._handle)
+        ray.kill(ray.get_runtime_context().current_actor)  # A call may overtake `start`.
 
     def _tick(self) -> None:
         """A timer and not a task, which would be left pending when the job ends."""
