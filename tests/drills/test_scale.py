@@ -20,11 +20,12 @@ def test_each_of_four_nodes_receives_little_more_than_a_quarter_of_the_tokens(st
     documents = [rng.integers(0, 50_000, length) for length in rng.integers(200, 3000, 8000)]
     path = writers.megatron(tmp_path / "a.bin", documents)
     nodes = [node.node_id for node in cluster.nodes]
-    source = pipeline(path, seq_len=512, global_size=1024, window_bytes=2**23)
+    # A short last step needs other slabs, which would weigh too much in epochs of only four windows.
+    source = pipeline(path, seq_len=512, global_size=1024, window_bytes=2**23, last="drop")
     first = train(ranks := start_ranks(source, nodes, 2), steps := source.num_steps(exact=True))
     before = list(map(bytes_stored, nodes))  # With what is fetched ahead, as at the end.
-    tokens = train(ranks, 4 * steps)
-    assert first + tokens == sum(batch.num_tokens for batch in run(source, epochs=6)[: 5 * steps])
+    tokens = train(ranks, 8 * steps)
+    assert first + tokens == sum(batch.num_tokens for batch in run(source, epochs=10)[: 9 * steps])
     shares = [(bytes_stored(node) - start) / (2 * tokens) for node, start in zip(nodes, before)]
     assert 0.22 < min(shares) <= max(shares) < 0.4
     ray.get([node.close.remote() for node in ranks])
