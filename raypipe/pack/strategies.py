@@ -41,9 +41,9 @@ def best_fit(lengths: Array, seq_len: int) -> Array:
     """The row of each segment: longest first, each into the fullest row that has room."""
     from raypipe.pack.best_fit import place  # It loads Numba.
 
-    if len(lengths) and not 0 < lengths.min() <= lengths.max() <= seq_len:
-        raise ValueError("A segment is empty, or longer than a row.")  # The compiled loop would never end.
     distinct, counts = np.unique(lengths, return_counts=True)
+    if len(distinct) and not 0 < distinct[0] <= distinct[-1] <= seq_len:
+        raise ValueError("A segment is empty, or longer than a row.")  # The compiled loop would never end.
     rows = np.empty(len(lengths), np.int64)
     rows[stable_order(seq_len - lengths)] = place(distinct[::-1].astype(np.int64), counts[::-1].copy(), seq_len)
     return rows

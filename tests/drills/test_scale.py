@@ -27,7 +27,7 @@ def test_each_of_four_nodes_receives_little_more_than_a_quarter_of_the_tokens(st
     tokens = train(ranks, 8 * steps)
     assert first + tokens == sum(batch.num_tokens for batch in run(source, epochs=10)[: 9 * steps])
     shares = [(bytes_stored(node) - start) / (2 * tokens) for node, start in zip(nodes, before)]
-    assert 0.22 < min(shares) <= max(shares) < 0.4
+    assert 0.25 < min(shares) <= max(shares) < 0.4
     ray.get([node.close.remote() for node in ranks])
 
 
