@@ -68,6 +68,7 @@ def bytes_stored(node: str) -> int:
 
 
 def calls_taken(actor: Any) -> int:
+    ray.get(actor.__ray_ready__.remote())  # One that is still starting has no statistics.
     workers = (worker for node in ray.nodes() if node["Alive"] for worker in _stats(node["NodeID"]).core_workers_stats)
     return next(int(worker.num_executed_tasks) for worker in workers if worker.actor_id == actor._actor_id.binary())
 

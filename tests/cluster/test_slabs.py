@@ -174,7 +174,7 @@ class TestWithWarmRelay:
     @pytest.mark.parametrize("stream", [False, True])
     def test_the_hub_takes_as_many_calls_for_eight_ranks_as_for_one(self, tmp_path, stream):
         def calls(ranks):
-            url = spy.corpus(tmp_path / str(ranks))
+            url = spy.corpus(tmp_path / str(ranks), 96)
             source = pipeline({"path": url, "stream": stream}, **WINDOWS | {"window_bytes": 1000})
             source._plan()
             before = calls_taken(hub := tree.find_broker(1, 1))
@@ -186,7 +186,7 @@ class TestWithWarmRelay:
             return taken
 
         one, eight = calls(1), calls(8)
-        assert one > 20
+        assert one >= 2 * 12  # At least a dozen windows are each asked for and delivered. Other calls vary.
         assert eight <= 1.2 * one
 
     def test_a_rank_that_lags_a_little_or_starts_later_shares_the_work(self, tmp_path, monkeypatch):
