@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import lru_cache, partial
 from itertools import pairwise, repeat, starmap
 from typing import Any
 
@@ -35,7 +35,8 @@ class BatchBuilder:
             block, batch_offsets = sides_as_rows(block, np.array(batch_offsets)), [2 * row for row in batch_offsets]
         rows = replace(block, token_columns={})  # A batch keeps this, and must not keep the window's tokens alive.
         segments = starmap(slice, pairwise(block.row_offsets[list(batch_offsets)].tolist()))
-        batches = map(self._build, lay_out(block, batch_offsets, spec), repeat(rows), segments)
+        arrays = lay_out(block, batch_offsets, spec, omits_ramps=self.device.type == "cpu")
+        batches = map(self._build, arrays, repeat(rows), segments)
         per_token = [kept for kept in spec.kept if kept.shape is not None]
         return map(partial(self._add_per_token, block, per_token), batches) if per_token else batches
 
@@ -57,8 +58,10 @@ class BatchBuilder:
             arguments["labels"] = to_tensor(labels)
         if spec.alignment == "shifted":
             arguments["shift_labels"] = arguments["labels"]
+        # A lazy clone is copied only if it is written to, so a batch of chunks has a third less to write.
+        positions = to_tensor(position_ids) if position_ids.size else _ramps(*ids.shape)._lazy_clone()
         if spec.layout == "packed":
-            arguments["position_ids"] = to_tensor(position_ids)
+            arguments["position_ids"] = positions
             arguments["cu_seq_lens_q"] = arguments["cu_seq_lens_k"] = to_tensor(cu_seq_lens)
             arguments["max_length_q"] = arguments["max_length_k"] = max_length
             arguments["use_cache"] = False  # With a cache, transformers lets documents see each other.
@@ -69,5 +72,12 @@ class BatchBuilder:
                 arguments["attention_mask"] = to_tensor(mask.astype(np.int64))
                 arguments["token_type_ids"] = to_tensor(np.zeros_like(ids))
             else:
-                arguments["position_ids"], arguments["attention_mask"] = to_tensor(position_ids), to_tensor(mask)
+                arguments["position_ids"], arguments["attention_mask"] = positions, to_tensor(mask)
         return Batch(arguments, spec, block, segments, line_tokens, labels)
+
+
+@lru_cache(maxsize=2)
+@torch.inference_mode(False)
+def _ramps(height: int, width: int) -> torch.Tensor:
+    """Lines that count from 0. Training may use them after an evaluation has made them."""
+    return torch.arange(width, device="cpu").repeat(height, 1)

@@ -21,8 +21,13 @@ BatchArrays = tuple[Array, Array, Array, Array, int, list[int]]
 """Ids, labels, position ids, `cu_seq_lens`, the length of its longest sequence, and the real tokens in each line."""
 
 
-def lay_out(block: Block, batch_offsets: Sequence[int], spec: BatchSpec) -> Iterator[BatchArrays]:
-    """A batch for each run of the block's rows. A run of no rows gives one line of padding."""
+def lay_out(
+    block: Block, batch_offsets: Sequence[int], spec: BatchSpec, omits_ramps: bool = False
+) -> Iterator[BatchArrays]:
+    """A batch for each run of the block's rows. A run of no rows gives one line of padding.
+
+    With `omits_ramps`, position ids of a fixed width are empty if each line is one whole segment, as a chunk is.
+    """
     tokens = block.token_columns["input_ids"]
     labels = block.token_columns.get("labels", tokens)
     if (
@@ -36,7 +41,7 @@ def lay_out(block: Block, batch_offsets: Sequence[int], spec: BatchSpec) -> Iter
             (tokens, labels, block.starts, block.lengths, block.segment_columns["next_label"], block.row_offsets),
         ),
         *(spec.alignment == "shifted", spec.alignment == "next_token", spec.ignore_index),
-        *(spec.padding_side == "left", spec.layout == "packed", spec.pad_id),
+        *(spec.padding_side == "left", spec.layout == "packed", spec.pad_id, omits_ramps and bool(spec.width)),
     )
     row_tokens = block.count_tokens().tolist()
     is_one_line, least_width = spec.layout == "packed" and not spec.width, spec.width or 1
@@ -76,6 +81,7 @@ def _fill(
     pads_left: bool,
     is_packed: bool,
     pad_id: int,
+    omits_ramps: bool,
     first_row: int,
     stop_row: int,
     height: int,
@@ -84,7 +90,10 @@ def _fill(
     """The first five of `BatchArrays`. They are made here because Numba aligns its arrays for vector instructions."""
     shape = height, width
     out_ids, out_labels = np.empty(shape, np.int64), np.empty(shape, np.int64)
-    out_position_ids = np.empty(shape, np.int64)
+    omits_ramps &= row_offsets[stop_row] - row_offsets[first_row] == height
+    for segment in range(row_offsets[first_row], row_offsets[stop_row]):
+        omits_ramps &= lengths[segment] == width
+    out_position_ids = np.empty((0, 0) if omits_ramps else shape, np.int64)
     cu_seq_lens = np.empty(row_offsets[stop_row] - row_offsets[first_row] + height + 1, np.int32)
     sequences = max_length = cu_seq_lens[0] = 0
     for line in range(height):
@@ -100,7 +109,7 @@ def _fill(
             # One array at a time. One loop for all three can take twice as long, depending on where they lie.
             for i in range(np.uint64(length)):
                 out_ids[line, target + i] = tokens[source + i]
-            for i in range(np.uint64(length)):
+            for i in range(np.uint64(0 if omits_ramps else length)):
                 out_position_ids[line, target + i] = i
             for i in range(np.uint64(length) - shift):
                 label = labels[source + shift + i]

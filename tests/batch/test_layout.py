@@ -3,12 +3,13 @@ import shutil
 
 import numpy as np
 import pytest
+import torch
 
 from raypipe.batch.layout import lay_out
 from raypipe.batch.spec import BatchSpec
 from raypipe.pack.block import Block
 from tests import writers
-from tests.support import ROOT, python
+from tests.support import ROOT, pipeline, python, run
 
 
 @pytest.mark.parametrize(("start", "length"), [(-1, 2), (9, 2), (3, 0), (2**62, 2**62)])
@@ -17,6 +18,20 @@ def test_a_segment_outside_the_tokens_is_refused(start, length):
     block = Block({"input_ids": np.arange(99)[:10]}, start * one, length * one, {"next_label": one}, np.arange(2))
     with pytest.raises(IndexError, match="outside"):
         next(lay_out(block, [0, 1], BatchSpec("packed", 4, "shifted", -100, 0)))
+
+
+@pytest.mark.parametrize("layout", ["packed", "padded"])
+def test_batches_of_chunks_do_not_see_each_others_changes(tmp_path, layout):
+    source = pipeline(writers.llmq(tmp_path / "a.bin", range(70)), seq_len=7, global_size=2, layout=layout, pad_id=0)
+    with torch.inference_mode():
+        run(source)
+    positions = [batch["position_ids"] for batch in run(source)]
+    positions[0].add_(5)
+    positions[1].numpy()[:] = -1
+    positions[2][1, 3] = 99
+    assert positions[0].tolist() == [list(range(5, 12))] * 2
+    assert positions[3].tolist() == run(source)[0]["position_ids"].tolist() == [list(range(7))] * 2
+    torch.nn.Embedding(7, 1)(positions[4]).sum().backward()
 
 
 @pytest.mark.slow
