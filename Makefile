@@ -22,7 +22,7 @@ demo: $(INSTALLED)
 	$(BIN)/python jobs/train.py runs/demo/train.yaml --storage runs/demo --name run
 
 quick: lint
-	HYPOTHESIS_PROFILE=quick $(BIN)/pytest --quiet --numprocesses 2 -m 'not model and not slow' \
+	HYPOTHESIS_PROFILE=quick $(BIN)/pytest --quiet --numprocesses 2 --dist worksteal -m 'not model and not slow' \
 		--ignore tests/cluster --ignore tests/drills
 
 test: $(INSTALLED)

@@ -1,3 +1,4 @@
+import gc
 import os
 import re
 
@@ -9,6 +10,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import raypipe
+from raypipe.util.collector import collector_paused
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=25, suppress_health_check=list(HealthCheck)
@@ -46,6 +48,15 @@ def pytest_ignore_collect(collection_path, config):
     if "not slow" in config.option.markexpr and collection_path.name.startswith("test_") and collection_path.is_file():
         return bool(re.search(rb"(?m)^pytestmark = pytest.mark.(model|slow)$", collection_path.read_bytes())) or None
     return None
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """What imports make stays to the end. The garbage collector would spend seconds looking through it."""
+    with collector_paused():
+        result = yield
+        gc.freeze()
+    return result
 
 
 @pytest.hookimpl(trylast=True)

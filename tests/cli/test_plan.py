@@ -98,6 +98,7 @@ def test_passes_over_a_scheduled_mixture(tmp_path, documents):
     assert command.data("plan", config, "--run-steps", 30)["sources"][1]["passes"]["value"] == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("limit", "ends_early"), [(None, False), (1.5, True)])
 def test_a_run_in_tokens_with_limits_and_longer_rows(tmp_path, documents, limit, ends_early):
     small = {"path": writers.megatron(tmp_path / "b.bin", numbered([9] * 50)), "weight": 1, "max_passes": 5.5}

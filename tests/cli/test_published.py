@@ -34,6 +34,7 @@ def test_check_fails_on_splits_and_links_until_the_settings_that_inspect_writes_
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "content", "settings", "text"),
     [

@@ -5,6 +5,7 @@ from tests import writers
 from tests.support import numbered, pipeline, plain, random_lengths, run
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("weights", [None, [{0: 1, 7: 0, 20: 3}, 2]])
 @pytest.mark.parametrize(
     "settings",

@@ -31,6 +31,7 @@ def rows_by_source(found):
 WEIGHT = st.sampled_from([0, 0.001, 0.05, 1, 3, 40])
 
 
+@pytest.mark.slow
 @given(
     st.lists(st.tuples(WEIGHT, WEIGHT), min_size=1, max_size=12),
     st.lists(st.integers(1, 16), min_size=1),

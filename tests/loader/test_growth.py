@@ -83,6 +83,7 @@ def test_a_pass_keeps_its_files_and_later_ones_have_all(tmp_path, form, is_strea
     assert files_in(run(newest, 2 * splits, resumed[-2][0])) <= {1, 2, 4, 5, 6}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_streamed", [False, True])
 def test_seeking_and_counting_follow_the_files_of_each_pass(tmp_path, is_streamed):
     source = pinned_source(tmp_path, stream=is_streamed)

@@ -237,6 +237,7 @@ def test_stats_add_up(data):
     assert stats["wait_seconds"] > 0
 
 
+@pytest.mark.slow
 def test_leaving_a_loop_early_leaves_no_thread(data):
     gc.collect()
     before, loaders = set(threading.enumerate()), []

@@ -32,6 +32,7 @@ def test_golden_rows(tmp_path, sampler, strategy, expected):
     assert " ".join("".join(map(str, row)) for row in rows) == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "expected"),
     [

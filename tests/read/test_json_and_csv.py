@@ -94,6 +94,7 @@ def test_no_later_frame_is_lost_in_silence(tmp_path, compress):
         texts(writers.write(tmp_path / "damaged.jsonl", first + b"?" + second[1:]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(4))
 @pytest.mark.parametrize("breaks", [[], ["\n"]])
 @pytest.mark.parametrize(

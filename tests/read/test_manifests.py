@@ -67,6 +67,7 @@ def stream(source, form="jsonl", **settings):
     return list(map(plain, run(made, epochs=2))), state, made.files, made.vocab_size
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", FORMS)
 def test_the_stream_and_the_state_are_those_of_the_files_and_nothing_is_scanned(tmp_path, form, monkeypatch):
     source, pinned = corpus(tmp_path, form)

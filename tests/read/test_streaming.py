@@ -181,6 +181,7 @@ def test_one_huge_row_group_is_read_in_bounded_memory(tmp_path, datatype):
     assert 2**20 < most < path.stat().st_size / 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ["jsonl", "jsonl.gz", "parquet", "arrow"])
 def test_progress_steps_and_splits_go_by_stored_bytes(tmp_path, form):
     source = streamed(corpus(tmp_path, [600, 300, 300, 600], form), window_bytes=4000)
@@ -310,7 +311,11 @@ def test_token_files_and_empty_sources_are_refused_before_the_first_step(tmp_pat
         ("9.jsonl", b"oops", "9.jsonl, line 1, is not valid JSON"),
         ("9.jsonl", b'{"body": "a"}', "9.jsonl has no column .* Its columns are"),
         ("9.jsonl", b'{"input_ids": [1]}', "9.jsonl holds documents of token ids, but '00.jsonl.zst' holds text"),
-        ("9.jsonl.gz", gzip.compress(b'{"text": "a"}\n' * 9)[:-9], "9.jsonl.gz cannot be read: its gzip data is trunc"),
+        (
+            "9.jsonl.gz",
+            gzip.compress(b'{"text": "a"}\n' * 9, mtime=0)[:-9],
+            "9.jsonl.gz cannot be read: its gzip data is trunc",
+        ),
         ("9.parquet", b"PAR1" * 9, "9.parquet is truncated or damaged"),
     ],
 )

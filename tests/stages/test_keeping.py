@@ -42,6 +42,7 @@ def check_columns(batch):
     assert columns["answer"] == [record["answer"] for record in records]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "own", "settings"),
     [

@@ -33,6 +33,7 @@ def in_order(tmp_path, records, own=(), **settings):
     return pipeline(source, BYTES, **{"sampler": "sequential", "strategy": "none", "seq_len": 99} | settings)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("world_size", "micro_size"), [(1, None), (2, 1), (3, 2), (7, 1)])
 @pytest.mark.parametrize(
     ("name", "own", "settings"),

@@ -138,6 +138,7 @@ def assert_alike(encoder, texts, encode=None):
     assert [text[:200] for text, ours, theirs in zip(texts, found, expected) if ours != theirs][:3] == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", EACH_LAYOUT)
 def test_random_vocabularies_give_the_references_ids(layout):
     for seed in range(8):
