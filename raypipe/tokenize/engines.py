@@ -92,7 +92,7 @@ class Engines:
     def _if_right(self, load: Callable[[], Engine], probes: Array) -> Engine | None:
         with suppress(ValueError):
             found = (engine := load()).encode(take_rows(self._probes, probes))
-            if all(map(np.array_equal, found, _taken(self._answers, probes))):
+            if all(map(np.array_equal, found, taken(self._answers, probes))):
                 return engine
         return None
 
@@ -109,7 +109,7 @@ class Engines:
         plain, others = np.flatnonzero(~spell_sought), np.flatnonzero(spell_sought)
         first = _encode(words, take_rows(texts, plain), reference)
         second = _encode(self.fastokens(), take_rows(texts, others), reference)
-        return _taken(_joined(first, second), np.concatenate([plain, others]).argsort())
+        return taken(_joined(first, second), np.concatenate([plain, others]).argsort())
 
 
 def to_array(texts: list[str]) -> pa.Array:
@@ -133,6 +133,6 @@ def _joined(left: Encoded, right: Encoded) -> Encoded:
     return np.concatenate([left[0], right[0]]), np.concatenate([left[1], right[1]])
 
 
-def _taken(encoded: Encoded, texts: Array) -> Encoded:
+def taken(encoded: Encoded, texts: Array) -> Encoded:
     ids, lengths = encoded
     return gather(ids, offsets_of(lengths)[texts], lengths[texts]), lengths[texts]
