@@ -122,6 +122,7 @@ class _SourceReader:
         return _Part(items, self._checked(documents, items))
 
     def _read_piece(self, piece: int, items: Array, faults: Faults) -> list[_Part]:
+        self._context.check_cancelled()
         pieces = self._task.pieces
         shard, start, count = (int(column[piece]) for column in (pieces.shards, pieces.starts, pieces.counts))
         try:

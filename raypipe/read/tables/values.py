@@ -57,8 +57,9 @@ def type_fault(roles: Roles, role: str, datatype: pa.DataType) -> str | None:
 
 
 def _convert(roles: Roles, role: str, values: list[Any]) -> pa.ChunkedArray | None:
+    is_text = roles.kind != "tokens" and set(map(type, values)) == {str}
     try:
-        column = pa.chunked_array([values])
+        column = pa.chunked_array([values], pa.large_string() if is_text else None)  # Guessing takes a second pass.
     except (pa.ArrowException, OverflowError):
         return None
     except UnicodeEncodeError as error:
