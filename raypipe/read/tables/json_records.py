@@ -8,11 +8,13 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
+import pyarrow as pa
 from pydantic_core import from_json
 
 from raypipe.errors import DataError
 from raypipe.read.shard import OVER_LIMIT, RECORD_LIMIT
 from raypipe.read.storage.files import File
+from raypipe.read.tables.json_texts import read_texts
 from raypipe.read.tables.sequential import RawRecord, RecordFinder
 
 _READ_BYTES = 2**18
@@ -64,6 +66,9 @@ class JsonLines(RecordFinder):
         if not isinstance(value, dict | None):
             raise ValueError(f"holds a {type(value).__name__}. {self._rule}")
         return value or {}
+
+    def parse_texts(self, raws: list[bytes], name: str) -> pa.Table | None:
+        return read_texts(raws, name)
 
 
 class JsonValues(JsonLines):

@@ -2,11 +2,13 @@
 
 import io
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import lru_cache
 from itertools import starmap
 from typing import Any
+
+import pyarrow as pa
 
 from raypipe.errors import DataError, RecordError, UnavailableError, advise_skipping
 from raypipe.read.scans import Scanner
@@ -16,6 +18,7 @@ from raypipe.read.storage.files import File
 from raypipe.read.tables.dicts import DictTable
 from raypipe.read.tables.roles import Shape
 from raypipe.util import order_constants
+from raypipe.util.documents import Documents
 from raypipe.util.progress import Report
 
 HEAD_BYTES = 2**16
@@ -55,6 +58,10 @@ class RecordFinder(ABC):
     def parse(self, raw: Any) -> dict[str, Any]:
         """A `ValueError` says what is wrong with the record."""
 
+    def parse_texts(self, raws: list[Any], name: str) -> pa.Table | None:
+        """One column of strings, where the format has a quicker way to it. None leaves the records to `parse`."""
+        return None
+
 
 class SequentialTable(DictTable):
     def __init__(self, finder: RecordFinder, settings: ReadSettings) -> None:
@@ -65,8 +72,17 @@ class SequentialTable(DictTable):
         super().use_columns(present, has_records)
         self.refuse_repeated(self._finder.names)
 
-    def parse(self, loaded: Iterable[NumberedRecord]) -> list[dict[str, Any]]:
-        return list(starmap(self.parse_one, loaded))
+    def parse(self, loaded: list[NumberedRecord]) -> list[dict[str, Any]] | pa.Table:
+        source, name = self._settings.source, self.columns.get("text", "")
+        needs_others = source.where or source.transform or source.keep or source.keep_per_token
+        is_text_alone = self.kind == "text" and "." not in name and not needs_others
+        texts = self._finder.parse_texts([raw for _, _, raw in loaded], name) if is_text_alone else None
+        return texts or list(starmap(self.parse_one, loaded))
+
+    def convert(self, records: list[dict[str, Any]] | pa.Table) -> pa.Table | Documents:
+        if isinstance(records, pa.Table):
+            return self.from_columns({"text": records.column(0)}, {})
+        return super().convert(records)
 
     def parse_one(self, record: int, line: int, raw: Any) -> dict[str, Any]:
         try:
