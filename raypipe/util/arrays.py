@@ -17,6 +17,8 @@ _LIBC = ctypes.CDLL(None)
 _HUGE_PAGE_BYTES = 2**21
 _FEW_RUNS = 64
 """Up to so many, slicing is quicker than a call into Arrow."""
+_SUMMED_AT_ONCE = 2**17
+"""NumPy first widens all that it is given, and a copy of this size stays in the processor's cache."""
 _INLINE_BYTES = 12
 _VIEW_BITS = 30
 """A view's offset has 31 bits, so a longer array is seen through several buffers."""
@@ -56,7 +58,13 @@ def run_of(offsets: Array, indices: Any) -> Any:
 
 def run_sums(values: Array, offsets: Array) -> Array:
     """The sum of each run. No run may be empty."""
-    return np.add.reduceat(values, offsets[:-1], dtype=np.int64) if len(values) else np.zeros(0, np.int64)
+    if len(values) <= _SUMMED_AT_ONCE or len(offsets) == 2:
+        return np.add.reduceat(values, offsets[:-1], dtype=np.int64) if len(values) else np.zeros(0, np.int64)
+    half = len(offsets) // 2
+    middle = offsets[half]
+    return np.concatenate(
+        [run_sums(values[:middle], offsets[: half + 1]), run_sums(values[middle:], offsets[half:] - middle)]
+    )
 
 
 def allocate(count: int, dtype: Any) -> Array:

@@ -48,3 +48,10 @@ def test_a_large_array_is_kept_in_small_pages():
     assert (array.shape, array.dtype) == ((2**25,), np.uint16)
     assert "nh" in flags_at(array.ctypes.data)
     assert "nh" in flags_at(array.ctypes.data + array.nbytes // 2)
+
+
+@given(st.lists(st.lists(st.integers(0, 255), min_size=1, max_size=6), max_size=8))
+def test_run_sums_are_the_same_when_summed_in_parts(runs):
+    offsets = arrays.offsets_of(np.array(list(map(len, runs)), np.int64))
+    with mock.patch.object(arrays, "_SUMMED_AT_ONCE", 3):
+        assert arrays.run_sums(np.array(writers.flat(runs), np.uint8), offsets).tolist() == list(map(sum, runs))
