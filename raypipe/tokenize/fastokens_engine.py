@@ -1,14 +1,14 @@
 """Runs a `tokenizer.json` on fastokens, which knows byte-level BPE."""
 
 import json
-from itertools import chain, filterfalse
+from itertools import chain
 from typing import Any
 
 import fastokens
 import numpy as np
 import pyarrow as pa
 
-from raypipe.util.arrays import Array
+from raypipe.util.arrays import Array, string_bytes
 
 GPT4_PATTERN = (
     r"'(?i:[sdmt]|ll|ve|re)|[^\r\n\p{L}\p{N}]?+\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]++[\r\n]*|\s*[\r\n]|\s+(?!\S)|\s+"
@@ -19,7 +19,7 @@ _GPT4_AS_FASTOKENS_KNOWS_IT = (
 )
 _GPT2_WITH_SINGLE_DIGITS = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+|\s+(?![^\s\p{N}])|\s+"
 
-_DISPUTED = "".join(map(chr, [0x180E, *range(0x11DE0, 0x11DEA), *range(0x16FF4, 0x16FF7)]))
+_DISPUTED = [chr(point).encode() for point in (0x180E, *range(0x11DE0, 0x11DEA), *range(0x16FF4, 0x16FF7))]
 """The two libraries' regex engines disagree on whether the first is a space, and the others (Unicode 17) digits."""
 
 
@@ -30,13 +30,19 @@ class FastokensEngine:
 
     def encode(self, texts: pa.Array) -> tuple[Array, Array]:
         """fastokens itself refuses a byte that has no token, where the reference skips it."""
-        strings = texts.to_pylist()
-        if any(character in text for text in filterfalse(str.isascii, strings) for character in _DISPUTED):
+        if _has_disputed(string_bytes(texts)[0]):
             raise ValueError("The engines may disagree.")
         ids, offsets = self._tokenizer.encode_batch_flat(
-            strings, add_special_tokens=False, split_special_tokens=not self._parse
+            texts.to_pylist(), add_special_tokens=False, split_special_tokens=not self._parse
         )
         return np.frombuffer(ids, "<u4"), np.diff(np.frombuffer(offsets, "<i8"))
+
+
+def _has_disputed(data: Array) -> bool:
+    """Few characters start as these do, so only those are looked at."""
+    starts = np.flatnonzero((data == _DISPUTED[0][0]) | (data == _DISPUTED[1][0]))
+    suspects = data.take(starts[:, None] + np.arange(4), mode="clip").tobytes()
+    return any(character in suspects for character in _DISPUTED)
 
 
 def for_fastokens(spec: dict[str, Any]) -> str:
