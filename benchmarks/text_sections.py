@@ -28,7 +28,7 @@ def jsonl(data: Data) -> Iterator[Contest]:
         _timed("ours.on_local", data.text_as_jsonl(), GPT2, "JSON Lines"),
         _timed("ours.on_local", data.text(GPT2), GPT2, "Parquet", "reference"),
     ]
-    yield Contest("jsonl", "The same text as JSON Lines, with counting its records, GPT-2", contenders)
+    yield Contest("jsonl", "The same text as JSON Lines, once its records are counted, GPT-2", contenders)
 
 
 def _timed(loader: str, files: Files, tokenizer: str, name: str = "", role: Role | None = None) -> Contender:
