@@ -55,7 +55,7 @@ def outcome(path):
         b'{"text": "a"}{"text": "b"}',
         b'{"text": "a"} {"text": "b"}\n{"text":\n"c"}',
         b'{"text": "a",}',
-        b'{"text": "a", "meta": [1,, nul]}',
+        b'{"text": "a", "meta": [1, nulu]}',
         b'{"text": null}',
         b'{"title": "a"}',
         b'{"text": 7}',
