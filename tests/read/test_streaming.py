@@ -140,6 +140,14 @@ def test_a_late_resume_decodes_the_open_files_and_parses_nothing_that_it_skips(t
     source = streamed(corpus(tmp_path, [300] * 12))
     state, parse, parsed, encoded = state_after(source, 850), JsonLines.parse, [], []
     monkeypatch.setattr(JsonLines, "parse", lambda finder, raw: parsed.append(raw) or parse(finder, raw))
+    parse_texts = JsonLines.parse_texts
+
+    def parse_in_bulk(finder, raws, name):
+        table = parse_texts(finder, raws, name)
+        parsed.extend(raws if table else [])
+        return table
+
+    monkeypatch.setattr(JsonLines, "parse_texts", parse_in_bulk)
     encode = tokenizing._encode
     monkeypatch.setattr(tokenizing, "_encode", lambda *a: encoded.append(len(a[2])) or encode(*a))
     decoded.clear()
