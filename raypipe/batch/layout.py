@@ -15,10 +15,14 @@ from raypipe.errors import ConfigError
 from raypipe.pack.block import Block
 from raypipe.util.arrays import Array
 from raypipe.util.compiled import compiled
+from raypipe.util.cpu_cache import warm
 from raypipe.util.documents import NO_TARGET, Documents
 
 BatchArrays = tuple[Array, Array, Array, Array, int, list[int]]
 """Ids, labels, position ids, `cu_seq_lens`, the length of its longest sequence, and the real tokens in each line."""
+
+_LEAD_TOKENS, _MOST_LEAD_SEGMENTS, _MOST_WARMED_TOKENS = 512, 16, 2048
+"""Shuffled segments lie where the processor cannot foresee, so it is told of each about so far ahead."""
 
 
 def lay_out(
@@ -90,12 +94,14 @@ def _fill(
     """The first five of `BatchArrays`. They are made here because Numba aligns its arrays for vector instructions."""
     shape = height, width
     out_ids, out_labels = np.empty(shape, np.int64), np.empty(shape, np.int64)
-    omits_ramps &= row_offsets[stop_row] - row_offsets[first_row] == height
+    num_segments = row_offsets[stop_row] - row_offsets[first_row]
+    omits_ramps &= num_segments == height
     for segment in range(row_offsets[first_row], row_offsets[stop_row]):
         omits_ramps &= lengths[segment] == width
     out_position_ids = np.empty((0, 0) if omits_ramps else shape, np.int64)
-    cu_seq_lens = np.empty(row_offsets[stop_row] - row_offsets[first_row] + height + 1, np.int32)
+    cu_seq_lens = np.empty(num_segments + height + 1, np.int32)
     sequences = max_length = cu_seq_lens[0] = 0
+    lead = 1 + min(_LEAD_TOKENS * num_segments // out_ids.size, _MOST_LEAD_SEGMENTS)
     for line in range(height):
         first, stop = row_offsets[first_row + line], row_offsets[stop_row if height == 1 else first_row + line + 1]
         padding = width
@@ -103,6 +109,8 @@ def _fill(
             padding -= lengths[segment]
         at = padding if pads_left else 0
         for segment in range(first, stop):
+            later = min(segment + lead, len(starts) - 1)
+            warm(tokens, starts[later], min(lengths[later], _MOST_WARMED_TOKENS))
             start, length = starts[segment], lengths[segment]
             # Unsigned indices spare Numba its test for negative ones, which keeps it from using vector instructions.
             source, target, shift = np.uint64(start), np.uint64(at), np.uint64(is_shifted)
