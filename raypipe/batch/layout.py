@@ -15,14 +15,15 @@ from raypipe.errors import ConfigError
 from raypipe.pack.block import Block
 from raypipe.util.arrays import Array
 from raypipe.util.compiled import compiled
-from raypipe.util.cpu_cache import warm
+from raypipe.util.cpu_cache import warm_runs
 from raypipe.util.documents import NO_TARGET, Documents
 
 BatchArrays = tuple[Array, Array, Array, Array, int, list[int]]
 """Ids, labels, position ids, `cu_seq_lens`, the length of its longest sequence, and the real tokens in each line."""
 
-_LEAD_TOKENS, _MOST_LEAD_SEGMENTS, _MOST_WARMED_TOKENS = 512, 16, 2048
-"""Shuffled segments lie where the processor cannot foresee, so it is told of each about so far ahead."""
+_LEAD_TOKENS, _TILE_TOKENS = 1024, 256
+"""Shuffled segments lie where the processor cannot foresee, so it is told of their tokens so far ahead. It is told of
+a tile at a time, between the copies, as it would stand still after more hints than it can hold."""
 
 
 def lay_out(
@@ -101,7 +102,7 @@ def _fill(
     out_position_ids = np.empty((0, 0) if omits_ramps else shape, np.int64)
     cu_seq_lens = np.empty(num_segments + height + 1, np.int32)
     sequences = max_length = cu_seq_lens[0] = 0
-    lead = 1 + min(_LEAD_TOKENS * num_segments // out_ids.size, _MOST_LEAD_SEGMENTS)
+    ahead, warmed = row_offsets[first_row], _LEAD_TOKENS  # A segment, and how far into it the hints have come.
     for line in range(height):
         first, stop = row_offsets[first_row + line], row_offsets[stop_row if height == 1 else first_row + line + 1]
         padding = width
@@ -109,19 +110,20 @@ def _fill(
             padding -= lengths[segment]
         at = padding if pads_left else 0
         for segment in range(first, stop):
-            later = min(segment + lead, len(starts) - 1)
-            warm(tokens, starts[later], min(lengths[later], _MOST_WARMED_TOKENS))
-            start, length = starts[segment], lengths[segment]
-            # Unsigned indices spare Numba its test for negative ones, which keeps it from using vector instructions.
-            source, target, shift = np.uint64(start), np.uint64(at), np.uint64(is_shifted)
-            # One array at a time. One loop for all three can take twice as long, depending on where they lie.
-            for i in range(np.uint64(length)):
-                out_ids[line, target + i] = tokens[source + i]
-            for i in range(np.uint64(0 if omits_ramps else length)):
-                out_position_ids[line, target + i] = i
-            for i in range(np.uint64(length) - shift):
-                label = labels[source + shift + i]
-                out_labels[line, target + i] = ignore_index if label == NO_TARGET else label
+            length = lengths[segment]
+            for done in range(0, length, _TILE_TOKENS):
+                count = min(length - done, _TILE_TOKENS)
+                ahead, warmed = warm_runs(tokens, starts, lengths, ahead, warmed, count)
+                # With signed indices, Numba's test for negative ones keeps it from using vector instructions.
+                source, target, shift = np.uint64(starts[segment] + done), np.uint64(at + done), np.uint64(is_shifted)
+                # One array at a time. One loop for all three can take twice as long, depending on where they lie.
+                for i in range(np.uint64(count)):
+                    out_ids[line, target + i] = tokens[source + i]
+                for i in range(np.uint64(0 if omits_ramps else count)):
+                    out_position_ids[line, target + i] = np.uint64(done) + i
+                for i in range(np.uint64(min(count, length - done - is_shifted))):
+                    label = labels[source + shift + i]
+                    out_labels[line, target + i] = ignore_index if label == NO_TARGET else label
             if is_shifted:  # The last token's label lies outside the segment.
                 label = next_labels[segment]
                 out_labels[line, at + length - 1] = ignore_index if label == NO_TARGET else label

@@ -5,25 +5,32 @@ from typing import Any
 import numba
 from llvmlite import ir
 from numba.core import cgutils
-from numba.extending import intrinsic, overload
+from numba.extending import intrinsic, register_jitable
 
 from raypipe.util.arrays import Array
 
 _LINE_BYTES = 64
 
 
-def warm(array: Array, start: int, length: int) -> None:
-    """Start to load a part of the array into the processor's cache, without waiting. Outside Numba it does nothing."""
+@register_jitable(inline="always")
+def warm_runs(array: Array, starts: Array, lengths: Array, run: int, done: int, count: int) -> tuple[int, int]:
+    """Start to load values into the processor's cache, without waiting.
 
-
-@overload(warm)
-def _compiled_warm(array: Any, start: Any, length: Any) -> Any:
-    def each_line(array: Any, start: Any, length: Any) -> None:
-        step = _LINE_BYTES // array.itemsize
-        for index in range(start, start + length + step - 1, step):
+    They are the next `count` of these runs, from `done` values after the start of `run`. Gives the place after them.
+    """
+    step = _LINE_BYTES // array.itemsize
+    while count and run < len(starts):
+        if done >= lengths[run]:
+            run, done = run + 1, done - lengths[run]
+            continue
+        some = min(count, lengths[run] - done)
+        index = starts[run] + done
+        stop = index + some + step - 1
+        while index < stop:  # A `range` with this step would cost a division.
             _prefetch(array, index)  # type: ignore[call-arg]  # Numba gives the first argument.
-
-    return each_line
+            index += step
+        done, count = done + some, count - some
+    return run, done
 
 
 @intrinsic

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 
-from raypipe.batch.layout import lay_out
+from raypipe.batch.layout import _TILE_TOKENS, lay_out
 from raypipe.batch.spec import BatchSpec
 from raypipe.pack.block import Block
 from tests import writers
@@ -18,6 +18,23 @@ def test_a_segment_outside_the_tokens_is_refused(start, length):
     block = Block({"input_ids": np.arange(99)[:10]}, start * one, length * one, {"next_label": one}, np.arange(2))
     with pytest.raises(IndexError, match="outside"):
         next(lay_out(block, [0, 1], BatchSpec("packed", 4, "shifted", -100, 0)))
+
+
+@pytest.mark.parametrize("alignment", ["next_token", "shifted", "same_position"])
+def test_segments_of_any_length_around_a_tile_are_copied_whole(alignment):
+    lengths = np.array([tiles * _TILE_TOKENS + extra for tiles in (1, 2, 5) for extra in (-1, 0, 1)] + [1])
+    starts, tokens = np.arange(len(lengths))[::-1] * 2000, np.arange(20_000, dtype=np.uint16)
+    block = Block({"input_ids": tokens}, starts, lengths, {"next_label": lengths}, np.array([0, len(lengths)]))
+    ((ids, labels, positions, *_),) = lay_out(block, [0, 1], BatchSpec("packed", None, alignment, -100, 0))
+    segments = [list(range(start, start + length)) for start, length in zip(starts, lengths)]
+    expected = {
+        "next_token": [[-100, *its[1:]] for its in segments],
+        "shifted": [[*its[1:], len(its)] for its in segments],
+        "same_position": segments,
+    }
+    assert ids.tolist() == [writers.flat(segments)]
+    assert labels.tolist() == [writers.flat(expected[alignment])]
+    assert positions.tolist() == [writers.flat(map(range, lengths))]
 
 
 @pytest.mark.parametrize("layout", ["packed", "padded"])

@@ -1,15 +1,18 @@
 import numba
 import numpy as np
+import pytest
 
-from raypipe.util.cpu_cache import warm
+from raypipe.util.cpu_cache import warm_runs
 
 
-def test_warming_is_compiled_to_a_hint_that_is_harmless_outside_the_array():
-    @numba.njit
-    def total(array, start):
-        warm(array, start, 1000)
-        return array.sum()
+@numba.njit
+def warm(array, starts, lengths, done, count):
+    return warm_runs(array, starts, lengths, 0, done, count)
 
-    array = np.arange(10, dtype=np.uint16)
-    assert [total(array, start) for start in (0, 9, -(2**40), 2**60)] == [45] * 4
-    assert "@llvm.prefetch" in total.inspect_llvm(total.signatures[0])
+
+@pytest.mark.parametrize(("done", "count", "after"), [(0, 2, (0, 2)), (2, 900, (1, 899)), (1004, 1, (2, 2))])
+def test_warming_is_compiled_to_a_hint_that_is_harmless_outside_the_array(done, count, after):
+    array, starts, lengths = np.arange(10, dtype=np.uint16), np.array([9, -(2**40), 2**60]), np.array([3, 1000, 5])
+    assert warm(array, starts, lengths, done, count) == after
+    assert warm(array, starts, lengths, done, 2000)[0] == len(starts)
+    assert "@llvm.prefetch" in warm.inspect_llvm(warm.signatures[0])
