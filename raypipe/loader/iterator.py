@@ -26,7 +26,7 @@ from raypipe.plan.orders import Plan
 from raypipe.plan.streamed import StreamedPlan
 from raypipe.stages.metadata import Metadata
 
-_MOST_STEPS, _MOST_ROWS, _MOST_RANK_TOKENS = 2**10, 2**14, 2**23
+_MOST_STEPS, _MOST_ROWS, _MOST_RANK_TOKENS = 2**10, 2**14, 2**25
 """How much is dealt at a time. The last bounds the copy that a rank makes of rows that come from several blocks."""
 _MOST_MIXED_TOKENS = 2**21
 """In a mixture they all do, and memory is short."""
