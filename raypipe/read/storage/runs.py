@@ -3,55 +3,75 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
+from itertools import groupby
 from operator import itemgetter
 from typing import Any
 
 import numpy as np
 
 from raypipe.read.storage.files import File, OpenFile
-from raypipe.util.arrays import Array, allocate
+from raypipe.util.arrays import Array, allocate, offsets_of
 from raypipe.util.threads import in_parallel
 
-ReadRuns = Callable[[list[int], list[int], Any], Array]
+ReadRuns = Callable[[Array, Array, Any], Array]
 """From each run's byte offset and count, and their type, to the runs end to end."""
 Targets = list[tuple[int, memoryview]]
 """Buffers, each with the byte offset that it is filled from."""
 
 _GAP_BYTES, _REQUEST_BYTES = 2**16, 2**22
 """Fetching a smaller gap costs less than another request. A larger request would leave other threads idle."""
+_FEW_RUNS = 8
+"""So many are not worth loading Numba for, as when a file's metadata is read."""
 
 
 @contextmanager
 def open_each(files: Sequence[File]) -> Iterator[ReadRuns]:
     """For runs that each have their own file. If that is always the same local one, it is opened once for all reads."""
-    if not files[0].scheme and files.count(files[0]) == len(files):
-        with files[0].open() as opened:
-            yield partial(_read_runs, files, opened)
-    else:
-        yield partial(_read_runs, files, None)
+    by_file: dict[File, list[int]] = {}
+    for _, numbers in groupby(range(len(files)), list(map(id, files)).__getitem__):  # Hashing a file is slow.
+        neighbours = list(numbers)
+        by_file.setdefault(files[neighbours[0]], []).extend(neighbours)
+    with files[0].open() if len(by_file) == 1 and not files[0].scheme else nullcontext() as only:
+        yield partial(_read_runs, files, by_file, only)
 
 
 def _read_runs(
-    files: Sequence[File], only: OpenFile | None, byte_offsets: list[int], counts: list[int], dtype: Any
+    files: Sequence[File],
+    by_file: dict[File, list[int]],
+    only: OpenFile | None,
+    byte_offsets: Array,
+    counts: Array,
+    dtype: Any,
 ) -> Array:
     width = np.dtype(dtype).itemsize
-    for file, offset, count in zip(files, byte_offsets, counts):
-        file.check_holds(offset, count * width)  # First, so that no damaged index can make us allocate beyond the file.
-    numbers = allocate(sum(counts), dtype)
-    unread = numbers.view(np.uint8).data
-    by_file: dict[File, Targets] = {}
-    for file, offset, count in zip(files, byte_offsets, counts):
-        by_file.setdefault(file, []).append((offset, unread[: count * width]))
-        unread = unread[count * width :]
+    # First, so that no damaged index can make us allocate beyond the file. No product here can overflow.
+    room = (np.array([file.size for file in files]) - byte_offsets) // width
+    for run in np.flatnonzero((byte_offsets < 0) | (counts < 0) | (counts > room)).tolist():
+        files[run].check_holds(int(byte_offsets[run]), int(counts[run]) * width)
+    places = offsets_of(counts)
+    numbers = allocate(places[-1], dtype)
+    target, runs = numbers.view(np.uint8), np.stack([byte_offsets, counts * width, places[:-1] * width], axis=1)
     requests = []
-    for file, targets in by_file.items():  # One file is open at a time, as there may be thousands.
+    for file, own in by_file.items():  # One file is open at a time, as there may be thousands.
         if file.scheme:
-            requests += [(file, near) for near in _group_near(targets)]
+            requests += [(file, near) for near in _group_near(_targets(target, runs[own]))]
         else:
             with nullcontext(only) if only else file.open() as opened:
-                opened.fill(targets)
+                _read_locally(opened, target, runs[own])
     in_parallel(lambda request: _fetch(*request), requests)
     return numbers
+
+
+def _read_locally(opened: OpenFile, target: Array, runs: Array) -> None:
+    if len(runs) > _FEW_RUNS:
+        from raypipe.read.storage.local import read_into  # It loads Numba.
+
+        runs = runs[read_into(target, opened.handle.fileno(), runs) :]  # Reading the rest tells what is wrong.
+    opened.fill(_targets(target, runs))
+
+
+def _targets(target: Array, runs: Array) -> Targets:
+    return [(offset, target[place : place + size].data) for offset, size, place in runs.tolist()]
 
 
 def _group_near(targets: Targets) -> list[Targets]:

@@ -46,9 +46,9 @@ class FlatArray:
     def read_runs(arrays: Sequence["FlatArray"], starts: Array, stops: Array) -> Array:
         """A run from each, end to end. They must be of one type."""
         dtype = arrays[0].dtype
-        byte_offsets = [flat.offset + start * dtype.itemsize for flat, start in zip(arrays, starts.tolist())]
+        byte_offsets = np.array([flat.offset for flat in arrays]) + starts * dtype.itemsize
         with open_each([flat.file for flat in arrays]) as read:
-            return read(byte_offsets, (stops - starts).tolist(), dtype)
+            return read(byte_offsets, stops - starts, dtype)
 
 
 class BitArray(FlatArray):

@@ -85,7 +85,7 @@ class MegatronShard(TokenShard):
 
             def read(tables: Array | int, firsts: Array, lasts: Array, dtype: str) -> Array:
                 byte_offsets = HEADER.size + tables + np.dtype(dtype).itemsize * firsts
-                return read_runs(byte_offsets.tolist(), (lasts - firsts).tolist(), dtype)
+                return read_runs(byte_offsets, lasts - firsts, dtype)
 
             firsts, lasts, parts = split_offsets(read(12 * sequences, starts, stops + 1, "<i8"), stops - starts)
             if firsts.min() < 0 or (lasts > sequences).any() or parts.min() < 0:
