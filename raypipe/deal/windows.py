@@ -67,6 +67,11 @@ class WindowRows(WindowSummary):
             self.left_out.update(block.left_out)
         self.notices = {topic: notice for block in reversed(blocks) for topic, notice in block.notices.items()}
 
+    @property
+    def is_one_block(self) -> bool:
+        """Then taking rows copies no token."""
+        return len(self._whole) == 1
+
     @cached_property
     def row_counts(self) -> Array:
         """Three lines: each row's tokens, targets and segments."""

@@ -26,10 +26,8 @@ from raypipe.plan.orders import Plan
 from raypipe.plan.streamed import StreamedPlan
 from raypipe.stages.metadata import Metadata
 
-_MOST_STEPS, _MOST_ROWS, _MOST_RANK_TOKENS = 2**10, 2**14, 2**25
+_MOST_STEPS, _MOST_ROWS, _MOST_COPIED_TOKENS = 2**10, 2**14, 2**21
 """How much is dealt at a time. The last bounds the copy that a rank makes of rows that come from several blocks."""
-_MOST_MIXED_TOKENS = 2**21
-"""In a mixture they all do, and memory is short."""
 _MOST_LOADED = 4
 
 
@@ -64,6 +62,7 @@ class BatchIterator:
         ]
         self._dealer = Dealer.of(context.config, streams, position)
         self._read_ahead.dealer = weakref.proxy(self._dealer)
+        self._lengths = Schedule(context.config.packing.seq_len)
         self._source_numbers = np.array(context.metadata.source_numbers, np.int64)
         self._files = [(source.name, shard.file.url) for source in context.metadata.sources for shard in source.shards]
         self._windows: list[WindowRows] = []
@@ -105,11 +104,8 @@ class BatchIterator:
     def run(self) -> Iterator[Progress]:
         """Endless. It can be called once."""
         context = self._context
-        lengths = Schedule(context.config.packing.seq_len)
-        most_tokens = (_MOST_MIXED_TOKENS if context.config.is_mixture else _MOST_RANK_TOKENS) * context.world_size
         while True:
-            most_rows = most_tokens // lengths.at(self._dealer.position.step)
-            steps = self._dealer.deal(_MOST_STEPS, min(most_rows, _MOST_ROWS))
+            steps = self._dealer.deal(_MOST_STEPS, self._most_rows())
             self._read_ahead.spend()
             if context.engine.cuts_slabs and not context.config.batch.balance:
                 self._anticipation.request(self._dealer, self._read_ahead.prefetchers)
@@ -139,3 +135,10 @@ class BatchIterator:
             # Or the windows would stay in memory while the next one is awaited.
             self._windows, self._batches = [], None
             del steps, share
+
+    def _most_rows(self) -> int:
+        config, loaded = self._context.config, self.loaded
+        if loaded and not config.is_mixture and all(window.is_one_block for window in loaded):
+            return _MOST_ROWS
+        seq_len = self._lengths.at(self._dealer.position.step)
+        return min(_MOST_COPIED_TOKENS * self._context.world_size // seq_len, _MOST_ROWS)

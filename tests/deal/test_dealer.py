@@ -30,7 +30,7 @@ def test_steps_dealt_together_are_the_steps_dealt_one_by_one(tmp_path, monkeypat
             ]
 
     together = observe()
-    monkeypatch.setattr(iterator, "_MOST_RANK_TOKENS", 50)
+    monkeypatch.setattr(iterator, "_MOST_COPIED_TOKENS", 50)
     assert together == observe()
     monkeypatch.setattr(iterator, "_MOST_ROWS", 1)
     assert together == observe()
