@@ -1,7 +1,7 @@
 """Runs of numbers from many files, read straight into one array."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from itertools import groupby
 from operator import itemgetter
@@ -20,25 +20,29 @@ Targets = list[tuple[int, memoryview]]
 
 _GAP_BYTES, _REQUEST_BYTES = 2**16, 2**22
 """Fetching a smaller gap costs less than another request. A larger request would leave other threads idle."""
+_MOST_OPEN_FILES = 16
+"""More are opened one at a time, as there may be thousands."""
 _FEW_RUNS = 8
 """So many are not worth loading Numba for, as when a file's metadata is read."""
 
 
 @contextmanager
 def open_each(files: Sequence[File]) -> Iterator[ReadRuns]:
-    """For runs that each have their own file. If that is always the same local one, it is opened once for all reads."""
+    """For runs that each have their own file. If those are few and local, they are opened once for all reads."""
     by_file: dict[File, list[int]] = {}
     for _, numbers in groupby(range(len(files)), list(map(id, files)).__getitem__):  # Hashing a file is slow.
         neighbours = list(numbers)
         by_file.setdefault(files[neighbours[0]], []).extend(neighbours)
-    with files[0].open() if len(by_file) == 1 and not files[0].scheme else nullcontext() as only:
-        yield partial(_read_runs, files, by_file, only)
+    with ExitStack() as stack:
+        few = by_file if len(by_file) <= _MOST_OPEN_FILES else ()
+        held = {file: stack.enter_context(file.open()) for file in few if not file.scheme}
+        yield partial(_read_runs, files, by_file, held)
 
 
 def _read_runs(
     files: Sequence[File],
     by_file: dict[File, list[int]],
-    only: OpenFile | None,
+    held: dict[File, OpenFile],
     byte_offsets: Array,
     counts: Array,
     dtype: Any,
@@ -52,11 +56,11 @@ def _read_runs(
     numbers = allocate(places[-1], dtype)
     target, runs = numbers.view(np.uint8), np.stack([byte_offsets, counts * width, places[:-1] * width], axis=1)
     requests = []
-    for file, own in by_file.items():  # One file is open at a time, as there may be thousands.
+    for file, own in by_file.items():
         if file.scheme:
             requests += [(file, near) for near in _group_near(_targets(target, runs[own]))]
         else:
-            with nullcontext(only) if only else file.open() as opened:
+            with nullcontext(held[file]) if file in held else file.open() as opened:
                 _read_locally(opened, target, runs[own])
     in_parallel(lambda request: _fetch(*request), requests)
     return numbers
