@@ -1,4 +1,6 @@
+import errno
 import os
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -44,6 +46,13 @@ def test_a_file_that_shrank_is_named(tmp_path, runs):
     os.truncate(file.path, 1999)
     with pytest.raises(DataError, match="/a changed during the run"):
         read([file] * runs, [990] + [0] * (runs - 1), [10] * runs)
+
+
+def test_a_failing_read_names_its_own_file_among_several(tmp_path):
+    files = [stored(tmp_path / name, 0) for name in "ab"]
+    failing = mock.patch("os.preadv", side_effect=OSError(errno.EIO, "Input/output error"))
+    with failing, pytest.raises(DataError, match="/a cannot be read"):
+        read(files, [0, 0], [1, 1])
 
 
 @pytest.mark.parametrize(("start", "count"), [(-1, 1), (0, -1), (999, 2), (1001, 0), (2**61, 2**62)])

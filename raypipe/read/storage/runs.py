@@ -60,7 +60,7 @@ def _read_runs(
         if file.scheme:
             requests += [(file, near) for near in _group_near(_targets(target, runs[own]))]
         else:
-            with nullcontext(held[file]) if file in held else file.open() as opened:
+            with file.naming_errors(), nullcontext(held[file]) if file in held else file.open() as opened:
                 _read_locally(opened, target, runs[own])
     in_parallel(lambda request: _fetch(*request), requests)
     return numbers
@@ -70,6 +70,7 @@ def _read_locally(opened: OpenFile, target: Array, runs: Array) -> None:
     if len(runs) > _FEW_RUNS:
         from raypipe.read.storage.local import read_into  # It loads Numba.
 
+        runs = runs[runs[:, 0].argsort()]  # On a mounted object store, each step back costs a request.
         runs = runs[read_into(target, opened.handle.fileno(), runs) :]  # Reading the rest tells what is wrong.
     opened.fill(_targets(target, runs))
 

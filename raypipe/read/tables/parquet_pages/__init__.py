@@ -53,9 +53,11 @@ def _read_column(opened: OpenFile, footer: pq.FileMetaData, part: int, leaf: int
     offsets, counts = find_rows(pages, row_group.num_rows, empty, defined)
     require(not isinstance(field.type, pa.FixedSizeListType) or (np.diff(offsets) == field.type.list_size).all())
     pages = [Page(count, page.encoding, page.values) for count, page in zip(counts.tolist(), pages)]
-    if dictionary and all(page.encoding in _OF_INDICES for page in pages):
-        items = _look_up(dictionary, pages, chunk.physical_type, field.type.value_type)
-    else:  # Also where the writer stopped using a dictionary that had grown large.
+    items = None
+    if dictionary and all(page.encoding in _OF_INDICES for page in pages):  # A writer gives up one that grows large.
+        with suppress(ValueError):
+            items = _look_up(dictionary, pages, chunk.physical_type, field.type.value_type)
+    if items is None:
         items = _narrowed(decode(dictionary, pages, chunk.physical_type), offsets[-1], field.type.value_type)
     return pa.LargeListArray.from_arrays(to_arrow(offsets), to_arrow(items))
 
