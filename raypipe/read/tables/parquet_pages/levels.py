@@ -8,10 +8,8 @@ import numpy as np
 
 from raypipe.read.tables import thrift
 from raypipe.read.tables.parquet_pages.pages import Page, require
-from raypipe.read.tables.parquet_pages.runs import look_up
-from raypipe.util.arrays import Array, allocate, offsets_of
-
-_HIGH, _LOW, _BETWEEN = range(3)
+from raypipe.read.tables.parquet_pages.runs import find_low
+from raypipe.util.arrays import Array, offsets_of
 
 
 def find_rows(pages: list[Page], num_rows: int, empty: int, defined: int) -> tuple[Array, Array]:
@@ -31,12 +29,9 @@ def find_rows(pages: list[Page], num_rows: int, empty: int, defined: int) -> tup
 
 def _find_low(pages: list[memoryview], counts: Array, low: int, high: int, num_rows: int) -> Array:
     """The slots whose level is `low` or less, of which a row has at most one. All others must be at `high`."""
-    kinds = np.array([_LOW] * (low + 1) + [_BETWEEN] * (high - low - 1) + [_HIGH], np.uint8)
-    found, first = [], 0
-    for runs, count in zip(pages, counts.tolist()):
-        look_up(runs, high.bit_length(), kinds, slots := allocate(count, np.uint8))
-        num_rows -= int(np.count_nonzero(slots))
-        require(num_rows >= 0 and slots.max() <= _LOW)
-        found.append(first + np.flatnonzero(slots.view(bool)))
-        first += count
-    return np.concatenate(found)
+    slots, done = np.empty(num_rows, np.int64), 0
+    for runs, count, first in zip(pages, counts.tolist(), offsets_of(counts)):
+        found = find_low(runs, count, low, high, slots[done:])
+        found += first
+        done += len(found)
+    return slots[:done]
