@@ -4,9 +4,12 @@ import itertools
 import os
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
 import ray
 import ray.train
 
+from raypipe.engine import base
+from raypipe.engine.ray_data import prefetchers
 from tests import spy, training, writers
 from tests.support import eventually, pipeline, plain, run, steps
 
@@ -57,15 +60,33 @@ def test_an_elastic_run_goes_from_three_workers_to_two_and_back(start_cluster, t
     assert found == steps(source)
 
 
+def with_large_blocks(folder, stream):
+    """Blocks this large stay on the node that made them, and do not travel with a task's answer."""
+    for number in range(40):
+        writers.table(folder / f"{number}.jsonl.gz", [{"text": f"{number} {n} " * 500} for n in range(40)])
+    return pipeline({"path": folder, "stream": stream}, {"type": "byte"}, window_bytes=300_000, seq_len=4096)
+
+
 def test_a_streamed_source_survives_the_loss_of_the_node_that_packs_it(start_cluster, tmp_path):
     cluster = start_cluster({"num_cpus": 0}, {"num_cpus": 2})
-    for number in range(4):
-        # Blocks this large stay on the node that made them, and do not travel with a task's answer.
-        writers.table(tmp_path / f"{number}.jsonl.gz", [{"text": f"{number} {n} " * 500} for n in range(400)])
-    source = pipeline({"path": tmp_path, "stream": True}, {"type": "byte"}, window_bytes=300_000, seq_len=4096)
+    source = with_large_blocks(tmp_path, stream=True)
     with source.loader(read_ahead=3) as loader:
         batches = iter(loader)
         seen = list(itertools.islice(batches, 30))
+        cluster.remove_node(cluster.nodes[0], allow_graceful=False)
+        seen += batches
+    assert list(map(plain, seen)) == list(map(plain, run(source)))
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_finished_blocks_are_made_again_when_the_last_cpus_go_with_them(start_cluster, tmp_path, monkeypatch, stream):
+    cluster = start_cluster({"num_cpus": 0}, {"num_cpus": 2})
+    source, finished = with_large_blocks(tmp_path, stream), []
+    monkeypatch.setattr(prefetchers, "_pull", lambda handle, answer: finished.append(answer))  # No copy comes early.
+    monkeypatch.setattr(base, "PATIENCE_SECONDS", 3)
+    with source.loader(read_ahead=2) as loader:
+        seen = [next(batches := iter(loader))]
+        eventually(lambda: len(finished) >= 3, 120)
         cluster.remove_node(cluster.nodes[0], allow_graceful=False)
         seen += batches
     assert list(map(plain, seen)) == list(map(plain, run(source)))

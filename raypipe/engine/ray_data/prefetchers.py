@@ -11,7 +11,8 @@ from itertools import count, islice
 from typing import TYPE_CHECKING, Any
 
 import ray
-from ray.exceptions import RayError
+from ray.exceptions import GetTimeoutError, ObjectLostError, RayError
+from ray.experimental import get_object_locations
 
 from raypipe.engine.base import Blocks, Packed, Request, StreamedPrefetcher, WindowPrefetcher
 from raypipe.engine.ray_data.dataset import SharedMetadata
@@ -69,7 +70,7 @@ class _Handle:
                 return None
             else:
                 numbers = [number for number, _ in numbered]
-                stored = ray.get([reference for _, reference in numbered], timeout=timeout)
+                stored = _get_finished([reference for _, reference in numbered], timeout)
             results = [one if isinstance(one, TaskResult) else TaskResult.from_table(one) for one in stored]
             if [result.number for result in results] != numbers:
                 raise RuntimeError(f"Ray Data delivered the blocks of {window} out of order.")
@@ -251,6 +252,21 @@ def _earlier(plan: Plan | None, window: Window) -> Iterable[Window]:
 def _is_partly_used(window: Window) -> bool:
     """As when `seq_len` changed within it. A rank that starts later does not know of that."""
     return bool(window.repacking and window.repacking.used)
+
+
+def _get_finished(references: list[Any], timeout: float) -> list[Any]:
+    """Blocks that are late and on no node count as lost, so that the hub makes them anew.
+
+    Ray's own repair runs the task as it was, and waits for ever if the CPU that it reserved has gone with the node.
+    """
+    try:
+        return ray.get(references, timeout=timeout)
+    except GetTimeoutError:
+        _, late = ray.wait(references, num_returns=len(references), timeout=0)
+        for reference, location in get_object_locations(late, int(1000 * timeout)).items():
+            if not location["node_ids"]:
+                raise ObjectLostError(reference.hex(), None, "") from None
+        raise
 
 
 def _has_slabs(stored: object) -> bool:
