@@ -43,6 +43,19 @@ def fetches(monkeypatch):
     return found
 
 
+@pytest.fixture
+def losses(monkeypatch):
+    """Every slab is lost."""
+
+    def lose(its, number):
+        found.append(number)
+        raise SlabLostError
+
+    found = []
+    monkeypatch.setattr(slabs.StoredSlabs, "get", lose)
+    return found
+
+
 @pytest.fixture(scope="class")
 def warm_relay(local_ray):
     engine = reader.RayEngine(None, None, 2)
@@ -146,18 +159,15 @@ class TestWithWarmRelay:
         assert list(map(plain, seen)) == list(map(plain, run(source, rank=0, world_size=2)))
         assert max(Counter(note["file"] for note in spy.reads(tmp_path)).values()) > 1
 
-    def test_after_three_losses_blocks_come_whole(self, tmp_path, monkeypatch):
-        def lose(its, number):
-            losses.append(number)
-            raise SlabLostError
-
-        losses = []
-        monkeypatch.setattr(slabs.StoredSlabs, "get", lose)
-        same_on_both_engines(source := pipeline(spy.corpus(tmp_path, 8), **WINDOWS), rank=0, world_size=2)
+    def test_after_three_losses_blocks_come_whole(self, tmp_path, losses):
+        same_on_both_engines(pipeline(spy.corpus(tmp_path, 8), **WINDOWS), rank=0, world_size=2)
         assert len(losses) == 3
+
+    def test_eight_losses_in_a_row_are_an_error(self, tmp_path, monkeypatch, losses):
         monkeypatch.setattr(reader, "_LOSS_SECONDS", -1)
         with pytest.raises(DataError, match="rows of step 0 were lost 8 times in a row"):
-            run(source, engine="ray", rank=0, world_size=2)
+            run(pipeline(spy.corpus(tmp_path, 8), **WINDOWS), engine="ray", rank=0, world_size=2)
+        assert len(losses) == 8
 
     def test_an_error_comes_at_its_step_and_a_second_try_is_fresh(self, tmp_path):
         source = pipeline(spy.corpus(tmp_path, 12), sampler="sequential", **WINDOWS | {"window_bytes": 1000})
