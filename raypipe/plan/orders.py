@@ -4,14 +4,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import lru_cache, partial
-from itertools import chain, count, pairwise
+from itertools import chain, count, pairwise, starmap
 
 import numpy as np
 
 from raypipe.config import OrderConfig
 from raypipe.errors import ConfigError
 from raypipe.plan.permutation import Permutation, epoch_slice, slice_holding, slice_start
-from raypipe.plan.pieces import PieceTable
+from raypipe.plan.pieces import Pieces, PieceTable
 from raypipe.plan.tasks import Cursor, SampleRange, SampleSelection, Task, Window, divide, seed_pass
 from raypipe.read.shard import Shard
 from raypipe.util import order_constants
@@ -19,6 +19,8 @@ from raypipe.util.arrays import Array, offsets_of, ranges, run_of
 from raypipe.util.digest import derive_key, digest, digest_bytes
 
 _PIECES_AT_ONCE = 2**15
+_LOOKED_UP_AT_ONCE = 2**12
+"""About so many pieces are looked up for neighbouring windows together. Each lookup has a high fixed cost."""
 
 
 class Plan(ABC):
@@ -101,6 +103,8 @@ class PiecePlan(CountedPlan):
             firsts = table.holding_bytes(slice_start(table.num_bytes, windows, np.arange(windows)))
             self._piece_offsets = np.append(np.unique(firsts), len(table))
         self._pass = lru_cache(2)(partial(_lay_out_pass, table, self._piece_offsets, self._shuffled, self._seed))
+        self._neighbours = max(_LOOKED_UP_AT_ONCE * (len(self._piece_offsets) - 1) // len(table), 1)
+        self._look_up = lru_cache(1)(partial(_look_up, table, self._piece_offsets, self._neighbours))
 
     def sampler_name(self, epoch: int) -> str:
         return self.order.sampler
@@ -124,9 +128,8 @@ class PiecePlan(CountedPlan):
             )
 
     def _tasks(self, shuffle: Permutation | None, pass_number: int, window: int, start: int, stop: int) -> list[Task]:
-        indices = np.arange(*self._piece_offsets[window : window + 2])
-        # In stored order, so that a task reads each file once and forwards.
-        pieces = self.table[np.sort(shuffle.items_at(indices)) if shuffle else indices]
+        group, place = divmod(window, self._neighbours)
+        pieces = self._look_up(shuffle, group)[place]
         offsets = offsets_of(pieces.counts)
         samples = shuffle and Permutation(int(offsets[-1]), derive_key(self._seed, "samples", pass_number, window))
         chunked = self._chunked[pieces.shards]
@@ -140,6 +143,18 @@ class PiecePlan(CountedPlan):
             )
             for number, members in enumerate(divide(pieces.sizes, chunked))
         ]
+
+
+def _look_up(table: PieceTable, offsets: Array, size: int, shuffle: Permutation | None, group: int) -> list[Pieces]:
+    """The pieces of each window in a group. They are in stored order, so that a task reads each file forwards."""
+    offsets = offsets[group * size : (group + 1) * size + 1]
+    numbers = np.arange(offsets[0], offsets[-1])
+    windows = list(starmap(slice, pairwise((offsets - offsets[0]).tolist())))
+    if shuffle:
+        numbers = shuffle.items_at(numbers)
+        for window in windows:
+            numbers[window].sort()
+    return list(map(table[numbers].__getitem__, windows))
 
 
 def _lay_out_pass(

@@ -29,7 +29,7 @@ class Pieces:
     def __len__(self) -> int:
         return len(self.shards)
 
-    def __getitem__(self, which: Array) -> "Pieces":
+    def __getitem__(self, which: Array | slice) -> "Pieces":
         return Pieces(self.shards[which], self.starts[which], self.counts[which], self.sizes[which])
 
     def read_each(self, shards: Sequence[Shard]) -> Iterator[pa.Table | Documents]:

@@ -198,6 +198,6 @@ def divide(sizes: Array, chunked: Array) -> list[Array]:
     for group in np.flatnonzero(~chunked), np.flatnonzero(chunked):
         if len(group):
             offsets = offsets_of(sizes[group])
-            task_bytes = -(-offsets[-1] // -(-offsets[-1] // order_constants.TASK_BYTES))
-            tasks += np.split(group, np.flatnonzero(np.diff(offsets[:-1] // task_bytes)) + 1)
+            task_bytes = -(-offsets[-1] // (count := -(-offsets[-1] // order_constants.TASK_BYTES)))
+            tasks += np.split(group, np.flatnonzero(np.diff(offsets[:-1] // task_bytes)) + 1) if count > 1 else [group]
     return tasks
