@@ -40,7 +40,7 @@ class Share:
         self.batch_offsets: list[int] = offsets_of(np.tile(sizes, num_steps)).tolist()
         """Of the batches, among this rank's rows. A batch may be left with none."""
         _, targets, _ = counts = self._measure(lambda window: window.row_counts)
-        self.step_tokens, self.step_targets, self.step_segments = counts.reshape(3, *shape).sum(axis=2).tolist()
+        self.step_tokens, self.step_targets, self.step_segments = counts.reshape(3, *shape).sum(2, np.int64).tolist()
         self.targets: list[int] = np.diff(offsets_of(targets[self._mine])[self.batch_offsets]).tolist()
 
     def block(self) -> Block:

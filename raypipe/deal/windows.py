@@ -75,8 +75,10 @@ class WindowRows(WindowSummary):
     @cached_property
     def row_counts(self) -> Array:
         """Three lines: each row's tokens, targets and segments."""
-        targets = self._in_order(lambda block: block.row_columns["targets"])
-        return np.stack([self.row_tokens, targets, self._in_order(lambda block: block.count_segments())])
+        lines = [(block.count_tokens(), block.row_columns["targets"], block.count_segments()) for block in self.blocks]
+        # As narrow as a summary has them, since a rank sums them over all rows of a step.
+        counts = np.concatenate([np.zeros((3, 0), np.uint8), *map(np.array, lines)], axis=1)
+        return counts if self._order is None else counts.take(self._order, axis=1)
 
     @cached_property
     def row_costs(self) -> Array:

@@ -14,12 +14,16 @@ from raypipe.engine.base import Packed, Prefetcher
 from raypipe.plan.permutation import slice_start
 from raypipe.util.arrays import Array, ranges
 
+_STEPS_AHEAD, _WINDOWS_AHEAD = 2, 4
+"""Slabs are fetched for so many steps or windows beyond those in use, whichever reaches further."""
+_ROUNDING = 1e-6
+
 
 class Anticipation:
     def __init__(self, rank: int, world_size: int, is_mixture: bool) -> None:
         self._rank, self._world_size, self._is_mixture = rank, world_size, is_mixture
         self._early: defaultdict[int, deque[WindowRows]] = defaultdict(deque)
-        """For each stream, the windows that are ready in its prefetcher."""
+        """For each stream, the first windows that are ready in its prefetcher."""
         self._requested: WeakSet[WindowRows] = WeakSet()
 
     def request(self, dealer: Dealer, prefetchers: Mapping[int, Prefetcher]) -> None:
@@ -28,7 +32,7 @@ class Anticipation:
         first, last = (slice_start(size, self._world_size, rank) / size for rank in (self._rank, self._rank + 1))
         for number, step_rows in dealer.rows_a_step().items():
             stream, early = dealer.streams[number], self._early[number]
-            early.extend(WindowRows(*packed) for packed in prefetchers[number].peek(len(early)))
+            _extend(early, prefetchers[number], step_rows)
             ahead = -stream.cursor.row
             for rows in chain(cast(deque[WindowRows], stream.loaded), early):
                 if rows not in self._requested:
@@ -47,11 +51,19 @@ class Anticipation:
         self._early.clear()
 
 
+def _extend(early: deque[WindowRows], prefetcher: Prefetcher, step_rows: float) -> None:
+    ready, missing = prefetcher.peek(len(early)), _STEPS_AHEAD * step_rows - sum(rows.num_rows for rows in early)
+    while (missing > 0 or len(early) < _WINDOWS_AHEAD) and (packed := next(ready, None)):
+        early.append(WindowRows(*packed))
+        missing -= early[-1].num_rows
+
+
 def own_rows(ahead: int, num_rows: int, step_rows: float, first: float, last: float) -> Array:
     """A window's rows that lie between these fractions of a step, if the next step starts `ahead` rows before it."""
     if step_rows < 1:
         return np.arange(0)  # Which rank gets such a rare source's next row is anyone's guess.
     steps = np.arange(max(ahead, 0) // step_rows, (ahead + num_rows) / step_rows)
-    bounds = np.round(np.stack([steps + first, steps + last]) * step_rows, 6) - ahead
-    starts, stops = np.clip([np.floor(bounds[0]), np.ceil(bounds[1])], 0, num_rows).astype(np.int64)
-    return ranges(starts, stops - starts)
+    starts = np.floor((steps + first) * step_rows + _ROUNDING).astype(np.int64) - ahead
+    stops = np.ceil((steps + last) * step_rows - _ROUNDING).astype(np.int64) - ahead
+    rows = ranges(starts, np.maximum(stops - starts, 0))
+    return rows[(rows >= 0) & (rows < num_rows)]

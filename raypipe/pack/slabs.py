@@ -16,7 +16,7 @@ import numpy as np
 
 from raypipe.pack.block import Block, interleave
 from raypipe.pack.strategies import stable_order
-from raypipe.util.arrays import Array, offsets_of
+from raypipe.util.arrays import Array, distinct, offsets_of
 from raypipe.util.documents import Columns
 
 SLABS_A_NODE = 4
@@ -79,15 +79,17 @@ class SlabbedBlock:
 
     def request(self, rows: Array) -> None:
         """Start to fetch the slabs of these rows."""
-        for number in np.unique(_slab_of(rows, self.period, self.num_slabs)).tolist():
+        for number in distinct(_slab_of(rows, self.period, self.num_slabs)).tolist():
             self.slabs.request(number)
 
     def take(self, rows: Array) -> Block:
         if not len(rows):
             return self.no_rows
-        self.request(rows)
-        numbers, owners = np.unique(_slab_of(rows, self.period, self.num_slabs), return_inverse=True)
-        return interleave([partial(self._take_from, number) for number in numbers.tolist()], owners, rows)
+        numbers = distinct(slab_of_row := _slab_of(rows, self.period, self.num_slabs))
+        for number in numbers.tolist():
+            self.slabs.request(number)
+        takers = [partial(self._take_from, number) for number in numbers.tolist()]
+        return interleave(takers, numbers.searchsorted(slab_of_row), rows)
 
     def _take_from(self, number: int, rows: Array) -> Block:
         slab = self.slabs.get(number)
