@@ -33,12 +33,12 @@ class NodeRanks:
 
 
 @contextmanager
-def trainer_nodes(count: int) -> Iterator[list[str]]:
+def trainer_nodes(count: int, store_bytes: int = _STORE_BYTES) -> Iterator[list[str]]:
     """Their ids. They have no CPUs, so every task runs on the head, and all that they hold has been sent to them."""
-    head = {"num_cpus": 2, "include_dashboard": False, "object_store_memory": _STORE_BYTES}
+    head = {"num_cpus": 2, "include_dashboard": False, "object_store_memory": store_bytes}
     with private_start():
         cluster: Any = Cluster(initialize_head=True, head_node_args=head)
-        nodes = [cluster.add_node(num_cpus=0, object_store_memory=_STORE_BYTES) for _ in range(count)]
+        nodes = [cluster.add_node(num_cpus=0, object_store_memory=store_bytes) for _ in range(count)]
     try:
         ray.init(cluster.address, log_to_driver=False, logging_level=logging.ERROR)
         yield [node.node_id for node in nodes]

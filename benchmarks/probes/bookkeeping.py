@@ -17,8 +17,8 @@ class _Execution:
     def __init__(self) -> None:
         self._results: dict[int, Future[Any]] = {}
 
-    def want(self, window: int) -> Future[Any]:
-        return self._results.setdefault(window, Future())
+    def want(self, windows: range) -> list[Future[Any]]:
+        return [self._results.setdefault(window, Future()) for window in windows]
 
     def forget_before(self, window: int) -> None:
         self._results = {number: result for number, result in self._results.items() if number >= window}
@@ -39,7 +39,7 @@ def cores(readers: int) -> Figures:
         used_range, used = divmod(window - _AHEAD - _BEHIND, _RANGE_WINDOWS)
         for holder in holders:
             registry.has_execution(str(asked_range), asked, asked)
-            registry.request(holder, str(asked_range), asked, asked, _Execution)
+            registry.request(holder, str(asked_range), asked, range(asked, asked + 1), _Execution)
             if used == 0:
                 registry.release(holder, str(used_range - 1))
             registry.reach(holder, str(used_range), used)

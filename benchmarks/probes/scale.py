@@ -3,6 +3,7 @@
 import os
 import time
 from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,9 @@ from raypipe.engine.ray_data.tree import find_broker
 
 _STEP_ROWS, _WARM_STEPS, _STEPS = 1024, 16, 128
 _TOKEN_BYTES = 2
-_LARGE_STEP_ROWS, _LARGE_STEPS = 2**14, 32
+_LARGE_STEP_ROWS = 2**14
+_LARGE_PARALLELISM, _LARGE_STORE_BYTES = 64, 2**32
+"""The default on a cluster of that size, and a store that holds so many windows."""
 
 
 def share(folder: Path, case: str) -> Figures:
@@ -46,17 +49,20 @@ def hub_calls(folder: Path, ranks_a_node: int) -> Figures:
 
 
 def rank_step(folder: Path, sources: int, balance: bool) -> Figures:
-    """The CPU time of a rank's own thread, and of its whole process, which also holds Ray's."""
+    """The CPU time of a rank's own thread, and of its whole process, which also holds Ray's.
+
+    As many steps are timed as the data has, so that they include their share of planning.
+    """
     config = mixture(folder, sources, _LARGE_STEP_ROWS).config
     batch = config.batch.model_copy(update={"balance": balance})
     source = raypipe.Pipeline(config.sources, None, config.order, config.packing, batch)
-    with trainer_nodes(1), source.loader(rank=_LARGE_STEP_ROWS // 2, world_size=_LARGE_STEP_ROWS) as loader:
+    count = ours.pipeline(folder, global_size=_LARGE_STEP_ROWS).num_steps()
+    options: Any = {"rank": _LARGE_STEP_ROWS // 2, "world_size": _LARGE_STEP_ROWS, "parallelism": _LARGE_PARALLELISM}
+    with trainer_nodes(1, _LARGE_STORE_BYTES), source.loader(**options) as loader:
         engine: Any = loader._context.engine
         engine.nodes = 2048  # For the cut alone. The actors were chosen for the real nodes.
-        steps, timed = _timed_steps(loader), []
-        for _ in range(2 * _LARGE_STEPS):
-            timed.append(next(steps))
-    own, whole, waited = (1000 * sum(times[_LARGE_STEPS:]) / _LARGE_STEPS for times in zip(*timed))
+        timed = list(islice(_timed_steps(loader), _WARM_STEPS, _WARM_STEPS + count))
+    own, whole, waited = (1000 * sum(times) / count for times in zip(*timed))
     return {"ms": own, "process_ms": whole, "wall_ms": waited}
 
 
@@ -69,10 +75,11 @@ def call_cost(folder: Path) -> Figures:
         prefetcher: Any = loader._iterator._read_ahead.prefetchers[0]
         hub, (planned, index) = find_broker(1, 1), prefetcher._places[0]
         process = psutil.Process(ray.get(hub.__ray_call__.remote(lambda _: os.getpid())))
+        arguments = prefetcher._holder, planned.id, [planned.shared], 0, range(index, index + 1)
         time.sleep(2)  # The windows ahead are made.
         before = sum(process.cpu_times()[:2])
         for _ in range(calls // 50):
-            ray.get([hub.window.remote(prefetcher._holder, planned.id, [planned.shared], 0, index) for _ in range(50)])
+            ray.get([hub.windows.remote(*arguments) for _ in range(50)])
         del batches
         return {"ms": 1000 * (sum(process.cpu_times()[:2]) - before) / calls}
 

@@ -34,6 +34,8 @@ Packed = tuple[Window, Blocks]
 @dataclass
 class Request:
     window: Window
+    tasks_so_far: int
+    """A running count that includes its own. A window with none counts as one."""
     handle: Any = None
     """What the engine needs to collect or cancel the work. None until it starts, and again after a pause."""
 
@@ -72,7 +74,7 @@ class Prefetcher(ABC):
 
     @abstractmethod
     def resume(self) -> None:
-        """Start again what a pause of the engine gave up."""
+        """Start what is not started yet, or was given up in a pause of the engine."""
 
     @abstractmethod
     def close(self) -> None:
@@ -92,7 +94,7 @@ class WindowPrefetcher(Prefetcher):
         self._plan_error: Exception | None = None
 
     def __next__(self) -> Packed:
-        self._request_until(lambda: bool(self._requests) and self._has_enough(list(self._requests)[1:]))
+        self._request_until(self._has_enough)
         if not self._requests:
             raise self._plan_error or StopIteration
         blocks = wait_patiently(
@@ -111,15 +113,10 @@ class WindowPrefetcher(Prefetcher):
     def prepare(self, count: int) -> None:
         self._request_until(lambda: len(self._requests) >= count)
 
-    def resume(self) -> None:
-        for request in self._requests:
-            if request.handle is None:
-                self._start(request)
-
     def _request_until(self, is_enough: Callable[[], bool]) -> None:
         while not self._plan_error and not is_enough():
             try:
-                self._requests.append(Request(next(self._windows)))
+                self._add(next(self._windows))
             except StopIteration:
                 break
             except Exception as error:
@@ -127,18 +124,20 @@ class WindowPrefetcher(Prefetcher):
                 self._plan_error = error
         self.resume()
 
-    def _has_enough(self, ahead: list[Request]) -> bool:
-        if self.read_ahead is not None:
-            return len(ahead) >= self.read_ahead
-        if ahead and ahead[-1].window.is_last and ahead[-1].window.epoch > self._requests[0].window.epoch:
-            return True  # With short epochs, or a validation set, work further ahead would be wasted.
-        # Three more must fit: the next request, the window in use, and the one before it until Ray frees that.
-        if ahead and (len(ahead) + 3) * sum(task.pieces.sizes.sum() for task in ahead[-1].window.tasks) > self._room:
-            return True
-        return sum(max(len(request.window.tasks), 1) for request in ahead) >= self._parallelism
+    def _add(self, window: Window) -> None:
+        before = self._requests[-1].tasks_so_far if self._requests else 0
+        self._requests.append(Request(window, before + max(len(window.tasks), 1)))
 
-    @abstractmethod
-    def _start(self, request: Request) -> None: ...
+    def _has_enough(self) -> bool:
+        if (ahead := len(self._requests) - 1) < 0 or self.read_ahead is not None:
+            return ahead >= (self.read_ahead or 0)
+        first, last = self._requests[0], self._requests[-1]
+        if last.window.epoch > first.window.epoch and last.window.is_last:
+            return True  # With short epochs, or a validation set, work further ahead would be wasted.
+        if last.tasks_so_far - first.tasks_so_far >= self._parallelism:
+            return True
+        # Three more must fit: the next request, the window in use, and the one before it until Ray frees that.
+        return ahead > 0 and (ahead + 3) * sum(task.pieces.sizes.sum() for task in last.window.tasks) > self._room
 
     @abstractmethod
     def _collect(self, request: Request, timeout: float) -> Blocks | None:

@@ -92,8 +92,10 @@ class LocalPrefetcher(WindowPrefetcher):
         self._check_open = partial(check_unset, self._closed)
         self._cores = _Turns(self._check_open)
 
-    def _start(self, request: Request) -> None:
-        request.handle = list(map(self._submit, request.window.tasks))
+    def resume(self) -> None:
+        for request in self._requests:
+            if request.handle is None:
+                request.handle = list(map(self._submit, request.window.tasks))
 
     def _submit(self, task: Task) -> Future[Block]:
         all_cores, over = self._cores.add()

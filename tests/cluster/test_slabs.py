@@ -10,7 +10,7 @@ import ray
 
 from benchmarks.loaders.nodes import calls_taken
 from raypipe import DataError
-from raypipe.engine.ray_data import prefetchers, reader, slabs, tree
+from raypipe.engine.ray_data import handles, prefetchers, reader, slabs, tree
 from raypipe.pack.slabs import SlabbedBlock, SlabLostError
 from raypipe.util import order_constants
 from tests import spy, writers
@@ -198,6 +198,23 @@ class TestWithWarmRelay:
         one, eight = calls(1), calls(8)
         assert one >= 2 * 12  # At least a dozen windows are each asked for and delivered. Other calls vary.
         assert eight <= 1.2 * one
+
+    def test_far_ahead_one_call_covers_several_windows_for_ranks_that_are_not_in_step(self, tmp_path, monkeypatch):
+        asked, for_each = [], handles.Handle.for_each
+        monkeypatch.setattr(handles.Handle, "for_each", lambda *call: asked.append(len(call[1])) or for_each(*call))
+        monkeypatch.setattr(prefetchers, "_RANGE_WINDOWS", 30)
+        monkeypatch.setattr(prefetchers, "_AHEAD_A_WINDOW", 2)
+        source = pipeline(spy.corpus(tmp_path, 70), sampler="sequential", **WINDOWS)
+        expected = [run(source, rank=rank, world_size=2) for rank in (0, 1)]
+        with (
+            source.loader(rank=0, world_size=2, read_ahead=12) as first,
+            source.loader(rank=1, world_size=2, read_ahead=8) as second,
+        ):
+            seen = list(zip(*zip(first, second)))
+        assert [list(map(plain, its)) for its in seen] == [list(map(plain, its)) for its in expected]
+        assert asked[:4] == [1] * 4
+        assert len(asked) < sum(asked) / 2
+        assert sum(asked) > 2 * 60
 
     def test_a_rank_that_lags_a_little_or_starts_later_shares_the_work(self, tmp_path, monkeypatch):
         monkeypatch.setattr(prefetchers, "_RANGE_WINDOWS", 8)

@@ -16,12 +16,12 @@ class Execution:
     def __init__(self, range_id, first):
         self.range_id, self.first_kept, self.wanted, self.worked, self.is_closed = range_id, first, first, 0, False
 
-    def want(self, window):
+    def want(self, windows):
         assert not self.is_closed
-        assert self.first_kept <= window
-        self.worked += max(window + 1 - self.wanted, 0)
-        self.wanted = max(self.wanted, window + 1)
-        return self, window
+        assert self.first_kept <= windows.start
+        self.worked += max(windows.stop - self.wanted, 0)
+        self.wanted = max(self.wanted, windows.stop)
+        return self, windows
 
     def forget_before(self, window):
         assert self.first_kept <= window <= self.wanted
@@ -37,7 +37,7 @@ class Hub:
         self.now, self.started = 0.0, []
         self.registry = Registry(lambda: self.now)
 
-    def request(self, reader, window, range_id="a", first=None):
+    def request(self, reader, window, range_id="a", first=None, count=1):
         first = window if first is None else first
 
         def start():
@@ -45,7 +45,7 @@ class Hub:
             return self.started[-1]
 
         had_one, before = self.registry.has_execution(range_id, first, window), len(self.started)
-        answer = self.registry.request(Holder(reader, 0), range_id, first, window, start)
+        answer = self.registry.request(Holder(reader, 0), range_id, first, range(window, window + count), start)
         assert len(self.started) - before == (answer is not None and not had_one)
         return answer
 
@@ -78,11 +78,12 @@ def test_under_any_interleaving_readers_get_their_windows_and_nothing_is_left(se
             registry.join(name, "sign of life")
         elif event == "read":
             range_id, window = places[reader]
-            execution, given = hub.request(reader, window, range_id)
-            assert (execution.range_id, given) == (range_id, window)
+            stop = min(window + rng.choice([1, 1, 2, 5]), WINDOWS)
+            execution, given = hub.request(reader, window, range_id, count=stop - window)
+            assert (execution.range_id, given) == (range_id, range(window, stop))
             in_flight.append((registry.reach, Holder(reader, 0), range_id, window))
-            holding[reader], places[reader] = execution, (range_id, window + 1)
-            if window + 1 == WINDOWS:
+            holding[reader], places[reader] = execution, (range_id, stop)
+            if stop == WINDOWS:
                 in_flight.append((registry.release, Holder(reader, 0), range_id))
                 places[reader] = range_id + "+", 0
                 del holding[reader]

@@ -8,6 +8,7 @@ import logging
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable
+from concurrent.futures import Future
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -87,10 +88,10 @@ class Broker(ABC):
         return await self._counting(process, key) if read.first_asker == process else None
 
     @abstractmethod
-    async def window(
-        self, holder: Holder, range_id: str, window_range: list[Any], first: int, index: int
+    async def windows(
+        self, holder: Holder, range_id: str, window_range: list[Any], first: int, wanted: range
     ) -> list[Any] | None:
-        """The number and block reference of each task of a window. None means that the reader should ask again."""
+        """For each wanted window, the number and block reference of each of its tasks. None means: ask again."""
 
     @abstractmethod
     async def read_streamed(self, holder: Holder, data_id: str, job: list[Any], cut: Any, before: Any) -> Any:
@@ -102,7 +103,7 @@ class Broker(ABC):
 
     @abstractmethod
     async def streamed_blocks(self, data_id: str, read: Any) -> list[Any] | None:
-        """As `window`, for what `read_streamed` answered."""
+        """As `windows`, for the one that `read_streamed` answered."""
 
     @abstractmethod
     def _read_metadata(self, process: str, key: str, config: Config, seen: str | None) -> Awaitable[MetadataAnswer]: ...
@@ -132,3 +133,8 @@ class Broker(ABC):
     def _leave_if_dead(self, reader: str, sign_of_life: "asyncio.Future[Any]") -> None:
         if sign_of_life.exception():
             self._registry.leave(reader, linger=False)
+
+
+async def await_shared(result: Future[Any]) -> Any:
+    """Other readers wait for it too, so a call that is cancelled must leave it be."""
+    return result.result() if result.done() else await asyncio.shield(asyncio.wrap_future(result))

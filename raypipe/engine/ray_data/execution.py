@@ -9,7 +9,7 @@ import uuid
 from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import TYPE_CHECKING, Any, cast
 from weakref import WeakValueDictionary
 
@@ -78,17 +78,17 @@ class Execution:
         executions[self.id] = self
         threading.Thread(target=self._run, name="raypipe-execution", daemon=True).start()
 
-    def want(self, window: int) -> list[Future[Any]]:
-        """For each of its tasks, the number that its `TaskResult` should have, and its block reference."""
-        start, stop = self._window_offsets[window : window + 2]
+    def want(self, windows: range) -> list[list[Future[Any]]]:
+        """For each task of each, the number that its `TaskResult` should have, and its block reference."""
+        offsets = self._window_offsets[windows.start : windows.stop + 1]
         with self._changed:
             if self._failure:
                 raise self._failure
             if self._done >= self._wanted:
                 self._progress_at = time.monotonic()
-            self._wanted = max(self._wanted, stop)
+            self._wanted = max(self._wanted, offsets[-1])
             self._changed.notify_all()
-            return [self._results.setdefault(number, Future()) for number in range(start, stop)]
+            return [[self._results.setdefault(n, Future()) for n in range(*tasks)] for tasks in pairwise(offsets)]
 
     def forget_before(self, window: int) -> None:
         with self._changed:

@@ -15,7 +15,7 @@ from typing import Any
 import ray
 
 from raypipe.config import Config
-from raypipe.engine.ray_data.broker import Broker, MetadataAnswer
+from raypipe.engine.ray_data.broker import Broker, MetadataAnswer, await_shared
 from raypipe.engine.ray_data.counting import RayTasks
 from raypipe.engine.ray_data.dataset import SharedMetadata
 from raypipe.engine.ray_data.execution import Execution, StoppedError, WindowRange, executions
@@ -38,17 +38,15 @@ class Hub(Broker):
         """For each read of metadata, the last news of its counting."""
         self._starting = asyncio.Lock()
 
-    async def window(
-        self, holder: Holder, range_id: str, window_range: list[Any], first: int, index: int
+    async def windows(
+        self, holder: Holder, range_id: str, window_range: list[Any], first: int, wanted: range
     ) -> list[Any] | None:
         try:
             async with self._starting:  # Or ranks that arrive together would each fetch the range.
-                is_new = not (self._registry.has_execution(range_id, first, index) or self._registry.has_left(holder))
-                loaded = await self._load(window_range[0]) if is_new else None
-                results = self._registry.request(holder, range_id, first, index, partial(_start, loaded, first))
-            if results is None:
-                return None
-            return [await asyncio.shield(asyncio.wrap_future(result)) for result in results]
+                is_known = self._registry.has_execution(range_id, first, wanted.start)
+                loaded = None if is_known or self._registry.has_left(holder) else await self._load(window_range[0])
+                results = self._registry.request(holder, range_id, first, wanted, partial(_start, loaded, first))
+            return results and [[await await_shared(result) for result in window] for window in results]
         except StoppedError:
             return None
 
@@ -62,14 +60,14 @@ class Hub(Broker):
             if not (self._registry.has_execution(range_id, 0, 0) or self._registry.has_left(holder)):
                 earlier = isinstance(before, Window) and self._streamed(data_id, before)
                 files = (earlier and earlier.hand_over()) or OpenFiles(await self._load(job[0]), cursor)
-            results = self._registry.request(holder, range_id, 0, 0, partial(_start_streamed, files, cut))
-        answer = results and await asyncio.shield(asyncio.wrap_future(results[0]))
+            results = self._registry.request(holder, range_id, 0, range(1), partial(_start_streamed, files, cut))
+        answer = results and await await_shared(results[0])
         return None if isinstance(answer, StoppedError) else answer
 
     async def streamed_blocks(self, data_id: str, read: Any) -> list[Any] | None:
         with suppress(StoppedError):
             if execution := isinstance(read, Window) and self._streamed(data_id, read):
-                return await asyncio.shield(asyncio.wrap_future(execution.want(0)[1]))
+                return [await await_shared(execution.want(range(1))[1])]
         return None
 
     async def note_start(self, execution: str, number: int, node: str) -> None:

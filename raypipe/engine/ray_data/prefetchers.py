@@ -1,25 +1,20 @@
 """A rank's requests to the hub. It plans its own windows, and the hub recognises those that ranks share."""
 
-import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future
-from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from itertools import count, islice
 from typing import TYPE_CHECKING, Any
 
 import ray
-from ray.exceptions import GetTimeoutError, ObjectLostError, RayError
-from ray.experimental import get_object_locations
 
 from raypipe.engine.base import Blocks, Packed, Request, StreamedPrefetcher, WindowPrefetcher
 from raypipe.engine.ray_data.dataset import SharedMetadata
 from raypipe.engine.ray_data.execution import WindowRange
+from raypipe.engine.ray_data.handles import Handle
 from raypipe.engine.ray_data.registry import Holder, streamed_id
 from raypipe.engine.ray_data.streamed import StreamedJob
-from raypipe.engine.ray_data.task_result import TaskResult
 from raypipe.plan.orders import Plan
 from raypipe.plan.streamed import StreamedPlan
 from raypipe.plan.tasks import Cursor, Repacking, Task, Window
@@ -31,6 +26,8 @@ if TYPE_CHECKING:
 
 _RANGE_WINDOWS = 128
 """Ray Data plans all of an execution's tasks before it runs the first, so a long run is many executions."""
+_AHEAD_A_WINDOW = 8
+"""A call covers one window for so many that are under way before them, as its answer waits for the last."""
 _prefetcher_ids = count()
 
 
@@ -45,43 +42,9 @@ class _PlannedRange:
     shared: Any = None
     """The reference through which the hub reads it, if it needs to."""
 
-
-@dataclass
-class _Handle:
-    answer: Any
-    """The hub's, with the number and block reference of each of a window's tasks."""
-    pulls: list[Future[Any]] = field(default_factory=list)
-    numbers: list[int] = field(default_factory=list)
-    _blocks: Blocks | None = None
-
-    def __post_init__(self) -> None:
-        self.answer.future().add_done_callback(partial(_pull, weakref.ref(self)))
-
     @property
-    def is_ready(self) -> bool:
-        return bool(self.pulls) and all(pull.done() for pull in self.pulls)
-
-    def blocks(self, window: Window, timeout: float) -> Blocks | None:
-        """None if the hub should be asked again."""
-        if self._blocks is None:
-            if self.is_ready and not any(pull.exception() for pull in self.pulls):
-                numbers, stored = self.numbers, [pull.result() for pull in self.pulls]
-            elif (numbered := ray.get(self.answer, timeout=timeout)) is None:
-                return None
-            else:
-                numbers = [number for number, _ in numbered]
-                stored = _get_finished([reference for _, reference in numbered], timeout)
-            results = [one if isinstance(one, TaskResult) else TaskResult.from_table(one) for one in stored]
-            if [result.number for result in results] != numbers:
-                raise RuntimeError(f"Ray Data delivered the blocks of {window} out of order.")
-            self._blocks = [result.get() for result in results]
-        return self._blocks
-
-    def peek(self, window: Window) -> Blocks | None:
-        """None unless they are ready, in slabs and sound. An error is raised only in its turn."""
-        if self.is_ready and all(not pull.exception() and _has_slabs(pull.result()) for pull in self.pulls):
-            return self.blocks(window, 0)
-        return None
+    def stop(self) -> int:
+        return self.skipped + len(self.windows)
 
 
 class RayPrefetcher(WindowPrefetcher):
@@ -94,11 +57,9 @@ class RayPrefetcher(WindowPrefetcher):
         """Where each requested window lies in its range."""
         self._shared: SharedMetadata | None = None
         self._behind = engine.count_behind(metadata, plan.order.window_bytes) if plan else 0
-        self._passed: deque[tuple[str, int]] = deque()
-        """The places of the latest windows that were handed over. They are still kept for slower ranks."""
+        self._passed: deque[tuple[str, range, int]] = deque()
+        """The latest windows that were handed over, which are kept for slower ranks: range, call and place in that."""
         self._current: str | None = None
-        self._firsts: dict[str, int] = {}
-        """For each range, the first of the windows that are being asked for together."""
         super().__init__(engine, metadata, _in_ranges(windows, metadata.id, self._places, partial(_earlier, plan)))
 
     @property
@@ -106,18 +67,28 @@ class RayPrefetcher(WindowPrefetcher):
         return Holder(self._engine.reader, self._id)
 
     def resume(self) -> None:
-        self._firsts.clear()
-        super().resume()
+        """The last few may be held back, until there are enough for a call."""
+        firsts: dict[str, int] = {}
+        start = len(self._requests)
+        while start and self._requests[start - 1].handle is None:
+            start -= 1
+        while start < len(self._requests):
+            planned, index = self._places[start]
+            wanted = range(index, min(index + max(start // _AHEAD_A_WINDOW, 1), planned.stop))
+            if start + len(wanted) > len(self._requests):
+                break
+            first = firsts.setdefault(planned.id, index)
+            answer = self._engine.broker.windows.remote(self._holder, planned.id, [self._share(planned)], first, wanted)
+            for handle in Handle.for_each(answer, wanted):
+                self._requests[start].handle, start = handle, start + 1
 
-    def _start(self, request: Request) -> None:
-        planned, index = self._places[next(n for n, other in enumerate(self._requests) if other is request)]
+    def _share(self, planned: _PlannedRange) -> Any:
         self._shared = self._shared or SharedMetadata.of(self._metadata)
         if planned.shared is None:
             tasks = [list[Task]()] * planned.skipped + [window.tasks for window in planned.windows]
             cut = self._engine.choose_cut(self._metadata, self.step_rows)
             planned.shared = ray.put(WindowRange(self._shared, tasks, self._parallelism, cut))
-        broker, first = self._engine.broker, self._firsts.setdefault(planned.id, index)
-        request.handle = _Handle(broker.window.remote(self._holder, planned.id, [planned.shared], first, index))
+        return planned.shared
 
     def peek(self, skip: int) -> Iterator[Packed]:
         for request in islice(self._requests, skip, None):
@@ -125,25 +96,25 @@ class RayPrefetcher(WindowPrefetcher):
                 return
             yield request.window, blocks
 
-    def _is_ready(self, handle: _Handle) -> bool:
+    def _is_ready(self, handle: Handle) -> bool:
         return handle.is_ready
 
     def _collect(self, request: Request, timeout: float) -> Blocks | None:
         blocks = self._engine.fetch(lambda: request.handle.blocks(request.window, timeout), self.resume, self._describe)
         if blocks is None:
             return None
-        planned, index = self._places.popleft()
-        self._passed.append((planned.id, index))
+        self._passed.append((self._places.popleft()[0].id, request.handle.windows, request.handle.place))
         if len(self._passed) > self._behind:
             self._let_go_before(*self._passed.popleft())
         return blocks
 
-    def _let_go_before(self, range_id: str, index: int) -> None:
+    def _let_go_before(self, range_id: str, call: range, place: int) -> None:
         if self._current not in (None, range_id):
             self._engine.tell("release", self._holder, self._current)
         self._current = range_id
-        if index % max(self._behind // 2, 1) == 0:  # Where memory is not short, one call does for several windows.
-            self._engine.tell("reach", self._holder, range_id, index)
+        # An answer keeps all its windows alive. And where memory is not short, one message does for several answers.
+        if place == 0 and any(index % max(self._behind // 2, 1) == 0 for index in call):
+            self._engine.tell("reach", self._holder, range_id, call.start)
 
     def drop_handles(self) -> None:
         self._shared = None
@@ -153,7 +124,7 @@ class RayPrefetcher(WindowPrefetcher):
             planned.shared = None
 
     def close(self) -> None:
-        held = {self._current, *(range_id for range_id, _ in self._passed), *(one.id for one, _ in self._places)}
+        held = {self._current, *(range_id for range_id, *_ in self._passed), *(one.id for one, _ in self._places)}
         for range_id in held - {None}:
             self._engine.tell("release", self._holder, range_id)
         self._requests.clear()
@@ -178,13 +149,14 @@ class RayStreamedPrefetcher(StreamedPrefetcher):
     def _holder(self) -> Holder:
         return Holder(self._engine.reader, self._id)
 
-    def _start(self) -> tuple[Any, _Handle]:
+    def _start(self) -> tuple[Any, Handle]:
         broker, cut = self._engine.broker, self._engine.choose_cut(self._metadata, self.step_rows)
         if self._job is None:
             self._job = ray.put(StreamedJob(SharedMetadata.of(self._metadata), self._plan, self._engine.parallelism))
         before = self._latest or self._cursor
         self._latest = broker.read_streamed.remote(self._holder, self._data_id, [self._job], cut, before)
-        return self._latest, _Handle(broker.streamed_blocks.remote(self._data_id, self._latest))
+        (handle,) = Handle.for_each(broker.streamed_blocks.remote(self._data_id, self._latest), range(1))
+        return self._latest, handle
 
     def peek(self, skip: int) -> Iterator[Packed]:
         for read, handle in islice(self._handles, skip, None):
@@ -192,7 +164,7 @@ class RayStreamedPrefetcher(StreamedPrefetcher):
                 return
             yield window, blocks
 
-    def _is_ready(self, handle: tuple[Any, _Handle]) -> bool:
+    def _is_ready(self, handle: tuple[Any, Handle]) -> bool:
         return handle[1].is_ready
 
     def _collect(self, timeout: float) -> Packed | None:
@@ -252,30 +224,3 @@ def _earlier(plan: Plan | None, window: Window) -> Iterable[Window]:
 def _is_partly_used(window: Window) -> bool:
     """As when `seq_len` changed within it. A rank that starts later does not know of that."""
     return bool(window.repacking and window.repacking.used)
-
-
-def _get_finished(references: list[Any], timeout: float) -> list[Any]:
-    """Blocks that are late and on no node count as lost, so that the hub makes them anew.
-
-    Ray's own repair runs the task as it was, and waits for ever if the CPU that it reserved has gone with the node.
-    """
-    try:
-        return ray.get(references, timeout=timeout)
-    except GetTimeoutError:
-        _, late = ray.wait(references, num_returns=len(references), timeout=0)
-        for reference, location in get_object_locations(late, int(1000 * timeout)).items():
-            if not location["node_ids"]:
-                raise ObjectLostError(reference.hex(), None, "") from None
-        raise
-
-
-def _has_slabs(stored: object) -> bool:
-    return isinstance(stored, TaskResult) and not stored.error
-
-
-def _pull(handle: weakref.ref[_Handle], answer: Future[Any]) -> None:
-    """Bring a window's blocks or summaries to this node before they are needed. `_collect` reports what goes wrong."""
-    with suppress(RayError):
-        if (held := handle()) and ray.is_initialized():
-            held.numbers = [number for number, _ in answer.result() or ()]
-            held.pulls = [reference.future() for _, reference in answer.result() or ()]

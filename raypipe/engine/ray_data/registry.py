@@ -19,7 +19,7 @@ _LATE_CALL_SECONDS = 120.0
 class Work(Protocol):
     """An execution, as far as the bookkeeping needs it."""
 
-    def want(self, window: int) -> Any: ...
+    def want(self, windows: range) -> Any: ...
 
     def forget_before(self, window: int) -> None: ...
 
@@ -101,20 +101,20 @@ class Registry:
         """That of a range of one window, or None."""
         return (shared := self._find(range_id, 0, 0)) and shared.execution
 
-    def request(self, holder: Holder, range_id: str, first: int, window: int, start: Callable[[], Work]) -> Any:
+    def request(self, holder: Holder, range_id: str, first: int, windows: range, start: Callable[[], Work]) -> Any:
         """What `want` gives, or None if the reader has left. `start` makes an execution from window `first` on.
 
-        The holder asked for all windows from `first` to this one at once. Those calls may arrive in any order, and
+        The holder asked for all windows from `first` to these at once. Those calls may arrive in any order, and
         must still meet in one execution.
         """
         if self.has_left(holder):
             return None
-        if (shared := self._find(range_id, first, window)) is None:
+        if (shared := self._find(range_id, first, windows.start)) is None:
             shared = _Shared(start(), first, first)
             self._ranges.setdefault(range_id, []).append(shared)
-        shared.holders[holder] = max(shared.holders.get(holder, 0), window)
-        shared.wanted = max(shared.wanted, window + 1)
-        return shared.execution.want(window)
+        shared.holders[holder] = max(shared.holders.get(holder, 0), windows[-1])
+        shared.wanted = max(shared.wanted, windows.stop)
+        return shared.execution.want(windows)
 
     def reach(self, holder: Holder, range_id: str, window: int) -> None:
         """The holder has no use for earlier windows, so those can go. Ranks that keep in step have fetched them."""

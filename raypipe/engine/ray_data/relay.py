@@ -1,4 +1,4 @@
-"""The actor that speaks for many readers. It asks its parent, the hub or another relay, once for each window.
+"""The actor that speaks for many readers. It asks its parent, the hub or another relay, once for them all.
 
 It does not import Ray Data, so it starts quickly and is small.
 """
@@ -15,7 +15,7 @@ import ray
 from ray.exceptions import ActorUnavailableError, RayActorError
 
 from raypipe.config import Config
-from raypipe.engine.ray_data.broker import Broker, MetadataAnswer
+from raypipe.engine.ray_data.broker import Broker, MetadataAnswer, await_shared
 from raypipe.engine.ray_data.registry import Holder, streamed_id
 from raypipe.plan.tasks import Cursor, Window
 from raypipe.read.estimate import Status
@@ -35,17 +35,20 @@ class _ForwardedRange(_Forwarded):
     def __init__(self, parent: Any, holder: Holder, range_id: str, window_range: list[Any], first: int) -> None:
         super().__init__(parent, holder)
         self._range_id, self._window_range = range_id, window_range
-        self._answers: dict[int, Future[Any]] = {}
+        self._answers: dict[int, tuple[Future[Any], int]] = {}
+        """For each window, the answer that has it, and its place there."""
         self._first_kept = self._first_awaited = self._wanted = first
 
-    def want(self, window: int) -> tuple[Any, Future[Any]]:
+    def want(self, windows: range) -> tuple[Any, list[tuple[Future[Any], int]]]:
         while self._first_awaited < self._wanted and self._is_answered(self._first_awaited):
             self._first_awaited += 1
-        for index in range(self._wanted, window + 1):
-            arguments = self._holder, self._range_id, self._window_range, self._first_awaited, index
-            self._answers[index] = self._parent.window.remote(*arguments).future()
-        self._wanted = max(self._wanted, window + 1)
-        return self, self._answers[window]
+        # The calls for earlier windows were overtaken. Those are needed soonest, so none of them waits for another.
+        for stop in *range(self._wanted + 1, windows.start + 1), windows.stop:
+            if new := range(self._wanted, stop):
+                arguments = self._holder, self._range_id, self._window_range, self._first_awaited, new
+                answer, self._wanted = self._parent.windows.remote(*arguments).future(), stop
+                self._answers |= {index: (answer, place) for place, index in enumerate(new)}
+        return self, [self._answers[index] for index in windows]
 
     def forget_before(self, window: int) -> None:
         if window > self._first_kept:
@@ -55,7 +58,7 @@ class _ForwardedRange(_Forwarded):
             self._parent.reach.remote(self._holder, self._range_id, window)
 
     def _is_answered(self, window: int) -> bool:
-        return window < self._first_kept or self._answers[window].done()
+        return window < self._first_kept or self._answers[window][0].done()
 
 
 class _ForwardedWindow(_Forwarded):
@@ -66,7 +69,7 @@ class _ForwardedWindow(_Forwarded):
         read = parent.read_streamed.remote(holder, data_id, *details)
         self._read, self.blocks = read.future(), parent.streamed_blocks.remote(data_id, read).future()
 
-    def want(self, window: int) -> tuple[Any, Future[Any]]:
+    def want(self, windows: range) -> tuple[Any, Future[Any]]:
         return self, self._read
 
     def forget_before(self, window: int) -> None:
@@ -83,19 +86,25 @@ class Relay(Broker):
         await super().retire(reader)
         await self._await(self._parent.retire.remote(self._reader).future())
 
-    async def window(
-        self, holder: Holder, range_id: str, window_range: list[Any], first: int, index: int
+    async def windows(
+        self, holder: Holder, range_id: str, window_range: list[Any], first: int, wanted: range
     ) -> list[Any] | None:
         start = self._starting(_ForwardedRange, range_id, window_range, first)
-        wanted = self._registry.request(holder, range_id, first, index, start)
-        return wanted and await self._share(*wanted)
+        if (requested := self._registry.request(holder, range_id, first, wanted, start)) is None:
+            return None
+        (forwarded, answers), found = requested, []
+        for answer, place in answers:
+            if (windows := await self._share(forwarded, answer)) is None:
+                return None
+            found.append(windows[place])
+        return found
 
     async def read_streamed(self, holder: Holder, data_id: str, job: list[Any], cut: Any, before: Any) -> Any:
         if not isinstance(before, Cursor | Window):
             return before
         start = self._starting(_ForwardedWindow, data_id, job, cut, before)
         cursor = before if isinstance(before, Cursor) else before.next_cursor
-        wanted = self._registry.request(holder, streamed_id(data_id, cursor), 0, 0, start)
+        wanted = self._registry.request(holder, streamed_id(data_id, cursor), 0, range(1), start)
         return wanted and await self._share(*wanted)
 
     async def streamed_blocks(self, data_id: str, read: Any) -> list[Any] | None:
@@ -123,7 +132,7 @@ class Relay(Broker):
 
     async def _await(self, answer: Future[Any]) -> Any:
         try:
-            return await asyncio.shield(asyncio.wrap_future(answer))
+            return await await_shared(answer)
         except (RayActorError, ActorUnavailableError):
             super()._exit()  # Without its parent it is of no use. The ranks make both again.
             raise

@@ -65,7 +65,7 @@ class StreamedExecution:
         executions[self.id] = self
         threading.Thread(target=self._run, args=(files,), name="raypipe-streamed", daemon=True).start()
 
-    def want(self, window: int) -> list[Future[Any]]:
+    def want(self, windows: range) -> list[Future[Any]]:
         """The window, and the number and block reference of each of its tasks."""
         return [self.window, self._blocks]
 
