@@ -1,6 +1,6 @@
 """Which actor a rank talks to. Ranks ask their node's relay, and on many nodes those ask their group's relay.
 
-Each asks its parent once for a window, so no actor has more readers than about the root of the number of nodes.
+Each asks its parent once for all its readers, so no actor has more readers than about the root of the number of nodes.
 """
 
 import math
@@ -32,7 +32,7 @@ def find_broker(world_size: int, nodes: int) -> Any:
 
 def path_to_hub(node: str, world_size: int, nodes: int) -> list[str]:
     """The names of the actors that a rank's requests pass through. A node's id is random, in hexadecimal."""
-    if world_size == 1:
+    if world_size == 1 or nodes == 1:  # A relay would take all the calls that it spares the hub.
         return ["hub"]
     group = [f"group-{int(node, 16) % math.isqrt(nodes)}"] if nodes > _MOST_UNGROUPED else []
     return [f"relay-{node}", *group, "hub"]
@@ -40,8 +40,9 @@ def path_to_hub(node: str, world_size: int, nodes: int) -> list[str]:
 
 def _find_or_start(name: str, node: str, kind: type, arguments: Callable[[], list[Any]]) -> Any:
     # Outside the trainers' placement group, and on this node: it dies with this process in any case.
-    options: dict[str, Any] = {"num_cpus": 0, "scheduling_strategy": "DEFAULT", "max_concurrency": 10**6}
-    options |= {"name": name, "namespace": NAMESPACE, "label_selector": {"ray.io/node-id": node}}
+    options: dict[str, Any] = {"scheduling_strategy": "DEFAULT", "label_selector": {"ray.io/node-id": node}}
+    options |= {"num_cpus": 0, "max_concurrency": 10**6, "enable_task_events": False}
+    options |= {"name": name, "namespace": NAMESPACE}
     while True:
         with suppress(ValueError):
             return ray.get_actor(name, NAMESPACE)
