@@ -22,8 +22,13 @@ from raypipe.stages.metadata import Metadata
 
 ONE_THREAD = {"RAYON_NUM_THREADS": "1", "FASTOKENS_BPE_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
 """A task has one CPU at most, and tokenizers would otherwise take all of the node's."""
-TASK_ENVIRONMENT = {"env_vars": ONE_THREAD | {"MIMALLOC_PURGE_DELAY": "30000"}}
-"""By default Arrow's pool gives memory back after 1,000 ms, so each task would pay for fresh pages."""
+_KEEP_MEMORY = {
+    "MIMALLOC_PURGE_DELAY": "30000",
+    "MALLOC_TRIM_THRESHOLD_": str(2**26),
+    "MALLOC_MMAP_THRESHOLD_": str(2**24),
+}
+"""By default Arrow's pool and glibc's soon give memory back, so each task would pay for fresh pages."""
+TASK_ENVIRONMENT = {"env_vars": ONE_THREAD | _KEEP_MEMORY}
 _METADATA_KEPT = 4
 _loaded: dict[str, Metadata] = {}
 

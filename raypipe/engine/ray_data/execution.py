@@ -166,6 +166,8 @@ class Execution:
         context = dataset.context
         context.execution_no_progress_timeout_s = -1  # Readers may be busy with a window for hours.
         context.op_resource_reservation_enabled = False  # Its budgets serve policies that are not in use, and are slow.
+        context.memory_usage_poll_interval_s = None  # Or each task starts a thread to watch its memory.
+        context._max_num_blocks_in_streaming_gen_buffer = cast(int, None)  # A task has one block, so needs no credit.
         context.set_config(_ID_KEY, self.id)
         context.set_config(ENABLED_BACKPRESSURE_POLICIES_CONFIG_KEY, [OnDemand, ConcurrencyCapBackpressurePolicy])
         # The hub is our own process. `wait_for_work` does the waiting, and a result is handed on in the same round.
@@ -202,6 +204,7 @@ class OnDemand(BackpressurePolicy):
     def can_add_input(self, op: Any) -> bool:
         if not op.input_dependencies:
             return True
+        op.data_context.dataset_logger_id = None  # Or each task sets up logging anew, which takes a millisecond.
         return self._execution.may_submit(op.metrics.num_inputs_received, not op.num_active_tasks())
 
     def max_task_output_bytes_to_read(self, op: Any) -> None:
