@@ -32,6 +32,8 @@ class Plan(ABC):
     is_chunked = False
     """Whether every sample is one row, so that metadata tells the rows of each window."""
     tail_tokens = 0
+    most_windows: int | None = None
+    """In an epoch, where that is known and later epochs may be planned early."""
 
     @abstractmethod
     def windows(self, epoch: int, first: int = 0) -> Iterator[Window]:
@@ -103,7 +105,8 @@ class PiecePlan(CountedPlan):
             firsts = table.holding_bytes(slice_start(table.num_bytes, windows, np.arange(windows)))
             self._piece_offsets = np.append(np.unique(firsts), len(table))
         self._pass = lru_cache(2)(partial(_lay_out_pass, table, self._piece_offsets, self._shuffled, self._seed))
-        self._neighbours = max(_LOOKED_UP_AT_ONCE * (len(self._piece_offsets) - 1) // len(table), 1)
+        self.most_windows = len(self._piece_offsets) - 1
+        self._neighbours = max(_LOOKED_UP_AT_ONCE * self.most_windows // len(table), 1)
         self._look_up = lru_cache(1)(partial(_look_up, table, self._piece_offsets, self._neighbours))
 
     def sampler_name(self, epoch: int) -> str:

@@ -9,7 +9,7 @@ import ray
 
 import raypipe
 from raypipe import DataError
-from raypipe.engine.ray_data import dataset, prefetchers, reader, tree
+from raypipe.engine.ray_data import dataset, prefetchers, ranges, reader, tree
 from raypipe.engine.ray_data.relay import Relay
 from raypipe.errors import RecordError
 from raypipe.stages import TO_BLOCK
@@ -142,7 +142,7 @@ class TestWithWarmHub:
 
     def test_windows_of_several_tasks_and_runs_of_several_executions(self, tmp_path, monkeypatch):
         monkeypatch.setattr(order_constants, "TASK_BYTES", 1500)
-        monkeypatch.setattr(prefetchers, "_RANGE_WINDOWS", 2)
+        monkeypatch.setattr(ranges, "_RANGE_WINDOWS", 2)
         source = pipeline(spy.corpus(tmp_path), **WINDOWS)
         (tmp_path / "_jitter").touch()
         same_on_both_engines(source, epochs=2, parallelism=2, read_ahead=3)

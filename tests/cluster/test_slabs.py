@@ -10,14 +10,14 @@ import ray
 
 from benchmarks.loaders.nodes import calls_taken
 from raypipe import DataError
-from raypipe.engine.ray_data import handles, prefetchers, reader, slabs, tree
+from raypipe.engine.ray_data import handles, prefetchers, ranges, reader, slabs, tree
 from raypipe.pack.slabs import SlabbedBlock, SlabLostError
 from raypipe.util import order_constants
 from tests import spy, writers
 from tests.cluster.test_engine import hubs, same_on_both_engines
 from tests.loader.test_length_schedule import write
 from tests.stages import test_keeping, test_pairs
-from tests.support import eventually, numbered, pipeline, plain, random_lengths, run
+from tests.support import eventually, numbered, pipeline, plain, random_lengths, run, segments_of
 
 WINDOWS = {"window_bytes": 1, "seq_len": 16, "global_size": 8}
 
@@ -202,7 +202,7 @@ class TestWithWarmRelay:
     def test_far_ahead_one_call_covers_several_windows_for_ranks_that_are_not_in_step(self, tmp_path, monkeypatch):
         asked, for_each = [], handles.Handle.for_each
         monkeypatch.setattr(handles.Handle, "for_each", lambda *call: asked.append(len(call[1])) or for_each(*call))
-        monkeypatch.setattr(prefetchers, "_RANGE_WINDOWS", 30)
+        monkeypatch.setattr(ranges, "_RANGE_WINDOWS", 30)
         monkeypatch.setattr(prefetchers, "_AHEAD_A_WINDOW", 2)
         source = pipeline(spy.corpus(tmp_path, 70), sampler="sequential", **WINDOWS)
         expected = [run(source, rank=rank, world_size=2) for rank in (0, 1)]
@@ -216,8 +216,34 @@ class TestWithWarmRelay:
         assert len(asked) < sum(asked) / 2
         assert sum(asked) > 2 * 60
 
+    def test_short_epochs_share_an_execution_also_with_a_rank_that_starts_among_them(self, tmp_path):
+        source = pipeline(spy.corpus(tmp_path, 16), **WINDOWS)
+        expected = [[b for b in run(source, epochs=8, rank=rank, world_size=2) if b.epoch > 4] for rank in (0, 1)]
+        with source.loader(rank=0, world_size=2, read_ahead=0) as first:
+            seen = [[batch for _ in range(6) for batch in first if batch.epoch > 4]]
+            before = len(spy.reads(tmp_path))
+            with source.loader(rank=1, world_size=2, read_ahead=0) as late:
+                late.set_epoch(5)
+                seen.append(list(late))
+                assert len(spy.reads(tmp_path)) == before
+                for its, loader in zip(seen, (first, late)):
+                    its += [*loader, *loader]
+        assert [list(map(segments_of, its)) for its in seen] == [list(map(segments_of, its)) for its in expected]
+
+    def test_the_hub_lets_go_of_windows_that_lie_well_behind(self, tmp_path):
+        def most_kept(hub):
+            return max(len(execution._results) for execution in hub._registry.executions)
+
+        source = pipeline(spy.corpus(tmp_path, 40), sampler="sequential", **WINDOWS)
+        with source.loader(rank=0, world_size=2, read_ahead=1) as loader:
+            batches = iter(loader)
+            while loader.progress < 0.9:
+                next(batches)
+            hub = tree.find_broker(1, 1)
+            eventually(lambda: 8 < ray.get(hub.__ray_call__.remote(most_kept)) <= 15)
+
     def test_a_rank_that_lags_a_little_or_starts_later_shares_the_work(self, tmp_path, monkeypatch):
-        monkeypatch.setattr(prefetchers, "_RANGE_WINDOWS", 8)
+        monkeypatch.setattr(ranges, "_RANGE_WINDOWS", 8)
         source = pipeline(spy.corpus(tmp_path, 96), **WINDOWS)
         state = source.loader(engine="local").state_dict(after=run(source)[20])
         (tmp_path / "_reads").unlink()

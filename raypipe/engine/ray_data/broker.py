@@ -87,6 +87,11 @@ class Broker(ABC):
             return []
         return await self._counting(process, key) if read.first_asker == process else None
 
+    async def reach_and_ask(self, holder: Holder, range_id: str, index: int, *asked: Any) -> list[Any] | None:
+        """`reach` and `windows`, at the cost of one call."""
+        self._registry.reach(holder, range_id, index)
+        return await self.windows(holder, *asked)
+
     @abstractmethod
     async def windows(
         self, holder: Holder, range_id: str, window_range: list[Any], first: int, wanted: range

@@ -1,9 +1,7 @@
 """A rank's requests to the hub. It plans its own windows, and the hub recognises those that ranks share."""
 
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Iterator
 from itertools import count, islice
 from typing import TYPE_CHECKING, Any
 
@@ -13,38 +11,21 @@ from raypipe.engine.base import Blocks, Packed, Request, StreamedPrefetcher, Win
 from raypipe.engine.ray_data.dataset import SharedMetadata
 from raypipe.engine.ray_data.execution import WindowRange
 from raypipe.engine.ray_data.handles import Handle
+from raypipe.engine.ray_data.ranges import PlannedRange, in_ranges
 from raypipe.engine.ray_data.registry import Holder, streamed_id
 from raypipe.engine.ray_data.streamed import StreamedJob
 from raypipe.plan.orders import Plan
 from raypipe.plan.streamed import StreamedPlan
-from raypipe.plan.tasks import Cursor, Repacking, Task, Window
+from raypipe.plan.tasks import Cursor, Task, Window
 from raypipe.stages.metadata import Metadata
 from raypipe.util.digest import digest
 
 if TYPE_CHECKING:
     from raypipe.engine.ray_data.reader import RayEngine
 
-_RANGE_WINDOWS = 128
-"""Ray Data plans all of an execution's tasks before it runs the first, so a long run is many executions."""
 _AHEAD_A_WINDOW = 8
 """A call covers one window for so many that are under way before them, as its answer waits for the last."""
 _prefetcher_ids = count()
-
-
-@dataclass
-class _PlannedRange:
-    """A `WindowRange` as its reader keeps it."""
-
-    id: str
-    windows: list[Window]
-    skipped: int
-    """How many of the range's windows lie before these."""
-    shared: Any = None
-    """The reference through which the hub reads it, if it needs to."""
-
-    @property
-    def stop(self) -> int:
-        return self.skipped + len(self.windows)
 
 
 class RayPrefetcher(WindowPrefetcher):
@@ -53,14 +34,16 @@ class RayPrefetcher(WindowPrefetcher):
     def __init__(self, engine: "RayEngine", metadata: Metadata, windows: Iterator[Window], plan: Plan | None) -> None:
         """With the plan that the windows follow, it shares them with ranks that started elsewhere."""
         self._id = next(_prefetcher_ids)
-        self._places: deque[tuple[_PlannedRange, int]] = deque()
+        self._places: deque[tuple[PlannedRange, int]] = deque()
         """Where each requested window lies in its range."""
         self._shared: SharedMetadata | None = None
         self._behind = engine.count_behind(metadata, plan.order.window_bytes) if plan else 0
         self._passed: deque[tuple[str, range, int]] = deque()
         """The latest windows that were handed over, which are kept for slower ranks: range, call and place in that."""
         self._current: str | None = None
-        super().__init__(engine, metadata, _in_ranges(windows, metadata.id, self._places, partial(_earlier, plan)))
+        self._reached: tuple[object, ...] = ()
+        """A range and a window in it, which the hub is told with the next call."""
+        super().__init__(engine, metadata, in_ranges(windows, plan, metadata.id, self._places))
 
     @property
     def _holder(self) -> Holder:
@@ -77,12 +60,15 @@ class RayPrefetcher(WindowPrefetcher):
             wanted = range(index, min(index + max(start // _AHEAD_A_WINDOW, 1), planned.stop))
             if start + len(wanted) > len(self._requests):
                 break
-            first = firsts.setdefault(planned.id, index)
-            answer = self._engine.broker.windows.remote(self._holder, planned.id, [self._share(planned)], first, wanted)
+            answer = self._ask(planned.id, [self._share(planned)], firsts.setdefault(planned.id, index), wanted)
             for handle in Handle.for_each(answer, wanted):
                 self._requests[start].handle, start = handle, start + 1
 
-    def _share(self, planned: _PlannedRange) -> Any:
+    def _ask(self, *asked: object) -> Any:
+        broker, reached, self._reached = self._engine.broker, self._reached, ()
+        return (broker.reach_and_ask if reached else broker.windows).remote(self._holder, *reached, *asked)
+
+    def _share(self, planned: PlannedRange) -> Any:
         self._shared = self._shared or SharedMetadata.of(self._metadata)
         if planned.shared is None:
             tasks = [list[Task]()] * planned.skipped + [window.tasks for window in planned.windows]
@@ -114,7 +100,10 @@ class RayPrefetcher(WindowPrefetcher):
         self._current = range_id
         # An answer keeps all its windows alive. And where memory is not short, one message does for several answers.
         if place == 0 and any(index % max(self._behind // 2, 1) == 0 for index in call):
-            self._engine.tell("reach", self._holder, range_id, call.start)
+            if self._behind:
+                self._reached = range_id, call.start
+            else:
+                self._engine.tell("reach", self._holder, range_id, call.start)
 
     def drop_handles(self) -> None:
         self._shared = None
@@ -189,38 +178,3 @@ class RayStreamedPrefetcher(StreamedPrefetcher):
         self._engine.tell("release_all", self._holder)
         self._wanted = 0
         self.drop_handles()
-
-
-def _in_ranges(
-    windows: Iterator[Window],
-    metadata_id: str,
-    places: deque[tuple[_PlannedRange, int]],
-    earlier: Callable[[Window], Iterable[Window]],
-) -> Iterator[Window]:
-    """The same windows, noting for each its place in a range."""
-    while True:
-        members = []
-        for window in windows:
-            members.append(window)
-            if window.is_last or (window.index + 1) % _RANGE_WINDOWS == 0 or _is_partly_used(window):
-                break
-        if not members:
-            return
-        ids = [(window.id, window.lengths_only) for window in (*earlier(members[0]), *members)]
-        planned = _PlannedRange(digest(metadata_id, members[0].epoch, ids), members, len(ids) - len(members))
-        for index, window in enumerate(members, planned.skipped):
-            places.append((planned, index))
-            yield window
-
-
-def _earlier(plan: Plan | None, window: Window) -> Iterable[Window]:
-    """Those before it in its range. They count towards the range's id, so that this is the same from any start."""
-    if plan is None or _is_partly_used(window) or not (count := window.index % _RANGE_WINDOWS):
-        return ()
-    repacking = window.repacking and Repacking(window.repacking.seq_len)
-    return islice(plan.onwards(Cursor(window.epoch, window.index - count, repacking=repacking)), count)
-
-
-def _is_partly_used(window: Window) -> bool:
-    """As when `seq_len` changed within it. A rank that starts later does not know of that."""
-    return bool(window.repacking and window.repacking.used)
