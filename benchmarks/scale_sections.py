@@ -34,7 +34,9 @@ def scale(data: Data) -> Iterator[Contest]:
         for readers, setting in readings.items()
     ]
     yield Contest("scale-bookkeeping", f"The bookkeeping for {_NODES:,} nodes of 8 ranks", contenders, "cores")
-    yield Contest("scale-call", "A call to the real hub", [probe("hub", "raypipe", "call_cost")], "ms")
+
+    contenders = [probe("one window", "raypipe", "call_cost", 1), probe("seven windows", "raypipe", "call_cost", 7)]
+    yield Contest("scale-call", "A call to the real hub", contenders, "ms")
 
     contenders = [
         probe("one source", "raypipe", "rank_step", 0, False),

@@ -66,16 +66,16 @@ def rank_step(folder: Path, sources: int, balance: bool) -> Figures:
     return {"ms": own, "process_ms": whole, "wall_ms": waited}
 
 
-def call_cost(folder: Path) -> Figures:
-    """The CPU time of the real hub's process for one call, as a relay makes it for a window that is ready."""
+def call_cost(folder: Path, windows: int) -> Figures:
+    """The CPU time of the real hub's process for one call, as a relay makes it for windows that are ready."""
     calls = 4000
-    with trainer_nodes(1), ours.pipeline(folder).loader() as loader:
+    with trainer_nodes(1), ours.pipeline(folder).loader(read_ahead=windows) as loader:
         next(batches := iter(loader))
         assert loader._iterator
         prefetcher: Any = loader._iterator._read_ahead.prefetchers[0]
         hub, (planned, index) = find_broker(1, 1), prefetcher._places[0]
         process = psutil.Process(ray.get(hub.__ray_call__.remote(lambda _: os.getpid())))
-        arguments = prefetcher._holder, planned.id, [planned.shared], 0, range(index, index + 1)
+        arguments = prefetcher._holder, planned.id, [planned.shared], 0, range(index, index + windows)
         time.sleep(2)  # The windows ahead are made.
         before = sum(process.cpu_times()[:2])
         for _ in range(calls // 50):
