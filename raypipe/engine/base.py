@@ -57,7 +57,7 @@ class Prefetcher(ABC):
     @property
     @abstractmethod
     def under_way(self) -> int:
-        """Windows that were started, and not yet handed over."""
+        """Windows that were requested, and not yet handed over."""
 
     @property
     @abstractmethod

@@ -224,6 +224,16 @@ class TestWithWarmHub:
             seen += loader
         assert list(map(plain, seen)) == list(map(plain, run(source, epochs=2)))
 
+    def test_a_call_that_arrives_after_its_prefetcher_was_closed_starts_no_work(self, tmp_path):
+        with pipeline(spy.corpus(tmp_path), **WINDOWS).loader(read_ahead=1) as loader:
+            next(batches := iter(loader))
+            (prefetcher,) = loader._iterator._read_ahead.prefetchers.values()
+            (planned, index), hub = prefetcher._places[0], tree.find_broker(1, 1)
+            late = prefetcher._holder, planned.id, [planned.shared], index, range(index, index + 1)
+            loader.seek(0)
+            eventually(lambda: ray.get(hub.windows.remote(*late)) is None)
+            assert next(batches).step == 0
+
     def test_a_killed_task_is_run_again(self, tmp_path):
         source = pipeline(spy.corpus(tmp_path), **WINDOWS)
         (tmp_path / "_kill 07.jsonl").touch()

@@ -113,9 +113,7 @@ class RayPrefetcher(WindowPrefetcher):
             planned.shared = None
 
     def close(self) -> None:
-        held = {self._current, *(range_id for range_id, *_ in self._passed), *(one.id for one, _ in self._places)}
-        for range_id in held - {None}:
-            self._engine.tell("release", self._holder, range_id)
+        self._engine.tell("release_all", self._holder)
         self._requests.clear()
         self._places.clear()
 

@@ -133,7 +133,7 @@ class Registry:
         self._close_unheld(range_id)
 
     def release_all(self, holder: Holder) -> None:
-        """For good. A holder of streamed windows cannot name those that are not read yet."""
+        """For good, as a request of the holder may still be on its way."""
         self._left_at[holder] = self._clock()
         for range_id in [key for key, group in self._ranges.items() for shared in group if holder in shared.holders]:
             self.release(holder, range_id)
