@@ -9,7 +9,7 @@ import ray
 import ray.train
 
 from raypipe.engine import base
-from raypipe.engine.ray_data import prefetchers
+from raypipe.engine.ray_data import handles
 from tests import spy, training, writers
 from tests.support import eventually, pipeline, plain, run, steps
 
@@ -82,7 +82,7 @@ def test_a_streamed_source_survives_the_loss_of_the_node_that_packs_it(start_clu
 def test_finished_blocks_are_made_again_when_the_last_cpus_go_with_them(start_cluster, tmp_path, monkeypatch, stream):
     cluster = start_cluster({"num_cpus": 0}, {"num_cpus": 2})
     source, finished = with_large_blocks(tmp_path, stream), []
-    monkeypatch.setattr(prefetchers, "_pull", lambda handle, answer: finished.append(answer))  # No copy comes early.
+    monkeypatch.setattr(handles, "_pull", lambda _, answer: finished.append(answer))  # No copy comes early.
     monkeypatch.setattr(base, "PATIENCE_SECONDS", 3)
     with source.loader(read_ahead=2) as loader:
         seen = [next(batches := iter(loader))]
