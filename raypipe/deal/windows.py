@@ -14,6 +14,8 @@ from raypipe.pack.slabs import SlabbedBlock
 from raypipe.plan.tasks import Window
 from raypipe.util.arrays import Array, offsets_of, run_of
 
+_NO_COUNTS = np.zeros(0, np.int64)
+
 
 class WindowSummary:
     """How many rows a window has, and how full each is. That is enough to find any step without its tokens."""
@@ -75,10 +77,11 @@ class WindowRows(WindowSummary):
     @cached_property
     def row_counts(self) -> Array:
         """Three lines: each row's tokens, targets and segments."""
-        lines = [(block.count_tokens(), block.row_columns["targets"], block.count_segments()) for block in self.blocks]
         # As narrow as a summary has them, since a rank sums them over all rows of a step.
-        counts = np.concatenate([np.zeros((3, 0), np.uint8), *map(np.array, lines)], axis=1)
-        return counts if self._order is None else counts.take(self._order, axis=1)
+        return self._in_order(
+            lambda block: np.array([block.count_tokens(), block.row_columns["targets"], block.count_segments()]),
+            np.zeros((3, 0), np.uint8),
+        )
 
     @cached_property
     def row_costs(self) -> Array:
@@ -117,9 +120,10 @@ class WindowRows(WindowSummary):
         owners = run_of(self._block_offsets, picked)
         return owners, picked - self._block_offsets[owners]
 
-    def _in_order(self, measure: Callable[[Block | SlabbedBlock], Array]) -> Array:
-        values = np.concatenate([np.zeros(0, np.int64), *map(measure, self.blocks)])
-        return values if self._order is None else values[self._order]
+    def _in_order(self, measure: Callable[[Block | SlabbedBlock], Array], empty: Array = _NO_COUNTS) -> Array:
+        """Numbers for each row, along the last axis. They are at least as wide as those of `empty`."""
+        values = np.concatenate([empty, *map(measure, self.blocks)], axis=-1)
+        return values if self._order is None else values.take(self._order, axis=-1)
 
 
 class RowRange(NamedTuple):

@@ -129,9 +129,11 @@ class WindowPrefetcher(Prefetcher):
         self._requests.append(Request(window, before + max(len(window.tasks), 1)))
 
     def _has_enough(self) -> bool:
-        if (ahead := len(self._requests) - 1) < 0 or self.read_ahead is not None:
-            return ahead >= (self.read_ahead or 0)
-        first, last = self._requests[0], self._requests[-1]
+        if not self._requests:
+            return False
+        first, last, ahead = self._requests[0], self._requests[-1], len(self._requests) - 1
+        if self.read_ahead is not None:
+            return ahead >= self.read_ahead
         if last.window.epoch > first.window.epoch and last.window.is_last:
             return True  # With short epochs, or a validation set, work further ahead would be wasted.
         if last.tasks_so_far - first.tasks_so_far >= self._parallelism:

@@ -79,17 +79,19 @@ class SlabbedBlock:
 
     def request(self, rows: Array) -> None:
         """Start to fetch the slabs of these rows."""
-        for number in distinct(_slab_of(rows, self.period, self.num_slabs)).tolist():
-            self.slabs.request(number)
+        self._request_slabs(distinct(_slab_of(rows, self.period, self.num_slabs)))
 
     def take(self, rows: Array) -> Block:
         if not len(rows):
             return self.no_rows
         numbers = distinct(slab_of_row := _slab_of(rows, self.period, self.num_slabs))
-        for number in numbers.tolist():
-            self.slabs.request(number)
+        self._request_slabs(numbers)
         takers = [partial(self._take_from, number) for number in numbers.tolist()]
         return interleave(takers, numbers.searchsorted(slab_of_row), rows)
+
+    def _request_slabs(self, numbers: Array) -> None:
+        for number in numbers.tolist():
+            self.slabs.request(number)
 
     def _take_from(self, number: int, rows: Array) -> Block:
         slab = self.slabs.get(number)
