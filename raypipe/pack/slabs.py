@@ -22,7 +22,7 @@ from raypipe.util.documents import Columns
 SLABS_A_NODE = 4
 """A node's rows cover so many slabs and reach into one more, so it fetches a quarter more than it uses."""
 MOST_SLABS = 64
-"""Every rank unpickles a reference to each."""
+"""Every rank reads a reference to each."""
 
 
 class SlabLostError(Exception):

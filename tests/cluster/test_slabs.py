@@ -5,8 +5,10 @@ import os
 import signal
 from collections import Counter
 
+import numpy as np
 import pytest
 import ray
+from ray._private.internal_api import memory_summary
 
 from benchmarks.loaders.nodes import calls_taken
 from raypipe import DataError
@@ -135,8 +137,25 @@ class TestWithWarmRelay:
         assert list(map(plain, seen)) == list(map(plain, run(source, epochs=2, rank=0, world_size=2)))
         assert len(fetches) > 3
         assert all(fetches)
-        assert max(len(its.references) for its, _ in asked) == 8
+        assert max(len(its._pickled) for its, _ in asked) == 8
         assert max(Counter(its for its, _ in asked).values()) == 5
+
+    def test_slabs_last_as_long_as_a_rank_has_their_block_and_no_longer(self, tmp_path, monkeypatch):
+        def count_stored():
+            return sum(slab in memory_summary() for slab in names)
+
+        monkeypatch.setattr(SlabbedBlock, "request", lambda block, rows: None)
+        source = pipeline(writers.llmq(tmp_path / "a.bin", range(10_000)), window_bytes=5000, global_size=8)
+        with source.loader(rank=0, world_size=2, read_ahead=2) as loader:
+            next(batches := iter(loader))
+            eventually(lambda: loader.metrics()["windows_ready"] == 2)
+            (first,), (second,) = (blocks for _, blocks in loader._iterator._read_ahead.prefetchers[0].peek(0))
+        del batches
+        names = [first.slabs.reference(number).hex() for number in range(first.num_slabs)]
+        assert count_stored() == 8
+        del first
+        eventually(lambda: not count_stored())
+        assert len(second.take(np.arange(len(second)))) == len(second)
 
     def test_a_loop_that_is_often_left_goes_on_with_its_slabs(self, tmp_path):
         source = pipeline(spy.corpus(tmp_path), **WINDOWS)
@@ -259,4 +278,4 @@ class TestWithWarmRelay:
 
 def is_lost(prefetcher):
     (block,) = next(prefetcher.peek(0))[1]
-    return block.slabs.references[0].future().exception()
+    return block.slabs.reference(0).future().exception()

@@ -42,7 +42,7 @@ def test_the_node_that_holds_a_slab_may_be_lost(start_cluster, tmp_path, monkeyp
         seen = list(itertools.islice(batches := iter(loader), 10))
         eventually(lambda: loader.metrics()["windows_ready"] == 2)
         (ahead,) = next(loader._iterator._read_ahead.prefetchers[0].peek(0))[1]
-        places = ray.experimental.get_object_locations(ahead.slabs.references)
+        places = ray.experimental.get_object_locations(list(map(ahead.slabs.reference, range(ahead.num_slabs))))
         assert {node for place in places.values() for node in place["node_ids"]} == {cluster.nodes[0].node_id}
         cluster.remove_node(cluster.nodes[0], allow_graceful=False)
         seen += batches

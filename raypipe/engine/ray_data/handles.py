@@ -5,14 +5,16 @@ from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import ray
 from ray.exceptions import GetTimeoutError, ObjectLostError, RayError
 from ray.experimental import get_object_locations
 
 from raypipe.engine.base import Blocks
+from raypipe.engine.ray_data.slabs import StoredSlabs
 from raypipe.engine.ray_data.task_result import TaskResult
+from raypipe.pack.slabs import SlabbedBlock
 from raypipe.plan.tasks import Window
 
 
@@ -25,7 +27,8 @@ class Handle:
     place: int
     """Of this one among them."""
     pulls: list[Future[Any]] = field(default_factory=list)
-    numbers: list[int] = field(default_factory=list)
+    numbered: list[tuple[int, Any]] = field(default_factory=list)
+    """The number and reference of each task's result."""
     _blocks: Blocks | None = None
 
     @staticmethod
@@ -42,16 +45,19 @@ class Handle:
         """None if the hub should be asked again."""
         if self._blocks is None:
             if self.is_ready and not any(pull.exception() for pull in self.pulls):
-                numbers, stored = self.numbers, [pull.result() for pull in self.pulls]
+                numbered, stored = self.numbered, [pull.result() for pull in self.pulls]
             elif (answer := ray.get(self.answer, timeout=timeout)) is None:
                 return None
             else:
-                numbers = [number for number, _ in answer[self.place]]
-                stored = _get_finished([reference for _, reference in answer[self.place]], timeout)
+                numbered = answer[self.place]
+                stored = _get_finished([reference for _, reference in numbered], timeout)
             results = [one if isinstance(one, TaskResult) else TaskResult.from_table(one) for one in stored]
-            if [result.number for result in results] != numbers:
+            if [result.number for result in results] != [number for number, _ in numbered]:
                 raise RuntimeError(f"Ray Data delivered the blocks of {window} out of order.")
             self._blocks = [result.get() for result in results]
+            for block, (_, reference) in zip(self._blocks, numbered):
+                if isinstance(block, SlabbedBlock):
+                    cast(StoredSlabs, block.slabs).summary = reference
         return self._blocks
 
     def peek(self, window: Window) -> Blocks | None:
@@ -85,5 +91,5 @@ def _pull(handles: list[weakref.ref[Handle]], answer: Future[Any]) -> None:
     with suppress(RayError):
         for handle, numbered in zip(handles, answer.result() or ()):
             if (held := handle()) and ray.is_initialized():
-                held.numbers = [number for number, _ in numbered]
+                held.numbered = numbered
                 held.pulls = [reference.future() for _, reference in numbered]

@@ -4,11 +4,13 @@ They and their summary belong to the worker that made them, and not to the hub. 
 so the hub would otherwise hear from every node for every window. The price is that Ray cannot make them again.
 """
 
+import pickle
 from concurrent.futures import Future
 from dataclasses import replace
 from typing import Any
 
 import ray
+import ray.cloudpickle
 from ray.exceptions import RayError
 
 from raypipe.engine.base import wait_patiently
@@ -19,13 +21,31 @@ from raypipe.plan.tasks import Task
 
 
 class StoredSlabs:
+    """A task makes it, and a rank uses its pickled copy.
+
+    Each reference is pickled apart, and a rank opens only those that it needs. Ray keeps books on all that it opens.
+    """
+
+    summary: Any = None
+    """In a rank, the reference to the summary. Ray keeps the slabs only for as long as it keeps that."""
+
     def __init__(self, slabs: list[Block]) -> None:
-        self.references = list(map(ray.put, slabs))
+        self._references = list(map(ray.put, slabs))
+
+    def __getstate__(self) -> list[bytes]:
+        """This runs inside `ray.put`, so Ray counts the references as part of the summary."""
+        return list(map(ray.cloudpickle.dumps, self._references))
+
+    def __setstate__(self, pickled: list[bytes]) -> None:
+        self._pickled = pickled
         self._pulls: dict[int, Future[Block]] = {}
+
+    def reference(self, number: int) -> Any:
+        return pickle.loads(self._pickled[number])
 
     def request(self, number: int) -> None:
         if number not in self._pulls:
-            self._pulls[number] = self.references[number].future()
+            self._pulls[number] = self.reference(number).future()
 
     def get(self, number: int) -> Block:
         self.request(number)
