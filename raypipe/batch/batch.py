@@ -1,7 +1,7 @@
 """A batch: the model's arguments as a mapping, and what a training loop needs to know as attributes."""
 
 import copy
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
@@ -179,12 +179,19 @@ class Batch(Mapping[str, Any]):
 
     def to(self, device: torch.device | str | int, non_blocking: bool = False) -> "Batch":
         """The same batch on another device."""
+        return self._moved(lambda tensor: tensor.to(device, non_blocking=non_blocking))
+
+    def pin_memory(self) -> "Batch":
+        """The same batch in pinned memory. Without this, a `DataLoader` that pins would make a plain dict of it."""
+        return self._moved(torch.Tensor.pin_memory)
+
+    def _moved(self, move: Callable[[torch.Tensor], torch.Tensor]) -> "Batch":
         moved = copy.copy(self)
         # A tensor that stands under two keys is moved once, and stays one.
         tensors = {id(value): value for value in self.values() if isinstance(value, torch.Tensor)}
-        tensors = {key: tensor.to(device, non_blocking=non_blocking) for key, tensor in tensors.items()}
+        tensors = {key: move(tensor) for key, tensor in tensors.items()}
         moved._arguments = {key: tensors.get(id(value), value) for key, value in self.items()}
-        moved._per_token = {name: its.to(device, non_blocking=non_blocking) for name, its in self._per_token.items()}
+        moved._per_token = {name: move(its) for name, its in self._per_token.items()}
         return moved
 
     def _kept(self, kept: Kept) -> torch.Tensor | list[Any]:

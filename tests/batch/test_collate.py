@@ -89,6 +89,14 @@ def test_it_serves_as_a_collate_fn_for_tensors_and_arrays():
     assert plain(pickle.loads(pickle.dumps(batch)))["input_ids"] == [[1, 2, 3]]
 
 
+def test_a_data_loaders_pinning_keeps_a_batch_whole(monkeypatch):
+    monkeypatch.setattr(torch.Tensor, "pin_memory", torch.Tensor.clone)  # Real pinning needs a GPU.
+    batch = collate([{"input_ids": [1, 2, 3]}], layout="packed", labels="shifted")
+    pinned = torch.utils.data._utils.pin_memory.pin_memory(batch)
+    assert plain(pinned) == plain(batch)
+    assert pinned["shift_labels"] is pinned["labels"] is not batch["labels"]
+
+
 def test_to_moves_every_tensor_and_leaves_the_rest():
     batch = collate([{"input_ids": [1, 2, 3]}], layout="packed", labels="shifted")
     moved = batch.to("meta")
