@@ -32,7 +32,8 @@ def find_device() -> str:
         from ray.train.torch import get_device
 
         return str(get_device())
-    return "cuda" if in_process_group() and "nccl" in sys.modules["torch.distributed"].get_backend() else "cpu"
+    # `get_backend` would say "undefined" of a group for which torch chose the backend.
+    return "cuda" if in_process_group() and "nccl" in sys.modules["torch.distributed"].get_backend_config() else "cpu"
 
 
 def make_engine(

@@ -2,6 +2,8 @@ import gc
 import itertools
 import json
 import logging
+import os
+import re
 import threading
 import time
 
@@ -224,6 +226,24 @@ def test_bad_loader_arguments_are_refused_by_name(ten_rows, options):
 
 def test_batches_are_placed_on_the_device(ten_rows):
     assert run(pipeline(ten_rows), device="meta")[0]["labels"].device.type == "meta"
+
+
+@pytest.mark.slow
+def test_the_device_is_the_gpu_if_the_backend_is_nccl_whether_named_or_chosen_by_torch():
+    script = """
+import torch.distributed as dist
+from raypipe.loader.context import find_device
+
+# Gloo under another name, as NCCL needs a GPU.
+dist.Backend.register_backend("like_nccl", dist.ProcessGroupGloo, devices=["cpu"])
+for backend, default in ("gloo", "like_nccl"), (None, "gloo"), ("like_nccl", "gloo"), (None, "like_nccl"):
+    dist.Backend.default_device_backend_map.update(cpu=default, cuda=default)
+    dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+    print("device", find_device())
+    dist.destroy_process_group()
+"""
+    printed = python("-c", script, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"})
+    assert re.findall(r"^device (.*)", printed, re.MULTILINE) == ["cpu", "cpu", "cuda", "cuda"]
 
 
 def test_stats_add_up(data):
