@@ -119,13 +119,13 @@ def left_out(source, epochs=1):
     return {reason: count for reason, count in stats_after(source, epochs)["left_out"].items() if count}
 
 
-def tiny_llama(vocab_size=64):
+def tiny_llama(vocab_size=64, **settings):
     """Weights large enough that attention across documents shows."""
     from transformers import LlamaConfig, LlamaForCausalLM
 
     torch.manual_seed(0)
     size = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
-    return LlamaForCausalLM(LlamaConfig(vocab_size=vocab_size, initializer_range=0.2, **size))
+    return LlamaForCausalLM(LlamaConfig(vocab_size=vocab_size, initializer_range=0.2, **size | settings))
 
 
 def gradients(model):
@@ -144,10 +144,10 @@ def python(*arguments, **options):
 
 
 def torchrun(script, *arguments, ranks=2, cwd=ROOT):
-    """On gloo, over loopback."""
+    """Over loopback."""
     launcher = ["torch.distributed.run", f"--nproc-per-node={ranks}", "--rdzv-backend=c10d"]
     addresses = ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    env = os.environ | {"PYTHONPATH": str(ROOT), "GLOO_SOCKET_IFNAME": "lo"}
+    env = os.environ | {"PYTHONPATH": str(ROOT), "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
     return python("-m", *launcher, *addresses, script, *arguments, cwd=cwd, env=env)
 
 
