@@ -1,8 +1,8 @@
-"""The share of real training steps on a GPU that is spent in the loader. Run as `python -m benchmarks.waiting`."""
+"""What the loader adds to real training steps on a GPU. Run as `python -m benchmarks.waiting`."""
 
 import time
-from collections.abc import Iterator
-from itertools import count, islice
+from collections.abc import Iterable, Iterator
+from itertools import islice, tee
 from pathlib import Path
 from typing import Annotated
 
@@ -13,44 +13,61 @@ from transformers import LlamaConfig, LlamaForCausalLM
 import raypipe
 from benchmarks.shape import GPT2, ROWS, SEQ_LEN
 
-_MICRO_SIZE, _WARM_STEPS = 8, 5
-_SIZE = {"hidden_size": 2048, "intermediate_size": 5632, "num_hidden_layers": 16, "num_attention_heads": 16}
+_MICRO_SIZE, _WARM_BATCHES, _HEAD_SIZE = 8, 20, 128
 
 
-def train(model: torch.nn.Module, loader: raypipe.Loader) -> Iterator[None]:
-    """Yields after each step."""
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
-    for _ in count():
+def time_training(model: torch.nn.Module, optimizer: torch.optim.Optimizer, batches: Iterable[raypipe.Batch]) -> float:
+    torch.cuda.synchronize()
+    started = time.perf_counter()
+    for batch in batches:
+        with torch.autocast("cuda", torch.bfloat16):
+            loss = batch.scale(model(**batch).loss)
+        loss.backward()
+        if batch.ends_step:
+            optimizer.step()
+            optimizer.zero_grad()
+    torch.cuda.synchronize()
+    return time.perf_counter() - started
+
+
+def batches_until(loader: raypipe.Loader, step: int) -> Iterator[raypipe.Batch]:
+    while loader.step < step:
         for batch in loader:
-            with torch.autocast("cuda", torch.bfloat16):
-                loss = batch.scale(model(**batch).loss)
-            loss.backward()
-            if batch.ends_step:
-                optimizer.step()
-                optimizer.zero_grad()
-                yield
+            yield batch
+            if loader.step == step:
+                return
 
 
 def main(
-    corpus: Annotated[Path, typer.Argument(help="A folder of text tables.")], tokenizer: str = GPT2, steps: int = 400
+    corpus: Annotated[Path, typer.Argument(help="A folder of text tables.")],
+    tokenizer: str = GPT2,
+    steps: int = 60,
+    width: Annotated[int, typer.Option(help="Of the Llama.")] = 2048,
+    layers: int = 16,
 ) -> None:
+    """Train from the loader, and then on the same batches again, which by then are on the GPU.
+
+    The loader's own count of its waiting would miss what its threads take from the training loop's.
+    """
     batch = {"global_size": ROWS, "micro_size": _MICRO_SIZE}
     pipeline = raypipe.Pipeline(corpus, tokenizer, packing={"seq_len": SEQ_LEN}, batch=batch)
+    size = {"hidden_size": width, "intermediate_size": width * 11 // 4, "num_attention_heads": width // _HEAD_SIZE}
     with torch.device("cuda"):
-        model = LlamaForCausalLM(LlamaConfig(vocab_size=pipeline.vocab_size, **_SIZE))  # type: ignore[arg-type]
+        model = LlamaForCausalLM(LlamaConfig(vocab_size=pipeline.vocab_size, num_hidden_layers=layers, **size))  # type: ignore[arg-type]
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
     with pipeline.loader(device="cuda") as loader:
-        running = train(model, loader)
-        list(islice(running, _WARM_STEPS))
-        torch.cuda.synchronize()
-        before, started = loader.stats(), time.perf_counter()
-        list(islice(running, steps))
-        torch.cuda.synchronize()
-        after, seconds = loader.stats(), time.perf_counter() - started
-    tokens, waited = (after[name] - before[name] for name in ("tokens", "wait_seconds"))
+        time_training(model, optimizer, islice(loader, _WARM_BATCHES))
+    with pipeline.loader(device="cuda") as loader:
+        batches, kept = tee(batches_until(loader, steps))
+        next(batches)  # The first window is waited for once in a run. Those after it are being read by now.
+        first_wait = loader.stats()["wait_seconds"]
+        loading = time_training(model, optimizer, batches)
+        stats = loader.stats()
+    replaying = time_training(model, optimizer, islice(kept, 1, None))
     print(f"{torch.cuda.get_device_name()}, {model.num_parameters() / 1e9:.2f}B parameters, {steps} steps")
-    print(
-        f"{seconds / steps:.3f} s a step, {tokens / seconds:,.0f} tokens a second, {waited / seconds:.3%} in the loader"
-    )
+    print(f"{first_wait:.2f} s to the first batch, then {stats['tokens'] / loading:,.0f} tokens a second")
+    print(f"{(stats['wait_seconds'] - first_wait) / loading:.2%} of the time in the loader")
+    print(f"{loading / replaying:.4f} times as long as with the batches on the GPU beforehand")
 
 
 if __name__ == "__main__":
