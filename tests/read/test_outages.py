@@ -34,13 +34,13 @@ def test_each_failure_of_a_read_is_retried_and_logged(s3, tmp_path, fault, caplo
     """Three stalls take about as long as it takes for warnings to be repeated, and for one about the wait."""
     monkeypatch.setattr(retrying, "_warned_at", -math.inf)
     monkeypatch.setattr(retrying, "_QUIET_SECONDS", math.inf)
+    monkeypatch.setattr("raypipe.engine.base.PATIENCE_SECONDS", 600)
     source = pipeline(s3.upload(writers.llmq(tmp_path / "a.bin", range(400)).parent))
     assert source.files
     tries = itertools.count()
     s3.failure = lambda environ: "HTTP_RANGE" in environ and next(tries) < 3 and fault
     assert steps(source, read_ahead=0) == steps(pipeline(tmp_path))
-    (warning,) = (message for name, _, message in caplog.record_tuples if name == retrying.__name__)
-    assert re.fullmatch(r"s3://.*/a.bin cannot be read: .* Trying again for another \d+ s.", warning)
+    assert re.fullmatch(r"s3://.*/a.bin cannot be read: .* Trying again for another \d+ s.", *caplog.messages)
 
 
 def test_data_that_ends_like_a_short_reply_is_read(s3, tmp_path):
