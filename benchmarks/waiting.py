@@ -1,8 +1,8 @@
 """What the loader adds to real training steps on a GPU. Run as `python -m benchmarks.waiting`."""
 
 import time
-from collections.abc import Iterable, Iterator
-from itertools import islice, tee
+from collections.abc import Iterable
+from itertools import count, islice, tee
 from pathlib import Path
 from typing import Annotated
 
@@ -30,14 +30,6 @@ def time_training(model: torch.nn.Module, optimizer: torch.optim.Optimizer, batc
     return time.perf_counter() - started
 
 
-def batches_until(loader: raypipe.Loader, step: int) -> Iterator[raypipe.Batch]:
-    while loader.step < step:
-        for batch in loader:
-            yield batch
-            if loader.step == step:
-                return
-
-
 def main(
     corpus: Annotated[Path, typer.Argument(help="A folder of text tables.")],
     tokenizer: str = GPT2,
@@ -58,7 +50,8 @@ def main(
     with pipeline.loader(device="cuda") as loader:
         time_training(model, optimizer, islice(loader, _WARM_BATCHES))
     with pipeline.loader(device="cuda") as loader:
-        batches, kept = tee(batches_until(loader, steps))
+        endless = (batch for _ in count() for batch in loader)
+        batches, kept = tee(islice(endless, steps * ROWS // _MICRO_SIZE))
         next(batches)  # The first window is waited for once in a run. Those after it are being read by now.
         first_wait = loader.stats()["wait_seconds"]
         loading = time_training(model, optimizer, batches)
