@@ -52,13 +52,14 @@ def main(
     with pipeline.loader(device="cuda") as loader:
         endless = (batch for _ in count() for batch in loader)
         batches, kept = tee(islice(endless, steps * ROWS // _MICRO_SIZE))
-        next(batches)  # The first window is waited for once in a run. Those after it are being read by now.
+        first = next(batches)  # The first window is waited for once in a run. Those after it are being read by now.
         first_wait = loader.stats()["wait_seconds"]
         loading = time_training(model, optimizer, batches)
         stats = loader.stats()
     replaying = time_training(model, optimizer, islice(kept, 1, None))
     print(f"{torch.cuda.get_device_name()}, {model.num_parameters() / 1e9:.2f}B parameters, {steps} steps")
-    print(f"{first_wait:.2f} s to the first batch, then {stats['tokens'] / loading:,.0f} tokens a second")
+    rate = (stats["tokens"] - first.num_tokens) / loading
+    print(f"{first_wait:.2f} s to the first batch, then {rate:,.0f} tokens a second")
     print(f"{(stats['wait_seconds'] - first_wait) / loading:.2%} of the time in the loader")
     print(f"{loading / replaying:.4f} times as long as with the batches on the GPU beforehand")
 
