@@ -19,7 +19,7 @@ from benchmarks.process import in_fresh_process
 from benchmarks.shape import GPT2
 from raypipe.stages import run_stages
 from raypipe.stages.context import TaskContext
-from raypipe.stages.metadata import read_metadata
+from raypipe.stages.opening import read_metadata
 
 
 def report_dealing(tokens: Path) -> None:

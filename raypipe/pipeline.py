@@ -20,7 +20,8 @@ from raypipe.plan.orders import Plan
 from raypipe.read.counting import Workers
 from raypipe.read.source import source_name
 from raypipe.stages.context import TaskContext
-from raypipe.stages.metadata import Metadata, open_sources, read_metadata
+from raypipe.stages.metadata import Metadata
+from raypipe.stages.opening import open_sources, read_metadata
 from raypipe.stages.reading import read
 from raypipe.tokenize.base import Tokenizer
 from raypipe.tokenize.kinds import TokenizerLike, fit_tokenizer, needs_fitting

@@ -17,14 +17,14 @@ from raypipe.cli.dry_run import DryRun
 from raypipe.cli.sampling import task_of
 from raypipe.config import Config, OrderConfig, SourceConfig
 from raypipe.errors import DataError, RaypipeError, RecordError, StorageError, UnavailableError, printable
-from raypipe.loader.notices import warnings_among
 from raypipe.plan.pieces import PieceTable
 from raypipe.plan.tasks import Task
 from raypipe.read.shard import ReadSettings
 from raypipe.read.source import Source, open_source, source_name
 from raypipe.stages import TO_DOCUMENTS, run_stages
 from raypipe.stages.context import TaskContext
-from raypipe.stages.metadata import Metadata, complete_metadata, open_sources
+from raypipe.stages.metadata import Metadata
+from raypipe.stages.opening import complete_metadata, open_sources
 from raypipe.stages.packing import fit
 from raypipe.stages.selecting import as_dicts
 from raypipe.stages.trial import lenient, try_records, try_selection
@@ -124,7 +124,7 @@ def check_data(config: Config, parallelism: int | None = None) -> CheckResult:
             note(name, DataError(f"Source {name!r} has no rows: all of its samples are empty or left out."), None)
 
     samples = sum(shard.num_samples for shard in metadata.shards)
-    warnings = sorted(warnings_among(notices).values())
+    warnings = sorted(notices.values())
     listed = sorted(faults, key=lambda f: (f.source, f.file or "", -1 if f.record is None else f.record, f.message))
     if dry_run and all(fault.skipped for fault in faults):
         with dry_run:

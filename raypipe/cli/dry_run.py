@@ -10,7 +10,8 @@ from raypipe.engine.local import LocalEngine
 from raypipe.loader.notices import NoticeLog
 from raypipe.loader.seeking import StepFinder, Unit
 from raypipe.loader.state import StateCodec
-from raypipe.stages.metadata import Metadata, read_metadata
+from raypipe.stages.metadata import Metadata
+from raypipe.stages.opening import read_metadata
 
 
 class DryRun:

@@ -15,7 +15,8 @@ from raypipe.read.shard import Kind, Shard
 from raypipe.read.source import Source
 from raypipe.read.tables.columns import Table
 from raypipe.read.tables.strings import is_list
-from raypipe.stages.metadata import EXAMPLE_KINDS, complete_metadata
+from raypipe.stages.metadata import EXAMPLE_KINDS
+from raypipe.stages.opening import complete_metadata
 from raypipe.util.arrays import string_bytes
 from raypipe.util.documents import Documents
 

@@ -27,9 +27,13 @@ class SourceConfig(Section):
     path: PathText | Annotated[tuple[PathText, ...], Field(min_length=1)]
     name: str | None = None
     format: Format = "auto"
+    config: Annotated[str, Field(min_length=1)] | None = None
+    """One of the configs that the folder's README declares."""
     split: Annotated[str, Field(min_length=1)] | None = None
     exclude: tuple[PathText, ...] | None = None
     """An empty one says that links and leftovers are meant to be read."""
+    separator: Annotated[str, Field(min_length=1, max_length=1024)] | None = None
+    """What stands between the documents of a text file."""
     manifest: PathText | None = None
     stream: bool = False
     open_files: Annotated[Positive, Field(le=1024)] = order_constants.DEFAULT_OPEN_FILES
@@ -51,8 +55,14 @@ class SourceConfig(Section):
     input: str | None = None
     output: str | None = None
     train_on: Literal["replies", "last", "all"] = "replies"
-    special_tokens: Literal["text", "parse"] | None = None
-    """None is `text`, with a warning for text that a chat template has rendered."""
+    ignore: tuple[ColumnName, ...] = ()
+    """What may be left out of a record: columns, keys of messages, or `reasoning`, `tools` and `system`."""
+    roles: dict[str, Literal["system", "user", "assistant", "tool"]] = Field(default_factory=dict)
+    """The roles of speakers that raypipe does not know."""
+    chat: bool | None = None
+    """Whether a prompt and its completion are a user's turn and a reply."""
+    special_tokens: Literal["text", "parse"] | Annotated[tuple[ColumnName, ...], Field(min_length=1)] | None = None
+    """Which of the special tokens that a record spells get their ids: none, all, or those that are listed."""
     keep: tuple[ColumnName, ...] = ()
     keep_per_token: tuple[ColumnName, ...] = ()
     dtype: Literal["uint8", "int8", "uint16", "int16", "uint32", "int32", "uint64", "int64"] | None = None
@@ -68,7 +78,7 @@ class SourceConfig(Section):
     _is_validation: bool = False
     _weight_schedule = field_validator("weight")(check_schedule)
 
-    @field_validator("exclude", "keep", "keep_per_token", mode="before")
+    @field_validator("exclude", "ignore", "keep", "keep_per_token", mode="before")
     @staticmethod
     def _list_one(value: object) -> object:
         return [value] if isinstance(value, str) else value

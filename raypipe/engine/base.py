@@ -16,7 +16,8 @@ from raypipe.pack.slabs import SlabbedBlock
 from raypipe.plan.orders import Plan
 from raypipe.plan.streamed import StreamedPlan
 from raypipe.plan.tasks import Cursor, Window
-from raypipe.stages.metadata import Metadata, read_metadata
+from raypipe.stages.metadata import Metadata
+from raypipe.stages.opening import read_metadata
 from raypipe.util.order_constants import TASK_BYTES
 
 logger = logging.getLogger(__name__)

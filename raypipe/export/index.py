@@ -154,4 +154,4 @@ def _list(source: SourceConfig, storage: StorageConfig) -> Listed:
         endings.append(path.removeprefix(posixpath.join(place.folder, "")) if path != place.folder else "")
         entries += [Entry(number, file.name, file.size, file.mtime_ns, 0, None) for file in place.files]
     manifest = Manifest(settings_of(source, endings), folders, platform.node(), entries)
-    return Listed(source, replace(manifest, doubts=data.doubts, former_lists=data.former_lists), data.files)
+    return Listed(source, replace(manifest, doubts=data.doubts), data.files)

@@ -3,9 +3,7 @@
 import time
 import weakref
 from collections.abc import Iterator
-from contextlib import closing, suppress
 from dataclasses import replace
-from itertools import islice
 from typing import Any, Self
 
 from raypipe.batch.batch import Batch
@@ -19,10 +17,8 @@ from raypipe.loader.notices import NoticeLog
 from raypipe.loader.seeking import StepFinder
 from raypipe.loader.state import Held, StateCodec
 from raypipe.pack.slabs import SlabLostError
-from raypipe.plan.orders import Plan
 from raypipe.plan.tasks import Cursor
 from raypipe.util.arguments import check_integer
-from raypipe.util.documents import CORRECTED_IDS
 
 _MOST_LOSSES = 8
 """In a row, with no batch between them."""
@@ -128,11 +124,6 @@ class Loader:
         position, self._origin, self._held, plans = self._codec.read(state, allow_source_changes)
         self._context = context = replace(self._context, plans=plans)
         self._finder = StepFinder(context.config, context.metadata, plans, context.engine)
-        self._log.is_from_release_1 = state["version"] == 1
-        if self._log.is_from_release_1 and self._context.metadata.may_correct_ids:
-            cursors = tuple(map(self._after_corrections, self._context.plans, position.cursors))
-            if cursors != position.cursors:
-                position = self._origin = position._replace(cursors=cursors)
         self._move_to(position)
 
     def set_epoch(self, epoch: int) -> None:
@@ -233,20 +224,6 @@ class Loader:
         self._context.engine.note_loss()
         self._drop_iterator()
         return self._deal(losses + 1)
-
-    def _after_corrections(self, plan: Plan, cursor: Cursor) -> Cursor:
-        """Where a window is now packed from other tokens than in release 1, a row's number means nothing.
-
-        The window then starts again, which repeats some of its samples and loses none.
-        """
-        if plan.is_chunked or not cursor.row:
-            return cursor
-        window = islice(plan.windows(cursor.epoch, cursor.window), 1)
-        # Iterating will raise a fault in the data, as it does for any other state.
-        with suppress(DataError), closing(self._context.engine.prefetch(self._context.metadata, window)) as prefetcher:
-            if any(CORRECTED_IDS in block.notices for _, blocks in prefetcher for block in blocks):
-                return cursor._replace(row=0)
-        return cursor
 
     def _move_to(self, position: Position) -> None:
         self._drop_iterator()

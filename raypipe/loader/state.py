@@ -22,7 +22,7 @@ from raypipe.util.digest import digest
 
 logger = logging.getLogger(__name__)
 
-VERSION = 2
+VERSION = 3
 """What a version adds is optional, so that one model reads them all.
 
 It also adds no key to the states of earlier settings, but extends a value. `torch.distributed.checkpoint` loads exactly
@@ -138,7 +138,6 @@ class StateCodec:
         ]
         for source in self._sources:
             source.rules_digest = digest(source.rules)[:4]
-        self._former_lists = [source.former_lists for source in metadata.sources]
         names = [source.name for source in self._sources]
         if self._is_mixture and (repeated := [name for name in names if names.count(name) > 1]):
             raise ConfigError(f"Two sources of the mixture are called {repeated[0]!r}. Give each a name of its own.")
@@ -168,7 +167,7 @@ class StateCodec:
         return state.model_dump(mode="json")
 
     def read(self, state: Any, allow_source_changes: bool) -> Resumed:
-        saved = _parse(state)
+        saved = self._upgrade(_parse(state))
         for name, before, now in _differences(saved.settings, self._settings_at(saved.position)):
             # A mixture that gains its first text, or loses its last, has no tokenizer to compare. So it is with the
             # seed and the transforms of one in stored order.
@@ -176,12 +175,12 @@ class StateCodec:
                 raise _differs(name, before, now)
         matches = self._match_mixture(saved, allow_source_changes) if self._is_mixture else self._match_list(saved)
         earlier: dict[int, Generation] = {}
-        for number, (source, match, former_lists) in enumerate(zip(self._sources, matches, self._former_lists)):
+        for number, (source, match) in enumerate(zip(self._sources, matches)):
             if match is not None:
                 if generation := self._find_earlier(old := saved.sources[match], number):
                     earlier[number] = generation
                     source = source.model_copy(update={"data": old.data, "contents": generation.contents})
-                _check_source(old, source, former_lists if saved.version == 1 else [])
+                _check_source(old, source)
         for source, match in zip(self._sources, matches):
             if match is not None and (old := saved.sources[match]).name != source.name:
                 doubt = (
@@ -209,6 +208,12 @@ class StateCodec:
             check_position(origin, self._config, plans)
             check_distance(origin, position, self._config, plans)
         return Resumed(position, origin, held, plans)
+
+    def _upgrade(self, saved: _State) -> _State:
+        name = self._metadata.tokenizer_name
+        if saved.version < VERSION and name and saved.settings.get("tokenizer") == name.partition(".")[0]:
+            saved.settings["tokenizer"] = name
+        return saved
 
     def _find_earlier(self, old: _Source, number: int) -> Generation | None:
         is_newest = old.data == self._sources[number].data
@@ -316,7 +321,7 @@ def _parse(state: Any) -> _State:
     return saved
 
 
-def _check_source(saved: _Source, source: _Source, former_lists: list[str]) -> None:
+def _check_source(saved: _Source, source: _Source) -> None:
     if saved.data != source.data:
         # Counts depend on these rules, so a change of one is the better explanation.
         if saved.rules.get("stream") != source.rules.get("stream"):
@@ -329,7 +334,7 @@ def _check_source(saved: _Source, source: _Source, former_lists: list[str]) -> N
         raise StateError(
             f"The data of source {source.name!r} is not what the state was saved with: its files' names, sizes, counts "
             f"or columns differ{counts}. "
-            + (" ".join(former_lists) or "Restore it, with its split and exclude, or start a new run.")
+            "Restore it, with its split and exclude, or start a new run."
         )
     if not _is_same_data(saved, source):
         raise StateError(

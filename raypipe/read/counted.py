@@ -83,18 +83,12 @@ def count_file(file: File, settings: ReadSettings, take_samples: bool) -> Count:
 
 
 def _describe(shard: Shard) -> Count:
-    text = as_json({name: getattr(shard, name) for name in _LAYOUT} | {"is_padded": is_padded(shard)})
+    is_padded = isinstance(shard, Table) and "attention_mask" in shard.roles.extra
+    text = as_json({name: getattr(shard, name) for name in _LAYOUT} | {"is_padded": is_padded})
     if isinstance(shard, ChunkShard):
         return Count(text, None, shard.stored_bytes, shard.num_tokens)
     groups = None if shard.groups is None else shard.groups.astype("<i8").tobytes()
     return Count(text, shard.num_samples, shard.num_bytes, shard.num_tokens, shard.extreme_id, groups)
-
-
-def is_padded(shard: Shard) -> bool:
-    """Whether it has an `attention_mask`."""
-    if isinstance(shard, CountedShard):
-        return shard.is_padded
-    return isinstance(shard, Table) and "attention_mask" in shard.roles.extra
 
 
 def as_json(value: object) -> str:
@@ -103,7 +97,7 @@ def as_json(value: object) -> str:
 
 @lru_cache(256)
 def _parse_layout(layout: str) -> tuple[Any, ...]:
-    return itemgetter(*_LAYOUT, "is_padded")(json.loads(layout))
+    return itemgetter(*_LAYOUT)(json.loads(layout))
 
 
 class CountedShard(Shard):
@@ -112,8 +106,8 @@ class CountedShard(Shard):
     _opened: Shard | None = None
 
     def __init__(self, file: File, count: Count, settings: ReadSettings) -> None:
-        self.format, self.kind, self.columns, self.has_labels, self.is_cut, self.vocab_size, self.is_padded = (
-            _parse_layout(count.layout)
+        self.format, self.kind, self.columns, self.has_labels, self.is_cut, self.vocab_size = _parse_layout(
+            count.layout
         )
         self.file, self._count, self._settings = file, count, settings
         self.num_tokens, self.extreme_id = count.tokens, count.extreme_id

@@ -58,8 +58,6 @@ class Place(NamedTuple):
 class DataFiles:
     files: list[File] = field(default_factory=list)
     doubts: list[Doubt] = field(default_factory=list)
-    former_lists: list[str] = field(default_factory=list)
-    """Where release 1 read other files: how to read those again, for a state that it saved."""
     places: list[Place] = field(default_factory=list)
 
 
@@ -104,8 +102,6 @@ def _add_path(found: DataFiles, listing: Listing, where: str, source: SourceConf
                 f"{where} holds no data files{' that exclude leaves' * bool(source.exclude)}, only "
                 f"{[file.name for file in listing.files[:5]]}. Name the files themselves, or set the source's format."
             )
-        if any(re.search(r"\.(xz|bz2)$", file.name) for file in files):
-            found.former_lists.append("Release 1 did not read xz and bz2 files: set exclude to ['*.xz', '*.bz2'].")
     if source.split not in (None, "all"):
         kept = keep_split(files, str(source.split), where)
         nameless = {file.name for file, its in zip(files, splits_of(files)) if not its}
@@ -148,9 +144,6 @@ def _without_leftovers(
     paths = find_leftovers(listing, {file.path for file in files}, on_fault)
     leftovers = [file for file in files if file.path in paths and not _NOTES.fullmatch(file.basename)]
     if not suffix_of(listing.pattern):
-        for suffix in {suffix_of(file.name) for file in leftovers} & {".arrow", ".parquet"}:
-            glob = f"{where.rstrip('/')}/**/*{suffix}"
-            found.former_lists.append(f"Release 1 also read files such as {leftovers[0].name!r}: set path to {glob!r}.")
         return [file for file in files if file.path not in paths]
     if leftovers and source.exclude != ():
         message = (

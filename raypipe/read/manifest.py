@@ -61,7 +61,6 @@ class Manifest:
     contents: dict[str, str] = field(default_factory=dict)
     """Values of `Source.contents`, by the files that were sampled."""
     doubts: list[Any] = field(default_factory=list)
-    former_lists: list[str] = field(default_factory=list)
 
     def encode(self) -> bytes:
         header = {each.name: getattr(self, each.name) for each in fields(self) if each.name != "entries"}
@@ -92,7 +91,9 @@ class Manifest:
             counts = [Count._make(row) for row in zip(*(table[name].to_pylist() for name in _COUNT))]
             counted = [None if count.layout is None else count for count in counts]
             entries = list(map(Entry._make, zip(*(table[name].to_pylist() for name in _ENTRY), counted)))
-            return Manifest(entries=entries, **json.loads(header))
+            values = json.loads(header)
+            values.pop("former_lists", None)  # Stored manifests may have this key, which means nothing.
+            return Manifest(entries=entries, **values)
         except (*ERRORS, OSError, pa.ArrowException):
             raise damaged from None
 

@@ -64,7 +64,6 @@ class Source:
     contents: str
     """A digest of a few samples of the files' bytes. Token shards of other data often have the same names and sizes."""
     doubts: list[Doubt]
-    former_lists: list[str]
     history: History | None = None
     held_out: HeldOut | None = None
     condition: Condition | None = None
@@ -156,7 +155,7 @@ def open_source(settings: ReadSettings, on_fault: OnFault = refuse, counting: Co
     else:
         on_fault = _for_files(settings, on_fault)
         shards = _keep_alike(counting.open_all(source_name(config), data.files, settings, on_fault), on_fault)
-    return _checked(Source(config, shards, _sample_contents(shards, {}), data.doubts, data.former_lists))
+    return _checked(Source(config, shards, _sample_contents(shards, {}), data.doubts))
 
 
 def open_pinned(
@@ -179,7 +178,7 @@ def open_pinned(
         names = [entry.name for entry in kept] if len(config.paths) > 1 else None
         history = History([entry.generation for entry in kept], names, manifest.examples, manifest.contents)
     contents, doubts = _sample_contents(shards, manifest.contents), [Doubt(*doubt) for doubt in manifest.doubts]
-    return _checked(Source(config, shards, contents, doubts, manifest.former_lists, history))
+    return _checked(Source(config, shards, contents, doubts, history))
 
 
 @collector_paused()

@@ -1,39 +1,29 @@
 """Everything that metadata tells: the shards, the tokenizer, and the settings that depend on them."""
 
-import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate, pairwise
-from statistics import mode
 
 import numpy as np
 
 from raypipe import __version__
 from raypipe.config import Config, OrderConfig, Overlong
-from raypipe.errors import ConfigError, OnFault, advise_skipping, refuse
+from raypipe.errors import ConfigError
 from raypipe.plan.orders import PiecePlan, Plan, SamplerPlan
 from raypipe.plan.samplers import ListedSampler, Sampler
 from raypipe.plan.streamed import StreamedPlan
-from raypipe.read.counted import is_padded
-from raypipe.read.counting import Counting, Workers
-from raypipe.read.estimate import Status, show_counting
-from raypipe.read.shard import KIND_NAMES, PAIR_KINDS, ReadSettings, Shard
-from raypipe.read.source import Generation, Source, open_source
-from raypipe.stages.keeping import merge_kept
-from raypipe.stages.trial import selection_rules, try_selection
+from raypipe.read.shard import PAIR_KINDS, Shard
+from raypipe.read.source import Generation, Source
+from raypipe.stages.trial import selection_rules
 from raypipe.tokenize.base import Tokenizer
 from raypipe.tokenize.chat import ChatEncoder
 from raypipe.tokenize.huggingface import HuggingFaceTokenizer
-from raypipe.tokenize.kinds import load_tokenizer
 from raypipe.util.arrays import offsets_of
 from raypipe.util.digest import digest
 from raypipe.util.documents import Kept
 
-logger = logging.getLogger(__name__)
-
-_MOST_ADDED_TOKENS = 1024
-_TOKEN_KINDS = ("tokens", "chunks")
+TOKEN_KINDS = ("tokens", "chunks")
 EXAMPLE_KINDS = ("messages", "completions", "alpaca", *PAIR_KINDS)
 
 
@@ -81,11 +71,10 @@ class Metadata:
     @cached_property
     def tokenizer_name(self) -> str | None:
         """Stands for all that decides the ids. None where no source is tokenized."""
-        if not (self.tokenizer and self.config.tokenizer) or all(
-            source.kind in _TOKEN_KINDS for source in self.sources
-        ):
+        if not (self.tokenizer and self.config.tokenizer) or all(source.kind in TOKEN_KINDS for source in self.sources):
             return None
-        return digest(self.tokenizer.fingerprint, self.config.tokenizer.add_bos, self.config.tokenizer.add_eos)
+        outline, details = self.tokenizer.fingerprint.split(".")
+        return f"{digest(outline, bool(self.config.tokenizer.add_bos), self.config.tokenizer.add_eos)}.{details}"
 
     @property
     def packing(self) -> dict[str, object]:
@@ -149,15 +138,9 @@ class Metadata:
             rules["chat_template_kwargs"] = digest(self.config.tokenizer.chat_template_kwargs)
         return rules
 
-    @property
-    def may_correct_ids(self) -> bool:
-        """Whether a task could find ids that release 1 gave otherwise. False spares resuming its states a window."""
-        has_pieces = isinstance(self.tokenizer, HuggingFaceTokenizer) and bool(self.tokenizer.encoder.special_pieces)
-        return has_pieces or any(shard.kind == "messages" or is_padded(shard) for shard in self.shards)
-
     def is_chat(self, source: Source) -> bool:
         """Whether its records go through the chat template."""
-        return _is_chat(source, self.tokenizer)
+        return is_chat(source, self.tokenizer)
 
     def plans(self, order: OrderConfig) -> list[Plan]:
         """One for each stream: for each source of a mixture, or else for all sources together."""
@@ -207,141 +190,14 @@ def _held_out(sources: list[Source]) -> Sampler:
     return ListedSampler(np.concatenate(samples))
 
 
-def without_order(config: Config) -> Config:
-    """But for its seed, with which a transform is tried."""
-    return config.model_copy(update={"order": OrderConfig(seed=config.order.seed)})
+def is_chat(source: Source, tokenizer: Tokenizer | None) -> bool:
+    """Whether a source's records go through the tokenizer's chat template."""
+    if source.kind in ("messages", "chat_pairs"):
+        return True
+    if source.config.chat is None:
+        return source.kind == "alpaca" and has_template(tokenizer)
+    return source.config.chat and source.kind in EXAMPLE_KINDS
 
 
-def open_sources(
-    config: Config, workers: Workers | None = None, tell: Callable[[Status], object] | None = None
-) -> list[Source]:
-    """`tell` hears how slow counting goes. By default that is shown here."""
-    with show_counting() as show:
-        counting = Counting(tell or show, workers)
-        sources = [open_source(ReadSettings.of(config, source), counting=counting) for source in config.sources]
-    return [try_selection(source, config) for source in sources]
-
-
-def read_metadata(
-    config: Config, workers: Workers | None = None, tell: Callable[[Status], object] | None = None
-) -> Metadata:
-    return complete_metadata(config, open_sources(config, workers, tell))
-
-
-def complete_metadata(config: Config, sources: list[Source], on_fault: OnFault = refuse) -> Metadata:
-    tokenizer = load_tokenizer(config.tokenizer) if config.tokenizer else None
-    variables = config.tokenizer and config.tokenizer.chat_template_kwargs
-    if variables and not _has_template(tokenizer):
-        raise ConfigError(
-            "tokenizer.chat_template_kwargs is set, but the tokenizer has no chat template. "
-            "Remove it, or set tokenizer.chat_template or chat_template_file."
-        )
-    chat = None
-    if any(_is_chat(source, tokenizer) for source in sources):
-        if not isinstance(tokenizer, HuggingFaceTokenizer):
-            raise ConfigError("A source holds chats, which need a tokenizer of type huggingface. Set tokenizer.path.")
-        chat = ChatEncoder(tokenizer, variables or {})
-    metadata = Metadata(without_order(config), sources, tokenizer, chat, merge_kept(sources))
-    for source in sources:
-        _check_tokenizer(metadata, source)
-        _check_encoding(metadata, source)
-        if source.kind in PAIR_KINDS:
-            _check_pairs(metadata, source)
-        if source.kind in EXAMPLE_KINDS and config.strategy == "concat" and metadata.overlong(source) != "split":
-            raise ConfigError(
-                f"packing.strategy concat would cut the examples of source {source.name!r} between rows. "
-                "Use best_fit, or allow it with `overlong: split` on the source."
-            )
-    _check_vocabularies(metadata, on_fault)
-    return metadata
-
-
-def _has_template(tokenizer: Tokenizer | None) -> bool:
+def has_template(tokenizer: Tokenizer | None) -> bool:
     return isinstance(tokenizer, HuggingFaceTokenizer) and bool(tokenizer.chat_template)
-
-
-def _is_chat(source: Source, tokenizer: Tokenizer | None) -> bool:
-    return source.kind in ("messages", "chat_pairs") or (source.kind == "alpaca" and _has_template(tokenizer))
-
-
-def _check_encoding(metadata: Metadata, source: Source) -> None:
-    config = source.config
-    if config.train_on != "replies" and source.kind not in EXAMPLE_KINDS:
-        raise ConfigError(f"Source {source.name!r} sets train_on, but holds no chats or completions. Remove it.")
-    if config.special_tokens and source.kind in _TOKEN_KINDS:
-        raise ConfigError(f"Source {source.name!r} sets special_tokens, but holds token ids and no text. Remove it.")
-    if config.special_tokens == "parse" and not isinstance(metadata.tokenizer, HuggingFaceTokenizer):
-        raise ConfigError(
-            f"Source {source.name!r} sets special_tokens to parse, but only the special tokens of a tokenizer of type "
-            "huggingface have a spelling. Remove it."
-        )
-
-
-def _check_pairs(metadata: Metadata, source: Source) -> None:
-    held = f"Source {source.name!r} holds preference pairs"
-    for other in metadata.sources:
-        if other.kind not in PAIR_KINDS:
-            raise ConfigError(
-                f"{held}, but {other.name!r} holds {KIND_NAMES[other.kind]}. A batch has pairs alone, so give each a "
-                "pipeline of its own."
-            )
-    if metadata.config.strategy == "concat":
-        raise ConfigError(f"{held}, which packing.strategy concat would cut between rows. Use best_fit.")
-    if metadata.overlong(source) == "split":
-        raise ConfigError(f"{held}, which cannot be split. Set overlong to drop, truncate or error.")
-    if source.config.keep_per_token:
-        raise ConfigError(f"{held}, and one list cannot serve both sides. Remove keep_per_token.")
-
-
-def _check_tokenizer(metadata: Metadata, source: Source) -> None:
-    tokenizer, config = metadata.tokenizer, metadata.config.tokenizer
-    if source.kind in _TOKEN_KINDS or metadata.is_chat(source):
-        return
-    if not (tokenizer and config):
-        raise ConfigError(f"Source {source.name!r} holds text, so a tokenizer is required. Set tokenizer.path or type.")
-    if isinstance(tokenizer, HuggingFaceTokenizer):
-        if config.add_eos and tokenizer.eos_id is None:
-            raise ConfigError(
-                f"tokenizer.add_eos needs an EOS, and the files of {config.path} name none. Set tokenizer.eos_token "
-                f"(its special tokens include {list(tokenizer.encoder.specials)[:8]}), or set add_eos to false."
-            )
-        if config.add_bos and tokenizer.bos_id is None:
-            raise ConfigError(
-                f"tokenizer.add_bos needs a BOS, and the files of {config.path} name none. Set it to false."
-            )
-
-
-def _check_vocabularies(metadata: Metadata, on_fault: OnFault) -> None:
-    stated = [shard for shard in metadata.shards if shard.vocab_size and shard.num_samples]
-    commonest = mode([shard.vocab_size for shard in stated] or [None])
-    stated.sort(key=lambda shard: shard.vocab_size != commonest)
-    for shard in stated:
-        if shard.vocab_size != stated[0].vocab_size:
-            reason = (
-                f"has a vocabulary of {shard.vocab_size}, but {stated[0].file} has {stated[0].vocab_size}. "
-                "They come from different tokenizers."
-            )
-            on_fault(shard.file.fault(reason), shard.file.url)
-    if (
-        stated
-        and metadata.tokenizer
-        and abs(len(metadata.tokenizer) - (stated[0].vocab_size or 0)) > _MOST_ADDED_TOKENS
-    ):
-        logger.warning(
-            "%s has a vocabulary of %d, but the tokenizer has %d. Did another tokenizer make it?",
-            *(stated[0].file, stated[0].vocab_size, len(metadata.tokenizer)),
-        )
-    # A header's own vocabulary is no limit on ids: llmq leaves added tokens out of it.
-    limit = len(metadata.tokenizer) if metadata.tokenizer else None
-    for shard, source in zip(metadata.shards, metadata.source_numbers):
-        # Where records are left out, the one with that id may be among them.
-        if (found := shard.extreme_id) is None or metadata.config.sources[source].selects:
-            continue
-        if found < 0:
-            reason = f"holds the negative token id {found} in column {shard.columns['tokens']!r}."
-        elif limit and found >= limit:
-            reason = f"holds the token id {found}, beyond the tokenizer's vocabulary of {limit}. "
-            reason += "Use the tokenizer that made it."
-        else:
-            continue
-        on_fault(advise_skipping(shard.file.fault(reason)), shard.file.url)

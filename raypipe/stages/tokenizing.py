@@ -20,7 +20,7 @@ from raypipe.tokenize.notices import Notices
 from raypipe.tokenize.pairs import encode_chat_pairs, encode_text_pairs
 from raypipe.tokenize.texts import TextEncoder
 from raypipe.util.arrays import Array
-from raypipe.util.documents import CORRECTED_IDS, CORRECTED_LABELS, Documents, take_columns
+from raypipe.util.documents import Documents, take_columns
 
 _JOINED_BYTES = 2**22
 
@@ -45,9 +45,7 @@ def _to_documents(context: TaskContext, source: Source, records: Records) -> Doc
                 if source.config.keep_per_token:
                     encoded = spread_over_tokens(encoded, take_columns(columns, items), source)
             for topic, (index, message) in notices.found.items():
-                if topic in (CORRECTED_IDS, CORRECTED_LABELS):
-                    messages.setdefault(topic, message)
-                elif topic not in messages:
+                if topic not in messages:
                     shard, record = (int(columns[name][items[index]]) for name in ("shard", "record"))
                     messages[topic] = str(context.fault(shard, record, message))
             return items, encoded

@@ -118,8 +118,17 @@ class Tokenizer(ABC):
 
     @cached_property
     def fingerprint(self) -> str:
-        """Equal for tokenizers that give the same ids, however their files are laid out. Loader states store it."""
-        return digest(self._identity(), self.bos_id, self.eos_id, self.unk_id, self.opening, self.closing)
+        """Equal for tokenizers that give the same ids, however their files are laid out. Loader states store it.
+
+        It has two parts, with a dot between them. States of versions 1 and 2 know only the first, so that part must
+        never change. Whatever else decides the ids belongs in the second.
+        """
+        outline = digest(self._identity(), self.bos_id, self.eos_id, self.unk_id, self.opening, self.closing)
+        return f"{outline}.{digest(self._details())[:8]}"
+
+    def _details(self) -> Any:
+        """What decides the ids beyond `_identity`."""
+        return None
 
     @abstractmethod
     def decode_plain(self, ids: list[int]) -> str:

@@ -17,7 +17,6 @@ from raypipe.read.shard import pick
 from raypipe.read.tables.outlines import CONTENTS, with_messages
 from raypipe.tokenize.adapter import TemplateAdapter
 from raypipe.tokenize.chat_vocabulary import ChatVocabulary, replaced
-from raypipe.tokenize.corrections import note_chat_ids, note_chat_labels
 from raypipe.tokenize.huggingface import HuggingFaceTokenizer
 from raypipe.tokenize.messages import Chat, Message, is_trained, read_chat, text_of
 from raypipe.tokenize.notices import Notices, UnusableError
@@ -132,14 +131,12 @@ class ChatEncoder:
             variables["tools"] = self._adapter.adapt_tools(chat.tools, notices)
         unguarded = self._adapter.adapt(chat.messages, notices), variables
         messages, variables = (self._template.guard(part, source.special_tokens == "parse") for part in unguarded)
-        if has_controls := (messages, variables) != unguarded:
+        if (messages, variables) != unguarded:
             contents = (str(text_of(message["content"])) for message in chat.messages)
             if source.special_tokens is None:
                 note_rendered(((notices.index, content) for content in contents), self._control_tokens, notices)
         text, marks = self._template.render_marked(messages, variables)
         spans = self._trained_spans(chat, messages, variables, text, marks, source, notices)
-        pieces = self._vocabulary.encoder.special_pieces if has_controls else []
-        note_chat_ids(record, unguarded, text, self._template, pieces, notices)
         return Rendering(text, spans, messages, variables)
 
     def _trained_spans(
@@ -162,7 +159,6 @@ class ChatEncoder:
         first = max([chat.prompt_length, *(numbers[-1:] if source.train_on == "last" else [])])
         wanted = [is_allowed and number >= first for number, is_allowed in zip(numbers, allowed)]
         if self._template.is_marked:
-            note_chat_labels(allowed, False, notices)
             if self._marks_lack_closing:
                 notices.add(
                     "no stop token",
@@ -176,10 +172,6 @@ class ChatEncoder:
             return [mark for mark in marks if wanted[max(bisect_left(starts, mark[1]) - 1, 0)]]
         assert self._finder
         replies = [reply for reply, is_wanted in zip(self._find(messages, variables, text), wanted) if is_wanted]
-        closing = self._finder.closing
-        differs = any(closing.differs_from_version_1(text, reply.end, reply.stop) for reply in replies)
-        has_results = any(message["role"] == "tool" for message in messages)
-        note_chat_labels(allowed, differs or (has_results and self._finder.results_need_call), notices)
         if replies and replies[-1].end == replies[-1].stop:
             notices.add(
                 "no stop token",

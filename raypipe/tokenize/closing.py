@@ -52,11 +52,6 @@ class Closing:
             return True
         return bool(_CONTROL.match(text)) and not self.text.startswith(text)
 
-    def differs_from_version_1(self, text: str, end: int, stop: int) -> bool:
-        """Version 1 states come from runs that trained one closing token, and never the next speaker's."""
-        first = _CONTROL.match(text, end)
-        return stop - end != len(first[0] if first and self._end else self._end)
-
     def _is_the_templates(self, tag: str) -> bool:
         """And not the start of the next message's own text."""
         return tag.endswith(CLOSE) or tag.strip() in self._source or self._between.startswith(tag)

@@ -10,12 +10,11 @@ import pyarrow.compute as pc
 from raypipe.config import SourceConfig, TokenizerConfig
 from raypipe.errors import SampleError
 from raypipe.tokenize.base import Tokenizer, to_strings
-from raypipe.tokenize.corrections import SPELT_SPECIALS
 from raypipe.tokenize.huggingface import HuggingFaceTokenizer
 from raypipe.tokenize.messages import alpaca_turns
 from raypipe.tokenize.notices import Notices, UnusableError
 from raypipe.util.arrays import Array, ranges
-from raypipe.util.documents import CORRECTED_IDS, NO_TARGET, Documents, gather_columns
+from raypipe.util.documents import NO_TARGET, Documents, gather_columns
 
 _RENDERED = "rendered text"
 
@@ -62,15 +61,12 @@ class TextEncoder:
 
     def _encode(self, texts: pa.Array) -> Documents:
         tokenizer = self._tokenizer
-        if isinstance(tokenizer, HuggingFaceTokenizer) and self._source.special_tokens != "parse":
-            if self._source.special_tokens is None and (tokens := tokenizer.control_tokens):
-                # Arrow rules out nearly every text by its first and last character, without reading the rest.
-                firsts, lasts = (re.escape("".join({token[at] for token in tokens})) for at in (0, -1))
-                suspects = sorted({*_matching(texts, rf"^\s*[{firsts}]"), *_matching(texts, rf"[{lasts}]\s*$")})
-                note_rendered(((index, texts[index].as_py()) for index in suspects), tokens, self._notices)
-            pieces = tokenizer.encoder.special_pieces
-            if pieces and _matching(texts, "|".join(map(re.escape, pieces))):
-                self._notices.add(CORRECTED_IDS, SPELT_SPECIALS)
+        is_unstated = self._source.special_tokens is None
+        if isinstance(tokenizer, HuggingFaceTokenizer) and is_unstated and (tokens := tokenizer.control_tokens):
+            # Arrow rules out nearly every text by its first and last character, without reading the rest.
+            firsts, lasts = (re.escape("".join({token[at] for token in tokens})) for at in (0, -1))
+            suspects = sorted({*_matching(texts, rf"^\s*[{firsts}]"), *_matching(texts, rf"[{lasts}]\s*$")})
+            note_rendered(((index, texts[index].as_py()) for index in suspects), tokens, self._notices)
         return tokenizer.encode_plain(texts)
 
     def _closed(self, texts: pa.Array) -> Array | None:

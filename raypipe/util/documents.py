@@ -19,8 +19,6 @@ NO_TARGET = -1
 """The label of a token that is not trained on. It becomes `ignore_index` only in a batch."""
 CHOSEN_LENGTH = "chosen_length"
 """The segment column of documents that are preference pairs: how many of the first tokens are the chosen side."""
-CORRECTED_IDS, CORRECTED_LABELS = "corrected ids", "corrected labels"
-"""Topics of notices that say how release 1 misread these documents. Only a run resumed from its state logs them."""
 SKIPPED, MOST_LOGGED = "skipped", 20
 """How the topics of notices about bad records begin, and how many of those a run logs."""
 

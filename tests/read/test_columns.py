@@ -9,7 +9,7 @@ from pyarrow import feather
 
 from raypipe import DataError
 from tests import writers
-from tests.support import as_version_1, documents, numbered, pipeline, random_lengths, run, segments_of, steps, texts
+from tests.support import documents, numbered, pipeline, random_lengths, run, steps, texts
 
 
 @pytest.fixture(params=["parquet", "arrow", "jsonl"])
@@ -124,23 +124,6 @@ def test_a_mask_with_no_padding_changes_neither_the_order_nor_the_counts(tmp_pat
     masks = [[1] * len(row) for row in ids]
     masked = pipeline(writers.parquet(tmp_path / "b/a.parquet", input_ids=ids, attention_mask=masks), window_bytes=500)
     assert (steps(masked), masked.num_tokens) == (steps(bare), bare.num_tokens)
-
-
-@pytest.mark.parametrize(("column", "restarts"), [("attention_mask", True), ("loss_mask", False)])
-def test_a_version_1_state_on_corrected_rows_says_so_once_and_loses_no_token(tmp_path, caplog, column, restarts):
-    ids = numbered([4] * 200)
-    path = writers.parquet(tmp_path / "a.parquet", input_ids=ids, **{column: [[1, 1, 1, 0]] * 200})
-    source = pipeline(path, window_bytes=1000, strategy="none")
-    whole = run(source)
-    with source.loader(engine="local") as loader:
-        state = loader.state_dict(after=whole[20])
-    _, window, row, *_ = state["position"]["streams"][0]
-    assert window and row and not caplog.text  # noqa: PT018
-
-    found = writers.flat(map(segments_of, run(source, state=as_version_1(state))))
-    assert found == writers.flat(map(segments_of, whole))[21 * 4 - row * restarts :]
-    assert caplog.text.count("differ from those of release 1") == 1
-    assert column in caplog.text
 
 
 def test_ids_that_a_wrong_dtype_gives_are_refused_with_the_files_name(tmp_path):

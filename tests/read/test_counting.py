@@ -13,7 +13,7 @@ from raypipe.read.scans import through_cache
 from raypipe.read.shard import ReadSettings
 from raypipe.read.source import open_source
 from raypipe.read.tables.sequential import SequentialShard
-from raypipe.stages.metadata import read_metadata
+from raypipe.stages.opening import read_metadata
 from raypipe.util import progress
 from tests import writers
 from tests.indexing import InProcess

@@ -1,15 +1,14 @@
 """Folders that hold more than the data: other splits, links, caches and a table's removed files."""
 
 import json
-import re
 import sys
 
 import pyarrow as pa
 import pytest
 
-from raypipe import ConfigError, DataError, StateError
+from raypipe import ConfigError, DataError
 from tests import writers
-from tests.support import as_version_1, documents, pipeline, run, texts
+from tests.support import documents, texts
 
 BYTES = {"type": "byte"}
 
@@ -25,11 +24,6 @@ def arrow(path, text):
     path.parent.mkdir(parents=True, exist_ok=True)
     with pa.ipc.new_stream(str(path), (table := pa.table({"text": [text]})).schema) as writer:
         writer.write_table(table)
-
-
-def old_state(source):
-    with pipeline(source, BYTES).loader(engine="local") as loader:
-        return as_version_1(loader.state_dict())
 
 
 @pytest.mark.parametrize(
@@ -117,28 +111,13 @@ def test_a_link_to_data_elsewhere_is_no_doubling(tmp_path, caplog):
     assert (texts(tmp_path / "data"), caplog.text) == (["data/b.jsonl", "elsewhere/a.jsonl"], "")
 
 
-def test_the_caches_of_datasets_are_not_data_and_an_old_state_is_told_how_to_get_them_back(tmp_path, caplog):
+def test_the_caches_of_datasets_are_not_data(tmp_path, caplog):
     arrow(tmp_path / "json-train.arrow", "data")
     arrow(tmp_path / "cache-0a1b2c3d_00001_of_00004.arrow", "cache")
     writers.write(tmp_path / "dataset_info.json", "{}")
     assert (texts(tmp_path), caplog.text) == (["data"], "")
     assert texts(tmp_path / "*.arrow") == ["cache", "data"]
     assert "1 files that are caches" in caplog.text
-
-    state = old_state(tmp_path / "*.arrow")
-    with pytest.raises(StateError, match="set path to") as caught:
-        run(pipeline(tmp_path, BYTES), state=state)
-    assert run(pipeline(re.search("set path to '(.*)'", str(caught.value))[1], BYTES), state=state)
-
-
-def test_an_old_state_is_told_how_to_leave_out_files_that_release_1_could_not_read(tmp_path):
-    import lzma
-
-    state = old_state(lay_out(tmp_path, "a.jsonl"))
-    writers.write(tmp_path / "b.jsonl.xz", lzma.compress(b'{"text": "b"}'))
-    with pytest.raises(StateError, match=r"set exclude to \['\*.xz', '\*.bz2'\]"):
-        run(pipeline(tmp_path, BYTES), state=state)
-    assert run(pipeline({"path": tmp_path, "exclude": ["*.xz", "*.bz2"]}, BYTES), state=state)
 
 
 def test_megatrons_index_cache_and_dolmas_attributes_are_not_data(tmp_path, caplog):

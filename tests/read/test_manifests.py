@@ -16,7 +16,7 @@ from raypipe.read.tables.sequential import SequentialShard
 from tests import command, docs, s3, spy, writers
 from tests.command import BYTES
 from tests.indexing import InProcess, index
-from tests.support import ROOT, as_version_1, numbered, pipeline, plain, random_lengths, run, steps
+from tests.support import ROOT, numbered, pipeline, plain, random_lengths, run, steps
 
 
 def as_table(suffix):
@@ -291,16 +291,6 @@ def test_shards_travel_without_opening_their_files(tmp_path):
     shards = pickle.loads(pickle.dumps(pipeline(pinned)._plan()[0])).shards
     assert len(shards[1].read(0, 10)) == 10
     assert {note["file"] for note in spy.reads(tmp_path, in_task=False)} == {"01.jsonl"}
-
-
-def test_a_state_of_release_1_still_starts_a_padded_window_again(tmp_path):
-    path = writers.parquet(tmp_path / "a.parquet", input_ids=[[1, 2, 0]] * 60, attention_mask=[[1, 1, 0]] * 60)
-    index(pinned := {"path": path, "manifest": tmp_path / "m"})
-    state = as_version_1(stream(path)[1])
-    resumed = [
-        steps(pipeline(source, window_bytes=200), state=each) for source, each in [(pinned, state), (path, state)]
-    ]
-    assert resumed[0] == resumed[1] != steps(pipeline(path, window_bytes=200), state=state | {"version": 2})
 
 
 def test_the_commands_see_what_they_see_without_it(tmp_path):

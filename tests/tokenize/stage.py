@@ -13,7 +13,7 @@ import tokenizers
 from raypipe.config import Config
 from raypipe.errors import RecordError
 from raypipe.stages.context import TaskContext
-from raypipe.stages.metadata import complete_metadata
+from raypipe.stages.opening import complete_metadata
 from raypipe.stages.reading import Records
 from raypipe.stages.tokenizing import tokenize
 

@@ -4,7 +4,6 @@ import pytest
 import tokenizers
 
 from raypipe import ConfigError, DataError, Pipeline, StateError, load_tokenizer
-from raypipe.util.documents import CORRECTED_IDS
 from tests import writers
 from tests.support import pipeline, run
 from tests.tokenize.stage import TEMPLATE, encode, metadata_of, reply, save_tokenizer, user
@@ -115,5 +114,5 @@ def test_a_unigram_model_does_not_find_special_tokens_in_text(tmp_path):
     spelt = [theirs.token_to_id(piece) for piece in ("▁", "a", "</", "s", ">", "a", "</s>")]
     for kind, record in ("text", {"text": "a</s>a"}), ("messages", {"messages": [reply("a</s>a")]}):
         found = encode(kind, [record], tokenizer)
-        assert (found.ids, list(found.notices)) == (spelt, [CORRECTED_IDS])
+        assert (found.ids, list(found.notices)) == (spelt, [])
     assert encode("text", [{"text": "a s"}], tokenizer)[1:] == ({}, [*theirs.encode("a s").ids, 1])

@@ -3,7 +3,6 @@ import json
 import pytest
 
 from raypipe import DataError
-from raypipe.util.documents import CORRECTED_IDS, CORRECTED_LABELS
 from tests.tokenize.stage import CALLS, TEMPLATE, call, encode, reply, result, user
 
 pytestmark = pytest.mark.model
@@ -19,20 +18,20 @@ def parts(*texts):
 
 
 @pytest.mark.parametrize(
-    ("messages", "corrected"),
+    "messages",
     [
-        ([user(), reply()], False),
-        ([{"from": "human", "value": "Q"}, {"from": "gpt", "value": "A", "markdown": None}], False),
-        ([user(tool_calls=None), reply(tool_calls=[], weight=1)], False),
-        ([json.dumps(user()), json.dumps(reply())], False),
-        ([{"role": "User", "value": "Q"}, {"role": "ASSISTANT", "content": None, "text": "A"}], True),
-        ([{"from": "Prompter", "content": "Q"}, {"from": "Bard", "text": "A"}], True),
-        ([user(parts("", "Q")), reply([{"type": "output_text", "text": "A", "image": None}])], True),
+        [user(), reply()],
+        [{"from": "human", "value": "Q"}, {"from": "gpt", "value": "A", "markdown": None}],
+        [user(tool_calls=None), reply(tool_calls=[], weight=1)],
+        [json.dumps(user()), json.dumps(reply())],
+        [{"role": "User", "value": "Q"}, {"role": "ASSISTANT", "content": None, "text": "A"}],
+        [{"from": "Prompter", "content": "Q"}, {"from": "Bard", "text": "A"}],
+        [user(parts("", "Q")), reply([{"type": "output_text", "text": "A", "image": None}])],
     ],
 )
-def test_spellings_give_one_chat_and_only_a_changed_one_is_noted(chat, messages, corrected):
+def test_spellings_give_one_chat(chat, messages):
     found = chat(messages)
-    assert (found.texts, list(found.notices)) == ([PLAIN], [CORRECTED_IDS] * corrected)
+    assert (found.texts, list(found.notices)) == ([PLAIN], [])
 
 
 @pytest.mark.parametrize(
@@ -121,8 +120,7 @@ def test_a_system_column_is_never_doubled(chat):
 def test_a_flagged_reply_carries_no_loss(chat, flag):
     messages = [user(), {"from": "gpt", "value": "B", **flag}, user(), reply()]
     found = chat(messages)
-    assert (found.texts, list(found.notices)) == (["<user>Q<eos><assistant>B<eos>" + PLAIN], [CORRECTED_LABELS])
-    assert list(chat(messages[:2]).notices) == [CORRECTED_IDS]
+    assert (found.texts, list(found.notices)) == (["<user>Q<eos><assistant>B<eos>" + PLAIN], [])
     assert chat(messages, train_on="all").texts == ["«<user>Q<eos><assistant>»B<eos>«<user>Q<eos><assistant>A<eos>»"]
 
 
@@ -169,5 +167,5 @@ def test_alpaca_with_a_template_and_without(chat):
 def test_a_warning_names_the_first_record_that_has_the_fault(tiny, record, template, topic):
     records = [{"messages": [user(), reply()]}, record, record, {"messages": []}]
     notices = encode("messages", records, {"path": tiny, "chat_template": template}).notices
-    assert notices.keys() - {CORRECTED_IDS} == {topic}
+    assert notices.keys() == {topic}
     assert notices[topic].startswith("data, record 1, ")

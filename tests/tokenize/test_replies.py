@@ -2,7 +2,6 @@ import pytest
 
 from raypipe import DataError
 from raypipe.tokenize.template import ChatTemplate
-from raypipe.util.documents import CORRECTED_LABELS
 from tests.tokenize.stage import CALLS, PROMPT, TEMPLATE, call, reply, result, user
 
 pytestmark = pytest.mark.model
@@ -30,21 +29,21 @@ def marked(condition="true", inside="<eos>", outside=""):
 
 
 @pytest.mark.parametrize(
-    ("closing", "ending", "first", "last", "topics"),
+    ("closing", "ending", "first", "last"),
     [
-        ("<eos>", "", "«A<eos>»", "«B<eos>»", []),
-        ("<end><eos>", "", "«A<end><eos>»", "«B<end><eos>»", [CORRECTED_LABELS]),
-        ("<end><turn>", "", "«A<end><turn>»", "«B<end><turn>»", [CORRECTED_LABELS]),
-        ("<eos><end>", "", "«A<eos>»<end>", "«B<eos>»<end>", []),
-        ("[/R]<eos>", "", "«A[/R]<eos>»", "«B[/R]<eos>»", []),
-        ("<end>", "<eos>", "«A<end>»", "«B<end><eos>»", [CORRECTED_LABELS]),
-        ("{{ '<eos>' if loop.last else '<end>' }}", "", "«A<end>»", "«B<eos>»", []),
+        ("<eos>", "", "«A<eos>»", "«B<eos>»"),
+        ("<end><eos>", "", "«A<end><eos>»", "«B<end><eos>»"),
+        ("<end><turn>", "", "«A<end><turn>»", "«B<end><turn>»"),
+        ("<eos><end>", "", "«A<eos>»<end>", "«B<eos>»<end>"),
+        ("[/R]<eos>", "", "«A[/R]<eos>»", "«B[/R]<eos>»"),
+        ("<end>", "<eos>", "«A<end>»", "«B<end><eos>»"),
+        ("{{ '<eos>' if loop.last else '<end>' }}", "", "«A<end>»", "«B<eos>»"),
     ],
 )
-def test_a_reply_is_trained_through_its_stop_token(chat, closing, ending, first, last, topics):
+def test_a_reply_is_trained_through_its_stop_token(chat, closing, ending, first, last):
     body = "{% for m in messages %}<{{ m.role }}>{{ m.content }}{% if m.role == 'assistant' %}"
     found = chat(TWO, body + closing + "{% endif %}{% endfor %}" + ending)
-    assert (found.texts, list(found.notices)) == ([f"<user>Q<assistant>{first}<user>Q<assistant>{last}"], topics)
+    assert (found.texts, list(found.notices)) == ([f"<user>Q<assistant>{first}<user>Q<assistant>{last}"], [])
 
 
 def test_the_header_that_ends_every_chat_is_no_closing(chat):
@@ -56,7 +55,6 @@ def test_with_no_closing_the_next_speakers_token_is_trained(chat):
     template = TEMPLATE.replace("<eos>", "")
     found = chat([*WITH_CALL, user()], template)
     assert found.texts == ["<user>Q<assistant>«f{}<tool>»R<assistant>«A<user>»Q"]
-    assert list(found.notices) == [CORRECTED_LABELS]
     found = chat(TWO[:2], template)
     assert (found.texts, list(found.notices)) == (["<user>Q<assistant>«A»"], ["no stop token"])
 

@@ -25,7 +25,7 @@ from raypipe.errors import RaypipeError, StorageError
 from raypipe.pack.slabs import Cut
 from raypipe.plan.tasks import Cursor, Window
 from raypipe.read.estimate import Status
-from raypipe.stages.metadata import read_metadata
+from raypipe.stages.opening import read_metadata
 
 
 class Hub(Broker):

@@ -27,7 +27,8 @@ from raypipe.plan.streamed import StreamedPlan
 from raypipe.plan.tasks import Cursor, Window
 from raypipe.read.counting import TICK_SECONDS
 from raypipe.read.estimate import show_counting
-from raypipe.stages.metadata import Metadata, read_metadata, without_order
+from raypipe.stages.metadata import Metadata
+from raypipe.stages.opening import read_metadata, without_order
 from raypipe.util.collector import collector_paused
 from raypipe.util.digest import digest
 

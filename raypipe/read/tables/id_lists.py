@@ -11,7 +11,7 @@ from raypipe.read.shard import check_record_sizes
 from raypipe.read.tables.roles import EXTRA_COLUMNS, LOSS_MASKS
 from raypipe.read.tables.strings import is_list
 from raypipe.util.arrays import Array, allocate, objects, offsets_of, run_of, single_chunk, to_numpy
-from raypipe.util.documents import CORRECTED_IDS, CORRECTED_LABELS, NO_TARGET, Documents
+from raypipe.util.documents import NO_TARGET, Documents
 
 USUAL_IGNORE_INDEX = -100
 UNPADDED = "unpadded"
@@ -47,7 +47,7 @@ def to_documents(columns: Mapping[str, pa.ChunkedArray], ignore_index: int, note
             first = is_wrong.argmax()
             raise SampleError(run_of(documents.offsets, first), f"has {values[first]} in its {role}. {rule}")
 
-    labels, notices = None, {}
+    labels = None
     if "labels" in columns:
         labels = _as_labels(values := values_of("labels"))
         is_ignored = labels == USUAL_IGNORE_INDEX
@@ -59,8 +59,6 @@ def to_documents(columns: Mapping[str, pa.ChunkedArray], ignore_index: int, note
     for role in filter(columns.__contains__, ("mask", *LOSS_MASKS)):
         mask, labels = values_of(role), _as_labels(tokens) if labels is None else labels
         refuse((mask != 0) & (mask != 1), mask, role, "A mask holds 0 and 1 only.")
-        if role != "mask" and ((mask == 0) & (labels != NO_TARGET)).any():
-            notices[CORRECTED_LABELS] = f"the column {role} is followed"
         np.copyto(labels, NO_TARGET, where=mask == 0)
     documents = documents if labels is None else documents.with_token_columns(labels=labels)
     # Some writers number the documents of a packed row 1, 2, 3 here, so only 0 is padding.
@@ -68,8 +66,7 @@ def to_documents(columns: Mapping[str, pa.ChunkedArray], ignore_index: int, note
         kept = {name: column[is_real] for name, column in documents.token_columns.items()}
         masks = {UNPADDED: objects(np.split(is_real, documents.offsets[1:-1]))} if notes_padding else {}
         documents = Documents(np.diff(offsets_of(is_real)[documents.offsets]), kept, masks)
-        notices[CORRECTED_IDS] = "padding that the column attention_mask shows is removed"
-    return documents.with_notices(notices)
+    return documents
 
 
 def _as_labels(values: Array) -> Array:

@@ -1,0 +1,100 @@
+"""Opening a pipeline: its sources, its tokenizer, and the checks that come before the first step."""
+
+import logging
+from collections.abc import Callable
+from statistics import mode
+
+from raypipe.config import Config, OrderConfig
+from raypipe.errors import ConfigError, OnFault, advise_skipping, refuse
+from raypipe.read.counting import Counting, Workers
+from raypipe.read.estimate import Status, show_counting
+from raypipe.read.shard import ReadSettings
+from raypipe.read.source import Source, open_source
+from raypipe.stages.checks import check_source
+from raypipe.stages.keeping import merge_kept
+from raypipe.stages.metadata import Metadata, has_template, is_chat
+from raypipe.stages.trial import try_selection
+from raypipe.tokenize.chat import ChatEncoder
+from raypipe.tokenize.huggingface import HuggingFaceTokenizer
+from raypipe.tokenize.kinds import load_tokenizer
+
+logger = logging.getLogger(__name__)
+
+_MOST_ADDED_TOKENS = 1024
+
+
+def without_order(config: Config) -> Config:
+    """But for its seed, with which a transform is tried."""
+    return config.model_copy(update={"order": OrderConfig(seed=config.order.seed)})
+
+
+def open_sources(
+    config: Config, workers: Workers | None = None, tell: Callable[[Status], object] | None = None
+) -> list[Source]:
+    """`tell` hears how slow counting goes. By default that is shown here."""
+    with show_counting() as show:
+        counting = Counting(tell or show, workers)
+        sources = [open_source(ReadSettings.of(config, source), counting=counting) for source in config.sources]
+    return [try_selection(source, config) for source in sources]
+
+
+def read_metadata(
+    config: Config, workers: Workers | None = None, tell: Callable[[Status], object] | None = None
+) -> Metadata:
+    return complete_metadata(config, open_sources(config, workers, tell))
+
+
+def complete_metadata(config: Config, sources: list[Source], on_fault: OnFault = refuse) -> Metadata:
+    tokenizer = load_tokenizer(config.tokenizer) if config.tokenizer else None
+    variables = config.tokenizer and config.tokenizer.chat_template_kwargs
+    if variables and not has_template(tokenizer):
+        raise ConfigError(
+            "tokenizer.chat_template_kwargs is set, but the tokenizer has no chat template. "
+            "Remove it, or set tokenizer.chat_template or chat_template_file."
+        )
+    chat = None
+    if any(is_chat(source, tokenizer) for source in sources):
+        if not isinstance(tokenizer, HuggingFaceTokenizer):
+            raise ConfigError("A source holds chats, which need a tokenizer of type huggingface. Set tokenizer.path.")
+        chat = ChatEncoder(tokenizer, variables or {})
+    metadata = Metadata(without_order(config), sources, tokenizer, chat, merge_kept(sources))
+    for source in sources:
+        check_source(metadata, source)
+    _check_vocabularies(metadata, on_fault)
+    return metadata
+
+
+def _check_vocabularies(metadata: Metadata, on_fault: OnFault) -> None:
+    stated = [shard for shard in metadata.shards if shard.vocab_size and shard.num_samples]
+    commonest = mode([shard.vocab_size for shard in stated] or [None])
+    stated.sort(key=lambda shard: shard.vocab_size != commonest)
+    for shard in stated:
+        if shard.vocab_size != stated[0].vocab_size:
+            reason = (
+                f"has a vocabulary of {shard.vocab_size}, but {stated[0].file} has {stated[0].vocab_size}. "
+                "They come from different tokenizers."
+            )
+            on_fault(shard.file.fault(reason), shard.file.url)
+    if (
+        stated
+        and metadata.tokenizer
+        and abs(len(metadata.tokenizer) - (stated[0].vocab_size or 0)) > _MOST_ADDED_TOKENS
+    ):
+        logger.warning(
+            "%s has a vocabulary of %d, but the tokenizer has %d. Did another tokenizer make it?",
+            *(stated[0].file, stated[0].vocab_size, len(metadata.tokenizer)),
+        )
+    # A header's own vocabulary is no limit on ids: llmq leaves added tokens out of it.
+    limit = len(metadata.tokenizer) if metadata.tokenizer else None
+    for shard, source in zip(metadata.shards, metadata.source_numbers):
+        # Where records are left out, the one with that id may be among them.
+        if (found := shard.extreme_id) is None or metadata.config.sources[source].selects:
+            continue
+        if found < 0:
+            reason = f"holds the negative token id {found} in column {shard.columns['tokens']!r}."
+        elif limit and found >= limit:
+            reason = f"holds the token id {found}, beyond the tokenizer's vocabulary of {limit}. "
+            reason += "Use the tokenizer that made it."
+        else:
+            continue
+        on_fault(advise_skipping(shard.file.fault(reason)), shard.file.url)
