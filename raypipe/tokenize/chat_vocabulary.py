@@ -23,6 +23,8 @@ from raypipe.util.documents import Documents, masked
 class ChatVocabulary:
     def __init__(self, tokenizer: HuggingFaceTokenizer) -> None:
         self.encoder, self.named_tokens = _as_transformers_has_it(tokenizer)
+        self.identity = self.encoder.fingerprint, self.named_tokens
+        """What a chat encoder's fingerprint takes from the vocabulary. Loader states hold it, so it never changes."""
         self.pieces = _piece_encoder(self.encoder)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -106,6 +108,7 @@ def _load_theirs(name: str, *files: tuple[str, bytes]) -> tuple[Encoder | None, 
 
     with tempfile.TemporaryDirectory() as folder:
         for file_name, content in files:
+            Path(folder, file_name).parent.mkdir(exist_ok=True)
             Path(folder, file_name).write_bytes(content)
         try:
             theirs = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)

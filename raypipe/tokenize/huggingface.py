@@ -2,7 +2,9 @@
 
 import copy
 import json
+import re
 from functools import cached_property
+from typing import Any
 
 import pyarrow as pa
 
@@ -12,6 +14,9 @@ from raypipe.tokenize.encoder import load_encoder
 from raypipe.tokenize.model_files import TOKENIZER, ModelFiles
 from raypipe.util.arrays import Array
 
+_FIXED_ROLES = ("bos", "eos", "pad", "unk", "sep", "cls", "mask")
+_SPEAKER = re.compile("system|developer|user|assistant|tool|function|observation|ipython", re.IGNORECASE)
+
 
 class HuggingFaceTokenizer(Tokenizer):
     file_name = TOKENIZER
@@ -20,6 +25,8 @@ class HuggingFaceTokenizer(Tokenizer):
         self.files = files
         self.encoder = load_encoder(files.contents[TOKENIZER], files.name)
         self.chat_template = chat_template or files.chat_template
+        self.tool_template = None if chat_template else files.tool_template
+        """The template for chats that have tools, if the model has a separate one."""
         self.opening, self.closing = self._find_template()
         reference = self.encoder.reference
 
@@ -68,6 +75,45 @@ class HuggingFaceTokenizer(Tokenizer):
         """The special tokens as config files and chat templates name them."""
         ids = {"bos_token": self.bos_id, "eos_token": self.eos_id, "pad_token": self.pad_id, "unk_token": self.unk_id}
         return {name: self.spell(token) for name, token in ids.items() if token is not None}
+
+    @property
+    def model_config(self) -> dict[str, Any]:
+        """The `config.json` beside the tokenizer. It is empty if there is none."""
+        return self.files.parsed("config.json")
+
+    def parsed_tokens(self, setting: str | tuple[str, ...] | None, in_examples: bool) -> frozenset[str]:
+        """The special tokens that get their ids where a record spells them. All others stay text.
+
+        `setting` is the source's `special_tokens`. `in_examples` is true for chats, completions and pairs.
+        """
+        specials = frozenset(self.encoder.specials)
+        if isinstance(setting, tuple):
+            if unknown := [token for token in setting if token not in specials]:
+                raise ConfigError(
+                    f"sources.special_tokens lists {unknown[0]!r}, which is no special token of {self.files.name}. "
+                    f"Its special tokens include {list(self.encoder.specials)[:8]}."
+                )
+            return frozenset(setting)
+        if setting == "parse":
+            return specials
+        return specials - self._structural_tokens if in_examples and setting is None else frozenset()
+
+    @cached_property
+    def _structural_tokens(self) -> frozenset[str]:
+        """The special tokens that have a fixed role, or that a chat template prints."""
+        ids = {self.bos_id, self.eos_id, self.pad_id, self.unk_id, *self.opening, *self.closing}
+        stops = self.files.settings.get("eos_token_id")
+        ids.update(stops if isinstance(stops, list) else [stops])
+        named = {self.files.token(role) for role in _FIXED_ROLES}
+        templates = f"{self.chat_template or ''}{self.tool_template or ''}"
+        return frozenset(
+            token
+            for token, number in self.encoder.specials.items()
+            # A template may put a token together around the speaker, as in `'<|' + message.role + '|>'`.
+            if number in ids
+            or token in named
+            or (templates and all(part in templates for part in _SPEAKER.split(token)))
+        )
 
     @cached_property
     def parsing(self) -> "HuggingFaceTokenizer":

@@ -12,7 +12,8 @@ from raypipe.errors import ConfigError, DataError
 TOKENIZER = "tokenizer.json"
 _CONFIGS = ("config.json", "special_tokens_map.json", "tokenizer_config.json")
 _TEMPLATE = "chat_template.jinja"
-_OPTIONAL = (*_CONFIGS, _TEMPLATE)
+_TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
+_OPTIONAL = (*_CONFIGS, _TEMPLATE, _TOOL_TEMPLATE)
 
 
 @dataclass(frozen=True)
@@ -31,9 +32,7 @@ class ModelFiles:
                 raise ConfigError(
                     f"{name} has no {TOKENIZER}. Load it with transformers and call `save_pretrained` to get one."
                 )
-            files = {TOKENIZER: main} | {
-                other: file for other in _OPTIONAL if (file := main.with_name(other)).is_file()
-            }
+            files = {TOKENIZER: main} | {other: file for other in _OPTIONAL if (file := main.parent / other).is_file()}
         else:
             from raypipe.tokenize.download import download
 
@@ -43,14 +42,14 @@ class ModelFiles:
     @cached_property
     def settings(self) -> dict[str, Any]:
         """The keys of all the config files. The tokenizer's own file has the last word."""
-        merged: dict[str, Any] = {}
-        for name in _CONFIGS:
-            try:
-                config = json.loads(self.contents.get(name) or b"{}")
-                merged |= {key: value for key, value in config.items() if value is not None}
-            except (ValueError, AttributeError):
-                raise DataError(f"{name} of {self.name} is not a JSON object.") from None
-        return merged
+        return {key: value for name in _CONFIGS for key, value in self.parsed(name).items() if value is not None}
+
+    def parsed(self, name: str) -> dict[str, Any]:
+        """The keys of one JSON file, or none if the model lacks that file."""
+        try:
+            return dict(json.loads(self.contents.get(name) or b"{}").items())
+        except (ValueError, AttributeError):
+            raise DataError(f"{name} of {self.name} is not a JSON object.") from None
 
     def token(self, role: str) -> str | None:
         """The text of a special token such as "eos"."""
@@ -64,12 +63,22 @@ class ModelFiles:
 
     @property
     def chat_template(self) -> str | None:
-        if _TEMPLATE in self.contents:
-            return self.contents[_TEMPLATE].decode("utf-8-sig")
-        template = self.settings.get("chat_template")
-        if isinstance(template, list):
-            return next((entry["template"] for entry in template if entry["name"] == "default"), None)
-        return template
+        return self._template_file(_TEMPLATE) or self._listed_template("default")
+
+    @property
+    def tool_template(self) -> str | None:
+        """As in transformers, a template in a file of its own replaces all that the config lists."""
+        listed = None if _TEMPLATE in self.contents else self._listed_template("tool_use")
+        return self._template_file(_TOOL_TEMPLATE) or listed
+
+    def _template_file(self, name: str) -> str:
+        return self.contents.get(name, b"").decode("utf-8-sig")
+
+    def _listed_template(self, name: str) -> str | None:
+        listed = self.settings.get("chat_template")
+        if isinstance(listed, list):
+            listed = {entry["name"]: entry["template"] for entry in listed}
+        return (listed if isinstance(listed, dict) else {"default": listed}).get(name)
 
 
 def spellings(entry: Any) -> list[str]:
