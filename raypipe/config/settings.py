@@ -187,6 +187,10 @@ class Config(Section):
         return any(source.weight is not None for source in self.sources)
 
     @property
+    def layout(self) -> Layout:
+        return self.batch.layout or "packed"
+
+    @property
     def strategy(self) -> Strategy:
         return self.packing.strategy or ("none" if self.batch.layout == "padded" else "best_fit")
 
