@@ -1,6 +1,5 @@
 """Writing manifests. Counts are saved in parts as they come, so that a job which was killed goes on."""
 
-import logging
 import platform
 import posixpath
 import uuid
@@ -24,8 +23,6 @@ from raypipe.read.storage.listing import open_filesystem, shown
 from raypipe.read.streamed import Example, StreamedShard, list_streamed
 from raypipe.util.progress import progress_bar
 from raypipe.util.threads import in_parallel
-
-logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -145,8 +142,6 @@ class _Indexer:
 
 def _list(source: SourceConfig, storage: StorageConfig) -> Listed:
     data = find_data(source, storage.uncached())  # Counting reads each byte once.
-    for doubt in data.doubts:
-        logger.warning("%s", doubt.message)
     folders, endings, entries = [], [], []
     for number, (url, place) in enumerate(zip(source.paths, data.places)):
         _, scheme, path = open_filesystem(url, storage)
@@ -154,4 +149,4 @@ def _list(source: SourceConfig, storage: StorageConfig) -> Listed:
         endings.append(path.removeprefix(posixpath.join(place.folder, "")) if path != place.folder else "")
         entries += [Entry(number, file.name, file.size, file.mtime_ns, 0, None) for file in place.files]
     manifest = Manifest(settings_of(source, endings), folders, platform.node(), entries)
-    return Listed(source, replace(manifest, doubts=data.doubts), data.files)
+    return Listed(source, manifest, data.files)

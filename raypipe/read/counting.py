@@ -67,7 +67,7 @@ def in_batches(files: Batch, settings: ReadSettings, workers: int) -> list[Batch
 
 def _needs_scan(file: File, settings: ReadSettings) -> bool:
     named = format_by_name(file.name) if settings.source.format == "auto" else settings.source.format
-    return named in (*FINDERS, "arrow")
+    return named in (*FINDERS, "arrow") or bool(settings.source.separator)
 
 
 class Counting:

@@ -23,9 +23,9 @@ from raypipe.read.tables.roles import NAMED_ROLES
 from raypipe.util.collector import collector_paused
 
 VERSION = 1
-READING = ("format", "dtype", "transform", *NAMED_ROLES)
+READING = ("format", "dtype", "separator", "transform", *NAMED_ROLES)
 """The settings that a file's count depends on."""
-CHOOSING = ("path", "split", "exclude", "format", "dtype")
+CHOOSING = ("path", "split", "config", "exclude", "format", "dtype")
 """The settings that decide which files are listed."""
 
 _FIRST_LINE = re.compile(re.escape(MANIFEST_MAGIC) + rb"(\d{1,9}) (.*)\n")
@@ -60,7 +60,6 @@ class Manifest:
     """For each generation, the `Example` of a streamed source. None for token files."""
     contents: dict[str, str] = field(default_factory=dict)
     """Values of `Source.contents`, by the files that were sampled."""
-    doubts: list[Any] = field(default_factory=list)
 
     def encode(self) -> bytes:
         header = {each.name: getattr(self, each.name) for each in fields(self) if each.name != "entries"}
@@ -92,7 +91,8 @@ class Manifest:
             counted = [None if count.layout is None else count for count in counts]
             entries = list(map(Entry._make, zip(*(table[name].to_pylist() for name in _ENTRY), counted)))
             values = json.loads(header)
-            values.pop("former_lists", None)  # Stored manifests may have this key, which means nothing.
+            for key in "doubts", "former_lists":  # Stored manifests may have these keys.
+                values.pop(key, None)
             return Manifest(entries=entries, **values)
         except (*ERRORS, OSError, pa.ArrowException):
             raise damaged from None

@@ -14,7 +14,7 @@ from raypipe.config import SourceConfig
 from raypipe.errors import ConfigError, DataError, OnFault, RaypipeError, UnavailableError, refuse
 from raypipe.read.counted import CountedShard
 from raypipe.read.counting import Counting
-from raypipe.read.discovery import Doubt, find_data, name_apart
+from raypipe.read.discovery import find_data, name_apart
 from raypipe.read.holdout import HeldOut
 from raypipe.read.manifest import Manifest, read_manifest
 from raypipe.read.shard import KIND_NAMES, Contents, Kind, ReadSettings, Shard, explain_other_kind
@@ -63,7 +63,6 @@ class Source:
     shards: list[Shard]
     contents: str
     """A digest of a few samples of the files' bytes. Token shards of other data often have the same names and sizes."""
-    doubts: list[Doubt]
     history: History | None = None
     held_out: HeldOut | None = None
     condition: Condition | None = None
@@ -146,16 +145,14 @@ def open_source(settings: ReadSettings, on_fault: OnFault = refuse, counting: Co
     config, counting = settings.source, counting or Counting()
     if config.manifest:
         manifest = read_manifest(config, settings.storage)
-        _warn([Doubt(*doubt) for doubt in manifest.doubts], on_fault)
         return open_pinned(manifest, settings, on_fault, counting)
     data = find_data(config, settings.storage, on_fault)
-    _warn(data.doubts, on_fault)
     if config.stream:
         shards = list_streamed(data.files, settings)
     else:
         on_fault = _for_files(settings, on_fault)
         shards = _keep_alike(counting.open_all(source_name(config), data.files, settings, on_fault), on_fault)
-    return _checked(Source(config, shards, _sample_contents(shards, {}), data.doubts))
+    return _checked(Source(config, shards, _sample_contents(shards, {})))
 
 
 def open_pinned(
@@ -177,8 +174,7 @@ def open_pinned(
         kept = [entry for entry, shard in zip(entries, found) if id(shard) in alike]
         names = [entry.name for entry in kept] if len(config.paths) > 1 else None
         history = History([entry.generation for entry in kept], names, manifest.examples, manifest.contents)
-    contents, doubts = _sample_contents(shards, manifest.contents), [Doubt(*doubt) for doubt in manifest.doubts]
-    return _checked(Source(config, shards, contents, doubts, history))
+    return _checked(Source(config, shards, _sample_contents(shards, manifest.contents), history))
 
 
 @collector_paused()
@@ -220,12 +216,6 @@ def _for_files(settings: ReadSettings, on_fault: OnFault) -> OnFault:
         logger.warning("Left out: %s", error)
 
     return skip if on_fault is refuse and settings.source.was_streamed and settings.skips else on_fault
-
-
-def _warn(doubts: list[Doubt], on_fault: OnFault) -> None:
-    if on_fault is refuse:  # A caller that collects faults also reports the doubts.
-        for doubt in doubts:
-            logger.warning("%s", doubt.message)
 
 
 def _checked(source: Source) -> Source:

@@ -37,7 +37,6 @@ def with_entry(number=0, **changes):
     [
         lambda manifest: replace(manifest, settings={}),
         lambda manifest: replace(manifest, folders=[]),
-        lambda manifest: replace(manifest, doubts=[7]),
         lambda manifest: replace(manifest, examples=[]),
         with_entry(path=1),
         with_entry(size=None),
