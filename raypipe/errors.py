@@ -50,6 +50,23 @@ class SampleError(DataError):
         return f"Text {self.index} {self.reason}"
 
 
+class DoubtError(SampleError):
+    """A sample is well formed, but it does not show what it means.
+
+    Among a source's first records it is refused. Later it is left out, as long as such records are rare. `remedy` holds
+    source settings that answer the doubt, such as `ignore=["images"]`. They are added to the message, ready to paste.
+    """
+
+    def __init__(self, index: int, reason: str, **remedy: object) -> None:
+        super().__init__(index, reason)
+        self.remedy = remedy
+
+
+def find_doubt(error: DataError) -> DoubtError | None:
+    """The doubt that an error stands for. Code that knows the file raises a `RecordError` as it handles the doubt."""
+    return error.__context__ if isinstance(error.__context__, DoubtError) else None
+
+
 OnFault = Callable[[RaypipeError, str], None]
 """Is given an error, and the file or path that has it. If it returns, reading metadata goes on with what is sound."""
 

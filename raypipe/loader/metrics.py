@@ -22,6 +22,7 @@ _LEFT_OUT = (
     "unsampled_records",
     "filtered_records",
     "bad_records",
+    "doubtful_records",
     "empty_records",
     "overlong_records",
     "overlong_tokens",

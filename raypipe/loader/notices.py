@@ -6,7 +6,10 @@ from raypipe.util.documents import MOST_LOGGED, SKIPPED
 
 logger = logging.getLogger(__name__)
 
-_TOO_MANY = "More bad records are left out, and are only counted, as `bad_records`. `raypipe check` lists them all."
+_TOO_MANY = (
+    "More bad records are left out, and are only counted, as `bad_records` or `doubtful_records`. "
+    "`raypipe check` lists them all."
+)
 
 
 class NoticeLog:

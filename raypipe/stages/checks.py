@@ -3,6 +3,7 @@
 from raypipe.errors import ConfigError
 from raypipe.read.shard import KIND_NAMES, PAIR_KINDS
 from raypipe.read.source import Source
+from raypipe.stages.doubts import try_first_records
 from raypipe.stages.metadata import EXAMPLE_KINDS, TOKEN_KINDS, Metadata
 from raypipe.tokenize.huggingface import HuggingFaceTokenizer
 
@@ -17,6 +18,7 @@ def check_source(metadata: Metadata, source: Source) -> None:
             f"packing.strategy concat would cut the examples of source {source.name!r} between rows. "
             "Use best_fit, or allow it with `overlong: split` on the source."
         )
+    try_first_records(metadata, source)
 
 
 def _check_encoding(metadata: Metadata, source: Source) -> None:

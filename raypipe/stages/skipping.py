@@ -1,22 +1,27 @@
-"""What a fault in the data leads to: an error, or with `on_error: skip` a count and a notice."""
+"""What a fault in the data, or a doubt about its meaning, leads to: an error, or a count and a notice."""
 
+import json
+import re
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
 from raypipe.config import SourceConfig
-from raypipe.errors import DataError, RecordError, UnavailableError, advise_skipping
+from raypipe.errors import DataError, RecordError, UnavailableError, advise_skipping, find_doubt, printable
 from raypipe.plan.tasks import Task
 from raypipe.util.arrays import Array
 from raypipe.util.documents import MOST_LOGGED, SKIPPED, Documents, Skipped
 
 Result = TypeVar("Result")
 
+_REMEDY = " To go on, set on the source "
 _MOST_DAMAGED = 4
 """Streamed files in one window. Each counts as only one record, so beyond this they are also weighed as files."""
+_RECORDS_A_DOUBT = 1000
+"""One doubtful record in so many is left out. More of them stop the run."""
 _PARTS = 16
 """Records that fail together are tried again in this many parts, so even many faults cost only a few tries each."""
 
@@ -27,6 +32,8 @@ class Faults:
 
     settings: SourceConfig
     skipped: list[Skipped] = field(default_factory=list)
+    task: Task | None = None
+    """If it is given, too many doubts stop the work at once, and not only when the task is packed."""
 
     @property
     def skips(self) -> bool:
@@ -36,17 +43,20 @@ class Faults:
         """Raise it, unless it is skipped. `count` records are lost to it."""
         if isinstance(error, UnavailableError):
             raise error
-        if not self.skips:
+        if not (doubt := find_doubt(error)) and not self.skips:
             raise advise_skipping(error)
         record = error.record if isinstance(error, RecordError) else None
-        self.skipped.append(Skipped(int(shard), record, count, str(error)))
+        message = with_remedy(str(error), doubt.remedy, self.settings) if doubt else str(error)
+        self.skipped.append(Skipped(int(shard), record, count, message, doubt.remedy if doubt else None))
+        if self.task and not self.skips and len(self.skipped) & (len(self.skipped) - 1) == 0:
+            _limit_doubts(self.task, self.skipped)  # That counts the task's records, so it is done at powers of two.
 
     def around(self, work: Callable[[Array], Result], items: Array, shard_of: Callable[[int], int]) -> list[Result]:
         """What `work` gives for runs of the items that leave out the bad ones. With none, that is one run of all."""
         try:
             return [work(items)] if len(items) else []
         except DataError as error:
-            if len(items) == 1 or not (self.skips and isinstance(error, RecordError)):
+            if len(items) == 1 or not ((self.skips or find_doubt(error)) and isinstance(error, RecordError)):
                 self.meet(error, shard_of(int(items[0])), len(items))
                 return []
         parts = np.array_split(items, min(_PARTS, len(items)))
@@ -55,14 +65,16 @@ class Faults:
     def added_to(self, documents: Documents) -> Documents:
         if not self.skipped:
             return documents
-        lost = Counter(bad_records=sum(one.lost for one in self.skipped))
+        lost = Counter({"bad_records" if self.skips else "doubtful_records": sum(one.lost for one in self.skipped)})
         return replace(documents, left_out=documents.left_out + lost, skipped=(*documents.skipped, *self.skipped))
 
 
 def limit_skipping(task: Task, documents: Documents) -> Documents:
-    """Raise if most of a task's records were bad, which is no accident. Else tell of the first few."""
+    """Raise if more of a task's records were bad or doubtful than an accident explains. Else tell of the first few."""
     if not (skipped := documents.skipped):
         return documents
+    if doubtful := documents.left_out["doubtful_records"]:
+        _limit_doubts(task, [one for one in skipped if one.remedy is not None][:doubtful])
     bad, damaged = documents.left_out["bad_records"], sum(not piece.count for piece in task.slices or ())
     total = len(task.wanted.resolve(task.pieces.counts).samples) + damaged
     # Among the few that a selection keeps, several bad ones may meet by chance.
@@ -78,3 +90,40 @@ def limit_skipping(task: Task, documents: Documents) -> Documents:
         )
     told = {f"{SKIPPED} {one.shard} {one.record}": f"Left out: {one.message}" for one in skipped[: MOST_LOGGED + 1]}
     return replace(documents, skipped=()).with_notices(told)
+
+
+def _limit_doubts(task: Task, doubts: list[Skipped]) -> None:
+    total = len(task.wanted.resolve(task.pieces.counts).samples)
+    if len(doubts) > max(total // _RECORDS_A_DOUBT, 1):
+        raise DataError(
+            f"The meaning of at least {len(doubts)} of a window's {total} records is in doubt, which is too many to "
+            f"leave out. The first: {doubts[0].message}"
+        )
+
+
+def merged(added: Mapping[str, Any], settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Both sets of source settings. Lists and mappings are joined, and otherwise the value in `settings` stays."""
+    both = {**added, **settings}
+    for name in added.keys() & settings.keys():
+        if isinstance(added[name], dict):
+            both[name] = added[name] | settings[name]
+        elif isinstance(added[name], list):
+            both[name] = list(dict.fromkeys([*settings[name], *added[name]]))
+    return both
+
+
+def with_remedy(message: str, remedy: Mapping[str, Any], source: SourceConfig) -> str:
+    """The message, ending with the settings as YAML. They include what the source has already, so as to replace it."""
+    message = message.partition(_REMEDY)[0]
+    settings = merged(remedy, source.model_dump(include=remedy.keys() & {"ignore", "roles"}))
+    lines = " and ".join(f"`{name}: {_as_yaml(value)}`" for name, value in settings.items())
+    return f"{message}{_REMEDY}{lines}." if remedy else message
+
+
+def _as_yaml(value: Any) -> str:
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{_as_yaml(key)}: {_as_yaml(item)}" for key, item in value.items()) + "}"
+    if isinstance(value, list):
+        return f"[{', '.join(map(_as_yaml, value))}]"
+    is_word = isinstance(value, str) and re.fullmatch(r"(?i)(?!(true|false|null|yes|no|on|off)$)[a-z_]\w*", value)
+    return value if is_word else printable(json.dumps(value, ensure_ascii=False))

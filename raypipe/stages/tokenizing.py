@@ -32,7 +32,7 @@ def tokenize(context: TaskContext, by_source: dict[int, Records]) -> dict[int, D
 
 
 def _to_documents(context: TaskContext, source: Source, records: Records) -> Documents:
-    faults, columns = Faults(source.config, list(records.skipped)), records.columns
+    faults, columns = Faults(source.config, list(records.skipped), context.task), records.columns
     if isinstance(records.content, Documents):
         documents = records.content
     else:
@@ -41,7 +41,7 @@ def _to_documents(context: TaskContext, source: Source, records: Records) -> Doc
         def encode(batch: pa.RecordBatch, first: int, items: Array) -> tuple[Array, Documents]:
             notices = Notices()
             with context.naming_records(columns, items):
-                encoded = _encode(context.metadata, source, pick(batch, items - first), notices)
+                encoded = encode_records(context.metadata, source, pick(batch, items - first), notices)
                 if source.config.keep_per_token:
                     encoded = spread_over_tokens(encoded, take_columns(columns, items), source)
             for topic, (index, message) in notices.found.items():
@@ -75,7 +75,7 @@ def _batches(table: pa.Table) -> Iterator[pa.RecordBatch]:
     yield from [pa.concat_batches(group)] if group[1:] else group
 
 
-def _encode(metadata: Metadata, source: Source, batch: pa.RecordBatch, notices: Notices) -> Documents:
+def encode_records(metadata: Metadata, source: Source, batch: pa.RecordBatch, notices: Notices) -> Documents:
     if "label" in batch.column_names:
         _note_bad_label(batch["label"], notices)
     if metadata.chat and source.kind == "chat_pairs":

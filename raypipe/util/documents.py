@@ -24,7 +24,7 @@ SKIPPED, MOST_LOGGED = "skipped", 20
 
 
 class Skipped(NamedTuple):
-    """A fault that `on_error: skip` passed."""
+    """A fault that `on_error: skip` passed, or a doubt about a record's meaning."""
 
     shard: int
     record: int | None
@@ -32,6 +32,8 @@ class Skipped(NamedTuple):
     lost: int
     """The records that were left out for it. The rest of a file, which nobody can count, is 1."""
     message: str
+    remedy: dict[str, object] | None = None
+    """For a doubt, the source settings that answer it. None for a fault."""
 
 
 class Kept(NamedTuple):

@@ -5,6 +5,7 @@ import json
 from pathlib import Path
 from types import SimpleNamespace
 from typing import NamedTuple
+from unittest import mock
 
 import numpy as np
 import pyarrow as pa
@@ -65,9 +66,9 @@ def metadata_of(kind, tokenizer, **source):
     shard = SimpleNamespace(
         vocab_size=None, extreme_id=None, fault=lambda record, why: RecordError(f"data, record {record}, {why}", record)
     )
-    return complete_metadata(
-        config, [SimpleNamespace(kind=kind, kept=(), name="data", config=config.sources[0], shards=[shard])]
-    )
+    source = SimpleNamespace(kind=kind, kept=(), name="data", config=config.sources[0], shards=[shard])
+    with mock.patch("raypipe.stages.checks.try_first_records"):
+        return complete_metadata(config, [source])
 
 
 def encode(kind, records, tokenizer, **source):

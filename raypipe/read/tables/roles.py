@@ -26,8 +26,9 @@ USUAL_COLUMNS = [
 ]
 """With no setting, the first of these that a table has is read."""
 LOSS_MASKS = ("completion_mask", "assistant_masks", "loss_mask")
+TOKEN_COLUMNS = ("attention_mask", "seq_lengths", "position_ids", "token_type_ids")
 EXTRA_COLUMNS: dict[Kind, tuple[str, ...]] = {
-    "tokens": ("attention_mask", *LOSS_MASKS),
+    "tokens": (*TOKEN_COLUMNS, *LOSS_MASKS),
     "messages": ("tools", "system", "chat_template_kwargs", "label"),
     "completions": ("label",),
     "alpaca": ("input", "system", "history"),
@@ -103,7 +104,7 @@ def choose_roles(source: SourceConfig, present: Mapping[str, Shape]) -> Roles | 
         kind = "alpaca"
     if kind == "tokens":
         # A mask or labels that are named are all that decides the loss.
-        roles = ["attention_mask", *(() if named.keys() & {"mask", "labels"} else LOSS_MASKS)]
+        roles = [*TOKEN_COLUMNS, *(() if named.keys() & {"mask", "labels"} else LOSS_MASKS)]
         extra = {
             role: name
             for role in roles

@@ -1,0 +1,90 @@
+"""Trying a source's first records before the first step, so that a doubt about their meaning is refused at once."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from raypipe.config.source import TABLE_FORMATS
+from raypipe.errors import DataError
+from raypipe.read.shard import Parsed, Slice, pick
+from raypipe.read.source import Source
+from raypipe.stages.metadata import EXAMPLE_KINDS, Metadata
+from raypipe.stages.skipping import Faults, merged, with_remedy
+from raypipe.stages.tokenizing import encode_records
+from raypipe.stages.trial import lenient, try_records
+from raypipe.tokenize.notices import Notices
+from raypipe.util.arrays import Array
+
+_MOST_RECORDS, _MOST_BYTES, _MOST_FILES = 1000, 2**20, 8
+
+Run = tuple[Slice, Array, Parsed]
+
+
+class UnclearSourceError(DataError):
+    """The first records of a source raise a doubt. `settings` holds the source's settings that answer it."""
+
+    def __init__(self, message: str, settings: dict[str, Any]) -> None:
+        super().__init__(message, settings)
+        self.settings = settings
+
+    def __str__(self) -> str:
+        return self.args[0]
+
+
+def try_first_records(metadata: Metadata, source: Source) -> None:
+    """Refuse a doubt about any of them, and a fault that all of them have. Other faults wait for their step."""
+    if next(shard.format for shard in source.shards if not shard.is_empty) not in TABLE_FORMATS:
+        return
+    faults = lenient(source)
+    runs = list(_first_runs(metadata, source, faults))
+    has_worked = _try(metadata, source, runs, faults)
+    if doubts := [one for one in faults.skipped if one.remedy is not None]:
+        settings = _all_needed(metadata, source, runs, faults)
+        raise UnclearSourceError(with_remedy(doubts[0].message, settings, source.config), settings)
+    if runs and not has_worked and source.config.on_error != "skip":
+        raise DataError(faults.skipped[0].message)
+
+
+def _first_runs(metadata: Metadata, source: Source, faults: Faults) -> Iterator[Run]:
+    """Stops before it opens a file that is not needed."""
+    count, size, files = 0, 0, 0
+    for piece, records, parsed in try_records(source, metadata.config, faults):
+        if len(records):
+            yield piece, records, parsed
+            count += len(records)
+        if not len(records) or records[-1] + 1 == piece.count:
+            size, files = size + piece.size, files + 1
+        if count >= _MOST_RECORDS or size >= _MOST_BYTES or files >= _MOST_FILES:
+            return
+
+
+def _try(metadata: Metadata, source: Source, runs: list[Run], faults: Faults) -> bool:
+    """Whether any record was sound. Plain text is not tokenized, as that raises no doubts."""
+
+    def work(piece: Slice, records: Array, parsed: Parsed, items: Array) -> None:
+        with piece.naming_records(records[items]):
+            content = (source.output or piece.contents).convert(pick(parsed, items))
+            if source.kind in EXAMPLE_KINDS:
+                assert isinstance(content, pa.Table)
+                encode_records(metadata, source, pa.concat_batches(content.to_batches()), Notices())
+
+    return any([faults.around(partial(work, *run), np.arange(len(run[1])), lambda _: 0) for run in runs])  # noqa: C419
+
+
+def _all_needed(metadata: Metadata, source: Source, runs: list[Run], faults: Faults) -> dict[str, Any]:
+    """One doubt about a record may hide another, so the records are tried again with the settings found so far."""
+    settings: dict[str, Any] = {}
+    while True:
+        before = settings
+        for one in faults.skipped:
+            settings = merged(one.remedy or {}, settings)
+        if settings == before:
+            return settings
+        config = source.config.model_copy(
+            update=merged(settings, source.config.model_dump(include={"ignore", "roles"}))
+        )
+        _try(metadata, replace(source, config=config), runs, faults := lenient(source))
