@@ -9,13 +9,14 @@ import numpy as np
 import pyarrow as pa
 
 from raypipe.config.source import TABLE_FORMATS
-from raypipe.errors import DataError
+from raypipe.errors import DataError, StorageError, UnavailableError
 from raypipe.read.shard import Parsed, Slice, pick
 from raypipe.read.source import Source
 from raypipe.stages.metadata import EXAMPLE_KINDS, Metadata
 from raypipe.stages.skipping import Faults, merged, with_remedy
 from raypipe.stages.tokenizing import encode_records
 from raypipe.stages.trial import lenient, try_records
+from raypipe.tokenize.huggingface import HuggingFaceTokenizer
 from raypipe.tokenize.notices import Notices
 from raypipe.util.arrays import Array
 
@@ -37,16 +38,29 @@ class UnclearSourceError(DataError):
 
 def try_first_records(metadata: Metadata, source: Source) -> None:
     """Refuse a doubt about any of them, and a fault that all of them have. Other faults wait for their step."""
-    if next(shard.format for shard in source.shards if not shard.is_empty) not in TABLE_FORMATS:
+    if not _may_raise_doubts(metadata, source):
         return
     faults = lenient(source)
-    runs = list(_first_runs(metadata, source, faults))
+    try:
+        runs = list(_first_runs(metadata, source, faults))
+    except StorageError:
+        raise
+    except UnavailableError:  # A file of a manifest is gone or has changed. The step that needs it says so.
+        return
     has_worked = _try(metadata, source, runs, faults)
     if doubts := [one for one in faults.skipped if one.remedy is not None]:
         settings = _all_needed(metadata, source, runs, faults)
         raise UnclearSourceError(with_remedy(doubts[0].message, settings, source.config), settings)
     if runs and not has_worked and source.config.on_error != "skip":
         raise DataError(faults.skipped[0].message)
+
+
+def _may_raise_doubts(metadata: Metadata, source: Source) -> bool:
+    """Other sources are spared the reading, so that a start from a manifest opens none of their files."""
+    example = next(shard for shard in source.shards if not shard.is_empty)
+    if source.kind == "text":
+        return isinstance(metadata.tokenizer, HuggingFaceTokenizer) and source.config.special_tokens is None
+    return example.format in TABLE_FORMATS and (source.output or example).has_labels
 
 
 def _first_runs(metadata: Metadata, source: Source, faults: Faults) -> Iterator[Run]:

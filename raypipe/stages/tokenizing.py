@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from raypipe.errors import DoubtError
 from raypipe.read.shard import pick
 from raypipe.read.source import Source
 from raypipe.stages.context import TaskContext
@@ -76,8 +77,8 @@ def _batches(table: pa.Table) -> Iterator[pa.RecordBatch]:
 
 
 def encode_records(metadata: Metadata, source: Source, batch: pa.RecordBatch, notices: Notices) -> Documents:
-    if "label" in batch.column_names:
-        _note_bad_label(batch["label"], notices)
+    if "label" in batch.column_names and "label" not in source.config.ignore:
+        _refuse_bad_label(batch["label"])
     if metadata.chat and source.kind == "chat_pairs":
         return encode_chat_pairs(metadata.chat, batch, source.config, notices)
     if metadata.chat and metadata.is_chat(source):
@@ -108,12 +109,12 @@ def _note_encoded_messages(completions: pa.Array, notices: Notices) -> None:
         notices.add("messages as text", message, index)
 
 
-def _note_bad_label(labels: pa.Array, notices: Notices) -> None:
+def _refuse_bad_label(labels: pa.Array) -> None:
     for label in labels.unique().to_pylist():
-        if means_no(decoded(label)):
-            message = (
-                f"has the label {label}, which marks its completion as bad, and is trained like any other. "
-                "Leave such records out, as with `where: label`. If the label means something else, rename the column."
+        if means_no(value := decoded(label)):
+            reason = (
+                f"has the label {value!r}, which marks its completion as bad. Leave such records out with `where`, or "
+                "name the column in `ignore` if it means something else."
             )
-            notices.add("bad label", message, labels.to_pylist().index(label))
-            return
+            where = "label" if isinstance(value, bool) else f"label != {value!r}"
+            raise DoubtError(labels.to_pylist().index(label), reason, where=where)

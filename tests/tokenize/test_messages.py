@@ -161,7 +161,6 @@ def test_alpaca_with_a_template_and_without(chat):
             "dropped system turn",
         ),
         ({"messages": [user("<user>Q<eos>"), reply()]}, TEMPLATE, "rendered text"),
-        ({"messages": [user(), reply()], "label": False}, TEMPLATE, "bad label"),
     ],
 )
 def test_a_warning_names_the_first_record_that_has_the_fault(tiny, record, template, topic):
