@@ -55,6 +55,11 @@ class Block:
         columns = take_columns(self.segment_columns, segments)
         return Block(self.token_columns, self.starts[segments], self.lengths[segments], columns, offsets_of(sizes))
 
+    @property
+    def trains_first(self) -> Array:
+        """Which segments open with a BOS that is the target of the segment before them in their row."""
+        return self.segment_columns.get("trains_first", np.zeros(len(self.lengths), bool)).astype(bool, copy=False)
+
     def count_tokens(self) -> Array:
         """In each row."""
         return run_sums(self.lengths, self.row_offsets)
