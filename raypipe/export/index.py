@@ -72,13 +72,19 @@ class _Indexer:
         refuse_faults(faults, self._url)
         added = len(listed.files) - len(kept)
         generation = max((entry.generation for entry in kept.values()), default=-1) + bool(added)
-        entries = [kept.get(n) or new._replace(generation=generation) for n, new in enumerate(listed.manifest.entries)]
+        is_grown = old and len(kept) == len(old.entries)
+        entries = [
+            kept.get(number, new._replace(generation=generation))._replace(known_as=name)
+            for number, (new, name) in enumerate(
+                zip(listed.manifest.entries, listed.keep_names(kept if is_grown else {}))
+            )
+        ]
         counted = 0 if self._source.stream else self._count(listed, entries, start_workers)
 
-        is_grown = old and len(kept) == len(old.entries)
         examples = [*(old.examples if old else []), *[None] * generation][:generation]
         contents = dict(old.contents) if old and is_grown else {}
         manifest = replace(listed.manifest, entries=entries, examples=[*examples, None], contents=contents)
+        manifest = replace(manifest, named_since=old.named_since if old and is_grown else 0)
         source = self._complete(manifest)
         if (content := manifest.encode()) != stored:
             self._destination.write(self._name, content)
@@ -142,11 +148,13 @@ class _Indexer:
 
 def _list(source: SourceConfig, storage: StorageConfig) -> Listed:
     data = find_data(source, storage.uncached())  # Counting reads each byte once.
-    folders, endings, entries = [], [], []
+    folders, endings, entries, stores, commits = [], [], [], [], []
     for number, (url, place) in enumerate(zip(source.paths, data.places)):
         _, scheme, path = open_filesystem(url, storage)
         folders.append(scheme + place.folder)
         endings.append(path.removeprefix(posixpath.join(place.folder, "")) if path != place.folder else "")
-        entries += [Entry(number, file.name, file.size, file.mtime_ns, 0, None) for file in place.files]
-    manifest = Manifest(settings_of(source, endings), folders, platform.node(), entries)
+        entries += [Entry(number, file.name, file.size, file.mtime_ns, 0, file.tag, None, None) for file in place.files]
+        stores.append(place.files[0].store if place.files else None)
+        commits.append(place.files[0].commit if place.files else None)
+    manifest = Manifest(settings_of(source, endings), folders, platform.node(), entries, stores=stores, commits=commits)
     return Listed(source, manifest, data.files)

@@ -2,6 +2,7 @@
 
 import json
 import platform
+from dataclasses import replace
 from functools import lru_cache
 from operator import itemgetter
 from typing import Annotated, Any, NamedTuple
@@ -54,7 +55,7 @@ class Count(NamedTuple):
     groups: bytes | None = None
     scan: str | None = None
     sidecars: str | None = None
-    """JSON: for each, its base name, size, time and sample."""
+    """JSON: for each, its base name, size, time, sample and tag."""
     sample: str | None = None
 
 
@@ -70,7 +71,9 @@ def count_file(file: File, settings: ReadSettings, take_samples: bool) -> Count:
     # The times that this node gives its own copies would be wrong on the node that listed them.
     has_times = file.scheme or file.listed_on == platform.node()
     sidecars = [
-        [each.basename, each.size, each.mtime_ns if has_times else None, sample_of(each) if take_samples else None]
+        sidecar_row(
+            each if has_times else replace(each, mtime_ns=None, tag=""), sample_of(each) if take_samples else None
+        )
         for each in shard.sidecars
     ]
     count = _describe(shard)._replace(
@@ -173,11 +176,15 @@ class CountedShard(Shard):
         return json.loads(self._count.scan or "")
 
 
+def sidecar_row(sidecar: File, sample: str | None) -> list[object]:
+    return [sidecar.basename, sidecar.size, sidecar.mtime_ns, sample, sidecar.tag]
+
+
 def sidecars_of(file: File, count: Count) -> list[File]:
     sidecars = []
-    for basename, size, mtime_ns, sample in from_json(count.sidecars) if count.sidecars else ():
+    for basename, size, mtime_ns, sample, *tag in from_json(count.sidecars) if count.sidecars else ():
         path, name = (its[: its.rfind("/") + 1] + basename for its in (file.path, file.name))
-        own = {"path": path, "name": name, "size": size, "mtime_ns": mtime_ns}
+        own = {"path": path, "name": name, "size": size, "mtime_ns": mtime_ns, "tag": "".join(tag)}
         if isinstance(file, PinnedFile):
             own["sample"] = sample
         elif mtime_ns is None:

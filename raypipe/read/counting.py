@@ -168,7 +168,7 @@ class _Job:
     def _open(self, file: File, report: Report) -> Shard | None:
         try:
             if isinstance(file, PinnedFile):
-                file.check_unchanged()
+                file = file.current()
             return open_shard(file, self._settings, through_cache(file, self._settings, report))
         except StorageError:
             raise  # Every further file would wait as long.

@@ -4,6 +4,7 @@ import hashlib
 import json
 import posixpath
 import re
+import time
 from dataclasses import dataclass, field, fields
 from typing import Any, NamedTuple
 
@@ -16,21 +17,29 @@ from raypipe.read.counted import Count
 from raypipe.read.detect import MANIFEST_MAGIC
 from raypipe.read.discovery import name_apart
 from raypipe.read.manifest_checks import check_values, read_rows
-from raypipe.read.storage.listing import open_filesystem, read_whole, shown
+from raypipe.read.storage.handlers import store_of
+from raypipe.read.storage.listing import open_data, open_filesystem, read_whole, shown
 from raypipe.read.storage.pinned import PinnedFile
 from raypipe.read.tables.arrow_headers import ERRORS
 from raypipe.read.tables.roles import NAMED_ROLES
 from raypipe.util.collector import collector_paused
 
-VERSION = 1
+VERSION = 2
 READING = ("format", "dtype", "separator", "transform", *NAMED_ROLES)
 """The settings that a file's count depends on."""
 CHOOSING = ("path", "split", "config", "exclude", "format", "dtype")
 """The settings that decide which files are listed."""
 
+_READ_ALL: dict[str, object] = {"split": "all", "config": "all", "exclude": []}
+"""The settings that list the files which a manifest of version 1 may hold, and which are now left out by default."""
+
+_NOT_IN_HEADER = ("entries", "version", "needs")
 _FIRST_LINE = re.compile(re.escape(MANIFEST_MAGIC) + rb"(\d{1,9}) (.*)\n")
 _TEXT, _NUMBER = pa.large_string(), pa.int64()
 _ENTRY = {"path": _NUMBER, "name": _TEXT, "size": _NUMBER, "mtime_ns": _NUMBER, "generation": _NUMBER}
+_SINCE_VERSION_2 = {"tag": "", "known_as": None}
+"""Columns of an entry, each with the value that it has in a manifest of version 1."""
+_ENTRY |= dict.fromkeys(_SINCE_VERSION_2, _TEXT)
 _COUNT = dict.fromkeys(Count._fields, _TEXT) | {"groups": pa.large_binary()}
 _COUNT |= dict.fromkeys(["samples", "num_bytes", "tokens", "extreme_id"], _NUMBER)
 
@@ -44,6 +53,12 @@ class Entry(NamedTuple):
     mtime_ns: int | None
     generation: int
     """How many times files had been added to the manifest, once this one was."""
+    tag: str
+    known_as: str | None
+    """Its name within the source, which `fraction` and a transform's seeds depend on.
+
+    It is None for all files as long as their names are those that a listing would give.
+    """
     counted: Count | None
     """None if it was only listed."""
 
@@ -60,9 +75,18 @@ class Manifest:
     """For each generation, the `Example` of a streamed source. None for token files."""
     contents: dict[str, str] = field(default_factory=dict)
     """Values of `Source.contents`, by the files that were sampled."""
+    stores: list[str | None] = field(default_factory=list)
+    """For each path, the `File.store` of its files."""
+    commits: list[str | None] = field(default_factory=list)
+    """For each path on the hub, the commit that was listed."""
+    named_since: int = 0
+    """The first generation whose files had the names that they have now. Version 1 renamed files as others came."""
+    version: int = VERSION
+    needs: tuple[str, ...] = ()
+    """The settings that a source needs to use a manifest of version 1, whose listing had warned of its files."""
 
     def encode(self) -> bytes:
-        header = {each.name: getattr(self, each.name) for each in fields(self) if each.name != "entries"}
+        header = {each.name: getattr(self, each.name) for each in fields(self) if each.name not in _NOT_IN_HEADER}
         rows = [(*entry[:-1], *(entry.counted or [None] * len(_COUNT))) for entry in self.entries]
         table = pa.table(list(map(list, zip(*rows))), pa.schema(_ENTRY | _COUNT))
         sink = pa.BufferOutputStream()
@@ -80,20 +104,27 @@ class Manifest:
             raise damaged
         if first[2].decode("latin-1") != hashlib.sha256(rest := data[first.end() :]).hexdigest():
             raise damaged
-        if int(first[1]) != VERSION:
+        if (version := int(first[1])) not in (1, VERSION):
             raise DataError(
-                f"The manifest {where} has version {int(first[1])}, and this raypipe reads {VERSION}. Upgrade raypipe."
+                f"The manifest {where} has version {version}, and this raypipe reads {VERSION}. Upgrade raypipe."
             )
         header, _, body = rest.partition(b"\n")
         try:
-            check_values(header, table := read_rows(body, pa.schema(_ENTRY | _COUNT)))
+            lacking = _SINCE_VERSION_2 if version == 1 else {}
+            table = read_rows(body, pa.schema([each for each in (_ENTRY | _COUNT).items() if each[0] not in lacking]))
+            for name, value in lacking.items():
+                table = table.append_column(name, pa.repeat(pa.scalar(value, _TEXT), len(table)))
+            check_values(header, table)
             counts = [Count._make(row) for row in zip(*(table[name].to_pylist() for name in _COUNT))]
             counted = [None if count.layout is None else count for count in counts]
             entries = list(map(Entry._make, zip(*(table[name].to_pylist() for name in _ENTRY), counted)))
             values = json.loads(header)
-            for key in "doubts", "former_lists":  # Stored manifests may have these keys.
-                values.pop(key, None)
-            return Manifest(entries=entries, **values)
+            if version == 1:
+                values.pop("former_lists", None)
+                # A warning about links or leftovers came with globs that exclude them, and one about splits with none.
+                values["needs"] = tuple({"exclude" if globs else "split" for _, globs in values.pop("doubts", [])})
+                values["named_since"] = max(len(values.get("examples", [])) - 1, 0)
+            return Manifest(entries=entries, version=version, **values)
         except (*ERRORS, OSError, pa.ArrowException):
             raise damaged from None
 
@@ -108,22 +139,37 @@ class Manifest:
         return {
             name: (self.settings.get(name), now.get(name))
             for name in now | self.settings
-            if self.settings.get(name) != now.get(name)
+            if self.settings.get(name) != now.get(name) and not self._is_confirmation(name, now.get(name))
         }
+
+    def _is_confirmation(self, name: str, value: object) -> bool:
+        """Whether a setting only says that all the files of a manifest of version 1 are meant."""
+        is_open = self.version == 1 and (name not in self.settings or name in self.needs)
+        return is_open and name in _READ_ALL and value == _READ_ALL[name]
+
+    def has_store(self, path: int, store: str) -> bool:
+        """Whether the files of a path were listed in this store. Version 1 does not tell, so there any store counts."""
+        return not self.stores or self.stores[path] == store
 
     @collector_paused()
     def files(self, source: SourceConfig, storage: StorageConfig) -> list[PinnedFile]:
-        """One for each entry, under the paths that the source has now. Storage is not asked."""
+        """One for each entry, under the paths that the source has now. Storage is not asked about them."""
         places = []
-        for path, ending, former in zip(source.paths, self.settings["path"], self.folders):
-            filesystem, scheme, _ = open_filesystem(path, storage)
+        for number, (path, ending, former) in enumerate(zip(source.paths, self.settings["path"], self.folders)):
             folder = _split(path, ending)[0]
-            places.append((filesystem, scheme, posixpath.join(folder, ""), self.host * (scheme + folder == former)))
-        files = []
-        for number, name, size, mtime_ns, _, count in self.entries:
-            filesystem, scheme, prefix, host = places[number]
-            sample = count.sample if count else None
-            files.append(PinnedFile(filesystem, scheme, prefix + name, name, size, mtime_ns, host, storage, sample))
+            is_in_place = open_filesystem(path, storage)[1] + folder == former
+            commit = self.commits[number] if is_in_place and self.commits else None
+            filesystem, scheme, _ = open_data(path, storage, commit)
+            store = store_of(filesystem)
+            host = self.host * (is_in_place and self.has_store(number, store))
+            places.append((filesystem, scheme, posixpath.join(folder, ""), (host, storage, store)))
+        files, now = [], time.time_ns()
+        for number, name, size, mtime_ns, _, tag, known_as, count in self.entries:
+            filesystem, scheme, prefix, origin = places[number]
+            path, sample = prefix + name, count.sample if count else None
+            files.append(
+                PinnedFile(filesystem, scheme, path, known_as or name, size, mtime_ns, *origin, tag, now, sample)
+            )
         return name_apart(files) if len(places) > 1 else files
 
 
@@ -169,4 +215,16 @@ def read_manifest(source: SourceConfig, storage: StorageConfig) -> Manifest:
             f"The manifest {where} was written when {subject} was {brief(before)}, and that is {brief(now)} now. "
             "Set it back, or run `raypipe index` again."
         )
+    if manifest.version == 1:
+        _refuse_left_out(manifest, source, storage)
     return manifest
+
+
+def _refuse_left_out(manifest: Manifest, source: SourceConfig, storage: StorageConfig) -> None:
+    """A manifest of version 1 may hold a test split, say, which the source's settings do not ask for."""
+    subject = f"The manifest {shown(source.manifest or '')} lists files that are left out by default"
+    remedy = "Or run `raypipe index` again, which drops those files, and start a new run."
+    settings = source.model_dump(mode="json", include=set(_READ_ALL))
+    if missing := [name for name in sorted(manifest.needs) if settings[name] != _READ_ALL[name]]:
+        wanted = " and ".join(f"`{name}: {_READ_ALL[name]}`" for name in missing)
+        raise ConfigError(f"{subject}. To go on reading them, set {wanted} on the source. {remedy}")

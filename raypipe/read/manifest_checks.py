@@ -37,8 +37,12 @@ class _Header(_Strict):
     host: str
     examples: list[tuple[str, Format, Kind, dict[str, str], bool] | None] = []
     contents: dict[str, str] = {}
+    stores: list[str | None] = []
+    commits: list[Annotated[str, Field(pattern="^[0-9a-f]+$")] | None] = []
+    named_since: _Size = 0
     doubts: list[tuple[str, list[str]]] = []
     former_lists: list[str] = []
+    """Only a manifest of version 1 has these two."""
 
 
 class _Layout(_Strict):
@@ -51,7 +55,10 @@ class _Layout(_Strict):
     is_padded: bool
 
 
-_SIDECARS = TypeAdapter(list[tuple[str, _Size, int | None, str | None]], config=ConfigDict(strict=True))
+_SIDECARS: TypeAdapter[Any] = TypeAdapter(
+    list[tuple[str, _Size, int | None, str | None, str] | tuple[str, _Size, int | None, str | None]],
+    config=ConfigDict(strict=True),
+)
 
 
 def read_rows(body: bytes, schema: pa.Schema) -> pa.Table:
@@ -70,12 +77,15 @@ def check_values(header_line: bytes, table: pa.Table) -> None:
     """A column at a time, as there may be millions of files."""
     header = _Header.model_validate_json(header_line)
     _require(len(header.folders) == len(header.settings.path))
+    _require(all(len(each) in (0, len(header.folders)) for each in (header.stores, header.commits)))
     generations = len(header.examples) or _MOST_GENERATIONS  # The parts of an unfinished job have no examples.
     _require(not any(table[name].null_count for name in ("path", "name", "size", "generation")))
     for name, stop in ("path", len(header.folders)), ("generation", generations), ("size", _MOST_BYTES):
         _require((_numbers(table, name) >= 0) & (_numbers(table, name) < stop))
-    names, offsets = string_bytes(single_chunk(table["name"]))
-    _require(names.all() and np.diff(offsets).max(initial=0) <= _LONGEST_NAME)
+    _require(table["known_as"].null_count in (0, len(table)) and not table["tag"].null_count)
+    for column in "name", "known_as":
+        names, offsets = string_bytes(single_chunk(table[column]))
+        _require(names.all() and np.diff(offsets).max(initial=0) <= _LONGEST_NAME)
     layouts = {text: _Layout.model_validate_json(text) for text in table["layout"].unique().to_pylist() if text}
     for text in table["sidecars"].drop_null().to_pylist():
         _SIDECARS.validate_json(text)

@@ -19,7 +19,7 @@ def scan_key(file: File, settings: ReadSettings) -> object:
     """Under which the local cache has it. It can be told without opening the file."""
     nested = [name for name in named_columns(settings.source).values() if "." in name]
     syntax = [settings.source.format, settings.source.separator]
-    return ["scan", syntax, file.url, file.size, file.mtime_ns, settings.skips, nested]
+    return ["scan", syntax, file.version, settings.skips, nested]
 
 
 def through_cache(file: File, settings: ReadSettings, report: Report = lambda done: None) -> Scanner:

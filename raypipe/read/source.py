@@ -44,7 +44,8 @@ class History(NamedTuple):
     generations: list[int]
     """For each shard, the one in which it joined."""
     names: list[str] | None
-    """For each shard, its name below its own path, where there are several."""
+    """For each shard, its name below its own path, if the generations before `named_since` had other names."""
+    named_since: int
     examples: list[Any]
     contents: dict[str, str]
 
@@ -114,11 +115,11 @@ class Source:
         return None
 
     def _as_they_were(self, history: History, generation: int, numbers: list[int]) -> list[Shard]:
-        """Files that came later may have changed the others' names, or become a streamed source's example."""
+        """A later file may be a streamed source's example, or have renamed the others in a manifest of version 1."""
         shards = [self.shards[number] for number in numbers]
         if history.names or self.config.stream:
             shards = list(map(copy.copy, shards))
-        if history.names:
+        if history.names and generation < history.named_since:
             files = [replace(shard.file, name=history.names[number]) for shard, number in zip(shards, numbers)]
             for shard, file in zip(shards, name_apart(files)):
                 shard.file = file
@@ -172,8 +173,9 @@ def open_pinned(
     if len(manifest.examples) > 1:
         alike = set(map(id, shards))
         kept = [entry for entry, shard in zip(entries, found) if id(shard) in alike]
-        names = [entry.name for entry in kept] if len(config.paths) > 1 else None
-        history = History([entry.generation for entry in kept], names, manifest.examples, manifest.contents)
+        names = [entry.name for entry in kept] if len(config.paths) > 1 and manifest.named_since else None
+        generations = [entry.generation for entry in kept]
+        history = History(generations, names, manifest.named_since, manifest.examples, manifest.contents)
     return _checked(Source(config, shards, _sample_contents(shards, manifest.contents), history))
 
 

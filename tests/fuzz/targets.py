@@ -217,7 +217,7 @@ def manifests(folder):
         else:
             body = _mutate_cell(rng, body)
         rest = header + b"\n" + body
-        source["manifest"].write_bytes(f"raypipe manifest 1 {hashlib.sha256(rest).hexdigest()}\n".encode() + rest)
+        source["manifest"].write_bytes(f"raypipe manifest 2 {hashlib.sha256(rest).hexdigest()}\n".encode() + rest)
         assert set(_tokens_of(source)) <= set(expected)  # It may now be a sound manifest of fewer files.
 
     return attempt

@@ -357,6 +357,7 @@ def test_two_stores_with_one_url_share_no_entry(s3, tmp_path, monkeypatch):
     read(first := listed(url := s3.upload(tmp_path, uuid.uuid4().hex)))
     with s3_server.serve(monkeypatch) as other:  # It serves the same buckets at another port.
         gets = ranged_gets(other)
-        assert (second := listed(url)) == first
+        second = listed(url)
+        assert (second.url, second.size, second.mtime_ns) == (first.url, first.size, first.mtime_ns)
         assert read(second) == DATA
     assert len(gets) == 1

@@ -61,5 +61,5 @@ def test_rows_that_would_decompress_to_gigabytes_are_refused(source):
     _, rest = source["manifest"].read_bytes().split(b"\n", 1)
     rest = rest.replace(struct.pack("<q", 16) + b"\x28\xb5", struct.pack("<q", 2**50) + b"\x28\xb5", 1)
     with pytest.raises(DataError, match="is damaged") as raised:
-        Manifest.decode(f"raypipe manifest 1 {hashlib.sha256(rest).hexdigest()}\n".encode() + rest, "")
+        Manifest.decode(f"raypipe manifest 2 {hashlib.sha256(rest).hexdigest()}\n".encode() + rest, "")
     assert "values disagree" in str(raised.value.__context__)

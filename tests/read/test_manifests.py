@@ -215,7 +215,7 @@ def test_any_damage_is_refused_by_name_and_never_written_over(tmp_path):
     for bad in [*flipped, *(good[:at] for at in places), good + b"\0"]:
         pinned["manifest"].write_bytes(bad)
         for attempt in (lambda: pipeline(pinned).files), lambda: index(pinned):
-            with pytest.raises(DataError, match="data.manifest (is damaged|has version 0)"):
+            with pytest.raises(DataError, match="data.manifest (is damaged|has version [03])"):
                 attempt()
         assert pinned["manifest"].read_bytes() == bad
 
@@ -230,8 +230,8 @@ def test_the_manual_tells_how_to_read_it_and_names_every_part(tmp_path, monkeypa
 
 def test_a_later_version_asks_for_an_upgrade(tmp_path):
     _, pinned = corpus(tmp_path)
-    pinned["manifest"].write_text(f"raypipe manifest 2 {hashlib.sha256(b'new').hexdigest()}\nnew")
-    with pytest.raises(DataError, match="has version 2.*Upgrade"):
+    pinned["manifest"].write_text(f"raypipe manifest 3 {hashlib.sha256(b'new').hexdigest()}\nnew")
+    with pytest.raises(DataError, match="has version 3.*Upgrade"):
         run(pipeline(pinned))
 
 

@@ -19,6 +19,7 @@ from pyarrow import fs
 from raypipe.config import StorageConfig
 from raypipe.errors import DataError, StorageError, UnavailableError, printable
 from raypipe.read.storage.disk_cache import CachedReads, warn_once
+from raypipe.read.storage.handlers import look_up, tag_of
 from raypipe.read.storage.remote import RemoteReads
 from raypipe.read.storage.retrying import with_retries
 from raypipe.util.arrays import Array, allocate
@@ -41,13 +42,42 @@ class File:
     listed_on: str = field(default_factory=platform.node)
     storage: StorageConfig = field(default=StorageConfig(), compare=False)
     """How it is read, if it is remote."""
+    store: str = ""
+    """Tells apart the services that have the same URLs, such as two S3 endpoints. It is empty for a local file."""
+    tag: str = ""
+    """Changes when the file is replaced, even by one of the same size and time: an ETag, say, or an inode's ctime.
+
+    It is empty where the time is enough, as a store like S3 sets that itself, or where the file system tells no more.
+    """
+    listed_at: int = field(default_factory=time.time_ns)
+    """Files of two listings are never equal, so what a process keeps in memory for one does not serve the other."""
 
     def __str__(self) -> str:
         return printable(self.url)
 
     @property
     def url(self) -> str:
-        return self.scheme + self.path
+        return self.scheme + self.path.removeprefix(self.scheme)  # fsspec's paths over HTTP are whole URLs.
+
+    @property
+    def version(self) -> list[object]:
+        """The key for whatever is cached about the file's bytes. It asks nothing of storage.
+
+        If nothing would show that the file was replaced, the version holds for this listing alone.
+        """
+        if self.scheme and self.mtime_ns and not self.tag:
+            _outwait(self.mtime_ns)
+        listing = [] if self.shows_changes else [self.listed_on, self.listed_at]
+        return [self.store, self.url, self.size, self.mtime_ns, self.tag, *listing]
+
+    @property
+    def shows_changes(self) -> bool:
+        return bool(self.mtime_ns or self.tag)
+
+    @property
+    def commit(self) -> str | None:
+        """The commit at which it is read, if it lies in a repository on the hub."""
+        return self.filesystem.handler.commit if self.scheme == "hf://" else None
 
     @property
     def basename(self) -> str:
@@ -62,25 +92,25 @@ class File:
         with self.reaching():
             if not self.scheme:
                 return self.filesystem.get_file_info(path)
-            return with_retries(
-                lambda: self.filesystem.get_file_info(path), self.unreadable, self.storage.retry_seconds
-            )
+            return with_retries(lambda: look_up(self.filesystem, path), self.unreadable, self.storage.retry_seconds)
 
     def sibling(self, *basenames: str) -> "File | None":
         """The first of these files that exists in the same folder."""
         for basename in basenames:
             if (info := self.look(posixpath.join(posixpath.dirname(self.path), basename))).is_file:
                 name = posixpath.join(posixpath.dirname(self.name), basename)
-                return replace(self, path=info.path, name=name, size=info.size, mtime_ns=info.mtime_ns)
+                with self.reaching():
+                    tag = tag_of(info, self.scheme)
+                return replace(self, path=info.path, name=name, size=info.size, mtime_ns=info.mtime_ns, tag=tag)
         return None
 
     def open(self) -> AbstractContextManager["OpenFile"]:
         if self.scheme and self.storage.cache_bytes:
-            if self.mtime_ns:
-                return self._open_cached(self.mtime_ns)
+            if self.mtime_ns or self.tag:
+                return self._open_cached()
             warn_once(
-                f"storage.cache_bytes does not apply to these {self.scheme} files. They have no modification time, "
-                "so a changed one would go unnoticed. Copy them to a local disk to fetch them only once."
+                f"storage.cache_bytes does not apply to these {self.scheme} files. They have no modification time "
+                "and no ETag, so a changed one would go unnoticed. Copy them to a local disk to fetch them only once."
             )
         return self._open_directly()
 
@@ -99,12 +129,11 @@ class File:
             raise
 
     @contextmanager
-    def _open_cached(self, mtime_ns: int) -> Iterator["OpenFile"]:
+    def _open_cached(self) -> Iterator["OpenFile"]:
         with self.naming_errors(), ExitStack() as stack:
 
             @cache
             def remote() -> OpenFile:
-                _outwait(mtime_ns)
                 return stack.enter_context(self._open_directly())
 
             def fetch(offset: int, size: int) -> memoryview:
@@ -112,7 +141,7 @@ class File:
                 self.check_unchanged()  # Afterwards, or the bytes of a newer version could be stored as this one's.
                 return data
 
-            key = repr([_store_of(self.filesystem), self.url, self.size, mtime_ns])
+            key = repr(self.version)
             yield OpenFile(self, pa.PythonFile(CachedReads(key, self.size, fetch, self.storage.cache_bytes), "r"))
 
     @contextmanager
@@ -149,7 +178,8 @@ class File:
         return self
 
     def check_unchanged(self) -> None:
-        self.compare_info(self.look(self.path))
+        if not self.commit:
+            self.compare_info(self.look(self.path))
 
     def compare_info(self, now: fs.FileInfo) -> None:
         # Nodes that each hold a copy of a local file give it different times.
@@ -158,8 +188,13 @@ class File:
             raise self.unavailable(
                 "is gone, or not visible from this machine. Every node must see the data at this path."
             )
-        if now.size != self.size or (same_clock and not self.has_time_of(now)):
+        is_replaced = self.scheme and self.has_other_contents(tag_of(now, self.scheme))
+        if now.size != self.size or is_replaced or (same_clock and not self.has_time_of(now)):
             raise self.unavailable("changed during the run. Restore it, or start a new run on the new data.")
+
+    def has_other_contents(self, tag: str) -> bool:
+        """A file with no time is known by its tag. Beside a time a tag proves no change, as `chmod` alters it too."""
+        return bool(not self.mtime_ns and self.tag and tag and tag != self.tag)
 
     def has_time_of(self, other: "File") -> bool:
         """A store may list an object's time in milliseconds, and give whole seconds when it is asked about that one."""
@@ -194,11 +229,6 @@ def unchanged(files: Sequence[File]) -> Iterator[None]:
 def count_threads(files: Sequence[File]) -> int:
     """To read them with. Local reads do not wait, and threads would only fight over the GIL."""
     return READ_THREADS if any(file.scheme for file in files) else 1
-
-
-def _store_of(filesystem: fs.FileSystem) -> object:
-    """The arguments that it was made with, such as an endpoint or a host. One URL may name a file in several stores."""
-    return (filesystem.handler.fs if isinstance(filesystem, fs.PyFileSystem) else filesystem).__reduce__()[1]
 
 
 def _outwait(mtime_ns: int) -> None:

@@ -15,7 +15,9 @@ from pyarrow import fs
 
 from raypipe.config import StorageConfig
 from raypipe.errors import ConfigError, DataError, OnFault, printable
+from raypipe.read.storage import hub
 from raypipe.read.storage.files import File
+from raypipe.read.storage.handlers import FsspecHandler, look_up, store_of, tag_of
 from raypipe.read.storage.retrying import with_retries
 
 _GLOB = re.compile(r"[*?\[]")
@@ -42,15 +44,16 @@ def shown(path: str) -> str:
 
 
 def list_path(url: str, storage: StorageConfig, on_fault: OnFault) -> Listing:
-    filesystem, scheme, path = open_filesystem(url, storage)
-    host = platform.node()
+    filesystem, scheme, path = open_data(url, storage)
+    host, store = platform.node(), store_of(filesystem)
 
     def look(target: Any) -> Any:
         failure = f"{shown(url)} cannot be listed"
         return with_retries(partial(_look, filesystem, target), failure, storage.retry_seconds)
 
     def describe(info: fs.FileInfo, root: str) -> File:
-        return File(filesystem, scheme, info.path, below(info.path, root), info.size, info.mtime_ns, host, storage)
+        name, tag = below(info.path, root), tag_of(info, scheme)
+        return File(filesystem, scheme, info.path, name, info.size, info.mtime_ns, host, storage, store, tag)
 
     # Megatron's own tools name a pair of files by their common prefix.
     for info in map(look, [path, f"{path}.bin"]):
@@ -83,6 +86,18 @@ def read_whole(filesystem: fs.FileSystem, scheme: str, path: str, storage: Stora
     return file.head(file.size) if file else None
 
 
+def open_data(url: str, storage: StorageConfig, commit: str | None = None) -> tuple[fs.FileSystem, str, str]:
+    """As `open_filesystem`, for reading. A repository on the hub stays at the given commit, or else at its newest."""
+    filesystem, scheme, path = open_filesystem(url, storage)
+    if scheme == "hf://":
+        failure = f"{shown(url)} cannot be listed"
+        try:
+            filesystem = with_retries(partial(hub.pin, filesystem, path, commit), failure, storage.retry_seconds)
+        except OSError as error:
+            raise DataError(f"{failure}: {printable(str(error))}") from error
+    return filesystem, scheme, path
+
+
 def open_filesystem(url: str, storage: StorageConfig | None = None) -> tuple[fs.FileSystem, str, str]:
     """The file system of a path or URL, its scheme, and the path within it."""
     if "://" not in url:
@@ -102,10 +117,11 @@ def open_filesystem(url: str, storage: StorageConfig | None = None) -> tuple[fs.
     import fsspec
 
     try:
-        handler, path = fsspec.url_to_fs(url)
+        # The hub's shared instance would keep its first endpoint, and carry its listings into every task.
+        handler, path = fsspec.url_to_fs(url, **({"skip_instance_cache": True} if scheme == "hf://" else {}))
     except (ImportError, ValueError) as error:
         raise ConfigError(f"{shown(url)} needs a file system that is not installed: {error}") from error
-    return fs.PyFileSystem(fs.FSSpecHandler(handler)), scheme, path.rstrip("/")
+    return fs.PyFileSystem(FsspecHandler(handler)), scheme, path.rstrip("/")
 
 
 def _split_glob(look: Look, path: str) -> tuple[str, list[str]]:
@@ -142,7 +158,7 @@ def _look(filesystem: fs.FileSystem, target: str | fs.FileSelector) -> Any:
     if isinstance(target, fs.FileSelector):
         return _list_folder(filesystem, target)
     try:
-        return filesystem.get_file_info(target)
+        return look_up(filesystem, target)
     except OSError as error:
         if "(HTTP status 400)" in str(error):  # That reply has no body. A listing's tells the cause, and if it lasts.
             filesystem.get_file_info(fs.FileSelector(target, allow_not_found=True))
@@ -150,7 +166,7 @@ def _look(filesystem: fs.FileSystem, target: str | fs.FileSelector) -> Any:
 
 
 def _list_folder(filesystem: fs.FileSystem, selector: fs.FileSelector) -> list[fs.FileInfo]:
-    infos, folder, recursive = filesystem.get_file_info(selector), selector.base_dir, selector.recursive
+    infos, folder, recursive = look_up(filesystem, selector), selector.base_dir, selector.recursive
     if isinstance(filesystem, fs.LocalFileSystem) and os.path.isdir(folder):
         # Arrow passes over broken links, and each may be a shard that was never downloaded.
         folders = [folder, *(info.path for info in infos if recursive and info.type == fs.FileType.Directory)]

@@ -14,10 +14,20 @@ REMEDY = "Restore it, or delete the manifest and run `raypipe index` for a new r
 
 @dataclass(frozen=True)
 class PinnedFile(File):
-    """Its `listed_on` is empty if it now lies at another path, where its time says nothing."""
+    """Its `listed_on` is empty if it now lies at another path or in another store, where its time says nothing."""
 
     sample: str | None = None
     """What `sample_of` gave. None if the file was only listed."""
+
+    @property
+    def version(self) -> list[object]:
+        return [*super().version, self.sample]
+
+    @property
+    def shows_changes(self) -> bool:
+        """Whether `compare` would refuse a replacement. Without a sample, only a store's own time or tag can tell."""
+        is_stamped = self.listed_on and self.scheme and bool(self.mtime_ns) != bool(self.tag)
+        return bool(self.sample or is_stamped)
 
     def check_unchanged(self) -> None:
         self.current()
@@ -32,15 +42,18 @@ class PinnedFile(File):
         return replace(now, listed_on=platform.node())
 
     def compare(self, now: File) -> None:
-        """A copy has a time of its own, so there its bytes decide."""
+        """A copy has a time of its own, so there its bytes decide. They also do if only the file's tag differs."""
         if now.size != self.size:
             raise self.changed(f"it had {self.size} bytes, and has {now.size}")
-        if not self.has_time_of(now) or not self.mtime_ns:
-            is_copy = not self.listed_on or (not self.scheme and self.listed_on != platform.node())
-            if self.mtime_ns and not is_copy:
+        is_copy = not self.listed_on or (not self.scheme and self.listed_on != platform.node())
+        if not is_copy:
+            if self.mtime_ns and not self.has_time_of(now):
                 raise self.changed("it has another modification time")
-            if self.sample and self.sample != sample_of(now):
+            if self.has_other_contents(now.tag):
                 raise self.changed("it has other contents")
+        is_untouched = not is_copy and (self.mtime_ns or self.tag) and self.tag == now.tag
+        if self.sample and not is_untouched and self.sample != sample_of(now):
+            raise self.changed("it has other contents")
 
     def changed(self, sign: str) -> DataError:
         return self.unavailable(f"changed since the source's manifest was written: {sign}. {REMEDY}")

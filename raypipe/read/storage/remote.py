@@ -2,6 +2,7 @@
 
 import io
 import os
+from contextlib import nullcontext
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
@@ -9,6 +10,7 @@ import pyarrow as pa
 from pyarrow import fs
 
 from raypipe.errors import DataError
+from raypipe.read.storage.handlers import look_up
 from raypipe.read.storage.retrying import HIDDEN_REPLY, with_retries
 from raypipe.util.threads import current_checks
 
@@ -75,23 +77,27 @@ class RemoteReads(io.RawIOBase):
         """
         file, buffer = self._file, pa.allocate_buffer(size)
         view = memoryview(buffer).cast("B")
+        is_fsspec = isinstance(file.filesystem, fs.PyFileSystem)
         try:
             for mark in _MARKS:
                 view[-1] = mark
-                if self._stream(size).readinto(view) == size and view[-1] != mark:
-                    return buffer
+                with file.filesystem.handler.naming_failures() if is_fsspec else nullcontext():
+                    if self._stream(size).readinto(view) == size and view[-1] != mark:
+                        return buffer
             raise _ShortReplyError(f"the store sent fewer than the {size} bytes that were asked for")
         except Exception as error:
             self._handle = None
             if isinstance(error, _ShortReplyError) or HIDDEN_REPLY in str(error):
                 # Only a look tells whether the file is gone, changed or closed to us.
-                file.compare_info(file.filesystem.get_file_info(file.path))
+                file.compare_info(look_up(file.filesystem, file.path))
             raise
 
     def _stream(self, size: int) -> pa.NativeFile:
         file, filesystem = self._file, self._file.filesystem
         if isinstance(filesystem, fs.S3FileSystem):
             return _open_object(file, id(filesystem)).get_stream(self._position, size)
+        if file.commit:
+            return pa.BufferReader(filesystem.handler.fetch(file.path, self._position, size))
         self._handle = self._handle or _open(file)
         self._handle.seek(self._position)
         return self._handle

@@ -85,15 +85,22 @@ def with_retries(
 def is_passing(error: BaseException) -> bool:
     if isinstance(error, RaypipeError) or not isinstance(error, Exception):
         return False
-    reply = getattr(error, "response", error)
-    status = getattr(reply, "status_code", getattr(reply, "status", None))
+    status = status_of(error) or 0
     return (
         any(kind.__name__ in _PASSING_TYPES for kind in type(error).__mro__)
         or getattr(error, "errno", None) in _PASSING_ERRNOS
-        or (isinstance(status, int) and (status >= 500 or status in (408, 429)))
+        or status >= 500
+        or status in (408, 429)
         or bool(_PASSING_TEXT.search(str(error)) and "Looks like the configured region" not in str(error))
         or (error.__cause__ is not None and is_passing(error.__cause__))
     )
+
+
+def status_of(error: BaseException) -> int | None:
+    """The HTTP status of the reply that an error stands for, if there is one."""
+    reply = getattr(error, "response", error)
+    status = getattr(reply, "status_code", getattr(reply, "status", None))
+    return status if isinstance(status, int) else None
 
 
 def _sleep(checks: Sequence[Check], seconds: float) -> None:
