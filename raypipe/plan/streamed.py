@@ -133,6 +133,7 @@ class StreamedPlan(Plan):
                 epoch_size=stop - start,
                 make_tasks=partial(self._tasks, slices, seconds, (pass_number, before.window), *wanted),
                 next_bookmark=str(before) if is_cut else "" if lanes.is_over else str(after),
+                begun_shards=tuple(number for number, one in slices if one.count and not one.first),
             ).repacked(cursor.repacking)
             yield window
             if not is_cut:

@@ -138,6 +138,8 @@ class Window:
     repacking: Repacking | None = None
     lengths_only: bool = False
     """As in its tasks."""
+    begun_shards: tuple[int, ...] = ()
+    """The streamed shards whose first record it holds."""
 
     @property
     def is_last(self) -> bool:

@@ -11,10 +11,11 @@ import pyarrow as pa
 
 from raypipe.errors import DataError, RecordError, UnavailableError
 from raypipe.read.shard import ReadSettings, Slice
+from raypipe.read.storage.checksums import Damage, find_damage
 from raypipe.read.storage.compression import open_stream, stored_offset
 from raypipe.read.tables.columnar import ColumnarTable, StoredBatch
 from raypipe.read.tables.roles import Shape
-from raypipe.read.tables.sequential import COLUMN_RECORDS, RawRecord, RecordFinder, SequentialTable
+from raypipe.read.tables.sequential import COLUMN_RECORDS, RawRecord, RecordFinder, SequentialTable, sound_records
 from raypipe.read.tables.strings import copy_alone
 from raypipe.read.tables.text import TextShard
 from raypipe.util import order_constants
@@ -52,13 +53,20 @@ class _Found:
     stream: io.BufferedReader
     damage: DataError | None = None
 
+    def __init__(self, known: Damage | None) -> None:
+        """`known` is the damage that reading the file through has shown."""
+        self._known = known
+
     def each(self, finder: RecordFinder, at: Place, check_cancelled: Callable[[], object]) -> Iterator[RawRecord]:
         block_bytes = order_constants.DECODED_BLOCK_BYTES
         try:
             with open_stream(finder.file, finder.codec, at.offset, block_bytes, check_cancelled) as self.stream:
-                yield from finder.find_whole(self.stream, at.offset, at.line)
+                records = finder.find_whole(self.stream, at.offset, at.line)
+                yield from sound_records(records, at.offset, self._known)
         except DataError as error:
             self.damage = as_damage(error)
+        if self._known:
+            self.damage = self._known.error
 
 
 class SequentialReader(SliceReader):
@@ -66,11 +74,12 @@ class SequentialReader(SliceReader):
         self, finder: RecordFinder, settings: ReadSettings, place: Place, check_cancelled: Callable[[], object]
     ) -> None:
         self._table, self._start, self.place = SequentialTable(finder, settings), place.offset, place
-        self._found = _Found()
+        known = find_damage(finder.file, finder.codec, check_cancelled) if finder.codec and settings.skips else None
+        self._found = _Found(known)
         self._records = self._found.each(finder, Place(), check_cancelled)
         self._records = chain(self._find_columns(), self._records)
         if place.offset:
-            self._found = _Found()
+            self._found = _Found(known)
             self._records = self._found.each(finder, place, check_cancelled)
 
     def take(self, size: int) -> Slice | None:

@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 
@@ -57,7 +57,7 @@ _DECOMPRESSORS: dict[str, Callable[[], Any]] = {
     "xz": lzma.LZMADecompressor,
     "bz2": bz2.BZ2Decompressor,
 }
-_LEAST_BUFFER_BYTES = 2**16
+_LEAST_BUFFER_BYTES, _BUFFER_BYTES = 2**16, 2**22
 _OVERSHOOT_BYTES = 2**14
 """A reader looks this far past its last record, which must not cost another request."""
 
@@ -77,7 +77,8 @@ def open_stream(
 ) -> Iterator[io.BufferedReader]:
     """The decoded bytes from `offset` on. In a compressed file, getting there costs decoding all that comes before.
 
-    Damage ends the stream early, and is raised on leaving if that end was reached. So what lies before it can be used.
+    Damage ends the stream early, and is raised on leaving if that end was reached. So what lies before it can be used,
+    once `checksums.find_damage` has told how much of that is sound.
     """
     with file.open() as opened:
         past_the_end = StateError(f"The state points at byte {offset} of {file}, which is past its end.")
@@ -100,6 +101,30 @@ def open_stream(
                 raise
         if blocks.has_ended_early:
             raise file.fault(f"cannot be read: its {codec} data is truncated or damaged ({blocks.damage}).")
+
+
+class Ending(NamedTuple):
+    """How the decoding of a whole file ended."""
+
+    checked_bytes: int
+    """The decoded bytes of the frames that ended well."""
+    unchecked_bytes: int
+    damage: str
+    """Empty if there is none."""
+    is_inside_frame: bool
+    """Whether the only fault is that the file ends before its last frame does."""
+
+
+def read_through(file: File, codec: str, check_cancelled: Callable[[], object]) -> Ending:
+    with file.open() as opened:
+        frames = _Frames(io.BufferedReader(opened.handle, _BUFFER_BYTES), _DECOMPRESSORS[codec])
+        try:
+            while frames.decode(_BUFFER_BYTES):
+                check_cancelled()
+        except _DamageError as error:
+            is_inside_frame = isinstance(error.__cause__, EOFError)
+            return Ending(frames.checked, frames.decoded - frames.checked, str(error), is_inside_frame)
+        return Ending(frames.checked, 0, "", False)
 
 
 def is_cut_at(stream: io.BufferedReader, offset: int) -> bool:
@@ -182,6 +207,8 @@ class _Frames:
         self._file, self._make, self._frame = file, make_decompressor, make_decompressor()
         self._given = self.stored = 0
         """About how far the decoder has come: halfway into its latest input. It gets more only when that is used up."""
+        self.decoded = self.checked = 0
+        """The bytes that it has given, and those of them whose frames have ended, and so passed their checksums."""
 
     def decode(self, most: int) -> bytes:
         """Nothing only at the end."""
@@ -202,6 +229,8 @@ class _Frames:
                 decoded = self._frame.decompress(data, most)
             except (OSError, lzma.LZMAError, zlib.error, zstd.ZstdError) as error:
                 raise _DamageError(error) from error
+            self.decoded += len(decoded)
+            self.checked = self.decoded if self._frame.eof else self.checked
         return decoded
 
     def _read(self) -> bytes:

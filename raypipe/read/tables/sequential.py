@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import lru_cache
-from itertools import starmap
+from itertools import islice, starmap, takewhile
 from typing import Any
 
 import pyarrow as pa
@@ -13,6 +13,7 @@ import pyarrow as pa
 from raypipe.errors import DataError, RecordError, UnavailableError, advise_skipping
 from raypipe.read.scans import Scanner
 from raypipe.read.shard import ReadSettings, Shard, Slice, record_fault
+from raypipe.read.storage.checksums import Damage, find_damage
 from raypipe.read.storage.compression import is_cut_at, open_stream, stored_offset
 from raypipe.read.storage.files import File
 from raypipe.read.tables.dicts import DictTable
@@ -23,6 +24,8 @@ from raypipe.util.progress import Report
 
 HEAD_BYTES = 2**16
 """How much of a file's decoded start its syntax is told from."""
+SCAN_BLOCK_BYTES = 2**22
+"""A scan decodes so much at a time, and counts no record of the block in which it meets damage."""
 COLUMN_RECORDS = 1000
 """A file's columns are the keys of this many records at its start."""
 
@@ -61,6 +64,11 @@ class RecordFinder(ABC):
     def parse_texts(self, raws: list[Any], name: str) -> pa.Table | None:
         """One column of strings, where the format has a quicker way to it. None leaves the records to `parse`."""
         return None
+
+
+def sound_records(records: Iterator[RawRecord], offset: int, damage: Damage | None) -> Iterator[RawRecord]:
+    """Those that end before the damage, of the records of a stream that was opened at this offset."""
+    return takewhile(lambda found: offset + found[3] <= damage.sound_bytes, records) if damage else records
 
 
 class SequentialTable(DictTable):
@@ -119,7 +127,7 @@ class SequentialShard(SequentialTable, Shard):
         mark, faults, damage = [0, 1, 0, 0, 0], list[DataError](), list[str]()
         report(0)
         try:
-            with open_stream(self.file, self._finder.codec) as stream:
+            with open_stream(self.file, self._finder.codec, 0, SCAN_BLOCK_BYTES) as stream:
                 for record, (line, raw, size, stop, next_line) in enumerate(self._finder.find_whole(stream, 0, 1)):
                     if record < COLUMN_RECORDS:
                         try:
@@ -146,23 +154,38 @@ class SequentialShard(SequentialTable, Shard):
         return [present, _merge(marks) if self._finder.codec else marks, *damage]
 
     def load(self, start: int, stop: int) -> Slice:
-        found = super().load(start, stop)
-        is_damaged = self._damage and stop == self.num_samples
-        return replace(found, damage=DataError(f"{self.file}{self._damage[0]}")) if is_damaged else found
+        """The slice lacks the records that were counted in a damaged frame, as they may be garbled."""
+        found, damage = super().load(start, stop), None
+        if stop == self.num_samples:
+            known = self._find_damage()
+            damage = known.error if known else DataError(f"{self.file}{self._damage[0]}") if self._damage else None
+        return replace(found, count=len(found.loaded), damage=damage)
+
+    def _find_damage(self) -> Damage | None:
+        """A sound file of one piece needs no pass of its own, because reading that piece reaches the checksum."""
+        is_in_doubt = self._damage or (self.is_cut and self._settings.skips)
+        return find_damage(self.file, self._finder.codec) if self._finder.codec and is_in_doubt else None
 
     def _read(self, start: int, stop: int) -> list[NumberedRecord]:
         offset, first_line, end = self._places[start]
-        loaded = []
+        known, ends_file = self._find_damage(), stop == self.num_samples and not self._damage
+        if known and known.sound_bytes <= offset:
+            return []
+        found, further = list[RawRecord](), 0
         try:
             with open_stream(self.file, self._finder.codec, offset, min(end - offset, 2**22)) as stream:
-                for record, found in zip(range(start, stop), self._finder.find(stream, first_line, not offset)):
-                    loaded.append((record, found[0], found[1]))
-        except DataError:
-            if len(loaded) < stop - start:  # Or only reading ahead met the damage that the scan has noted.
+                records = sound_records(self._finder.find(stream, first_line, not offset), offset, known)
+                found.extend(islice(records, stop - start))
+                further = sum(1 for _ in records) if ends_file else 0  # This reaches the checksum.
+        except DataError as error:
+            # Once the piece is whole, only reading ahead can have met the damage that the scan has noted.
+            if isinstance(error, UnavailableError) or (not known and (ends_file or len(found) < stop - start)):
                 raise
-        if len(loaded) < stop - start:
-            raise self.file.unavailable(f"has fewer records from record {start} on than when it was counted.")
-        return loaded
+        if not known and (further or len(found) < stop - start or offset + found[-1][3] != end):
+            raise self.file.unavailable(
+                f"has changed: its records from record {start} on are not where they were when it was counted."
+            )
+        return [(record, each[0], each[1]) for record, each in enumerate(found, start)]
 
     def fault(self, record: int, reason: str) -> DataError:
         first = max(start for start in self._places if start <= record)
