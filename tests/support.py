@@ -6,12 +6,15 @@ import itertools
 import json
 import os
 import random
+import re
 import subprocess
 import sys
 import time
 from pathlib import Path
 
+import pytest
 import torch
+import yaml
 
 import raypipe
 from raypipe.config import BatchConfig, OrderConfig, PackingConfig
@@ -100,6 +103,18 @@ def documents(source, tokenizer=None, key="input_ids", **settings):
 def texts(source, **settings):
     """Every sample of a source as text, in stored order."""
     return [bytes(ids).decode() for ids in documents(source, {"type": "byte", "add_eos": False}, **settings)]
+
+
+def refusal(source, tokenizer=None):
+    """The message with which a source is refused before the first batch."""
+    with pytest.raises(raypipe.RaypipeError) as caught:
+        pipeline(source, tokenizer or {"type": "byte"}).loader(engine="local")
+    return str(caught.value)
+
+
+def remedy(message, setting):
+    """The first value that a message suggests for a setting, as if it were pasted into a config."""
+    return yaml.safe_load(re.search(rf"`({setting}: .*?)`", message)[1])
 
 
 def as_version_1(state):

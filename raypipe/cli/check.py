@@ -93,8 +93,6 @@ def check_data(config: Config, parallelism: int | None = None) -> CheckResult:
             if len(faults) == before or not isinstance(error, DataError):  # Bad files explain a lack of samples.
                 note_here(error, None)
     for source in sources:
-        for doubt in source.doubts:
-            note(source.name, DataError(doubt.message), None)
         faults.update(_find_unsteady(source, config))
     owners = {shard.file.url: source.name for source in sources for shard in source.shards}
     checked = config.model_copy(update={"sources": tuple(as_given)})

@@ -11,9 +11,9 @@ from raypipe.read.discovery import find_data
 from raypipe.read.estimate import LONG_START_SECONDS
 from raypipe.read.shard import ReadSettings, Shard
 from raypipe.read.source import LARGE_PART_BYTES, Source, open_source
-from raypipe.read.splits import find_splits, keep_split, training_split
 from raypipe.read.storage.files import File
 from raypipe.read.tables.id_lists import USUAL_IGNORE_INDEX
+from raypipe.read.unclear import UnclearFilesError
 
 SEQ_LEN = 2048
 _PEEKED_FILES = 8
@@ -85,17 +85,20 @@ class Starter:
         return streamed, sample
 
     def _choose_files(self) -> list[File]:
-        data = find_data(self._config.model_copy(update={"split": "all"}), StorageConfig())
-        for doubt in data.doubts:
-            self._set(
-                f"{doubt.message} The config excludes them.", exclude=(*(self._config.exclude or ()), *doubt.globs)
-            )
-        if not (split := training_split(data.files)):
-            return data.files
-        self._set(
-            f"There are the splits {', '.join(find_splits(data.files))}. The config reads {split} alone.", split=split
-        )
-        return keep_split(data.files, split, "")
+        """Where the loader would refuse the folder, the config takes the first remedy that the refusal names."""
+        while True:
+            try:
+                return find_data(self._config, StorageConfig()).files
+            except UnclearFilesError as error:
+                self._take_remedy(error)
+
+    def _take_remedy(self, error: UnclearFilesError) -> None:
+        settings: dict[str, Any] = dict(error.settings)
+        if "exclude" in settings:
+            settings["exclude"] = tuple(dict.fromkeys([*(self._config.exclude or ()), *settings["exclude"]]))
+        if self._config.model_copy(update=settings) == self._config:
+            raise error
+        self._set(f"{error} The config takes the first of these as a guess.", **settings)
 
     def _choose_columns(self) -> None:
         if guess := guess_columns(self.columns):

@@ -5,6 +5,8 @@ import re
 from collections.abc import Callable
 
 from raypipe.errors import DataError, UnavailableError
+from raypipe.read.other_files import MANIFEST_MAGIC as MANIFEST_MAGIC
+from raypipe.read.other_files import SIGNATURE_BYTES, refuse_other_files
 from raypipe.read.scans import Scanner
 from raypipe.read.shard import ReadSettings, Shard
 from raypipe.read.storage import compression
@@ -12,6 +14,7 @@ from raypipe.read.storage.files import File
 from raypipe.read.tables import arrow, parquet, parquet_footer, text
 from raypipe.read.tables.csv_records import CsvRows
 from raypipe.read.tables.json_records import json_finder
+from raypipe.read.tables.separated import SeparatedText
 from raypipe.read.tables.sequential import HEAD_BYTES, RecordFinder, SequentialShard
 from raypipe.read.tokens import datatrove, llmc, llmq, megatron, raw
 
@@ -47,22 +50,6 @@ SUFFIXES = {
     "raw": (".bin", ".npy"),
     **dict.fromkeys(["llmq", "llmc", "megatron"], (".bin",)),
 }
-MANIFEST_MAGIC = b"raypipe manifest "
-_NOT_DATA = {
-    MANIFEST_MAGIC: "a manifest. Name it as the source's manifest, or exclude it",
-    b"version https://git-lfs": "a Git LFS pointer. Fetch the real file with `git lfs pull`",
-    b"PK\x03\x04": "a zip archive, such as a PyTorch model checkpoint",
-    b"\x80\x02\x8a\x0al\xfc\x9cF": "a pickled PyTorch model checkpoint",
-    b"GGUF": "a GGUF model checkpoint",
-    b"*" * 32: "an llmq file whose writer was stopped before it wrote the header. Write it again",
-    megatron.MAGIC: "a Megatron index. Name the .bin file beside it",
-    **llmc.OTHER_FILES,
-}
-_NOT_DATA_PATTERNS = {
-    re.compile(rb'.{4}\0{4}\{"', re.DOTALL): "a safetensors model checkpoint",
-    re.compile(rb"\x80[\x04\x05]\x95.{4}\0{4}", re.DOTALL): "a pickle, which is never loaded",
-}
-_MAGIC_BYTES = 64
 _SUFFIX = re.compile(rf"(\.[^./]+?)({compression.SUFFIXES})?$")
 
 
@@ -70,6 +57,12 @@ def suffix_of(name: str) -> str:
     """In lower case, and from before any compression: `A.JSONL.gz` gives `.jsonl`."""
     found = _SUFFIX.search(name.lower())
     return found[1] if found else ""
+
+
+def stem_of(name: str) -> str:
+    """A name without its suffix and any compression: `a.b.jsonl.gz` gives `a.b`."""
+    found = _SUFFIX.search(name.lower())
+    return name[: len(name) - len(found[0])] if found else name
 
 
 def format_by_magic(head: bytes) -> str | None:
@@ -80,7 +73,11 @@ def format_by_name(name: str) -> str | None:
     return next((found for found, suffixes in SUFFIXES.items() if suffix_of(name) in suffixes), None)
 
 
-def open_finder(file: File, format_name: str) -> RecordFinder:
+def open_finder(file: File, format_name: str | None, settings: ReadSettings | None = None) -> RecordFinder | None:
+    """Gives what finds the records of a table that is text, or None for a file of any other format."""
+    separator = settings.source.separator if settings and format_name == "text" else None
+    if format_name not in FINDERS and not separator:
+        return None
     codec = compression.find_codec(file)
     head = b""
     try:
@@ -91,15 +88,16 @@ def open_finder(file: File, format_name: str) -> RecordFinder:
             raise
     if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         raise file.fault("is UTF-16. Save it as UTF-8.")
-    return FINDERS[format_name](file, codec, head)
+    refuse_other_files(file, head[:SIGNATURE_BYTES], is_text=True)
+    return SeparatedText(file, codec, separator) if separator else FINDERS[str(format_name)](file, codec, head)
 
 
 def open_shard(file: File, settings: ReadSettings, scanner: Scanner) -> Shard | None:
     if (found := find_format(file, settings)) is None:
         return None
     with file.naming_errors():
-        if found in FINDERS:
-            return SequentialShard(open_finder(file, found), settings, scanner)
+        if finder := open_finder(file, found, settings):
+            return SequentialShard(finder, settings, scanner)
         return arrow.ArrowShard(file, settings, scanner) if found == "arrow" else _OPENERS[found](file, settings)
 
 
@@ -112,11 +110,11 @@ def find_format(file: File, settings: ReadSettings) -> str | None:
         wanted = "megatron"
     if not file.size and wanted != "megatron" and named not in ("datatrove", "text"):
         return None
-    head = file.head(_MAGIC_BYTES)
-    _refuse_other_files(file, head, is_text=(named if wanted == "auto" else wanted) == "text")
+    head = file.head(SIGNATURE_BYTES)
+    refuse_other_files(file, head, is_text=(named if wanted == "auto" else wanted) == "text")
     found = wanted if wanted != "auto" else named if named == "text" else format_by_magic(head) or named
-    if found is None and settings.source.dtype:
-        found = "raw"
+    if found is None and (settings.source.dtype or settings.source.separator):
+        found = "raw" if settings.source.dtype else "text"
     if found is None:
         raise file.fault(
             f"is in no format known by its name or first bytes. Set format to one of {', '.join(SUFFIXES)}."
@@ -124,10 +122,3 @@ def find_format(file: File, settings: ReadSettings) -> str | None:
     if found == "raw" and format_by_magic(head) not in (None, "raw"):
         raise file.fault(f"has a {format_by_magic(head)} header, which would be read as tokens. Leave format as auto.")
     return found
-
-
-def _refuse_other_files(file: File, head: bytes, is_text: bool) -> None:
-    matches = [what for magic, what in _NOT_DATA.items() if head.startswith(magic) and (not is_text or b"lfs" in magic)]
-    matches += [what for pattern, what in _NOT_DATA_PATTERNS.items() if pattern.match(head)]
-    if matches:
-        raise file.fault(f"is not training data: it is {matches[0]}.")

@@ -1,49 +1,36 @@
 """Which of the files at a source's paths are its data, in a fixed order."""
 
 import logging
-import os
 import posixpath
 import re
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import NamedTuple, TypeVar
 
 import pyarrow as pa
 
 from raypipe.config import SourceConfig, StorageConfig
-from raypipe.errors import DataError, OnFault, StorageError, printable, refuse
-from raypipe.read.detect import MANIFEST_MAGIC, SUFFIXES, format_by_magic, suffix_of
+from raypipe.config.condition import paths_of
+from raypipe.errors import ConfigError, DataError, OnFault, StorageError, printable, refuse
+from raypipe.read.candidates import choose_data
+from raypipe.read.cards import CARD_NAME, choose_config
+from raypipe.read.copies import real_paths, without_copies, without_links
+from raypipe.read.detect import format_by_name, suffix_of
 from raypipe.read.leftovers import find_leftovers, follow_saved_datasets, read_list
-from raypipe.read.splits import find_splits, keep_split, splits_of, training_split
+from raypipe.read.other_files import MANIFEST_MAGIC
+from raypipe.read.splits import Splits, keep_split, keep_training_split, name_splits
 from raypipe.read.storage.files import File
-from raypipe.read.storage.listing import Listing, below, escape, list_path, matches_glob, shown
+from raypipe.read.storage.listing import Listing, below, list_path, matches_glob, shown
 from raypipe.read.tokens import megatron
-from raypipe.read.tokens.raw import mask_names
 
 logger = logging.getLogger(__name__)
 
 UNFINISHED = "_UNFINISHED"
 """Lies beside prepared shards until the last of them is written."""
+EVERY_FILE = "`split: all`, `config: all` and `exclude: []`"
+"""The settings with which a source reads other splits, other configs, links and copies too."""
 _PREPARED = re.compile(r"shard-\d+\.")
-_NOTES = re.compile(
-    r"(readme|licen[cs]e|notice|copying|(md5|sha\d*|b2)sums?|checksums?)(\.(txt|md|rst))?"
-    r"|(dataset_infos?|dataset_dict|state|meta|metadata|manifest|stats|index|config|tokenizer.*|vocab|special_tokens_map)"
-    r"\.json|merges\.txt|.*\.(crc|md5|sha\d*|idx|ds\.(index|metadata|loss)|pkl|lock)",
-    re.IGNORECASE,
-)
-"""Files that lie beside data and are not data."""
-_DOUBTFUL = [(".json",), SUFFIXES["text"], SUFFIXES["csv"]]
-"""Suffixes that notes have too, so they count as data only where there is nothing surer."""
-
 
 AnyFile = TypeVar("AnyFile", bound=File)
-
-
-class Doubt(NamedTuple):
-    """Files that are read although they probably should not be. Somebody may mean it, so it is not an error."""
-
-    message: str
-    globs: list[str]
-    """For `exclude`, where that is the remedy."""
 
 
 class Place(NamedTuple):
@@ -54,28 +41,47 @@ class Place(NamedTuple):
     """Named from that folder."""
 
 
-@dataclass
-class DataFiles:
-    files: list[File] = field(default_factory=list)
-    doubts: list[Doubt] = field(default_factory=list)
-    places: list[Place] = field(default_factory=list)
+class DataFiles(NamedTuple):
+    files: list[File]
+    places: list[Place]
 
 
 def find_data(source: SourceConfig, storage: StorageConfig, on_fault: OnFault = refuse) -> DataFiles:
-    found = DataFiles()
+    places, listed = [], list[File]()
     for path in source.paths:
         try:
-            _add_path(found, list_path(path, storage, on_fault), shown(path), source, on_fault)
+            listed += (listing := list_path(path, storage, on_fault)).files
+            places.append(Place(listing.root, _find_in(listing, shown(path), source, on_fault)))
         except (OSError, pa.ArrowException) as error:
             on_fault(DataError(f"{shown(path)} cannot be listed: {printable(str(error))}"), shown(path))
         except StorageError:
             raise
         except DataError as error:
             on_fault(error, shown(path))
+    for pattern in source.exclude or ():
+        if listed and not any(matches_glob(file.name, pattern) for file in listed):
+            logger.warning("sources.exclude has %r, which matches no file in %s.", pattern, shown(source.paths[0]))
     by_url: dict[str, File] = {}
-    for _, files in found.places:
+    for _, files in places:
         files[:] = [by_url.setdefault(file.url, file) for file in files if file.url not in by_url]
-    return replace(found, files=name_apart(list(by_url.values())))
+    kept = list(by_url.values()) if _reads_copies(source) else without_links(list(by_url.values()))
+    if len(kept) < len(by_url):
+        urls = {file.url for file in kept}
+        places = [Place(folder, [file for file in files if file.url in urls]) for folder, files in places]
+    return DataFiles(name_apart(kept), places)
+
+
+def check_pinned(files: list[File], source: SourceConfig) -> None:
+    """Refuses a manifest that lists files which the source leaves out. They are those of one of the source's paths."""
+    where = f"The manifest {shown(source.manifest or '')}"
+    root = files[0].path.removesuffix(files[0].name).rstrip("/")
+    listing = Listing(files, root, pattern="*" if any("*" in path for path in source.paths) else "")
+    if len(files) > 1 and (others := set(files).difference(_narrow(files, listing, where, source))):
+        raise ConfigError(
+            f"{where} lists files that are of another split or config, or are copies, such as "
+            f"{min(file.name for file in others)!r}. Run `raypipe index` again to leave them out. To go on with them, "
+            f"set {EVERY_FILE} on the source."
+        )
 
 
 def name_apart(files: list[AnyFile]) -> list[AnyFile]:
@@ -87,47 +93,75 @@ def name_apart(files: list[AnyFile]) -> list[AnyFile]:
     return [replace(file, name=below(path, root)) for file, path in zip(files, paths)]
 
 
-def _add_path(found: DataFiles, listing: Listing, where: str, source: SourceConfig, on_fault: OnFault) -> None:
-    files = _without_excluded(listing, source, where)
-    if not listing.is_one_file:
-        files = _without_manifests(files, source)
-        _refuse_unfinished(files, on_fault)
-        _refuse_lone_indexes(files, listing, on_fault)
+def _find_in(listing: Listing, where: str, source: SourceConfig, on_fault: OnFault) -> list[File]:
+    files = [file for file in listing.files if not any(matches_glob(file.name, glob) for glob in source.exclude or ())]
+    if listing.is_one_file:
+        return _narrow(files, listing, where, source) if files and (source.split or source.config) else files
+    files = _without_manifests(files, source)
+    _refuse_unfinished(files, on_fault)
+    _refuse_lone_indexes(files, listing, on_fault)
+    # A glob with a suffix says which files it wants, but it cannot tell data from the caches that lie beside it.
+    if not (suffix_of(listing.pattern) and _reads_copies(source)):
         if not suffix_of(listing.pattern):
-            _refuse_dataset_dict(files, source)
             files = follow_saved_datasets(files, listing, on_fault)
-        files = _choose_data(_without_leftovers(found, files, listing, source, where, on_fault), source, where)
-        if not files:
-            raise DataError(
-                f"{where} holds no data files{' that exclude leaves' * bool(source.exclude)}, only "
-                f"{[file.name for file in listing.files[:5]]}. Name the files themselves, or set the source's format."
-            )
-    if source.split not in (None, "all"):
-        kept = keep_split(files, str(source.split), where)
-        nameless = {file.name for file, its in zip(files, splits_of(files)) if not its}
-        if unnamed := sorted(nameless - {file.name for file in kept}):
-            logger.warning(
-                "Not reading %d files in %s that name no split, such as %s.", len(unnamed), where, unnamed[:3]
-            )
-        files = kept
-    elif source.split is None and (split := training_split(files)):
-        message = (
-            f"{where} holds the splits {', '.join(find_splits(files))}, and all of them are read. "
-            f"Set `split: {split}` on the source, or `split: all` if that is meant."
+        leftovers = find_leftovers(listing, {file.path for file in files}, on_fault)
+        files = [file for file in files if file.path not in leftovers]
+    if not (files := choose_data(files, source, where)):
+        raise DataError(
+            f"{where} holds no data files{' that exclude leaves' * bool(source.exclude)}, only "
+            f"{[file.name for file in listing.files[:5]]}. Name the files themselves, or set the source's format."
         )
-        found.doubts.append(Doubt(message, []))
-    if source.exclude != () and not listing.is_one_file:
-        found.doubts += _doubt_links(files, listing.root, where)
-    found.places.append(Place(listing.root, files))
+    return _narrow(files, listing, where, source)
 
 
-def _without_excluded(listing: Listing, source: SourceConfig, where: str) -> list[File]:
-    files = listing.files
-    for pattern in source.exclude or ():
-        if len(source.paths) == 1 and not any(matches_glob(file.name, pattern) for file in listing.files):
-            logger.warning("sources.exclude has %r, which matches no file in %s.", pattern, where)
-        files = [file for file in files if not matches_glob(file.name, pattern)]
-    return files
+def _narrow(files: list[File], listing: Listing, where: str, source: SourceConfig) -> list[File]:
+    """Of a folder's data files, keeps those of one config and one split, and each record once."""
+    declared = choose_config(files, _find_card(listing), source.config, where, bool(listing.pattern))
+    declared |= _saved_splits(list(declared), listing)
+    if source.split is None and not _chooses_by_partition(source, files):
+        files = _default_split(declared, where, source)
+    else:
+        files = list(declared) if source.split in (None, "all") else keep_split(declared, str(source.split), where)
+    return files if _reads_copies(source) else without_copies(without_links(files), where)
+
+
+def _reads_copies(source: SourceConfig) -> bool:
+    """An empty `exclude` says that nothing is to be left out."""
+    return source.exclude == ()
+
+
+def _find_card(listing: Listing) -> File | None:
+    card = replace(listing.files[0], path=posixpath.join(listing.root, CARD_NAME), name=CARD_NAME)
+    return None if listing.is_one_file else card.sibling(CARD_NAME)
+
+
+def _saved_splits(files: list[File], listing: Listing) -> dict[File, str | None]:
+    """The splits that a Hugging Face `DatasetDict` was saved with. Each has a folder beside their list."""
+    found: dict[File, str | None] = {}
+    for listed in [file for file in listing.files if file.basename == "dataset_dict.json"]:
+        for split in map(str, read_list(listed, "splits")):
+            folder = posixpath.join(posixpath.dirname(listed.path), split)
+            found |= {file: split for file in files if posixpath.dirname(file.path) == folder}
+    return found
+
+
+def _chooses_by_partition(source: SourceConfig, files: list[File]) -> bool:
+    """Whether `where` reads `split`, and the splits are Hive partitions of that name."""
+    return bool(source.where and ("split",) in paths_of(source.where) and "/split=" in f"/{files[0].name}")
+
+
+def _default_split(declared: Splits, where: str, source: SourceConfig) -> list[File]:
+    splits = name_splits(declared)
+    named = [file for file, split in splits.items() if split]
+    are_documents = not source.separator and "text" in (source.format, format_by_name(next(iter(splits)).name))
+    # In a folder with a document in each file, a few names are bound to hold words such as "test".
+    if are_documents and 2 * len(named) < len(splits) and not any(declared.values()):
+        return list(splits)
+    if 0 < len(named) < len(splits):  # A file that a split links to is in that split, whatever it is called.
+        real = real_paths(splits)
+        in_splits = {real[file] for file in named}
+        splits = {file: split for file, split in splits.items() if split or real[file] not in in_splits}
+    return keep_training_split(splits, where)
 
 
 def _without_manifests(files: list[File], source: SourceConfig) -> list[File]:
@@ -135,47 +169,6 @@ def _without_manifests(files: list[File], source: SourceConfig) -> list[File]:
     endings = (".manifest", *([f"/{posixpath.basename(shown(source.manifest))}"] if source.manifest else []))
     size = len(MANIFEST_MAGIC)
     return [file for file in files if not (file.path.endswith(endings) and file.head(size) == MANIFEST_MAGIC)]
-
-
-def _without_leftovers(
-    found: DataFiles, files: list[File], listing: Listing, source: SourceConfig, where: str, on_fault: OnFault
-) -> list[File]:
-    """A glob with a suffix says which files it wants, so there they stay, and are doubted."""
-    paths = find_leftovers(listing, {file.path for file in files}, on_fault)
-    leftovers = [file for file in files if file.path in paths and not _NOTES.fullmatch(file.basename)]
-    if not suffix_of(listing.pattern):
-        return [file for file in files if file.path not in paths]
-    if leftovers and source.exclude != ():
-        message = (
-            f"{where} matches {len(leftovers)} files that are caches or were removed from their table, such as "
-            f"{leftovers[0].name!r}. Name the folder instead, or exclude them. To read them, set `exclude: []`."
-        )
-        found.doubts.append(Doubt(message, [escape(file.name) for file in leftovers]))
-    return files
-
-
-def _doubt_links(files: list[File], root: str, where: str) -> list[Doubt]:
-    """Local files that are listed twice: once as themselves or through one link, and once more through another."""
-    local = [file for file in files if not file.scheme]
-    folders = {folder: os.path.realpath(folder) for folder in {posixpath.dirname(file.path) for file in local}}
-    linked = [entry for folder in folders for entry in os.scandir(folder or ".") if entry.is_symlink()]
-    if not linked and len(set(folders.values())) == len(folders):
-        return []
-    places = {file: posixpath.join(folders[posixpath.dirname(file.path)], file.basename) for file in local}
-    real_root, firsts, links = os.path.realpath(root), dict[str, File](), dict[str, None]()
-    for file in sorted(local, key=lambda file: places[file] != posixpath.join(real_root, file.name)):
-        if firsts.setdefault(places[file], file) is not file:
-            names = file.name.split("/")
-            folders_on_way = ("/".join(names[:depth]) for depth in range(1, len(names)))
-            links[f"{escape(next(name for name in folders_on_way if os.path.islink(f'{root}/{name}')))}/**"] = None
-    for file in firsts.values():
-        if os.path.islink(file.path) and os.path.realpath(file.path) in firsts:
-            links[escape(file.name)] = None
-    message = (
-        f"{where} has links to data that it also holds, so that data is read twice. "
-        f"Set `exclude: {list(links)[:5]}` on the source, or `exclude: []` if that is meant."
-    )
-    return [Doubt(message, list(links))] if links else []
 
 
 def _refuse_unfinished(files: list[File], on_fault: OnFault) -> None:
@@ -194,44 +187,3 @@ def _refuse_lone_indexes(files: list[File], listing: Listing, on_fault: OnFault)
         if data and data not in paths and (suffix == ".index" or file.head(len(megatron.MAGIC)) == megatron.MAGIC):
             reason = f"has no {suffix_of(data)} file with it. Include or restore that file, or remove the index."
             on_fault(file.fault(reason), file.url)
-
-
-def _refuse_dataset_dict(files: list[File], source: SourceConfig) -> None:
-    for file in files if source.split is None else ():
-        if file.basename == "dataset_dict.json" and len(splits := read_list(file, "splits")) > 1:
-            raise DataError(f"{file} lists the splits {splits}. Name the folder of one, or set the source's split.")
-
-
-def _choose_data(listing: list[File], source: SourceConfig, where: str) -> list[File]:
-    sidecars = {
-        posixpath.join(posixpath.dirname(file.path), name)
-        for file in listing
-        for name in [
-            *mask_names(file.basename),
-            *([f"{file.basename[:-4]}.csv.gz"] if file.basename.endswith(".npy") else []),
-        ]
-    }
-    candidates = [file for file in listing if not _NOTES.fullmatch(file.basename) and file.path not in sidecars]
-    if source.format == "auto":
-        known = {suffix for suffixes in SUFFIXES.values() for suffix in suffixes}.difference(*_DOUBTFUL)
-    else:
-        known = set(SUFFIXES[source.format]).difference(*_DOUBTFUL)
-
-    def is_sure(file: File) -> bool:
-        suffix = suffix_of(file.basename)
-        if suffix == ".json" and ".jsonl" in known:
-            return not file.basename.lower().endswith(suffix)  # Compressed, as C4 is.
-        # Hive writes Parquet with no suffix.
-        return suffix in known or (
-            not suffix and source.format in ("auto", "parquet") and bool(format_by_magic(file.head(8)))
-        )
-
-    chosen = [file for file in candidates if is_sure(file)]
-    for suffixes in _DOUBTFUL:
-        if source.format == "auto" or (source.format != "text" and suffixes[0] in SUFFIXES[source.format]):
-            chosen = chosen or [file for file in candidates if suffix_of(file.basename) in suffixes]
-    if source.format != "auto" or source.dtype:
-        chosen = chosen or candidates
-    if chosen and (others := sorted({file.name for file in candidates} - {file.name for file in chosen})):
-        logger.warning("Not reading %d other files in %s, such as %s.", len(others), where, others[:3])
-    return chosen

@@ -1,13 +1,17 @@
 """Folders and globs as they really are."""
 
+import io
+import json
 import os
+import tarfile
+import zipfile
 
 import pytest
 
 from raypipe import DataError
 from raypipe.read.tables.sequential import SequentialShard
 from tests import writers
-from tests.support import documents, pipeline
+from tests.support import documents, pipeline, refusal, remedy, texts
 
 
 def ids(path, *tokens):
@@ -34,12 +38,95 @@ def test_a_folder_with_everything_that_lies_beside_data(tmp_path, caplog):
     assert not caplog.text
 
 
-def test_files_that_might_be_data_are_not_passed_over_in_silence(tmp_path, caplog):
-    ids(tmp_path / "a.parquet", 1)
-    writers.write(tmp_path / "b.csv", "x")
+def test_a_file_is_data_if_its_records_have_the_sources_columns(tmp_path, caplog):
+    for name in "a.jsonl", "b.json", "c.csv", "tokenizer_papers.json":
+        writers.table(tmp_path / name, [{"text": name, "body": name.upper()}])
+    writers.write(tmp_path / "summary.json", '{"rows": 4}')
+    writers.write(tmp_path / "labels.json", '["good", "bad"]')
+    writers.write(tmp_path / "tokenizer.json", '{"text": "no record"}')
+    writers.write(tmp_path / "sizes.csv", "file,bytes\na,1\n")
     writers.write(tmp_path / "notes.txt", "x")
-    assert documents(tmp_path) == [[1]]
-    assert "Not reading 2 other files" in caplog.text
+    expected = ["a.jsonl", "b.json", "c.csv", "tokenizer_papers.json"]
+    assert texts(tmp_path) == texts({"path": tmp_path, "transform": lambda record, seed: record}) == expected
+    assert texts({"path": tmp_path, "text": "body"}) == [name.upper() for name in expected]
+    (tmp_path / "a.jsonl").unlink()
+    assert (texts(tmp_path), caplog.text) == (expected[1:], "")
+
+
+def test_text_files_are_data_beside_json_that_has_no_records(tmp_path):
+    writers.write(tmp_path / "a.txt", "A")
+    writers.write(tmp_path / "about.json", '{"files": 1}')
+    assert texts(tmp_path) == ["A"]
+
+
+def zipped(name):
+    with zipfile.ZipFile(data := io.BytesIO(), "w") as archive:
+        archive.writestr(name, '{"text": "packed"}')
+    return data.getvalue()
+
+
+def tarred(mode):
+    with tarfile.open(mode=mode, fileobj=(data := io.BytesIO())) as archive:
+        archive.addfile(tarfile.TarInfo("b.jsonl"))
+    return data.getvalue()
+
+
+@pytest.mark.parametrize(
+    ("name", "data"),
+    [
+        ("b.zip", zipped("b.jsonl")),
+        ("b.tar.gz", tarred("w:gz")),
+        ("b.jsonl.lz4", b"x"),
+        ("b.parquet.incomplete", b"x"),
+        ("b.txt", b"x" * 2**21),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_data_that_would_be_passed_over_is_refused(tmp_path, name, data):
+    writers.jsonl(tmp_path / "a.jsonl", [{"text": "A"}])
+    writers.write(tmp_path / name, data)
+    assert name in (message := refusal(tmp_path))
+    assert texts({"path": tmp_path} | remedy(message, "exclude")) == ["A"]
+
+
+def test_a_table_in_another_encoding_is_not_passed_over(tmp_path):
+    writers.jsonl(tmp_path / "a.jsonl", [{"text": "A"}])
+    writers.write(tmp_path / "b.csv", "text\nB\n".encode("utf-16"))
+    assert "b.csv is UTF-16" in refusal(tmp_path)
+
+
+def test_archives_that_are_unpacked_or_hold_no_data_are_passed_over(tmp_path):
+    writers.jsonl(tmp_path / "corpus/a.jsonl", [{"text": "A"}])
+    writers.write(tmp_path / "corpus.tar.gz", tarred("w:gz"))
+    writers.write(tmp_path / "download.zip", zipped("x/a.jsonl"))
+    writers.write(tmp_path / "images.zip", zipped("cat.png"))
+    assert texts(tmp_path) == ["A"]
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "words"),
+    [
+        ("a.jsonl.zip", zipped("a.jsonl"), "zip archive. To read it, unpack"),
+        ("a.tar", tarred("w"), "tar archive. To read it, unpack"),
+        ("a.tgz", tarred("w:gz"), "tar archive"),
+        ("a.jsonl.gz", tarred("w:gz"), "tar archive"),
+        ("a.xlsx", zipped("xl/workbook.xml"), "Excel or other workbook. Save its sheet as CSV"),
+        ("a.xls", b"\xd0\xcf\x11\xe0\xa1\xb1\x1a\xe1\0", "Excel"),
+        ("a.json", '{"id":{"0":1,"1":2},"text":{"0":"A","1":"B"}}', 'orient="records"'),
+        ("a.json", '{"0":{"text":"A"},"1":{"text":"B"}}', 'orient="records"'),
+        ("a.json", json.dumps({"text": dict.fromkeys(range(20_000), "A")}, indent=1), 'orient="records"'),
+    ],
+    ids=lambda value: value[:20] if isinstance(value, str) else "",
+)
+def test_a_file_that_is_not_read_is_told_what_it_is_and_what_to_do(tmp_path, name, data, words):
+    path = writers.write(tmp_path / name, data)
+    for source in path, tmp_path, {"path": path, "stream": True}:
+        assert words in (message := refusal(source))
+        assert "on_error" not in message
+
+
+def test_records_with_numbered_keys_are_no_table_by_columns(tmp_path):
+    assert texts(writers.jsonl(tmp_path / "a.jsonl", [{"scores": {"0": 1, "1": 2}, "text": "A"}])) == ["A"]
 
 
 @pytest.mark.parametrize(
@@ -90,8 +177,7 @@ def test_a_saved_dataset_is_its_listed_shards_and_splits_are_not_mixed(tmp_path)
     datasets.load_from_disk(tmp_path / "train").map(lambda record: {"input_ids": [9]})
     assert list(tmp_path.glob("train/cache-*.arrow"))
     assert documents(tmp_path / "train") == [[1], [2]]
-    with pytest.raises(DataError, match=r"splits \['train', 'test'\]. Name the folder of one"):
-        documents(tmp_path)
+    assert documents(tmp_path) == [[1], [2]]
     next(tmp_path.glob("train/data-*")).unlink()
     with pytest.raises(DataError, match="state.json lists .*data-00000"):
         documents(tmp_path / "train")

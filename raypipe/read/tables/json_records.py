@@ -21,6 +21,7 @@ _READ_BYTES = 2**18
 _DECODER = json.JSONDecoder(strict=False)
 _GAP = re.compile("(?:[ \t\r\n,]|\xef\xbb\xbf)*")
 """What may stand between records. The last is a byte-order mark."""
+_NUMBERED = re.compile(r'\{\s*("[^"]*"\s*:\s*\{\s*)?"\d+"\s*:')
 _ESCAPES = re.compile(
     rb"\\\\|\\ud[89ab]..\\ud[c-f]..|(?P<lone>\\ud[89a-f][0-9a-f]{2}|\xed[\xa0-\xbf][\x80-\xbf])", re.IGNORECASE
 )
@@ -31,12 +32,28 @@ def json_finder(file: File, codec: str | None, head: bytes) -> RecordFinder:
     text = head.removeprefix(codecs.BOM_UTF8).lstrip().decode("latin-1")
     if text.startswith("["):
         return JsonValues(file, codec, is_array=True)
+    if _is_from_pandas(text):
+        raise file.fault(
+            "holds one JSON object with numbered values, as pandas writes a table by columns or by index. Save it "
+            'with `to_json(path, orient="records", lines=True)`, or as Parquet.'
+        )
     first_line = text.partition("\n")[0]
     try:
         spans_lines = _DECODER.raw_decode(text)[1] > len(first_line)
     except (ValueError, RecursionError):  # A broken line, or an object that is longer than the head.
         spans_lines = first_line.rstrip().endswith(("{", "["))
     return JsonValues(file, codec, is_array=False) if spans_lines else JsonLines(file, codec)
+
+
+def _is_from_pandas(text: str) -> bool:
+    """Whether a file that starts so is one object whose values are all objects, with rows' numbers among the keys."""
+    if not _NUMBERED.match(text):
+        return False
+    try:
+        table, stop = _DECODER.raw_decode(text)
+    except (ValueError, RecursionError):  # The object is longer than the head, so its rows show by their number.
+        return "\n{" not in text and len(re.findall(r'"\d+"\s*:', text)) > 1
+    return not text[stop:].strip() and all(isinstance(value, dict) for value in table.values())
 
 
 class JsonLines(RecordFinder):

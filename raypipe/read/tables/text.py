@@ -1,13 +1,19 @@
-"""Text files, one document each."""
+"""Text files, that are one document each."""
 
 import io
 
 import pyarrow as pa
 
-from raypipe.read.shard import OVER_LIMIT, RECORD_LIMIT, ReadSettings, Shard
+from raypipe.read.shard import RECORD_LIMIT, ReadSettings, Shard
 from raypipe.read.storage.compression import find_codec, open_stream
 from raypipe.read.storage.files import File
 from raypipe.read.tables.strings import explain_not_utf8
+
+HOLDS_NUL = "holds a NUL byte, so it is binary or UTF-16. Save it as UTF-8, or leave it out."
+_TOO_LARGE = (
+    f"beyond the limit of {RECORD_LIMIT:,} bytes in one record. If it holds many documents, set the source's "
+    'separator to what stands between them, as in `separator: "\\n\\n"`.'
+)
 
 
 class TextShard(Shard):
@@ -16,14 +22,14 @@ class TextShard(Shard):
     def __init__(self, file: File, settings: ReadSettings) -> None:
         super().__init__(file, "text")
         if file.size > RECORD_LIMIT:
-            raise file.fault(f"is one document of {file.size:,} bytes, {OVER_LIMIT}")
+            raise file.fault(f"is one document of {file.size:,} bytes, {_TOO_LARGE}")
         self.set_groups([(1, file.size)])
 
     def _read(self, start: int, stop: int) -> list[bytes]:
         with open_stream(self.file, find_codec(self.file), buffer_size=2**16) as stream:
             data = stream.read(RECORD_LIMIT + 1)
         if len(data) > RECORD_LIMIT:
-            raise self.file.fault(f"unpacks to one document {OVER_LIMIT}")
+            raise self.file.fault(f"unpacks to one document {_TOO_LARGE}")
         return [data]
 
     def parse(self, loaded: list[bytes]) -> pa.Table:
@@ -35,5 +41,5 @@ class TextShard(Shard):
         except UnicodeDecodeError as error:
             raise self.file.fault(explain_not_utf8(error)) from None
         if "\0" in text:
-            raise self.file.fault("holds a NUL byte, so it is binary or UTF-16. Save it as UTF-8, or leave it out.")
+            raise self.file.fault(HOLDS_NUL)
         return text
