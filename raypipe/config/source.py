@@ -40,12 +40,18 @@ class SourceConfig(Section):
     where: Annotated[str, Field(max_length=10_000), AfterValidator(check_condition)] | None = None
     fraction: Annotated[Weight, Field(gt=0, le=1)] = 1.0
     holdout: Natural | Weight = 0
+    holdout_copies: Literal["remove", "keep"] | None = None
+    """What happens to copies of held-out samples. None removes them, and refuses a holdout too large for that."""
+    is_validation: bool = False
+    """Whether the held-out samples are read, and no others. `Pipeline.validation` sets it."""
     transform: Annotated[Any, PlainSerializer(str, when_used="unless-none")] = None
     on_error: Literal["raise", "skip"] = "raise"
     text: str | None = None
     tokens: str | None = None
     labels: str | None = None
     mask: str | None = None
+    shifted_labels: bool | None = None
+    """Whether each stored label is the target that follows its token, as Megatron and nanoGPT store them."""
     messages: str | None = None
     prompt: str | None = None
     completion: str | None = None
@@ -75,7 +81,6 @@ class SourceConfig(Section):
     window_bytes: Positive | None = None
 
     _was_streamed: bool = False
-    _is_validation: bool = False
     _weight_schedule = field_validator("weight")(check_schedule)
 
     @field_validator("exclude", "ignore", "keep", "keep_per_token", mode="before")
@@ -126,6 +131,13 @@ class SourceConfig(Section):
             raise ConfigError(
                 f"sources.holdout is the share {self.holdout}, but a streamed source is not counted. Give a count."
             )
+        if (self.holdout_copies or self.is_validation) and not self.holdout:
+            name = "holdout_copies" if self.holdout_copies else "is_validation"
+            raise ConfigError(f"sources.{name} applies to a source with a holdout. Give it one, or remove the setting.")
+        if self.is_validation and (self.weight is not None or self.fraction < 1):
+            raise ConfigError("sources.is_validation reads every held-out sample once. Remove weight and fraction.")
+        if self.separator and (self.dtype or self.format not in ("auto", "text")):
+            raise ConfigError("sources.separator applies to text files. Remove it, or remove format and dtype.")
         if self.where and (self.dtype or self.format not in ("auto", *TABLE_FORMATS)):
             raise ConfigError("sources.where needs columns, and token files have none. Use a transform instead.")
         return self
@@ -146,20 +158,15 @@ class SourceConfig(Section):
     @property
     def identity(self) -> list[object]:
         """What its dump leaves out. Two functions may have one name, as in a notebook."""
-        return [self._was_streamed, self._is_validation, self.transform and digest_bytes(self.transform.pickled)]
+        return [self._was_streamed, self.transform and digest_bytes(self.transform.pickled)]
 
     def validation(self) -> Self:
         """Reading its held-out samples, and no others."""
-        copy = self.model_copy(update={"weight": None, "max_passes": None, "window_bytes": None, "fraction": 1.0})
-        copy._is_validation = True
-        return copy
-
-    @property
-    def is_validation(self) -> bool:
-        return self._is_validation
+        unweighted = {"weight": None, "max_passes": None, "window_bytes": None, "fraction": 1.0}
+        return self.model_copy(update=unweighted | {"is_validation": True})
 
     def counted(self) -> Self:
-        if self._is_validation:
+        if self.is_validation:
             return self
         copy = self.model_copy(update={"stream": False, "open_files": order_constants.DEFAULT_OPEN_FILES})
         copy._was_streamed = self.stream or self._was_streamed

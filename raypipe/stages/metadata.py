@@ -57,9 +57,8 @@ class Metadata:
     @cached_property
     def id(self) -> str:
         """Equal for two of these only if the same task gives the same block with both."""
-        files = [
-            [file.url, file.size, file.mtime_ns] for shard in self.shards for file in (shard.file, *shard.sidecars)
-        ]
+        files = [[file.name, file.version] for shard in self.shards for file in (shard.file, *shard.sidecars)]
+        files += [[source.contents] for source in self.sources]
         configs = [source.config for source in self.sources]
         sources = [
             [one.model_dump(exclude={"weight", "max_passes", "name", "manifest"}), one.identity] for one in configs
@@ -119,7 +118,7 @@ class Metadata:
             return source.config.model_dump(include={"eos_id", "bos_id", "tail"}) | self.encoding_rules(source)
         rules = {"overlong": self.overlong(source), **self.encoding_rules(source)}
         if self.has_pairs:
-            rules["layout"] = self.config.batch.layout  # It decides which pairs are too long.
+            rules["layout"] = self.config.layout  # It decides which pairs are too long.
         if source.config.stream:
             rules |= {"stream": True, "open_files": source.config.open_files}
         return rules | {"chat_template": self.chat.fingerprint} if self.chat and self.is_chat(source) else rules

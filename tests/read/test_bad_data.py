@@ -269,7 +269,7 @@ def test_a_file_that_changes_during_the_run(tmp_path, name, change, message):
 def test_a_record_past_the_limit(tmp_path, monkeypatch, write):
     for module in shard, json_records, text:
         monkeypatch.setattr(module, "RECORD_LIMIT", 100)
-    with pytest.raises(DataError, match="a\\..*beyond the limit of 67,108,864 bytes or tokens"):
+    with pytest.raises(DataError, match="a\\..*beyond the limit of 67,108,864 bytes"):
         documents(write(tmp_path), BYTES)
 
 
