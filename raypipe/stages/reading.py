@@ -130,6 +130,8 @@ class _SourceReader:
         except DataError as error:
             faults.meet(error, shard, len(items))
             return []
+        if loaded.count < count:  # The others lie in a damaged frame, and are lost with the rest of the file.
+            items = items[self._columns["record"][items] < start + loaded.count]
         parts = faults.around(lambda some: self._convert(loaded, some), items, lambda _: shard)
         # Epochs may share a counted piece. What lies after its last record is lost in the one that has that.
         if loaded.damage and (self._task.slices or pieces.counts[: piece + 1].sum() - 1 in self._samples):
