@@ -5,7 +5,8 @@ import json
 import posixpath
 import re
 import time
-from dataclasses import dataclass, field, fields
+from contextlib import suppress
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, NamedTuple
 
 import pyarrow as pa
@@ -14,9 +15,10 @@ from raypipe.config import SourceConfig, StorageConfig
 from raypipe.config.section import brief
 from raypipe.errors import ConfigError, DataError, printable
 from raypipe.read.counted import Count
-from raypipe.read.detect import MANIFEST_MAGIC
-from raypipe.read.discovery import name_apart
+from raypipe.read.discovery import check_pinned, name_apart
 from raypipe.read.manifest_checks import check_values, read_rows
+from raypipe.read.other_files import MANIFEST_MAGIC
+from raypipe.read.storage.files import File
 from raypipe.read.storage.handlers import store_of
 from raypipe.read.storage.listing import open_data, open_filesystem, read_whole, shown
 from raypipe.read.storage.pinned import PinnedFile
@@ -144,7 +146,7 @@ class Manifest:
 
     def _is_confirmation(self, name: str, value: object) -> bool:
         """Whether a setting only says that all the files of a manifest of version 1 are meant."""
-        is_open = self.version == 1 and (name not in self.settings or name in self.needs)
+        is_open = self.version == 1 and (name not in self.settings or name == "exclude")
         return is_open and name in _READ_ALL and value == _READ_ALL[name]
 
     def has_store(self, path: int, store: str) -> bool:
@@ -228,3 +230,9 @@ def _refuse_left_out(manifest: Manifest, source: SourceConfig, storage: StorageC
     if missing := [name for name in sorted(manifest.needs) if settings[name] != _READ_ALL[name]]:
         wanted = " and ".join(f"`{name}: {_READ_ALL[name]}`" for name in missing)
         raise ConfigError(f"{subject}. To go on reading them, set {wanted} on the source. {remedy}")
+    places: dict[int, list[File]] = {}
+    for entry, file in zip(manifest.entries, manifest.files(source, storage)):
+        places.setdefault(entry.path, []).append(file if file.name == entry.name else replace(file, name=entry.name))
+    for files in places.values():
+        with suppress(FileNotFoundError):  # A folder that is gone is reported by the step that needs its files.
+            check_pinned(files, source)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, NoReturn
 
 from raypipe.errors import ConfigError, DataError
-from raypipe.read.detect import FINDERS, find_format, format_by_name, open_finder
+from raypipe.read.detect import find_format, format_by_name, open_finder
 from raypipe.read.shard import Contents, Kind, ReadSettings, Shard, Slice, explain_other_kind
 from raypipe.read.slices import ColumnarReader, EndedReader, Place, SequentialReader, SliceReader, TextReader, as_damage
 from raypipe.read.storage.files import File, unchanged
@@ -102,8 +102,8 @@ def open_reader(
     try:
         found = find_format(file, settings)
         with file.naming_errors():
-            if found in FINDERS:
-                return SequentialReader(open_finder(file, found), settings, place, check_cancelled)
+            if finder := open_finder(file, found, settings):
+                return SequentialReader(finder, settings, place, check_cancelled)
             if found in ("parquet", "arrow"):
                 table = ParquetShard(file, settings) if found == "parquet" else ArrowTable(file, settings)
                 return ColumnarReader(table, place, check_cancelled)

@@ -297,10 +297,11 @@ def test_the_commands_see_what_they_see_without_it(tmp_path):
     source, pinned = corpus(tmp_path)
     writers.jsonl(tmp_path / "data/test.jsonl", [{"input_ids": [1]}, {"input_ids": [-1]}, {"input_ids": [-2]}])
     writers.jsonl(tmp_path / "data/train.jsonl", [{"input_ids": [1]}])
+    source, pinned = source | {"split": "all"}, pinned | {"split": "all"}
     index(pinned)
     faults = [command.data("check", command.config(tmp_path, each), status=1) for each in (source, pinned)]
     assert faults[0] == faults[1]
-    assert [fault["record"] for fault in faults[1]["faults"]] == [None, 1, 2]
+    assert [fault["record"] for fault in faults[1]["faults"]] == [1, 2]
     source, pinned = source | {"exclude": "test*"}, pinned | {"exclude": "test*"}
     index(pinned)
     for name in "plan", "show", "check":

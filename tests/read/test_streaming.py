@@ -148,8 +148,8 @@ def test_a_late_resume_decodes_the_open_files_and_parses_nothing_that_it_skips(t
         return table
 
     monkeypatch.setattr(JsonLines, "parse_texts", parse_in_bulk)
-    encode = tokenizing._encode
-    monkeypatch.setattr(tokenizing, "_encode", lambda *a: encoded.append(len(a[2])) or encode(*a))
+    encode = tokenizing.encode_records
+    monkeypatch.setattr(tokenizing, "encode_records", lambda *a: encoded.append(len(a[2])) or encode(*a))
     decoded.clear()
     with source.loader(engine="local", read_ahead=0) as loader:
         loader.load_state_dict(state)

@@ -33,13 +33,17 @@ class PinnedFile(File):
         self.current()
 
     def current(self) -> File:
-        listed = File(**{field.name: getattr(self, field.name) for field in fields(File)})
-        if (now := listed.sibling(self.basename)) is None:
+        if (now := self.sibling(self.basename)) is None:
             raise self.unavailable(
                 f"is in the source's manifest, but is gone, or not visible from this machine. {REMEDY}"
             )
         self.compare(now)
-        return replace(now, listed_on=platform.node())
+        return now
+
+    def sibling(self, *basenames: str) -> File | None:
+        """A file as it is here and now, of which the manifest says nothing."""
+        values = {field.name: getattr(self, field.name) for field in fields(File)}
+        return replace(File(**values), listed_on=platform.node()).sibling(*basenames)
 
     def compare(self, now: File) -> None:
         """A copy has a time of its own, so there its bytes decide. They also do if only the file's tag differs."""
