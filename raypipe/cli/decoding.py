@@ -4,6 +4,9 @@ from itertools import accumulate, groupby, pairwise
 
 from raypipe.tokenize.base import Tokenizer
 
+_LONGEST_CHARACTER = 4
+"""In bytes, and so in tokens."""
+
 
 class Decoder:
     def __init__(self, tokenizer: Tokenizer | None) -> None:
@@ -37,3 +40,17 @@ class Decoder:
             head = self.decode(ids[:cut])
             places.append(len(head if whole.startswith(head) else head.rstrip("\ufffd")))
         return [whole[start:stop] for start, stop in pairwise([*accumulate(places, max), len(whole)])]
+
+    def decode_each(self, ids: list[int]) -> list[str]:
+        """The text of each id. Each is decoded after a few of those before it, which keeps the cost linear."""
+        if self._tokenizer is None:
+            return list(map(str, ids))
+        texts, start, done = [], 0, 0
+        for stop in range(1, len(ids) + 1):
+            before, text = self.decode(ids[start:done]), self.decode(ids[start:stop])
+            if text.endswith("\ufffd") and stop < len(ids) and stop - done < _LONGEST_CHARACTER:
+                texts.append("")
+                continue
+            texts.append(text[len(before) :] if text.startswith(before) else self.decode(ids[done:stop]))
+            start, done = done, stop
+        return texts

@@ -119,6 +119,7 @@ def show(
     rows: Annotated[
         int | None, typer.Option(min=0, metavar="N", help="Show only this many rows. By default, all.")
     ] = None,
+    tokens: Annotated[bool, typer.Option("--tokens", help="Mark the end of each token with ¦.")] = False,
     as_json: AsJson = False,
 ) -> None:
     """Print a step as text, and where it came from.
@@ -136,7 +137,7 @@ def show(
             loader.load_state_dict(read_state(state))
         if step is not None:
             loader.seek(step)
-        shown = steps.show_step(loader, steps.next_step(loader), Decoder(pipeline.tokenizer), rows)
+        shown = steps.show_step(loader, steps.next_step(loader), Decoder(pipeline.tokenizer), rows, tokens)
     terminal.present(shown, views.step, as_json)
 
 

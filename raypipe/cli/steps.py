@@ -22,6 +22,8 @@ class Run:
     trained: bool
     length: int
     text: str
+    tokens: list[str] | None = None
+    """The text of each token, on request. A character of several tokens is given to the last of them."""
 
 
 @dataclass(frozen=True)
@@ -87,8 +89,10 @@ def next_step(loader: "Loader") -> list["Batch"]:
     return batches
 
 
-def show_step(loader: "Loader", batches: list["Batch"], decoder: Decoder, most_rows: int | None) -> ShownStep:
-    """From a step's batches, of one row each."""
+def show_step(
+    loader: "Loader", batches: list["Batch"], decoder: Decoder, most_rows: int | None, edges: bool = False
+) -> ShownStep:
+    """From a step's batches, of one row each. With `edges`, each run lists its tokens."""
     rows = [batch for batch in batches if not batch.is_filler]
     return ShownStep(
         step=batches[0].step,
@@ -98,11 +102,11 @@ def show_step(loader: "Loader", batches: list["Batch"], decoder: Decoder, most_r
         num_rows=len(rows),
         tokens=sum(batch.num_tokens for batch in rows),
         supervised_tokens=sum(batch.supervised_tokens for batch in rows),
-        rows=[Row(list(_show_segments(batch, decoder))) for batch in rows[:most_rows]],
+        rows=[Row(list(_show_segments(batch, decoder, edges))) for batch in rows[:most_rows]],
     )
 
 
-def _show_segments(batch: "Batch", decoder: Decoder) -> Iterator[ShownSegment]:
+def _show_segments(batch: "Batch", decoder: Decoder, edges: bool) -> Iterator[ShownSegment]:
     real = {key: iter(batch[key][batch.attention_mask].tolist()) for key in ("input_ids", "labels") if key in batch}
     sides = {place: side for pair in batch.pairs.tolist() for place, side in zip(pair, ("chosen", "rejected"))}
     for place, segment in enumerate(batch.segments()):
@@ -111,10 +115,14 @@ def _show_segments(batch: "Batch", decoder: Decoder) -> Iterator[ShownSegment]:
         *targets, next_label = _unshift(labels or [batch.ignore_index] * len(ids), batch.alignment, batch.ignore_index)
         runs = [(trained, len(list(run))) for trained, run in groupby(target is not None for target in targets)]
         texts = decoder.decode_apart(ids, list(accumulate(length for _, length in runs))[:-1])
+        each = iter(decoder.decode_each(ids) if edges else [])
         differ = any(target not in (None, token) for target, token in zip(targets, ids))
         yield ShownSegment(
             *segment,
-            runs=[Run(trained, length, text) for (trained, length), text in zip(runs, texts)],
+            runs=[
+                Run(trained, length, text, list(islice(each, length)) or None)
+                for (trained, length), text in zip(runs, texts)
+            ],
             target_text=decoder.decode([target for target in targets if target is not None]) if differ else None,
             following_text=None if next_label is None else decoder.decode([next_label]),
             input_ids=ids,

@@ -7,7 +7,7 @@ from raypipe.cli.check import CheckResult
 from raypipe.cli.figures import Figure
 from raypipe.cli.forecast import Forecast
 from raypipe.cli.inspection import Inspection
-from raypipe.cli.steps import ShownSegment, ShownStep
+from raypipe.cli.steps import Run, ShownSegment, ShownStep
 from raypipe.cli.terminal import Output, Styled, Table, as_yaml
 from raypipe.read.shard import KIND_NAMES
 
@@ -118,11 +118,16 @@ def _segment(segment: ShownSegment) -> Iterator[Styled]:
     """Every line of data has a margin, so none can pass for a heading or for another kind of token."""
     place = f"record {segment.record}, {segment.side or f'offset {segment.offset}'}, {_many(segment.length, 'token')}"
     yield Styled(f"─── {segment.source}: {segment.file}, {place}", "cyan")
-    parts = [("trained" if run.trained else "untrained", run.text) for run in segment.runs]
+    parts = [("trained" if run.trained else "untrained", _marked(run)) for run in segment.runs]
     for margin, text in [*parts, ("following", segment.following_text), ("targets", segment.target_text)]:
         if text is not None:
             for line in text.replace("\n", "↵\n").removesuffix("\n").split("\n"):
                 yield Styled(f"{margin:>9} │{line}", "dim" if margin == "untrained" else "")
+
+
+def _marked(run: Run) -> str:
+    """With token edges, a bar follows each token."""
+    return "".join(f"{text}¦" for text in run.tokens) if run.tokens else run.text
 
 
 def check_result(found: CheckResult) -> Output:

@@ -79,6 +79,21 @@ def test_no_boundary_breaks_a_character_or_a_word(tmp_path, tokenizer, text):
     assert "".join(part for _, part in found).removeprefix("[CLS] ").removesuffix(" [SEP]") == text
 
 
+@pytest.mark.parametrize(
+    ("tokenizer", "text", "expected"),
+    [
+        (BYTES, "aé b", "a¦¦é¦ ¦b¦"),
+        pytest.param(GPT2, "Unaffable 你", "Un¦aff¦able¦ ¦¦你¦", marks=pytest.mark.model),
+        pytest.param(BERT, "unaffable man", "[CLS]¦ una¦ffa¦ble¦ man¦ [SEP]¦", marks=pytest.mark.model),
+    ],
+)
+def test_token_edges_are_marked_on_request(tmp_path, tokenizer, text, expected):
+    path = writers.parquet(tmp_path / "a.parquet", input_ids=[raypipe.load_tokenizer(tokenizer).encode(text)])
+    config = command.config(tmp_path, path, tokenizer, seq_len=32, labels="same_position")
+    assert command.text("show", config, "--tokens").splitlines()[-1] == f"  trained │{expected}"
+    assert "¦" not in command.text("show", config)
+
+
 @pytest.mark.model
 def test_a_chat_trains_on_its_replies(tmp_path):
     chat = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Grüß dich"}]
