@@ -33,7 +33,7 @@ PACKAGES["cluster"] = shlex.split(CLUSTER["setup_commands"][0].removeprefix("pip
 @pytest.mark.parametrize("name", PACKAGES)
 def test_every_way_to_deploy_installs_the_projects_dependencies_at_the_tested_versions(name):
     expected = []
-    for needed in map(Requirement, PROJECT["dependencies"] + PROJECT["optional-dependencies"]["transformers"]):
+    for needed in map(Requirement, PROJECT["dependencies"]):
         version = PINS[canonicalize_name(needed.name)]
         assert version in needed.specifier
         expected.append(Requirement(f"{needed.name}[{','.join(needed.extras)}]=={version}"))

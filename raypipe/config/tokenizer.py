@@ -11,12 +11,16 @@ from raypipe.errors import ConfigError
 _SPECIAL_IDS = {"bos_id", "eos_id", "pad_id", "unk_id"}
 RESERVED_TEMPLATE_VARIABLES = {"messages", "add_generation_prompt"}
 _TOKENIZER_KEYS = {  # for each type: what it needs, and what else it takes
-    "huggingface": ({"path"}, {"eos_token", "chat_template", "chat_template_file", "chat_template_kwargs"}),
+    "huggingface": ({"path"}, {"revision", "eos_token", "chat_template", "chat_template_file", "chat_template_kwargs"}),
     "bpe": (set(), {"path", "mergeable_vocab_size", "pattern", *_SPECIAL_IDS}),
     "char": (set(), {"path", "include_unknown"}),
     "byte": (set(), {"path", "add_special_tokens"}),
     "pretokenized": ({"vocab_size"}, {"path", *_SPECIAL_IDS}),
 }
+
+
+def is_jinja(template: str) -> bool:
+    return "{{" in template or "{%" in template
 
 
 class TokenizerConfig(Section):
@@ -26,7 +30,9 @@ class TokenizerConfig(Section):
 
     type: Literal["huggingface", "bpe", "char", "byte", "pretokenized"] = "huggingface"
     path: PathText | None = None
-    add_bos: bool = False
+    revision: Annotated[str, Field(min_length=1)] | None = None
+    add_bos: bool | None = None
+    """If it is not set, BOS is added where the model's files show that the model needs it."""
     add_eos: bool = True
     eos_token: str | None = None
     chat_template: str | None = None
@@ -56,6 +62,12 @@ class TokenizerConfig(Section):
         if self.chat_template is not None and self.chat_template_file is not None:
             raise ConfigError(
                 "tokenizer.chat_template and tokenizer.chat_template_file are both set. Keep one of them."
+            )
+        if self.chat_template and not is_jinja(self.chat_template):
+            raise ConfigError(
+                f"tokenizer.chat_template is {self.chat_template!r:.200}, which is not a Jinja template, and raypipe "
+                "knows no templates by name. Give the template's text, or its file as tokenizer.chat_template_file. "
+                "Remove the setting to use the model's own template."
             )
         if reserved := RESERVED_TEMPLATE_VARIABLES & set(self.chat_template_kwargs or ()):
             raise ConfigError(f"tokenizer.chat_template_kwargs sets {min(reserved)}, which raypipe sets. Remove it.")

@@ -85,7 +85,7 @@ def encode_records(metadata: Metadata, source: Source, batch: pa.RecordBatch, no
         return metadata.chat.encode(batch, source.config, notices)
     assert metadata.tokenizer
     assert metadata.config.tokenizer
-    encoder = TextEncoder(metadata.tokenizer, metadata.config.tokenizer, source.config, notices)
+    encoder = TextEncoder(metadata.tokenizer, metadata.config.tokenizer, source.config)
     if source.kind == "text":
         return encoder.encode_texts(batch["text"])
     if source.kind == "completions":

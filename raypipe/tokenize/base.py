@@ -33,6 +33,8 @@ class Tokenizer(ABC):
     """The ids that the tokenizer's own template puts before every text, as Llama's BOS."""
     closing: tuple[int, ...] = ()
     is_bert = False
+    needs_bos = False
+    """Whether a pipeline adds BOS where `tokenizer.add_bos` is not set."""
 
     @abstractmethod
     def __len__(self) -> int:
@@ -89,6 +91,10 @@ class Tokenizer(ABC):
             parts.append(Documents.of(as_type(ids, dtype), lengths))
         return Documents.join(parts)
 
+    def adds_bos(self, setting: bool | None) -> bool:
+        """Whether a pipeline adds BOS, given `tokenizer.add_bos`."""
+        return self.needs_bos if setting is None else setting
+
     def affixes(self, add_bos: bool, add_eos: bool) -> tuple[list[int], list[int]]:
         """The ids that go before a text, and after it."""
         bos = [self.bos_id] if add_bos and self.bos_id is not None and self.bos_id not in self.opening else []
@@ -123,8 +129,11 @@ class Tokenizer(ABC):
         It has two parts, with a dot between them. States of versions 1 and 2 know only the first, so that part must
         never change. Whatever else decides the ids belongs in the second.
         """
-        outline = digest(self._identity(), self.bos_id, self.eos_id, self.unk_id, self.opening, self.closing)
+        outline = digest(self._identity(), *self._identity_ids(), self.opening, self.closing)
         return f"{outline}.{digest(self._details())[:8]}"
+
+    def _identity_ids(self) -> tuple[int | None, ...]:
+        return self.bos_id, self.eos_id, self.unk_id
 
     def _details(self) -> Any:
         """What decides the ids beyond `_identity`."""

@@ -80,6 +80,9 @@ class BpeTokenizer(Tokenizer):
     def _identity(self) -> str:
         return self.encoder.fingerprint
 
+    def _details(self) -> str:
+        return self.encoder.details
+
     def _files(self, name: str) -> dict[str, str]:
         return {name: self.encoder.json}
 

@@ -18,12 +18,11 @@ from raypipe.read.tables.outlines import CONTENTS, with_messages
 from raypipe.tokenize.adapter import TemplateAdapter
 from raypipe.tokenize.chat_vocabulary import ChatVocabulary, replaced
 from raypipe.tokenize.huggingface import HuggingFaceTokenizer
-from raypipe.tokenize.messages import Chat, Message, is_trained, read_chat, text_of
+from raypipe.tokenize.messages import Chat, Message, is_trained, read_chat
 from raypipe.tokenize.notices import Notices, UnusableError
 from raypipe.tokenize.replies import REMEDY, Reply, ReplyFinder
 from raypipe.tokenize.stencils import Render, Rendering, Stencil, Stencils, fill
 from raypipe.tokenize.template import ChatTemplate, Span, control, turn
-from raypipe.tokenize.texts import note_rendered
 from raypipe.util.digest import digest
 from raypipe.util.documents import Documents
 
@@ -131,10 +130,6 @@ class ChatEncoder:
             variables["tools"] = self._adapter.adapt_tools(chat.tools, notices)
         unguarded = self._adapter.adapt(chat.messages, notices), variables
         messages, variables = (self._template.guard(part, source.special_tokens == "parse") for part in unguarded)
-        if (messages, variables) != unguarded:
-            contents = (str(text_of(message["content"])) for message in chat.messages)
-            if source.special_tokens is None:
-                note_rendered(((notices.index, content) for content in contents), self._control_tokens, notices)
         text, marks = self._template.render_marked(messages, variables)
         spans = self._trained_spans(chat, messages, variables, text, marks, source, notices)
         return Rendering(text, spans, messages, variables)

@@ -1,17 +1,12 @@
 """Rendered chats to ids and labels, with the tokenizer as transformers builds it."""
 
-import tempfile
 from functools import cached_property, lru_cache
-from importlib import import_module
 from itertools import chain
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import tokenizers
 
-from raypipe.errors import ConfigError
-from raypipe.tokenize.encoder import Encoder, load_encoder
 from raypipe.tokenize.fragments import Fragments, cut
 from raypipe.tokenize.huggingface import HuggingFaceTokenizer
 from raypipe.tokenize.pieces import PieceEncoder
@@ -22,8 +17,8 @@ from raypipe.util.documents import Documents, masked
 
 class ChatVocabulary:
     def __init__(self, tokenizer: HuggingFaceTokenizer) -> None:
-        self.encoder, self.named_tokens = _as_transformers_has_it(tokenizer)
-        self.identity = self.encoder.fingerprint, self.named_tokens
+        self.encoder, self.named_tokens = tokenizer.inference.encoder, tokenizer.inference.named_tokens
+        self.identity = tokenizer.chat_identity
         """What a chat encoder's fingerprint takes from the vocabulary. Loader states hold it, so it never changes."""
         self.pieces = _piece_encoder(self.encoder)
 
@@ -83,35 +78,3 @@ def replaced(documents: Documents, indices: Array, others: Documents) -> Documen
 
 
 _piece_encoder = lru_cache(4)(PieceEncoder.of)
-
-
-def _as_transformers_has_it(tokenizer: HuggingFaceTokenizer) -> tuple[Encoder, dict[str, str]]:
-    """The encoder and the named tokens that `apply_chat_template` would use, as the model will meet them at inference.
-
-    For some models transformers builds its own pre-tokenizer in place of the file's: SmolLM2 loses its digit splitting.
-    """
-    try:
-        import_module("transformers")
-    except ImportError as error:
-        raise ConfigError(
-            f"A source holds chats, which need transformers ({error}). Install raypipe's `transformers` extra."
-        ) from None
-    if not tokenizer.files.settings.keys() & {"tokenizer_class", "model_type"}:
-        return tokenizer.encoder, tokenizer.named_tokens
-    encoder, names = _load_theirs(tokenizer.files.name, *tokenizer.files.contents.items())
-    return encoder or tokenizer.encoder, names | tokenizer.named_tokens
-
-
-@lru_cache(4)
-def _load_theirs(name: str, *files: tuple[str, bytes]) -> tuple[Encoder | None, dict[str, str]]:
-    from transformers import AutoTokenizer
-
-    with tempfile.TemporaryDirectory() as folder:
-        for file_name, content in files:
-            Path(folder, file_name).parent.mkdir(exist_ok=True)
-            Path(folder, file_name).write_bytes(content)
-        try:
-            theirs = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-        except (ValueError, OSError):  # It wants code or files that only the model's own repository has.
-            return None, {}
-    return load_encoder(theirs.backend_tokenizer.to_str(), name), theirs.special_tokens_map

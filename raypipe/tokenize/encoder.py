@@ -1,6 +1,7 @@
 """Runs a `tokenizer.json`. `tokenizers` is the reference; a faster engine serves wherever it gives the same ids."""
 
 import json
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property, lru_cache, partial
 from itertools import chain
@@ -13,15 +14,16 @@ import tokenizers
 from raypipe.errors import DataError, SampleError
 from raypipe.tokenize.engines import IDENTITY_TEXT, Encoded, Engines, to_array
 from raypipe.tokenize.fastokens_engine import FastokensEngine, for_fastokens
+from raypipe.tokenize.model_files import TOKENIZER
+from raypipe.tokenize.specs import continuing, digest_options, with_parsed
 from raypipe.tokenize.words.recipe import Recipe, find_recipe
 from raypipe.util.digest import digest
 
 
 class Encoder:
-    """Ids of plain text, with no template, truncation or padding. Special tokens are read from it only if `parse`."""
+    """Ids of plain text, with no template, truncation or padding. Text that spells a special token stays text."""
 
-    def __init__(self, content: bytes | str, name: str, parse: bool = False) -> None:
-        self._parse = parse
+    def __init__(self, content: bytes | str, name: str) -> None:
         # fastokens takes longer to load than all the rest, and does not hold the GIL.
         with ThreadPoolExecutor(1) as pool:
             try:
@@ -29,7 +31,7 @@ class Encoder:
                 self.saved_padding = spec.get("padding") or {}
                 # It knows only BPE. The text is kept, so that a worker need not parse the vocabulary in Python.
                 text = for_fastokens(spec) if "merges" in spec["model"] else ""
-                load_fastokens = partial(FastokensEngine, text, parse)
+                load_fastokens = partial(FastokensEngine, text)
                 loading = pool.submit(load_fastokens) if _may_need_fastokens(spec) else None
                 self.json = json.dumps(spec | {"truncation": None, "padding": None})
                 vocabulary = self.reference.get_vocab()
@@ -38,7 +40,10 @@ class Encoder:
             if spec["model"].get("dropout"):
                 raise DataError(f"{name} has BPE dropout, so its ids differ from run to run. Set dropout to null.")
             self.fingerprint = self._take_fingerprint(spec, vocabulary)
+            self.details = digest_options(spec, type(self.reference.model).__name__)
+            """Stands for what decides the ids beyond `fingerprint`, which must never change."""
             self.size = max(vocabulary.values(), default=0) + 1
+            self.drops_last_space = self._drops_last_space()
             self.unk_token = spec["model"].get("unk_token")
             self.processor = (spec.get("post_processor") or {}).get("type")
             added = spec.get("added_tokens", [])
@@ -48,7 +53,7 @@ class Encoder:
             """Special tokens that the model itself would find in text, as a Unigram model does."""
             del spec, vocabulary, pieces  # They are large, and the engines can use their memory.
 
-            sought = [token for token in added if parse or not token["special"]]
+            sought = [token for token in added if not token["special"]]
             all_spelt, sought_spelt = ([token["content"] for token in tokens] for tokens in (added, sought))
             recipe = self._find_recipe(sought)
             self.engines = Engines(load_fastokens, recipe, all_spelt, sought_spelt, self.encode_by_reference)
@@ -58,10 +63,21 @@ class Encoder:
     def __getstate__(self) -> dict[str, Any]:
         return {key: value for key, value in vars(self).items() if key not in ("reference", "_for_text")}
 
+    def with_tokens(self, listed: Sequence[tokenizers.AddedToken], name: str) -> "Encoder":
+        """With those of the listed tokens that it lacks. As in transformers, each new one takes the next free id."""
+        known = {token.content for token in self.reference.get_added_tokens_decoder().values()}
+        if not (missing := [token for token in listed if token.content not in known]):
+            return self
+        extended = tokenizers.Tokenizer.from_str(self.json)
+        extended.add_tokens(missing)
+        added = json.loads(extended.to_str())["added_tokens"]
+        spec = json.loads(self.json) | {"added_tokens": added, "padding": self.saved_padding or None}
+        return load_encoder(json.dumps(spec), name)
+
     def _find_recipe(self, sought: list[dict[str, Any]]) -> Recipe | None:
         if self.reference.normalizer is not None and any(token["normalized"] for token in sought):
             return None  # There is no telling from a text whether it spells one of those.
-        return find_recipe(self.reference, set() if self._parse else set(self.special_pieces))
+        return find_recipe(self.reference, set(self.special_pieces))
 
     def _take_fingerprint(self, spec: dict[str, Any], vocabulary: dict[str, int]) -> str:
         model = spec["model"]
@@ -78,6 +94,13 @@ class Encoder:
         tokenizer.encode_special_tokens = True
         return tokenizer
 
+    def _drops_last_space(self) -> bool:
+        """Whether a space at the end of a text leaves no token."""
+        normalizer, splitter = self.reference.normalizer, self.reference.pre_tokenizer
+        texts = [normalizer.normalize_str(text) if normalizer else text for text in ("a", "a ")]
+        bare, spaced = ([word for word, _ in splitter.pre_tokenize_str(text)] if splitter else text for text in texts)
+        return bare == spaced
+
     @property
     def text_only_json(self) -> str:
         """The same ids, with the special pieces renamed so that no text spells them."""
@@ -91,10 +114,10 @@ class Encoder:
 
     @cached_property
     def _for_text(self) -> tokenizers.Tokenizer:
-        if not (self._parse or self.special_pieces):
+        if not self.special_pieces:
             return self.reference
-        tokenizer = tokenizers.Tokenizer.from_str(self.json if self._parse else self.text_only_json)
-        tokenizer.encode_special_tokens = not self._parse
+        tokenizer = tokenizers.Tokenizer.from_str(self.text_only_json)
+        tokenizer.encode_special_tokens = True
         return tokenizer
 
     def encode(self, texts: pa.Array | list[str]) -> Encoded:
@@ -118,9 +141,22 @@ class Encoder:
 
 
 @lru_cache(4)
-def load_encoder(content: bytes | str, name: str, parse: bool = False) -> Encoder:
+def load_encoder(content: bytes | str, name: str) -> Encoder:
     """Pipelines with one tokenizer, as for training and validation, share the cost of loading it."""
-    return Encoder(content, name, parse)
+    return Encoder(content, name)
+
+
+@lru_cache(8)
+def parsing_encoder(encoder: Encoder, tokens: frozenset[str]) -> Encoder:
+    """An encoder that gives these special tokens their ids."""
+    return load_encoder(json.dumps(with_parsed(json.loads(encoder.json), tokens)), TOKENIZER) if tokens else encoder
+
+
+@lru_cache(8)
+def continuing_encoder(encoder: Encoder) -> Encoder:
+    """An encoder that puts no space before a text."""
+    changed = continuing(spec := json.loads(encoder.json))
+    return encoder if changed is spec else load_encoder(json.dumps(changed), TOKENIZER)
 
 
 def _may_need_fastokens(spec: dict[str, Any]) -> bool:

@@ -24,16 +24,16 @@ _DISPUTED = [chr(point).encode() for point in (0x180E, *range(0x11DE0, 0x11DEA),
 
 
 class FastokensEngine:
-    def __init__(self, text: str, parse: bool) -> None:
+    def __init__(self, text: str) -> None:
         """Raises a `ValueError` for a tokenizer that fastokens does not know."""
-        self._tokenizer, self._parse = fastokens.Tokenizer.from_json_str(text), parse
+        self._tokenizer = fastokens.Tokenizer.from_json_str(text)
 
     def encode(self, texts: pa.Array) -> tuple[Array, Array]:
         """fastokens itself refuses a byte that has no token, where the reference skips it."""
         if _has_disputed(string_bytes(texts)[0]):
             raise ValueError("The engines may disagree.")
         ids, offsets = self._tokenizer.encode_batch_flat(
-            texts.to_pylist(), add_special_tokens=False, split_special_tokens=not self._parse
+            texts.to_pylist(), add_special_tokens=False, split_special_tokens=True
         )
         return np.frombuffer(ids, "<u4"), np.diff(np.frombuffer(offsets, "<i8"))
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from raypipe.config import TokenizerConfig
+from raypipe.config.tokenizer import is_jinja
 from raypipe.errors import ConfigError
 from raypipe.tokenize.base import Tokenizer, vocabulary_file
 from raypipe.tokenize.bpe import FILE_NAMES, BpeTokenizer
@@ -24,7 +25,8 @@ def load_tokenizer(config: TokenizerLike) -> Tokenizer:
     match config.type:
         case "huggingface":
             template = _read_template(config.chat_template_file) if config.chat_template_file else config.chat_template
-            return HuggingFaceTokenizer(ModelFiles.find(str(config.path)), config.eos_token, template)
+            files = ModelFiles.find(str(config.path), config.revision)
+            return HuggingFaceTokenizer(files, config.eos_token, template, config.add_bos)
         case "bpe":
             return BpeTokenizer.load(config)
         case "char":
@@ -43,6 +45,8 @@ def _read_template(path: str) -> str:
         raise ConfigError(f"tokenizer.chat_template_file {path} cannot be read: {reason}.") from None
     if not template.strip():
         raise ConfigError(f"tokenizer.chat_template_file {path} is empty.")
+    if not is_jinja(template):
+        raise ConfigError(f"tokenizer.chat_template_file {path} holds no Jinja template: it has no {{{{ or {{%.")
     return template
 
 

@@ -7,13 +7,17 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from tokenizers import AddedToken
+
 from raypipe.errors import ConfigError, DataError
 
 TOKENIZER = "tokenizer.json"
+ADDED_TOKENS = "added_tokens.json"
 _CONFIGS = ("config.json", "special_tokens_map.json", "tokenizer_config.json")
 _TEMPLATE = "chat_template.jinja"
 _TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
-_OPTIONAL = (*_CONFIGS, _TEMPLATE, _TOOL_TEMPLATE)
+_OPTIONAL = (*_CONFIGS, _TEMPLATE, _TOOL_TEMPLATE, ADDED_TOKENS)
+_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 
 @dataclass(frozen=True)
@@ -23,10 +27,12 @@ class ModelFiles:
     """By file name. Real folders lack any of them but `tokenizer.json`."""
 
     @staticmethod
-    def find(name: str) -> "ModelFiles":
+    def find(name: str, revision: str | None = None) -> "ModelFiles":
         """From a folder, from a file and those beside it, or from the hub."""
         path = Path(name).expanduser()
         if path.exists():
+            if revision:
+                raise ConfigError(f"tokenizer.revision applies to a hub name, but {name} is a local path. Remove it.")
             main = path / TOKENIZER if path.is_dir() else path
             if not main.is_file():
                 raise ConfigError(
@@ -36,7 +42,7 @@ class ModelFiles:
         else:
             from raypipe.tokenize.download import download
 
-            files = download(name, TOKENIZER, _OPTIONAL)
+            files = download(name, TOKENIZER, _OPTIONAL, revision)
         return ModelFiles(name, {other: file.read_bytes() for other, file in files.items()})
 
     @cached_property
@@ -50,6 +56,38 @@ class ModelFiles:
             return dict(json.loads(self.contents.get(name) or b"{}").items())
         except (ValueError, AttributeError):
             raise DataError(f"{name} of {self.name} is not a JSON object.") from None
+
+    @property
+    def tokenizer_config(self) -> dict[str, Any]:
+        """The settings that a saved tokenizer keeps, apart from its class and its templates."""
+        mapped = self.parsed("special_tokens_map.json")
+        config = {key: spellings(entry) if isinstance(entry, list) else entry for key, entry in mapped.items()}
+        config |= {key: spellings(entry)[0] for key, entry in mapped.items() if key.endswith("_token") and entry}
+        if stops := self.settings.get("eos_token_id"):
+            config["eos_token_id"] = stops
+        config |= self.parsed("tokenizer_config.json")
+        return {
+            key: value for key, value in config.items() if key not in ("auto_map", "tokenizer_class", "chat_template")
+        }
+
+    @property
+    def listed_tokens(self) -> list[AddedToken]:
+        """The added tokens that the config lists, or else `added_tokens.json`, in the order of their ids."""
+        listed = self.settings.get("added_tokens_decoder")
+        try:
+            if listed is None:
+                named = [entry for key, entry in self.settings.items() if key.endswith(("_token", "_special_tokens"))]
+                specials = spellings(named)
+                listed = {
+                    number: {"content": text, "special": text in specials, "normalized": text not in specials}
+                    for text, number in self.parsed(ADDED_TOKENS).items()
+                }
+            entries = [listed[number] for number in sorted(listed, key=int)]
+            return [
+                AddedToken(one["content"], **{flag: one[flag] for flag in _FLAGS if flag in one}) for one in entries
+            ]
+        except (ValueError, TypeError, KeyError):
+            raise DataError(f"The added tokens that {self.name} lists are not each a text with an id.") from None
 
     def token(self, role: str) -> str | None:
         """The text of a special token such as "eos"."""

@@ -17,7 +17,7 @@ def test_parsed_special_tokens_are_not_doubled(tmp_path, adds_bos):
     tokenizer = {"path": save_tokenizer(tmp_path, adds_bos), "add_bos": True}
     texts = [{"text": text} for text in ("<bos>a<eos>\n", "a<eos>", "a")]
     found = encode("text", texts, tokenizer, special_tokens="parse")
-    assert (found.texts, found.notices) == (["«<bos>a<eos>\n»", "«<bos>a<eos>»", "«<bos>a<eos>»"], {})
+    assert found.texts == ["«<bos>a<eos>\n»", "«<bos>a<eos>»", "«<bos>a<eos>»"]
     assert (found.ids.count(BOS), found.ids.count(EOS)) == (3, 3)
     pairs = [{"prompt": "<bos>q<eos>", "completion": "a<eos>\n"}, {"prompt": "q", "completion": "a"}]
     found = encode("completions", pairs, tokenizer, special_tokens="parse")
@@ -27,19 +27,6 @@ def test_parsed_special_tokens_are_not_doubled(tmp_path, adds_bos):
 @pytest.mark.model
 def test_special_tokens_in_a_message_may_be_parsed(chat):
     assert [chat([user("<eos>"), reply()], special_tokens=way).ids.count(EOS) for way in ("text", "parse")] == [2, 3]
-
-
-def test_rendered_text_is_warned_about_until_the_source_decides(tiny):
-    records = [{"text": text} for text in ("<b>Prose about <eos> stays quiet.</b>", None, " <user>Q", "")]
-    assert encode("text", records, tiny).notices["rendered text"].startswith("data, record 2, spells")
-    assert encode("text", records, tiny, special_tokens="text").notices == {}
-    assert "rendered text" in encode("completions", [{"prompt": "Q", "completion": "A<eos>\n"}], tiny).notices
-
-
-@pytest.mark.parametrize(("label", "is_bad"), [(False, True), (0, True), ('"Bad"', True), (True, False), (None, False)])
-def test_a_label_that_marks_a_completion_as_bad(label, is_bad):
-    notices = encode("completions", [{"prompt": "Q", "completion": "A", "label": label}], {"type": "byte"}).notices
-    assert list(notices) == ["bad label"] * is_bad
 
 
 def test_train_on_all_includes_the_prompt(tiny):
@@ -52,7 +39,6 @@ def test_a_records_variables_override_the_tokenizers(chat):
     assert chat(record, WITH_MOOD, variables=variables).texts[0].startswith("calm<user>")
     own = record | {"chat_template_kwargs": {"mood": "glad"}}
     assert chat(own, WITH_MOOD, variables=variables).texts[0].startswith("glad<user>")
-    assert list(chat(record, variables=variables).notices) == ["unread template variable"]
     with pytest.raises(DataError, match="set messages"):
         chat(record | {"chat_template_kwargs": {"messages": []}})
 
@@ -114,5 +100,5 @@ def test_a_unigram_model_does_not_find_special_tokens_in_text(tmp_path):
     spelt = [theirs.token_to_id(piece) for piece in ("▁", "a", "</", "s", ">", "a", "</s>")]
     for kind, record in ("text", {"text": "a</s>a"}), ("messages", {"messages": [reply("a</s>a")]}):
         found = encode(kind, [record], tokenizer)
-        assert (found.ids, list(found.notices)) == (spelt, [])
-    assert encode("text", [{"text": "a s"}], tokenizer)[1:] == ({}, [*theirs.encode("a s").ids, 1])
+        assert found.ids == spelt
+    assert encode("text", [{"text": "a s"}], tokenizer).ids == [*theirs.encode("a s").ids, 1]

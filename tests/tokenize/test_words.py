@@ -19,6 +19,7 @@ from raypipe import load_tokenizer
 from raypipe.errors import SampleError
 from raypipe.tokenize.encoder import Encoder
 from raypipe.tokenize.engines import to_array
+from raypipe.tokenize.specs import with_parsed
 from raypipe.tokenize.words import cache as word_cache
 from raypipe.tokenize.words import engine, recipe
 from raypipe.tokenize.words.vocabularies import byte_characters
@@ -122,7 +123,7 @@ def spec_of(layout, seed=0):
 
 
 def encoder_of(spec, parse=False):
-    return Encoder(json.dumps(spec), "A test's tokenizer", parse)
+    return Encoder(json.dumps(with_parsed(spec, ["<s>"] * parse)), "A test's tokenizer")
 
 
 def by_text(encoded):

@@ -1,0 +1,58 @@
+"""The tokenizer as transformers builds it, which is how the model will meet it at inference.
+
+For some models transformers replaces the pre-tokenizer of `tokenizer.json`: SmolLM2 loses its splitting of digits.
+"""
+
+import tempfile
+from collections.abc import Mapping
+from contextlib import suppress
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from raypipe.tokenize.encoder import Encoder, load_encoder
+from raypipe.tokenize.model_files import ModelFiles
+
+
+class InferenceTokenizer(NamedTuple):
+    encoder: Encoder
+    named_tokens: dict[str, str]
+    """The special tokens by the names that chat templates use, such as `eos_token`."""
+    class_name: str | None = None
+    """The class that transformers chose, or None if transformers cannot build this tokenizer."""
+
+
+def build_with_transformers(files: ModelFiles) -> InferenceTokenizer | None:
+    """None if the files name no class of tokenizer, or one that needs code or files that are not among them."""
+    if not files.settings.keys() & {"tokenizer_class", "model_type"}:
+        return None
+    return _build(files.name, *files.contents.items())
+
+
+@lru_cache(4)
+def _build(name: str, *files: tuple[str, bytes]) -> InferenceTokenizer | None:
+    from transformers import AutoTokenizer
+
+    with tempfile.TemporaryDirectory() as folder:
+        for file_name, content in files:
+            Path(folder, file_name).parent.mkdir(exist_ok=True)
+            Path(folder, file_name).write_bytes(content)
+        try:
+            built = AutoTokenizer.from_pretrained(folder, trust_remote_code=False, **_named_config(folder, name))
+        except (ValueError, OSError, ImportError):
+            return None
+    if not hasattr(built, "backend_tokenizer"):
+        return None
+    encoder = load_encoder(built.backend_tokenizer.to_str(), name)
+    return InferenceTokenizer(encoder, built.special_tokens_map, type(built).__name__)
+
+
+def _named_config(folder: str, name: str) -> Mapping[str, Any]:
+    """transformers chooses the class of some tokenizers by their hub name, which it reads from the model's config."""
+    from transformers import AutoConfig
+
+    with suppress(ValueError, OSError):
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        config.name_or_path = name
+        return {"config": config}
+    return {}
