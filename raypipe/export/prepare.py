@@ -20,6 +20,7 @@ from raypipe.errors import ConfigError
 from raypipe.export.destination import Destination
 from raypipe.export.writers import SUFFIXES, ShardFormat, encode_shard
 from raypipe.loader.notices import NoticeLog
+from raypipe.pack.fitting import split_packed
 from raypipe.plan.tasks import Task
 from raypipe.read.discovery import UNFINISHED
 from raypipe.read.source import Source
@@ -27,11 +28,11 @@ from raypipe.read.tables.roles import EXTRA_COLUMNS
 from raypipe.stages import TO_DOCUMENTS
 from raypipe.stages.context import TaskContext
 from raypipe.stages.metadata import Metadata
-from raypipe.stages.packing import without_untrained
+from raypipe.stages.packing import ending_bos, without_untrained
 from raypipe.stages.skipping import limit_skipping
 from raypipe.util.arguments import check_choice, check_integer
 from raypipe.util.digest import digest
-from raypipe.util.documents import Documents
+from raypipe.util.documents import NO_TARGET, Documents
 from raypipe.util.progress import progress_bar
 
 logger = logging.getLogger(__name__)
@@ -103,7 +104,7 @@ def _write(
     def write_shard(context: TaskContext, by_source: dict[int, Documents]) -> tuple[Counter[str], dict[str, str]]:
         ((number, documents),) = by_source.items()
         source = context.metadata.sources[number]
-        documents = without_untrained(limit_skipping(context.task, documents), source)
+        documents = without_untrained(split_packed(limit_skipping(context.task, documents)), source)
         with context.naming_records(documents.segment_columns):
             files = encode_shard(documents, shard_format, context.metadata.vocab_size, source.kept)
         for suffix, content in files.items():
@@ -187,6 +188,8 @@ def _describe(metadata: Metadata, source: Source, path: str, shard_format: Shard
         )
         if adds_eos and metadata.tokenizer and metadata.tokenizer.eos_id is not None:
             return described | {"eos_id": metadata.tokenizer.eos_id}
+        if source.kind == "text" and (bos := ending_bos(metadata, source)) != NO_TARGET:
+            return described | {"bos_id": bos}
         logger.warning(
             "llmq shards do not show where the records of %r end. Use parquet to keep them apart.", source.name
         )

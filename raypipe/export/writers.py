@@ -25,6 +25,9 @@ def encode_shard(
     if documents.tokens.itemsize > 4:
         index = run_of(documents.offsets, documents.tokens.argmax())
         raise SampleError(index, f"holds the token id {documents.tokens.max()}, and prepared shards store 31 bits.")
+    if shard_format != "parquet" and (is_typed := documents.token_column("token_type_ids") != 0).any():
+        index = run_of(documents.offsets, is_typed.argmax())
+        raise SampleError(index, f"has token_type_ids, which the {shard_format} format would lose. Use parquet.")
     if shard_format == "megatron":
         return _megatron(documents, vocab_size)
     return _llmq(documents, vocab_size) if shard_format == "llmq" else _parquet(documents, kept)
@@ -59,6 +62,8 @@ def _parquet(documents: Documents, kept: Sequence[Kept]) -> dict[str, bytes]:
     columns = {"input_ids": documents.tokens.astype(np.int32)}
     if (labels := documents.token_columns.get("labels")) is not None:
         columns["labels"] = np.where(labels == NO_TARGET, USUAL_IGNORE_INDEX, labels)
+    if (types := documents.token_columns.get("token_type_ids")) is not None:
+        columns["token_type_ids"] = types.astype(np.int16)
     offsets = to_arrow(documents.offsets)
     table = pa.table(
         {name: pa.LargeListArray.from_arrays(offsets, to_arrow(values)) for name, values in columns.items()}

@@ -82,6 +82,8 @@ class Block:
                 targets -= trained[self.starts]
         else:
             targets = self.lengths - (alignment != "same_position")
+        if alignment == "next_token" and "trains_first" in self.segment_columns:
+            targets = targets + self.trains_first
         if alignment == "shifted":
             targets = targets + (self.segment_columns["next_label"] != NO_TARGET)
         return run_sums(targets, self.row_offsets)

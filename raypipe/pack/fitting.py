@@ -1,12 +1,15 @@
 """What happens to documents before they are packed: overlong ones are dealt with, and chunks are divided."""
 
 from collections import Counter
+from collections.abc import Collection
 from dataclasses import replace
 
 import numpy as np
 
 from raypipe.config import Overlong
-from raypipe.util.arrays import run_of
+from raypipe.pack.block import Block
+from raypipe.read.tables.id_lists import OPENS
+from raypipe.util.arrays import Array, run_of
 from raypipe.util.documents import NO_TARGET, Documents, gather_columns, masked
 
 
@@ -21,24 +24,50 @@ def fit_overlong(documents: Documents, seq_len: int, policy: Overlong, closing: 
     starts = np.column_stack([documents.offsets[:-1], documents.offsets[1:] - closings]).ravel()
     kept = gather_columns(documents.token_columns, starts, np.column_stack([lengths - closings, closings]).ravel())
     lost = Counter(truncated_tokens=int((documents.lengths - lengths).sum()))
+    if "next_label" in documents.segment_columns:
+        documents = documents.with_segment_columns(next_label=masked(documents.segment_column("next_label"), ~overlong))
     return replace(documents, lengths=lengths, token_columns=kept, left_out=documents.left_out + lost)
 
 
 def split_at_delimiters(chunks: Documents, eos_id: int | None, bos_id: int | None) -> Documents:
-    """Divide chunks where their documents end. No target crosses such an end."""
-    if eos_id is not None:
-        ends = np.flatnonzero(chunks.tokens == eos_id) + 1
-        is_closed = chunks.tokens[chunks.offsets[1:] - 1] == eos_id
-    elif bos_id is not None:
-        ends = np.flatnonzero(chunks.tokens == bos_id)
-        is_closed = chunks.segment_column("next_label") == bos_id
-    else:
+    """Divide chunks where their documents end. Nothing is predicted after an EOS, but a BOS stays a target."""
+    if bos_id is not None:
+        return _split(chunks, np.flatnonzero(chunks.tokens == bos_id))
+    if eos_id is None:
         return chunks
-    offsets = np.union1d(chunks.offsets, ends)
-    parents, lengths = run_of(chunks.offsets, offsets[:-1]), np.diff(offsets)
-    _, columns = chunks.locate(parents, offsets[:-1] - chunks.offsets[parents], lengths)
-    columns["next_label"][(offsets[1:] < chunks.offsets[parents + 1]) | is_closed[parents]] = NO_TARGET
-    return replace(chunks, lengths=lengths, segment_columns=columns)
+    parts = _split(chunks, np.flatnonzero(chunks.tokens == eos_id) + 1)
+    parts.segment_columns["next_label"][parts.tokens[parts.offsets[1:] - 1] == eos_id] = NO_TARGET
+    return parts
+
+
+def split_packed(documents: Documents) -> Documents:
+    """Divide records that were stored packed into their documents. No target crosses from one to the next."""
+    if (opens := documents.token_columns.get(OPENS)) is None:
+        return documents
+    parts = _split(documents, starts := np.flatnonzero(opens))
+    is_inner = np.isin(parts.offsets[1:], starts) & ~np.isin(parts.offsets[1:], documents.offsets)
+    parts.segment_columns["next_label"][is_inner] = NO_TARGET
+    return parts
+
+
+def _split(documents: Documents, places: Array) -> Documents:
+    """Cut before each of these places among the tokens."""
+    offsets = np.union1d(documents.offsets, places)
+    parents, lengths = run_of(documents.offsets, offsets[:-1]), np.diff(offsets)
+    _, columns = documents.locate(parents, offsets[:-1] - documents.offsets[parents], lengths)
+    return replace(documents, lengths=lengths, segment_columns=columns)
+
+
+def train_on_bos(block: Block, bos_ids: Collection[int]) -> Block:
+    """Mark each BOS that the segment before it in its row is to predict, so that unshifted labels can keep it."""
+    if not bos_ids or not len(block):
+        return block
+    firsts = block.token_columns["input_ids"][block.starts]
+    is_target = np.isin(firsts, list(bos_ids)) & (np.roll(block.segment_columns["next_label"], 1) == firsts)
+    if "labels" in block.token_columns:
+        is_target &= block.token_columns["labels"][block.starts] == firsts
+    is_target[block.row_offsets[:-1]] = False
+    return replace(block, segment_columns=block.segment_columns | {"trains_first": is_target})
 
 
 def hide_ignored(documents: Documents, ignore_index: int) -> Documents:

@@ -7,13 +7,13 @@ import numpy as np
 
 from raypipe.errors import StateError
 from raypipe.pack.block import Block
-from raypipe.pack.fitting import fit_overlong, hide_ignored, split_at_delimiters
+from raypipe.pack.fitting import fit_overlong, hide_ignored, split_at_delimiters, split_packed, train_on_bos
 from raypipe.pack.packer import pack_rows
 from raypipe.pack.pairs import part_sides, room_needed, truncate_pairs, without_equal, without_untrained_side
 from raypipe.pack.repacking import rechunk, rejoin, unused
 from raypipe.read.source import Source
 from raypipe.stages.context import TaskContext
-from raypipe.stages.metadata import EXAMPLE_KINDS
+from raypipe.stages.metadata import EXAMPLE_KINDS, Metadata
 from raypipe.stages.skipping import Faults, limit_skipping
 from raypipe.util.arrays import Array, run_sums
 from raypipe.util.documents import NO_TARGET, Documents
@@ -27,6 +27,8 @@ def pack(context: TaskContext, by_source: BySource) -> Block:
     if task.lengths_only:
         return replace(block, token_columns={}, segment_columns={}, seconds=context.seconds)
     block = part_sides(block) if context.metadata.has_pairs else block
+    metadata = context.metadata
+    block = train_on_bos(block, {ending_bos(metadata, source) for source in metadata.sources} - {NO_TARGET})
     block.row_columns["targets"] = block.count_targets(context.metadata.config.batch.labels)
     return replace(block, seconds=context.seconds)
 
@@ -75,7 +77,7 @@ def _pack_rest(context: TaskContext, by_source: BySource) -> Block:
         if _holds_chunks(context):  # They are never left out, and several may have become one.
             rests, whole = unused(block, rows, np.ones(len(samples), bool)), {}
         else:
-            rests = rejoin(unused(block, rows, np.isin(samples, begun)))
+            rests = split_packed(rejoin(unused(block, rows, np.isin(samples, begun))))
             whole = {
                 n: its.take(np.flatnonzero(~np.isin(its.segment_column("sample"), begun))) for n, its in whole.items()
             }
@@ -116,10 +118,25 @@ def _fit(context: TaskContext, source: Source, documents: Documents) -> Document
         return documents
     if metadata.has_pairs:
         return _fit_pairs(context, source, documents)
+    documents = split_packed(documents)
+    if (bos := ending_bos(metadata, source)) != NO_TARGET and "labels" not in documents.token_columns:
+        is_opened = documents.tokens[documents.offsets[:-1]] == bos
+        documents = documents.with_segment_columns(next_label=np.where(is_opened, bos, NO_TARGET))
     closing = len(metadata.tokenizer.closing) if metadata.tokenizer and source.kind == "text" else 0
     if (policy := metadata.overlong(source)) == "error":
         documents = _refuse_overlong(context, source, documents, documents.lengths)
     return without_untrained(fit_overlong(documents, seq_len, policy, closing), source)
+
+
+def ending_bos(metadata: Metadata, source: Source) -> int:
+    """The BOS that ends a source's documents, if they open with one and have no EOS. Otherwise `NO_TARGET`."""
+    if source.config.bos_id is not None:
+        return source.config.bos_id
+    tokenizer, config = metadata.tokenizer, metadata.config.tokenizer
+    if source.kind not in ("text", "tokens") or not (tokenizer and config):
+        return NO_TARGET
+    before, after = tokenizer.affixes(tokenizer.adds_bos(config.add_bos), config.add_eos)
+    return before[0] if before[:1] == [tokenizer.bos_id] and not after else NO_TARGET
 
 
 def _fit_pairs(context: TaskContext, source: Source, pairs: Documents) -> Documents:

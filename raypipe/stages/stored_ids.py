@@ -37,7 +37,8 @@ def check_ids(documents: Documents, context: TaskContext, shards: Array, records
         narrow["input_ids"] = as_type(tokens, id_dtype(largest))
     if (next_label := documents.segment_columns.get("next_label")) is not None:
         # What follows a chunk is the first token of the next one.
-        largest_of(next_label, NO_TARGET, np.ones(len(documents), np.int64), "token id", later=1)
+        later = int(len(shards) > 0 and metadata.shards[shards[0]].kind == "chunks")
+        largest_of(next_label, NO_TARGET, np.ones(len(documents), np.int64), "token id", later)
     if (labels := documents.token_columns.get("labels")) is not None:
         largest = largest_of(labels, NO_TARGET, documents.lengths, "label")
         narrow["labels"] = as_type(labels, np.promote_types(id_dtype(largest), np.int32))

@@ -179,7 +179,7 @@ def test_chunks_have_the_following_token_as_their_last_target(tmp_path, tail, la
     ("delimiter", "segments", "labels"),
     [
         ("eos_id", [[1, 9], [2, 9], [3, 4, 5, 6], [9], [7]], [[9, X], [9, X], [4, 5, 6, 9], [X], [X]]),
-        ("bos_id", [[1], [9, 2], [9], [3, 4, 5, 6], [9, 7]], [[X], [2, X], [3], [4, 5, 6, X], [7, X]]),
+        ("bos_id", [[1], [9, 2], [9], [3, 4, 5, 6], [9, 7]], [[9], [2, 9], [3], [4, 5, 6, 9], [7, X]]),
     ],
 )
 def test_segments_restart_at_a_delimiter(tmp_path, delimiter, segments, labels):

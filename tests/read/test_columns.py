@@ -62,7 +62,7 @@ def test_an_attention_mask_removes_padding_on_either_side(table):
         ([5, 6, 0, 0], [1, 1, 0, 0]),
         ([0, 0, 7, 8], [0, 0, 1, 1]),
         ([0] * 4, [0] * 4),
-        ([0, 1, 2, 0], [1, 1, 2, 0]),
+        ([0, 1, 2, 0], [2, 2, 2, 0]),
     ]
     path = table([{"input_ids": ids, "attention_mask": mask, "labels": [*ids[:3], 9]} for ids, mask in rows])
     assert documents(path) == [[5, 6], [7, 8], [0, 1, 2]]

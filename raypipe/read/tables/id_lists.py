@@ -1,12 +1,12 @@
 """Columns of token ids, with their labels and masks, as documents."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from raypipe.errors import SampleError
+from raypipe.errors import DoubtError, SampleError
 from raypipe.read.shard import check_record_sizes
 from raypipe.read.tables.roles import EXTRA_COLUMNS, LOSS_MASKS
 from raypipe.read.tables.strings import is_list
@@ -16,6 +16,8 @@ from raypipe.util.documents import NO_TARGET, Documents
 USUAL_IGNORE_INDEX = -100
 UNPADDED = "unpadded"
 """A segment column: for each record, a mask of the stored places that were no padding."""
+OPENS = "opens"
+"""A token column of records that were stored packed. It is true where a further document of the record begins."""
 
 
 def holds_integers(role: str, datatype: pa.DataType) -> bool:
@@ -26,17 +28,22 @@ def holds_integers(role: str, datatype: pa.DataType) -> bool:
     return pa.types.is_integer(item) or pa.types.is_null(item) or ("mask" in role and pa.types.is_boolean(item))
 
 
-def to_documents(columns: Mapping[str, pa.ChunkedArray], ignore_index: int, notes_padding: bool) -> Documents:
+def to_documents(
+    columns: Mapping[str, pa.ChunkedArray], ignore_index: int, notes_padding: bool, are_shifted: bool | None = None
+) -> Documents:
+    """`are_shifted` is the source's `shifted_labels`."""
     tokens, lengths = _flatten(columns["tokens"], "token ids")
     check_record_sizes(lengths)
     documents = Documents.of(tokens, lengths)
 
-    def values_of(role: str) -> Array:
+    def values_of(role: str, absent: Callable[[], Array] | None = None) -> Array:
+        """`absent` gives the values for all tokens. They are used for a record whose list is null or empty."""
         values, counts = _flatten(columns[role], role)
-        if role == "attention_mask" and (is_absent := (counts == 0) & (lengths > 0)).any():
-            stored, values = values, np.ones(len(values) + lengths[is_absent].sum(), values.dtype)
-            counts = np.where(is_absent, lengths, counts)
-            values[np.repeat(~is_absent, counts)] = stored
+        if absent and (is_absent := (counts == 0) & (lengths > 0)).any():
+            stored, counts = values, np.where(is_absent, lengths, counts)
+            if np.array_equal(counts, lengths):
+                values = absent().astype(np.result_type(stored, np.int64))
+                values[np.repeat(~is_absent, counts)] = stored
         if len(unequal := np.flatnonzero(counts != lengths)):
             index = unequal[0]
             raise SampleError(index, f"has {lengths[index]} token ids but {counts[index]} entries in its {role}.")
@@ -61,12 +68,89 @@ def to_documents(columns: Mapping[str, pa.ChunkedArray], ignore_index: int, note
         refuse((mask != 0) & (mask != 1), mask, role, "A mask holds 0 and 1 only.")
         np.copyto(labels, NO_TARGET, where=mask == 0)
     documents = documents if labels is None else documents.with_token_columns(labels=labels)
-    # Some writers number the documents of a packed row 1, 2, 3 here, so only 0 is padding.
-    if "attention_mask" in columns and not (is_real := values_of("attention_mask") != 0).all():
+    if "token_type_ids" in columns:
+        types = values_of("token_type_ids", lambda: np.zeros(len(tokens)))
+        narrow = types.astype(np.int16)
+        refuse((narrow != types) | (types < 0), types, "token_type_ids", "A token type is a small whole number.")
+        documents = documents.with_token_columns(token_type_ids=narrow)
+    # Each of these numbers shows where a packed record's documents begin.
+    numbers: dict[str, Array] = {}
+    if "position_ids" in columns:
+        numbers["position_ids"] = values_of("position_ids", lambda: np.arange(len(tokens)))
+    is_real = None
+    if "attention_mask" in columns:
+        # Some writers number the documents of a packed row 1, 2, 3 here, so only 0 is padding.
+        mask = values_of("attention_mask", lambda: np.ones(len(tokens)))
+        numbers |= {"attention_mask": mask} if mask.max(initial=0) > 1 else {}
+        is_real = None if mask.all() else mask != 0
+    if "seq_lengths" in columns:
+        numbers["seq_lengths"] = _number_documents(columns["seq_lengths"], documents, is_real)
+    if is_real is not None:
         kept = {name: column[is_real] for name, column in documents.token_columns.items()}
         masks = {UNPADDED: objects(np.split(is_real, documents.offsets[1:-1]))} if notes_padding else {}
         documents = Documents(np.diff(offsets_of(is_real)[documents.offsets]), kept, masks)
-    return documents
+        numbers = {role: values[is_real] for role, values in numbers.items()}
+    documents = _with_boundaries(documents, numbers) if numbers else documents
+    if "labels" in columns and are_shifted is None:
+        _doubt_shifted(documents)
+    return _unshifted(documents) if "labels" in columns and are_shifted else documents
+
+
+def _doubt_shifted(documents: Documents) -> None:
+    """A record's labels look shifted if each is the next token, and at least two are not their own token as well."""
+    tokens, labels, offsets = documents.tokens, documents.token_columns["labels"], documents.offsets
+    is_trained = labels != NO_TARGET
+    if not (differs := is_trained & (labels != tokens)).any():
+        return
+    has_next = ~np.roll(documents.token_column(OPENS), -1)
+    has_next[offsets[1:] - 1] = False
+    is_not_next = is_trained & has_next & (labels != np.roll(tokens, -1))
+    shifted, others = (np.diff(offsets_of(each)[offsets]) for each in (differs & has_next, is_not_next))
+    is_shifted = (shifted >= 2) & (others == 0)
+    if is_shifted.any():
+        reason = (
+            "has labels that are already shifted: each is the token that follows. Shifted again, they would teach the "
+            "model to skip a token. If they are to stay as they are stored, set `shifted_labels: false`."
+        )
+        raise DoubtError(int(is_shifted.argmax()), reason, shifted_labels=True)
+
+
+def _unshifted(documents: Documents) -> Documents:
+    """Move each label to the token that it predicts. A record's last label predicts a token that is not stored."""
+    shifted, is_filled = documents.token_columns["labels"], documents.lengths > 0
+    labels, next_label = np.roll(shifted, 1), np.full(len(documents), NO_TARGET)
+    labels[documents.offsets[:-1][is_filled]] = NO_TARGET
+    next_label[is_filled] = shifted[documents.offsets[1:][is_filled] - 1]
+    return documents.with_token_columns(labels=labels).with_segment_columns(next_label=next_label)
+
+
+def _number_documents(column: pa.ChunkedArray, records: Documents, is_real: Array | None) -> Array:
+    """Number each token by its document. A record's `seq_lengths` may count its padding, or leave it out."""
+    sizes, counts = _flatten(column, "seq_lengths")
+    ends, owners = offsets_of(sizes.astype(np.int64)), np.arange(len(records)).repeat(counts)
+    bases = ends[offsets_of(counts)]
+    totals, places = np.diff(bases), np.arange(len(records.tokens)) if is_real is None else np.flatnonzero(is_real)
+    real_offsets = places.searchsorted(records.offsets)
+    is_wrong = (counts > 0) & (totals != records.lengths) & (totals != np.diff(real_offsets))
+    is_wrong[owners[sizes < 0]] = True
+    for index in np.flatnonzero(is_wrong)[:1]:
+        stored = column[index].as_py()
+        raise SampleError(
+            index, f"has {records.lengths[index]} token ids, which its seq_lengths {stored!s:.80} do not divide."
+        )
+    owners, within = owners[sizes > 0], (ends[:-1] - bases[owners])[sizes > 0]
+    starts, is_unpadded = records.offsets[owners] + within, (totals != records.lengths)[owners]
+    starts[is_unpadded] = places[(real_offsets[owners] + within)[is_unpadded]]
+    return np.bincount(starts, minlength=len(records.tokens)).cumsum()
+
+
+def _with_boundaries(documents: Documents, numbers: Mapping[str, Array]) -> Documents:
+    """A document begins where the positions stop rising, or where one of the other numbers changes."""
+    opens = np.zeros(len(documents.tokens), bool)
+    for role, values in numbers.items():
+        opens[1:] |= values[1:] <= values[:-1] if role == "position_ids" else values[1:] != values[:-1]
+    opens[documents.offsets[:-1][documents.lengths > 0]] = False
+    return documents.with_token_columns(**{OPENS: opens}) if opens.any() else documents
 
 
 def _as_labels(values: Array) -> Array:
