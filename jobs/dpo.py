@@ -31,6 +31,8 @@ def main(
     model: str = "HuggingFaceTB/SmolLM2-135M-Instruct",
     seq_len: int = 2048,
     global_size: Annotated[int, typer.Option(help="Rows in a step.")] = 8,
+    layout: Annotated[str | None, typer.Option(help="batch.layout: packed, or padded.")] = None,
+    pad_id: Annotated[int | None, typer.Option(help="batch.pad_id, if the tokenizer has none.")] = None,
     epochs: int = 1,
     workers: int = 1,
     use_gpu: bool = False,
@@ -46,7 +48,8 @@ def main(
 
         return AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
 
-    batch = {"global_size": global_size, "micro_size": 1, "shape": "tight", "balance": True}
+    batch: dict[str, Any] = {"global_size": global_size, "micro_size": 1, "shape": "tight", "balance": True}
+    batch |= {"layout": layout, "pad_id": pad_id}
     pipeline = raypipe.Pipeline({"path": pairs, "chosen": "chosen"}, model, packing={"seq_len": seq_len}, batch=batch)
     job = train.Job(load_model, pipeline, {}, epochs, learning_rate)
     job = job._replace(make_loss=lambda device: partial(dpo_loss, load_model().to(device), beta))

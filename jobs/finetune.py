@@ -1,6 +1,6 @@
 """Fine-tune a chat model on conversations or instructions, with the training loop of train.py."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 import ray.cloudpickle
 import torch
@@ -15,6 +15,8 @@ def main(
     model: str = "HuggingFaceTB/SmolLM2-135M-Instruct",
     seq_len: int = 2048,
     global_size: Annotated[int, typer.Option(help="Rows in a step.")] = 8,
+    layout: Annotated[str | None, typer.Option(help="batch.layout: packed, or padded.")] = None,
+    pad_id: Annotated[int | None, typer.Option(help="batch.pad_id, if the tokenizer has none.")] = None,
     epochs: int = 2,
     workers: int = 1,
     use_gpu: bool = False,
@@ -31,12 +33,9 @@ def main(
 
         return AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
 
-    pipeline = raypipe.Pipeline(
-        sources=chats,
-        tokenizer=model,
-        packing={"seq_len": seq_len},
-        batch={"global_size": global_size, "micro_size": 1, "shape": "tight", "balance": True},
-    )
+    batch: dict[str, Any] = {"global_size": global_size, "micro_size": 1, "shape": "tight", "balance": True}
+    batch |= {"layout": layout, "pad_id": pad_id}
+    pipeline = raypipe.Pipeline(sources=chats, tokenizer=model, packing={"seq_len": seq_len}, batch=batch)
     ray.cloudpickle.register_pickle_by_value(train)  # Workers do not have this folder on their path.
     train.fit(train.Job(load_model, pipeline, {}, epochs, learning_rate), workers, use_gpu, storage, name)
 

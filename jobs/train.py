@@ -17,7 +17,7 @@ import ray.train
 import torch
 import torch.distributed
 import typer
-from ray.train.torch import TorchTrainer, prepare_model
+from ray.train.torch import TorchTrainer, get_device, prepare_model
 
 import raypipe
 
@@ -52,8 +52,10 @@ def make_llama(vocab_size: int, seq_len: int) -> torch.nn.Module:
 
 
 def train_loop(job: Job) -> None:
-    with job.training.loader() as loader:
-        model = job.make_model().to(loader.device)
+    model = job.make_model().to(get_device())
+    for pipeline in job.validations.values():
+        pipeline.check_model(model)
+    with job.training.loader(model=model) as loader:
         optimizer = torch.optim.AdamW(model.parameters(), lr=job.learning_rate)
         parts: dict[str, Any] = {"model": model, "optimizer": optimizer, "loader": loader}
         if checkpoint := ray.train.get_checkpoint():
@@ -194,6 +196,8 @@ def fit(job: Job, workers: int, use_gpu: bool, storage: str, name: str, max_fail
     # Looking at the data here lets bad input fail before any worker starts.
     if not job.make_loss and job.training.has_pairs:
         raise raypipe.ConfigError("The pipeline holds preference pairs, which need a loss of their own. See dpo.py.")
+    if not job.make_loss and "none" in [one.config.batch.labels for one in (job.training, *job.validations.values())]:
+        raise raypipe.ConfigError("With batch.labels none, the model gives no loss. Remove batch.labels.")
     counts = [job.training.num_samples, *(pipeline.num_samples for pipeline in job.validations.values())]
     samples, *held_out = ("uncounted" if count is None else f"{count:,}" for count in counts)
     print(f"{samples} samples, and {' + '.join(held_out) or 0} held out")

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import pyarrow as pa
 
+from raypipe.batch.families import check_family, first_position
 from raypipe.batch.spec import BatchSpec
 from raypipe.config import BatchConfig, Config, OrderConfig, PackingConfig, SourceConfig, StorageConfig
 from raypipe.config.file import read_config
@@ -54,6 +55,8 @@ class Pipeline:
     """Describes a stream of batches. Making one checks the settings; the data is first looked at when it is needed."""
 
     _planned: tuple[Metadata, list[Plan]] | None = None
+    _has_sound_model = False
+    """Whether `check_model` has seen a model keep packed documents apart. That overrules the tokenizer's family."""
 
     def __init__(
         self,
@@ -88,12 +91,14 @@ class Pipeline:
         engine: EngineName = "auto",
         parallelism: int | None = None,
         read_ahead: int | None = None,
+        model: "torch.nn.Module | None" = None,
     ) -> "Loader":
         """One rank's loader. None of the arguments changes which rows a step has.
 
         `rank`, `world_size` and `device` default to Ray Train's, else to `torch.distributed`'s, else to 0 of 1 on the
         CPU. Tensor-parallel peers pass the same `rank`. Engine `auto` is `ray` where Ray is initialised, else `local`.
         `parallelism` is the most tasks at once, and `read_ahead` the windows prepared beyond the one in use.
+        `model` is given to `check_model`.
         """
         from raypipe.batch.builder import BatchBuilder
         from raypipe.loader.iterator import LoaderContext
@@ -107,12 +112,24 @@ class Pipeline:
         running = make_engine(engine, world_size, parallelism, read_ahead)
         try:
             metadata, plans = self._plan(running)
+            if model is not None:
+                self.check_model(model)
             advise_sharing(running, metadata, world_size)
-            builder = BatchBuilder(self._batch_spec(), find_device() if device is None else device)
+            builder = BatchBuilder(self._checked_spec(), find_device() if device is None else device)
             return Loader(LoaderContext(self.config, metadata, plans, running, builder, rank, world_size))
         except BaseException:
             running.close()
             raise
+
+    def check_model(self, model: "torch.nn.Module") -> None:
+        """Raise a `ConfigError` that names the remedy if `model(**batch)` would learn the wrong thing.
+
+        It runs a few tiny forward passes, and leaves the model, its gradients and the random state as they were.
+        All ranks must call it together, because the forward pass of a sharded model involves them all.
+        """
+        from raypipe.batch.agreement import check_agreement
+
+        self._has_sound_model = check_agreement(model, self._plan()[0], self._batch_spec())
 
     @property
     def source_names(self) -> list[str]:
@@ -193,13 +210,13 @@ class Pipeline:
         metadata, (plan,) = self._plan()
         if metadata.has_pairs:
             raise ConfigError("A dataset's rows do not show which segments are a pair. Use pipeline.loader().")
-        return rows_dataset(metadata, plan, [check_integer("epoch", epoch) for epoch in epochs], self._batch_spec())
+        return rows_dataset(metadata, plan, [check_integer("epoch", epoch) for epoch in epochs], self._checked_spec())
 
     def collate_fn(self) -> "Callable[[Mapping[str, Any]], Batch]":
         """Makes batches of the rows of `dataset`, on the worker's device. Give it to `iter_torch_batches`."""
         from raypipe.export.rows import RowCollator
 
-        return RowCollator(self._batch_spec())
+        return RowCollator(self._checked_spec())
 
     def prepare(
         self, out: str | os.PathLike[str], format: "ShardFormat | None" = None, parallelism: int | None = None
@@ -247,12 +264,17 @@ class Pipeline:
             self._planned = metadata, metadata.plans(self.config.order)
         return self._planned
 
+    def _checked_spec(self) -> BatchSpec:
+        if not self._has_sound_model:
+            check_family(self._plan()[0])
+        return self._batch_spec()
+
     def _batch_spec(self) -> BatchSpec:
         metadata, batch = self._plan()[0], self.config.batch
         width = None if self.config.is_tight else self.config.packing.first_len
         is_bert = bool(metadata.tokenizer and metadata.tokenizer.is_bert)
         return BatchSpec(
-            batch.layout,
+            self.config.layout,
             width,
             batch.labels,
             batch.ignore_index,
@@ -261,6 +283,7 @@ class Pipeline:
             is_bert,
             metadata.kept,
             metadata.has_pairs,
+            first_position(metadata),
         )
 
 

@@ -10,6 +10,7 @@ import torch
 from raypipe.batch.layout import real_tokens
 from raypipe.batch.spec import BatchSpec
 from raypipe.config import Alignment
+from raypipe.errors import ConfigError
 from raypipe.pack.block import Block
 from raypipe.util.arguments import check_choice
 from raypipe.util.arrays import Array, offsets_of
@@ -146,12 +147,19 @@ class Batch(Mapping[str, Any]):
     def alignment(self) -> Alignment:
         return self._spec.alignment
 
-    def scale(self, loss: torch.Tensor, reduction: Reduction = "mean", per: Per = "token") -> torch.Tensor:
+    def scale(self, loss: torch.Tensor, reduction: Reduction = "mean", per: Per | None = None) -> torch.Tensor:
         """Weigh this batch's mean or summed loss, so that accumulation and DDP give the step's true mean.
 
-        `per` tells what that is a mean over: targets, or examples.
+        `per` tells what that is a mean over: targets, or examples. The default is targets if the batch has labels.
         """
         check_choice("reduction", reduction, Reduction)
+        if per is None:
+            per = "example" if self._spec.alignment == "none" else "token"
+        elif per == "token" and self._spec.alignment == "none":
+            raise ConfigError(
+                "With batch.labels none there are no targets to take a mean over. For a mean over examples, leave out "
+                "per. For a mean over all real tokens, set batch.labels to same_position."
+            )
         count, in_step = self.supervised_tokens, self.step_supervised_tokens
         if per != "token":
             check_choice("per", per, Per)

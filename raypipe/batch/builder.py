@@ -10,12 +10,12 @@ import numpy as np
 import torch
 
 from raypipe.batch.batch import Batch, to_device
-from raypipe.batch.layout import BatchArrays, lay_out, real_tokens
+from raypipe.batch.layout import BatchArrays, lay_out, number_sequences, real_tokens
 from raypipe.batch.spec import BatchSpec
 from raypipe.errors import ConfigError
 from raypipe.pack.block import Block
 from raypipe.pack.pairs import sides_as_rows
-from raypipe.util.arrays import gather
+from raypipe.util.arrays import Array, gather
 from raypipe.util.documents import Kept
 
 
@@ -38,16 +38,25 @@ class BatchBuilder:
         arrays = lay_out(block, batch_offsets, spec, omits_ramps=self.device.type == "cpu")
         batches = map(self._build, arrays, repeat(rows), segments)
         per_token = [kept for kept in spec.kept if kept.shape is not None]
-        return map(partial(self._add_per_token, block, per_token), batches) if per_token else batches
+        if per_token or "token_type_ids" in block.token_columns:
+            return map(partial(self._add_per_token, block, per_token), batches)
+        return batches
 
     def _add_per_token(self, block: Block, per_token: list[Kept], batch: Batch) -> Batch:
         is_real = real_tokens(np.array(batch._line_tokens), batch._labels.shape[1], self.spec.padding_side)
-        starts, lengths, batch._per_token = block.starts[batch._segments], block.lengths[batch._segments], {}
-        for kept in per_token:
-            lines = np.zeros((*is_real.shape, *(kept.shape or ())), kept.dtype)
-            if kept.column in block.token_columns:  # Or all of the block is from sources that do not keep it.
-                lines[is_real] = gather(block.token_columns[kept.column], starts, lengths)
-            batch._per_token[kept.name] = self._to_tensor(lines)
+        starts, lengths = block.starts[batch._segments], block.lengths[batch._segments]
+
+        def fill(lines: Array, column: str) -> torch.Tensor:
+            if column in block.token_columns:  # Or all of the block is from sources that do not keep it.
+                lines[is_real] = gather(block.token_columns[column], starts, lengths)
+            return self._to_tensor(lines)
+
+        batch._per_token = {
+            kept.name: fill(np.zeros((*is_real.shape, *(kept.shape or ())), kept.dtype), kept.column)
+            for kept in per_token
+        }
+        if "token_type_ids" in block.token_columns:
+            batch._arguments["token_type_ids"] = fill(np.zeros(is_real.shape, np.int64), "token_type_ids")
         return batch
 
     def _build(self, arrays: BatchArrays, block: Block, segments: slice) -> Batch:
@@ -58,12 +67,18 @@ class BatchBuilder:
             arguments["labels"] = to_tensor(labels)
         if spec.alignment == "shifted":
             arguments["shift_labels"] = arguments["labels"]
-        # A lazy clone is copied only if it is written to, so a batch of chunks has a third less to write.
-        positions = to_tensor(position_ids) if position_ids.size else _ramps(*ids.shape)._lazy_clone()
+        if position_ids.size:
+            positions, seq_idx = to_tensor(position_ids), None
+        else:
+            # A lazy clone is copied only if it is written to, so a batch of chunks has much less to write.
+            positions, seq_idx = map(torch._lazy_clone, _whole_lines(*ids.shape))
+        if spec.first_position:
+            positions = positions + spec.first_position
         if spec.layout == "packed":
             arguments["position_ids"] = positions
             arguments["cu_seq_lens_q"] = arguments["cu_seq_lens_k"] = to_tensor(cu_seq_lens)
             arguments["max_length_q"] = arguments["max_length_k"] = max_length
+            arguments["seq_idx"] = to_tensor(number_sequences(cu_seq_lens, *ids.shape)) if seq_idx is None else seq_idx
             arguments["use_cache"] = False  # With a cache, transformers lets documents see each other.
         else:
             # Attention kernels fail on a batch with nothing to attend to, so filler shows the model one position.
@@ -78,6 +93,7 @@ class BatchBuilder:
 
 @lru_cache(maxsize=2)
 @torch.inference_mode(False)
-def _ramps(height: int, width: int) -> torch.Tensor:
-    """Lines that count from 0. Training may use them after an evaluation has made them."""
-    return torch.arange(width, device="cpu").repeat(height, 1)
+def _whole_lines(height: int, width: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """`position_ids` and `seq_idx` where each line is one segment. Training may use what an evaluation has made."""
+    lines = torch.arange(height, dtype=torch.int32, device="cpu")
+    return torch.arange(width, device="cpu").repeat(height, 1), lines[:, None].repeat(1, width)

@@ -141,5 +141,16 @@ def _fill(
     return out_ids, out_labels, out_position_ids, cu_seq_lens[: sequences + 1], max_length
 
 
-# Numba starts up at the first call. Making that call here keeps it from holding up the first batch.
+@compiled
+def number_sequences(cu_seq_lens: Array, height: int, width: int) -> Array:
+    """`seq_idx`: for each place of a packed batch, the number of the sequence in `cu_seq_lens` that covers it."""
+    numbers = np.empty(height * width, np.int32)
+    for sequence in range(len(cu_seq_lens) - 1):
+        for place in range(np.uint64(cu_seq_lens[sequence]), np.uint64(cu_seq_lens[sequence + 1])):
+            numbers[place] = sequence
+    return numbers.reshape(height, width)
+
+
+# Numba starts up at the first call. Making the calls here keeps it from holding up the first batch.
 next(lay_out(Block.of(Documents.join([]), np.zeros(1, np.int64)), [0, 0], BatchSpec("packed", None, "none", 0, 0)))
+number_sequences(np.zeros(1, np.int32), 0, 0)

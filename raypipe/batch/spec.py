@@ -18,3 +18,4 @@ class BatchSpec:
     is_bert: bool = False
     kept: tuple[Kept, ...] = ()
     has_pairs: bool = False
+    first_position: int = 0

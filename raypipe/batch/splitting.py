@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from raypipe.batch.batch import Batch
+from raypipe.batch.layout import number_sequences
 from raypipe.errors import ConfigError
 from raypipe.util.arguments import check_integer
 from raypipe.util.arrays import Array
@@ -80,7 +81,7 @@ class SequenceSlice(Batch):
             return taken
         fill: Any = self._spec.pad_id if key == "input_ids" else 0
         if key == "position_ids" and self._spec.layout == "packed":
-            fill = indices - width
+            fill = indices - width + self._spec.first_position
         return torch.where((indices < width).view(-1, *[1] * (value.dim() - 2)), taken, fill).to(value.dtype)
 
     def _end_lines_with_padding(self) -> None:
@@ -92,3 +93,4 @@ class SequenceSlice(Batch):
         offsets = np.append(np.flatnonzero(starts), ids.size).astype(np.int32)
         self._arguments["cu_seq_lens_q"] = self._arguments["cu_seq_lens_k"] = self._on_device(offsets)
         self._arguments["max_length_q"] = self._arguments["max_length_k"] = int(np.diff(offsets).max())
+        self._arguments["seq_idx"] = self._on_device(number_sequences(offsets, *ids.shape).take(self._indices, axis=1))

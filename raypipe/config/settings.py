@@ -81,12 +81,13 @@ class BatchConfig(Section):
 
     global_size: Positive | dict[Natural, Positive]
     micro_size: Positive | None = None
-    layout: Layout = "packed"
+    layout: Layout | None = None
     shape: Literal["fixed", "tight"] | None = None
     labels: Alignment = "next_token"
     ignore_index: Integer = -100
     pad_id: Natural | None = None
     padding_side: Side = "right"
+    first_position: Annotated[Natural, Field(lt=2**31)] | None = None
     last: Literal["pad", "drop"] = "pad"
     balance: bool = False
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -24,7 +25,7 @@ from raypipe.plan.orders import Plan
 from raypipe.plan.streamed import StreamedPlan
 from raypipe.stages import TO_BLOCK
 from raypipe.stages.metadata import Metadata
-from raypipe.util.arrays import Array, offsets_of
+from raypipe.util.arrays import Array, gather, offsets_of
 from raypipe.util.documents import NO_TARGET, Documents
 
 if TYPE_CHECKING:
@@ -59,9 +60,16 @@ def _to_columns(table: pa.Table, spec: BatchSpec, epochs: Array) -> Iterator[Map
     block: Block = result.get()
     _log.tell(block.notices)
     starts = range(0, len(block), max(_SLICE_TOKENS // (spec.width or 1), 1))
-    for ids, labels, position_ids, _, _, line_tokens in lay_out(block, [*starts, len(block)], spec):
+    edges = [*starts, len(block)]
+    for (first, stop), arrays in zip(pairwise(edges), lay_out(block, edges, spec)):
+        ids, labels, position_ids, _, _, line_tokens = arrays
         columns = {"input_ids": ids} | ({} if spec.alignment == "none" else {"labels": labels})
         columns |= {"position_ids": position_ids, "length": np.array(line_tokens)}
+        if "token_type_ids" in block.token_columns:
+            segments = slice(block.row_offsets[first], block.row_offsets[stop])
+            types = gather(block.token_columns["token_type_ids"], block.starts[segments], block.lengths[segments])
+            columns["token_type_ids"] = np.zeros_like(ids)
+            columns["token_type_ids"][real_tokens(columns["length"], ids.shape[1], "right")] = types
         yield columns | {"epoch": np.full(len(ids), epochs[result.number])}
 
 
@@ -84,6 +92,8 @@ class RowCollator:
                 documents = documents.with_segment_columns(next_label=labels[offsets[1:] - 1])
                 labels = np.roll(labels, 1)
             documents = documents.with_token_columns(labels=labels)
+        if "token_type_ids" in columns:
+            documents = documents.with_token_columns(token_type_ids=np.asarray(columns["token_type_ids"])[real])
         batch = collate_rows(documents, np.searchsorted(starts, offsets_of(filled)), self.spec, find_device())
         batch._arguments["use_cache"] = False  # Ray would turn a mapping of tensors alone into a plain dict.
         batch.epoch = int(columns["epoch"][0])

@@ -25,6 +25,7 @@ def oracle(examples, layout, labels, ignore_index, pad_id, padding_side):
         expected = {key: [list(itertools.chain(*rows))] for key, rows in columns.items()}
         edges = [0, *itertools.accumulate(lengths)]
         expected |= {"cu_seq_lens_q": edges, "cu_seq_lens_k": edges, "use_cache": False}
+        expected |= {"seq_idx": [[number for number, length in enumerate(lengths) for _ in range(length)]]}
         expected |= {"max_length_q": max(lengths), "max_length_k": max(lengths)}
     else:
         expected = {}

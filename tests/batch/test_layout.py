@@ -68,3 +68,15 @@ print(layout.__file__, next(layout.lay_out(block, [0, 1], layout.BatchSpec("pack
     printed = python("-c", script, cwd=tmp_path, env=environment | {"HOME": str(home), "XDG_CACHE_HOME": str(home)})
     assert printed.strip() == f"{tmp_path}/raypipe/batch/layout.py [[6, -1, -1]]"
     assert bool(list(tmp_path.glob("home/**/*.nbi"))) == has_home
+
+
+@pytest.mark.parametrize("settings", [{}, {"shape": "tight"}, {"first_position": 2}])
+def test_seq_idx_and_positions_follow_cu_seq_lens(tmp_path, settings):
+    chunks = writers.llmq(tmp_path / "a.bin", range(70))
+    for source in chunks, {"path": chunks, "eos_id": 9}, writers.megatron(tmp_path / "b.bin", [[1] * 4, [2], [3] * 5]):
+        for batch in run(pipeline(source, seq_len=7, **settings)):
+            lengths, first = batch["cu_seq_lens_q"].diff().tolist(), settings.get("first_position", 0)
+            assert (batch["seq_idx"].dtype, batch["seq_idx"].shape) == (torch.int32, batch["input_ids"].shape)
+            assert batch["seq_idx"].flatten().tolist() == np.arange(len(lengths)).repeat(lengths).tolist()
+            assert batch["position_ids"].flatten().tolist() == [first + n for size in lengths for n in range(size)]
+            batch["seq_idx"].add_(1)  # The next batch must not see this.

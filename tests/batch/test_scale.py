@@ -40,3 +40,11 @@ def test_a_collated_batch_is_a_whole_step():
     assert batch.scale(torch.tensor(6.0), "sum", per="example") == 3
     with pytest.raises(raypipe.ConfigError, match="per"):
         batch.scale(torch.tensor(6.0), per="row")
+
+
+def test_without_labels_the_default_is_a_mean_over_examples(tmp_path):
+    data = writers.megatron(tmp_path / "a.bin", numbered([5, 1, 2]))
+    batches = run(pipeline(data, strategy="none", micro_size=2, labels="none"))
+    assert sum(batch.scale(batch.lengths.float().mean()) for batch in batches) == pytest.approx(8 / 3)
+    with pytest.raises(raypipe.ConfigError, match="no targets"):
+        batches[0].scale(torch.ones(()), per="token")

@@ -15,6 +15,7 @@ def test_a_slice_by_hand():
         "labels": [[1, 2, -100, -100]],
         "shift_labels": [[1, 2, -100, -100]],
         "position_ids": [[1, 2, 3, 0]],
+        "seq_idx": [[1, 1, 1, 2]],
         "cu_seq_lens_q": [0, 3, 7, 8],
         "cu_seq_lens_k": [0, 3, 7, 8],
     }

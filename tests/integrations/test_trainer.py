@@ -249,6 +249,33 @@ def test_what_cannot_be_overridden_is_refused(data, out, message, options, setti
         )
 
 
+def test_the_model_is_checked_against_every_pipeline_unless_that_is_turned_off(data, out):
+    from tests.batch.test_check_model import tiny
+
+    packed, padded = uneven(data), uneven(data, layout="padded", pad_id=0)
+    for pipelines in {"pipeline": packed}, {"pipeline": padded, "eval_pipeline": {"held": packed}}:
+        with pytest.raises(ConfigError, match="see each other"):
+            PipelineTrainer(tiny("bloom"), runs.arguments(out), **pipelines)
+    unchecked = PipelineTrainer(tiny("bloom"), runs.arguments(out, max_steps=1), pipeline=packed, check_model=False)
+    assert unchecked.train().global_step == 1
+
+
+def test_without_labels_the_loss_is_a_mean_over_examples(data, out):
+    class Lengths(PipelineTrainer):
+        def compute_loss(self, model, batch, **_):
+            return batch.scale(batch.lengths.float().mean() + 0 * model(**batch).logits.sum())
+
+    def mean_length(documents):
+        return sum(map(len, documents)) / len(documents)
+
+    source = uneven(data, labels="none")
+    found = history(trainer(source, out, kind=Lengths, num_train_epochs=1, eval_strategy="epoch"))
+    assert logged(found) == pytest.approx(list(map(mean_length, steps(source).values())))
+    assert logged(found, "eval_loss") == pytest.approx([mean_length(writers.flat(steps(source.validation()).values()))])
+    with pytest.raises(ConfigError, match="the model gives no loss"):
+        trainer(source, out).evaluate()
+
+
 def test_raypipe_does_not_import_transformers_and_names_what_is_missing():
     script = """
 import sys, raypipe, raypipe.integrations

@@ -29,7 +29,8 @@ from raypipe.pipeline import Pipeline
 class PipelineTrainer(Trainer):
     """A `Trainer` whose batches come from a pipeline, and whose checkpoints hold the loader's state.
 
-    `eval_pipeline` is one pipeline, or several by name. The other arguments are `Trainer`'s.
+    `eval_pipeline` is one pipeline, or several by name. `check_model=False` skips `Pipeline.check_model`, for a
+    `compute_loss` that does not give the model its batch as it is. The other arguments are `Trainer`'s.
     """
 
     loader: Loader | None = None
@@ -44,6 +45,7 @@ class PipelineTrainer(Trainer):
         *,
         pipeline: Pipeline,
         eval_pipeline: Pipeline | Mapping[str, Pipeline] | None = None,
+        check_model: bool = True,
         **options: Any,
     ) -> None:
         evaluated: list[Pipeline] = []
@@ -62,6 +64,9 @@ class PipelineTrainer(Trainer):
         self.pipeline, self.eval_pipeline = pipeline, eval_pipeline
         super().__init__(model, fit_arguments(args or TrainingArguments(), pipeline, evaluated), **options)
         check_trainer(self, pipeline, evaluated)
+        self._unchecked = [pipeline, *evaluated] if check_model else []
+        if not self.is_fsdp_enabled:  # FSDP gives the model its weights and its device only when training begins.
+            self._check_model(self.model)
 
     def train(self, resume_from_checkpoint: str | bool | None = None, *more: Any, **options: Any) -> TrainOutput:
         """As `Trainer.train`. `True` resumes from the last whole checkpoint, or starts afresh if there is none."""
@@ -89,13 +94,22 @@ class PipelineTrainer(Trainer):
                 "The pipeline holds preference pairs, and the model's own loss would teach it the rejected sides too. "
                 "Override compute_loss."
             )
-        # Some models divide by the count that they are given and some by their own. With this one, all give the mean.
-        targets = torch.tensor(max(inputs.supervised_tokens, 1))
-        loss, outputs = super().compute_loss(model, dict(inputs), True, targets)
+        if inputs.alignment == "none" and not self.compute_loss_func:
+            outputs = model(**inputs)
+            loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs[0]
+            if loss is None or loss.dim():
+                raise ConfigError(
+                    "With batch.labels none, the model gives no loss. Remove batch.labels, or override compute_loss."
+                )
+        else:
+            # Some models divide by the count that they are given, and some by their own. This count suits both.
+            targets = torch.tensor(max(_counts(inputs)[0], 1))
+            loss, outputs = super().compute_loss(model, dict(inputs), True, targets)
         return (inputs.scale(loss), outputs) if return_outputs else inputs.scale(loss)
 
     def training_step(self, model: torch.nn.Module, inputs: Any, num_items_in_batch: Any = None) -> torch.Tensor:
         """`inputs` is the list of this rank's batches in a step. Ranks exchange gradients after the last."""
+        self._check_model(model)
         always_sync = self.accelerator.gradient_state.plugin_kwargs.get("sync_each_batch")
         losses = []
         for batch in inputs:
@@ -133,13 +147,13 @@ class PipelineTrainer(Trainer):
         ignore_keys: list[str] | None = None,
         metric_key_prefix: str = "eval",
     ) -> EvalLoopOutput:
-        """Of a pipeline, the loss is the mean over its first epoch's targets, or pairs. Trainer's is over batches."""
+        """A pipeline's loss is the mean over its first epoch's targets, or else its examples, and not over batches."""
         if not isinstance(dataloader, Loader):
             return super().evaluation_loop(
                 dataloader, description, prediction_loss_only, ignore_keys, metric_key_prefix
             )
         self._evaluated: list[tuple[float, int, int]] = []
-        """For each batch: its summed loss, the targets or pairs that it is a sum over, and its examples."""
+        """For each batch: its summed loss, the targets or examples that it is a sum over, and its examples."""
         with dataloader:
             output = super().evaluation_loop(dataloader, description, True, ignore_keys, metric_key_prefix)  # type: ignore[arg-type]
         loss, targets, examples = map(sum, zip((0.0, 0, 0), *gather_object(self._evaluated)))
@@ -151,9 +165,7 @@ class PipelineTrainer(Trainer):
             return super().prediction_step(model, inputs, *more, **options)
         with torch.no_grad(), self.compute_loss_context_manager():
             scaled = self.compute_loss(model, inputs, num_items_in_batch=inputs.step_supervised_tokens)
-        count, in_step = inputs.supervised_tokens, inputs.step_supervised_tokens
-        if inputs._spec.has_pairs:
-            count, in_step = inputs.num_examples, inputs.step_examples
+        count, in_step = (inputs.num_examples, inputs.step_examples) if inputs._spec.has_pairs else _counts(inputs)
         self._evaluated.append((scaled.item() * in_step / self.args.world_size, count, inputs.num_examples))
         return None, None, None
 
@@ -170,6 +182,13 @@ class PipelineTrainer(Trainer):
         """A batch is on its device already, and Trainer's copy of it would lose the attributes."""
         return inputs if isinstance(inputs, Batch) else super()._prepare_inputs(inputs)
 
+    def _check_model(self, model: Any) -> None:
+        """Checks the model against each pipeline once."""
+        for pipeline in self._unchecked:
+            with self.accelerator.autocast():
+                pipeline.check_model(model)
+        self._unchecked = []
+
     def _open(self, pipeline: Pipeline) -> Loader:
         return pipeline.loader(rank=self.args.process_index, world_size=self.args.world_size, device=self.args.device)
 
@@ -185,3 +204,10 @@ class PipelineTrainer(Trainer):
             return saved.max_steps, whole
         counts = (self.pipeline.num_steps(epoch, exact) * min(epochs - epoch, 1) for epoch in range(math.ceil(epochs)))
         return math.ceil(sum(counts)), whole
+
+
+def _counts(batch: Batch) -> tuple[int, int]:
+    """What `batch.scale` takes its mean over by default: how many are in this batch, and how many in the step."""
+    if batch.alignment == "none":
+        return batch.num_examples, batch.step_examples
+    return batch.supervised_tokens, batch.step_supervised_tokens
