@@ -39,12 +39,10 @@ def lay_out(
         (block.starts < 0) | (block.lengths < 1) | (block.lengths > min(len(tokens), len(labels)) - block.starts)
     ).any():
         raise IndexError("A segment lies outside its block's tokens.")  # The compiled loop checks no bounds.
+    segments = block.starts, block.lengths, block.segment_columns["next_label"], block.trains_first
     fill = partial(
         _fill,
-        *map(
-            _read_only,
-            (tokens, labels, block.starts, block.lengths, block.segment_columns["next_label"], block.row_offsets),
-        ),
+        *map(_read_only, (tokens, labels, *segments, block.row_offsets)),
         *(spec.alignment == "shifted", spec.alignment == "next_token", spec.ignore_index),
         *(spec.padding_side == "left", spec.layout == "packed", spec.pad_id, omits_ramps and bool(spec.width)),
     )
@@ -79,6 +77,7 @@ def _fill(
     starts: Array,
     lengths: Array,
     next_labels: Array,
+    trains_first: Array,
     row_offsets: Array,
     is_shifted: bool,
     ignores_first: bool,
@@ -127,7 +126,7 @@ def _fill(
             if is_shifted:  # The last token's label lies outside the segment.
                 label = next_labels[segment]
                 out_labels[line, at + length - 1] = ignore_index if label == NO_TARGET else label
-            if ignores_first:  # Or the segment before would be trained to predict this one.
+            if ignores_first and not trains_first[segment]:  # Or the segment before would learn to predict this one.
                 out_labels[line, at] = ignore_index
             at, sequences, max_length = at + length, sequences + 1, max(max_length, length)
             cu_seq_lens[sequences] = line * width + at

@@ -91,6 +91,8 @@ class RowCollator:
             if self.spec.alignment == "shifted":
                 documents = documents.with_segment_columns(next_label=labels[offsets[1:] - 1])
                 labels = np.roll(labels, 1)
+            elif self.spec.alignment == "next_token":
+                documents = documents.with_segment_columns(trains_first=labels[starts] != NO_TARGET)
             documents = documents.with_token_columns(labels=labels)
         if "token_type_ids" in columns:
             documents = documents.with_token_columns(token_type_ids=np.asarray(columns["token_type_ids"])[real])
