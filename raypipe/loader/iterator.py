@@ -3,7 +3,7 @@
 import weakref
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import cast
 
@@ -19,6 +19,7 @@ from raypipe.deal.stream import Stream
 from raypipe.deal.windows import WindowRows, WindowSummary
 from raypipe.engine.base import Engine
 from raypipe.loader.anticipation import Anticipation
+from raypipe.loader.first_uses import FirstUses
 from raypipe.loader.metrics import Tally
 from raypipe.loader.notices import NoticeLog
 from raypipe.loader.read_ahead import ReadAhead
@@ -42,6 +43,7 @@ class LoaderContext:
     builder: BatchBuilder
     rank: int
     world_size: int
+    first_uses: FirstUses = field(default_factory=FirstUses)
 
 
 Progress = tuple[Batch | None, Position | None, Counter[str] | None, int]
@@ -54,6 +56,7 @@ An epoch may end without a batch.
 class BatchIterator:
     def __init__(self, context: LoaderContext, position: Position, log: NoticeLog, tally: Tally) -> None:
         self._context, self._log = context, log
+        self._explaining = partial(context.first_uses.explaining, context.metadata, position.step)
         self._anticipation = Anticipation(context.rank, context.world_size, context.config.is_mixture)
         self._read_ahead = ReadAhead(context.engine, context.metadata, context.plans, log, tally, self._anticipation)
         streams = [
@@ -84,7 +87,8 @@ class BatchIterator:
         yield from self.loaded
         for stream in self._dealer.streams:
             if isinstance(stream.plan, StreamedPlan):
-                yield from stream.load_ahead(_MOST_LOADED)
+                with self._explaining():
+                    yield from stream.load_ahead(_MOST_LOADED)
 
     def pause(self) -> None:
         if self._context.engine.shares_memory:
@@ -105,7 +109,9 @@ class BatchIterator:
         """Endless. It can be called once."""
         context = self._context
         while True:
-            steps = self._dealer.deal(_MOST_STEPS, self._most_rows())
+            with self._explaining():
+                steps = self._dealer.deal(_MOST_STEPS, self._most_rows())
+            context.first_uses.note(steps)
             self._read_ahead.spend()
             if context.engine.cuts_slabs and not context.config.batch.balance:
                 self._anticipation.request(self._dealer, self._read_ahead.prefetchers)
