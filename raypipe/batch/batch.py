@@ -157,8 +157,8 @@ class Batch(Mapping[str, Any]):
             per = "example" if self._spec.alignment == "none" else "token"
         elif per == "token" and self._spec.alignment == "none":
             raise ConfigError(
-                "With batch.labels none there are no targets to take a mean over. For a mean over examples, leave out "
-                "per. For a mean over all real tokens, set batch.labels to same_position."
+                "With batch.labels none there are no targets to take a mean over. Leave out per, for a mean over "
+                "examples, or set batch.labels."
             )
         count, in_step = self.supervised_tokens, self.step_supervised_tokens
         if per != "token":

@@ -4,7 +4,7 @@ import inspect
 import random
 import sys
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
@@ -96,7 +96,7 @@ class Probe:
             sharded: Any = getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", ())
             for module in self.model.modules():
                 if vars(module).get("attention_type") == "block_sparse" and hasattr(module, "set_attention_type"):
-                    undo.callback(_keeping_random_state, module.set_attention_type, "block_sparse")
+                    undo.callback(_restore_sparse_attention, module)
                 # `eval()` is not called, since some modules merge their weights in it.
                 undo.callback(setattr, module, "training", module.training)
                 # RWKV rescales its weights in place whenever it finds that its mode has changed.
@@ -120,10 +120,10 @@ def _is_compiled(model: torch.nn.Module) -> bool:
     return type(model).__name__ == "OptimizedModule"
 
 
-def _keeping_random_state(function: Callable[[str], object], argument: str) -> None:
+def _restore_sparse_attention(module: Any) -> None:
     """BigBird gives up sparse attention for good when it sees a short input. Going back draws random numbers."""
     with torch.random.fork_rng([]):
-        function(argument)
+        module.set_attention_type("block_sparse")
 
 
 def _restore(buffer: torch.Tensor, saved: torch.Tensor) -> None:
