@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import raypipe
-from raypipe.loader.state import VERSION
+from raypipe.loader.state_format import VERSION
 from tests import writers
 from tests.stored import TEXT, following
 from tests.support import ROOT, pipeline

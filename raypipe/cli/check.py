@@ -23,6 +23,7 @@ from raypipe.read.shard import ReadSettings
 from raypipe.read.source import Source, open_source, source_name
 from raypipe.stages import TO_DOCUMENTS, run_stages
 from raypipe.stages.context import TaskContext
+from raypipe.stages.held_out import HeldOutSamples
 from raypipe.stages.metadata import Metadata
 from raypipe.stages.opening import complete_metadata, open_sources
 from raypipe.stages.packing import fit
@@ -159,7 +160,8 @@ def _spell(value: object) -> object:
 
 def _try_all(metadata: Metadata, order: OrderConfig, parallelism: int) -> Iterator[_Outcome]:
     table = PieceTable(metadata.shards, range(len(metadata.shards)), order.window_bytes)
-    held = replace(metadata, sources=[replace(one, config=one.config.validation()) for one in metadata.sources])
+    validating = [replace(one, config=one.config.validation()) for one in metadata.sources]
+    held = replace(metadata, sources=validating, held_out=HeldOutSamples())
     held_tasks = [
         (held, task)
         for number, source in enumerate(held.sources)

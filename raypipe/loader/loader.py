@@ -3,6 +3,7 @@
 import time
 import weakref
 from collections.abc import Iterator
+from contextlib import closing, suppress
 from dataclasses import replace
 from typing import Any, Self
 
@@ -17,7 +18,9 @@ from raypipe.loader.notices import NoticeLog
 from raypipe.loader.seeking import StepFinder
 from raypipe.loader.state import Held, StateCodec
 from raypipe.pack.slabs import SlabLostError
+from raypipe.plan.orders import Plan
 from raypipe.plan.tasks import Cursor
+from raypipe.stages.held_out import HeldOutSamples
 from raypipe.util.arguments import check_integer
 
 _MOST_LOSSES = 8
@@ -37,6 +40,7 @@ class Loader:
         self._finder = StepFinder(context.config, context.metadata, context.plans, context.engine)
         self._position = self._origin = Position.first(len(context.plans))
         self._held: Held = {}
+        self._metadata, self._keeps_copies = context.metadata, False
         self._handed_out = 0
         """Batches of the current step."""
         self._iterator: BatchIterator | None = None
@@ -114,16 +118,20 @@ class Loader:
         A framework that fetches batches ahead of training passes the last one it trained on as `after`.
         """
         if after is None:
-            return self._codec.write(self._position, self._origin, self._held)
+            return self._codec.write(self._position, self._origin, self._held, self._keeps_copies)
         if getattr(after, "_resume_at", None) is None:
             raise StateError("`after` must be a batch as a loader gave it, not a copy in a plain dict.")
         return self._codec.write(*after._resume_at)
 
     def load_state_dict(self, state: dict[str, Any], allow_source_changes: bool = False) -> None:
         """Go on from a state, at any world size. A state of another stream is refused, and nothing changes."""
-        position, self._origin, self._held, plans = self._codec.read(state, allow_source_changes)
-        self._context = context = replace(self._context, plans=plans)
-        self._finder = StepFinder(context.config, context.metadata, plans, context.engine)
+        resumed = self._codec.read(state, allow_source_changes)
+        position, self._origin, self._held, plans, self._keeps_copies, may_differ = resumed
+        metadata = replace(self._metadata, held_out=HeldOutSamples()) if self._keeps_copies else self._metadata
+        self._context = context = replace(self._context, metadata=metadata, plans=plans)
+        self._finder = StepFinder(context.config, metadata, plans, context.engine)
+        if may_differ and (cursors := tuple(map(self._within_window, plans, position.cursors))) != position.cursors:
+            position = self._origin = position._replace(cursors=cursors)
         self._move_to(position)
 
     def set_epoch(self, epoch: int) -> None:
@@ -197,7 +205,7 @@ class Loader:
         if left_out:
             tally.left_out.update(left_out)
         if batch is not None:
-            batch._resume_at = self._position, self._origin, self._held
+            batch._resume_at = self._position, self._origin, self._held, self._keeps_copies
             tally.batches += 1
             tally.tokens += batch._num_tokens
             tally.padding += batch._num_padding
@@ -224,6 +232,17 @@ class Loader:
         self._context.engine.note_loss()
         self._drop_iterator()
         return self._deal(losses + 1)
+
+    def _within_window(self, plan: Plan, cursor: Cursor) -> Cursor:
+        """A window that now has fewer rows than were dealt from it starts again, so that no sample is lost."""
+        if plan.is_chunked or not cursor.row:
+            return cursor
+        # Iterating will raise a fault in the data, as it does after any other state.
+        with suppress(DataError), closing(self._context.engine.follow(self._context.metadata, plan, cursor)) as windows:
+            windows.read_ahead = 0
+            if cursor.row >= sum(map(len, next(windows)[1])):
+                return cursor._replace(row=0)
+        return cursor
 
     def _move_to(self, position: Position) -> None:
         self._drop_iterator()

@@ -1,107 +1,49 @@
 """The loader's state: a position, and enough about the data and settings to refuse a different stream."""
 
 import logging
-from collections.abc import Mapping, Sequence
-from itertools import pairwise, starmap
-from typing import Annotated, Any, NamedTuple
-
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_serializer, model_validator
+from collections.abc import Mapping
+from itertools import pairwise
+from typing import Any, NamedTuple
 
 from raypipe.config import Config
+from raypipe.config.condition import paths_of
 from raypipe.config.section import brief
-from raypipe.deal.dealer import Account, Position
+from raypipe.deal.dealer import Position
 from raypipe.deal.schedule import Schedule, weight_schedules
 from raypipe.errors import ConfigError, StateError
 from raypipe.loader.positions import check_distance, check_order, check_position
+from raypipe.loader.state_format import (
+    VERSION,
+    State,
+    StoredPosition,
+    StoredSource,
+    count_tokens,
+    digest_items,
+    digest_rules,
+    parse_state,
+    restore_position,
+    store_position,
+    without_bookmarks,
+)
+from raypipe.loader.upgrade import upgrade
 from raypipe.plan.growth import grow
 from raypipe.plan.orders import Plan
-from raypipe.plan.tasks import Cursor, Repacking
-from raypipe.read.source import Generation
-from raypipe.stages.metadata import Metadata
+from raypipe.read.discovery import EVERY_FILE
+from raypipe.read.source import Generation, Source
+from raypipe.stages.metadata import MEANING, Metadata
 from raypipe.util.digest import digest
 
 logger = logging.getLogger(__name__)
 
-VERSION = 3
-"""What a version adds is optional, so that one model reads them all.
-
-It also adds no key to the states of earlier settings, but extends a value. `torch.distributed.checkpoint` loads exactly
-the keys that a new loader's state has: it fails on one that was not saved, and drops any other in silence.
-"""
 _NAME_LENGTH, _MOST_CHANGES = 40, 4
-_DATA_WORDS = "data", "contents", "rules_digest", "until_epoch"
+_MARKING_COLUMNS = {"split", "label", "kto_tag"}
+"""A `where` that reads only these columns answers a refusal of records that are marked as held out or as bad."""
+_OLD_FILES = (
+    f"The state is from an earlier release. If that read other splits, configs, links or copies too, set {EVERY_FILE} "
+    "on the source. If it passed over JSON or CSV files that are now read, exclude them."
+)
 
-
-def _refuse_lookalikes(value: object) -> object:
-    if isinstance(value, bool | str | bytes):
-        raise ValueError("it should be a number")
-    return value
-
-
-Count = Annotated[int, Field(ge=0, le=2**64), BeforeValidator(_refuse_lookalikes)]
-"""More than `check_position` allows, so that a run can count on from any state that it was given."""
-_Real = Annotated[float, Field(allow_inf_nan=False), BeforeValidator(_refuse_lookalikes)]
-_Bookmark = Annotated[str, Field(max_length=2**20)]
-_Used = Annotated[tuple[Count, ...], Field(min_length=2)]
-_Repacking = tuple[Count, Annotated[tuple[_Used, ...], Field(max_length=10_000)], Count]
-
-
-class _Stored(BaseModel):
-    model_config = ConfigDict(extra="forbid")
-
-
-class _Source(_Stored):
-    name: str
-    data: str
-    samples: Count | None
-    """None for a streamed source."""
-    rules: dict[str, Any]
-    # These are since version 2, and are stored as further words of `data`.
-    contents: str | None = None
-    rules_digest: str | None = None
-    until_epoch: Annotated[int, Field(ge=0, le=2**63)] | None = None
-    """Where its manifest has gained files, the stream's epoch at which they join. The rest leaves them out."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _split_data(cls, fields: Any) -> Any:
-        has_data = isinstance(fields, dict) and isinstance(fields.get("data"), str)
-        return fields | dict(zip(_DATA_WORDS, fields["data"].split())) if has_data else fields
-
-    @model_serializer
-    def _join_data(self) -> dict[str, Any]:
-        words = (str(word) for name in _DATA_WORDS if (word := getattr(self, name)) is not None)
-        return {"name": self.name, "data": " ".join(words), "samples": self.samples, "rules": dict(self.rules)}
-
-
-class _Position(_Stored):
-    step: Count
-    epoch: Count
-    epoch_step: Count
-    progress: Annotated[_Real, Field(ge=0, le=1)]
-    streams: list[
-        tuple[Count, Count, Count, Count, _Real]
-        | tuple[Count, Count, Count, Count, _Real, _Bookmark]
-        | tuple[Count, Count, Count, Count, _Real, _Bookmark, _Repacking]
-    ]
-    """For each stream: its cursor's epoch, window and row, then its account, and then any bookmark and repacking."""
-
-
-class _State(_Stored):
-    version: Annotated[Count, Field(ge=1, le=VERSION)]
-    settings: dict[str, Any]
-    sources: list[_Source]
-    dealing: Annotated[str, Field(pattern=r"^\w+( (\d{1,19}|-)){0,2}$")]
-    """Stands for the settings that may change on resume and that move the steps.
-
-    Since version 2, two further words are the tokens before the position and before the origin, or "-" if unknown.
-    """
-    position: _Position
-    origin: _Position
-    """Where the stream was last changed or jumped. Steps from there on can be worked out again."""
-
-
-Held = Mapping[int, _Source]
+Held = Mapping[int, StoredSource]
 """The sources, by number, that are without their newest files for now."""
 
 
@@ -110,6 +52,10 @@ class Resumed(NamedTuple):
     origin: Position
     held: Held
     plans: list[Plan]
+    keeps_copies: bool
+    """Whether the run goes on without comparing its samples with the held-out ones."""
+    may_differ: bool
+    """Whether its open windows may now have other rows than when the state was saved."""
 
 
 class StateCodec:
@@ -125,19 +71,21 @@ class StateCodec:
             "order.window_bytes": None if self._is_mixture else order.window_bytes,
             "mixture": self._is_mixture,
         }
-        self._sources = [
-            _Source(
+        self._sources, self._meanings = list[StoredSource](), list[dict[str, Any]]()
+        for number, source in enumerate(metadata.sources):
+            rules, meaning = _divide_rules(metadata, source)
+            rules |= {"window_bytes": plans[number].order.window_bytes} if self._is_mixture else {}
+            stored = StoredSource(
                 name=source.name if len(source.name) <= _NAME_LENGTH else f"{source.name[:20]}~{digest(source.name)}",
                 data=source.fingerprint,
                 contents=source.contents,
                 samples=source.num_samples,
-                rules=metadata.rules(source)
-                | ({"window_bytes": plans[n].order.window_bytes} if self._is_mixture else {}),
+                rules=rules,
+                rules_digest=digest_rules(rules),
+                meaning={name: digest_items(setting) for name, setting in meaning.items()},
             )
-            for n, source in enumerate(metadata.sources)
-        ]
-        for source in self._sources:
-            source.rules_digest = digest(source.rules)[:4]
+            self._sources.append(stored)
+            self._meanings.append(meaning)
         names = [source.name for source in self._sources]
         if self._is_mixture and (repeated := [name for name in names if names.count(name) > 1]):
             raise ConfigError(f"Two sources of the mixture are called {repeated[0]!r}. Give each a name of its own.")
@@ -148,39 +96,42 @@ class StateCodec:
         )
         self._lengths = Schedule(config.packing.seq_len)
 
-    def write(self, position: Position, origin: Position, held: Held) -> dict[str, Any]:
+    def write(self, position: Position, origin: Position, held: Held, keeps_copies: bool) -> dict[str, Any]:
         sources = self._sources_at(position, held)
         if sources != self._sources_at(origin, held):
             origin = position  # A state knows one list of files, so steps that had another cannot be worked out.
         if any(cursor.bookmark for cursor in origin.cursors):
             origin = position  # Nor has it room for two sets of bookmarks.
-        state = _State(
+        state = State(
             version=VERSION,
             settings=self._settings_at(position),
-            sources=sources,
+            sources=[
+                one.model_copy(update={"keeps_copies": keeps_copies and "holdout" in one.rules}) for one in sources
+            ],
             dealing=" ".join(
                 [self._dealing, *("-" if at.tokens is None else str(at.tokens) for at in (position, origin))]
             ),
-            position=_store(position),
-            origin=_without_bookmarks(origin),
+            position=store_position(position),
+            origin=without_bookmarks(origin),
         )
         return state.model_dump(mode="json")
 
     def read(self, state: Any, allow_source_changes: bool) -> Resumed:
-        saved = self._upgrade(_parse(state))
+        saved = parse_state(state)
         for name, before, now in _differences(saved.settings, self._settings_at(saved.position)):
-            # A mixture that gains its first text, or loses its last, has no tokenizer to compare. So it is with the
-            # seed and the transforms of one in stored order.
-            if not (name in ("tokenizer", "order.seed") and None in (before, now)):
+            if not _may_differ(name, before, now):
                 raise _differs(name, before, now)
         matches = self._match_mixture(saved, allow_source_changes) if self._is_mixture else self._match_list(saved)
+        tokens, is_old = count_tokens(saved), saved.version < VERSION
+        if is_old:
+            upgrade(saved, {match: its for match, its in zip(matches, self._meanings) if match is not None})
         earlier: dict[int, Generation] = {}
         for number, (source, match) in enumerate(zip(self._sources, matches)):
             if match is not None:
                 if generation := self._find_earlier(old := saved.sources[match], number):
                     earlier[number] = generation
                     source = source.model_copy(update={"data": old.data, "contents": generation.contents})
-                _check_source(old, source)
+                _check_source(old, source, is_old)
         for source, match in zip(self._sources, matches):
             if match is not None and (old := saved.sources[match]).name != source.name:
                 doubt = (
@@ -192,30 +143,26 @@ class StateCodec:
                     "Source %r goes on from where %.99r was, as their files are alike.%s", source.name, old.name, doubt
                 )
         streams = matches if self._is_mixture else [0]
-        position, origin = map(_restore, (saved.position, saved.origin), (streams, streams), _count_tokens(saved))
+        position, origin = map(restore_position, (saved.position, saved.origin), (streams, streams), tokens)
         check_order(origin, position)
-        origin = position if _store(origin) == _without_bookmarks(position) else origin
-        held, plans = self._hold(
-            earlier, {n: saved.sources[m] for n, m in enumerate(matches) if m is not None}, position
-        )
+        origin = position if store_position(origin) == without_bookmarks(position) else origin
+        matched = {number: saved.sources[match] for number, match in enumerate(matches) if match is not None}
+        held, plans = self._hold(earlier, matched, position)
+        wants_removal = any(source.holdout_copies == "remove" for source in self._config.sources)
+        keeps_copies = any(old.keeps_copies for old in matched.values()) and not wants_removal
+        has_new_meaning = any(old.meaning != self._sources[number].meaning for number, old in matched.items())
         if saved.dealing.split()[0] != self._dealing or matches != list(range(len(saved.sources))):
             logger.warning("Sources, weights or step sizes differ from the state's, as of step %d.", position.step)
             origin = position
-        elif held.keys() != earlier.keys() or self._changes_length_now(position):
+        elif held.keys() != earlier.keys() or self._changes_length_now(position) or (has_new_meaning and not is_old):
             origin = position
         check_position(position, self._config, plans)
         if origin is not position:
             check_position(origin, self._config, plans)
             check_distance(origin, position, self._config, plans)
-        return Resumed(position, origin, held, plans)
+        return Resumed(position, origin, held, plans, keeps_copies, is_old or has_new_meaning)
 
-    def _upgrade(self, saved: _State) -> _State:
-        name = self._metadata.tokenizer_name
-        if saved.version < VERSION and name and saved.settings.get("tokenizer") == name.partition(".")[0]:
-            saved.settings["tokenizer"] = name
-        return saved
-
-    def _find_earlier(self, old: _Source, number: int) -> Generation | None:
+    def _find_earlier(self, old: StoredSource, number: int) -> Generation | None:
         is_newest = old.data == self._sources[number].data
         return None if is_newest else self._metadata.sources[number].find_earlier(old.data, old.samples)
 
@@ -233,7 +180,7 @@ class StateCodec:
                     held[number] = self._sources[number].model_copy(update=then | {"samples": saved[number].samples})
         return held, plans
 
-    def _sources_at(self, position: Position, held: Held) -> list[_Source]:
+    def _sources_at(self, position: Position, held: Held) -> list[StoredSource]:
         epochs = {number: position.cursors[self._stream_of(number)].epoch for number in held}
         return [
             held[number] if number in held and epochs[number] < (held[number].until_epoch or 0) else source
@@ -243,7 +190,7 @@ class StateCodec:
     def _stream_of(self, source: int) -> int:
         return source if self._is_mixture else 0
 
-    def _settings_at(self, position: Position | _Position) -> dict[str, Any]:
+    def _settings_at(self, position: Position | StoredPosition) -> dict[str, Any]:
         """A user's sampler is known by the epoch under way. Between epochs by its first, as there may be no next."""
         epoch = position.epoch if position.epoch_step else 0
         past = {"packing.seq_len": self._lengths_before(position.step)}
@@ -265,7 +212,7 @@ class StateCodec:
         seq_len, *_ = position.cursors[0].repacking or self._lengths.values
         return not self._is_mixture and seq_len != self._lengths.at(position.step)
 
-    def _match_list(self, saved: _State) -> list[int | None]:
+    def _match_list(self, saved: State) -> list[int | None]:
         if len(saved.sources) != len(self._sources):
             raise StateError(
                 f"The state was saved with the sources {[source.name for source in saved.sources]!s:.999}, not "
@@ -273,7 +220,7 @@ class StateCodec:
             )
         return list(range(len(self._sources)))
 
-    def _match_mixture(self, saved: _State, allow_changes: bool) -> list[int | None]:
+    def _match_mixture(self, saved: State, allow_changes: bool) -> list[int | None]:
         """For each source, its number in the state. A name may have come from a mount point, so data counts too."""
         unmatched = dict(enumerate(saved.sources))
         matches: list[int | None] = [None] * len(self._sources)
@@ -299,29 +246,28 @@ class StateCodec:
         return matches
 
 
-def _parse(state: Any) -> _State:
-    if not isinstance(state, dict):
-        raise StateError(
-            f"This is not a state from `loader.state_dict()`, which is a dict: it is a {type(state).__name__}."
-        )
-    version = state.get("version")
-    if isinstance(version, int) and version > VERSION:
-        raise StateError(
-            f"The state has version {brief(version)}, and this raypipe reads up to {VERSION}. Upgrade raypipe."
-        )
-    try:
-        saved = _State.model_validate(state)
-    except ValidationError as error:
-        fault = error.errors()[0]
-        where = ".".join(map(str, fault["loc"]))[:99]
-        raise StateError(f"This is not a state from `loader.state_dict()`. At {where!r}: {fault['msg']}.") from None
-    streams = len(saved.sources) if saved.settings.get("mixture") else 1
-    if {len(saved.position.streams), len(saved.origin.streams)} != {streams}:
-        raise StateError("The state is damaged: it does not have one cursor for each stream.")
-    return saved
+def _divide_rules(metadata: Metadata, source: Source) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Gives a source's rules that must stay as they are, and those that say what is meant and so may be added."""
+    rules, where, names = metadata.rules(source), source.config.where, set(MEANING)
+    if where and {path[0] for path in paths_of(where)} <= _MARKING_COLUMNS:
+        names.add("where")
+    if source.config.chat and source.kind in ("completions", "pairs"):
+        names |= {"chat_template", "chat_template_kwargs"}
+    meaning = {name: rules.pop(name) for name in list(rules) if name in names}
+    return rules, meaning
 
 
-def _check_source(saved: _Source, source: _Source) -> None:
+def _may_differ(name: str, before: Any, now: Any) -> bool:
+    """A mixture that gains its first text, or loses its last, has no tokenizer to compare, or only some of its parts.
+
+    Likewise, a mixture in stored order has a seed only while it has a transform.
+    """
+    if name == "tokenizer" and isinstance(before, str) and isinstance(now, str):
+        return all(then == part for then, part in zip(before.split("."), now.split(".")))
+    return name in ("tokenizer", "order.seed") and None in (before, now)
+
+
+def _check_source(saved: StoredSource, source: StoredSource, is_old: bool) -> None:
     if saved.data != source.data:
         # Counts depend on these rules, so a change of one is the better explanation.
         if saved.rules.get("stream") != source.rules.get("stream"):
@@ -334,7 +280,7 @@ def _check_source(saved: _Source, source: _Source) -> None:
         raise StateError(
             f"The data of source {source.name!r} is not what the state was saved with: its files' names, sizes, counts "
             f"or columns differ{counts}. "
-            "Restore it, with its split and exclude, or start a new run."
+            + (_OLD_FILES if is_old else "Restore it, with its split, config and exclude, or start a new run.")
         )
     if not _is_same_data(saved, source):
         raise StateError(
@@ -346,6 +292,12 @@ def _check_source(saved: _Source, source: _Source) -> None:
             name, ""
         )
         raise _differs(f"{section}{name} of source {source.name!r}", before, now)
+    for name, items in saved.meaning.items():
+        if not set(items) <= set(source.meaning.get(name, ())):
+            raise StateError(
+                f"{name:.200} of source {source.name!r} has lost or changed a value that it had when the state was "
+                "saved. That would give another stream. Set it back, or start a new run."
+            )
     if saved.rules_digest not in (None, source.rules_digest):
         raise StateError(
             f"Source {source.name!r} had a setting when the state was saved that it lacks now, and that the state lost "
@@ -353,7 +305,7 @@ def _check_source(saved: _Source, source: _Source) -> None:
         )
 
 
-def _is_same_data(saved: _Source, source: _Source) -> bool:
+def _is_same_data(saved: StoredSource, source: StoredSource) -> bool:
     return saved.data == source.data and saved.contents in (None, source.contents)
 
 
@@ -367,34 +319,3 @@ def _differs(name: str, before: object, now: object) -> StateError:
         f"{name:.200} was {brief(before)} when the state was saved, and is {brief(now)} now. "
         "That would give another stream. Set it back, or start a new run."
     )
-
-
-def _count_tokens(saved: _State) -> list[int | None]:
-    """Before its position and its origin. Version 1 tells them only by the accounts of a mixture that never changed."""
-    if len(words := saved.dealing.split()[1:]) == 2 and saved.version > 1:
-        return [None if word == "-" else int(word) for word in words]
-    has_accounts = saved.settings.get("mixture") and not (saved.origin.step or saved.origin.epoch)
-    return [
-        sum(stream[3] for stream in at.streams) if has_accounts else None if at.step else 0
-        for at in (saved.position, saved.origin)
-    ]
-
-
-def _store(position: Position) -> _Position:
-    step, epoch, epoch_step, progress, cursors, accounts, _ = position
-    streams: list[Any] = [
-        (*cursor[:3], *account, *(cursor[3:] if cursor.repacking else filter(None, [cursor.bookmark])))
-        for cursor, account in zip(cursors, accounts)
-    ]
-    return _Position(step=step, epoch=epoch, epoch_step=epoch_step, progress=progress, streams=streams)
-
-
-def _without_bookmarks(position: Position) -> _Position:
-    return _store(position._replace(cursors=tuple(cursor._replace(bookmark="") for cursor in position.cursors)))
-
-
-def _restore(stored: _Position, streams: Sequence[int | None], tokens: int | None) -> Position:
-    saved: list[Any] = [() if n is None else stored.streams[n] for n in streams]
-    cursors = tuple(Cursor(*stream[:3], *stream[5:6], *starmap(Repacking, stream[6:])) for stream in saved)
-    accounts = tuple(Account(*stream[3:5]) for stream in saved)
-    return Position(stored.step, stored.epoch, stored.epoch_step, stored.progress, cursors, accounts, tokens)

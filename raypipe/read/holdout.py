@@ -4,7 +4,7 @@ The choice is part of the order: it rests on the files alone, and must never cha
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from math import isqrt
 from typing import cast
@@ -41,6 +41,12 @@ class HeldOut:
         firsts = (self.shards << _RECORD_BITS) + self.starts
         bounds = np.column_stack([firsts, firsts + self.counts]).ravel()
         return bounds.searchsorted((shards << _RECORD_BITS) + records, "right") % 2 == 1
+
+    def moved(self, shards: Array) -> "HeldOut":
+        """The same runs in another list of the files, from each run's shard there. A run at -1 is left out."""
+        order = np.lexsort([self.starts, shards])
+        order = order[shards[order] >= 0]
+        return replace(self, shards=shards[order], starts=self.starts[order], counts=self.counts[order])
 
     def numbered(self, shard_offsets: Array) -> Array:
         """The samples, counted through shards that start at these numbers."""

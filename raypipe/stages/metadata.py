@@ -1,7 +1,7 @@
 """Everything that metadata tells: the shards, the tokenizer, and the settings that depend on them."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import accumulate, pairwise
 
@@ -15,6 +15,7 @@ from raypipe.plan.samplers import ListedSampler, Sampler
 from raypipe.plan.streamed import StreamedPlan
 from raypipe.read.shard import PAIR_KINDS, Shard
 from raypipe.read.source import Generation, Source
+from raypipe.stages.held_out import HeldOutSamples
 from raypipe.stages.trial import selection_rules
 from raypipe.tokenize.base import Tokenizer
 from raypipe.tokenize.chat import ChatEncoder
@@ -23,6 +24,8 @@ from raypipe.util.arrays import offsets_of
 from raypipe.util.digest import digest
 from raypipe.util.documents import Kept
 
+MEANING = ("ignore", "roles", "chat", "special_tokens", "shifted_labels", "holdout_copies")
+"""The settings with which a user answers a refusal, by saying what is meant."""
 TOKEN_KINDS = ("tokens", "chunks")
 EXAMPLE_KINDS = ("messages", "completions", "alpaca", *PAIR_KINDS)
 
@@ -38,6 +41,8 @@ class Metadata:
     chat: ChatEncoder | None
     kept: tuple[Kept, ...] = ()
     """The columns that any source keeps."""
+    held_out: HeldOutSamples = field(default_factory=HeldOutSamples)
+    """What no source may deliver, beside its own held-out records."""
 
     @cached_property
     def shards(self) -> list[Shard]:
@@ -64,7 +69,7 @@ class Metadata:
             [one.model_dump(exclude={"weight", "max_passes", "name", "manifest"}), one.identity] for one in configs
         ]
         rules = [self.packing, [self.rules(source) for source in self.sources], self.tokenizer and len(self.tokenizer)]
-        batch = self.config.batch
+        batch, rules = self.config.batch, [*rules, bool(self.held_out)]
         return digest(__version__, files, sources, self.tokenizer_name, rules, batch.labels, batch.ignore_index)
 
     @cached_property
@@ -131,8 +136,9 @@ class Metadata:
         rules = selection_rules(source)
         if source.config.train_on != "replies":
             rules["train_on"] = source.config.train_on
-        if source.config.special_tokens == "parse":
-            rules["special_tokens"] = "parse"
+        rules |= source.config.model_dump(mode="json", include=set(MEANING), exclude_defaults=True)
+        if source.config.special_tokens == "text":  # It gives the same ids as no setting.
+            del rules["special_tokens"]
         if self.is_chat(source) and self.config.tokenizer and self.config.tokenizer.chat_template_kwargs:
             rules["chat_template_kwargs"] = digest(self.config.tokenizer.chat_template_kwargs)
         return rules
@@ -175,7 +181,8 @@ class Metadata:
             plan = StreamedPlan(self.shards, chosen, order, max(source.config.open_files for source in sources), salt)
         else:
             plan = PiecePlan(self.shards, chosen, order, salt)
-        plan.is_chunked &= not any(source.config.selects for source in sources)
+        may_lose = {*self.held_out.compared, *self.held_out.elsewhere} & {self.source_numbers[n] for n in chosen}
+        plan.is_chunked &= not (may_lose or any(source.config.selects for source in sources))
         return plan
 
 

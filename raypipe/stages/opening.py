@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from dataclasses import replace
 from statistics import mode
 
 from raypipe.config import Config, OrderConfig
@@ -11,6 +12,7 @@ from raypipe.read.estimate import Status, show_counting
 from raypipe.read.shard import ReadSettings
 from raypipe.read.source import Source, open_source
 from raypipe.stages.checks import check_source
+from raypipe.stages.guarding import find_held_out
 from raypipe.stages.keeping import merge_kept
 from raypipe.stages.metadata import Metadata, has_template, is_chat
 from raypipe.stages.trial import try_selection
@@ -61,7 +63,7 @@ def complete_metadata(config: Config, sources: list[Source], on_fault: OnFault =
     for source in sources:
         check_source(metadata, source)
     _check_vocabularies(metadata, on_fault)
-    return metadata
+    return replace(metadata, held_out=find_held_out(metadata))
 
 
 def _check_vocabularies(metadata: Metadata, on_fault: OnFault) -> None:

@@ -12,12 +12,13 @@ import pyarrow as pa
 
 from raypipe.errors import DataError, StorageError
 from raypipe.plan.tasks import SampleRange
-from raypipe.read.shard import Shard, Slice
+from raypipe.read.shard import Shard, Slice, pick
 from raypipe.read.storage.files import count_threads, unchanged
 from raypipe.read.tokens.flat import TokenShard
 from raypipe.stages.context import TaskContext
+from raypipe.stages.held_out import COPIES
 from raypipe.stages.keeping import read_kept, spread_over_tokens
-from raypipe.stages.selecting import choose, refine
+from raypipe.stages.selecting import apply_transform, apply_where, choose, digest_records
 from raypipe.stages.skipping import Faults
 from raypipe.stages.stored_ids import check_ids
 from raypipe.util.arrays import Array, offsets_of, ranges
@@ -43,11 +44,13 @@ def read(context: TaskContext, _: None) -> dict[int, Records]:
     selection = task.wanted.resolve(pieces.counts)
     piece_numbers, records = task.locate(selection.samples)
     columns = {"shard": pieces.shards[piece_numbers], "record": records, "key": selection.keys}
-    by_source = {}
+    by_source, held_out = {}, context.metadata.held_out
     for number in dict.fromkeys(context.metadata.source_numbers[shard] for shard in pieces.shards.tolist()):
         source, shards = context.metadata.sources[number], context.metadata.shard_ranges[number]
         mine = np.arange(*np.searchsorted(columns["shard"], [shards.start, shards.stop]))
-        is_chosen, left_out = choose(source, columns["shard"][mine] - shards.start, records[mine])
+        is_chosen, left_out = choose(
+            source, columns["shard"][mine] - shards.start, records[mine], held_out.elsewhere.get(number, ())
+        )
         reader = _SourceReader(context, number, columns, piece_numbers, selection.samples)
         by_source[number] = reader.read(mine[is_chosen], left_out)
     return by_source
@@ -57,6 +60,7 @@ class _Part(NamedTuple):
     items: Array
     content: pa.Table | Documents | None
     filtered: int = 0
+    copies: int = 0
     kept: Columns | None = None
 
 
@@ -91,6 +95,7 @@ class _SourceReader:
             results = in_parallel(read_group, self._group(pieces, opened), threads)
         parts = [part for its, _ in results for part in its]
         left_out["filtered_records"] = sum(part.filtered for part in parts)
+        left_out[f"{COPIES}_records"] = sum(part.copies for part in parts)
         kept = np.concatenate([items[:0], *(part.items for part in parts)])
         content = _join([part.content for part in parts if part.content is not None])
         columns = take_columns(self._columns, kept)
@@ -139,15 +144,22 @@ class _SourceReader:
         return parts
 
     def _convert(self, loaded: Slice, items: Array) -> _Part:
-        kept, parsed = refine(self._source, loaded, self._columns["record"][items], self._task.pass_seed)
+        source, records, copies = self._source, self._columns["record"][items], 0
+        kept, parsed = apply_where(source, loaded, records)
+        if source.config.transform and (held_out := self._context.metadata.held_out.stored_digests):
+            with loaded.naming_records(records[kept]):
+                others = np.flatnonzero([digest not in held_out for digest in digest_records(source, loaded, parsed)])
+            copies, kept, parsed = len(kept) - len(others), kept[others], pick(parsed, others)
+        returned, parsed = apply_transform(source, loaded, records[kept], parsed, self._task.pass_seed)
+        kept, filtered = kept[returned], len(items) - copies - len(returned)
         if not len(kept):
-            return _Part(items[:0], None, len(items))
+            return _Part(items[:0], None, filtered, copies)
         with loaded.naming_records(self._columns["record"][items[kept]]):
             content = (self._source.output or loaded.contents).convert(parsed)
             columns = read_kept(self._source, loaded, parsed)
             if isinstance(content, Documents) and columns:
                 content = spread_over_tokens(content, columns, self._source)
-        return _Part(items[kept], self._checked(content, items[kept]), len(items) - len(kept), columns)
+        return _Part(items[kept], self._checked(content, items[kept]), filtered, copies, columns)
 
     def _checked(self, content: pa.Table | Documents, items: Array) -> pa.Table | Documents:
         if isinstance(content, Documents):

@@ -3,7 +3,7 @@
 import errno
 import traceback
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ import pyarrow as pa
 from raypipe.config.transform import Transform
 from raypipe.errors import SampleError, UnavailableError, printable
 from raypipe.plan.permutation import scramble
+from raypipe.read.holdout import HeldOut
 from raypipe.read.shard import Contents, Parsed, Slice, pick
 from raypipe.read.source import Source
 from raypipe.read.tables.columnar import ColumnarTable
@@ -19,21 +20,24 @@ from raypipe.read.tables.id_lists import USUAL_IGNORE_INDEX
 from raypipe.read.tables.strings import to_python
 from raypipe.read.tables.values import look_up
 from raypipe.read.where import Condition, Values
+from raypipe.stages.held_out import digest_stored
 from raypipe.util.arrays import Array, offsets_of_equal
 from raypipe.util.digest import derive_key
 from raypipe.util.documents import NO_TARGET, Documents
 
 
-def choose(source: Source, shards: Array, records: Array) -> tuple[Array, Counter[str]]:
+def choose(
+    source: Source, shards: Array, records: Array, elsewhere: Sequence[HeldOut] = ()
+) -> tuple[Array, Counter[str]]:
     """Whether each is kept, as far as its number tells, so that the others need not be read.
 
-    The shards are numbered within the source.
+    The shards are numbered within the source. `elsewhere` has its records that other sources hold out.
     """
     kept, left_out = np.ones(len(records), bool), Counter[str]()
     if source.config.is_validation:
         return kept, left_out
-    if source.held_out:
-        kept = ~source.held_out.holds(shards, records)
+    for held_out in filter(None, [source.held_out, *elsewhere]):
+        kept &= ~held_out.holds(shards, records)
         left_out["held_out_records"] = int((~kept).sum())
     if source.config.fraction < 1:
         hashes, offsets = np.empty(len(records), np.uint64), offsets_of_equal(shards)
@@ -48,6 +52,13 @@ def choose(source: Source, shards: Array, records: Array) -> tuple[Array, Counte
 
 def refine(source: Source, piece: Slice, records: Array, pass_seed: int) -> tuple[Array, Parsed]:
     """Those of a piece's records that `where` and `transform` keep, by index, and what they are then."""
+    kept, parsed = apply_where(source, piece, records)
+    returned, parsed = apply_transform(source, piece, records[kept], parsed, pass_seed)
+    return kept[returned], parsed
+
+
+def apply_where(source: Source, piece: Slice, records: Array) -> tuple[Array, Parsed]:
+    """Parses some of a piece's records. Gives the indices of those that the condition keeps, and their values."""
     kept = np.arange(len(records))
     with piece.naming_records(records):
         parsed = piece.contents.parse(pick(piece.loaded, records - piece.first))
@@ -55,13 +66,26 @@ def refine(source: Source, piece: Slice, records: Array, pass_seed: int) -> tupl
             values = values_for(source.condition, piece, parsed)
             kept = np.flatnonzero(source.condition.holds(values, len(records), piece.contents.format == "csv"))
             parsed = pick(parsed, kept)
-    if transform := source.config.transform:
-        seeds = scramble(records[kept], derive_key(pass_seed, piece.contents.file.name))
-        with piece.naming_records(records[kept]):
-            results = list(_transformed(transform, as_dicts(parsed), seeds.tolist(), source.output))
-        returned = np.flatnonzero([result is not None for result in results])
-        kept, parsed = kept[returned], pick(results, returned)
     return kept, parsed
+
+
+def apply_transform(
+    source: Source, piece: Slice, records: Array, parsed: Parsed, pass_seed: int
+) -> tuple[Array, Parsed]:
+    """Gives the indices of the records for which the transform returns something, and what it returns."""
+    if not (transform := source.config.transform):
+        return np.arange(len(records)), parsed
+    seeds = scramble(records, derive_key(pass_seed, piece.contents.file.name))
+    with piece.naming_records(records):
+        results = list(_transformed(transform, as_dicts(parsed), seeds.tolist(), source.output))
+    returned = np.flatnonzero([result is not None for result in results])
+    return returned, pick(results, returned)
+
+
+def digest_records(source: Source, piece: Slice, parsed: Parsed) -> list[int]:
+    """Gives a digest of what each record stores in the columns that the source trains on."""
+    columns = list((source.output or piece.contents).columns.values())
+    return [digest_stored(record, columns) for record in as_dicts(parsed)]
 
 
 def values_for(condition: Condition, piece: Slice, parsed: Any) -> Values:

@@ -41,6 +41,8 @@ def try_selection(source: Source, config: Config) -> Source:
     settings, example = ReadSettings.of(config, source.config), next(s for s in source.shards if not s.is_empty)
     if source.config.where and example.format not in TABLE_FORMATS:
         raise ConfigError(f"sources.where needs columns, but {example.file} is a token file. Use a transform instead.")
+    if source.config.separator and example.format != "text":
+        raise ConfigError(f"sources.separator applies to text files, but {example.file} is a {example.format} file.")
     if source.config.transform and example.kind == "chunks":
         raise ConfigError(f"sources.transform needs documents, but {example.file} holds {KIND_NAMES['chunks']}.")
     if source.config.holdout:
@@ -51,7 +53,7 @@ def try_selection(source: Source, config: Config) -> Source:
         source = replace(source, output=_try_transform(source, config, example))
     if source.config.kept_names:
         source = replace(source, kept=_try_keeping(source, config))
-    return _only_heads(source) if source.config.is_validation and source.config.stream else source
+    return as_validation(source) if source.config.is_validation else source
 
 
 def selection_rules(source: Source) -> dict[str, object]:
@@ -95,10 +97,7 @@ def _with_holdout(source: Source, settings: ReadSettings) -> Source:
     held = hold_out(source.name, config.holdout, streamed.shards, _oldest(streamed))
     numbers = {shard.file.url: number for number, shard in enumerate(source.shards)}
     shards = np.array([numbers.get(streamed.shards[number].file.url, -1) for number in held.shards.tolist()])
-    kept = shards >= 0
-    return replace(
-        source, held_out=replace(held, shards=shards[kept], starts=held.starts[kept], counts=held.counts[kept])
-    )
+    return replace(source, held_out=held.moved(shards))
 
 
 def _oldest(source: Source) -> list[int]:
@@ -107,9 +106,12 @@ def _oldest(source: Source) -> list[int]:
     return np.flatnonzero(generations == generations.min()).tolist()
 
 
-def _only_heads(source: Source) -> Source:
-    held = source.held_out
+def as_validation(source: Source) -> Source:
+    """The source that reads this one's held-out samples. Of streamed files, those are the first records."""
+    source, held = replace(source, config=source.config.validation()), source.held_out
     assert held
+    if not source.config.stream:
+        return source
     heads: list[Shard] = [
         HeadShard(cast(StreamedShard, source.shards[number]), count, held.sizes[number])
         for number, count in zip(held.shards.tolist(), held.counts.tolist())

@@ -225,9 +225,9 @@ class TestWhere:
 
     def test_it_reads_only_the_columns_in_use_and_what_it_leaves_out_is_not_tokenized(self, tmp_path, monkeypatch):
         path = writers.table(tmp_path / "a.parquet", list(self.RECORDS))
-        source, encode, encoded = make(path, {"where": "meta.language = 'en'"}), tokenizing._encode, []
+        source, encode, encoded = make(path, {"where": "meta.language = 'en'"}), tokenizing.encode_records, []
         assert set(source._plan()[0].shards[0].slice(0, 4).loaded.column_names) == {"text", "meta"}
-        monkeypatch.setattr(tokenizing, "_encode", lambda *a: encoded.extend(a[2]["text"].to_pylist()) or encode(*a))
+        monkeypatch.setattr(tokenizing, "encode_records", lambda *a: encoded.extend(a[2]["text"].to_pylist()) or encode(*a))
         run(source, read_ahead=0)
         assert encoded == list("13579")
 

@@ -1,0 +1,28 @@
+"""Turning a state of an earlier version into one of the current version."""
+
+import logging
+from collections.abc import Mapping
+from itertools import combinations
+from typing import Any
+
+from raypipe.loader.state_format import VERSION, State, digest_rules
+
+logger = logging.getLogger(__name__)
+
+
+def upgrade(saved: State, meanings: Mapping[int, Mapping[str, Any]]) -> None:
+    """Changes the state in place. `meanings` has, for each of its sources that goes on, what the config now says of it.
+
+    Earlier versions hold only the first part of the tokenizer's name, and parts that a state lacks are never compared.
+    """
+    logger.warning("The state is from an earlier release of raypipe. CHANGELOG.md tells what may differ from here on.")
+    for number, meaning in meanings.items():
+        source = saved.sources[number]
+        source.keeps_copies = "holdout" in source.rules
+        # Some of these settings used to be keys of the rules. A distributed checkpoint has dropped such keys by now,
+        # so only the digest tells whether the rules had any others.
+        source.rules = {name: rule for name, rule in source.rules.items() if meaning.get(name) != rule}
+        subsets = (dict(some) for count in range(len(meaning) + 1) for some in combinations(meaning.items(), count))
+        if any(digest_rules(source.rules | some) == source.rules_digest for some in subsets):
+            source.rules_digest = digest_rules(source.rules)
+    saved.version = VERSION
