@@ -14,9 +14,14 @@ from raypipe.read.tables.roles import EXTRA_COLUMNS, LOSS_MASKS, Roles, Shape, c
 from raypipe.read.tables.strings import to_strings
 from raypipe.util.documents import Documents
 
+SPLIT_COLUMN = "split"
+
 
 class Table(Contents):
     """Which columns a file's samples come from. That needs no count of its records: one that has it is a shard too."""
+
+    has_split_column = False
+    """Whether a column may mark some of its records as held out, and so has to be read."""
 
     def __init__(self, file: File, format_name: str, settings: ReadSettings) -> None:
         self.file, self.format, self._settings = file, format_name, settings
@@ -27,6 +32,7 @@ class Table(Contents):
         roles = None if source.transform else choose_roles(source, present)
         if roles is None and has_records and not source.transform:
             raise self.file.fault(_explain_missing(named_columns(source), present, self.format))
+        self.has_split_column = present.get(SPLIT_COLUMN) == "scalar" and source.split != "all"
         self.roles = roles or Roles("text", {}, {}, is_guess=False)
         self.kind, self.columns = self.roles.kind, self.roles.main
         masks = self.roles.columns.keys() & {"labels", "mask", *LOSS_MASKS}
