@@ -8,7 +8,7 @@ from raypipe import ConfigError, DataError, RaypipeError
 from raypipe.cli.main import main
 from tests import s3 as s3_server
 from tests import writers
-from tests.support import GPT2, SMOL, documents, pipeline, real_texts
+from tests.support import GPT2, SMOL, documents, pipeline, plain, real_texts, run
 
 
 def contents(folder):
@@ -36,6 +36,25 @@ def test_prepared_shards_hold_the_same_documents(tmp_path, text, shard_format):
         "tokens": sum(map(len, expected)),
         "empty_records": 10,
     }
+
+
+def test_boundaries_and_token_types_of_packed_records_survive_the_cluster_and_preparing(tmp_path):
+    columns = {"input_ids": [[5, 6, 7, 8]], "seq_lengths": [[1, 3]], "token_type_ids": [[0, 0, 1, 1]]}
+    source = pipeline(writers.parquet(tmp_path / "a.parquet", **columns))
+    assert list(map(plain, run(source, engine="ray"))) == list(map(plain, run(source)))
+    prepared = source.prepare(tmp_path / "out", "parquet")
+    assert documents(prepared.sources) == [[5], [6, 7, 8]]
+    assert documents(prepared.sources, key="token_type_ids") == [[0], [0, 1, 1]]
+    with pytest.raises(DataError, match="token_type_ids, which the megatron format would lose"):
+        source.prepare(tmp_path / "other", "megatron")
+
+
+@pytest.mark.parametrize("shard_format", ["megatron", "llmq"])
+def test_prepared_documents_without_eos_still_end_in_bos(tmp_path, shard_format):
+    tokenizer = {"type": "byte", "add_bos": True, "add_eos": False}
+    source = pipeline(writers.parquet(tmp_path / "a.parquet", text=["ab", "c"]), tokenizer)
+    prepared = source.prepare(tmp_path / "out", shard_format)
+    assert documents(prepared.sources, tokenizer, key="labels", labels="shifted")[0] == [97, 98, 256]
 
 
 def test_megatron_shards_are_byte_for_byte_as_the_format_says(tmp_path):

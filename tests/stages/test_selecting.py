@@ -227,7 +227,9 @@ class TestWhere:
         path = writers.table(tmp_path / "a.parquet", list(self.RECORDS))
         source, encode, encoded = make(path, {"where": "meta.language = 'en'"}), tokenizing.encode_records, []
         assert set(source._plan()[0].shards[0].slice(0, 4).loaded.column_names) == {"text", "meta"}
-        monkeypatch.setattr(tokenizing, "encode_records", lambda *a: encoded.extend(a[2]["text"].to_pylist()) or encode(*a))
+        monkeypatch.setattr(
+            tokenizing, "encode_records", lambda *a: encoded.extend(a[2]["text"].to_pylist()) or encode(*a)
+        )
         run(source, read_ahead=0)
         assert encoded == list("13579")
 
