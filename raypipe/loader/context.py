@@ -7,13 +7,18 @@ from typing import Literal
 
 from raypipe.engine.base import Engine
 from raypipe.engine.local import LocalEngine
+from raypipe.errors import DataError
 from raypipe.stages.metadata import Metadata
 from raypipe.util.arguments import check_choice, check_integer
-from raypipe.util.process_group import in_process_group
+from raypipe.util.digest import digest
+from raypipe.util.process_group import agree, in_process_group
 
 logger = logging.getLogger(__name__)
 
 EngineName = Literal["auto", "ray", "local"]
+
+_agreed: dict[str, str] = {}
+"""For each config, the digest of the files that this process last shared with the other ranks."""
 
 
 def find_rank() -> tuple[int, int]:
@@ -49,6 +54,20 @@ def make_engine(
 
         return RayEngine(parallelism, read_ahead, world_size)
     return LocalEngine(parallelism, read_ahead)
+
+
+def check_same_files(engine: Engine, metadata: Metadata, world_size: int) -> None:
+    """On the local engine each rank lists the files itself. With different lists, ranks would repeat and miss rows."""
+    if not (isinstance(engine, LocalEngine) and in_process_group() and 1 < world_size == find_rank()[1]):
+        return
+    config = digest(metadata.config.model_dump_json())
+    before, files = _agreed.get(config), digest([source.fingerprint for source in metadata.sources])
+    if files != before and agree(f"files {config} after {before}", files) != files:
+        raise DataError(
+            "This rank found other files than another rank did. Either the data or its manifest changed while the run "
+            "was starting, or the nodes hold different copies. Start again once all ranks see the same files."
+        )
+    _agreed[config] = files
 
 
 def advise_sharing(engine: Engine, metadata: Metadata, world_size: int) -> None:

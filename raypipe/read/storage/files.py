@@ -52,6 +52,9 @@ class File:
     listed_at: int = field(default_factory=time.time_ns)
     """Files of two listings are never equal, so what a process keeps in memory for one does not serve the other."""
 
+    def __hash__(self) -> int:
+        return hash(self.path)  # Listing puts each file in several dicts, and hashing all fields would be slow.
+
     def __str__(self) -> str:
         return printable(self.url)
 
