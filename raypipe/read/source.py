@@ -4,8 +4,8 @@ import copy
 import logging
 import posixpath
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from statistics import mode
 from typing import Any, NamedTuple
@@ -70,6 +70,10 @@ class Source:
     output: Contents | None = None
     """What its transform's results hold."""
     kept: tuple[Kept, ...] = ()
+    partitions: Mapping[str, str] = field(default_factory=dict)
+    """The type of each column that its Hive partitions give."""
+    has_training_rows: bool = True
+    """False where its column `split` marks all of its first records as held out, as in a set for evaluation."""
 
     @property
     def name(self) -> str:

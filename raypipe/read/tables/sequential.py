@@ -82,7 +82,7 @@ class SequentialTable(DictTable):
 
     def parse(self, loaded: list[NumberedRecord]) -> list[dict[str, Any]] | pa.Table:
         source, name = self._settings.source, self.columns.get("text", "")
-        needs_others = source.where or source.transform or source.keep or source.keep_per_token
+        needs_others = source.where or source.transform or source.keep or source.keep_per_token or self.has_split_column
         is_text_alone = self.kind == "text" and "." not in name and not needs_others
         texts = self._finder.parse_texts([raw for _, _, raw in loaded], name) if is_text_alone else None
         return texts or list(starmap(self.parse_one, loaded))
