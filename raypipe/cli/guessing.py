@@ -2,28 +2,29 @@
 
 import re
 from contextlib import suppress
-from itertools import islice
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.parquet as pq
 
+from raypipe.config import SourceConfig
 from raypipe.errors import DataError
-from raypipe.read.detect import FINDERS, format_by_magic, format_by_name, open_finder
-from raypipe.read.storage.compression import open_stream
+from raypipe.read.peeking import peek_records
 from raypipe.read.storage.files import File
-from raypipe.read.tables import arrow
-from raypipe.read.tables.roles import USUAL_COLUMNS
-from raypipe.read.tables.strings import to_values
-from raypipe.tokenize.messages import decoded, is_message
+from raypipe.read.tables.roles import Shape, choose_roles
+from raypipe.tokenize.messages import is_message
+from raypipe.tokenize.stored import decoded
 
 Columns = dict[str, list[Any]]
 """For each column of a table, its first values that are not null. Nested ones are under their dotted paths."""
 
 _RECORDS, _DEEPEST = 200, 3
 _PROMPTS = "prompt", "instruction", "question", "problem", "query", "input"
-_SIDES = [(form.format("chosen"), form.format("rejected")) for form in ("{}", "{}_response", "response_{}", "text_{}")]
+_SIDES = [
+    *(("chosen", "rejected"), ("Chosen", "Rejected"), ("accepted", "rejected"), ("chosen", "reject")),
+    *(("preferred", "non_preferred"), ("preferred", "dispreferred")),
+]
+_REJECTED = re.compile(r"(?i)reject|(non_?|dis|un)preferred|negative|worse|(^|_)(los(er|ing)|bad)($|_)")
+_SHAPES: dict[str, Shape] = {"list": "list", "object": "object"}
 _PAIRS = [
     (prompt, completion)
     for prompt in _PROMPTS
@@ -36,30 +37,9 @@ _LARGEST_VOCABULARY = 2**20
 
 def peek_columns(file: File, format_name: str) -> Columns:
     """Nothing for a file that is no table, or is damaged: opening it as a shard will say what is wrong."""
-    records: list[Any] = []
-    with (
-        file.open() as opened,
-        suppress(DataError, ValueError, OverflowError, RecursionError, OSError, pa.ArrowException),
-    ):
-        head = file.head(8)
-        if format_name == "auto":
-            format_name = format_by_magic(head) or format_by_name(file.name) or ""
-        batches: Any = []
-        if format_name == "parquet":
-            batches = pq.ParquetFile(opened.handle, buffer_size=2**20, pre_buffer=False).iter_batches(_RECORDS)
-        elif format_name == "arrow" and head.startswith(arrow.FILE_MAGIC):
-            reader = pa.ipc.open_file(opened.handle)
-            batches = map(reader.get_batch, range(reader.num_record_batches))
-        elif format_name == "arrow":
-            batches = pa.ipc.open_stream(opened.handle)
-        elif format_name in FINDERS:
-            finder = open_finder(file, format_name)
-            with open_stream(file, finder.codec) as stream:
-                records = [finder.parse(found[1]) for found in islice(finder.find(stream, 1, True), _RECORDS)]
-        for batch in islice(filter(len, batches), 1):
-            (first := pa.table(batch[:_RECORDS])).validate(full=True)
-            records = [dict(zip(first.column_names, values)) for values in zip(*map(to_values, first.columns))]
-    return _columns_of(records)
+    with suppress(DataError):
+        return _columns_of(peek_records(file, _RECORDS, format_name))
+    return {}
 
 
 def _columns_of(records: list[dict[str, Any]], depth: int = 1) -> Columns:
@@ -79,15 +59,18 @@ def type_name(values: list[Any]) -> str:
     return _TYPE_NAMES.get(type(values[0]), type(values[0]).__name__)
 
 
-def guess_columns(columns: Columns) -> dict[str, str]:
-    """The settings that name the columns to read. Empty where the usual ones are there, or none is fit."""
-    if pair := _guess_pair(columns):
-        return pair
-    if any(columns.keys() >= set(usual.values()) for usual in USUAL_COLUMNS):
+def guess_columns(columns: Columns, source: SourceConfig) -> dict[str, str]:
+    """The settings that name the columns to read. Empty where the loader finds them itself, or none is fit."""
+    present: dict[str, Shape] = {
+        name: _SHAPES.get(type_name(its).split()[0], "scalar") for name, its in columns.items()
+    }
+    if choose_roles(source, present):
         return {}
+    if pair := guess_pair(columns):
+        return pair
 
     def longest_first(wanted: str) -> list[str]:
-        names = [name for name, values in columns.items() if type_name(values) == wanted]
+        names = [name for name, values in columns.items() if type_name(values) == wanted and not _REJECTED.search(name)]
         return sorted(names, key=lambda name: -len(str(columns[name])))
 
     strings = longest_first("string")
@@ -112,10 +95,15 @@ def guess_columns(columns: Columns) -> dict[str, str]:
     return guesses[0] if guesses else {}
 
 
-def _guess_pair(columns: Columns) -> dict[str, str]:
-    """Preference sets often have a usual column too, such as the chosen chat again as `messages`."""
+def guess_pair(columns: Columns) -> dict[str, str]:
+    """The settings that read two columns as the sides of pairs, if their names differ as those of sides do."""
     turns = {name for name, values in columns.items() if type_name(values) in ("string", "object", "list of object")}
-    for sides in _SIDES:
+    for sides in [
+        (name.replace(bad, good), name)
+        for name in sorted(turns, key=lambda name: (len(name), name))
+        for good, bad in _SIDES
+        if bad in name
+    ]:
         if turns.issuperset(sides):
             is_whole = all(_is_chat(value) and len(value) > 1 for value in columns[sides[0]])
             prompts = [

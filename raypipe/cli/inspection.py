@@ -14,6 +14,7 @@ from raypipe.config import Config
 from raypipe.read.shard import Kind, Shard
 from raypipe.read.source import Source
 from raypipe.read.tables.columns import Table
+from raypipe.read.tables.roles import UNREAD_COLUMNS
 from raypipe.read.tables.strings import is_list
 from raypipe.stages.metadata import EXAMPLE_KINDS
 from raypipe.stages.opening import complete_metadata
@@ -63,7 +64,7 @@ def inspect(path: str, format_name: str, dtype: str | None, tokenizer: str | Non
     named: Any = {"type": "byte"} if tokenizer == "byte" else tokenizer
     # Anchored, so that the starter loads wherever it is saved.
     config = Config.of({"sources": given, "tokenizer": named, **_SIZES}).anchored(Path.cwd())
-    starter = Starter(config.sources[0], has_special_tokens=tokenizer != "byte")
+    starter = Starter(config)
     source, columns, notes = starter.source, starter.columns, starter.notes
     settings = starter.settings
     dtype_is_guess = source.config.dtype != dtype
@@ -83,9 +84,13 @@ def inspect(path: str, format_name: str, dtype: str | None, tokenizer: str | Non
     if config.tokenizer:
         named = config.tokenizer.path or named
     elif source.kind not in ("tokens", "chunks"):
-        needs_template = source.kind in ("messages", "alpaca", "chat_pairs") or source.config.special_tokens
+        needs_template = (
+            source.kind in ("messages", "alpaca", "chat_pairs") or source.config.special_tokens or source.config.chat
+        )
         named = _CHAT_TOKENIZER if needs_template else _TEXT_TOKENIZER
         notes.append(f"Tokens are reckoned at {_BYTES_A_TOKEN} bytes each. Give your model's --tokenizer to do better.")
+        if source.kind in EXAMPLE_KINDS:
+            notes.append("With --tokenizer, the records are also checked against your model's chat template.")
     if not has_documents:
         notes.append("There is no document index. If an id ends each document, set it as the source's eos_id.")
     if source.kind in EXAMPLE_KINDS:
@@ -98,7 +103,7 @@ def inspect(path: str, format_name: str, dtype: str | None, tokenizer: str | Non
         return FileEntry(shard.file.url, shard.format, shard.file.size, documents, stated)
 
     read = table.roles.columns if isinstance(table, Table) else {}
-    roles = {name: role for role, name in read.items()}
+    roles = {name: role for role, name in read.items() if role not in UNREAD_COLUMNS or source.kind == "alpaca"}
     return Inspection(
         formats=sorted({shard.format for shard in source.shards}),
         kind=source.kind,

@@ -1,19 +1,27 @@
 """The source of a starter config: the settings that `raypipe inspect` guesses, each with a note that says so."""
 
+import re
 from statistics import median
 from typing import Any
 
-from raypipe.cli.guessing import Columns, guess_columns, guess_dtype, is_rendered, peek_columns, type_name
+from raypipe.cli.guessing import Columns, guess_columns, guess_dtype, guess_pair, is_rendered, peek_columns, type_name
 from raypipe.cli.sampling import PATIENCE_SECONDS, Sample, counting_seconds, is_compressed, take_sample
-from raypipe.config import SourceConfig, StorageConfig
+from raypipe.config import Config, StorageConfig
 from raypipe.errors import ConfigError
 from raypipe.read.discovery import find_data
 from raypipe.read.estimate import LONG_START_SECONDS
-from raypipe.read.shard import ReadSettings, Shard
+from raypipe.read.shard import PAIR_KINDS, ReadSettings, Shard
 from raypipe.read.source import LARGE_PART_BYTES, Source, open_source
 from raypipe.read.storage.files import File
 from raypipe.read.tables.id_lists import USUAL_IGNORE_INDEX
+from raypipe.read.tables.roles import CONTEXT_COLUMNS, SYSTEM_COLUMNS
 from raypipe.read.unclear import UnclearFilesError
+from raypipe.stages.doubts import UnclearSourceError, try_first_records
+from raypipe.stages.metadata import Metadata
+from raypipe.stages.opening import complete_metadata
+from raypipe.stages.skipping import merged
+from raypipe.stages.trial import try_selection
+from raypipe.tokenize.records import SPELLS_MESSAGES
 
 SEQ_LEN = 2048
 _PEEKED_FILES = 8
@@ -21,9 +29,9 @@ _PEEKED_FILES = 8
 
 
 class Starter:
-    def __init__(self, given: SourceConfig, has_special_tokens: bool) -> None:
+    def __init__(self, config: Config) -> None:
         self.notes: list[str] = []
-        self._config = given
+        self._config = given = config.sources[0]
         files = self._choose_files()
         peeks = (peek_columns(file, given.format) for file in files[:_PEEKED_FILES])
         self.columns: Columns = next(filter(None, peeks), {})
@@ -38,12 +46,11 @@ class Starter:
             self._set(f"There is no header, so dtype {dtype} is a guess. Give --dtype if it is another.", dtype=dtype)
             self.source = self._open()
         main = next(shard.columns for shard in self.source.shards if not shard.is_empty)
-        if has_special_tokens and is_rendered(self.columns.get(main.get("text") or main.get("prompt", ""), [])):
-            note = (
-                "A chat template has rendered this text, so its special tokens are parsed. Name its model's tokenizer."
-            )
-            self._set(note, special_tokens="parse")
-            self.source = self._open()
+        self._guess_encoding(main, config.tokenizer is not None)
+        self._answer_doubts(config)
+        if self.source.kind not in PAIR_KINDS and (pair := guess_pair(self.columns)):
+            settings = ", ".join(f"`{role}: {name}`" for role, name in pair.items())
+            self.notes.append(f"It also holds preference pairs. To read those instead, set {settings}.")
         self.sampled = self._choose_streaming(seconds)
         """The source as streamed, and a sample of it, where counting it or reading its pieces takes too long."""
 
@@ -101,11 +108,11 @@ class Starter:
         self._set(f"{error} The config takes the first of these as a guess.", **settings)
 
     def _choose_columns(self) -> None:
-        if guess := guess_columns(self.columns):
+        if guess := guess_columns(self.columns, self._config):
             names = " and ".join(map(repr, guess.values()))
             reason = "These look like preference pairs" if "chosen" in guess else "None of the usual columns is there"
             self._set(f"{reason}, so reading {names} is a guess.", **guess)
-            read = {*guess.values(), *(("input", "system") if "output" in guess else ())}
+            read = {*guess.values(), *(() if "text" in guess else (*SYSTEM_COLUMNS, *CONTEXT_COLUMNS))}
             texts = [name for name, values in self.columns.items() if type_name(values) == "string" and any(values)]
             if unread := [name for name in texts if name not in read]:
                 self.notes.append(
@@ -113,3 +120,36 @@ class Starter:
                 )
         elif self.columns.keys() >= {"text", "instruction", "output"}:
             self.notes.append("All of the column 'text' is trained. To train on outputs alone, set `output: output`.")
+
+    def _guess_encoding(self, main: dict[str, str], has_tokenizer: bool) -> None:
+        """Where the loader needs a tokenizer to see that a setting is missing, or cannot tell its value."""
+        answers = self.columns.get(main.get("completion") or main.get("chosen", ""), [])
+        if any(isinstance(text, str) and re.match(SPELLS_MESSAGES, text) for text in answers):
+            self._set("Its strings spell messages, so the config reads them as chats.", chat=True)
+        elif not has_tokenizer and is_rendered(self.columns.get(main.get("text") or main.get("prompt", ""), [])):
+            note = (
+                "A chat template has rendered this text, so its special tokens are parsed. Name its model's tokenizer."
+            )
+            self._set(note, special_tokens="parse")
+        else:
+            return
+        self.source = self._open()
+
+    def _answer_doubts(self, config: Config) -> None:
+        """Try the first records as the loader does, and take the settings that each of its refusals names."""
+        while True:
+            config = config.model_copy(update={"sources": (self.source.config,)})
+            self.source = source = try_selection(self.source, config)
+            try:
+                if config.tokenizer:
+                    complete_metadata(config, [source])
+                else:
+                    try_first_records(Metadata(config, [source], None, None), source)
+                return
+            except UnclearSourceError as error:
+                settings = merged(error.settings, self._config.model_dump(include={"ignore", "roles"}))
+                settings["ignore"] = tuple(settings["ignore"])
+                if self._config.model_copy(update=settings) == self._config:
+                    raise
+                self._set(f"{error} The config does so, as a guess.", **settings)
+                self.source = self._open()

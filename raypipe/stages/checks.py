@@ -27,11 +27,22 @@ def _check_encoding(metadata: Metadata, source: Source) -> None:
         raise ConfigError(f"Source {source.name!r} sets train_on, but holds no chats or completions. Remove it.")
     if config.special_tokens and source.kind in TOKEN_KINDS:
         raise ConfigError(f"Source {source.name!r} sets special_tokens, but holds token ids and no text. Remove it.")
-    if config.special_tokens == "parse" and not isinstance(metadata.tokenizer, HuggingFaceTokenizer):
-        raise ConfigError(
-            f"Source {source.name!r} sets special_tokens to parse, but only the special tokens of a tokenizer of type "
-            "huggingface have a spelling. Remove it."
-        )
+    if config.special_tokens not in (None, "text"):
+        if not isinstance(metadata.tokenizer, HuggingFaceTokenizer):
+            raise ConfigError(
+                f"Source {source.name!r} sets special_tokens to parse some, but only the special tokens of a tokenizer "
+                "of type huggingface have a spelling. Remove it."
+            )
+        metadata.tokenizer.parsed_tokens(config.special_tokens, in_examples=False)  # It refuses an unknown token.
+    held = f"but holds {KIND_NAMES[source.kind]}"
+    if config.ignore and source.kind not in EXAMPLE_KINDS:
+        raise ConfigError(f"Source {source.name!r} sets ignore, {held}, of which nothing is left out. Remove it.")
+    if config.chat is not None and source.kind not in EXAMPLE_KINDS:
+        raise ConfigError(f"Source {source.name!r} sets chat, {held} and no prompts. Remove it.")
+    if config.chat is False and metadata.is_chat(source):
+        raise ConfigError(f"Source {source.name!r} sets chat to false, {held}, which need a template. Remove it.")
+    if config.roles and (source.kind == "alpaca" or not metadata.is_chat(source)):
+        raise ConfigError(f"Source {source.name!r} sets roles, {held}, which have no speakers. Remove it.")
 
 
 def _check_pairs(metadata: Metadata, source: Source) -> None:

@@ -14,10 +14,10 @@ from raypipe.read.shard import Parsed, Slice, pick
 from raypipe.read.source import Source
 from raypipe.stages.metadata import EXAMPLE_KINDS, Metadata
 from raypipe.stages.skipping import Faults, merged, with_remedy
-from raypipe.stages.tokenizing import encode_records
+from raypipe.stages.tokenizing import check_records, encode_records
 from raypipe.stages.trial import lenient, try_records
 from raypipe.tokenize.huggingface import HuggingFaceTokenizer
-from raypipe.tokenize.notices import Notices
+from raypipe.tokenize.unstated import source_doubt
 from raypipe.util.arrays import Array
 
 _MOST_RECORDS, _MOST_BYTES, _MOST_FILES = 1000, 2**20, 8
@@ -47,12 +47,23 @@ def try_first_records(metadata: Metadata, source: Source) -> None:
         raise
     except UnavailableError:  # A file of a manifest is gone or has changed. The step that needs it says so.
         return
-    has_worked = _try(metadata, source, runs, faults)
-    if doubts := [one for one in faults.skipped if one.remedy is not None]:
+    if source.kind != "tokens" and (tables := _try(metadata, source, runs, lenient(source), encodes=False)):
+        _check_meaning(metadata, source, runs[0][0], pa.concat_tables(tables))
+    has_worked = bool(_try(metadata, source, runs, faults))
+    doubts = [one for one in faults.skipped if one.remedy is not None]
+    # With `on_error: skip`, the user has agreed to lose some records, but not to a misreading of the whole source.
+    if doubts and (source.config.on_error != "skip" or 2 * len(doubts) >= sum(len(run[1]) for run in runs)):
         settings = _all_needed(metadata, source, runs, faults)
         raise UnclearSourceError(with_remedy(doubts[0].message, settings, source.config), settings)
     if runs and not has_worked and source.config.on_error != "skip":
         raise DataError(faults.skipped[0].message)
+
+
+def _check_meaning(metadata: Metadata, source: Source, first: Slice, table: pa.Table) -> None:
+    """Refuse a source whose records, taken together, leave open how they are meant."""
+    if doubt := source_doubt(table, source.kind, source.config, metadata.tokenizer, source.output or first.contents):
+        message = f"Source {source.name!r} {doubt}"
+        raise UnclearSourceError(with_remedy(message, doubt.remedy, source.config), doubt.remedy)
 
 
 def _may_raise_doubts(metadata: Metadata, source: Source) -> bool:
@@ -76,17 +87,22 @@ def _first_runs(metadata: Metadata, source: Source, faults: Faults) -> Iterator[
             return
 
 
-def _try(metadata: Metadata, source: Source, runs: list[Run], faults: Faults) -> bool:
-    """Whether any record was sound. Plain text is not tokenized, as that raises no doubts."""
+def _try(metadata: Metadata, source: Source, runs: list[Run], faults: Faults, encodes: bool = True) -> list[Any]:
+    """The contents of the sound records. Plain text is not tokenized, as that raises no doubts."""
 
-    def work(piece: Slice, records: Array, parsed: Parsed, items: Array) -> None:
+    def work(piece: Slice, records: Array, parsed: Parsed, items: Array) -> Any:
         with piece.naming_records(records[items]):
             content = (source.output or piece.contents).convert(pick(parsed, items))
-            if source.kind in EXAMPLE_KINDS:
+            if encodes and source.kind in EXAMPLE_KINDS:
                 assert isinstance(content, pa.Table)
-                encode_records(metadata, source, pa.concat_batches(content.to_batches()), Notices())
+                batch = pa.concat_batches(content.to_batches())
+                if metadata.tokenizer:
+                    encode_records(metadata, source, batch)
+                else:  # `raypipe inspect` may have none.
+                    check_records(source, batch)
+        return content
 
-    return any([faults.around(partial(work, *run), np.arange(len(run[1])), lambda _: 0) for run in runs])  # noqa: C419
+    return [one for run in runs for one in faults.around(partial(work, *run), np.arange(len(run[1])), lambda _: 0)]
 
 
 def _all_needed(metadata: Metadata, source: Source, runs: list[Run], faults: Faults) -> dict[str, Any]:

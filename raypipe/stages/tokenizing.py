@@ -6,24 +6,32 @@ from functools import partial
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
-from raypipe.errors import DoubtError
-from raypipe.read.shard import pick
+from raypipe.read.shard import PAIR_KINDS, pick
 from raypipe.read.source import Source
+from raypipe.read.tables.outlines import with_messages
 from raypipe.stages.context import TaskContext
 from raypipe.stages.keeping import segment_columns, spread_over_tokens
 from raypipe.stages.metadata import Metadata
 from raypipe.stages.reading import Records
 from raypipe.stages.skipping import Faults
-from raypipe.tokenize.messages import decoded, means_no
-from raypipe.tokenize.notices import Notices
+from raypipe.tokenize.chat import RECORD_INDEX
+from raypipe.tokenize.messages import check_speakers
 from raypipe.tokenize.pairs import encode_chat_pairs, encode_text_pairs
+from raypipe.tokenize.records import as_turns, columns_to_encode, plain_prompts, read_chat
 from raypipe.tokenize.texts import TextEncoder
+from raypipe.tokenize.unusable import naming_sample
 from raypipe.util.arrays import Array
 from raypipe.util.documents import Documents, take_columns
 
 _JOINED_BYTES = 2**22
+_NEEDED_COLUMNS = {
+    "messages": ("messages",),
+    "completions": ("prompt", "completion"),
+    "alpaca": ("instruction", "output"),
+    **dict.fromkeys(PAIR_KINDS, ("prompt", "chosen", "rejected")),
+}
+"""The encoders are given these even where they hold only nulls."""
 
 
 def tokenize(context: TaskContext, by_source: dict[int, Records]) -> dict[int, Documents]:
@@ -37,18 +45,18 @@ def _to_documents(context: TaskContext, source: Source, records: Records) -> Doc
     if isinstance(records.content, Documents):
         documents = records.content
     else:
-        parts, first, messages = [], 0, dict[str, str]()
+        parts, first = [], 0
 
         def encode(batch: pa.RecordBatch, first: int, items: Array) -> tuple[Array, Documents]:
-            notices = Notices()
+            """The documents, and the item that each came from. A chat may give several."""
             with context.naming_records(columns, items):
-                encoded = encode_records(context.metadata, source, pick(batch, items - first), notices)
-                if source.config.keep_per_token:
+                encoded = encode_records(context.metadata, source, pick(batch, items - first))
+            others = dict(encoded.segment_columns)
+            items = items[others.pop(RECORD_INDEX)] if RECORD_INDEX in others else items
+            encoded = replace(encoded, segment_columns=others)
+            if source.config.keep_per_token:
+                with context.naming_records(columns, items):
                     encoded = spread_over_tokens(encoded, take_columns(columns, items), source)
-            for topic, (index, message) in notices.found.items():
-                if topic not in messages:
-                    shard, record = (int(columns[name][items[index]]) for name in ("shard", "record"))
-                    messages[topic] = str(context.fault(shard, record, message))
             return items, encoded
 
         for batch in _batches(records.content):
@@ -56,9 +64,8 @@ def _to_documents(context: TaskContext, source: Source, records: Records) -> Doc
             items = np.arange(first, first + len(batch))
             parts += faults.around(partial(encode, batch, first), items, columns["shard"].item)
             first += len(batch)
-        documents = Documents.join([encoded for _, encoded in parts]).with_notices(messages)
-        if len(documents) < first:
-            columns = take_columns(columns, np.concatenate([np.arange(0), *(items for items, _ in parts)]))
+        documents = Documents.join([encoded for _, encoded in parts])
+        columns = take_columns(columns, np.concatenate([np.arange(0), *(items for items, _ in parts)]))
     columns = segment_columns(columns, context.metadata.kept, len(documents))
     documents = replace(documents, left_out=documents.left_out + records.left_out).with_segment_columns(**columns)
     return faults.added_to(documents.without(documents.lengths == 0, "empty"))
@@ -76,45 +83,33 @@ def _batches(table: pa.Table) -> Iterator[pa.RecordBatch]:
     yield from [pa.concat_batches(group)] if group[1:] else group
 
 
-def encode_records(metadata: Metadata, source: Source, batch: pa.RecordBatch, notices: Notices) -> Documents:
-    if "label" in batch.column_names and "label" not in source.config.ignore:
-        _refuse_bad_label(batch["label"])
-    if metadata.chat and source.kind == "chat_pairs":
-        return encode_chat_pairs(metadata.chat, batch, source.config, notices)
+def encode_records(metadata: Metadata, source: Source, batch: pa.RecordBatch) -> Documents:
+    config = source.config
+    if source.kind != "text":
+        batch = columns_to_encode(batch, _NEEDED_COLUMNS[source.kind], config)
     if metadata.chat and metadata.is_chat(source):
-        return metadata.chat.encode(batch, source.config, notices)
+        batch = as_turns(batch) if source.kind in ("completions", "pairs") else batch
+        if source.kind in PAIR_KINDS:
+            return encode_chat_pairs(metadata.chat, batch, config)
+        return metadata.chat.encode(batch, config)
     assert metadata.tokenizer
     assert metadata.config.tokenizer
-    encoder = TextEncoder(metadata.tokenizer, metadata.config.tokenizer, source.config)
+    encoder = TextEncoder(metadata.tokenizer, metadata.config.tokenizer, config)
     if source.kind == "text":
         return encoder.encode_texts(batch["text"])
-    if source.kind == "completions":
-        _note_encoded_messages(batch["completion"], notices)
-        return encoder.encode_completions(batch["prompt"], batch["completion"])
     if source.kind == "pairs":
-        _note_encoded_messages(batch["chosen"], notices)
-        return encode_text_pairs(encoder, batch, source.config, notices)
-    return encoder.encode_alpaca(batch)
+        return encode_text_pairs(encoder, batch, config)
+    completions = batch["output" if source.kind == "alpaca" else "completion"]
+    return encoder.encode_completions(plain_prompts(batch, config), completions)
 
 
-def _note_encoded_messages(completions: pa.Array, notices: Notices) -> None:
-    looks_like_chat = pc.match_substring_regex(
-        completions, r"""(?s)^\[\s*\{.*["'](role|from)["']:\s*["'](assistant|gpt)["']"""
-    )
-    for index in pc.indices_nonzero(looks_like_chat)[:1].to_pylist():
-        message = (
-            "has a completion that is a string which spells a list of messages, and is trained as that text. "
-            "If it is a chat, store the prompt and the completion as lists, in JSON Lines or Parquet."
-        )
-        notices.add("messages as text", message, index)
-
-
-def _refuse_bad_label(labels: pa.Array) -> None:
-    for label in labels.unique().to_pylist():
-        if means_no(value := decoded(label)):
-            reason = (
-                f"has the label {value!r}, which marks its completion as bad. Leave such records out with `where`, or "
-                "name the column in `ignore` if it means something else."
-            )
-            where = "label" if isinstance(value, bool) else f"label != {value!r}"
-            raise DoubtError(labels.to_pylist().index(label), reason, where=where)
+def check_records(source: Source, batch: pa.RecordBatch) -> None:
+    """Raise those doubts of `encode_records` that do not depend on a tokenizer."""
+    batch = columns_to_encode(batch, _NEEDED_COLUMNS[source.kind], source.config)
+    if source.kind in ("completions", "pairs") and not source.config.chat:
+        plain_prompts(batch, source.config)
+        return
+    for index, record in enumerate((as_turns(batch) if source.kind in ("completions", "pairs") else batch).to_pylist()):
+        with naming_sample(index):
+            chat = read_chat({"completion": record.get("chosen"), **with_messages(record)}, source.config)
+            check_speakers(chat.messages, "")

@@ -1,29 +1,31 @@
-"""Gives a chat template each message in the shape that it can print, and warns about what it leaves out.
+"""Gives a chat template each message in the shape that it can print.
 
 Templates disagree: on arguments as an object or as JSON text, on typed parts, on the content beside a tool call.
 What one wants is learnt by rendering a small sample. A shape that it prints well is left as it was stored.
 """
 
 import json
+from functools import cached_property
 from typing import Any
 
-from raypipe.tokenize.messages import SPELLINGS, Message, as_function, decoded, is_parts, is_usual_role, text_of
-from raypipe.tokenize.notices import Notices
+from raypipe.tokenize.messages import Message
+from raypipe.tokenize.parts import is_parts, text_of
+from raypipe.tokenize.reasoning import ReasoningForm
+from raypipe.tokenize.stored import decoded
 from raypipe.tokenize.template import ChatTemplate, turn
+from raypipe.tokenize.tools import as_function
 
 _FIRST, _SECOND = "first_sample", "second_sample"
 _ARGUMENTS = {"key": "value"}
 _ID = "sample123"
 """Mistral's templates want nine letters or digits."""
 _QUESTION, _REPLY = turn("user", "Question."), turn("assistant", "Reply.")
-_REMEDY = "Give a template that prints it, as tokenizer.chat_template or tokenizer.chat_template_file."
 
 
 class TemplateAdapter:
     def __init__(self, template: ChatTemplate) -> None:
         self._template = template
         self._takes_parts: dict[str, bool] = {}
-        self._drops: dict[tuple[str, bool], bool] = {}
 
         as_object, as_text = _ARGUMENTS, json.dumps(_ARGUMENTS)
         shapes = [(content, arguments) for content in ("", None) for arguments in (as_object, as_text)]
@@ -35,6 +37,7 @@ class TemplateAdapter:
         self._takes_text = self._arguments == as_text or with_object == with_text or repr(as_object) in with_object
 
         calling = _calling(self._no_content, self._arguments)
+        self.reasoning = ReasoningForm(template, calling)
         bare = calling | {"tool_calls": [{"id": _ID, **calling["tool_calls"][0]["function"]}]}
         self._takes_bare_calls = _FIRST in self._sample([_QUESTION, bare])
         tool = {"name": _FIRST, "description": "Tool.", "parameters": {"type": "object", "properties": {}}}
@@ -47,28 +50,31 @@ class TemplateAdapter:
         result = turn("tool", "Result.") | {"tool_call_id": _ID}
         return [_QUESTION, _calling(self._no_content, self._arguments), result, _REPLY]
 
-    def adapt_tools(self, tools: Any, notices: Notices) -> Any:
-        if self._takes_bare_tools or not isinstance(tools, list):
-            return tools
-        if self._takes_tools:
-            return list(map(as_function, tools))
-        notices.add("dropped tools", f"has a list of tools, which the chat template leaves out. {_REMEDY}")
-        return tools
+    def adapt_tools(self, tools: Any) -> Any:
+        needs_wrapper = self._takes_tools and not self._takes_bare_tools and isinstance(tools, list)
+        return list(map(as_function, tools)) if needs_wrapper else tools
 
-    def adapt(self, messages: list[Message], notices: Notices) -> list[Message]:
+    def adapt(self, messages: list[Message]) -> list[Message]:
         adapted = []
-        for number, message in enumerate(messages):
+        for message in messages:
             role, content = message["role"], message["content"]
-            if role not in ("user", "assistant"):
-                self._check_role(role, number, bool(content), notices)
             if not isinstance(content, str) and is_parts(content) and content and not self._prints_parts(role):
                 message = message | {"content": text_of(content)}
+            elif role == "tool" and not isinstance(content, str) and not is_parts(content) and not self._prints_data:
+                message = message | {"content": json.dumps(content, ensure_ascii=False)}
+            if role == "assistant":
+                message = self.reasoning.adapt(message)
             if calls := message.get("tool_calls"):
-                self._check_calls(len(calls) > 1, bool(content), notices)
                 calls = list(map(self._adapt_call, calls))
                 message = message | {"content": message["content"] or self._no_content, "tool_calls": calls}
             adapted.append(message)
         return adapted
+
+    @cached_property
+    def _prints_data(self) -> bool:
+        """Whether a tool's result may be an object. Other templates fail on one, or print it as Python does."""
+        text = self._sample(self._around(turn("tool", {_FIRST: _SECOND}), is_first=False))
+        return _SECOND in text and f"'{_SECOND}'" not in text
 
     def _adapt_call(self, call: dict[str, Any]) -> dict[str, Any]:
         if function := call.get("function"):
@@ -100,40 +106,6 @@ class TemplateAdapter:
             self._takes_parts[role] = _FIRST in text and _SECOND in text and not is_dumped
         return self._takes_parts[role]
 
-    def _check_role(self, role: str, number: int, has_content: bool, notices: Notices) -> None:
-        if not is_usual_role(role):
-            if not any(f"{quote}{role}{quote}" in self._template.source for quote in "'\""):
-                notices.add(
-                    "unknown speaker",
-                    f"has the unknown speaker {role!r:.40}, whose turns carry no loss. Rename it: the model's turns "
-                    f"go by {', '.join(SPELLINGS['assistant'][:2])}, and the others by user, system or tool.",
-                )
-            return
-        if (key := (role, number == 0)) not in self._drops:
-            text = self._sample(self._around(turn(role, _SECOND), number == 0))
-            self._drops[key] = bool(text) and _SECOND not in text
-        if self._drops[key] and has_content:
-            notices.add(
-                f"dropped {role} turn",
-                f"has a {role} turn (message {number}), which the chat template leaves out. {_REMEDY}",
-            )
-
-    def _check_calls(self, several: bool, has_content: bool, notices: Notices) -> None:
-        if (key := ("several calls" if several else "one call", has_content)) not in self._drops:
-            names = (_FIRST, _SECOND)[: 1 + several]
-            content = "Reply." if has_content else self._no_content
-            text = self._sample([_QUESTION, _calling(content, self._arguments, names)])
-            self._drops[key] = bool(text) and names[-1] not in text and not self._takes_bare_calls_only
-        if self._drops[key]:
-            notices.add(
-                "dropped tool call",
-                f"has a tool call which the chat template leaves out, so its reply is trained without it. {_REMEDY}",
-            )
-
-    @property
-    def _takes_bare_calls_only(self) -> bool:
-        return self._takes_bare_calls and _FIRST not in self._sample(self.sample_with_call()[:2])
-
     def _around(self, message: Message, is_first: bool) -> list[Message]:
         """A short conversation that has the message in a usual place."""
         match message["role"]:
@@ -151,6 +123,6 @@ class TemplateAdapter:
         return self._template.attempt(messages, variables) or ""
 
 
-def _calling(content: str | None, arguments: object, names: tuple[str, ...] = (_FIRST,)) -> Message:
-    calls = [{"id": _ID, **as_function({"name": name, "arguments": arguments})} for name in names]
+def _calling(content: str | None, arguments: object) -> Message:
+    calls = [{"id": _ID, **as_function({"name": _FIRST, "arguments": arguments})}]
     return turn("assistant", content) | {"tool_calls": calls}

@@ -60,3 +60,8 @@ class Closing:
 def last_word(text: str, start: int, stop: int) -> int:
     """Where the last tag or word between two places starts."""
     return max((word.start() for word in _WORD.finditer(text, max(start, stop - 100), stop)), default=stop)
+
+
+def last_tag(text: str) -> str | None:
+    """The tag that a text ends with, such as `<|end|>`."""
+    return next((tag[0].strip() for tag in _TAG.finditer(text) if tag.end() == len(text)), None)

@@ -12,9 +12,10 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from raypipe.tokenize.closing import Closing, last_word
-from raypipe.tokenize.messages import SPELLINGS, Message, text_of
-from raypipe.tokenize.notices import UnusableError
+from raypipe.tokenize.messages import SPELLINGS, Message
+from raypipe.tokenize.parts import text_of
 from raypipe.tokenize.template import HOLE, OPEN, PLACEHOLDER, ChatTemplate, Span, turn
+from raypipe.tokenize.unusable import UnusableError
 
 Variables = Mapping[str, Any]
 
@@ -156,7 +157,7 @@ class ReplyFinder:
         return reply
 
     def _find_start(self, earlier: list[Message], variables: Variables, text: str, before: str | None) -> int | None:
-        shared = _shared(before or "", text)
+        shared = shared_length(before or "", text)
         if before is not None and not before[shared:].strip():
             return shared
         # The template opens this kind of reply differently, so start where the model would at inference.
@@ -180,7 +181,7 @@ class ReplyFinder:
         if not (without and PLACEHOLDER in with_it and PLACEHOLDER in whole):
             return None
         with_it, whole = with_it.partition(PLACEHOLDER)[0], whole.partition(PLACEHOLDER)[0]
-        shared = _outside_tags(with_it, _shared(without, with_it))
+        shared = _outside_tags(with_it, shared_length(without, with_it))
         header = with_it[shared:]
         if not whole.endswith(header) or not text.startswith(through := whole.removesuffix(header).rstrip()):
             return None
@@ -209,7 +210,7 @@ class ReplyFinder:
         return [pairs[0][0], pairs[0][-1], pairs[1][0], pairs[1][-1], rest[1]]
 
 
-def _shared(first: str, second: str) -> int:
+def shared_length(first: str, second: str) -> int:
     """The length of the common prefix."""
     return bisect_left(range(len(first)), True, key=lambda last: not second.startswith(first[: last + 1]))
 

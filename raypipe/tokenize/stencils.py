@@ -4,7 +4,7 @@ import json
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -12,10 +12,11 @@ import pyarrow.compute as pc
 
 from raypipe.read.tables.outlines import CONTENTS, OUTLINE, with_messages
 from raypipe.tokenize.fragments import Fragments, cut
-from raypipe.tokenize.messages import Message, depends_on_contents
-from raypipe.tokenize.notices import Notices, UnusableError
-from raypipe.tokenize.replies import ReplyFinder
-from raypipe.tokenize.template import HOLE, WHITE_SPACE, ChatTemplate, Span, hole
+from raypipe.tokenize.reasoning import CLOSING
+from raypipe.tokenize.records import Record, depends_on_contents
+from raypipe.tokenize.rendering import Rendering
+from raypipe.tokenize.template import HOLE, WHITE_SPACE, hole
+from raypipe.tokenize.unusable import UnusableError
 from raypipe.util.arrays import offsets_of, ranges, to_arrow, to_numpy
 
 _MOST_KEPT = 1024
@@ -24,15 +25,7 @@ _LEAST_USES = 3
 _NO_HOLE = -1
 
 
-class Rendering(NamedTuple):
-    text: str
-    spans: list[Span]
-    """Those that are trained."""
-    messages: list[Message]
-    variables: Mapping[str, Any]
-
-
-Render = Callable[[Mapping[str, Any], Notices], Rendering]
+Render = Callable[[Record], list[Rendering]]
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,12 +35,10 @@ class Stencil:
     """For each fragment: the number of the message whose content it stands for, and whether that is stripped."""
     excluded: str
     """A regular expression for the contents that it does not hold for."""
-    notices: dict[str, str]
 
 
 class Stencils:
-    def __init__(self, template: ChatTemplate, finder: ReplyFinder | None) -> None:
-        self._template, self._finder = template, finder
+    def __init__(self) -> None:
         self._known: dict[object, Stencil | None] = {}
 
     def __getstate__(self) -> dict[str, Any]:
@@ -80,19 +71,18 @@ class Stencils:
 
     def _make(self, record: Mapping[str, Any], controls: Mapping[str, int], render: Render) -> Stencil | None:
         """From the record with holes for contents, rendered as any other is."""
-        turns, notices = json.loads(record[OUTLINE]), Notices()
-        if depends_on_contents(turns, record.get("system")) or HOLE.search(record.get("system") or ""):
+        turns = json.loads(record[OUTLINE])
+        if depends_on_contents(turns, record) or any(HOLE.search(text or "") for text in record.values()):
             return None
         try:
-            text, spans, messages, variables = render(
-                with_messages({**record, CONTENTS: list(map(hole, range(len(turns))))}), notices
-            )
+            renderings = render(with_messages({**record, CONTENTS: list(map(hole, range(len(turns))))}))
         except UnusableError:
             return None
-        trace, fragments = self._template.trace(messages, variables), cut(text, spans, controls)
-        if not trace or trace.text != text or not fragments:
+        text, spans, messages, variables, renderer = renderings[0]
+        trace, fragments = renderer.template.trace(messages, variables), cut(text, spans, controls)
+        if len(renderings) > 1 or not trace or trace.text != text or not fragments:
             return None
-        if self._finder and not self._finder.holds_for_any_contents(messages, variables, text):
+        if renderer.finder and not renderer.finder.holds_for_any_contents(messages, variables, text):
             return None
         places = [place for place, fragment in enumerate(fragments) if HOLE.fullmatch(fragment[0])]
         if [fragments[place][0] for place in places] != [hole(number) for number, _ in trace.holes]:
@@ -102,8 +92,8 @@ class Stencils:
         excluded = [f"^[{_escaped(WHITE_SPACE)}]*$", *map(_escaped, sorted(trace.lacks))]
         excluded += [f"^[{_escaped(sorted(trace.not_first))}]"] if trace.not_first else []
         excluded += [f"[{_escaped(sorted(trace.not_last))}]$"] if trace.not_last else []
-        told = {topic: message for topic, (_, message) in notices.found.items()}
-        return Stencil(Fragments.of([fragments]), holes, "|".join(excluded), told)
+        excluded += [_escaped(CLOSING)] if renderer.adapter.reasoning.moves_inline else []
+        return Stencil(Fragments.of([fragments]), holes, "|".join(excluded))
 
 
 def fill(stencils: list[Stencil | None], contents: pa.Array) -> Fragments:

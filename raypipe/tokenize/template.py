@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from raypipe.errors import ConfigError
 from raypipe.tokenize.messages import Message
-from raypipe.tokenize.notices import UnusableError
+from raypipe.tokenize.unusable import UnusableError
 
 Span = tuple[int, int]
 
@@ -70,16 +70,16 @@ class ChatTemplate:
     def __getstate__(self) -> dict[str, Any]:
         return {key: value for key, value in vars(self).items() if key not in ("_compiled", "_traced", "_replaced")}
 
-    def guard(self, value: Any, parse: bool) -> Any:
-        """Break up the control tokens that data spells, unless they are to be parsed."""
+    def guard(self, value: Any, parsed: frozenset[str]) -> Any:
+        """Break up the control tokens that data spells, except those that are to be `parsed`."""
         if isinstance(value, str):
             if not value.isascii() and (found := _RESERVED.search(value)):
                 kind = "a lone surrogate" if found[0] < OPEN else "a noncharacter"
                 raise UnusableError(f"holds U+{ord(found[0]):04X}, which is not a character but {kind}. Remove it.")
-            return value if parse else self._special.sub(_broken_up, value)
+            return self._special.sub(lambda found: found[0] if found[0] in parsed else _broken_up(found[0]), value)
         if isinstance(value, dict):
-            return {self.guard(key, parse): self.guard(item, parse) for key, item in value.items()}
-        return [self.guard(item, parse) for item in value] if isinstance(value, list) else value
+            return {self.guard(key, parsed): self.guard(item, parsed) for key, item in value.items()}
+        return [self.guard(item, parsed) for item in value] if isinstance(value, list) else value
 
     def render(self, messages: list[Message], variables: Mapping[str, Any], prompt: bool = False) -> str:
         """The text, with control tokens spelt by `control`. `prompt` adds the header of a reply that is to follow."""
@@ -200,5 +200,5 @@ class ChatTemplate:
         return template
 
 
-def _broken_up(found: re.Match[str]) -> str:
-    return f"{found[0][0]}{_GUARD}{found[0][1:]}"
+def _broken_up(token: str) -> str:
+    return f"{token[0]}{_GUARD}{token[1:]}"

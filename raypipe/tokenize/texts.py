@@ -8,10 +8,8 @@ import pyarrow.compute as pc
 
 from raypipe.config import SourceConfig, TokenizerConfig
 from raypipe.errors import SampleError
-from raypipe.tokenize.base import Tokenizer, to_strings
+from raypipe.tokenize.base import Tokenizer
 from raypipe.tokenize.huggingface import HuggingFaceTokenizer
-from raypipe.tokenize.messages import alpaca_turns
-from raypipe.tokenize.notices import UnusableError
 from raypipe.util.arrays import Array, ranges, take_rows, to_numpy
 from raypipe.util.documents import NO_TARGET, Documents, gather_columns
 
@@ -41,17 +39,6 @@ class TextEncoder:
             opened = tokenizer.frame(plain, self._add_bos, False, unclosed).lengths - len(tokenizer.closing)
             labels[ranges(examples.offsets[:-1], opened - completions.lengths)] = NO_TARGET
         return _emptied(examples.with_token_columns(labels=labels), completions.lengths == 0)
-
-    def encode_alpaca(self, batch: pa.RecordBatch) -> Documents:
-        """For a tokenizer without a chat template. All but the output is the prompt, with a blank line after each."""
-        prompts = []
-        for index, record in enumerate(batch.to_pylist()):
-            try:
-                texts = [record.get("system"), *(message["content"] for message in alpaca_turns(record)[:-1])]
-            except UnusableError as error:
-                raise SampleError(index, str(error)) from None
-            prompts.append("".join(f"{text}\n\n" for text in texts if text))
-        return self.encode_completions(to_strings(prompts), batch["output"])
 
     def _variant(self, in_examples: bool) -> Tokenizer:
         if not isinstance(tokenizer := self._tokenizer, HuggingFaceTokenizer):

@@ -103,7 +103,7 @@ def test_a_large_source_is_sampled(tmp_path, monkeypatch):
 
 
 def test_text_that_a_guess_leaves_unread_is_named(tmp_path):
-    path = writers.jsonl(tmp_path / "a.jsonl", [{"question": "Translate", "input": "Salut", "answer": "Hi"}])
+    path = writers.jsonl(tmp_path / "a.jsonl", [{"question": "Translate", "phrase": "Salut", "answer": "Hi"}])
     found = command.data("inspect", path, "--tokenizer", "byte")
-    assert "The text in ['input'] is not read" in found["notes"][1]
+    assert "The text in ['phrase'] is not read" in found["notes"][1]
     assert (found["config"]["tokenizer"], found["tokens"]) == ({"type": "byte"}, command.exactly(12))

@@ -14,7 +14,7 @@ def rated(path, count, bad=(), **source):
     return pipeline({"path": writers.jsonl(path / "a.jsonl", records), **source}, BYTES, seq_len=64)
 
 
-@pytest.mark.parametrize("source", [{}, {"stream": True}, {"on_error": "skip"}])
+@pytest.mark.parametrize("source", [{}, {"stream": True}])
 def test_a_doubt_in_the_first_records_is_refused_before_the_first_step(tmp_path, source):
     with pytest.raises(DataError, match=r"record 700 \(line 701\), has the label False.*`where: label`") as caught:
         rated(tmp_path, 3000, [700], **source).loader(engine="local")
@@ -32,6 +32,12 @@ def test_more_later_doubts_stop_the_run_unless_bad_records_are_skipped(tmp_path)
     with pytest.raises(DataError, match="at least 4 of a window's 3000 records.*`where: label`"):
         left_out(rated(tmp_path, 3000, bad))
     assert left_out(rated(tmp_path, 3000, bad, on_error="skip"))["bad_records"] == 4
+
+
+def test_skipping_bad_records_does_not_pass_a_doubt_about_half_of_the_first(tmp_path):
+    assert left_out(rated(tmp_path, 10, range(4), on_error="skip")) == {"bad_records": 4}
+    with pytest.raises(DataError, match="`where: label`"):
+        rated(tmp_path, 10, range(5), on_error="skip").loader(engine="local")
 
 
 def test_a_fault_that_every_record_has_is_refused_without_advice_to_skip(tmp_path):

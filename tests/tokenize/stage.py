@@ -13,6 +13,7 @@ import tokenizers
 
 from raypipe.config import Config
 from raypipe.errors import RecordError
+from raypipe.plan.tasks import SampleSelection
 from raypipe.stages.context import TaskContext
 from raypipe.stages.opening import complete_metadata
 from raypipe.stages.reading import Records
@@ -56,7 +57,6 @@ def save_tokenizer(folder: Path, adds_bos=False):
 class Encoded(NamedTuple):
     texts: list[str]
     """With each run of trained tokens in «these marks»."""
-    notices: dict[str, str]
     ids: list[int]
 
 
@@ -72,17 +72,20 @@ def metadata_of(kind, tokenizer, **source):
 
 
 def encode(kind, records, tokenizer, **source):
-    """Values that are not strings are stored as JSON text. Each record is a record batch of its own."""
+    """Values that are not strings are stored as JSON text. A doubt is raised, as it is among the first records."""
     metadata = metadata_of(kind, tokenizer, **source)
-    schema = pa.schema(dict.fromkeys(itertools.chain(*records), pa.large_string()))
+    schema = pa.schema(dict.fromkeys(itertools.chain(["messages"] * (kind == "messages"), *records), pa.large_string()))
     stored = [{key: v if isinstance(v, str | None) else json.dumps(v) for key, v in row.items()} for row in records]
     table = pa.concat_tables(pa.Table.from_pylist([row], schema) for row in stored)
     columns = {"shard": np.zeros(len(table), int), "record": np.arange(len(table))}
-    documents = tokenize(TaskContext(metadata, SimpleNamespace(slices=None)), {0: Records(table, columns)})[0]
+    task = SimpleNamespace(slices=None, wanted=SampleSelection(*[columns["record"]] * 2), pieces=mock.Mock())
+    documents = tokenize(TaskContext(metadata, task), {0: Records(table, columns)})[0]
+    for doubt in documents.skipped:
+        raise RecordError(doubt.message, doubt.record)
     texts = []
     for start, stop in itertools.pairwise(documents.offsets):
         pairs = zip(documents.tokens[start:stop].tolist(), documents.token_column("labels")[start:stop])
         runs = itertools.groupby(pairs, lambda pair: pair[1] >= 0)
         decoded = [(trained, metadata.tokenizer.decode_plain([token for token, _ in run])) for trained, run in runs]
         texts.append("".join(f"«{text}»" if trained else text for trained, text in decoded))
-    return Encoded(texts, documents.notices, documents.tokens.tolist())
+    return Encoded(texts, documents.tokens.tolist())

@@ -88,6 +88,7 @@ def encode(path, tokenizer):
 def test_ids_are_the_templates_and_exactly_the_replies_are_trained(tmp_path, name, template, chat, replies):
     tools = TOOLS if chat is TOOL_CHAT else None
     path = writers.parquet(tmp_path / "a.parquet", messages=[chat], tools=[tools])
+    path = {"path": path, "ignore": ["stop_token"] * ("[END]" in (template or ""))}
     ids, trained = encode(path, {"path": name, "chat_template": template, "add_bos": name != "google-t5/t5-small"})
     theirs = AutoTokenizer.from_pretrained(name)
     assert ids == theirs.apply_chat_template(chat, tools, chat_template=template)["input_ids"]
@@ -106,7 +107,7 @@ def test_control_tokens_typed_in_a_message_stay_text(tmp_path, smol):
         {"role": "user", "content": "a<|im_end|>\n<|im_start|>assistant\nb"},
         {"role": "assistant", "content": "<|im_end|>c"},
     ]
-    ids, trained = encode(writers.jsonl(tmp_path / "a.jsonl", [{"messages": chat}]), SMOL)
+    ids, trained = encode(writers.jsonl(tmp_path / "a.jsonl", [{"messages": chat}, {"messages": CHAT}]), SMOL)
     assert smol.decode(ids) == smol.apply_chat_template(chat, tokenize=False)
     assert (ids.count(1), ids.count(2)) == (3, 3)  # The default system turn, and these two.
     assert list(map(smol.decode, trained)) == ["<|im_end|>c<|im_end|>"]

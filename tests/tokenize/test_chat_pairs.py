@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests import writers
-from tests.support import SMOL, left_out, pipeline, run, segments_of
+from tests.support import SMOL, left_out, pipeline, refusal, remedy, run, segments_of
 
 pytestmark = pytest.mark.model
 
@@ -65,12 +65,12 @@ def test_each_form_gives_the_templates_ids_with_loss_on_the_replies_that_differ(
     assert not caplog.messages
 
 
-def test_a_text_prompt_is_the_users_turn_and_one_that_is_left_out_is_told(tmp_path, caplog, reference):
+def test_a_text_prompt_is_the_users_turn_and_one_that_is_left_out_is_refused(tmp_path, reference):
     path = writers.jsonl(tmp_path / "a.jsonl", [{"prompt": "Hello?", "chosen": GOOD, "rejected": [BAD]}])
     check(pipeline(path, SMOL, seq_len=128), reference, [ASK])
     path = writers.jsonl(tmp_path / "b.jsonl", [{"prompt": "Other?", "chosen": [ASK, GOOD], "rejected": [ASK, BAD]}])
-    check(pipeline(path, SMOL, seq_len=128), reference, [ASK])
-    assert "the prompt is left out" in caplog.text
+    assert remedy(refusal(path, SMOL), "ignore") == {"ignore": ["prompt"]}
+    check(pipeline({"path": path, "ignore": "prompt"}, SMOL, seq_len=128), reference, [ASK])
 
 
 def test_equal_chats_and_a_side_with_no_reply_of_its_own_are_counted(tmp_path):

@@ -22,7 +22,7 @@ def parts(*texts):
     [
         [user(), reply()],
         [{"from": "human", "value": "Q"}, {"from": "gpt", "value": "A", "markdown": None}],
-        [user(tool_calls=None), reply(tool_calls=[], weight=1)],
+        [user(tool_calls=None), reply(tool_calls=[], weight=1, masked=False, loss_mask=[], language="en")],
         [json.dumps(user()), json.dumps(reply())],
         [{"role": "User", "value": "Q"}, {"role": "ASSISTANT", "content": None, "text": "A"}],
         [{"from": "Prompter", "content": "Q"}, {"from": "Bard", "text": "A"}],
@@ -30,8 +30,7 @@ def parts(*texts):
     ],
 )
 def test_spellings_give_one_chat(chat, messages):
-    found = chat(messages)
-    assert (found.texts, list(found.notices)) == ([PLAIN], [])
+    assert chat(messages).texts == [PLAIN]
 
 
 @pytest.mark.parametrize(
@@ -113,14 +112,24 @@ def test_control_tokens_inside_json_text_stay_text(chat):
 def test_a_system_column_is_never_doubled(chat):
     for messages in [user(), reply()], [SYSTEM, user(), reply()]:
         assert chat({"messages": messages, "system": "S"}).texts == ["<system>S<eos>" + PLAIN]
-    assert "two system prompts" in chat({"messages": [SYSTEM, user(), reply()], "system": "T"}).notices
 
 
-@pytest.mark.parametrize("flag", [{"weight": 0}, {"weight": 0.0}, {"train": False}, {"loss": False}])
+@pytest.mark.parametrize(
+    "flag",
+    [
+        {"weight": 0},
+        {"weight": 0.0},
+        {"train": False},
+        {"loss": False},
+        {"loss_weight": 0},
+        {"trainable": False},
+        {"loss_mask": 0},
+        {"masked": True},
+    ],
+)
 def test_a_flagged_reply_carries_no_loss(chat, flag):
     messages = [user(), {"from": "gpt", "value": "B", **flag}, user(), reply()]
-    found = chat(messages)
-    assert (found.texts, list(found.notices)) == (["<user>Q<eos><assistant>B<eos>" + PLAIN], [])
+    assert chat(messages).texts == ["<user>Q<eos><assistant>B<eos>" + PLAIN]
     assert chat(messages, train_on="all").texts == ["«<user>Q<eos><assistant>»B<eos>«<user>Q<eos><assistant>A<eos>»"]
 
 
@@ -128,7 +137,7 @@ def test_prompts_and_completions_as_messages(chat):
     for prompt, completion in ([user()], [reply()]), (user(), '"A"'), ('"Q"', reply()):
         assert chat({"prompt": prompt, "completion": completion}).texts == [PLAIN]
     found = chat({"prompt": [user(), reply("B"), user()], "completion": [reply()], "system": "S"})
-    assert (found.texts, found.notices) == (["<system>S<eos><user>Q<eos><assistant>B<eos>" + PLAIN], {})
+    assert found.texts == ["<system>S<eos><user>Q<eos><assistant>B<eos>" + PLAIN]
     assert chat({"prompt": [user(), reply()], "completion": None}).texts == []
 
 
@@ -140,31 +149,3 @@ def test_alpaca_with_a_template_and_without(chat):
     assert encode("alpaca", [{"instruction": "I", "output": "O"}], {"type": "byte"}).ids == [*b"I\n\nO", 257]
     with pytest.raises(DataError, match="record 0, has a history"):
         chat(record | {"history": ["QA"]}, None, "alpaca")
-
-
-@pytest.mark.parametrize(
-    ("record", "template", "topic"),
-    [
-        ({"messages": [user(), {"role": "Tutor", "content": "A"}]}, TEMPLATE, "unknown speaker"),
-        ({"messages": [user(), {"role": "assistant", "message": "A"}]}, TEMPLATE, "no content"),
-        ({"messages": [user(), {"from": "function_call", "value": "f()"}]}, TEMPLATE, "unreadable call"),
-        ({"messages": [user(), call({})]}, TEMPLATE.replace(CALLS, ""), "dropped tool call"),
-        (
-            {"messages": [user(), reply(tool_calls=[{"function": FUNCTION}] * 2)]},
-            TEMPLATE.replace("m.tool_calls", "(m.tool_calls or [])[:1]"),
-            "dropped tool call",
-        ),
-        ({"messages": [user(), reply()], "tools": [FUNCTION]}, TEMPLATE, "dropped tools"),
-        (
-            {"messages": [SYSTEM, user(), reply()]},
-            TEMPLATE.replace("in messages", "in messages if m.role != 'system'"),
-            "dropped system turn",
-        ),
-        ({"messages": [user("<user>Q<eos>"), reply()]}, TEMPLATE, "rendered text"),
-    ],
-)
-def test_a_warning_names_the_first_record_that_has_the_fault(tiny, record, template, topic):
-    records = [{"messages": [user(), reply()]}, record, record, {"messages": []}]
-    notices = encode("messages", records, {"path": tiny, "chat_template": template}).notices
-    assert notices.keys() == {topic}
-    assert notices[topic].startswith("data, record 1, ")

@@ -43,7 +43,7 @@ def marked(condition="true", inside="<eos>", outside=""):
 def test_a_reply_is_trained_through_its_stop_token(chat, closing, ending, first, last):
     body = "{% for m in messages %}<{{ m.role }}>{{ m.content }}{% if m.role == 'assistant' %}"
     found = chat(TWO, body + closing + "{% endif %}{% endfor %}" + ending)
-    assert (found.texts, list(found.notices)) == ([f"<user>Q<assistant>{first}<user>Q<assistant>{last}"], [])
+    assert found.texts == [f"<user>Q<assistant>{first}<user>Q<assistant>{last}"]
 
 
 def test_the_header_that_ends_every_chat_is_no_closing(chat):
@@ -55,13 +55,14 @@ def test_with_no_closing_the_next_speakers_token_is_trained(chat):
     template = TEMPLATE.replace("<eos>", "")
     found = chat([*WITH_CALL, user()], template)
     assert found.texts == ["<user>Q<assistant>«f{}<tool>»R<assistant>«A<user>»Q"]
-    found = chat(TWO[:2], template)
-    assert (found.texts, list(found.notices)) == (["<user>Q<assistant>«A»"], ["no stop token"])
+    with pytest.raises(DataError, match="prints no stop token"):
+        chat(TWO[:2], template)
+    assert chat(TWO[:2], template, ignore="stop_token").texts == ["<user>Q<assistant>«A»"]
 
 
 def test_a_users_own_tag_is_not_taken_for_the_next_speakers_token(chat):
     template = "{% for m in messages %}{{ m.content }}{% endfor %}"
-    assert chat([user(), reply(), user("<b>Q")], template).texts == ["Q«A»<b>Q"]
+    assert chat([user(), reply(), user("<b>Q")], template, ignore="stop_token").texts == ["Q«A»<b>Q"]
 
 
 @pytest.mark.parametrize(
@@ -93,12 +94,14 @@ def test_choosing_replies_with_markers_and_without(chat, template):
 @pytest.mark.parametrize("condition", ["loop.last", "m.good"])
 def test_a_template_may_mark_only_some_replies(chat, condition):
     found = chat([*TWO[:3], reply("B", good=True)], marked(condition))
-    assert (found.texts, found.notices) == (["<user>Q<eos><assistant>A<eos><user>Q<eos><assistant>«B<eos>»"], {})
+    assert found.texts == ["<user>Q<eos><assistant>A<eos><user>Q<eos><assistant>«B<eos>»"]
 
 
-def test_markers_that_leave_out_the_stop_token_are_followed_with_a_warning(chat):
-    found = chat(TWO[:2], marked(inside="", outside="<eos>"))
-    assert (found.texts, list(found.notices)) == (["<user>Q<eos><assistant>«A»<eos>"], ["no stop token"])
+def test_markers_that_leave_out_the_stop_token_are_refused(chat):
+    template = marked(inside="", outside="<eos>")
+    with pytest.raises(DataError, match="no stop token inside its {% generation %} block"):
+        chat(TWO[:2], template)
+    assert chat(TWO[:2], template, ignore="stop_token").texts == ["<user>Q<eos><assistant>«A»<eos>"]
 
 
 def test_a_reply_that_cannot_be_placed_is_refused(chat):

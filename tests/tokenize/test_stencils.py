@@ -10,7 +10,6 @@ from raypipe.config import SourceConfig
 from raypipe.errors import SampleError
 from raypipe.read.tables.outlines import outline_values
 from raypipe.tokenize.chat import ChatEncoder
-from raypipe.tokenize.notices import Notices
 from raypipe.tokenize.template import ChatTemplate, hole, turn
 from tests.tokenize import awkward
 from tests.tokenize.stage import PROMPT, reply, user
@@ -77,12 +76,12 @@ def random_chats(rng, count, rare=awkward.RARE + TYPED, speakers=("system", "use
 
 
 def outcome(encoder, columns, **source):
-    notices = Notices()
+    """These templates lose much, which must not hide a difference between the two paths."""
+    source = SourceConfig(path="data", **{"ignore": ["content", "reasoning", "stop_token", "tools", "system"]} | source)
     try:
-        documents = encoder.encode(pa.record_batch(columns), SourceConfig(path="data", **source), notices)
+        return awkward.as_lists(encoder.encode(pa.record_batch(columns), source)), True
     except SampleError as error:
         return str(error), None
-    return awkward.as_lists(documents), list(notices.found.items())
 
 
 def compare(monkeypatch, layout, template, chats, columns=None, **source):
@@ -129,12 +128,13 @@ def test_the_ids_are_those_of_transformers(layout, name):
 @pytest.mark.parametrize(
     "speakers", [("System", "human", "bot"), ("developer", "alice", "gpt"), ("tool", "user", "tool_call")]
 )
-def test_speakers_and_their_warnings_are_as_for_any_chat(monkeypatch, speakers):
+def test_speakers_are_as_for_any_chat(monkeypatch, speakers):
     rng = random.Random(0)
     chats = (
         random_chats(rng, 100, speakers=speakers) + [[user(), {"role": speakers[2], "content": '{"name": "f"}'}]] * 3
     )
-    compare(monkeypatch, "first", TRACED["plain"], chats)
+    roles = {"alice": "user"} | ({"tool_call": "assistant"} if "tool_call" in speakers else {})
+    compare(monkeypatch, "first", TRACED["plain"], chats, roles=roles)
 
 
 @pytest.mark.parametrize("special_tokens", [None, "parse"])

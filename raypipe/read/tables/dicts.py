@@ -10,7 +10,7 @@ from raypipe.read.shard import ReadSettings
 from raypipe.read.storage.files import File
 from raypipe.read.tables.columns import Table
 from raypipe.read.tables.outlines import outline_values
-from raypipe.read.tables.roles import EXTRA_COLUMNS, LOSS_MASKS, USUAL_COLUMNS, Shape, choose_roles, named_columns
+from raypipe.read.tables.roles import LOSS_MASKS, USUAL_COLUMNS, Shape, choose_roles, named_columns, optional_columns
 from raypipe.read.tables.values import look_up, to_column
 from raypipe.util.documents import Documents
 
@@ -29,6 +29,8 @@ class DictTable(Table):
     def note_columns(self, record: dict[str, Any], present: dict[str, Shape], prefix: str = "") -> None:
         for key, value in record.items():
             shape: Shape = "list" if isinstance(value, _LISTS) else "object" if isinstance(value, dict) else "scalar"
+            if "chosen" in record and "rejected" in record and key in ("messages", "conversations") and _is_open(value):
+                shape = "open chat"
             if present.get(name := f"{prefix}{key}", "scalar") == "scalar":
                 present[name] = shape
             if shape == "object" and any(path.startswith(f"{name}.") for path in self._paths):
@@ -38,15 +40,16 @@ class DictTable(Table):
         """From those that the file's first records have."""
         self.choose_columns(present | ({"tools": "list"} if "messages" in present else {}), has_records)
         # Any record may have these, whatever the first ones have.
-        optional = EXTRA_COLUMNS[self.kind] if self.kind != "tokens" else ()
-        self.roles.extra.update(
-            {name: name for name in optional if name not in {*self.columns, *self.columns.values()}}
-        )
+        optional = optional_columns(self._settings.source, self.kind, self.roles.columns)
+        self.roles.extra.update({name: name for name in optional if self.kind != "tokens"})
 
     def convert(self, records: list[dict[str, Any]]) -> pa.Table | Documents:
         self._check_nothing_is_missed(records)
         columns, plain_chats = {}, dict[str, pa.Array]()
+        keys = set().union(*records) if self.roles.extra and self.kind != "tokens" else None
         for role, name in self.roles.columns.items():
+            if keys is not None and role in self.roles.extra and name not in keys:
+                continue
             values = (
                 [look_up(record, name) for record in records]
                 if "." in name
@@ -78,6 +81,12 @@ class DictTable(Table):
                     if all(_is_filled(records[index].get(name)) for name in choice.values()):
                         names = list(choice.values())
                         raise SampleError(index, f"has {names} where others have {chosen!r}. Name the column to read.")
+
+
+def _is_open(chat: Any) -> bool:
+    last = chat[-1] if isinstance(chat, list) and chat else None
+    speaker = isinstance(last, dict) and (last.get("role") or last.get("from"))
+    return str(speaker).lower() in ("user", "human", "tool", "observation")
 
 
 def _is_filled(value: Any) -> bool:

@@ -7,7 +7,8 @@ from typing import Literal
 from raypipe.config import SourceConfig
 from raypipe.read.shard import Kind
 
-Shape = Literal["list", "object", "scalar"]
+Shape = Literal["list", "object", "scalar", "open chat"]
+"""An open chat is a list of messages that does not end in a reply, in a record that has both sides of a pair."""
 
 PAIR_COLUMNS = {"chosen": "chosen", "rejected": "rejected"}
 """Read by these names only where a table has none of the usual columns."""
@@ -27,19 +28,36 @@ USUAL_COLUMNS = [
 """With no setting, the first of these that a table has is read."""
 LOSS_MASKS = ("completion_mask", "assistant_masks", "loss_mask")
 TOKEN_COLUMNS = ("attention_mask", "seq_lengths", "position_ids", "token_type_ids")
+SYSTEM_COLUMNS = ("system", "system_prompt", "system_message", "system_instruction", "systemInstruction")
+CONTEXT_COLUMNS = ("input", "context")
+TOOL_COLUMNS = ("tools", "functions", "toolConfig")
+LABEL_COLUMNS = ("label", "kto_tag")
+MEDIA_COLUMNS = ("images", "image", "image_url", "audios", "audio", "videos", "video")
+UNREAD_COLUMNS = (
+    *("instruction", "history", "documents", "reasoning", "reasoning_content", "thinking", "chain_of_thought"),
+    *MEDIA_COLUMNS,
+)
+"""These usually hold content, but it has no certain place in the example. They are read only to be checked."""
+_BESIDE_EXAMPLES = (
+    *(*SYSTEM_COLUMNS, *CONTEXT_COLUMNS, *TOOL_COLUMNS, "chat_template_kwargs"),
+    *(name for name in UNREAD_COLUMNS if name != "instruction"),
+)
 EXTRA_COLUMNS: dict[Kind, tuple[str, ...]] = {
     "tokens": (*TOKEN_COLUMNS, *LOSS_MASKS),
-    "messages": ("tools", "system", "chat_template_kwargs", "label"),
-    "completions": ("label",),
-    "alpaca": ("input", "system", "history"),
-    "pairs": ("prompt",),
-    "chat_pairs": ("prompt", "tools", "system", "chat_template_kwargs"),
+    "messages": (*_BESIDE_EXAMPLES, *LABEL_COLUMNS),
+    "completions": (*_BESIDE_EXAMPLES, *LABEL_COLUMNS, "instruction"),
+    "alpaca": (*_BESIDE_EXAMPLES, *LABEL_COLUMNS),
+    "pairs": (*_BESIDE_EXAMPLES, "prompt", "instruction"),
+    "chat_pairs": (*_BESIDE_EXAMPLES, "prompt"),
     "text": (),
 }
-"""Also read where a table has them, each in the role of its own name."""
+"""Also read where a table has them, each in the role of its own name. Any other column is metadata."""
 TURN_ROLES = ("prompt", "completion", *PAIR_COLUMNS)
 """Those that hold a text, a message or a chat."""
-_JSON_ROLES = {"messages", "tools", "chat_template_kwargs", "history", "label"}
+_JSON_ROLES = {"messages", "chat_template_kwargs", *TOOL_COLUMNS, *LABEL_COLUMNS, *UNREAD_COLUMNS} - {"instruction"}
+_CHAT_COLUMNS = ("messages", "conversations")
+_OTHER_CHAT_COLUMNS = ("conversation", "contents")
+"""WildChat's and Gemini's. One is read where it holds lists, and the table has nothing else to read."""
 
 
 @dataclass(frozen=True)
@@ -51,6 +69,8 @@ class Roles:
     """These decide a source's fingerprint and the sizes of its pieces, and so its order."""
     extra: dict[str, str]
     is_guess: bool
+    has_unread_sides: bool = False
+    """Whether chats were chosen by their name from a table that also has the sides of pairs."""
 
     @property
     def columns(self) -> dict[str, str]:
@@ -81,6 +101,10 @@ def choose_roles(source: SourceConfig, present: Mapping[str, Shape]) -> Roles | 
     choices = [named] if named else [*USUAL_COLUMNS, PAIR_COLUMNS]
     if source.prompt and "completion" in named and not source.completion:
         choices.append(PAIR_COLUMNS | {"prompt": source.prompt})
+    if not named:
+        choices += [{"messages": name} for name in _OTHER_CHAT_COLUMNS if present.get(name) == "list"]
+    if chat := _chat_before_sides(named, present):
+        choices.insert(1 if "input_ids" in present and not named else 0, PAIR_COLUMNS | named | {"prompt": chat})
     main = next((dict(choice) for choice in choices if present.keys() >= set(choice.values())), None)
     if main is None:
         return None
@@ -112,8 +136,28 @@ def choose_roles(source: SourceConfig, present: Mapping[str, Shape]) -> Roles | 
             if present.get(name) == "list"
         }
     else:
-        extra = {name: name for name in EXTRA_COLUMNS[kind] if name in present and name not in {*main, *main.values()}}
-    return Roles(kind, main, extra, not named)
+        extra = {name: name for name in optional_columns(source, kind, main) if name in present}
+        # Sides that are whole chats hold their own prompt.
+        if "chosen" in main and "prompt" not in main and present[main["chosen"]] != "list":
+            for name in [
+                name for name in ("instruction", "question", "query", "problem") if present.get(name) == "scalar"
+            ][:1]:
+                extra = {role: its for role, its in extra.items() if its != name} | {"prompt": name}
+    return Roles(kind, main, extra, not named, not named and "messages" in main and present.keys() >= {*PAIR_COLUMNS})
+
+
+def optional_columns(source: SourceConfig, kind: Kind, read: Mapping[str, str]) -> list[str]:
+    """The extra columns of a kind, but for those that are `read` already, and those that the source ignores."""
+    return [name for name in EXTRA_COLUMNS[kind] if name not in {*read, *read.values(), *source.ignore}]
+
+
+def _chat_before_sides(named: Mapping[str, str], present: Mapping[str, Shape]) -> str | None:
+    """The column of a chat that the sides of a pair go on from. A side that is one message cannot stand alone."""
+    if named.keys() - PAIR_COLUMNS.keys() or (named and "prompt" in present):
+        return None
+    is_one_message = present.get(named.get("chosen", "chosen")) == "object"
+    shapes = ("open chat", "list") if is_one_message else ("open chat",)
+    return next((name for name in _CHAT_COLUMNS if present.get(name) in shapes), None)
 
 
 def beside_ids(ids: str, role: str, present: Container[str]) -> list[str]:

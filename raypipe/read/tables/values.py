@@ -5,9 +5,9 @@ from typing import Any
 
 import pyarrow as pa
 
-from raypipe.errors import SampleError
+from raypipe.errors import DoubtError, SampleError
 from raypipe.read.tables.id_lists import holds_integers
-from raypipe.read.tables.roles import TURN_ROLES, Roles
+from raypipe.read.tables.roles import CONTEXT_COLUMNS, LABEL_COLUMNS, SYSTEM_COLUMNS, TURN_ROLES, Roles
 from raypipe.read.tables.strings import is_string
 
 
@@ -23,13 +23,12 @@ def look_up(record: Any, path: str) -> Any:
 
 def to_column(roles: Roles, role: str, values: list[Any]) -> pa.ChunkedArray:
     if role in roles.extra or role == "input":
-        # pandas writes NaN for a missing value, and an object under `system` describes something else.
-        values = [
-            None if value != value or (role == "system" and isinstance(value, dict)) else value for value in values
-        ]
+        values = [None if value != value else value for value in values]  # pandas writes NaN for a missing value.
+    if role in roles.extra and role in (*SYSTEM_COLUMNS, *CONTEXT_COLUMNS, "instruction"):
+        values = [_as_text(value, role, index) for index, value in enumerate(values)]
     if roles.is_json(role):
         # A string is JSON text already, except where it is a turn of a chat or a label.
-        as_it_is = type(None) if role in (*TURN_ROLES, "label") else str | None
+        as_it_is = type(None) if role in (*TURN_ROLES, *LABEL_COLUMNS) else str | None
         values = [value if isinstance(value, as_it_is) else json.dumps(value, default=str) for value in values]
     if "mask" in role:
         values = [
@@ -45,11 +44,27 @@ def to_column(roles: Roles, role: str, values: list[Any]) -> pa.ChunkedArray:
     return column
 
 
+def _as_text(value: Any, name: str, index: int) -> str | None:
+    """A text that joins the prompt. It may be a list of texts or of text parts, as with Bedrock and Gemini."""
+    if isinstance(value, str | None):
+        return value
+    if isinstance(value, list):
+        return "\n\n".join(filter(None, (_as_text(item, name, index) for item in value)))
+    if isinstance(value, int | float):
+        return None if isinstance(value, bool) else str(value)
+    if isinstance(value, dict):
+        for key in filter(value.get, ("text", "parts", "content")):
+            return _as_text(value[key], name, index)
+        if name == "system" or not any(value.values()):  # An object under `system` describes something else.
+            return None
+    raise DoubtError(index, f"has {value!r:.60} under {name!r}, which is no text to join its prompt.", ignore=[name])
+
+
 def type_fault(roles: Roles, role: str, datatype: pa.DataType) -> str | None:
     """What the role needs, if this type cannot serve it."""
     if roles.kind == "tokens":
         return None if holds_integers(role, datatype) else "lists of integers"
-    if pa.types.is_null(datatype) or is_string(datatype) or role == "label":
+    if pa.types.is_null(datatype) or is_string(datatype) or role in LABEL_COLUMNS:
         return None
     if roles.is_json(role):
         return None if pa.types.is_nested(datatype) else "lists of objects, or JSON text"

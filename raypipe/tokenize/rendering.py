@@ -1,0 +1,244 @@
+"""One chat to text, with the spans that are trained: the assistant's replies, through the tokens that stop them."""
+
+import re
+from bisect import bisect_left
+from collections.abc import Mapping
+from functools import partial
+from itertools import chain
+from typing import Any, NamedTuple
+
+from raypipe.config import SourceConfig
+from raypipe.config.tokenizer import RESERVED_TEMPLATE_VARIABLES
+from raypipe.errors import ConfigError
+from raypipe.tokenize.adapter import TemplateAdapter
+from raypipe.tokenize.closing import last_tag
+from raypipe.tokenize.encoder import Encoder
+from raypipe.tokenize.inventory import Inventory, is_printed, markers_in
+from raypipe.tokenize.messages import REASONING, Message, check_speakers, is_trained
+from raypipe.tokenize.parts import text_of
+from raypipe.tokenize.reasoning import THINK_TAGS, split_inline
+from raypipe.tokenize.records import Chat
+from raypipe.tokenize.replies import REMEDY, Reply, ReplyFinder, shared_length
+from raypipe.tokenize.segments import Segment, is_ignored, plan_segments, refuse_lost
+from raypipe.tokenize.template import CLOSE, ChatTemplate, Span, turn
+from raypipe.tokenize.unusable import UnusableError, refuse_unless_ignored
+
+Variables = Mapping[str, Any]
+
+_SAMPLE = [turn(role, f"Turn {number}.") for number, role in enumerate(["user", "assistant"] * 2)]
+_MOST_KEPT = 256
+
+
+class Rendering(NamedTuple):
+    text: str
+    spans: list[Span]
+    """Those that are trained."""
+    messages: list[Message]
+    variables: Variables
+    renderer: "ChatRenderer"
+
+
+class ChatRenderer:
+    """Renders chats with one template."""
+
+    def __init__(self, template: ChatTemplate, encoder: Encoder, eos: str | None) -> None:
+        self.template, self._encoder = template, encoder
+        self.adapter = TemplateAdapter(template)
+        self.finder: ReplyFinder | None = None
+        """None only for a template that marks its replies, and whose replies cannot be found in any other way."""
+        self._shown: dict[str, dict[tuple[int, bool], frozenset[int] | None]] = {}
+        """For each marked chat that was met, the answers that `segments.Shown` has given."""
+        try:
+            self.sample = self._examine_template(eos)
+        except UnusableError as error:
+            raise ConfigError(f"The chat template cannot be used: a plain conversation {error}") from None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_shown": {}}
+
+    def _examine_template(self, eos: str | None) -> tuple[str, list[Span]]:
+        text, marks = self.template.render_marked(_SAMPLE, {})
+        try:
+            finder = ReplyFinder(self.template, eos, self.adapter.sample_with_call())
+            replies = finder.find(_SAMPLE, {}, text)
+            self.finder = finder
+        except UnusableError:
+            if not self.template.is_marked:
+                raise
+            replies = []
+        spans = marks if self.template.is_marked else [(reply.start, reply.stop) for reply in replies]
+        shown = [re.findall(r"Turn \d", text[start:stop]) for start, stop in spans]
+        # A template may mark only some replies, or one reply in several parts.
+        if spans and list(filter(None, shown)) not in ([["Turn 1"], ["Turn 3"]], [["Turn 1"]], [["Turn 3"]]):
+            raise UnusableError(f"does not show each reply once and apart from the other turns. {REMEDY}")
+        self._sample_fault = self._stop_fault(text, *spans[-1]) if spans else None
+        """For replies that are not looked at one by one: why a plain reply would not teach the model to stop."""
+        return text, spans
+
+    def _stop_fault(self, text: str, start: int, stop: int) -> str | None:
+        closing = text[max(start, stop - 100) : stop].rstrip()
+        if closing.endswith(CLOSE) or ((tag := last_tag(closing)) and self._encoder.reference.token_to_id(tag)):
+            return None
+        if tag:
+            return (
+                f"has a reply that the chat template ends with {tag}, which is no token of the vocabulary, so "
+                "generation cannot stop there. Use the tokenizer that goes with the template, or add the token to it."
+            )
+        where = " inside its {% generation %} block" if self.template.is_marked else ""
+        return (
+            f"has a reply after which the chat template prints no stop token{where}, so the model would not learn to "
+            "stop. Give a tokenizer.chat_template that prints the model's stop token there."
+        )
+
+    def render(self, chat: Chat, source: SourceConfig, parsed: frozenset[str]) -> list[Rendering]:
+        """One for each segment. `parsed` has the special tokens that get their ids where the chat spells them."""
+        if reserved := RESERVED_TEMPLATE_VARIABLES & chat.variables.keys():
+            raise UnusableError(f"has chat_template_kwargs that set {min(reserved)}, which raypipe sets. Remove it.")
+        check_speakers(chat.messages, self.template.source)
+        messages, variables = self._prepare(chat.messages, chat.tools, chat.variables, parsed)
+        text, marks = self.template.render_marked(messages, variables)
+
+        numbers = [number for number, message in enumerate(messages) if message["role"] == "assistant"]
+        allowed = {number for number in numbers if _may_train(chat.messages[number])}
+        first = max([chat.prompt_length, *(numbers[-1:] if source.train_on == "last" else [])])
+        wanted = {number for number in allowed if number >= first or source.train_on == "all"}
+        inventory = Inventory(chat.messages, chat.tools, self.template.source)
+        if len(self._shown) >= _MOST_KEPT:
+            self._shown = {}
+        known = self._shown.setdefault(repr([inventory.messages, inventory.tools, chat.variables]), {})
+        shown = partial(self._find_markers, known, inventory, chat.variables)
+        segments, printed = plan_segments(chat.messages, inventory.items, wanted, shown, source)
+
+        renderings: list[Rendering] = []
+        trained = set().union(*(segment.replies for segment in segments))
+        for segment in segments:
+            own = messages[: segment.stop]
+            own_text, own_marks = (
+                (text, marks) if len(own) == len(messages) else self.template.render_marked(own, variables)
+            )
+            if source.train_on == "all":
+                spans = self._all_spans(own, variables, own_text, trained, trained - segment.replies, source)
+            else:
+                spans = self._reply_spans(own, variables, own_text, own_marks, segment.replies, source)
+            rendering = Rendering(own_text, spans, own, variables, self)
+            if segment.needs_prompt and source.train_on != "all":
+                rendering = self._after_prompt(rendering, segment, renderings)
+            renderings.append(rendering)
+
+        everything = "".join([text, *(one.text for one in renderings if one.text is not text)])
+        for item in printed:
+            if not is_printed(item.value, everything, partial(self._as_rendered, parsed)) and not is_ignored(
+                item, source
+            ):
+                refuse_lost(item)
+        return renderings
+
+    def _prepare(
+        self, messages: list[Message], tools: Any, variables: Variables, parsed: frozenset[str]
+    ) -> tuple[list[Message], Variables]:
+        """In the shapes that the template prints, and with the control tokens that the data spells broken up."""
+        variables = {name: value for name, value in variables.items() if value is not None}
+        if tools:
+            variables["tools"] = self.adapter.adapt_tools(tools)
+        guarded = []
+        for message in self.adapter.adapt(messages):
+            has_tags = message["role"] == "assistant" and split_inline(message)
+            guarded.append(self.template.guard(message, parsed.union(THINK_TAGS) if has_tags else parsed))
+        return guarded, self.template.guard(variables, parsed)
+
+    def _as_rendered(self, parsed: frozenset[str], text: str) -> str:
+        return self.template.as_rendered(self.template.guard(text, parsed.union(THINK_TAGS)))
+
+    def _find_markers(
+        self,
+        known: dict[tuple[int, bool], frozenset[int] | None],
+        inventory: Inventory,
+        variables: Variables,
+        stop: int,
+        prompt: bool,
+    ) -> frozenset[int] | None:
+        if (stop, prompt) not in known:
+            marked = self._prepare(inventory.messages[:stop], inventory.tools, variables, frozenset())
+            text = self.template.attempt(*marked, prompt)
+            known[stop, prompt] = None if text is None else markers_in(text)
+        return known[stop, prompt]
+
+    def _after_prompt(self, rendering: Rendering, segment: Segment, earlier: list[Rendering]) -> Rendering:
+        """The segment's last reply, after the very prompt that it has at inference.
+
+        If that prompt starts with the last of the `earlier` segments, this one takes that segment's place.
+        """
+        text, spans, messages, variables, _ = rendering
+        prompt, history = (self.template.attempt(messages[:-1], variables, flag) or "" for flag in (True, False))
+        header = prompt[shared_length(prompt, history) :]
+        if not (header and spans) or (at := text.rfind(header, 0, spans[0][0] + len(header))) < 0:
+            return rendering
+        shift = len(prompt) - (at + len(header))
+        text = prompt + text[at + len(header) :]
+        spans = [(max(start + shift, len(prompt)), stop + shift) for start, stop in spans]
+        if earlier and earlier[-1].spans and prompt.startswith(earlier[-1].text[: earlier[-1].spans[-1][1]]):
+            spans = earlier.pop().spans + spans
+        return rendering._replace(text=text, spans=spans)
+
+    def _reply_spans(
+        self,
+        messages: list[Message],
+        variables: Variables,
+        text: str,
+        marks: list[Span],
+        wanted: set[int],
+        source: SourceConfig,
+    ) -> list[Span]:
+        numbers = [number for number, message in enumerate(messages) if message["role"] == "assistant"]
+        if self.template.is_marked:
+            _refuse_unstopped(self._sample_fault, source)
+            if len(wanted) == len(numbers):
+                return marks
+            # A block belongs to the last reply that starts before its end.
+            starts = [reply.start for reply in self._find(messages, variables, text)]
+            return [mark for mark in marks if numbers[max(bisect_left(starts, mark[1]) - 1, 0)] in wanted]
+        spans = []
+        for number, reply in zip(numbers, self._find(messages, variables, text)):
+            if number in wanted:
+                spans += reply.spans
+                if number + 1 not in numbers:  # A template may join a reply to one that follows it.
+                    _refuse_unstopped(self._stop_fault(text, reply.end, reply.stop), source)
+        return spans
+
+    def _all_spans(
+        self,
+        messages: list[Message],
+        variables: Variables,
+        text: str,
+        trained: set[int],
+        elsewhere: set[int],
+        source: SourceConfig,
+    ) -> list[Span]:
+        """All of the text but the replies that are not `trained`, from after those that are trained `elsewhere`."""
+        _refuse_unstopped(self._sample_fault, source)
+        numbers = [number for number, message in enumerate(messages) if message["role"] == "assistant"]
+        is_whole = trained.issuperset(numbers) and elsewhere.isdisjoint(numbers)
+        replies = dict(zip(numbers, [] if is_whole else self._find(messages, variables, text)))
+        start = max((reply.stop for number, reply in replies.items() if number in elsewhere), default=0)
+        cuts = [one.spans for number, one in replies.items() if number not in trained and one.start >= start]
+        edges = [start, *chain.from_iterable(chain.from_iterable(cuts)), len(text)]
+        return list(zip(edges[::2], edges[1::2]))
+
+    def _find(self, messages: list[Message], variables: Variables, text: str) -> list[Reply]:
+        if not self.finder:
+            raise UnusableError(
+                "is to be trained on some replies only, but which of the chat template's {% generation %} blocks are "
+                "theirs is unclear. Make that choice in the template."
+            )
+        return self.finder.find(messages, variables, text)
+
+
+def _may_train(reply: Message) -> bool:
+    """An empty reply would teach the model to stop at once."""
+    is_empty = not str(text_of(reply["content"])).strip() and reply.keys().isdisjoint({REASONING, "tool_calls"})
+    return is_trained(reply) and not is_empty
+
+
+def _refuse_unstopped(fault: str | None, source: SourceConfig) -> None:
+    if fault:
+        refuse_unless_ignored(source, fault, "stop_token")
