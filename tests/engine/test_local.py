@@ -27,17 +27,17 @@ def test_tasks_tokenize_in_their_order_even_if_a_later_one_has_read_first(tmp_pa
 def test_closing_stops_the_windows_that_are_being_tokenized(tmp_path, monkeypatch):
     writers.parquet(tmp_path / "a.parquet", text=[f"Text {number:03}" for number in range(96)])
     loader = pipeline(tmp_path, {"type": "byte"}, sampler="sequential", window_bytes=400).loader(engine="local")
-    encode, encoded, started = tokenizing._encode, [], threading.Event()
+    encode, encoded, started = tokenizing.encode_records, [], threading.Event()
     window = next(loader._context.plans[0].windows(0))
 
-    def stall_in_the_second_window(metadata, source, batch, notices):
+    def stall_in_the_second_window(metadata, source, batch):
         encoded.extend(batch["text"].to_pylist())
         if len(encoded) > window.size:
             started.set()
             eventually(lambda: loader._iterator is None)
-        return encode(metadata, source, batch, notices)
+        return encode(metadata, source, batch)
 
-    monkeypatch.setattr(tokenizing, "_encode", stall_in_the_second_window)
+    monkeypatch.setattr(tokenizing, "encode_records", stall_in_the_second_window)
     monkeypatch.setattr(tokenizing, "_JOINED_BYTES", 0)  # So that a window is several batches.
     next(batches := iter(loader))
     assert started.wait(60)

@@ -146,15 +146,22 @@ def test_pairs_are_found_by_name_only_where_nothing_else_is(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("record", "warning"),
+    ("record", "prompt"),
     [
-        ({"question": "q", "chosen": "yes", "rejected": "no"}, "no prompt"),
-        ({"prompt": "p" * 20, "chosen": "p" * 20 + "a", "rejected": "p" * 20 + "b"}, "repeat its prompt"),
+        ({"question": "q", "chosen": "a", "rejected": "b"}, "q"),
+        ({"system": "s", "input": "q", "chosen": "a", "rejected": "b"}, "s\n\nq\n\n"),
+        ({"prompt": "p" * 20, "chosen": "p" * 20 + "a", "rejected": "p" * 20 + "b"}, "p" * 20),
     ],
 )
-def test_a_prompt_that_may_be_missed_or_doubled_is_told(tmp_path, caplog, record, warning):
-    run(in_order(tmp_path, [record]))
-    assert warning in caplog.text
+def test_a_prompt_is_neither_missed_nor_doubled(tmp_path, record, prompt):
+    assert pairs_of(run(in_order(tmp_path, [record], seq_len=64))[0]) == [(prompt + "a", prompt + "b")]
+
+
+def test_sides_with_no_prompt_and_no_common_opening_are_refused(tmp_path):
+    records = [{"topic": "q", "chosen": "yes", "rejected": "no"}]
+    with pytest.raises(DataError, match=r"no prompt.*`ignore: \[prompt\]`"):
+        run(in_order(tmp_path, records))
+    assert pairs_of(run(in_order(tmp_path, records, {"ignore": ["prompt"]}))[0]) == [("yes", "no")]
 
 
 def test_a_window_with_no_pair_left_is_passed(tmp_path):
