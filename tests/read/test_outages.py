@@ -7,6 +7,7 @@ import re
 import threading
 import time
 
+import pyarrow as pa
 import pytest
 import requests
 import yaml
@@ -106,6 +107,15 @@ def test_a_manifest_is_written_and_read_through_failures(s3, tmp_path):
     assert {kind[0] for kind, times in s3.faults.items() if times == 4} >= {"HEAD", "GET", "PUT"}
     s3.fail_each_kind(["500 Oops"])
     assert steps(pipeline(source)) == steps(pipeline(tmp_path / "tokens"))
+
+
+def test_an_expired_token_is_retried_whatever_the_reads_buffer_held(s3, tmp_path, monkeypatch):
+    """Arrow receives the error into that buffer, and parses what lay there before along with it."""
+    writers.llmq(tmp_path / "a.bin", range(16))
+    url = s3.upload(tmp_path)
+    monkeypatch.setattr(pa, "allocate_buffer", lambda size: pa.py_buffer(bytearray(b"x" * size)))
+    s3.fail_each_kind(["400 Expired"])
+    assert steps(pipeline(url)) == steps(pipeline(tmp_path))
 
 
 def test_the_commands_give_the_same_on_a_store_that_fails(s3, tmp_path):

@@ -35,6 +35,7 @@ _PASSING_TEXT = re.compile(
     r"|AWS Error \w+ \(HTTP status (5\d\d|408|429)\)"
     r"|ExceptionName: (ExpiredToken|TokenRefreshRequired) "
     r"|\(HTTP status 400\) during Head\w+ operation: No response body"  # An expired token, with no body to say so.
+    r"|\(HTTP status 400\) during GetObject operation: $"  # The same, if old bytes in the read's buffer spoil the body.
     rf"|{HIDDEN_REPLY}"
     r"|google::cloud::Status\((UNAVAILABLE|DEADLINE_EXCEEDED|RESOURCE_EXHAUSTED|INTERNAL)"
     r"|Azure Error: \[(ServerBusy|InternalError|OperationTimedOut)\]"
