@@ -38,7 +38,7 @@ def check_agreement(model: torch.nn.Module, metadata: Metadata, spec: BatchSpec)
         raise ConfigError(f"model should be a torch.nn.Module, not a {type(model).__name__}.")
     probe = Probe(model)
     checks = _Checks(probe, metadata, spec)
-    steps: list[Callable[[], None]] = [checks.tables, checks.labels, checks.documents, checks.positions, checks.padding]
+    steps: list[Callable[[], None]] = [checks.tables, checks.labels, checks.positions, checks.documents, checks.padding]
     failures = []
     with probe.undisturbed():
         for step in steps:
@@ -174,7 +174,7 @@ class _Checks:
 
     def positions(self) -> None:
         """The batch's positions must give what the model gives when it counts them itself, as at inference."""
-        arguments = self.probe.batch([[self.texts[0]]], self.padded)
+        arguments = self.probe.batch([[self.texts[0]]], replace(self.spec, width=None))
         if "position_ids" not in arguments:
             return
         with suppress(ProbeError):  # A plain module may have no way to count them.
@@ -201,7 +201,8 @@ class _Checks:
         text, other, *_ = self.texts
         arguments = self.probe.batch([[text]], replace(self.spec, width=2 * self.length))
         padded = self.probe.run(arguments).values
-        arguments["input_ids"][0, : self.length] = torch.from_numpy(other)
+        if "position_ids" in arguments:  # Without them, RoBERTa tells its positions from the pad ids.
+            arguments["input_ids"][0, : self.length] = torch.from_numpy(other)
         refilled, alone = self.probe.run(arguments).values, self.alone(text).values
         if padded.dim() > 2:
             padded, refilled = padded[:, self.length :], refilled[:, self.length :]

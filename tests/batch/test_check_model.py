@@ -16,7 +16,7 @@ from torch import nn
 import raypipe
 from raypipe import ConfigError
 from tests import writers
-from tests.support import BERT, ROBERTA, pipeline, run, segments_of, tiny_llama, torchrun
+from tests.support import BERT, GPT2, ROBERTA, pipeline, run, segments_of, tiny_llama, torchrun
 
 pytestmark = [pytest.mark.model, pytest.mark.filterwarnings("ignore::UserWarning")]
 
@@ -328,3 +328,18 @@ def test_without_a_tokenizer_the_probe_finds_where_positions_start(masked, accep
     model = tiny("roberta", "MaskedLM")
     settings = remedy("counts positions from 2", model, masked, layout="padded", pad_id=1, labels="same_position")
     assert_as_alone(model, accepts(model, masked, **settings))
+
+
+@pytest.mark.parametrize("settings", [{}, {"layout": "padded", "padding_side": "left"}])
+def test_roberta_is_accepted_with_its_tokenizer(text, accepts, settings):
+    model = tiny("roberta", "MaskedLM", vocab_size=50265)
+    assert_as_alone(model, accepts(model, text, ROBERTA, labels="none", **settings))
+
+
+def test_a_special_token_needs_an_embedding_only_if_batches_can_hold_it(text, tmp_path, accepts):
+    tokenizer, model = transformers.AutoTokenizer.from_pretrained(GPT2), tiny_llama(50257)
+    tokenizer.add_tokens(["<image>"], special_tokens=True)
+    tokenizer.save_pretrained(tmp_path / "model")
+    accepts(model, text, tmp_path / "model")
+    with pytest.raises(ConfigError, match="the id 50257"):
+        accepts(model, text, {"path": tmp_path / "model", "eos_token": "<image>"})

@@ -80,3 +80,11 @@ def test_seq_idx_and_positions_follow_cu_seq_lens(tmp_path, settings):
             assert batch["seq_idx"].flatten().tolist() == np.arange(len(lengths)).repeat(lengths).tolist()
             assert batch["position_ids"].flatten().tolist() == [first + n for size in lengths for n in range(size)]
             batch["seq_idx"].add_(1)  # The next batch must not see this.
+
+
+@pytest.mark.parametrize("settings", [{}, {"layout": "padded", "padding_side": "left", "labels": "none"}])
+def test_stored_token_types_reach_the_batch(tmp_path, settings):
+    ids = [[1, 2, 4], [3, 5], [7, 6, 9, 8]]
+    data = writers.parquet(tmp_path / "a.parquet", input_ids=ids, token_type_ids=[[n % 2 for n in one] for one in ids])
+    for batch in run(pipeline(data, pad_id=0, micro_size=2, **settings)):
+        torch.testing.assert_close(batch["token_type_ids"], batch["input_ids"] % 2)

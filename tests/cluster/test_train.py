@@ -52,11 +52,14 @@ def test_the_dataset_works_through_stock_ingest(tmp_path):
 def test_collating_the_datasets_rows_gives_the_loaders_batches(tmp_path, settings):
     stored = [[]] * 4 + numbered(random_lengths(30, 20))
     data = writers.parquet(
-        tmp_path / "a.parquet", input_ids=stored, labels=[[t if t % 5 else -100 for t in d] for d in stored]
+        tmp_path / "a.parquet",
+        input_ids=stored,
+        labels=[[t if t % 5 else -100 for t in d] for d in stored],
+        token_type_ids=[[t % 2 for t in d] for d in stored],
     )
     source = pipeline(data, sampler="sequential", window_bytes=200, **settings)
     rows = source.dataset([1]).materialize()
-    assert set(rows.columns()) - {"labels"} == {"input_ids", "position_ids", "length", "epoch"}
+    assert set(rows.columns()) - {"labels"} == {"input_ids", "position_ids", "length", "epoch", "token_type_ids"}
     expected = [batch for batch in run(source, epochs=2) if batch.epoch == 1]
     for ours, theirs in zip(
         rows.iter_torch_batches(batch_size=4, collate_fn=source.collate_fn()), expected, strict=True
