@@ -25,6 +25,10 @@ def _check_encoding(metadata: Metadata, source: Source) -> None:
     config = source.config
     if config.train_on != "replies" and source.kind not in EXAMPLE_KINDS:
         raise ConfigError(f"Source {source.name!r} sets train_on, but holds no chats or completions. Remove it.")
+    if config.shifted_labels is not None and all(
+        "labels" not in (source.output or one).columns for one in source.shards
+    ):
+        raise ConfigError(f"Source {source.name!r} sets shifted_labels, but has no column of labels. Remove it.")
     if config.special_tokens and source.kind in TOKEN_KINDS:
         raise ConfigError(f"Source {source.name!r} sets special_tokens, but holds token ids and no text. Remove it.")
     if config.special_tokens not in (None, "text"):

@@ -1,4 +1,4 @@
-"""The second stage: records to whole documents of ids, with the empty ones left out."""
+"""The second stage: records to whole documents of ids, without the empty ones and copies of held-out samples."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -35,9 +35,12 @@ _NEEDED_COLUMNS = {
 
 
 def tokenize(context: TaskContext, by_source: dict[int, Records]) -> dict[int, Documents]:
-    sources = context.metadata.sources
+    sources, held_out = context.metadata.sources, context.metadata.held_out
     with context.all_cores():
-        return {number: _to_documents(context, sources[number], records) for number, records in by_source.items()}
+        return {
+            number: held_out.without_copies(number, _to_documents(context, sources[number], records))
+            for number, records in by_source.items()
+        }
 
 
 def _to_documents(context: TaskContext, source: Source, records: Records) -> Documents:

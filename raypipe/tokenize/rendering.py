@@ -13,7 +13,7 @@ from raypipe.errors import ConfigError
 from raypipe.tokenize.adapter import TemplateAdapter
 from raypipe.tokenize.closing import last_tag
 from raypipe.tokenize.encoder import Encoder
-from raypipe.tokenize.inventory import Inventory, is_printed, markers_in
+from raypipe.tokenize.inventory import Inventory, Item, is_printed, markers_in
 from raypipe.tokenize.messages import REASONING, Message, check_speakers, is_trained
 from raypipe.tokenize.parts import text_of
 from raypipe.tokenize.reasoning import THINK_TAGS, split_inline
@@ -71,6 +71,7 @@ class ChatRenderer:
         # A template may mark only some replies, or one reply in several parts.
         if spans and list(filter(None, shown)) not in ([["Turn 1"], ["Turn 3"]], [["Turn 1"]], [["Turn 3"]]):
             raise UnusableError(f"does not show each reply once and apart from the other turns. {REMEDY}")
+        self._marks_every_reply = self.template.is_marked and len(list(filter(None, shown))) == 2
         self._sample_fault = self._stop_fault(text, *spans[-1]) if spans else None
         """For replies that are not looked at one by one: why a plain reply would not teach the model to stop."""
         return text, spans
@@ -125,13 +126,33 @@ class ChatRenderer:
                 rendering = self._after_prompt(rendering, segment, renderings)
             renderings.append(rendering)
 
-        everything = "".join([text, *(one.text for one in renderings if one.text is not text)])
-        for item in printed:
-            if not is_printed(item.value, everything, partial(self._as_rendered, parsed)) and not is_ignored(
-                item, source
-            ):
-                refuse_lost(item)
+        self._check_printed(printed, text, renderings, trained, source, parsed)
         return renderings
+
+    def _check_printed(
+        self,
+        items: list[Item],
+        text: str,
+        renderings: list[Rendering],
+        trained: set[int],
+        source: SourceConfig,
+        parsed: frozenset[str],
+    ) -> None:
+        """Look for the text of each item in the whole chat's `text` or in a segment's."""
+        everything = "".join([text, *(one.text for one in renderings if one.text is not text)])
+        as_rendered = partial(self._as_rendered, parsed)
+        for item in items:
+            if not is_printed(item.value, everything, as_rendered) and not is_ignored(item, source):
+                refuse_lost(item)
+        reasoning = [item.value for item in items if item.number in trained and REASONING in item.names]
+        if reasoning and self._marks_every_reply:
+            marked = "".join(one.text[start:stop] for one in renderings for start, stop in one.spans)
+            if not is_printed(reasoning, marked, as_rendered):
+                reason = (
+                    "has reasoning that the chat template prints outside its {% generation %} block, where it is not "
+                    "trained. The template may need `enable_thinking: true` in tokenizer.chat_template_kwargs."
+                )
+                refuse_unless_ignored(source, reason, REASONING)
 
     def _prepare(
         self, messages: list[Message], tools: Any, variables: Variables, parsed: frozenset[str]

@@ -64,7 +64,10 @@ def metadata_of(kind, tokenizer, **source):
     sections = {"packing": {"seq_len": 8}, "batch": {"global_size": 1}}
     config = Config.of({"sources": {"path": "data", **source}, "tokenizer": tokenizer, **sections})
     shard = SimpleNamespace(
-        vocab_size=None, extreme_id=None, fault=lambda record, why: RecordError(f"data, record {record}, {why}", record)
+        format="jsonl",
+        vocab_size=None,
+        extreme_id=None,
+        fault=lambda record, why: RecordError(f"data, record {record}, {why}", record),
     )
     source = SimpleNamespace(kind=kind, kept=(), name="data", config=config.sources[0], shards=[shard])
     with mock.patch("raypipe.stages.checks.try_first_records"):

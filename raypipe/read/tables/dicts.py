@@ -10,7 +10,15 @@ from raypipe.read.shard import ReadSettings
 from raypipe.read.storage.files import File
 from raypipe.read.tables.columns import Table
 from raypipe.read.tables.outlines import outline_values
-from raypipe.read.tables.roles import LOSS_MASKS, USUAL_COLUMNS, Shape, choose_roles, named_columns, optional_columns
+from raypipe.read.tables.roles import (
+    LOSS_MASKS,
+    TOKEN_COLUMNS,
+    USUAL_COLUMNS,
+    Shape,
+    choose_roles,
+    named_columns,
+    optional_columns,
+)
 from raypipe.read.tables.values import look_up, to_column
 from raypipe.util.documents import Documents
 
@@ -65,7 +73,7 @@ class DictTable(Table):
         if self.kind == "tokens":
             is_decided = self._settings.source.labels or self._settings.source.mask
             masks = (
-                ["attention_mask", *(() if is_decided else LOSS_MASKS)] if self.columns["tokens"] == "input_ids" else []
+                [*TOKEN_COLUMNS, *(() if is_decided else LOSS_MASKS)] if self.columns["tokens"] == "input_ids" else []
             )
             for name in [*masks, *(() if is_decided else ["labels"])]:
                 for index, record in enumerate(() if name in self.roles.columns else records):
