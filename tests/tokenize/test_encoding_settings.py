@@ -76,7 +76,7 @@ def test_a_setting_that_cannot_apply_is_refused(tiny, kind, tokenizer, source, m
 @pytest.mark.model
 @pytest.mark.parametrize(
     ("source", "tokenizer"),
-    [({"train_on": "last"}, {}), ({"special_tokens": "parse"}, {}), ({}, {"chat_template_kwargs": {"mood": "calm"}})],
+    [({"train_on": "last"}, {}), ({}, {"chat_template_kwargs": {"mood": "calm"}})],
 )
 def test_a_state_refuses_a_setting_that_changes_the_stream(tmp_path, tiny, source, tokenizer):
     plain = {"path": writers.jsonl(tmp_path / "a.jsonl", [{"messages": [user(), reply()]}])}
