@@ -117,10 +117,18 @@ def remedy(message, setting):
     return yaml.safe_load(re.search(rf"`({setting}: .*?)`", message)[1])
 
 
+def as_version_2(state):
+    """As release 0.2.0 would have saved it, for a config with none of the settings that say what is meant."""
+    sources = [source | {"data": re.sub(r" \S+=\S+", "", source["data"])} for source in state["sources"]]
+    tokenizer = state["settings"]["tokenizer"]
+    settings = state["settings"] | {"tokenizer": tokenizer and tokenizer.split(".")[0]}
+    return state | {"version": 2, "sources": sources, "settings": settings}
+
+
 def as_version_1(state):
-    """As release 1 would have saved it."""
+    """As the first release would have saved it."""
     sources = [source | {"data": source["data"].split()[0]} for source in state["sources"]]
-    return state | {"version": 1, "sources": sources, "dealing": state["dealing"].split()[0]}
+    return as_version_2(state) | {"version": 1, "sources": sources, "dealing": state["dealing"].split()[0]}
 
 
 def stats_after(source, epochs=1):

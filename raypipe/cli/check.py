@@ -22,12 +22,12 @@ from raypipe.plan.tasks import Task
 from raypipe.read.shard import ReadSettings
 from raypipe.read.source import Source, open_source, source_name
 from raypipe.stages import TO_DOCUMENTS, run_stages
+from raypipe.stages.columns import as_dicts
 from raypipe.stages.context import TaskContext
 from raypipe.stages.held_out import HeldOutSamples
 from raypipe.stages.metadata import Metadata
 from raypipe.stages.opening import complete_metadata, open_sources
 from raypipe.stages.packing import fit
-from raypipe.stages.selecting import as_dicts
 from raypipe.stages.trial import lenient, try_records, try_selection
 from raypipe.util.documents import Documents, Skipped
 from raypipe.util.progress import progress_bar

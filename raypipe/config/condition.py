@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import cache, lru_cache
 from typing import Any
 
@@ -10,6 +11,7 @@ Path = tuple[str, ...]
 """A column, and the fields within it."""
 
 _EXPRESSIONS = {"BETWEEN", "CASE", "CAST", "COLLATE", "COMPARISON", "CONJUNCTION", "CONSTANT", "FUNCTION", "OPERATOR"}
+_EXPRESSIONS |= {"TYPE"}  # DuckDB 2 parses the type of a cast as an expression.
 _CLOCK_OR_SESSION = re.compile(
     r"(get_)?current_\w+|local(time|timestamp)|now|today|age|transaction_timestamp|txid_current|getvariable|getenv"
     r"|version|(next|curr|set)val|in_search_path|pg_\w+|session_user"
@@ -33,6 +35,8 @@ def _database() -> Any:
     closed = "enable_external_access", "autoinstall_known_extensions", "autoload_known_extensions"
     database = duckdb.connect(config=dict.fromkeys([*closed, "python_enable_replacements"], False) | {"threads": 1})
     database.execute("SET GLOBAL TimeZone = 'UTC'")  # Or nodes in other zones would keep other records.
+    with suppress(duckdb.CatalogException):  # DuckDB 1 has no such setting, and always gives null.
+        database.execute("SET GLOBAL error_on_division_by_zero = false")
     return database
 
 

@@ -19,6 +19,7 @@ from raypipe.stages.context import Seconds
 _WINDOWS_KEPT = 32
 _LEFT_OUT = (
     "held_out_records",
+    "held_out_copy_records",
     "unsampled_records",
     "filtered_records",
     "bad_records",

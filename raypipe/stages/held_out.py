@@ -2,8 +2,9 @@
 
 import hashlib
 import json
+from collections import Counter
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -14,7 +15,7 @@ from raypipe.read.tables.values import look_up
 from raypipe.util.arrays import Array
 from raypipe.util.documents import Documents
 
-COPIES = "held_out_copy"
+COPIES = "held_out_copy_records"
 """The reason under which copies are counted in `left_out`."""
 _SKETCH_BITS = 22
 _SKETCH_PLACES = 4, 6, 7
@@ -69,7 +70,10 @@ class HeldOutSamples:
         is_copy[suspects] = [
             digest in self.digests for digest in digest_ids(documents.tokens, starts[suspects], lengths[suspects])
         ]
-        return documents.without(is_copy, COPIES)
+        if not is_copy.any():
+            return documents
+        left_out = documents.left_out + Counter({COPIES: int(is_copy.sum())})
+        return replace(documents.take(np.flatnonzero(~is_copy)), left_out=left_out)
 
     @cached_property
     def _is_sketched(self) -> Array:

@@ -7,27 +7,18 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
-import pyarrow as pa
 
 from raypipe.errors import ConfigError, SampleError
 from raypipe.read.shard import Parsed, Slice
 from raypipe.read.source import Source
-from raypipe.read.tables.columnar import ColumnarTable
 from raypipe.read.tables.id_lists import UNPADDED
-from raypipe.read.tables.kept import Values, to_array
-from raypipe.read.tables.values import look_up
-from raypipe.stages.selecting import as_dicts
+from raypipe.read.tables.kept import to_array
+from raypipe.stages.columns import column_values
 from raypipe.util.documents import Columns, Documents, Kept
 
 
-def kept_values(piece: Slice, parsed: Parsed, name: str) -> Values:
-    if isinstance(parsed, pa.Table) and isinstance(piece.contents, ColumnarTable):
-        return piece.contents.values_at(parsed, name)
-    return [look_up(record, name) for record in as_dicts(parsed)]
-
-
 def read_kept(source: Source, piece: Slice, parsed: Parsed) -> Columns:
-    return {kept.column: to_array(kept, kept_values(piece, parsed, kept.name)) for kept in source.kept}
+    return {kept.column: to_array(kept, column_values(source, piece, parsed, kept.name)) for kept in source.kept}
 
 
 def spread_over_tokens(documents: Documents, columns: Columns, source: Source) -> Documents:

@@ -74,11 +74,14 @@ class Metadata:
 
     @cached_property
     def tokenizer_name(self) -> str | None:
-        """Stands for all that decides the ids. None where no source is tokenized."""
+        """Stands for all that decides the ids, in parts with dots between them. None where no source is tokenized."""
         if not (self.tokenizer and self.config.tokenizer) or all(source.kind in TOKEN_KINDS for source in self.sources):
             return None
         outline, details = self.tokenizer.fingerprint.split(".")
-        return f"{digest(outline, bool(self.config.tokenizer.add_bos), self.config.tokenizer.add_eos)}.{details}"
+        parts = [digest(outline, bool(self.config.tokenizer.add_bos), self.config.tokenizer.add_eos), details]
+        if isinstance(self.tokenizer, HuggingFaceTokenizer) and any(one.kind in EXAMPLE_KINDS for one in self.sources):
+            parts.append(self.tokenizer.examples_fingerprint)
+        return ".".join(parts)
 
     @property
     def packing(self) -> dict[str, object]:

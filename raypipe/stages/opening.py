@@ -15,6 +15,7 @@ from raypipe.stages.checks import check_source
 from raypipe.stages.guarding import find_held_out
 from raypipe.stages.keeping import merge_kept
 from raypipe.stages.metadata import Metadata, has_template, is_chat
+from raypipe.stages.separators import refuse_joined_documents
 from raypipe.stages.trial import try_selection
 from raypipe.tokenize.chat import ChatEncoder
 from raypipe.tokenize.huggingface import HuggingFaceTokenizer
@@ -61,6 +62,7 @@ def complete_metadata(config: Config, sources: list[Source], on_fault: OnFault =
         chat = ChatEncoder(tokenizer, variables or {})
     metadata = Metadata(without_order(config), sources, tokenizer, chat, merge_kept(sources))
     for source in sources:
+        refuse_joined_documents(source, tokenizer)
         check_source(metadata, source)
     _check_vocabularies(metadata, on_fault)
     return replace(metadata, held_out=find_held_out(metadata))

@@ -95,7 +95,7 @@ class _SourceReader:
             results = in_parallel(read_group, self._group(pieces, opened), threads)
         parts = [part for its, _ in results for part in its]
         left_out["filtered_records"] = sum(part.filtered for part in parts)
-        left_out[f"{COPIES}_records"] = sum(part.copies for part in parts)
+        left_out[COPIES] = sum(part.copies for part in parts)
         kept = np.concatenate([items[:0], *(part.items for part in parts)])
         content = _join([part.content for part in parts if part.content is not None])
         columns = take_columns(self._columns, kept)

@@ -7,7 +7,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 
 from raypipe.config.transform import Transform
 from raypipe.errors import SampleError, UnavailableError, printable
@@ -15,15 +14,12 @@ from raypipe.plan.permutation import scramble
 from raypipe.read.holdout import HeldOut
 from raypipe.read.shard import Contents, Parsed, Slice, pick
 from raypipe.read.source import Source
-from raypipe.read.tables.columnar import ColumnarTable
-from raypipe.read.tables.id_lists import USUAL_IGNORE_INDEX
-from raypipe.read.tables.strings import to_python
-from raypipe.read.tables.values import look_up
 from raypipe.read.where import Condition, Values
+from raypipe.stages.columns import as_dicts, column_values
 from raypipe.stages.held_out import digest_stored
+from raypipe.stages.split_column import doubt_other_splits, read_splits
 from raypipe.util.arrays import Array, offsets_of_equal
 from raypipe.util.digest import derive_key
-from raypipe.util.documents import NO_TARGET, Documents
 
 
 def choose(
@@ -63,7 +59,7 @@ def apply_where(source: Source, piece: Slice, records: Array) -> tuple[Array, Pa
     with piece.naming_records(records):
         parsed = piece.contents.parse(pick(piece.loaded, records - piece.first))
         if source.condition:
-            values = values_for(source.condition, piece, parsed)
+            values = values_for(source, source.condition, piece, parsed)
             kept = np.flatnonzero(source.condition.holds(values, len(records), piece.contents.format == "csv"))
             parsed = pick(parsed, kept)
     return kept, parsed
@@ -72,14 +68,22 @@ def apply_where(source: Source, piece: Slice, records: Array) -> tuple[Array, Pa
 def apply_transform(
     source: Source, piece: Slice, records: Array, parsed: Parsed, pass_seed: int
 ) -> tuple[Array, Parsed]:
-    """Gives the indices of the records for which the transform returns something, and what it returns."""
-    if not (transform := source.config.transform):
-        return np.arange(len(records)), parsed
-    seeds = scramble(records, derive_key(pass_seed, piece.contents.file.name))
+    """Gives the indices of the records for which the transform returns something, and what it returns.
+
+    It is the last word on which records are read, so the splits of those records are checked here.
+    """
+    returned = np.arange(len(records))
     with piece.naming_records(records):
-        results = list(_transformed(transform, as_dicts(parsed), seeds.tolist(), source.output))
-    returned = np.flatnonzero([result is not None for result in results])
-    return returned, pick(results, returned)
+        splits = read_splits(source, piece, parsed)
+        if transform := source.config.transform:
+            seeds = scramble(records, derive_key(pass_seed, piece.contents.file.name))
+            results = list(_transformed(transform, as_dicts(parsed), seeds.tolist(), source.output))
+            returned = np.flatnonzero([result is not None for result in results])
+            parsed = pick(results, returned)
+    if splits:
+        with piece.naming_records(records[returned]):
+            doubt_other_splits(source, pick(splits, returned))
+    return returned, parsed
 
 
 def digest_records(source: Source, piece: Slice, parsed: Parsed) -> list[int]:
@@ -88,23 +92,9 @@ def digest_records(source: Source, piece: Slice, parsed: Parsed) -> list[int]:
     return [digest_stored(record, columns) for record in as_dicts(parsed)]
 
 
-def values_for(condition: Condition, piece: Slice, parsed: Any) -> Values:
-    names = {path: ".".join(path) for path in condition.paths}
-    if isinstance(piece.contents, ColumnarTable):
-        return {path: piece.contents.values_at(parsed, name) for path, name in names.items()}
-    return {path: [look_up(record, name) for record in as_dicts(parsed)] for path, name in names.items()}
-
-
-def as_dicts(parsed: Parsed) -> list[dict[str, Any]]:
-    if isinstance(parsed, pa.Table):
-        return [dict(zip(parsed.column_names, values)) for values in zip(*map(to_python, parsed.columns))]
-    if isinstance(parsed, Documents):
-        columns = {"input_ids": parsed.tokens.astype(np.int64)}
-        if (labels := parsed.token_columns.get("labels")) is not None:
-            columns["labels"] = np.where(labels == NO_TARGET, USUAL_IGNORE_INDEX, labels.astype(np.int64))
-        bounds = zip(parsed.offsets[:-1].tolist(), parsed.offsets[1:].tolist())
-        return [{name: column[start:stop] for name, column in columns.items()} for start, stop in bounds]
-    return parsed
+def values_for(source: Source, condition: Condition, piece: Slice, parsed: Parsed) -> Values:
+    is_csv = piece.contents.format == "csv"
+    return {path: column_values(source, piece, parsed, ".".join(path), as_text=is_csv) for path in condition.paths}
 
 
 def _transformed(

@@ -1,9 +1,10 @@
 """Settling a source's selection before the first step: its holdout, and a trial of its other settings."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from itertools import islice
+from itertools import chain, islice
 from typing import Any, cast
 
 import numpy as np
@@ -13,6 +14,7 @@ from raypipe.config.source import TABLE_FORMATS
 from raypipe.errors import ConfigError, DataError, RecordError, SampleError
 from raypipe.plan.tasks import seed_pass
 from raypipe.read.holdout import hold_out
+from raypipe.read.partitions import find_partition_types
 from raypipe.read.shard import KIND_NAMES, Contents, Parsed, ReadSettings, Shard, Slice, pick
 from raypipe.read.slices import Place
 from raypipe.read.source import Source, open_source
@@ -21,12 +23,14 @@ from raypipe.read.tables.columnar import ColumnarTable
 from raypipe.read.tables.columns import unknown_column
 from raypipe.read.tables.dicts import DictTable
 from raypipe.read.tables.kept import Values, find_type
+from raypipe.read.tables.parquet import ParquetShard
 from raypipe.read.tables.roles import Shape, named_columns
 from raypipe.read.where import Condition
-from raypipe.stages.keeping import kept_values
-from raypipe.stages.selecting import as_dicts, choose, refine, values_for
+from raypipe.stages.columns import as_dicts, column_values
+from raypipe.stages.selecting import apply_where, choose, refine, values_for
 from raypipe.stages.skipping import Faults
-from raypipe.util.arrays import Array
+from raypipe.stages.split_column import is_in_question, read_splits, settle_splits
+from raypipe.util.arrays import Array, offsets_of
 from raypipe.util.digest import digest
 from raypipe.util.documents import Kept
 
@@ -34,7 +38,7 @@ _FILES, _FILE_RECORDS, _FILE_BYTES = 8, 1000, 2**20
 """The most that is looked at."""
 _RESULTS = 16
 """Of a transform, from which its columns are chosen."""
-_RULE_LENGTH = 32
+_FOOTERS, _RULE_LENGTH = 64, 32
 
 
 def try_selection(source: Source, config: Config) -> Source:
@@ -47,8 +51,12 @@ def try_selection(source: Source, config: Config) -> Source:
         raise ConfigError(f"sources.transform needs documents, but {example.file} holds {KIND_NAMES['chunks']}.")
     if source.config.holdout:
         source = _with_holdout(source, settings)
+    if source.config.where or source.config.keep:
+        source = replace(source, partitions=find_partition_types(shard.file for shard in source.shards))
     if source.config.where:
         source = replace(source, condition=_try_condition(source, settings, Condition(source.config.where)))
+    if example.format in TABLE_FORMATS and not source.config.manifest:  # A start from a manifest opens no file.
+        source = settle_splits(source, _sample_splits(source, settings))
     if source.config.transform:
         source = replace(source, output=_try_transform(source, config, example))
     if source.config.kept_names:
@@ -61,6 +69,7 @@ def selection_rules(source: Source) -> dict[str, object]:
     config, named = source.config, named_columns(source.config)
     rules = {
         "holdout": source.held_out and source.held_out.basis,
+        "separator": config.separator and _shortened(config.separator),
         "validation": config.is_validation,
         "fraction": config.fraction < 1 and config.fraction,
         "where": config.where and _shortened(config.where),
@@ -133,10 +142,41 @@ def _first_slices(source: Source, settings: ReadSettings) -> Iterator[tuple[int,
             yield number, taken
 
 
+def _sample_splits(source: Source, settings: ReadSettings) -> list[object]:
+    """Gives the splits of some records. Tables are often sorted by split, so their ends are looked at too."""
+    filled = [source.shards[number] for number in _oldest(source) if not source.shards[number].is_empty]
+    pieces: Iterator[Slice] = (piece for _, piece in islice(_first_slices(source, settings), _FILES))
+    if source.config.stream:
+        if not is_in_question(source, (first := next(pieces, None)) and first.contents):
+            return []
+        pieces = chain(filter(None, [first]), pieces)
+    elif is_in_question(source, filled[0]):
+        pieces = chain(pieces, *map(_later_slices, dict.fromkeys([filled[0], filled[-1]])))
+    else:
+        return []
+
+    def work(piece: Slice, records: Array) -> list[object]:
+        return read_splits(source, piece, apply_where(source, piece, records)[1])
+
+    runs = (
+        lenient(source).around(partial(work, piece), piece.first + np.arange(piece.count), lambda _: 0)
+        for piece in pieces
+    )
+    return [split for parts in runs for part in parts for split in part]
+
+
+def _later_slices(shard: Shard) -> Iterator[Slice]:
+    """Gives the middle and the last part of a counted table. Damage there is left for the step that needs it."""
+    offsets = offsets_of(shard.groups[:, 0]) if shard.groups is not None else np.zeros(1, np.int64)
+    for group in sorted({len(offsets) // 2 - 1, len(offsets) - 2} - {-1}):
+        with suppress(DataError):
+            yield shard.slice(int(offsets[group]), int(offsets[group + 1]))
+
+
 def _try_condition(source: Source, settings: ReadSettings, condition: Condition) -> Condition:
     """Refuse one that names a column which the first records lack, or that fails on all of them."""
     names, missing, failures = dict[str, None](), set(map(".".join, condition.paths)), list[SampleError]()
-    has_worked = False
+    has_worked, missing = False, missing.difference(source.partitions)
     for _, piece in islice(_first_slices(source, settings), _FILES):
         parsed = _parse_sound(source, piece)
         if isinstance(piece.contents, ColumnarTable):  # Its schema was checked as it was opened.
@@ -145,10 +185,10 @@ def _try_condition(source: Source, settings: ReadSettings, condition: Condition)
             names |= dict.fromkeys(name for record in as_dicts(parsed) for name in _dotted_names(record))
             missing.difference_update(names)
         if (is_csv := piece.contents.format == "csv") and not condition.csv_types:
-            condition = condition.for_csv(values_for(condition, piece, parsed), len(parsed))
+            condition = condition.for_csv(values_for(source, condition, piece, parsed), len(parsed))
         for index in range(0 if has_worked else min(len(parsed), _RESULTS)):
             try:
-                values = values_for(condition, piece, pick(parsed, np.array([index])))
+                values = values_for(source, condition, piece, pick(parsed, np.array([index])))
                 # Nulls go with any type, and so prove nothing.
                 has_worked |= bool(condition.holds(values, 1, is_csv).any()) or not any(map(_is_null, values.values()))
             except SampleError as error:
@@ -214,14 +254,14 @@ def _try_transform(source: Source, config: Config, example: Shard) -> Contents:
 
 def _try_keeping(source: Source, config: Config) -> tuple[Kept, ...]:
     """The first records settle each column's type, so that all batches agree on it."""
-    own, names = source.config, dict[str, None]()
+    own, names = source.config, dict.fromkeys(source.partitions)
     runs: dict[str, list[Values]] = {name: [] for name in own.kept_names}
     unknown = set(runs)
     for tried in source, _unselected(source):
         some = islice(try_records(tried, config, lenient(source)), _FILES * _FILE_RECORDS // _RESULTS)
         for number, (piece, _, parsed) in enumerate(some, 1):
             for name, its in runs.items():
-                its.append(kept_values(piece, parsed, name))
+                its.append(column_values(source, piece, parsed, name))
             if isinstance(parsed, list):
                 names |= dict.fromkeys(name for record in parsed for name in _dotted_names(record))
             else:  # Its schema was checked as it was opened.
@@ -237,7 +277,16 @@ def _try_keeping(source: Source, config: Config) -> tuple[Kept, ...]:
             raise unknown_column("keep" if name in own.keep else "keep_per_token", name, names, place)
         if name in own.keep_per_token:
             raise ConfigError(f"sources.keep_per_token needs lists of numbers, and {name!r} has none in {place}.")
+    for name in own.keep if not own.transform else ():
+        runs[name] += [[None]] * _foresees_nulls(source, name)
     return tuple(find_type(name, its, name in own.keep_per_token) or Kept(name, "object") for name, its in runs.items())
+
+
+def _foresees_nulls(source: Source, name: str) -> bool:
+    """Whether the footers of some Parquet files, which are spread over the source, count a null in a column."""
+    shards = [source.shards[number] for number in _oldest(source)]
+    opened = (shard.opened() for shard in shards[:: len(shards) // _FOOTERS + 1] if shard.format == "parquet")
+    return any(isinstance(shard, ParquetShard) and shard.shows_nulls(name) for shard in opened)
 
 
 def _unselected(source: Source) -> Source:

@@ -7,8 +7,9 @@ import pytest
 import torch.distributed.checkpoint as dcp
 
 from raypipe import StateError
+from raypipe.util.digest import digest
 from tests import writers
-from tests.support import as_version_1, numbered, pipeline, plain
+from tests.support import as_version_1, as_version_2, numbered, pipeline, plain
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::UserWarning")]
 
@@ -48,3 +49,17 @@ def test_a_setting_that_was_removed_is_noticed_although_its_key_is_dropped(tmp_p
     save(pipeline({"path": data, "train_on": "all"}, {"type": "byte"}), tmp_path / "saved")
     with pytest.raises(StateError, match="had a setting when the state was saved that it lacks now"):
         load(pipeline(data, {"type": "byte"}), tmp_path / "saved")
+
+
+@pytest.mark.parametrize("had_where", [False, True])
+def test_one_of_version_2_opens_with_the_settings_that_a_refusal_asks_for(tmp_path, had_where):
+    def as_saved_then(state):
+        (source,) = (old := as_version_2(state))["sources"]
+        source["rules"] |= {"where": "split = 'train'"} if had_where else {}
+        source["data"] = " ".join([*source["data"].split()[:2], digest(source["rules"])[:4]])
+        return old
+
+    records = [{"prompt": str(n), "completion": "b", "split": "train"} for n in range(200)]
+    stated = {"path": writers.jsonl(tmp_path / "a.jsonl", records), "where": "split = 'train'", "ignore": ["images"]}
+    source = pipeline(stated, {"type": "byte"})
+    assert save(source, tmp_path / "saved", as_saved_then) == load(source, tmp_path / "saved")

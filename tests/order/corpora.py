@@ -147,3 +147,16 @@ def jsonl_stored(folder):
         trailer = struct.pack("<II", zlib.crc32(data), len(data))
         writers.write(folder / f"{number}.jsonl.gz", b"\x1f\x8b\x08" + bytes(7) + b"".join(blocks) + trailer)
         _linked(folder / f"{number}.jsonl.gz", 7)
+
+
+def csv(folder):
+    rows = (b'%s,"%s"\r\n' % (b"a" * (size % 300), b"b" * size) for size in lengths(1000, 40_000).tolist())
+    _linked(writers.write(folder / "a.csv", b"text,page\r\n" + b"".join(rows)), 4)
+
+
+def json_array(folder):
+    _linked(writers.write(folder / "a.json", b"[%s]" % b",".join(_lines(1000, 0).splitlines(keepends=True))), 4)
+
+
+def jsonl_zstd(folder):
+    _linked(writers.write(folder / "a.jsonl.zst", writers.CODECS["zst"](_lines(200, 0))), 24)

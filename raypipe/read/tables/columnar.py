@@ -11,9 +11,10 @@ import pyarrow.compute as pc
 from raypipe.config.condition import paths_of
 from raypipe.errors import StateError
 from raypipe.read import shard
+from raypipe.read.partitions import partition_texts
 from raypipe.read.storage.files import File
 from raypipe.read.tables import expansion
-from raypipe.read.tables.columns import Table, unknown_column
+from raypipe.read.tables.columns import SPLIT_COLUMN, Table, unknown_column
 from raypipe.read.tables.outlines import outline_column
 from raypipe.read.tables.roles import EXTRA_COLUMNS, Shape, beside_ids, named_columns
 from raypipe.read.tables.strings import is_list, to_values
@@ -118,11 +119,12 @@ class ColumnarTable(Table, ABC):
         others = {".".join(path): "where" for path in (paths_of(source.where) if source.where else ())}
         if not source.transform:
             others |= dict.fromkeys(source.keep, "keep") | dict.fromkeys(source.keep_per_token, "keep_per_token")
-        self.other_fields = {}
+        self.other_fields = {SPLIT_COLUMN: fields[SPLIT_COLUMN]} if self.has_split_column else {}
         for name, setting in others.items() if has_records else ():
-            if not (found := _locate(schema, name)):
-                raise unknown_column(setting, name, _dotted_names(schema), str(self.file))
-            self.other_fields[name] = found
+            if found := _locate(schema, name):
+                self.other_fields[name] = found
+            elif name not in (partitions := partition_texts(self.file)):
+                raise unknown_column(setting, name, [*_dotted_names(schema), *partitions], str(self.file))
         for role, name in self.roles.columns.items() if has_records else ():
             datatype = self.fields[role].datatype
             is_checked_by_value = isinstance(datatype, pa.JsonType) or (

@@ -47,7 +47,10 @@ class Table(Contents):
     ) -> pa.Table | Documents:
         """From each role's lists of integers or its strings, and the outlines and contents of plain chats."""
         if self.kind == "tokens":
-            return to_documents(columns, self._settings.ignore_index, bool(self._settings.source.keep_per_token))
+            source = self._settings.source
+            return to_documents(
+                columns, self._settings.ignore_index, bool(source.keep_per_token), source.shifted_labels
+            )
         strings = {role: to_strings(column) for role, column in columns.items()}
         # Every file of a source gives the same columns, so that their tables can be joined.
         count = len(next(iter(strings.values())))

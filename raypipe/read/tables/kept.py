@@ -22,13 +22,15 @@ _NAMES = {"b": "bools", "i": "64-bit integers", "f": "numbers"}
 
 
 def find_type(name: str, runs: Sequence[Values], per_token: bool) -> Kept | None:
-    """From some runs of a column's values. None if they do not tell, as when all are null."""
+    """From some runs of a column's values. None if they do not tell, as when all are null and no schema types them."""
     if per_token:
         found = [numbers for run in runs for numbers in _numbers_of_each(run) if numbers is not None and numbers.size]
         found = [numbers for numbers in found if numbers.ndim]
         return Kept(name, _common_type(found), found[0].shape[1:]) if found else None
     filled = [run.drop_null() if isinstance(run, pa.ChunkedArray) else _without_nulls(run) for run in runs]
     arrays = [_numbers(run) for run in filled if len(run)]
+    types = [run.type for run in runs if isinstance(run, pa.ChunkedArray)]
+    arrays += [np.zeros(0, its.to_pandas_dtype()) for its in types if pa.types.is_floating(its)]
     found = [numbers for numbers in arrays if numbers is not None and numbers.ndim == 1]
     if not arrays:
         return None
@@ -50,11 +52,11 @@ def to_array(kept: Kept, values: Values) -> Array:
         return objects(_listed(values))
     if (numbers := _numbers(values)) is None or not _fits(numbers, kept, ()):
         values = _listed(values)
-        filled = [np.nan if value is None else value for value in values]
-        for index, value in enumerate(filled):
-            if (one := _numbers([value])) is None or not _fits(one, kept, ()):
+        for index, value in enumerate(values):
+            if value is not None and ((one := _numbers([value])) is None or not _fits(one, kept, ())):
                 raise _fault(kept, values, index)
-        return np.array(filled, kept.dtype)
+        # Among floats, a null becomes NaN. Integers and bools have no value that could stand for it.
+        return objects(values) if None in values and np.dtype(kept.dtype).kind != "f" else np.array(values, kept.dtype)
     return numbers.astype(kept.dtype)
 
 

@@ -82,16 +82,23 @@ class ParquetShard(ColumnarShard):
         return list({".".join(field.names) for field in self.stored_fields})
 
     def _use_statistics(self, statistics: dict[str, list[pq.Statistics | None]]) -> None:
-        if all(
-            entry is not None and entry.has_min_max and entry.min > 0 for entry in statistics.get("attention_mask", [])
-        ):
-            self.fields.pop("attention_mask", None)  # It shows no padding, so it need not be read.
+        masks = statistics.get("attention_mask", [])
+        has_padding = not all(entry is not None and entry.has_min_max and entry.min > 0 for entry in masks)
+        if not has_padding and all(entry is not None and entry.max == 1 for entry in masks):
+            self.fields.pop("attention_mask", None)  # It numbers no documents either, so it need not be read.
         known = [entry for entry in statistics["tokens"] if entry is not None and entry.has_null_count]
-        if len(known) == len(statistics["tokens"]) and "attention_mask" not in self.fields:
+        if len(known) == len(statistics["tokens"]) and not has_padding:
             self.num_tokens = sum(entry.num_values for entry in known)
         bounds = [bound for entry in known if entry.has_min_max for bound in (entry.min, entry.max)]
-        if "attention_mask" not in self.fields:  # Padding may be any number.
+        if not has_padding:  # Padding may be any number.
             self.extreme_id = min(bounds) if min(bounds, default=0) < 0 else max(bounds, default=None)
+
+    def shows_nulls(self, name: str) -> bool:
+        """Whether the footer's statistics count a null in a column of single values."""
+        footer, encoded = read_footer(self.file)
+        leaves = [leaf for leaf in range(footer.num_columns) if footer.schema.column(leaf).path == name]
+        chunks = [footer.row_group(part).column(leaf) for part in range(footer.num_row_groups) for leaf in leaves]
+        return any(entry is not None and entry.null_count for entry in read_statistics(encoded, chunks))
 
     def _load(self, part: int, skip: int, count: int) -> pa.Table:
         footer, _ = read_footer(self.file)
