@@ -15,7 +15,7 @@ from raypipe.config import BatchConfig, Config, OrderConfig, PackingConfig, Sour
 from raypipe.config.file import read_config
 from raypipe.engine.base import Engine
 from raypipe.errors import ConfigError
-from raypipe.loader.context import EngineName, advise_sharing, find_device, find_rank, make_engine
+from raypipe.loader.context import EngineName, advise_sharing, check_same_files, find_device, find_rank, make_engine
 from raypipe.loader.seeking import StepFinder
 from raypipe.plan.orders import Plan
 from raypipe.read.counting import Workers
@@ -114,6 +114,7 @@ class Pipeline:
             metadata, plans = self._plan(running)
             if model is not None:
                 self.check_model(model)
+            check_same_files(running, metadata, world_size)
             advise_sharing(running, metadata, world_size)
             builder = BatchBuilder(self._checked_spec(), find_device() if device is None else device)
             return Loader(LoaderContext(self.config, metadata, plans, running, builder, rank, world_size))
