@@ -206,8 +206,9 @@ class Batch(Mapping[str, Any]):
         if kept.shape is not None:
             return self._per_token[kept.name]
         values = self._block.segment_columns.get(kept.column, kept.blank(0))[self._segments]
+        is_list = kept.dtype == "object" or (values.dtype == object and any(value is None for value in values))
         # Copied, so that changing a list or a dict in one batch cannot change it in another.
-        return copy.deepcopy(values.tolist()) if kept.dtype == "object" else self._on_device(values.astype(kept.dtype))
+        return copy.deepcopy(values.tolist()) if is_list else self._on_device(values.astype(kept.dtype))
 
     def _segment_ids(self) -> Array:
         return self._number_segments(self._labels.shape[1])
