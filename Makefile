@@ -58,7 +58,7 @@ $(PEERS)/.installed: pyproject.toml constraints.txt benchmarks/peers.txt
 	@echo "Installing the peers into $(PEERS)"
 	$(PYTHON) -m venv $(PEERS)
 	$(PEERS)/bin/pip install --quiet --constraint constraints.txt torch
-	$(PEERS)/bin/pip install --quiet --constraint constraints.txt --editable '.[transformers]' \
+	$(PEERS)/bin/pip install --quiet --constraint constraints.txt --editable . \
 		accelerate boto3 datasets matplotlib psutil
 	$(PEERS)/bin/pip install --quiet --no-deps --requirement benchmarks/peers.txt
 	touch $@

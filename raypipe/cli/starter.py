@@ -19,6 +19,7 @@ from raypipe.read.unclear import UnclearFilesError
 from raypipe.stages.doubts import UnclearSourceError, try_first_records
 from raypipe.stages.metadata import Metadata
 from raypipe.stages.opening import complete_metadata
+from raypipe.stages.separators import refuse_joined_documents
 from raypipe.stages.skipping import merged
 from raypipe.stages.trial import try_selection
 from raypipe.tokenize.records import SPELLS_MESSAGES
@@ -139,13 +140,17 @@ class Starter:
         """Try the first records as the loader does, and take the settings that each of its refusals names."""
         while True:
             config = config.model_copy(update={"sources": (self.source.config,)})
-            self.source = source = try_selection(self.source, config)
             try:
+                self.source = source = try_selection(self.source, config)
                 if config.tokenizer:
                     complete_metadata(config, [source])
                 else:
+                    refuse_joined_documents(source, None)
                     try_first_records(Metadata(config, [source], None, None), source)
                 return
+            except UnclearFilesError as error:
+                self._take_remedy(error)
+                self.source = self._open()
             except UnclearSourceError as error:
                 settings = merged(error.settings, self._config.model_dump(include={"ignore", "roles"}))
                 settings["ignore"] = tuple(settings["ignore"])

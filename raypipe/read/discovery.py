@@ -1,6 +1,5 @@
 """Which of the files at a source's paths are its data, in a fixed order."""
 
-import logging
 import posixpath
 import re
 from dataclasses import replace
@@ -21,8 +20,6 @@ from raypipe.read.splits import Splits, keep_split, keep_training_split, name_sp
 from raypipe.read.storage.files import File
 from raypipe.read.storage.listing import Listing, below, list_path, matches_glob, shown
 from raypipe.read.tokens import megatron
-
-logger = logging.getLogger(__name__)
 
 UNFINISHED = "_UNFINISHED"
 """Lies beside prepared shards until the last of them is written."""
@@ -60,7 +57,10 @@ def find_data(source: SourceConfig, storage: StorageConfig, on_fault: OnFault = 
             on_fault(error, shown(path))
     for pattern in source.exclude or ():
         if listed and not any(matches_glob(file.name, pattern) for file in listed):
-            logger.warning("sources.exclude has %r, which matches no file in %s.", pattern, shown(source.paths[0]))
+            raise ConfigError(
+                f"sources.exclude has {pattern!r}, which matches no file in {shown(source.paths[0])}, so it leaves "
+                f"nothing out. Correct it or remove it. It is matched against names such as {listed[0].name!r}."
+            )
     by_url: dict[str, File] = {}
     for _, files in places:
         files[:] = [by_url.setdefault(file.url, file) for file in files if file.url not in by_url]

@@ -140,7 +140,7 @@ class Metadata:
         if source.config.train_on != "replies":
             rules["train_on"] = source.config.train_on
         rules |= source.config.model_dump(mode="json", include=set(MEANING), exclude_defaults=True)
-        if source.config.special_tokens == "text":  # It gives the same ids as no setting.
+        if source.config.special_tokens == "text" and source.kind == "text":  # It gives the same ids as no setting.
             del rules["special_tokens"]
         if self.is_chat(source) and self.config.tokenizer and self.config.tokenizer.chat_template_kwargs:
             rules["chat_template_kwargs"] = digest(self.config.tokenizer.chat_template_kwargs)

@@ -1,6 +1,5 @@
 """Opening a pipeline: its sources, its tokenizer, and the checks that come before the first step."""
 
-import logging
 from collections.abc import Callable
 from dataclasses import replace
 from statistics import mode
@@ -20,8 +19,6 @@ from raypipe.stages.trial import try_selection
 from raypipe.tokenize.chat import ChatEncoder
 from raypipe.tokenize.huggingface import HuggingFaceTokenizer
 from raypipe.tokenize.kinds import load_tokenizer
-
-logger = logging.getLogger(__name__)
 
 _MOST_ADDED_TOKENS = 1024
 
@@ -84,10 +81,11 @@ def _check_vocabularies(metadata: Metadata, on_fault: OnFault) -> None:
         and metadata.tokenizer
         and abs(len(metadata.tokenizer) - (stated[0].vocab_size or 0)) > _MOST_ADDED_TOKENS
     ):
-        logger.warning(
-            "%s has a vocabulary of %d, but the tokenizer has %d. Did another tokenizer make it?",
-            *(stated[0].file, stated[0].vocab_size, len(metadata.tokenizer)),
+        reason = (
+            f"has a vocabulary of {stated[0].vocab_size}, but the tokenizer has {len(metadata.tokenizer)}, so another "
+            "tokenizer made it. Name that one. If no source holds text, you may also leave the tokenizer out."
         )
+        on_fault(stated[0].file.fault(reason), stated[0].file.url)
     # A header's own vocabulary is no limit on ids: llmq leaves added tokens out of it.
     limit = len(metadata.tokenizer) if metadata.tokenizer else None
     for shard, source in zip(metadata.shards, metadata.source_numbers):

@@ -18,20 +18,30 @@ def starter(path, folder, *options):
     return {key: value for key, value in found["config"]["sources"][0].items() if key != "path"}, config
 
 
-def test_check_fails_on_splits_and_links_until_the_settings_that_inspect_writes_are_there(tmp_path, folder):
+def test_a_folder_of_splits_and_links_needs_no_setting(tmp_path, folder):
     for split in "train", "test":
         writers.jsonl(tmp_path / f"v1/{split}.jsonl", [{"text": split}])
     (tmp_path / "latest").symlink_to("v1")
-    faults = command.data("check", command.config(folder(), tmp_path, BYTES), status=1)["faults"]
-    assert sorted("split: train" in fault["message"] for fault in faults) == [False, True]
-    assert sorted("read twice" in fault["message"] for fault in faults) == [False, True]
-
     settings, config = starter(tmp_path, folder, "--tokenizer", "byte")
-    assert settings == {"split": "train", "exclude": ["./latest/**"]}
-    assert command.data("check", config)["samples"] == 1
-    assert command.data("check", command.config(folder(), {"path": tmp_path, "split": "all", "exclude": []}, BYTES))[
-        "ok"
-    ]
+    assert (settings, command.data("check", config)["samples"]) == ({}, 1)
+
+
+@pytest.mark.parametrize(
+    ("files", "settings"),
+    [
+        ({"train_gen.jsonl": '{"text": "a"}', "train_sft.jsonl": '{"text": "b"}'}, {"split": "train_gen"}),
+        ({"a.jsonl": '{"text": "a"}', "test.jsonl": '{"text": "b"}'}, {"exclude": ["./test.jsonl"]}),
+        ({"a.csv": "text,split\na,train\nb,test\n"}, {"where": "split = 'train'"}),
+        ({"a.txt": "a\n<|endoftext|>\nb"}, {"separator": "<|endoftext|>"}),
+    ],
+)
+def test_check_fails_on_unclear_files_until_the_setting_that_inspect_writes_is_there(tmp_path, folder, files, settings):
+    for name, content in files.items():
+        writers.write(tmp_path / name, content)
+    assert f"`{min(settings)}: " in command.text("check", command.config(folder(), tmp_path, BYTES), status=1)
+    found, config = starter(tmp_path, folder, "--tokenizer", "byte")
+    assert found == settings
+    assert command.data("check", config)["ok"]
 
 
 @pytest.mark.slow

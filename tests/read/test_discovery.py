@@ -176,8 +176,7 @@ def test_a_saved_dataset_dict_gives_the_split_that_is_set(tmp_path):
 def test_exclude(tmp_path, caplog, exclude, kept):
     lay_out(tmp_path, "a.jsonl", "new/a.jsonl", "new/old/c.jsonl", "old/b.jsonl")
     assert (texts({"path": tmp_path, "exclude": exclude}), caplog.text) == (kept, "")
-    assert len(texts({"path": tmp_path, "exclude": "odl"})) == 4
-    assert "'odl', which matches no file" in caplog.text
+    assert "'odl', which matches no file" in refusal({"path": tmp_path, "exclude": "odl"})
 
 
 @pytest.mark.parametrize(("link", "target"), [("latest", "v[2]"), ("0.jsonl", "v[2]/a.jsonl")])
