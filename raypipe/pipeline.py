@@ -18,8 +18,8 @@ from raypipe.errors import ConfigError
 from raypipe.loader.context import EngineName, advise_sharing, check_same_files, find_device, find_rank, make_engine
 from raypipe.loader.seeking import StepFinder
 from raypipe.plan.orders import Plan
-from raypipe.read.counting import Workers
-from raypipe.read.source import source_name
+from raypipe.sources.counting import Workers
+from raypipe.sources.source import source_name
 from raypipe.stages.context import TaskContext
 from raypipe.stages.metadata import Metadata
 from raypipe.stages.opening import open_sources, read_metadata

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 from raypipe import DataError
 from raypipe.engine import local
-from raypipe.read.tokens.flat import TokenShard
+from raypipe.formats.tokens.flat import TokenShard
 from tests import writers
 from tests.support import numbered, pipeline, plain, random_lengths, rows_of, run, segments_of, stats_after, steps
 

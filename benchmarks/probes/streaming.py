@@ -16,9 +16,9 @@ from benchmarks.probes import startup
 from benchmarks.probes import steady as steady_state
 from benchmarks.process import peak_mib
 from benchmarks.shape import Figures, Loader
+from raypipe.formats.slices import Place
 from raypipe.plan.lanes import Bookmark
 from raypipe.plan.streamed import StreamedPlan
-from raypipe.read.slices import Place
 from raypipe.util.order_constants import DEFAULT_OPEN_FILES
 
 

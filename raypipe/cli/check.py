@@ -17,10 +17,10 @@ from raypipe.cli.dry_run import DryRun
 from raypipe.cli.sampling import task_of
 from raypipe.config import Config, OrderConfig, SourceConfig
 from raypipe.errors import DataError, RaypipeError, RecordError, StorageError, UnavailableError, printable
+from raypipe.formats.shard import ReadSettings
 from raypipe.plan.pieces import PieceTable
 from raypipe.plan.tasks import Task
-from raypipe.read.shard import ReadSettings
-from raypipe.read.source import Source, open_source, source_name
+from raypipe.sources.source import Source, open_source, source_name
 from raypipe.stages import TO_DOCUMENTS, run_stages
 from raypipe.stages.columns import as_dicts
 from raypipe.stages.context import TaskContext

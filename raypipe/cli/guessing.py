@@ -8,9 +8,9 @@ import numpy as np
 
 from raypipe.config import SourceConfig
 from raypipe.errors import DataError
-from raypipe.read.peeking import peek_records
-from raypipe.read.storage.files import File
-from raypipe.read.tables.roles import Shape, choose_roles
+from raypipe.formats.peeking import peek_records
+from raypipe.formats.tables.roles import Shape, choose_roles
+from raypipe.storage.files import File
 from raypipe.tokenize.messages import is_message
 from raypipe.tokenize.stored import decoded
 

@@ -11,11 +11,11 @@ from raypipe.cli.guessing import type_name
 from raypipe.cli.sampling import Sample, sample_lengths, take_sample
 from raypipe.cli.starter import SEQ_LEN, Starter
 from raypipe.config import Config
-from raypipe.read.shard import Kind, Shard
-from raypipe.read.source import Source
-from raypipe.read.tables.columns import Table
-from raypipe.read.tables.roles import UNREAD_COLUMNS
-from raypipe.read.tables.strings import is_list
+from raypipe.formats.shard import Kind, Shard
+from raypipe.formats.tables.columns import Table
+from raypipe.formats.tables.roles import UNREAD_COLUMNS
+from raypipe.formats.tables.strings import is_list
+from raypipe.sources.source import Source
 from raypipe.stages.metadata import EXAMPLE_KINDS
 from raypipe.stages.opening import complete_metadata
 from raypipe.util.arrays import string_bytes

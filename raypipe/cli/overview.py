@@ -13,7 +13,7 @@ from raypipe.cli.steps import ShownStep, each_step, next_step, row_by_row, show_
 from raypipe.config import Config
 from raypipe.plan.orders import Plan
 from raypipe.plan.streamed import StreamedPlan
-from raypipe.read.source import Source
+from raypipe.sources.source import Source
 from raypipe.stages.metadata import Metadata
 from raypipe.util.arrays import Array, offsets_of, run_of
 

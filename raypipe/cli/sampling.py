@@ -9,17 +9,17 @@ import numpy as np
 
 from raypipe.config import Config, OrderConfig, SourceConfig
 from raypipe.config.source import TABLE_FORMATS
+from raypipe.formats.detect import FINDERS, format_by_name
 from raypipe.plan.pieces import Pieces, PieceTable
 from raypipe.plan.streamed import StreamedPlan
 from raypipe.plan.tasks import SampleSelection, Task, seed_pass
-from raypipe.read.detect import FINDERS, format_by_name
-from raypipe.read.discovery import find_data
-from raypipe.read.source import Source, source_name
-from raypipe.read.storage import compression
-from raypipe.read.storage.files import File
+from raypipe.sources.discovery import find_data
+from raypipe.sources.source import Source, source_name
 from raypipe.stages import TO_DOCUMENTS, run_stages
 from raypipe.stages.context import TaskContext
 from raypipe.stages.metadata import Metadata
+from raypipe.storage import compression
+from raypipe.storage.files import File
 from raypipe.util.arrays import Array
 
 _SAMPLE_BYTES = 2**24

@@ -8,20 +8,20 @@ from raypipe.cli.guessing import Columns, guess_columns, guess_dtype, guess_pair
 from raypipe.cli.sampling import PATIENCE_SECONDS, Sample, counting_seconds, is_compressed, take_sample
 from raypipe.config import Config, StorageConfig
 from raypipe.errors import ConfigError
-from raypipe.read.discovery import find_data
-from raypipe.read.estimate import LONG_START_SECONDS
-from raypipe.read.shard import PAIR_KINDS, ReadSettings, Shard
-from raypipe.read.source import LARGE_PART_BYTES, Source, open_source
-from raypipe.read.storage.files import File
-from raypipe.read.tables.id_lists import USUAL_IGNORE_INDEX
-from raypipe.read.tables.roles import CONTEXT_COLUMNS, SYSTEM_COLUMNS
-from raypipe.read.unclear import UnclearFilesError
+from raypipe.formats.shard import PAIR_KINDS, ReadSettings, Shard
+from raypipe.formats.tables.id_lists import USUAL_IGNORE_INDEX
+from raypipe.formats.tables.roles import CONTEXT_COLUMNS, SYSTEM_COLUMNS
+from raypipe.sources.discovery import find_data
+from raypipe.sources.estimate import LONG_START_SECONDS
+from raypipe.sources.source import LARGE_PART_BYTES, Source, open_source
+from raypipe.sources.unclear import UnclearFilesError
 from raypipe.stages.doubts import UnclearSourceError, try_first_records
 from raypipe.stages.metadata import Metadata
 from raypipe.stages.opening import complete_metadata
 from raypipe.stages.separators import refuse_joined_documents
 from raypipe.stages.skipping import merged
 from raypipe.stages.trial import try_selection
+from raypipe.storage.files import File
 from raypipe.tokenize.records import SPELLS_MESSAGES
 
 SEQ_LEN = 2048

@@ -15,7 +15,7 @@ from raypipe.deal.windows import RowRange
 from raypipe.errors import DataError
 from raypipe.pack.strategies import stable_order
 from raypipe.plan.tasks import Cursor
-from raypipe.read.source import source_name
+from raypipe.sources.source import source_name
 from raypipe.util import order_constants
 from raypipe.util.arrays import Array
 

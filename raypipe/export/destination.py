@@ -13,8 +13,8 @@ from pyarrow import fs
 
 from raypipe.config import StorageConfig
 from raypipe.errors import ConfigError, RaypipeError
-from raypipe.read.storage.listing import open_filesystem, read_whole, shown
-from raypipe.read.storage.retrying import with_retries
+from raypipe.storage.listing import open_filesystem, read_whole, shown
+from raypipe.storage.retrying import with_retries
 from raypipe.util.threads import Result
 
 _MANIFEST = "_prepared.json"

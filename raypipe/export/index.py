@@ -12,15 +12,15 @@ from raypipe.config import Config, SourceConfig, StorageConfig
 from raypipe.config.source import TABLE_FORMATS
 from raypipe.errors import ConfigError, DataError
 from raypipe.export.destination import Destination
-from raypipe.read.carrying import Listed, refuse_faults
-from raypipe.read.counted import count_file
-from raypipe.read.counting import Workers, count_batch, in_batches
-from raypipe.read.discovery import find_data
-from raypipe.read.manifest import READING, Entry, Manifest, read_bytes, settings_of
-from raypipe.read.shard import ReadSettings, explain_other_kind
-from raypipe.read.source import Source, open_pinned, source_name
-from raypipe.read.storage.listing import open_filesystem, shown
-from raypipe.read.streamed import Example, StreamedShard, list_streamed
+from raypipe.formats.shard import ReadSettings, explain_other_kind
+from raypipe.sources.carrying import Listed, refuse_faults
+from raypipe.sources.counted import count_file
+from raypipe.sources.counting import Workers, count_batch, in_batches
+from raypipe.sources.discovery import find_data
+from raypipe.sources.manifest import READING, Entry, Manifest, read_bytes, settings_of
+from raypipe.sources.source import Source, open_pinned, source_name
+from raypipe.sources.streamed import Example, StreamedShard, list_streamed
+from raypipe.storage.listing import open_filesystem, shown
 from raypipe.util.progress import progress_bar
 from raypipe.util.threads import in_parallel
 

@@ -19,12 +19,12 @@ from raypipe.engine.ray_data.task_result import TaskResult
 from raypipe.errors import ConfigError
 from raypipe.export.destination import Destination
 from raypipe.export.writers import SUFFIXES, ShardFormat, encode_shard
+from raypipe.formats.tables.roles import EXTRA_COLUMNS
 from raypipe.loader.notices import NoticeLog
 from raypipe.pack.fitting import split_packed
 from raypipe.plan.tasks import Task
-from raypipe.read.discovery import UNFINISHED
-from raypipe.read.source import Source
-from raypipe.read.tables.roles import EXTRA_COLUMNS
+from raypipe.sources.discovery import UNFINISHED
+from raypipe.sources.source import Source
 from raypipe.stages import TO_DOCUMENTS
 from raypipe.stages.context import TaskContext
 from raypipe.stages.metadata import Metadata

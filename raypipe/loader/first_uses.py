@@ -6,9 +6,9 @@ from contextlib import contextmanager
 
 from raypipe.deal.dealer import Steps
 from raypipe.errors import DataError, RecordError, UnavailableError
-from raypipe.read.storage import compression
-from raypipe.read.storage.files import File
 from raypipe.stages.metadata import Metadata
+from raypipe.storage import compression
+from raypipe.storage.files import File
 
 _ADVICE = " To leave it out and go on"
 _GO_BACK = (

@@ -8,12 +8,12 @@ from collections.abc import Sequence
 from raypipe.config import Config
 from raypipe.deal.dealer import Position
 from raypipe.errors import StateError
+from raypipe.formats.shard import RECORD_LIMIT
 from raypipe.plan.lanes import Bookmark
 from raypipe.plan.orders import Plan
 from raypipe.plan.permutation import epoch_slice
 from raypipe.plan.streamed import StreamedPlan
 from raypipe.plan.tasks import Cursor
-from raypipe.read.shard import RECORD_LIMIT
 
 _MOST_CREDIT_ROWS = 1000
 """A mixture keeps each source within about one row of its share."""

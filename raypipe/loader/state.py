@@ -28,8 +28,8 @@ from raypipe.loader.state_format import (
 from raypipe.loader.upgrade import upgrade
 from raypipe.plan.growth import grow
 from raypipe.plan.orders import Plan
-from raypipe.read.discovery import EVERY_FILE
-from raypipe.read.source import Generation, Source
+from raypipe.sources.discovery import EVERY_FILE
+from raypipe.sources.source import Generation, Source
 from raypipe.stages.metadata import MEANING, Metadata
 from raypipe.util.digest import digest
 

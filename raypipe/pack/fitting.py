@@ -7,8 +7,8 @@ from dataclasses import replace
 import numpy as np
 
 from raypipe.config import Overlong
+from raypipe.formats.tables.id_lists import OPENS
 from raypipe.pack.block import Block
-from raypipe.read.tables.id_lists import OPENS
 from raypipe.util.arrays import Array, run_of
 from raypipe.util.documents import NO_TARGET, Documents, gather_columns, masked
 

@@ -7,10 +7,10 @@ from itertools import chain
 from operator import itemgetter, methodcaller
 from typing import NamedTuple
 
-from raypipe.read.shard import Slice
-from raypipe.read.slices import Place, SliceReader
-from raypipe.read.streamed import StreamedShard
-from raypipe.read.tables import thrift
+from raypipe.formats.shard import Slice
+from raypipe.formats.slices import Place, SliceReader
+from raypipe.formats.tables import thrift
+from raypipe.sources.streamed import StreamedShard
 from raypipe.util.threads import READ_THREADS, in_parallel
 
 LaneFiles = Sequence[tuple[int, StreamedShard]]

@@ -5,14 +5,14 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from raypipe.read.partitions import partition_value
-from raypipe.read.shard import Parsed, Slice
-from raypipe.read.source import Source
-from raypipe.read.tables.columnar import ColumnarTable
-from raypipe.read.tables.id_lists import USUAL_IGNORE_INDEX
-from raypipe.read.tables.kept import Values
-from raypipe.read.tables.strings import to_python
-from raypipe.read.tables.values import look_up
+from raypipe.formats.partitions import partition_value
+from raypipe.formats.shard import Parsed, Slice
+from raypipe.formats.tables.columnar import ColumnarTable
+from raypipe.formats.tables.id_lists import USUAL_IGNORE_INDEX
+from raypipe.formats.tables.kept import Values
+from raypipe.formats.tables.strings import to_python
+from raypipe.formats.tables.values import look_up
+from raypipe.sources.source import Source
 from raypipe.util.documents import NO_TARGET, Documents
 
 

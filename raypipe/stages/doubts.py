@@ -10,8 +10,8 @@ import pyarrow as pa
 
 from raypipe.config.source import TABLE_FORMATS
 from raypipe.errors import DataError, StorageError, UnavailableError
-from raypipe.read.shard import Parsed, Slice, pick
-from raypipe.read.source import Source
+from raypipe.formats.shard import Parsed, Slice, pick
+from raypipe.sources.source import Source
 from raypipe.stages.metadata import EXAMPLE_KINDS, Metadata
 from raypipe.stages.skipping import Faults, merged, with_remedy
 from raypipe.stages.tokenizing import check_records, encode_records

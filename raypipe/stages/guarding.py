@@ -10,11 +10,11 @@ import numpy as np
 
 from raypipe.config import OrderConfig
 from raypipe.errors import ConfigError, DataError, UnavailableError
+from raypipe.formats.shard import pick
 from raypipe.plan.tasks import Task
-from raypipe.read.copies import real_paths
-from raypipe.read.holdout import HeldOut
-from raypipe.read.shard import pick
-from raypipe.read.source import Source
+from raypipe.sources.copies import real_paths
+from raypipe.sources.holdout import HeldOut
+from raypipe.sources.source import Source
 from raypipe.stages import TO_DOCUMENTS, run_stages
 from raypipe.stages.context import TaskContext
 from raypipe.stages.held_out import Frame, HeldOutSamples, digest_ids, sketch

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from raypipe.read.holdout import HeldOut
-from raypipe.read.tables.values import look_up
+from raypipe.formats.tables.values import look_up
+from raypipe.sources.holdout import HeldOut
 from raypipe.util.arrays import Array
 from raypipe.util.documents import Documents
 

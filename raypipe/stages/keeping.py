@@ -9,10 +9,10 @@ from dataclasses import replace
 import numpy as np
 
 from raypipe.errors import ConfigError, SampleError
-from raypipe.read.shard import Parsed, Slice
-from raypipe.read.source import Source
-from raypipe.read.tables.id_lists import UNPADDED
-from raypipe.read.tables.kept import to_array
+from raypipe.formats.shard import Parsed, Slice
+from raypipe.formats.tables.id_lists import UNPADDED
+from raypipe.formats.tables.kept import to_array
+from raypipe.sources.source import Source
 from raypipe.stages.columns import column_values
 from raypipe.util.documents import Columns, Documents, Kept
 

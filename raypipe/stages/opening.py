@@ -6,10 +6,10 @@ from statistics import mode
 
 from raypipe.config import Config, OrderConfig
 from raypipe.errors import ConfigError, OnFault, advise_skipping, refuse
-from raypipe.read.counting import Counting, Workers
-from raypipe.read.estimate import Status, show_counting
-from raypipe.read.shard import ReadSettings
-from raypipe.read.source import Source, open_source
+from raypipe.formats.shard import ReadSettings
+from raypipe.sources.counting import Counting, Workers
+from raypipe.sources.estimate import Status, show_counting
+from raypipe.sources.source import Source, open_source
 from raypipe.stages.checks import check_source
 from raypipe.stages.guarding import find_held_out
 from raypipe.stages.keeping import merge_kept

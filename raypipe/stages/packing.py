@@ -11,7 +11,7 @@ from raypipe.pack.fitting import fit_overlong, hide_ignored, split_at_delimiters
 from raypipe.pack.packer import pack_rows
 from raypipe.pack.pairs import part_sides, room_needed, truncate_pairs, without_equal, without_untrained_side
 from raypipe.pack.repacking import rechunk, rejoin, unused
-from raypipe.read.source import Source
+from raypipe.sources.source import Source
 from raypipe.stages.context import TaskContext
 from raypipe.stages.metadata import EXAMPLE_KINDS, Metadata
 from raypipe.stages.skipping import Faults, limit_skipping

@@ -11,16 +11,16 @@ import numpy as np
 import pyarrow as pa
 
 from raypipe.errors import DataError, StorageError
+from raypipe.formats.shard import Shard, Slice, pick
+from raypipe.formats.tokens.flat import TokenShard
 from raypipe.plan.tasks import SampleRange
-from raypipe.read.shard import Shard, Slice, pick
-from raypipe.read.storage.files import count_threads, unchanged
-from raypipe.read.tokens.flat import TokenShard
 from raypipe.stages.context import TaskContext
 from raypipe.stages.held_out import COPIES
 from raypipe.stages.keeping import read_kept, spread_over_tokens
 from raypipe.stages.selecting import apply_transform, apply_where, choose, digest_records
 from raypipe.stages.skipping import Faults
 from raypipe.stages.stored_ids import check_ids
+from raypipe.storage.files import count_threads, unchanged
 from raypipe.util.arrays import Array, offsets_of, ranges
 from raypipe.util.documents import Columns, Documents, Skipped, take_columns
 from raypipe.util.threads import in_parallel

@@ -10,11 +10,11 @@ import numpy as np
 
 from raypipe.config.transform import Transform
 from raypipe.errors import SampleError, UnavailableError, printable
+from raypipe.formats.shard import Contents, Parsed, Slice, pick
 from raypipe.plan.permutation import scramble
-from raypipe.read.holdout import HeldOut
-from raypipe.read.shard import Contents, Parsed, Slice, pick
-from raypipe.read.source import Source
-from raypipe.read.where import Condition, Values
+from raypipe.sources.holdout import HeldOut
+from raypipe.sources.source import Source
+from raypipe.sources.where import Condition, Values
 from raypipe.stages.columns import as_dicts, column_values
 from raypipe.stages.held_out import digest_stored
 from raypipe.stages.split_column import doubt_other_splits, read_splits

@@ -7,9 +7,9 @@ from functools import partial
 from itertools import islice
 
 from raypipe.errors import DataError
-from raypipe.read.source import Source
-from raypipe.read.storage.compression import find_codec, open_stream
-from raypipe.read.unclear import UnclearFilesError
+from raypipe.sources.source import Source
+from raypipe.sources.unclear import UnclearFilesError
+from raypipe.storage.compression import find_codec, open_stream
 from raypipe.tokenize.base import Tokenizer
 from raypipe.tokenize.huggingface import HuggingFaceTokenizer
 

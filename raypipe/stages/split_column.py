@@ -8,11 +8,11 @@ import pyarrow as pa
 
 from raypipe.config.condition import paths_of
 from raypipe.errors import DoubtError
-from raypipe.read.shard import Parsed, Slice
-from raypipe.read.source import Source
-from raypipe.read.splits import is_held_out, is_training
-from raypipe.read.tables.columns import SPLIT_COLUMN, Table
-from raypipe.read.unclear import UnclearFilesError
+from raypipe.formats.shard import Parsed, Slice
+from raypipe.formats.tables.columns import SPLIT_COLUMN, Table
+from raypipe.sources.source import Source
+from raypipe.sources.splits import is_held_out, is_training
+from raypipe.sources.unclear import UnclearFilesError
 from raypipe.stages.columns import column_values
 
 

@@ -7,9 +7,9 @@ from functools import partial
 import numpy as np
 import pyarrow as pa
 
-from raypipe.read.shard import PAIR_KINDS, pick
-from raypipe.read.source import Source
-from raypipe.read.tables.outlines import with_messages
+from raypipe.formats.shard import PAIR_KINDS, pick
+from raypipe.formats.tables.outlines import with_messages
+from raypipe.sources.source import Source
 from raypipe.stages.context import TaskContext
 from raypipe.stages.keeping import segment_columns, spread_over_tokens
 from raypipe.stages.metadata import Metadata

@@ -12,20 +12,20 @@ import numpy as np
 from raypipe.config import Config
 from raypipe.config.source import TABLE_FORMATS
 from raypipe.errors import ConfigError, DataError, RecordError, SampleError
+from raypipe.formats.partitions import find_partition_types
+from raypipe.formats.shard import KIND_NAMES, Contents, Parsed, ReadSettings, Shard, Slice, pick
+from raypipe.formats.slices import Place
+from raypipe.formats.tables.columnar import ColumnarTable
+from raypipe.formats.tables.columns import unknown_column
+from raypipe.formats.tables.dicts import DictTable
+from raypipe.formats.tables.kept import Values, find_type
+from raypipe.formats.tables.parquet import ParquetShard
+from raypipe.formats.tables.roles import Shape, named_columns
 from raypipe.plan.tasks import seed_pass
-from raypipe.read.holdout import hold_out
-from raypipe.read.partitions import find_partition_types
-from raypipe.read.shard import KIND_NAMES, Contents, Parsed, ReadSettings, Shard, Slice, pick
-from raypipe.read.slices import Place
-from raypipe.read.source import Source, open_source
-from raypipe.read.streamed import HeadShard, StreamedShard, open_reader
-from raypipe.read.tables.columnar import ColumnarTable
-from raypipe.read.tables.columns import unknown_column
-from raypipe.read.tables.dicts import DictTable
-from raypipe.read.tables.kept import Values, find_type
-from raypipe.read.tables.parquet import ParquetShard
-from raypipe.read.tables.roles import Shape, named_columns
-from raypipe.read.where import Condition
+from raypipe.sources.holdout import hold_out
+from raypipe.sources.source import Source, open_source
+from raypipe.sources.streamed import HeadShard, StreamedShard, open_reader
+from raypipe.sources.where import Condition
 from raypipe.stages.columns import as_dicts, column_values
 from raypipe.stages.selecting import apply_where, choose, refine, values_for
 from raypipe.stages.skipping import Faults

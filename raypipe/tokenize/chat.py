@@ -9,8 +9,8 @@ import pyarrow as pa
 
 from raypipe.config import SourceConfig
 from raypipe.errors import ConfigError
-from raypipe.read.shard import pick
-from raypipe.read.tables.outlines import CONTENTS, with_messages
+from raypipe.formats.shard import pick
+from raypipe.formats.tables.outlines import CONTENTS, with_messages
 from raypipe.tokenize.chat_vocabulary import ChatVocabulary, replaced
 from raypipe.tokenize.huggingface import HuggingFaceTokenizer
 from raypipe.tokenize.records import Record, read_chat

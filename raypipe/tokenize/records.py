@@ -12,8 +12,8 @@ import pyarrow.compute as pc
 
 from raypipe.config import SourceConfig
 from raypipe.errors import DoubtError
-from raypipe.read.tables.outlines import CONTENTS, OUTLINE
-from raypipe.read.tables.roles import (
+from raypipe.formats.tables.outlines import CONTENTS, OUTLINE
+from raypipe.formats.tables.roles import (
     CONTEXT_COLUMNS,
     LABEL_COLUMNS,
     MEDIA_COLUMNS,

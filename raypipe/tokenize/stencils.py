@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from raypipe.read.tables.outlines import CONTENTS, OUTLINE, with_messages
+from raypipe.formats.tables.outlines import CONTENTS, OUTLINE, with_messages
 from raypipe.tokenize.fragments import Fragments, cut
 from raypipe.tokenize.reasoning import CLOSING
 from raypipe.tokenize.records import Record, depends_on_contents

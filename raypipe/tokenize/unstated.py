@@ -5,10 +5,10 @@ from typing import Any
 import pyarrow as pa
 
 from raypipe.config import SourceConfig
-from raypipe.read.shard import Contents, Kind
-from raypipe.read.tables.columns import Table
-from raypipe.read.tables.outlines import with_messages
-from raypipe.read.tables.roles import PAIR_COLUMNS, TURN_ROLES
+from raypipe.formats.shard import Contents, Kind
+from raypipe.formats.tables.columns import Table
+from raypipe.formats.tables.outlines import with_messages
+from raypipe.formats.tables.roles import PAIR_COLUMNS, TURN_ROLES
 from raypipe.tokenize.base import Tokenizer
 from raypipe.tokenize.huggingface import HuggingFaceTokenizer
 from raypipe.tokenize.messages import SPELLINGS, is_message, usual_role

@@ -8,8 +8,8 @@ import yaml
 
 from raypipe.cli import sampling, starter
 from raypipe.cli.overview import take_overview
-from raypipe.read import source as read_source
-from raypipe.read.tables.sequential import SequentialShard
+from raypipe.formats.tables.sequential import SequentialShard
+from raypipe.sources import source as read_source
 from raypipe.util import order_constants
 from tests import command, writers
 from tests.command import BYTES, about, exactly

@@ -2,7 +2,7 @@
 
 import copy
 
-from raypipe.read.tables import thrift
+from raypipe.formats.tables import thrift
 
 NUMBERS = [0, 1, 2, 7, 127, 255, 2**15, 2**24, 2**31 - 1, 2**31, 2**32 - 1, 2**40, 2**62, 2**63 - 1, 2**63, 2**64 - 1]
 ODD_VALUES = [

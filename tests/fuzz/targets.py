@@ -10,11 +10,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from raypipe.config import SourceConfig
-from raypipe.read.shard import ReadSettings
-from raypipe.read.slices import Place
-from raypipe.read.source import open_source
-from raypipe.read.tables import parquet_pages, thrift
-from raypipe.read.tables.parquet_pages import pages
+from raypipe.formats.shard import ReadSettings
+from raypipe.formats.slices import Place
+from raypipe.formats.tables import parquet_pages, thrift
+from raypipe.formats.tables.parquet_pages import pages
+from raypipe.sources.source import open_source
 from raypipe.util.documents import Documents
 from tests import writers
 from tests.fuzz.mutations import mutate_bytes, mutate_json, mutate_value

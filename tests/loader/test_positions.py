@@ -6,8 +6,8 @@ import random
 import pytest
 
 from raypipe import StateError
+from raypipe.formats.slices import Place
 from raypipe.plan.lanes import Bookmark
-from raypipe.read.slices import Place
 from tests import writers
 from tests.support import numbered, pipeline, plain, random_lengths, run
 

@@ -19,9 +19,9 @@ from pyarrow import feather
 from pyarrow.parquet import encryption
 
 from raypipe import ConfigError, DataError
-from raypipe.read import shard
-from raypipe.read.tables import json_records, text
-from raypipe.read.tables.parquet_footer import read_footer
+from raypipe.formats import shard
+from raypipe.formats.tables import json_records, text
+from raypipe.formats.tables.parquet_footer import read_footer
 from tests import writers
 from tests.read.test_formats import BYTES, arrow_stream, npy
 from tests.support import documents, numbered, pipeline, run

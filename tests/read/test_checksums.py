@@ -12,8 +12,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from raypipe import DataError
-from raypipe.read.storage import compression
-from raypipe.read.tables import sequential
+from raypipe.formats.tables import sequential
+from raypipe.storage import compression
 from raypipe.util import order_constants
 from tests import writers
 from tests.indexing import index

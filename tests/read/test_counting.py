@@ -7,12 +7,12 @@ from types import SimpleNamespace
 import pytest
 
 from raypipe import DataError
-from raypipe.read import counting, estimate
-from raypipe.read.detect import open_shard
-from raypipe.read.scans import through_cache
-from raypipe.read.shard import ReadSettings
-from raypipe.read.source import open_source
-from raypipe.read.tables.sequential import SequentialShard
+from raypipe.formats.detect import open_shard
+from raypipe.formats.scans import through_cache
+from raypipe.formats.shard import ReadSettings
+from raypipe.formats.tables.sequential import SequentialShard
+from raypipe.sources import counting, estimate
+from raypipe.sources.source import open_source
 from raypipe.stages.opening import read_metadata
 from raypipe.util import progress
 from tests import writers

@@ -23,9 +23,9 @@ from hypothesis import strategies as st
 import raypipe
 from raypipe import DataError
 from raypipe.errors import refuse
-from raypipe.read.storage import disk_cache
-from raypipe.read.storage.disk_cache import BLOCK_BYTES as BLOCK
-from raypipe.read.storage.listing import list_path
+from raypipe.storage import disk_cache
+from raypipe.storage.disk_cache import BLOCK_BYTES as BLOCK
+from raypipe.storage.listing import list_path
 from tests import s3 as s3_server
 from tests import spy, writers
 from tests.read.test_formats import BYTES, FLAT, INDEXED, STORED, TABLES

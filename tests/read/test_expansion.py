@@ -10,10 +10,10 @@ import pyarrow.parquet as pq
 import pytest
 
 from raypipe import DataError
-from raypipe.read.tables import expansion, thrift
-from raypipe.read.tables.parquet_footer import read_footer
-from raypipe.read.tables.parquet_pages.sizes import PageMeter
-from raypipe.read.tables.thrift import I64
+from raypipe.formats.tables import expansion, thrift
+from raypipe.formats.tables.parquet_footer import read_footer
+from raypipe.formats.tables.parquet_pages.sizes import PageMeter
+from raypipe.formats.tables.thrift import I64
 from tests import writers
 from tests.read.test_parquet_pages import open_shard
 from tests.support import python, texts

@@ -9,7 +9,7 @@ import zipfile
 import pytest
 
 from raypipe import DataError
-from raypipe.read.tables.sequential import SequentialShard
+from raypipe.formats.tables.sequential import SequentialShard
 from tests import writers
 from tests.support import documents, pipeline, refusal, remedy, texts
 

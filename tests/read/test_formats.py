@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 from pyarrow import feather
 
-from raypipe.read import shard
+from raypipe.formats import shard
 from raypipe.util import order_constants
 from tests import writers
 from tests.support import GPT2, documents, left_out, numbered, pipeline, random_lengths, steps

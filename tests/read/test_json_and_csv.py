@@ -15,8 +15,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from raypipe import DataError
-from raypipe.read.storage.compression import zstd
-from raypipe.read.tables import json_records
+from raypipe.formats.tables import json_records
+from raypipe.storage.compression import zstd
 from raypipe.util import order_constants
 from tests import writers
 from tests.support import pipeline, plain, run, texts

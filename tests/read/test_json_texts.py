@@ -8,9 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from raypipe import DataError
-from raypipe.read.tables import json_records
-from raypipe.read.tables.json_texts import read_texts
-from raypipe.read.tables.sequential import COLUMN_RECORDS
+from raypipe.formats.tables import json_records
+from raypipe.formats.tables.json_texts import read_texts
+from raypipe.formats.tables.sequential import COLUMN_RECORDS
 from tests import writers
 from tests.support import texts
 

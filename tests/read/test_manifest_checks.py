@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 
 from raypipe import DataError
-from raypipe.read.manifest import Manifest
+from raypipe.sources.manifest import Manifest
 from tests import writers
 from tests.indexing import index
 from tests.support import documents, numbered

@@ -11,8 +11,8 @@ import pytest
 
 import raypipe
 from raypipe import ConfigError, DataError
-from raypipe.read.tables.arrow import ArrowShard
-from raypipe.read.tables.sequential import SequentialShard
+from raypipe.formats.tables.arrow import ArrowShard
+from raypipe.formats.tables.sequential import SequentialShard
 from tests import command, docs, s3, spy, writers
 from tests.command import BYTES
 from tests.indexing import InProcess, index

@@ -13,7 +13,7 @@ import requests
 import yaml
 
 import raypipe
-from raypipe.read.storage import retrying
+from raypipe.storage import retrying
 from tests import command, outages, spy, writers
 from tests.indexing import index
 from tests.outages import with_storage

@@ -4,8 +4,8 @@ import random
 import pyarrow as pa
 import pytest
 
-from raypipe.read.tables.outlines import OUTLINE, outline_column, outline_values, with_messages
-from raypipe.read.tables.strings import to_values
+from raypipe.formats.tables.outlines import OUTLINE, outline_column, outline_values, with_messages
+from raypipe.formats.tables.strings import to_values
 
 KEYS = [("role", "content"), ("content", "role"), ("from", "value"), ("value", "from"), ("role", "value")]
 
@@ -55,5 +55,5 @@ def test_a_chat_that_may_be_too_large_or_is_not_utf8_is_left_as_it_is(monkeypatc
     bad = pa.array([b"\xff"]).view(pa.string())
     messages = pa.StructArray.from_arrays([pa.array(["user"]), bad], ["role", "content"])
     assert not outline_column(pa.chunked_array([pa.ListArray.from_arrays([0, 1], messages)])).columns
-    monkeypatch.setattr("raypipe.read.shard.RECORD_LIMIT", 100)
+    monkeypatch.setattr("raypipe.formats.shard.RECORD_LIMIT", 100)
     assert not outline_values([[{"role": "user", "content": "\x00" * 20}]]).columns

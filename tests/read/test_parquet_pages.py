@@ -13,13 +13,13 @@ import pytest
 
 from raypipe.config import SourceConfig
 from raypipe.errors import DataError
-from raypipe.read.shard import ReadSettings
-from raypipe.read.source import open_source
-from raypipe.read.tables import parquet, parquet_pages, thrift
-from raypipe.read.tables.parquet_pages import pages as page_reader
-from raypipe.read.tables.parquet_pages import values as value_decoder
-from raypipe.read.tables.parquet_pages.levels import find_rows
-from raypipe.read.tables.parquet_pages.pages import Page
+from raypipe.formats.shard import ReadSettings
+from raypipe.formats.tables import parquet, parquet_pages, thrift
+from raypipe.formats.tables.parquet_pages import pages as page_reader
+from raypipe.formats.tables.parquet_pages import values as value_decoder
+from raypipe.formats.tables.parquet_pages.levels import find_rows
+from raypipe.formats.tables.parquet_pages.pages import Page
+from raypipe.sources.source import open_source
 
 INTEGERS = ["int8", "uint8", "int16", "uint16", "int32", "uint32", "int64", "uint64"]
 

@@ -3,8 +3,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from raypipe.read.tables import thrift
-from raypipe.read.tables.parquet_pages.runs import find_low, look_up
+from raypipe.formats.tables import thrift
+from raypipe.formats.tables.parquet_pages.runs import find_low, look_up
 
 TABLE = np.arange(100, 106, dtype=np.int32)
 

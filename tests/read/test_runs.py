@@ -7,9 +7,9 @@ import pytest
 from pyarrow import fs
 
 from raypipe import DataError
-from raypipe.read.storage import local
-from raypipe.read.storage.files import File
-from raypipe.read.storage.runs import open_each
+from raypipe.storage import local
+from raypipe.storage.files import File
+from raypipe.storage.runs import open_each
 
 
 def stored(path, first):

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from raypipe import DataError, StateError
-from raypipe.read.tables import separated, text
+from raypipe.formats.tables import separated, text
 from tests import writers
 from tests.support import GPT2, documents, left_out, pipeline, plain, refusal, remedy, run, texts
 

@@ -19,11 +19,11 @@ from pyarrow import feather
 
 import raypipe
 from raypipe import ConfigError, DataError, StateError
+from raypipe.formats import slices
+from raypipe.formats.tables.json_records import JsonLines
 from raypipe.plan.lanes import Bookmark
-from raypipe.read import slices
-from raypipe.read.storage import compression
-from raypipe.read.tables.json_records import JsonLines
 from raypipe.stages import tokenizing
+from raypipe.storage import compression
 from raypipe.util import order_constants
 from tests import spy, writers
 from tests.support import eventually, left_out, pipeline, plain, run, segments_of, steps, texts
@@ -62,7 +62,7 @@ def decoded(monkeypatch):
     """The sizes of all that is decompressed. Blocks and heads are made small, as the files are."""
     monkeypatch.setattr(order_constants, "DECODED_BLOCK_BYTES", 256)
     monkeypatch.setattr(compression, "_LEAST_BUFFER_BYTES", 256)
-    monkeypatch.setattr("raypipe.read.detect.HEAD_BYTES", 256)
+    monkeypatch.setattr("raypipe.formats.detect.HEAD_BYTES", 256)
     monkeypatch.setattr(slices, "_COLUMN_BYTES", 1)
     decode, sizes = compression._Frames.decode, []
     monkeypatch.setattr(compression._Frames, "decode", lambda *a: sizes.append(len(data := decode(*a))) or data)

@@ -11,7 +11,7 @@ import yaml
 import raypipe
 from raypipe.export.index import index_sources
 from raypipe.loader.state_format import VERSION
-from raypipe.read.manifest import Manifest
+from raypipe.sources.manifest import Manifest
 from tests import writers
 from tests.indexing import InProcess
 from tests.stored import TEXT, following

@@ -8,7 +8,7 @@ from transformers import PreTrainedTokenizerFast
 
 from raypipe.config import SourceConfig
 from raypipe.errors import SampleError
-from raypipe.read.tables.outlines import outline_values
+from raypipe.formats.tables.outlines import outline_values
 from raypipe.tokenize.chat import ChatEncoder
 from raypipe.tokenize.template import ChatTemplate, hole, turn
 from tests.tokenize import awkward

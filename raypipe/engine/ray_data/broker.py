@@ -16,7 +16,7 @@ import ray
 
 from raypipe.config import Config
 from raypipe.engine.ray_data.registry import Holder, Registry
-from raypipe.read.estimate import Status
+from raypipe.sources.estimate import Status
 
 logger = logging.getLogger(__name__)
 

@@ -10,7 +10,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from raypipe.engine.ray_data.attempts import refuse_if_deadly
 from raypipe.errors import DataError
-from raypipe.read.counting import TICK_SECONDS, Batch, Counts
+from raypipe.sources.counting import TICK_SECONDS, Batch, Counts
 
 _MOST_TASKS = 256
 

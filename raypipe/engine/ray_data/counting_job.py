@@ -15,7 +15,7 @@ from raypipe.engine.ray_data.counting import count_in_task
 from raypipe.engine.ray_data.cpus import monitor, placement
 from raypipe.engine.ray_data.start import init_ray
 from raypipe.errors import DataError
-from raypipe.read.counting import Batch, Counts
+from raypipe.sources.counting import Batch, Counts
 
 _TASKS_AT_ONCE = 1000
 """Ray Data plans all of an execution's tasks before it runs the first."""

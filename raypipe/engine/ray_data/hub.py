@@ -24,7 +24,7 @@ from raypipe.engine.ray_data.streamed import OpenFiles, StreamedExecution, Strea
 from raypipe.errors import RaypipeError, StorageError
 from raypipe.pack.slabs import Cut
 from raypipe.plan.tasks import Cursor, Window
-from raypipe.read.estimate import Status
+from raypipe.sources.estimate import Status
 from raypipe.stages.opening import read_metadata
 
 

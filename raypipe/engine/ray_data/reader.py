@@ -25,8 +25,8 @@ from raypipe.pack.slabs import Cut
 from raypipe.plan.orders import Plan
 from raypipe.plan.streamed import StreamedPlan
 from raypipe.plan.tasks import Cursor, Window
-from raypipe.read.counting import TICK_SECONDS
-from raypipe.read.estimate import show_counting
+from raypipe.sources.counting import TICK_SECONDS
+from raypipe.sources.estimate import show_counting
 from raypipe.stages.metadata import Metadata
 from raypipe.stages.opening import read_metadata, without_order
 from raypipe.util.collector import collector_paused

@@ -18,7 +18,7 @@ from raypipe.config import Config
 from raypipe.engine.ray_data.broker import Broker, MetadataAnswer, await_shared
 from raypipe.engine.ray_data.registry import Holder, streamed_id
 from raypipe.plan.tasks import Cursor, Window
-from raypipe.read.estimate import Status
+from raypipe.sources.estimate import Status
 
 
 class _Forwarded:

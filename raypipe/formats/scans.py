@@ -1,0 +1,26 @@
+"""Scans: what only reading a whole file tells, such as where the records of JSON are. They are JSON values."""
+
+from collections.abc import Callable
+from typing import Any
+
+from raypipe.formats.shard import ReadSettings
+from raypipe.formats.tables.roles import named_columns
+from raypipe.storage.files import File
+from raypipe.util.cache import cached
+from raypipe.util.progress import Report
+
+Scan = Callable[[Report], Any]
+"""Reads a file through, and reports how many of its stored bytes are done."""
+Scanner = Callable[[Scan], Any]
+"""Gives a scan's result, by running it or from where it was kept."""
+
+
+def scan_key(file: File, settings: ReadSettings) -> object:
+    """Under which the local cache has it. It can be told without opening the file."""
+    nested = [name for name in named_columns(settings.source).values() if "." in name]
+    syntax = [settings.source.format, settings.source.separator]
+    return ["scan", syntax, file.version, settings.skips, nested]
+
+
+def through_cache(file: File, settings: ReadSettings, report: Report = lambda done: None) -> Scanner:
+    return lambda scan: cached(scan_key(file, settings), lambda: scan(report))

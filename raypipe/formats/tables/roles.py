@@ -1,0 +1,166 @@
+"""Which columns of a table a source reads. A role is what a column serves as, such as `text` or `prompt`."""
+
+from collections.abc import Container, Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+from raypipe.config import SourceConfig
+from raypipe.formats.shard import Kind
+
+Shape = Literal["list", "object", "scalar", "open chat"]
+"""An open chat is a list of messages that does not end in a reply, in a record that has both sides of a pair."""
+
+PAIR_COLUMNS = {"chosen": "chosen", "rejected": "rejected"}
+"""Read by these names only where a table has none of the usual columns."""
+NAMED_ROLES = (
+    *("text", "tokens", "labels", "mask", "messages", "prompt", "completion", "instruction", "input", "output"),
+    *PAIR_COLUMNS,
+)
+"""Those that have a setting."""
+USUAL_COLUMNS = [
+    {"tokens": "input_ids"},
+    {"messages": "messages"},
+    {"messages": "conversations"},
+    {"prompt": "prompt", "completion": "completion"},
+    {"text": "text"},
+    {"instruction": "instruction", "output": "output"},
+]
+"""With no setting, the first of these that a table has is read."""
+LOSS_MASKS = ("completion_mask", "assistant_masks", "loss_mask")
+TOKEN_COLUMNS = ("attention_mask", "seq_lengths", "position_ids", "token_type_ids")
+SYSTEM_COLUMNS = ("system", "system_prompt", "system_message", "system_instruction", "systemInstruction")
+CONTEXT_COLUMNS = ("input", "context")
+TOOL_COLUMNS = ("tools", "functions", "toolConfig")
+LABEL_COLUMNS = ("label", "kto_tag")
+MEDIA_COLUMNS = ("images", "image", "image_url", "audios", "audio", "videos", "video")
+UNREAD_COLUMNS = (
+    *("instruction", "history", "documents", "reasoning", "reasoning_content", "thinking", "chain_of_thought"),
+    *MEDIA_COLUMNS,
+)
+"""These usually hold content, but it has no certain place in the example. They are read only to be checked."""
+_BESIDE_EXAMPLES = (
+    *(*SYSTEM_COLUMNS, *CONTEXT_COLUMNS, *TOOL_COLUMNS, "chat_template_kwargs"),
+    *(name for name in UNREAD_COLUMNS if name != "instruction"),
+)
+EXTRA_COLUMNS: dict[Kind, tuple[str, ...]] = {
+    "tokens": (*TOKEN_COLUMNS, *LOSS_MASKS),
+    "messages": (*_BESIDE_EXAMPLES, *LABEL_COLUMNS),
+    "completions": (*_BESIDE_EXAMPLES, *LABEL_COLUMNS, "instruction"),
+    "alpaca": (*_BESIDE_EXAMPLES, *LABEL_COLUMNS),
+    "pairs": (*_BESIDE_EXAMPLES, "prompt", "instruction"),
+    "chat_pairs": (*_BESIDE_EXAMPLES, "prompt"),
+    "text": (),
+}
+"""Also read where a table has them, each in the role of its own name. Any other column is metadata."""
+TURN_ROLES = ("prompt", "completion", *PAIR_COLUMNS)
+"""Those that hold a text, a message or a chat."""
+_JSON_ROLES = {"messages", "chat_template_kwargs", *TOOL_COLUMNS, *LABEL_COLUMNS, *UNREAD_COLUMNS} - {"instruction"}
+_CHAT_COLUMNS = ("messages", "conversations")
+_OTHER_CHAT_COLUMNS = ("conversation", "contents")
+"""WildChat's and Gemini's. One is read where it holds lists, and the table has nothing else to read."""
+
+
+@dataclass(frozen=True)
+class Roles:
+    """Each maps roles to column names."""
+
+    kind: Kind
+    main: dict[str, str]
+    """These decide a source's fingerprint and the sizes of its pieces, and so its order."""
+    extra: dict[str, str]
+    is_guess: bool
+    has_unread_sides: bool = False
+    """Whether chats were chosen by their name from a table that also has the sides of pairs."""
+
+    @property
+    def columns(self) -> dict[str, str]:
+        return self.main | self.extra
+
+    def is_json(self, role: str) -> bool:
+        """Whether the role's values may be nested, and so reach the tokenizer as JSON text."""
+        return role in _JSON_ROLES or (self.kind in ("messages", "chat_pairs") and role in TURN_ROLES)
+
+
+def named_columns(source: SourceConfig) -> dict[str, str]:
+    """Those that the settings name, with the usual names for the others that they need."""
+    named = {role: name for role in NAMED_ROLES if (name := getattr(source, role)) is not None}
+    if named.keys() & {"labels", "mask"}:
+        return {"tokens": "input_ids"} | named
+    if named.keys() & PAIR_COLUMNS:
+        return PAIR_COLUMNS | named
+    if named.keys() & {"prompt", "completion"}:
+        return {"prompt": "prompt", "completion": "completion"} | named
+    if named.keys() & {"instruction", "input", "output"}:
+        return {"instruction": "instruction", "output": "output"} | named
+    return named
+
+
+def choose_roles(source: SourceConfig, present: Mapping[str, Shape]) -> Roles | None:
+    """None if the table lacks the columns that are named, or all of the usual ones."""
+    named = named_columns(source)
+    choices = [named] if named else [*USUAL_COLUMNS, PAIR_COLUMNS]
+    if source.prompt and "completion" in named and not source.completion:
+        choices.append(PAIR_COLUMNS | {"prompt": source.prompt})
+    if not named:
+        choices += [{"messages": name} for name in _OTHER_CHAT_COLUMNS if present.get(name) == "list"]
+    if chat := _chat_before_sides(named, present):
+        choices.insert(1 if "input_ids" in present and not named else 0, PAIR_COLUMNS | named | {"prompt": chat})
+    main = next((dict(choice) for choice in choices if present.keys() >= set(choice.values())), None)
+    if main is None:
+        return None
+    kind: Kind = "text"
+    if "tokens" in main:
+        kind = "tokens"
+        for name in "labels", main["tokens"][: main["tokens"].rfind(".") + 1] + "labels":
+            # One label for each record is something else.
+            if present.get(name) == "list" and not named.keys() & {"mask", "labels"}:
+                main["labels"] = name
+    elif "messages" in main:
+        kind = "messages"
+        main |= {"tools": "tools"} if "tools" in present else {}
+    elif "chosen" in main:
+        if "prompt" in present and "prompt" not in main.values():
+            main.setdefault("prompt", "prompt")
+        kind = "pairs" if all(present[name] == "scalar" for name in main.values()) else "chat_pairs"
+    elif "prompt" in main:
+        kind = "completions" if all(present[name] == "scalar" for name in main.values()) else "messages"
+    elif "instruction" in main:
+        kind = "alpaca"
+    if kind == "tokens":
+        # A mask or labels that are named are all that decides the loss.
+        roles = [*TOKEN_COLUMNS, *(() if named.keys() & {"mask", "labels"} else LOSS_MASKS)]
+        extra = {
+            role: name
+            for role in roles
+            for name in beside_ids(main["tokens"], role, present)
+            if present.get(name) == "list"
+        }
+    else:
+        extra = {name: name for name in optional_columns(source, kind, main) if name in present}
+        # Sides that are whole chats hold their own prompt.
+        if "chosen" in main and "prompt" not in main and present[main["chosen"]] != "list":
+            for name in [
+                name for name in ("instruction", "question", "query", "problem") if present.get(name) == "scalar"
+            ][:1]:
+                extra = {role: its for role, its in extra.items() if its != name} | {"prompt": name}
+    return Roles(kind, main, extra, not named, not named and "messages" in main and present.keys() >= {*PAIR_COLUMNS})
+
+
+def optional_columns(source: SourceConfig, kind: Kind, read: Mapping[str, str]) -> list[str]:
+    """The extra columns of a kind, but for those that are `read` already, and those that the source ignores."""
+    return [name for name in EXTRA_COLUMNS[kind] if name not in {*read, *read.values(), *source.ignore}]
+
+
+def _chat_before_sides(named: Mapping[str, str], present: Mapping[str, Shape]) -> str | None:
+    """The column of a chat that the sides of a pair go on from. A side that is one message cannot stand alone."""
+    if named.keys() - PAIR_COLUMNS.keys() or (named and "prompt" in present):
+        return None
+    is_one_message = present.get(named.get("chosen", "chosen")) == "object"
+    shapes = ("open chat", "list") if is_one_message else ("open chat",)
+    return next((name for name in _CHAT_COLUMNS if present.get(name) in shapes), None)
+
+
+def beside_ids(ids: str, role: str, present: Container[str]) -> list[str]:
+    """The names that the mask of a column of ids may have, the surest last. A mask of other ids is not among them."""
+    prefixes = "", ids[: ids.rfind(".") + 1], ids.removesuffix("input_ids")
+    return [prefix + role for prefix in prefixes if ids == f"{prefix}input_ids" or f"{prefix}input_ids" not in present]

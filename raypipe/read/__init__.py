@@ -1,1 +1,0 @@
-"""Read: files of any supported format as numbered samples."""

@@ -1,0 +1,154 @@
+"""Telling a folder's data from the notes, sidecars and settings that lie beside it."""
+
+import posixpath
+import re
+import zipfile
+from collections import defaultdict
+from contextlib import suppress
+
+from raypipe.config import SourceConfig
+from raypipe.errors import DataError, UnavailableError
+from raypipe.formats.detect import SUFFIXES, format_by_magic, format_by_name, stem_of, suffix_of
+from raypipe.formats.other_files import ARCHIVE_NAME, SIGNATURE_BYTES, refuse_other_files
+from raypipe.formats.peeking import peek_records
+from raypipe.formats.tables.roles import choose_roles, named_columns
+from raypipe.formats.tokens.raw import mask_names
+from raypipe.sources.unclear import UnclearFilesError
+from raypipe.storage.files import File
+from raypipe.storage.listing import escape
+from raypipe.util.threads import in_parallel
+
+_NOTES = re.compile(
+    r"(readme|licen[cs]e|notice|copying|(md5|sha\d*|b2)sums?|checksums?)(\.(txt|md|rst))?"
+    r"|(dataset_infos?|dataset_dict|state|meta|metadata|manifest|stats|index|(generation_|tokenizer_)?config|tokenizer"
+    r"|vocab|special_tokens_map|added_tokens)\.json"
+    r"|merges\.txt|tokenizer\.model|.*\.(crc|md5|sha\d*|idx|ds\.(index|metadata|loss)|pkl|lock)",
+    re.IGNORECASE,
+)
+"""The names of files that are passed over unread."""
+_JSON, _CSV, _TEXT = (".json",), SUFFIXES["csv"], SUFFIXES["text"]
+"""Notes have these suffixes too, so a name alone does not make such a file data."""
+_TOKEN_SUFFIXES = (*SUFFIXES["raw"], *SUFFIXES["datatrove"])
+_UNREADABLE = re.compile(r"(.*)\.(lz4|br|snappy|sz|part|partial|incomplete|crdownload)", re.IGNORECASE)
+_PEEKED_RECORDS, _PEEKED_FILES, _MOST_FAMILIES = 20, 3, 256
+_MOST_NOTE_BYTES = 2**20
+"""Text files beside tables are notes, unless together they are larger than this and than a tenth of the tables."""
+
+
+def choose_data(listing: list[File], source: SourceConfig, where: str) -> list[File]:
+    sidecars = {
+        posixpath.join(posixpath.dirname(file.path), name)
+        for file in listing
+        for name in [
+            *mask_names(file.basename),
+            *([f"{file.basename[:-4]}.csv.gz"] if file.basename.endswith(".npy") else []),
+        ]
+    }
+    files = [file for file in listing if not _NOTES.fullmatch(file.basename) and file.path not in sidecars]
+    chosen = set(_choose(files, source))
+    others = [file for file in files if file not in chosen and file.size]
+    if chosen:
+        _refuse_lost_data(others, chosen, listing, source, where)
+    for file in [] if chosen else others[:_PEEKED_FILES]:
+        refuse_other_files(file, file.head(SIGNATURE_BYTES), is_text=False)
+    return [file for file in files if file in chosen]
+
+
+def _choose(files: list[File], source: SourceConfig) -> list[File]:
+    wanted = "text" if source.separator else source.format
+    suffixes = {suffix for name, its in SUFFIXES.items() if wanted in ("auto", name) for suffix in its}
+
+    def with_suffix(among: tuple[str, ...]) -> list[File]:
+        return [file for file in files if suffix_of(file.basename) in suffixes.intersection(among)]
+
+    def is_sure(file: File) -> bool:
+        if not (suffix := suffix_of(file.basename)):  # Hive writes Parquet with no suffix.
+            return wanted in ("auto", "parquet") and bool(format_by_magic(file.head(8)))
+        is_compressed_json = suffix in _JSON and not file.basename.lower().endswith(suffix)  # C4 is stored so.
+        return suffix in suffixes and (is_compressed_json or suffix not in (*_JSON, *_CSV, *_TEXT))
+
+    if source.format == "text":
+        return files
+    sure = list(filter(is_sure, files))
+    if source.dtype or (sure and all(suffix_of(file.name) in _TOKEN_SUFFIXES for file in sure)):
+        return sure or files
+    unsure = sorted(set(with_suffix(_JSON + _CSV)).difference(sure), key=lambda file: file.name)
+    # Where no file has the source's columns, the likeliest are chosen, so that opening them tells what is wrong.
+    return (
+        sure + _with_columns(unsure, sure, source)
+        or (with_suffix(_TEXT) if not named_columns(source) else [])
+        or with_suffix(_JSON)
+        or with_suffix(_CSV)
+        or with_suffix(_TEXT)
+        or (files if wanted != "auto" else [])
+    )
+
+
+def _with_columns(files: list[File], sure: list[File], source: SourceConfig) -> list[File]:
+    """Gives the files whose records have the source's columns. Those whose names differ only in digits go together."""
+    families = defaultdict[str, list[File]](list)
+    for file in files:
+        families[re.sub(r"\d+", "0", file.name)].append(file)
+    if len(families) > _MOST_FAMILIES:  # So many files are no notes, and looking into each would slow the start.
+        return files
+    # A transform may read any column, so there the other files show what a record is like.
+    usual = _first_columns(sure[0]) or set() if source.transform and sure and files else set()
+
+    def is_data(file: File) -> bool:
+        if (columns := _first_columns(file, source)) is None:
+            return True  # It is damaged, or in another encoding. Opening it tells that, where passing over would not.
+        if source.transform:
+            return bool(usual) and 2 * len(columns & usual) > len(usual)
+        return choose_roles(source, dict.fromkeys(columns, "scalar")) is not None
+
+    found = in_parallel(lambda family: any(map(is_data, family[:_PEEKED_FILES])), families.values())
+    return [file for family, has_columns in zip(families.values(), found) if has_columns for file in family]
+
+
+def _first_columns(file: File, source: SourceConfig | None = None) -> set[str] | None:
+    """The keys of a file's first records, with the dotted paths that the source names. None if it cannot be opened."""
+    try:
+        refuse_other_files(file, file.head(SIGNATURE_BYTES), is_text=True)
+        records = peek_records(file, _PEEKED_RECORDS) if file.size else []
+    except UnavailableError:
+        raise
+    except DataError:
+        return None
+    keys = {key for record in records for key in record}
+    return keys | {name for name in (named_columns(source).values() if source else ()) if name.split(".")[0] in keys}
+
+
+def _refuse_lost_data(
+    others: list[File], chosen: set[File], listing: list[File], source: SourceConfig, where: str
+) -> None:
+    """Refuses a folder in which a file that would be passed over seems to hold some of the data."""
+    present = {file.basename for file in listing}
+    stems = {stem_of(name) for file in chosen for name in file.name.split("/")}
+    for file in others if source.exclude != () else ():
+        archive, unreadable = ARCHIVE_NAME.search(file.basename), _UNREADABLE.fullmatch(file.basename)
+        if archive and stem_of(file.basename[: archive.start()]) not in stems and _may_add_data(file, present):
+            what = "an archive that is not unpacked there. Unpack it"
+        elif unreadable and format_by_name(unreadable[1]) and stem_of(unreadable[1]) not in stems:
+            what = "data that is unfinished, or compressed in a way that is not read. Replace it with a plain file"
+        else:
+            continue
+        globs = [escape(file.name)]
+        raise UnclearFilesError(f"{where} holds {file.name!r}, {what}, or set `exclude: {globs}`.", exclude=globs)
+    texts = [file for file in others if suffix_of(file.basename) in _TEXT]
+    has_tables = any(suffix_of(file.basename) not in _TOKEN_SUFFIXES for file in chosen) and not source.dtype
+    most = max(_MOST_NOTE_BYTES, sum(file.size for file in chosen) // 10)
+    if source.format == "auto" and source.exclude != () and has_tables and sum(file.size for file in texts) > most:
+        globs = sorted({f"*{file.name.removeprefix(stem_of(file.name))}" for file in texts})
+        raise UnclearFilesError(
+            f"{where} holds tables, and also text files that are too large for notes, such as {texts[0].name!r}. "
+            f"Set `exclude: {globs}` on the source. If they are data, give them a source of their own as well.",
+            exclude=globs,
+        )
+
+
+def _may_add_data(archive: File, present: set[str]) -> bool:
+    """Only a zip archive can be listed without reading all of it."""
+    with archive.open() as opened, suppress(zipfile.BadZipFile), zipfile.ZipFile(opened.handle) as members:
+        names = map(posixpath.basename, members.namelist())
+        return any(format_by_name(name) and name not in present and not name.startswith(".") for name in names)
+    return True

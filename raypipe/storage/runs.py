@@ -1,0 +1,97 @@
+"""Runs of numbers from many files, read straight into one array."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
+from functools import partial
+from itertools import groupby
+from operator import itemgetter
+from typing import Any
+
+import numpy as np
+
+from raypipe.storage.files import File, OpenFile
+from raypipe.util.arrays import Array, allocate, offsets_of
+from raypipe.util.threads import in_parallel
+
+ReadRuns = Callable[[Array, Array, Any], Array]
+"""From each run's byte offset and count, and their type, to the runs end to end."""
+Targets = list[tuple[int, memoryview]]
+"""Buffers, each with the byte offset that it is filled from."""
+
+_GAP_BYTES, _REQUEST_BYTES = 2**16, 2**22
+"""Fetching a smaller gap costs less than another request. A larger request would leave other threads idle."""
+_MOST_OPEN_FILES = 16
+"""More are opened one at a time, as there may be thousands."""
+_FEW_RUNS = 8
+"""So many are not worth loading Numba for, as when a file's metadata is read."""
+
+
+@contextmanager
+def open_each(files: Sequence[File]) -> Iterator[ReadRuns]:
+    """For runs that each have their own file. If those are few and local, they are opened once for all reads."""
+    by_file: dict[File, list[int]] = {}
+    for _, numbers in groupby(range(len(files)), list(map(id, files)).__getitem__):  # Hashing a file is slow.
+        neighbours = list(numbers)
+        by_file.setdefault(files[neighbours[0]], []).extend(neighbours)
+    with ExitStack() as stack:
+        few = by_file if len(by_file) <= _MOST_OPEN_FILES else ()
+        held = {file: stack.enter_context(file.open()) for file in few if not file.scheme}
+        yield partial(_read_runs, files, by_file, held)
+
+
+def _read_runs(
+    files: Sequence[File],
+    by_file: dict[File, list[int]],
+    held: dict[File, OpenFile],
+    byte_offsets: Array,
+    counts: Array,
+    dtype: Any,
+) -> Array:
+    width = np.dtype(dtype).itemsize
+    # First, so that no damaged index can make us allocate beyond the file. No product here can overflow.
+    room = (np.array([file.size for file in files]) - byte_offsets) // width
+    for run in np.flatnonzero((byte_offsets < 0) | (counts < 0) | (counts > room)).tolist():
+        files[run].check_holds(int(byte_offsets[run]), int(counts[run]) * width)
+    places = offsets_of(counts)
+    numbers = allocate(places[-1], dtype)
+    target, runs = numbers.view(np.uint8), np.stack([byte_offsets, counts * width, places[:-1] * width], axis=1)
+    requests = []
+    for file, own in by_file.items():
+        if file.scheme:
+            requests += [(file, near) for near in _group_near(_targets(target, runs[own]))]
+        else:
+            with file.naming_errors(), nullcontext(held[file]) if file in held else file.open() as opened:
+                _read_locally(opened, target, runs[own])
+    in_parallel(lambda request: _fetch(*request), requests)
+    return numbers
+
+
+def _read_locally(opened: OpenFile, target: Array, runs: Array) -> None:
+    if len(runs) > _FEW_RUNS:
+        from raypipe.storage.local import read_into  # It loads Numba.
+
+        runs = runs[runs[:, 0].argsort()]  # On a mounted object store, each step back costs a request.
+        runs = runs[read_into(target, opened.handle.fileno(), runs) :]  # Reading the rest tells what is wrong.
+    opened.fill(_targets(target, runs))
+
+
+def _targets(target: Array, runs: Array) -> Targets:
+    return [(offset, target[place : place + size].data) for offset, size, place in runs.tolist()]
+
+
+def _group_near(targets: Targets) -> list[Targets]:
+    groups, stop = list[Targets](), 0
+    for offset, target in sorted((each for each in targets if len(each[1])), key=itemgetter(0)):
+        if not groups or offset > stop + _GAP_BYTES or offset + len(target) > groups[-1][0][0] + _REQUEST_BYTES:
+            groups.append([])
+        groups[-1].append((offset, target))
+        stop = max(stop, offset + len(target))
+    return groups
+
+
+def _fetch(file: File, targets: Targets) -> None:
+    start, stop = targets[0][0], max(offset + len(target) for offset, target in targets)
+    with file.open() as opened:
+        data = opened.view(start, stop - start)
+    for offset, target in targets:
+        target[:] = data[offset - start :][: len(target)]
