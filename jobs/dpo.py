@@ -31,6 +31,7 @@ def main(
     model: str = "HuggingFaceTB/SmolLM2-135M-Instruct",
     seq_len: int = 2048,
     global_size: Annotated[int, typer.Option(help="Rows in a step.")] = 8,
+    chat: Annotated[bool | None, typer.Option(help="sources.chat: whether a plain prompt is a user's turn.")] = None,
     layout: Annotated[str | None, typer.Option(help="batch.layout: packed, or padded.")] = None,
     pad_id: Annotated[int | None, typer.Option(help="batch.pad_id, if the tokenizer has none.")] = None,
     epochs: int = 1,
@@ -50,7 +51,8 @@ def main(
 
     batch: dict[str, Any] = {"global_size": global_size, "micro_size": 1, "shape": "tight", "balance": True}
     batch |= {"layout": layout, "pad_id": pad_id}
-    pipeline = raypipe.Pipeline({"path": pairs, "chosen": "chosen"}, model, packing={"seq_len": seq_len}, batch=batch)
+    source = {"path": pairs, "chosen": "chosen", "chat": chat}
+    pipeline = raypipe.Pipeline(source, model, packing={"seq_len": seq_len}, batch=batch)
     job = train.Job(load_model, pipeline, {}, epochs, learning_rate)
     job = job._replace(make_loss=lambda device: partial(dpo_loss, load_model().to(device), beta))
     ray.cloudpickle.register_pickle_by_value(train)  # Workers do not have this folder on their path.

@@ -15,6 +15,7 @@ def main(
     model: str = "HuggingFaceTB/SmolLM2-135M-Instruct",
     seq_len: int = 2048,
     global_size: Annotated[int, typer.Option(help="Rows in a step.")] = 8,
+    chat: Annotated[bool | None, typer.Option(help="sources.chat: whether a plain prompt is a user's turn.")] = None,
     layout: Annotated[str | None, typer.Option(help="batch.layout: packed, or padded.")] = None,
     pad_id: Annotated[int | None, typer.Option(help="batch.pad_id, if the tokenizer has none.")] = None,
     epochs: int = 2,
@@ -35,7 +36,7 @@ def main(
 
     batch: dict[str, Any] = {"global_size": global_size, "micro_size": 1, "shape": "tight", "balance": True}
     batch |= {"layout": layout, "pad_id": pad_id}
-    pipeline = raypipe.Pipeline(sources=chats, tokenizer=model, packing={"seq_len": seq_len}, batch=batch)
+    pipeline = raypipe.Pipeline({"path": chats, "chat": chat}, model, packing={"seq_len": seq_len}, batch=batch)
     ray.cloudpickle.register_pickle_by_value(train)  # Workers do not have this folder on their path.
     train.fit(train.Job(load_model, pipeline, {}, epochs, learning_rate), workers, use_gpu, storage, name)
 

@@ -95,7 +95,19 @@ def test_dpo_on_two_workers_starts_at_its_reference_and_learns(tmp_path):
     tiny_llama(49152).save_pretrained(tmp_path / "model")
     raypipe.load_tokenizer(SMOL).save(tmp_path / "model")
     records = [{"prompt": f"Code {n}?", "chosen": " Plum tuba.", "rejected": " No."} for n in range(5)]
-    options = "--seq-len", 32, "--epochs", 2, "--workers", 2, "--learning-rate", 0.01, "--storage", tmp_path
+    options = (
+        "--no-chat",
+        "--seq-len",
+        32,
+        "--epochs",
+        2,
+        "--workers",
+        2,
+        "--learning-rate",
+        0.01,
+        "--storage",
+        tmp_path,
+    )
     log = python("jobs/dpo.py", writers.jsonl(tmp_path / "a.jsonl", records), "--model", tmp_path / "model", *options)
     first, second = map(float, re.findall(r"finished epoch \d, loss ([\d.]+)", log))
     assert second < first == pytest.approx(math.log(2), abs=1e-3)
