@@ -61,6 +61,8 @@ class SourceConfig(Section):
     input: str | None = None
     output: str | None = None
     train_on: Literal["replies", "last", "all"] = "replies"
+    empty_replies: Literal["mask", "train"] | None = None
+    """Whether an empty reply teaches the model to stop at once. None masks it, except in a run that began otherwise."""
     ignore: tuple[ColumnName, ...] = ()
     """What may be left out of a record: columns, keys of messages, or `reasoning`, `tools` and `system`."""
     roles: dict[str, Literal["system", "user", "assistant", "tool"]] = Field(default_factory=dict)

@@ -20,7 +20,6 @@ from raypipe.loader.state import Held, StateCodec
 from raypipe.pack.slabs import SlabLostError
 from raypipe.plan.orders import Plan
 from raypipe.plan.tasks import Cursor
-from raypipe.stages.held_out import HeldOutSamples
 from raypipe.util.arguments import check_integer
 
 _MOST_LOSSES = 8
@@ -40,7 +39,7 @@ class Loader:
         self._finder = StepFinder(context.config, context.metadata, context.plans, context.engine)
         self._position = self._origin = Position.first(len(context.plans))
         self._held: Held = {}
-        self._metadata, self._keeps_copies = context.metadata, False
+        self._metadata, self._inherited = context.metadata, frozenset[str]()
         self._handed_out = 0
         """Batches of the current step."""
         self._iterator: BatchIterator | None = None
@@ -118,7 +117,7 @@ class Loader:
         A framework that fetches batches ahead of training passes the last one it trained on as `after`.
         """
         if after is None:
-            return self._codec.write(self._position, self._origin, self._held, self._keeps_copies)
+            return self._codec.write(self._position, self._origin, self._held, self._inherited)
         if getattr(after, "_resume_at", None) is None:
             raise StateError("`after` must be a batch as a loader gave it, not a copy in a plain dict.")
         return self._codec.write(*after._resume_at)
@@ -126,8 +125,8 @@ class Loader:
     def load_state_dict(self, state: dict[str, Any], allow_source_changes: bool = False) -> None:
         """Go on from a state, at any world size. A state of another stream is refused, and nothing changes."""
         resumed = self._codec.read(state, allow_source_changes)
-        position, self._origin, self._held, plans, self._keeps_copies, may_differ = resumed
-        metadata = replace(self._metadata, held_out=HeldOutSamples()) if self._keeps_copies else self._metadata
+        position, self._origin, self._held, plans, self._inherited, may_differ = resumed
+        metadata = self._metadata.inheriting(self._inherited)
         self._context = context = replace(self._context, metadata=metadata, plans=plans)
         self._finder = StepFinder(context.config, metadata, plans, context.engine)
         if may_differ and (cursors := tuple(map(self._within_window, plans, position.cursors))) != position.cursors:
@@ -205,7 +204,7 @@ class Loader:
         if left_out:
             tally.left_out.update(left_out)
         if batch is not None:
-            batch._resume_at = self._position, self._origin, self._held, self._keeps_copies
+            batch._resume_at = self._position, self._origin, self._held, self._inherited
             tally.batches += 1
             tally.tokens += batch._num_tokens
             tally.padding += batch._num_padding

@@ -36,6 +36,8 @@ from raypipe.util.digest import digest
 logger = logging.getLogger(__name__)
 
 _NAME_LENGTH, _MOST_CHANGES = 40, 4
+_CORRECTIONS = {"holdout_copies": "remove", "empty_replies": "mask"}
+"""The settings that an upgraded run inherits, each with the value by which a config ends that."""
 _MARKING_COLUMNS = {"split", "label", "kto_tag"}
 """A `where` that reads only these columns answers a refusal of records that are marked as held out or as bad."""
 _OLD_FILES = (
@@ -52,8 +54,8 @@ class Resumed(NamedTuple):
     origin: Position
     held: Held
     plans: list[Plan]
-    keeps_copies: bool
-    """Whether the run goes on without comparing its samples with the held-out ones."""
+    inherited: frozenset[str]
+    """The settings for which the run keeps the way of the earlier release in which it began."""
     may_differ: bool
     """Whether its open windows may now have other rows than when the state was saved."""
 
@@ -96,7 +98,7 @@ class StateCodec:
         )
         self._lengths = Schedule(config.packing.seq_len)
 
-    def write(self, position: Position, origin: Position, held: Held, keeps_copies: bool) -> dict[str, Any]:
+    def write(self, position: Position, origin: Position, held: Held, inherited: frozenset[str]) -> dict[str, Any]:
         sources = self._sources_at(position, held)
         if sources != self._sources_at(origin, held):
             origin = position  # A state knows one list of files, so steps that had another cannot be worked out.
@@ -105,9 +107,7 @@ class StateCodec:
         state = State(
             version=VERSION,
             settings=self._settings_at(position),
-            sources=[
-                one.model_copy(update={"keeps_copies": keeps_copies and "holdout" in one.rules}) for one in sources
-            ],
+            sources=[one.model_copy(update={"inherited": sorted(inherited)}) for one in sources],
             dealing=" ".join(
                 [self._dealing, *("-" if at.tokens is None else str(at.tokens) for at in (position, origin))]
             ),
@@ -148,8 +148,12 @@ class StateCodec:
         origin = position if store_position(origin) == without_bookmarks(position) else origin
         matched = {number: saved.sources[match] for number, match in enumerate(matches) if match is not None}
         held, plans = self._hold(earlier, matched, position)
-        wants_removal = any(source.holdout_copies == "remove" for source in self._config.sources)
-        keeps_copies = any(old.keeps_copies for old in matched.values()) and not wants_removal
+        inherited = frozenset(
+            name
+            for name, corrected in _CORRECTIONS.items()
+            if any(name in old.inherited for old in matched.values())
+            and not any(getattr(source, name) == corrected for source in self._config.sources)
+        )
         has_new_meaning = any(old.meaning != self._sources[number].meaning for number, old in matched.items())
         if saved.dealing.split()[0] != self._dealing or matches != list(range(len(saved.sources))):
             logger.warning("Sources, weights or step sizes differ from the state's, as of step %d.", position.step)
@@ -160,7 +164,7 @@ class StateCodec:
         if origin is not position:
             check_position(origin, self._config, plans)
             check_distance(origin, position, self._config, plans)
-        return Resumed(position, origin, held, plans, keeps_copies, is_old or has_new_meaning)
+        return Resumed(position, origin, held, plans, inherited, is_old or has_new_meaning)
 
     def _find_earlier(self, old: StoredSource, number: int) -> Generation | None:
         is_newest = old.data == self._sources[number].data

@@ -50,11 +50,11 @@ class StoredSource(_Stored):
     rules_digest: str | None = None
     until_epoch: Annotated[int, Field(ge=0, le=2**63)] | None = None
     """Where its manifest has gained files, the stream's epoch at which they join. The rest leaves them out."""
-    # These are since version 3. They follow the other words of `data`, as in `chat=1f3a` and `copies=kept`.
+    # These are since version 3. They follow the other words of `data`, as in `chat=1f3a` and `inherited=holdout_copies`.
     meaning: dict[str, list[str]] = {}
     """For each setting that says what the records mean, a digest of each of its items. A resume may add to them."""
-    keeps_copies: bool = False
-    """Whether the run trains on copies of this source's held-out samples, as it began before those were removed."""
+    inherited: list[str] = []
+    """The settings for which the run keeps the way of the earlier release in which it began."""
 
     @model_validator(mode="before")
     @classmethod
@@ -63,14 +63,14 @@ class StoredSource(_Stored):
             return fields
         words = fields["data"].split()
         named = {name: items.split(",") for name, _, items in (word.partition("=") for word in words if "=" in word)}
-        more = {"keeps_copies": bool(named.pop("copies", None)), "meaning": named} if named else {}
+        more = {"inherited": named.pop("inherited", []), "meaning": named} if named else {}
         return fields | dict(zip(_DATA_WORDS, (word for word in words if "=" not in word))) | more
 
     @model_serializer
     def _join_data(self) -> dict[str, Any]:
         words = [str(word) for name in _DATA_WORDS if (word := getattr(self, name)) is not None]
         words += [f"{name}={','.join(items)}" for name, items in self.meaning.items()]
-        words += ["copies=kept"] * self.keeps_copies
+        words += [f"inherited={','.join(self.inherited)}"] if self.inherited else []
         return {"name": self.name, "data": " ".join(words), "samples": self.samples, "rules": dict(self.rules)}
 
 

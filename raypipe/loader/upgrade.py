@@ -9,6 +9,9 @@ from raypipe.loader.state_format import VERSION, State, digest_rules
 
 logger = logging.getLogger(__name__)
 
+_INHERITED = {"holdout_copies": "holdout", "empty_replies": "chat_template"}
+"""The settings whose new default would move rows, each with the rule that shows whether it concerns a source."""
+
 
 def upgrade(saved: State, meanings: Mapping[int, Mapping[str, Any]]) -> None:
     """Changes the state in place. `meanings` has, for each of its sources that goes on, what the config now says of it.
@@ -18,7 +21,7 @@ def upgrade(saved: State, meanings: Mapping[int, Mapping[str, Any]]) -> None:
     logger.warning("The state is from an earlier release of raypipe. CHANGELOG.md tells what may differ from here on.")
     for number, meaning in meanings.items():
         source = saved.sources[number]
-        source.keeps_copies = "holdout" in source.rules
+        source.inherited = [name for name, rule in _INHERITED.items() if rule in source.rules]
         # Some of these settings used to be keys of the rules. A distributed checkpoint has dropped such keys by now,
         # so only the digest tells whether the rules had any others.
         source.rules = {name: rule for name, rule in source.rules.items() if meaning.get(name) != rule}

@@ -45,6 +45,8 @@ def _check_encoding(metadata: Metadata, source: Source) -> None:
         raise ConfigError(f"Source {source.name!r} sets chat, {held} and no prompts. Remove it.")
     if config.chat is False and metadata.is_chat(source):
         raise ConfigError(f"Source {source.name!r} sets chat to false, {held}, which need a template. Remove it.")
+    if config.empty_replies and not metadata.is_chat(source):
+        raise ConfigError(f"Source {source.name!r} sets empty_replies, {held} and no chats. Remove it.")
     if config.roles and (source.kind == "alpaca" or not metadata.is_chat(source)):
         raise ConfigError(f"Source {source.name!r} sets roles, {held}, which have no speakers. Remove it.")
 

@@ -1,7 +1,7 @@
 """Everything that metadata tells: the shards, the tokenizer, and the settings that depend on them."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import accumulate, pairwise
 
@@ -24,7 +24,7 @@ from raypipe.util.arrays import offsets_of
 from raypipe.util.digest import digest
 from raypipe.util.documents import Kept
 
-MEANING = ("ignore", "roles", "chat", "special_tokens", "shifted_labels", "holdout_copies")
+MEANING = ("ignore", "roles", "chat", "special_tokens", "shifted_labels", "holdout_copies", "empty_replies")
 """The settings with which a user answers a refusal, by saying what is meant."""
 TOKEN_KINDS = ("tokens", "chunks")
 EXAMPLE_KINDS = ("messages", "completions", "alpaca", *PAIR_KINDS)
@@ -145,6 +145,18 @@ class Metadata:
         if self.is_chat(source) and self.config.tokenizer and self.config.tokenizer.chat_template_kwargs:
             rules["chat_template_kwargs"] = digest(self.config.tokenizer.chat_template_kwargs)
         return rules
+
+    def inheriting(self, names: Collection[str]) -> "Metadata":
+        """Gives the metadata of a run that began in an earlier release, and keeps that one's way for these settings.
+
+        Correcting them would move the rows that follow the run's state.
+        """
+        metadata = replace(self, held_out=HeldOutSamples()) if "holdout_copies" in names else self
+        if "empty_replies" in names:
+            update = {"empty_replies": "train"}
+            sources = [replace(source, config=source.config.model_copy(update=update)) for source in self.sources]
+            metadata = replace(metadata, sources=sources)
+        return metadata
 
     def is_chat(self, source: Source) -> bool:
         """Whether its records go through the chat template."""

@@ -67,7 +67,7 @@ class ChatEncoder:
                 reason = f"is rendered by a chat template that never reads {name!r} of tokenizer.chat_template_kwargs."
                 refuse_unless_ignored(source, f"{reason} Correct the name, or remove it.", name)
         render = partial(self._render, source, self._tokenizer.parsed_tokens(source.special_tokens, in_examples=True))
-        settings = repr([source.train_on, source.special_tokens, source.ignore, source.roles])
+        settings = repr([source.train_on, source.special_tokens, source.ignore, source.roles, source.empty_replies])
         starts = range(0, max(len(batch), 1), _CHATS_AT_ONCE)
         return Documents.join([self._encode(batch.slice(at, _CHATS_AT_ONCE), at, settings, render) for at in starts])
 

@@ -100,7 +100,7 @@ class ChatRenderer:
         text, marks = self.template.render_marked(messages, variables)
 
         numbers = [number for number, message in enumerate(messages) if message["role"] == "assistant"]
-        allowed = {number for number in numbers if _may_train(chat.messages[number])}
+        allowed = {number for number in numbers if _may_train(chat.messages[number], source)}
         first = max([chat.prompt_length, *(numbers[-1:] if source.train_on == "last" else [])])
         wanted = {number for number in allowed if number >= first or source.train_on == "all"}
         inventory = Inventory(chat.messages, chat.tools, self.template.source)
@@ -254,10 +254,10 @@ class ChatRenderer:
         return self.finder.find(messages, variables, text)
 
 
-def _may_train(reply: Message) -> bool:
+def _may_train(reply: Message, source: SourceConfig) -> bool:
     """An empty reply would teach the model to stop at once."""
     is_empty = not str(text_of(reply["content"])).strip() and reply.keys().isdisjoint({REASONING, "tool_calls"})
-    return is_trained(reply) and not is_empty
+    return is_trained(reply) and (not is_empty or source.empty_replies == "train")
 
 
 def _refuse_unstopped(fault: str | None, source: SourceConfig) -> None:

@@ -4,7 +4,7 @@ import pytest
 
 from raypipe import StateError
 from tests import writers
-from tests.support import as_version_1, as_version_2, numbered, pipeline, plain, run, segments_of
+from tests.support import SMOL, as_version_1, as_version_2, numbered, pipeline, plain, run, segments_of
 
 BYTES = {"type": "byte"}
 
@@ -59,3 +59,16 @@ def test_settings_that_say_what_is_meant_may_be_added_but_not_taken_back(tmp_pat
             assert list(map(plain, loader)) == rest
         with pytest.raises(StateError, match=f"{min(added)} of source 'a' has lost or changed"):
             run(pipeline(before, BYTES), state=state)
+
+
+@pytest.mark.model
+def test_an_old_run_keeps_its_empty_replies_until_it_is_told_otherwise(tmp_path):
+    replies = ["Yes.", ""] * 20
+    chats = [
+        {"messages": [{"role": "user", "content": "So?"}, {"role": "assistant", "content": one}]} for one in replies
+    ]
+    source = {"path": writers.jsonl(tmp_path / "a.jsonl", chats)}
+    state, rest = broken_off(pipeline(source | {"empty_replies": "train"}, SMOL, seq_len=48))
+    assert list(map(plain, run(pipeline(source, SMOL, seq_len=48), state=as_version_2(state)))) == rest
+    masking = run(pipeline(source | {"empty_replies": "mask"}, SMOL, seq_len=48), state=as_version_2(state))
+    assert {segment.record % 2 for batch in masking for segment in batch.segments()} == {0}
