@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
+from itertools import groupby, islice
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from raypipe.config.source import TABLE_FORMATS
 from raypipe.errors import DataError, StorageError, UnavailableError
 from raypipe.formats.shard import Parsed, Slice, pick
 from raypipe.sources.source import Source
+from raypipe.stages.columns import as_dicts
 from raypipe.stages.metadata import EXAMPLE_KINDS, Metadata
 from raypipe.stages.skipping import Faults, merged, with_remedy
 from raypipe.stages.tokenizing import check_records, encode_records
@@ -75,16 +77,27 @@ def _may_raise_doubts(metadata: Metadata, source: Source) -> bool:
 
 
 def _first_runs(metadata: Metadata, source: Source, faults: Faults) -> Iterator[Run]:
-    """Stops before it opens a file that is not needed."""
-    count, size, files = 0, 0, 0
-    for piece, records, parsed in try_records(source, metadata.config, faults):
-        if len(records):
-            yield piece, records, parsed
-            count += len(records)
-        if not len(records) or records[-1] + 1 == piece.count:
-            size, files = size + piece.size, files + 1
-        if count >= _MOST_RECORDS or size >= _MOST_BYTES or files >= _MOST_FILES:
+    """One for each of the first files. It stops as soon as it can tell that it needs no other file."""
+    count, size = 0, 0
+    files = groupby(try_records(source, metadata.config, faults), lambda run: run[0].contents.file.url)
+    for _, runs in islice(files, _MOST_FILES):
+        kept = []
+        for piece, records, parsed in runs:
+            kept += [(records, parsed)] if len(records) else []
+            if len(records) and records[-1] + 1 >= min(piece.count, _MOST_RECORDS):
+                break
+        if kept:
+            records, parts = np.concatenate([its for its, _ in kept]), [its for _, its in kept]
+            yield piece, records, _joined(parts)
+        count, size = count + piece.count, size + piece.size
+        if count >= _MOST_RECORDS or size >= _MOST_BYTES:
             return
+
+
+def _joined(parts: list[Parsed]) -> Parsed:
+    if all(isinstance(part, pa.Table) for part in parts):
+        return pa.concat_tables(parts, promote_options="default")
+    return [record for part in parts for record in as_dicts(part)]
 
 
 def _try(metadata: Metadata, source: Source, runs: list[Run], faults: Faults, encodes: bool = True) -> list[Any]:

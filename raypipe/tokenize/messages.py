@@ -43,7 +43,7 @@ _ROLES = {name: role for role in ("system", "user", "assistant", "call", "tool")
 _ROLES |= {role: role for role in SPELLINGS["other role"]}
 _FLAGS = (*SPELLINGS["trained"], *SPELLINGS["masked"])
 _KNOWN_KEYS = {*_FLAGS, *(key for name in ("speaker", "content", "reasoning", "identity") for key in SPELLINGS[name])}
-_SUGGESTS_FLAG = re.compile(r"(?i)(?<![a-z])(mask|weight|loss(?!l)|train|learn(?!er))|(?-i:Mask|Weight|Loss|Train)")
+_SUGGESTS_FLAG = re.compile(r"(?i)(?<![a-z])(mask|weight|loss(?!l)|train|learn(able)?$)|(?-i:Mask|Weight|Loss|Train)")
 
 
 def is_message(value: object) -> bool:

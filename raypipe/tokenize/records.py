@@ -32,6 +32,7 @@ from raypipe.tokenize.unusable import UnusableError, naming_sample, refuse_unles
 Record = Mapping[str, str | None]
 """Each column's text, by role. A column that is missing is null."""
 
+_BESIDE = {*SYSTEM_COLUMNS, *CONTEXT_COLUMNS, *TOOL_COLUMNS, *UNREAD_COLUMNS}
 SPELLS_MESSAGES = r"""(?s)^\[?\s*\{.*["'](role|from)["']:\s*["'](assistant|gpt|user|human)["'].*\}\s*\]?\s*$"""
 
 
@@ -81,7 +82,7 @@ def read_chat(record: Record, source: SourceConfig) -> Chat:
     if not turns:
         return Chat([], None, {}, 0)
     messages, tools = prompt + turns, None
-    if len(record) > 1:
+    if not _BESIDE.isdisjoint(record):
         for name in filter(record.get, SYSTEM_COLUMNS):
             _add_system(messages, name, record[name] or "", source)
         tools = next(filter(None, (read_tools(parse_json(record.get(name))) for name in TOOL_COLUMNS)), None)

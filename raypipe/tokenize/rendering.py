@@ -19,9 +19,9 @@ from raypipe.tokenize.parts import text_of
 from raypipe.tokenize.reasoning import THINK_TAGS, split_inline
 from raypipe.tokenize.records import Chat
 from raypipe.tokenize.replies import REMEDY, Reply, ReplyFinder, shared_length
-from raypipe.tokenize.segments import Segment, is_ignored, plan_segments, refuse_lost
+from raypipe.tokenize.segments import is_ignored, plan_segments, refuse_lost
 from raypipe.tokenize.template import CLOSE, ChatTemplate, Span, turn
-from raypipe.tokenize.unusable import UnusableError, refuse_unless_ignored
+from raypipe.tokenize.unusable import UnclearError, UnusableError, refuse_unless_ignored
 
 Variables = Mapping[str, Any]
 
@@ -78,7 +78,9 @@ class ChatRenderer:
 
     def _stop_fault(self, text: str, start: int, stop: int) -> str | None:
         closing = text[max(start, stop - 100) : stop].rstrip()
-        if closing.endswith(CLOSE) or ((tag := last_tag(closing)) and self._encoder.reference.token_to_id(tag)):
+        if closing.endswith(CLOSE) or (
+            (tag := last_tag(closing)) and self._encoder.reference.token_to_id(tag) is not None
+        ):
             return None
         if tag:
             return (
@@ -123,7 +125,7 @@ class ChatRenderer:
                 spans = self._reply_spans(own, variables, own_text, own_marks, segment.replies, source)
             rendering = Rendering(own_text, spans, own, variables, self)
             if segment.needs_prompt and source.train_on != "all":
-                rendering = self._after_prompt(rendering, segment, renderings)
+                rendering = self._after_prompt(rendering, renderings)
             renderings.append(rendering)
 
         self._check_printed(printed, text, renderings, trained, source, parsed)
@@ -184,16 +186,22 @@ class ChatRenderer:
             known[stop, prompt] = None if text is None else markers_in(text)
         return known[stop, prompt]
 
-    def _after_prompt(self, rendering: Rendering, segment: Segment, earlier: list[Rendering]) -> Rendering:
+    def _after_prompt(self, rendering: Rendering, earlier: list[Rendering]) -> Rendering:
         """The segment's last reply, after the very prompt that it has at inference.
 
         If that prompt starts with the last of the `earlier` segments, this one takes that segment's place.
         """
         text, spans, messages, variables, _ = rendering
-        prompt, history = (self.template.attempt(messages[:-1], variables, flag) or "" for flag in (True, False))
-        header = prompt[shared_length(prompt, history) :]
-        if not (header and spans) or (at := text.rfind(header, 0, spans[0][0] + len(header))) < 0:
-            return rendering
+        prompt = self.template.render(messages[:-1], variables, prompt=True)
+        asked, bare = (self.template.render(_SAMPLE[:1], variables, flag) for flag in (True, False))
+        header = asked[shared_length(asked, bare) :]
+        at = text.rfind(header, 0, spans[0][0] + len(header)) if spans else -1
+        if at < 0 or not header or not prompt.endswith(header):
+            raise UnclearError(
+                f"has a reply (message {len(messages) - 1}) that the chat template does not print after the reasoning "
+                "which comes before it at inference.",
+                ignore=[REASONING],
+            )
         shift = len(prompt) - (at + len(header))
         text = prompt + text[at + len(header) :]
         spans = [(max(start + shift, len(prompt)), stop + shift) for start, stop in spans]

@@ -7,7 +7,7 @@ import pyarrow as pa
 from raypipe.config import SourceConfig
 from raypipe.formats.shard import Contents, Kind
 from raypipe.formats.tables.columns import Table
-from raypipe.formats.tables.outlines import with_messages
+from raypipe.formats.tables.outlines import CONTENTS, OUTLINE, with_messages
 from raypipe.formats.tables.roles import PAIR_COLUMNS, TURN_ROLES
 from raypipe.tokenize.base import Tokenizer
 from raypipe.tokenize.huggingface import HuggingFaceTokenizer
@@ -23,6 +23,7 @@ def source_doubt(
     table: pa.Table, kind: Kind, source: SourceConfig, tokenizer: Tokenizer | None, contents: Contents
 ) -> UnclearError | None:
     """`table` holds the first records. The doubt's message goes on from the source's name."""
+    table = table.select([name for name in table.column_names if name in (*_TEXT_ROLES, OUTLINE, CONTENTS)])
     records = [dict(with_messages(record)) for record in table.to_pylist()]
     if kind in ("messages", "chat_pairs"):
         records = [{role: decoded(value) for role, value in record.items()} for record in records]

@@ -102,6 +102,7 @@ def choose_roles(source: SourceConfig, present: Mapping[str, Shape]) -> Roles | 
     if source.prompt and "completion" in named and not source.completion:
         choices.append(PAIR_COLUMNS | {"prompt": source.prompt})
     if not named:
+        choices.append({side: f"{side}_messages" for side in PAIR_COLUMNS})
         choices += [{"messages": name} for name in _OTHER_CHAT_COLUMNS if present.get(name) == "list"]
     if chat := _chat_before_sides(named, present):
         choices.insert(1 if "input_ids" in present and not named else 0, PAIR_COLUMNS | named | {"prompt": chat})
