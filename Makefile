@@ -4,8 +4,13 @@ INSTALLED := .venv/.installed
 PEERS := .venv-peers
 APART := .venv-peers-apart
 NEWER := .venv-3.13
+# Each process takes a long run of neighbouring tests, so it builds a module's fixtures once. Only at the end does an
+# idle process take over some of the other's tests.
+WITHOUT_RAY := --numprocesses 2 --dist worksteal --ignore tests/cluster --ignore tests/drills
 
-.PHONY: install demo quick test test-order drills lint bench
+.PHONY: install demo quick test test-local test-cluster test-order drills lint bench
+# The tests on Ray wait for real processes, so nothing else may take their cores, even under `make -j`.
+.NOTPARALLEL:
 
 install: $(INSTALLED)
 
@@ -22,11 +27,15 @@ demo: $(INSTALLED)
 	$(BIN)/python jobs/train.py runs/demo/train.yaml --storage runs/demo --name run
 
 quick: lint
-	HYPOTHESIS_PROFILE=quick $(BIN)/pytest --quiet --numprocesses 2 --dist worksteal -m 'not model and not slow' \
-		--ignore tests/cluster --ignore tests/drills
+	HYPOTHESIS_PROFILE=quick $(BIN)/pytest --quiet $(WITHOUT_RAY) -m 'not model and not slow'
 
-test: $(INSTALLED)
-	$(BIN)/pytest -m 'not drill'
+test: test-local test-cluster
+
+test-local: $(INSTALLED)
+	$(BIN)/pytest $(WITHOUT_RAY)
+
+test-cluster: $(INSTALLED)
+	$(BIN)/pytest tests/cluster
 
 # The order must not depend on Python's version. These tests need no torch, which keeps the second environment small.
 test-order: $(NEWER)/.installed
@@ -40,7 +49,7 @@ $(NEWER)/.installed: constraints.txt
 	touch $@
 
 drills: $(INSTALLED)
-	$(BIN)/pytest -m drill
+	$(BIN)/pytest tests/drills
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -5,12 +5,13 @@ import re
 # Before anything imports Ray or an S3 client: no test may reach outside this machine for either.
 os.environ.pop("RAY_ADDRESS", None)
 os.environ |= {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "AWS_EC2_METADATA_DISABLED": "true"}
+if "PYTEST_XDIST_WORKER" in os.environ:  # Idle threads of torch and NumPy would spin on the other process's core.
+    os.environ |= {"MKL_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 import raypipe
-from raypipe.util.collector import collector_paused
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=25, suppress_health_check=list(HealthCheck)
@@ -52,11 +53,13 @@ def pytest_ignore_collect(collection_path, config):
 
 @pytest.hookimpl(wrapper=True)
 def pytest_collection():
-    """What imports make stays to the end. The garbage collector would spend seconds looking through it."""
-    with collector_paused():
-        result = yield
+    """Keeps the garbage collector away from imported modules, which it would spend seconds looking through."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
         gc.freeze()
-    return result
+        gc.enable()
 
 
 @pytest.hookimpl(trylast=True)

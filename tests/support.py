@@ -17,7 +17,7 @@ import torch
 import yaml
 
 import raypipe
-from raypipe.config import BatchConfig, OrderConfig, PackingConfig
+from raypipe import BatchConfig, OrderConfig, PackingConfig
 
 ROOT = Path(__file__).parent.parent
 GPT2 = "openai-community/gpt2"
