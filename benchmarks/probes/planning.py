@@ -8,8 +8,8 @@ import numpy as np
 from benchmarks.process import peak_mib
 from benchmarks.shape import SEQ_LEN, Figures
 from raypipe.config import OrderConfig
-from raypipe.formats.shard import Shard
 from raypipe.plan.orders import PiecePlan
+from raypipe.sources.shard import Shard
 
 Form = Literal["flat", "megatron", "parquet"]
 

@@ -17,7 +17,7 @@ from raypipe.cli.dry_run import DryRun
 from raypipe.cli.sampling import task_of
 from raypipe.config import Config, OrderConfig, SourceConfig
 from raypipe.errors import DataError, RaypipeError, RecordError, StorageError, UnavailableError, printable
-from raypipe.formats.shard import ReadSettings
+from raypipe.formats.records import ReadSettings
 from raypipe.plan.pieces import PieceTable
 from raypipe.plan.tasks import Task
 from raypipe.sources.source import Source, open_source, source_name

@@ -7,8 +7,8 @@ from itertools import pairwise
 
 from raypipe.cli.dry_run import DryRun
 from raypipe.cli.figures import Figure
+from raypipe.cli.foresight import Run, foresee_run
 from raypipe.cli.pass_stats import PassStats
-from raypipe.cli.runs import Run, foresee_run
 from raypipe.config import Config
 from raypipe.deal.dealer import explain_loss
 from raypipe.deal.schedule import Schedule, count_steps, stage_starts, weight_schedules

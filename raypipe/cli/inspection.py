@@ -11,10 +11,11 @@ from raypipe.cli.guessing import type_name
 from raypipe.cli.sampling import Sample, sample_lengths, take_sample
 from raypipe.cli.starter import SEQ_LEN, Starter
 from raypipe.config import Config
-from raypipe.formats.shard import Kind, Shard
+from raypipe.formats.records import Kind
 from raypipe.formats.tables.columns import Table
 from raypipe.formats.tables.roles import UNREAD_COLUMNS
 from raypipe.formats.tables.strings import is_list
+from raypipe.sources.shard import Shard
 from raypipe.sources.source import Source
 from raypipe.stages.metadata import EXAMPLE_KINDS
 from raypipe.stages.opening import complete_metadata

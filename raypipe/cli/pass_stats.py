@@ -10,13 +10,13 @@ import numpy as np
 
 from raypipe.cli.dry_run import DryRun
 from raypipe.deal.windows import WindowRows
-from raypipe.formats.shard import Shard
 from raypipe.loader.seeking import SAMPLED_WINDOWS
 from raypipe.pack.block import Block
 from raypipe.plan.orders import CountedPlan, Plan
 from raypipe.plan.permutation import slice_start
 from raypipe.plan.streamed import StreamedPlan
 from raypipe.plan.tasks import Repacking
+from raypipe.sources.shard import Shard
 from raypipe.util.arrays import Array
 from raypipe.util.progress import progress_bar
 

@@ -8,11 +8,12 @@ from raypipe.cli.guessing import Columns, guess_columns, guess_dtype, guess_pair
 from raypipe.cli.sampling import PATIENCE_SECONDS, Sample, counting_seconds, is_compressed, take_sample
 from raypipe.config import Config, StorageConfig
 from raypipe.errors import ConfigError
-from raypipe.formats.shard import PAIR_KINDS, ReadSettings, Shard
+from raypipe.formats.records import PAIR_KINDS, ReadSettings
 from raypipe.formats.tables.id_lists import USUAL_IGNORE_INDEX
 from raypipe.formats.tables.roles import CONTEXT_COLUMNS, SYSTEM_COLUMNS
 from raypipe.sources.discovery import find_data
 from raypipe.sources.estimate import LONG_START_SECONDS
+from raypipe.sources.shard import Shard
 from raypipe.sources.source import LARGE_PART_BYTES, Source, open_source
 from raypipe.sources.unclear import UnclearFilesError
 from raypipe.stages.doubts import UnclearSourceError, try_first_records

@@ -9,7 +9,7 @@ from raypipe.cli.forecast import Forecast
 from raypipe.cli.inspection import Inspection
 from raypipe.cli.steps import Run, ShownSegment, ShownStep
 from raypipe.cli.terminal import Output, Styled, Table, as_yaml
-from raypipe.formats.shard import KIND_NAMES
+from raypipe.formats.records import KIND_NAMES
 
 if TYPE_CHECKING:
     from raypipe.export.prepare import Prepared

@@ -12,7 +12,7 @@ from raypipe.config import Config, SourceConfig, StorageConfig
 from raypipe.config.source import TABLE_FORMATS
 from raypipe.errors import ConfigError, DataError
 from raypipe.export.destination import Destination
-from raypipe.formats.shard import ReadSettings, explain_other_kind
+from raypipe.formats.records import ReadSettings, explain_other_kind
 from raypipe.sources.carrying import Listed, refuse_faults
 from raypipe.sources.counted import count_file
 from raypipe.sources.counting import Workers, count_batch, in_batches

@@ -8,8 +8,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from raypipe.errors import ConfigError, SampleError
+from raypipe.formats import llmq, megatron
 from raypipe.formats.tables.id_lists import USUAL_IGNORE_INDEX
-from raypipe.formats.tokens import llmq, megatron
 from raypipe.util.arrays import run_of, to_arrow
 from raypipe.util.documents import NO_TARGET, Documents, Kept
 from raypipe.util.order_constants import PIECE_BYTES

@@ -5,16 +5,18 @@ import re
 from collections.abc import Callable
 
 from raypipe.errors import DataError, UnavailableError
+from raypipe.formats import datatrove, llmc, llmq, megatron, raw, text
+from raypipe.formats.arrow import reader as arrow
+from raypipe.formats.csv_records import CsvRows
+from raypipe.formats.json_records import json_finder
 from raypipe.formats.other_files import MANIFEST_MAGIC as MANIFEST_MAGIC
 from raypipe.formats.other_files import SIGNATURE_BYTES, refuse_other_files
+from raypipe.formats.parquet import footer as parquet_footer
+from raypipe.formats.parquet import reader as parquet
+from raypipe.formats.records import ReadSettings, Shard
 from raypipe.formats.scans import Scanner
-from raypipe.formats.shard import ReadSettings, Shard
-from raypipe.formats.tables import arrow, parquet, parquet_footer, text
-from raypipe.formats.tables.csv_records import CsvRows
-from raypipe.formats.tables.json_records import json_finder
-from raypipe.formats.tables.separated import SeparatedText
+from raypipe.formats.separated import SeparatedText
 from raypipe.formats.tables.sequential import HEAD_BYTES, RecordFinder, SequentialShard
-from raypipe.formats.tokens import datatrove, llmc, llmq, megatron, raw
 from raypipe.storage import compression
 from raypipe.storage.files import File
 

@@ -2,7 +2,7 @@
 
 import re
 
-from raypipe.formats.tokens import llmc, megatron
+from raypipe.formats import llmc, megatron
 from raypipe.storage.files import File
 
 MANIFEST_MAGIC = b"raypipe manifest "

@@ -7,8 +7,8 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from raypipe.formats.arrow import reader as arrow
 from raypipe.formats.detect import format_by_magic, format_by_name, open_finder
-from raypipe.formats.tables import arrow
 from raypipe.formats.tables.strings import to_values
 from raypipe.storage.compression import open_stream
 from raypipe.storage.files import File

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from raypipe.formats.shard import ReadSettings
+from raypipe.formats.records import ReadSettings
 from raypipe.formats.tables.roles import named_columns
 from raypipe.storage.files import File
 from raypipe.util.cache import cached

@@ -10,12 +10,12 @@ from typing import NamedTuple
 import pyarrow as pa
 
 from raypipe.errors import DataError, RecordError, UnavailableError
-from raypipe.formats.shard import ReadSettings, Slice
+from raypipe.formats.records import ReadSettings, Slice
 from raypipe.formats.tables.columnar import ColumnarTable, StoredBatch
 from raypipe.formats.tables.roles import Shape
 from raypipe.formats.tables.sequential import COLUMN_RECORDS, RawRecord, RecordFinder, SequentialTable, sound_records
 from raypipe.formats.tables.strings import copy_alone
-from raypipe.formats.tables.text import TextShard
+from raypipe.formats.text import TextShard
 from raypipe.storage.checksums import Damage, find_damage
 from raypipe.storage.compression import open_stream, stored_offset
 from raypipe.util import order_constants

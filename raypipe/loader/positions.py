@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from raypipe.config import Config
 from raypipe.deal.dealer import Position
 from raypipe.errors import StateError
-from raypipe.formats.shard import RECORD_LIMIT
+from raypipe.formats.records import RECORD_LIMIT
 from raypipe.plan.lanes import Bookmark
 from raypipe.plan.orders import Plan
 from raypipe.plan.permutation import epoch_slice

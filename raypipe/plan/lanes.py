@@ -7,7 +7,7 @@ from itertools import chain
 from operator import itemgetter, methodcaller
 from typing import NamedTuple
 
-from raypipe.formats.shard import Slice
+from raypipe.formats.records import Slice
 from raypipe.formats.slices import Place, SliceReader
 from raypipe.formats.tables import thrift
 from raypipe.sources.streamed import StreamedShard

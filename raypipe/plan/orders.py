@@ -10,10 +10,10 @@ import numpy as np
 
 from raypipe.config import OrderConfig
 from raypipe.errors import ConfigError
-from raypipe.formats.shard import Shard
 from raypipe.plan.permutation import Permutation, epoch_slice, slice_holding, slice_start
 from raypipe.plan.pieces import Pieces, PieceTable
 from raypipe.plan.tasks import Cursor, SampleRange, SampleSelection, Task, Window, divide, seed_pass
+from raypipe.sources.shard import Shard
 from raypipe.util import order_constants
 from raypipe.util.arrays import Array, offsets_of, ranges, run_of
 from raypipe.util.digest import derive_key, digest, digest_bytes

@@ -8,7 +8,7 @@ from typing import cast
 import numpy as np
 import pyarrow as pa
 
-from raypipe.formats.shard import Shard
+from raypipe.sources.shard import Shard
 from raypipe.util import order_constants
 from raypipe.util.arrays import Array, offsets_of, run_of
 from raypipe.util.documents import Documents

@@ -13,7 +13,6 @@ import numpy as np
 
 from raypipe.config import OrderConfig
 from raypipe.errors import ConfigError, StateError
-from raypipe.formats.shard import Shard
 from raypipe.formats.slices import Place
 from raypipe.formats.tables import thrift
 from raypipe.plan.lanes import Bookmark, LaneFiles, Lanes, Slices
@@ -21,6 +20,7 @@ from raypipe.plan.orders import Plan
 from raypipe.plan.permutation import Permutation, epoch_slice
 from raypipe.plan.pieces import Pieces
 from raypipe.plan.tasks import Cursor, SampleRange, Task, Window, repacked_id, seed_pass
+from raypipe.sources.shard import Shard
 from raypipe.sources.streamed import StreamedShard
 from raypipe.util.arrays import offsets_of
 from raypipe.util.digest import derive_key, digest

@@ -10,9 +10,10 @@ import pyarrow as pa
 
 from raypipe.config import OrderConfig
 from raypipe.errors import StateError
-from raypipe.formats.shard import Shard, Slice
+from raypipe.formats.records import Slice
 from raypipe.plan.permutation import Permutation
 from raypipe.plan.pieces import Pieces
+from raypipe.sources.shard import Shard
 from raypipe.util import order_constants
 from raypipe.util.arrays import Array, offsets_of, ranges, run_of
 from raypipe.util.digest import derive_key

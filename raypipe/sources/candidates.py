@@ -11,8 +11,8 @@ from raypipe.errors import DataError, UnavailableError
 from raypipe.formats.detect import SUFFIXES, format_by_magic, format_by_name, stem_of, suffix_of
 from raypipe.formats.other_files import ARCHIVE_NAME, SIGNATURE_BYTES, refuse_other_files
 from raypipe.formats.peeking import peek_records
+from raypipe.formats.raw import mask_names
 from raypipe.formats.tables.roles import choose_roles, named_columns
-from raypipe.formats.tokens.raw import mask_names
 from raypipe.sources.unclear import UnclearFilesError
 from raypipe.storage.files import File
 from raypipe.storage.listing import escape

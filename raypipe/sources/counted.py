@@ -13,11 +13,12 @@ from pydantic_core import from_json
 
 from raypipe.errors import ConfigError, DataError
 from raypipe.formats.detect import open_shard
+from raypipe.formats.records import ReadSettings, Slice
 from raypipe.formats.scans import Scan, through_cache
-from raypipe.formats.shard import ReadSettings, Shard, Slice
 from raypipe.formats.tables.columns import Table
 from raypipe.formats.tables.roles import Shape
 from raypipe.formats.tokens.chunks import ChunkShard, count_chunks
+from raypipe.sources.shard import Shard
 from raypipe.storage.files import File
 from raypipe.storage.pinned import REMEDY, PinnedFile, sample_of
 

@@ -10,10 +10,11 @@ from typing import Protocol
 
 from raypipe.errors import OnFault, RaypipeError, StorageError
 from raypipe.formats.detect import FINDERS, format_by_name, open_shard
+from raypipe.formats.records import ReadSettings
 from raypipe.formats.scans import scan_key, through_cache
-from raypipe.formats.shard import ReadSettings, Shard
 from raypipe.sources.counted import Count, CountedShard, count_file
 from raypipe.sources.estimate import Status, Tally
+from raypipe.sources.shard import Shard
 from raypipe.storage.files import File
 from raypipe.storage.pinned import PinnedFile
 from raypipe.util.cache import recall, remember

@@ -10,9 +10,9 @@ import pyarrow as pa
 from raypipe.config import SourceConfig, StorageConfig
 from raypipe.config.condition import paths_of
 from raypipe.errors import ConfigError, DataError, OnFault, StorageError, printable, refuse
+from raypipe.formats import megatron
 from raypipe.formats.detect import format_by_name, suffix_of
 from raypipe.formats.other_files import MANIFEST_MAGIC
-from raypipe.formats.tokens import megatron
 from raypipe.sources.candidates import choose_data
 from raypipe.sources.cards import CARD_NAME, choose_config
 from raypipe.sources.copies import real_paths, without_copies, without_links

@@ -12,7 +12,7 @@ from typing import cast
 import numpy as np
 
 from raypipe.errors import ConfigError
-from raypipe.formats.shard import Shard
+from raypipe.sources.shard import Shard
 from raypipe.sources.streamed import StreamedShard
 from raypipe.util import order_constants
 from raypipe.util.arrays import Array, offsets_of, ranges, run_of

@@ -10,9 +10,9 @@ import pyarrow as pa
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter
 
 from raypipe.config.source import Format
-from raypipe.formats.shard import Kind
+from raypipe.formats.arrow.headers import Header
+from raypipe.formats.records import Kind
 from raypipe.formats.tables import expansion
-from raypipe.formats.tables.arrow_headers import Header
 from raypipe.util.arrays import Array, offsets_of, single_chunk, string_bytes, take_rows, to_numpy
 
 _MOST_BYTES = 2**44

@@ -12,13 +12,14 @@ from typing import Any, NamedTuple
 
 from raypipe.config import SourceConfig
 from raypipe.errors import ConfigError, DataError, OnFault, RaypipeError, UnavailableError, refuse
-from raypipe.formats.shard import KIND_NAMES, Contents, Kind, ReadSettings, Shard, explain_other_kind
+from raypipe.formats.records import KIND_NAMES, Contents, Kind, ReadSettings, explain_other_kind
 from raypipe.formats.tables.roles import NAMED_ROLES
 from raypipe.sources.counted import CountedShard
 from raypipe.sources.counting import Counting
 from raypipe.sources.discovery import find_data, name_apart
 from raypipe.sources.holdout import HeldOut
 from raypipe.sources.manifest import Manifest, read_manifest
+from raypipe.sources.shard import Shard
 from raypipe.sources.streamed import Example, StreamedShard, list_streamed, may_have_records
 from raypipe.sources.where import Condition
 from raypipe.storage.files import File

@@ -4,8 +4,10 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, NoReturn
 
 from raypipe.errors import ConfigError, DataError
+from raypipe.formats.arrow.reader import ArrowTable
 from raypipe.formats.detect import find_format, format_by_name, open_finder
-from raypipe.formats.shard import Contents, Kind, ReadSettings, Shard, Slice, explain_other_kind
+from raypipe.formats.parquet.reader import ParquetShard
+from raypipe.formats.records import Contents, Kind, ReadSettings, Slice, explain_other_kind
 from raypipe.formats.slices import (
     ColumnarReader,
     EndedReader,
@@ -15,9 +17,8 @@ from raypipe.formats.slices import (
     TextReader,
     as_damage,
 )
-from raypipe.formats.tables.arrow import ArrowTable
-from raypipe.formats.tables.parquet import ParquetShard
-from raypipe.formats.tables.text import TextShard
+from raypipe.formats.text import TextShard
+from raypipe.sources.shard import Shard
 from raypipe.storage.files import File, unchanged
 
 _LOOK_BYTES = 2**16

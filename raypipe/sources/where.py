@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from raypipe.config.condition import Path, compared_with_text, connect, keys_of, paths_of
 from raypipe.errors import SampleError, printable
-from raypipe.formats.shard import pick
+from raypipe.formats.records import pick
 from raypipe.util.arrays import Array, single_chunk, to_numpy
 
 Values = Mapping[Path, pa.ChunkedArray | list[Any]]

@@ -1,7 +1,7 @@
 """Checks, before the first step, that a source's records suit the tokenizer and the other settings."""
 
 from raypipe.errors import ConfigError
-from raypipe.formats.shard import KIND_NAMES, PAIR_KINDS
+from raypipe.formats.records import KIND_NAMES, PAIR_KINDS
 from raypipe.sources.source import Source
 from raypipe.stages.doubts import try_first_records
 from raypipe.stages.metadata import EXAMPLE_KINDS, TOKEN_KINDS, Metadata

@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 
 from raypipe.formats.partitions import partition_value
-from raypipe.formats.shard import Parsed, Slice
+from raypipe.formats.records import Parsed, Slice
 from raypipe.formats.tables.columnar import ColumnarTable
 from raypipe.formats.tables.id_lists import USUAL_IGNORE_INDEX
 from raypipe.formats.tables.kept import Values

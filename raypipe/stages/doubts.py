@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from raypipe.config.source import TABLE_FORMATS
 from raypipe.errors import DataError, StorageError, UnavailableError
-from raypipe.formats.shard import Parsed, Slice, pick
+from raypipe.formats.records import Parsed, Slice, pick
 from raypipe.sources.source import Source
 from raypipe.stages.columns import as_dicts
 from raypipe.stages.metadata import EXAMPLE_KINDS, Metadata

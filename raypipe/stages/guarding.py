@@ -10,7 +10,7 @@ import numpy as np
 
 from raypipe.config import OrderConfig
 from raypipe.errors import ConfigError, DataError, UnavailableError
-from raypipe.formats.shard import pick
+from raypipe.formats.records import pick
 from raypipe.plan.tasks import Task
 from raypipe.sources.copies import real_paths
 from raypipe.sources.holdout import HeldOut

@@ -9,7 +9,7 @@ from dataclasses import replace
 import numpy as np
 
 from raypipe.errors import ConfigError, SampleError
-from raypipe.formats.shard import Parsed, Slice
+from raypipe.formats.records import Parsed, Slice
 from raypipe.formats.tables.id_lists import UNPADDED
 from raypipe.formats.tables.kept import to_array
 from raypipe.sources.source import Source

@@ -10,10 +10,11 @@ import numpy as np
 from raypipe import __version__
 from raypipe.config import Config, OrderConfig, Overlong
 from raypipe.errors import ConfigError
-from raypipe.formats.shard import PAIR_KINDS, Shard
+from raypipe.formats.records import PAIR_KINDS
 from raypipe.plan.orders import PiecePlan, Plan, SamplerPlan
 from raypipe.plan.samplers import ListedSampler, Sampler
 from raypipe.plan.streamed import StreamedPlan
+from raypipe.sources.shard import Shard
 from raypipe.sources.source import Generation, Source
 from raypipe.stages.held_out import HeldOutSamples
 from raypipe.stages.trial import selection_rules

@@ -6,7 +6,7 @@ from statistics import mode
 
 from raypipe.config import Config, OrderConfig
 from raypipe.errors import ConfigError, OnFault, advise_skipping, refuse
-from raypipe.formats.shard import ReadSettings
+from raypipe.formats.records import ReadSettings
 from raypipe.sources.counting import Counting, Workers
 from raypipe.sources.estimate import Status, show_counting
 from raypipe.sources.source import Source, open_source

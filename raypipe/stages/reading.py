@@ -11,9 +11,10 @@ import numpy as np
 import pyarrow as pa
 
 from raypipe.errors import DataError, StorageError
-from raypipe.formats.shard import Shard, Slice, pick
+from raypipe.formats.records import Slice, pick
 from raypipe.formats.tokens.flat import TokenShard
 from raypipe.plan.tasks import SampleRange
+from raypipe.sources.shard import Shard
 from raypipe.stages.context import TaskContext
 from raypipe.stages.held_out import COPIES
 from raypipe.stages.keeping import read_kept, spread_over_tokens

@@ -10,7 +10,7 @@ import numpy as np
 
 from raypipe.config.transform import Transform
 from raypipe.errors import SampleError, UnavailableError, printable
-from raypipe.formats.shard import Contents, Parsed, Slice, pick
+from raypipe.formats.records import Contents, Parsed, Slice, pick
 from raypipe.plan.permutation import scramble
 from raypipe.sources.holdout import HeldOut
 from raypipe.sources.source import Source

@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from raypipe.config.condition import paths_of
 from raypipe.errors import DoubtError
-from raypipe.formats.shard import Parsed, Slice
+from raypipe.formats.records import Parsed, Slice
 from raypipe.formats.tables.columns import SPLIT_COLUMN, Table
 from raypipe.sources.source import Source
 from raypipe.sources.splits import is_held_out, is_training

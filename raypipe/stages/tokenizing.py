@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 import pyarrow as pa
 
-from raypipe.formats.shard import PAIR_KINDS, pick
+from raypipe.formats.records import PAIR_KINDS, pick
 from raypipe.formats.tables.outlines import with_messages
 from raypipe.sources.source import Source
 from raypipe.stages.context import TaskContext

@@ -12,17 +12,18 @@ import numpy as np
 from raypipe.config import Config
 from raypipe.config.source import TABLE_FORMATS
 from raypipe.errors import ConfigError, DataError, RecordError, SampleError
+from raypipe.formats.parquet.reader import ParquetShard
 from raypipe.formats.partitions import find_partition_types
-from raypipe.formats.shard import KIND_NAMES, Contents, Parsed, ReadSettings, Shard, Slice, pick
+from raypipe.formats.records import KIND_NAMES, Contents, Parsed, ReadSettings, Slice, pick
 from raypipe.formats.slices import Place
 from raypipe.formats.tables.columnar import ColumnarTable
 from raypipe.formats.tables.columns import unknown_column
 from raypipe.formats.tables.dicts import DictTable
 from raypipe.formats.tables.kept import Values, find_type
-from raypipe.formats.tables.parquet import ParquetShard
 from raypipe.formats.tables.roles import Shape, named_columns
 from raypipe.plan.tasks import seed_pass
 from raypipe.sources.holdout import hold_out
+from raypipe.sources.shard import Shard
 from raypipe.sources.source import Source, open_source
 from raypipe.sources.streamed import HeadShard, StreamedShard, open_reader
 from raypipe.sources.where import Condition

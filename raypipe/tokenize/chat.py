@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from raypipe.config import SourceConfig
 from raypipe.errors import ConfigError
-from raypipe.formats.shard import pick
+from raypipe.formats.records import pick
 from raypipe.formats.tables.outlines import CONTENTS, with_messages
 from raypipe.tokenize.chat_vocabulary import ChatVocabulary, replaced
 from raypipe.tokenize.huggingface import HuggingFaceTokenizer

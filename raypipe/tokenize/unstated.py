@@ -5,7 +5,7 @@ from typing import Any
 import pyarrow as pa
 
 from raypipe.config import SourceConfig
-from raypipe.formats.shard import Contents, Kind
+from raypipe.formats.records import Contents, Kind
 from raypipe.formats.tables.columns import Table
 from raypipe.formats.tables.outlines import CONTENTS, OUTLINE, with_messages
 from raypipe.formats.tables.roles import PAIR_COLUMNS, TURN_ROLES

@@ -9,7 +9,7 @@ from pyarrow import feather
 
 from tests import command, writers
 from tests.command import BYTES
-from tests.read.test_bad_data import FROM_METADATA, WHEN_READ
+from tests.formats.test_bad_data import FROM_METADATA, WHEN_READ
 from tests.support import SMOL
 
 BAD = [0, 1, 17, 40, 41, 99]

@@ -7,7 +7,7 @@ from ray.util import placement_group, remove_placement_group
 from tests import command, spy, writers
 from tests.cluster.test_engine import same_on_both_engines
 from tests.loader.test_growth import SMALL, add, pinned_source, trace
-from tests.read.test_manifests import corpus
+from tests.sources.test_manifests import corpus
 from tests.support import pipeline, plain, run, steps
 
 pytestmark = pytest.mark.slow

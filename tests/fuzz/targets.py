@@ -10,10 +10,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from raypipe.config import SourceConfig
-from raypipe.formats.shard import ReadSettings
+from raypipe.formats.parquet import lists as parquet_pages
+from raypipe.formats.parquet import pages
+from raypipe.formats.records import ReadSettings
 from raypipe.formats.slices import Place
-from raypipe.formats.tables import parquet_pages, thrift
-from raypipe.formats.tables.parquet_pages import pages
+from raypipe.formats.tables import thrift
 from raypipe.sources.source import open_source
 from raypipe.util.documents import Documents
 from tests import writers

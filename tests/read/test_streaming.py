@@ -20,7 +20,7 @@ from pyarrow import feather
 import raypipe
 from raypipe import ConfigError, DataError, StateError
 from raypipe.formats import slices
-from raypipe.formats.tables.json_records import JsonLines
+from raypipe.formats.json_records import JsonLines
 from raypipe.plan.lanes import Bookmark
 from raypipe.stages import tokenizing
 from raypipe.storage import compression

@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 
 from raypipe.config.condition import paths_of
 from raypipe.errors import StateError
-from raypipe.formats import shard
+from raypipe.formats import records as shard
 from raypipe.formats.partitions import partition_texts
 from raypipe.formats.tables import expansion
 from raypipe.formats.tables.columns import SPLIT_COLUMN, Table, unknown_column

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 import pyarrow as pa
 
 from raypipe.errors import ConfigError
-from raypipe.formats.shard import Contents, ReadSettings
+from raypipe.formats.records import Contents, ReadSettings
 from raypipe.formats.tables.id_lists import to_documents
 from raypipe.formats.tables.outlines import CONTENTS, CONTENTS_TYPE, OUTLINE
 from raypipe.formats.tables.roles import EXTRA_COLUMNS, LOSS_MASKS, Roles, Shape, choose_roles, named_columns

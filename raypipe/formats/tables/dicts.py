@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 
 from raypipe.errors import SampleError
-from raypipe.formats.shard import ReadSettings
+from raypipe.formats.records import ReadSettings
 from raypipe.formats.tables.columns import Table
 from raypipe.formats.tables.outlines import outline_values
 from raypipe.formats.tables.roles import (

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from raypipe.config import SourceConfig
-from raypipe.formats.shard import Kind
+from raypipe.formats.records import Kind
 
 Shape = Literal["list", "object", "scalar", "open chat"]
 """An open chat is a list of messages that does not end in a reply, in a record that has both sides of a pair."""

@@ -11,8 +11,8 @@ from typing import Any
 import pyarrow as pa
 
 from raypipe.errors import DataError, RecordError, UnavailableError, advise_skipping
+from raypipe.formats.records import ReadSettings, Shard, Slice, record_fault
 from raypipe.formats.scans import Scanner
-from raypipe.formats.shard import ReadSettings, Shard, Slice, record_fault
 from raypipe.formats.tables.dicts import DictTable
 from raypipe.formats.tables.roles import Shape
 from raypipe.storage.checksums import Damage, find_damage

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from raypipe.errors import SampleError
-from raypipe.formats.shard import check_record_sizes
+from raypipe.formats.records import check_record_sizes
 from raypipe.util.arrays import single_chunk, string_bytes
 
 _STRINGS = pa.string(), pa.large_string(), pa.string_view(), pa.binary(), pa.large_binary(), pa.binary_view()

@@ -5,7 +5,7 @@ from typing import Self
 
 import numpy as np
 
-from raypipe.formats.shard import ReadSettings
+from raypipe.formats.records import ReadSettings
 from raypipe.formats.tokens.flat import FlatArray, TokenShard
 from raypipe.util.arrays import Array, offsets_of
 from raypipe.util.documents import NO_TARGET, Documents

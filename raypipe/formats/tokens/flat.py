@@ -12,9 +12,9 @@ from typing import Any, Self
 import numpy as np
 
 from raypipe.errors import DataError, SampleError
-from raypipe.formats.shard import Shard
+from raypipe.formats.records import Shard
 from raypipe.storage.files import File
-from raypipe.storage.runs import open_each
+from raypipe.storage.gathering import open_each
 from raypipe.util.arrays import Array, gather, offsets_of, ranges
 from raypipe.util.documents import Columns, Documents, masked
 

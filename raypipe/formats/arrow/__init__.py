@@ -1,0 +1,1 @@
+"""Arrow IPC: its reader, and the code that finds and checks its messages."""

@@ -1,0 +1,136 @@
+"""Finding the records of CSV and TSV. Every value is text."""
+
+import codecs
+import csv
+import io
+import re
+import tempfile
+from collections.abc import Iterator
+from functools import partial
+from itertools import accumulate
+from pathlib import Path
+from typing import Any
+
+from raypipe.errors import DataError
+from raypipe.formats.records import OVER_LIMIT, RECORD_LIMIT
+from raypipe.formats.tables.roles import EXTRA_COLUMNS, USUAL_COLUMNS
+from raypipe.formats.tables.sequential import HEAD_BYTES, RawRecord, RecordFinder
+from raypipe.formats.tables.strings import explain_not_utf8
+from raypipe.storage.compression import open_stream
+from raypipe.storage.files import File
+
+_BOM = codecs.BOM_UTF8.decode("latin-1")
+_ESCAPE = re.compile(r'\\(["\\])')
+_USUAL_NAMES = {name for names in [*map(dict.values, USUAL_COLUMNS), *EXTRA_COLUMNS.values()] for name in names}
+
+
+class CsvRows(RecordFinder):
+    """The first row that is not empty names the columns. Empty rows, and repeats of that one, are not records."""
+
+    format = "csv"
+
+    def __init__(self, file: File, codec: str | None, head: bytes) -> None:
+        super().__init__(file, codec)
+        (self._dialect, self._has_escapes), self._header = _find_dialect(file, head), list[str]()
+        with open_stream(file, codec, buffer_size=len(head) + 1) as stream:
+            line, self._header, *_ = next(self.find(stream, 1, True), (1, []))
+        try:
+            self.names = [name.strip() for name in _decoded(self._header)]
+        except ValueError as error:
+            raise DataError(f"{file}, line {line}, {error}") from None
+        # Spreadsheets' headers are often capitalised. The column is then known by both names.
+        self._aliases = {
+            name.lower(): name for name in self.names if name.lower() in _USUAL_NAMES.difference(self.names)
+        }
+
+    def find(self, stream: io.BufferedReader, first_line: int, is_start: bool) -> Iterator[RawRecord]:
+        offset = 0
+
+        def lines() -> Iterator[str]:
+            nonlocal offset
+            # As Latin-1, each byte is one character, so the lines' lengths add up to byte offsets.
+            text = io.TextIOWrapper(stream, "latin-1", newline="")
+            for line in iter(partial(text.readline, RECORD_LIMIT + 1), ""):
+                if len(line) > RECORD_LIMIT:
+                    raise DataError(f"{self.file} has a line {OVER_LIMIT}")
+                is_hint = is_start and not offset and line.removeprefix(_BOM).startswith("sep=")  # For Excel.
+                offset += len(line)
+                if self._has_escapes:  # The parser's own `escapechar` would also drop the backslash of C:\dir.
+                    line = _ESCAPE.sub(lambda found: '""' if found[1] == '"' else "\\", line)
+                yield "\n" if is_hint else line.removeprefix(_BOM).rstrip("\r\n") + "\n"
+
+        csv.field_size_limit(max(csv.field_size_limit(), RECORD_LIMIT))
+        reader, line = csv.reader(lines(), strict=True, **self._dialect), first_line
+        try:
+            for fields in reader:
+                first, line = line, first_line + reader.line_num
+                if fields != self._header and any(field.strip(" \t") for field in fields):
+                    yield first, fields, sum(map(len, fields)), offset, line
+        except csv.Error as error:
+            raise DataError(f"{self.file}, line {line}, is not valid CSV: {error}. Is a quote left open?") from None
+
+    def parse(self, raw: list[str]) -> dict[str, Any]:
+        # A delimiter may end each row, except that in a single column it would be part of the text.
+        if len(raw) < len(self.names) or any(raw[len(self.names) :]) or len(raw) > len(self.names) == 1:
+            raise ValueError(
+                f"has {len(raw)} fields, but the first row names {len(self.names)}: {self.names!s:.200}. That row "
+                f"should be the header, and text with a {self._dialect['delimiter']!r} or a line break needs quotes."
+            )
+        record = dict(zip(self.names, _decoded(raw)))
+        return record | {alias: record[name] for alias, name in self._aliases.items()}
+
+
+def _decoded(fields: list[str]) -> list[str]:
+    try:
+        return [field.encode("latin-1").decode() for field in fields]
+    except UnicodeDecodeError as error:
+        raise ValueError(f"has a field that {explain_not_utf8(error)}") from None
+
+
+def _find_dialect(file: File, head: bytes) -> tuple[dict[str, Any], bool]:
+    """The parser's settings, and whether a backslash escapes quotes.
+
+    The quote is always ", because DuckDB would take apostrophes for quotes.
+    """
+    import duckdb
+
+    text = io.TextIOWrapper(io.BytesIO(head), "utf-8-sig", "replace").read()
+    text = _whole_rows(text) if len(head) >= HEAD_BYTES else text
+    offline: Any = {"autoinstall_known_extensions": False, "autoload_known_extensions": False, "threads": 1}
+    with tempfile.TemporaryDirectory() as folder, duckdb.connect(config=offline) as connection:
+        (sample := Path(folder, "sample.csv")).write_text(text, "utf-8")
+        options = "header = true, all_varchar = true, comment = '', ignore_errors = true"
+        try:
+            query = f"SELECT Delimiter, Quote, Escape FROM sniff_csv(?, {options})"
+            ((delimiter, quote, escape),) = connection.execute(query, [str(sample)]).fetchall()
+        except duckdb.Error as error:
+            raise file.fault(f"is not CSV with a header: {str(error).splitlines()[0]}") from None
+    header = text.lstrip().partition("\n")[0]
+    if delimiter not in header and ".tsv" in file.basename.lower():  # It has one column.
+        delimiter = "\t"
+    has_escapes = (quote, escape) == ('"', "\\") and '""' not in _ESCAPE.sub("x", text)
+    # TSV is often written with no quoting, and its text may then start with a quote.
+    is_unquoted = delimiter == "\t" and not has_escapes and not _is_quoted_properly(text)
+    dialect = {
+        "delimiter": delimiter,
+        "quoting": csv.QUOTE_NONE if is_unquoted else csv.QUOTE_MINIMAL,
+        "skipinitialspace": header.count(f"{delimiter} ") == header.count(delimiter) > 0,
+    }
+    return dialect, has_escapes
+
+
+def _whole_rows(text: str) -> str:
+    """Up to the last line break that is outside quotes, as a sample that ends inside them misleads DuckDB."""
+    lines = text.split("\n")[:-1]
+    quotes = accumulate(line.count('"') for line in lines)
+    unescaped = accumulate(_ESCAPE.sub("", line).count('"') for line in lines)
+    ends = [number for number, counts in enumerate(zip(quotes, unescaped), 1) if counts[0] % 2 == counts[1] % 2 == 0]
+    return "".join(f"{line}\n" for line in lines[: max(ends, default=None)]) or text
+
+
+def _is_quoted_properly(tsv: str) -> bool:
+    try:
+        list(csv.reader(io.StringIO(tsv), delimiter="\t", strict=True))
+    except csv.Error as error:
+        return "end of data" in str(error)  # The sample may end inside quotes.
+    return True

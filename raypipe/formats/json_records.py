@@ -1,0 +1,152 @@
+"""Finding the records of JSON Lines, of a JSON array, and of objects that each span several lines."""
+
+import codecs
+import io
+import json
+import re
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import pyarrow as pa
+from pydantic_core import from_json
+
+from raypipe.errors import DataError
+from raypipe.formats.json_texts import read_texts
+from raypipe.formats.records import OVER_LIMIT, RECORD_LIMIT
+from raypipe.formats.tables.sequential import RawRecord, RecordFinder
+from raypipe.storage.files import File
+
+_READ_BYTES = 2**18
+_DECODER = json.JSONDecoder(strict=False)
+_GAP = re.compile("(?:[ \t\r\n,]|\xef\xbb\xbf)*")
+"""What may stand between records. The last is a byte-order mark."""
+_NUMBERED = re.compile(r'\{\s*("[^"]*"\s*:\s*\{\s*)?"\d+"\s*:')
+_ESCAPES = re.compile(
+    rb"\\\\|\\ud[89ab]..\\ud[c-f]..|(?P<lone>\\ud[89a-f][0-9a-f]{2}|\xed[\xa0-\xbf][\x80-\xbf])", re.IGNORECASE
+)
+
+
+def json_finder(file: File, codec: str | None, head: bytes) -> RecordFinder:
+    """`head` is the start of the decoded file."""
+    text = head.removeprefix(codecs.BOM_UTF8).lstrip().decode("latin-1")
+    if text.startswith("["):
+        return JsonValues(file, codec, is_array=True)
+    if _is_from_pandas(text):
+        raise file.fault(
+            "holds one JSON object with numbered values, as pandas writes a table by columns or by index. Save it "
+            'with `to_json(path, orient="records", lines=True)`, or as Parquet.'
+        )
+    first_line = text.partition("\n")[0]
+    try:
+        spans_lines = _DECODER.raw_decode(text)[1] > len(first_line)
+    except (ValueError, RecursionError):  # A broken line, or an object that is longer than the head.
+        spans_lines = first_line.rstrip().endswith(("{", "["))
+    return JsonValues(file, codec, is_array=False) if spans_lines else JsonLines(file, codec)
+
+
+def _is_from_pandas(text: str) -> bool:
+    """Whether a file that starts so is one object whose values are all objects, with rows' numbers among the keys."""
+    if not _NUMBERED.match(text):
+        return False
+    try:
+        table, stop = _DECODER.raw_decode(text)
+    except (ValueError, RecursionError):  # The object is longer than the head, so its rows show by their number.
+        return "\n{" not in text and len(re.findall(r'"\d+"\s*:', text)) > 1
+    return not text[stop:].strip() and all(isinstance(value, dict) for value in table.values())
+
+
+class JsonLines(RecordFinder):
+    """Every line that is not blank is a record."""
+
+    format = "jsonl"
+    _rule = "JSON Lines has one whole object on each line."
+
+    def find(self, stream: io.BufferedReader, first_line: int, is_start: bool) -> Iterator[RawRecord]:
+        offset = 0
+        for number, line in enumerate(iter(partial(stream.readline, RECORD_LIMIT + 1), b""), first_line):
+            offset += len(line)
+            if len(line) > RECORD_LIMIT:
+                raise DataError(f"{self.file}, line {number}, is {OVER_LIMIT}")
+            # Files joined by `cat` have byte-order marks in the middle.
+            if line := line.removeprefix(codecs.BOM_UTF8).strip():
+                yield number, line, len(line), offset, number + 1
+
+    def parse(self, raw: bytes) -> dict[str, Any]:
+        try:
+            value = _parse(raw)
+        except ValueError as error:
+            reason = f"is not valid JSON in UTF-8 ({str(error).replace('line 1 ', '')})"
+            if b"}\r{" in raw:
+                reason = "holds records that end in a carriage return alone, with no line feed"
+            raise ValueError(f"{reason}. {self._rule}") from None
+        if not isinstance(value, dict | None):
+            raise ValueError(f"holds a {type(value).__name__}. {self._rule}")
+        return value or {}
+
+    def parse_texts(self, raws: list[bytes], name: str) -> pa.Table | None:
+        return read_texts(raws, name)
+
+
+class JsonValues(JsonLines):
+    """The items of one array, or objects one after another. Only a few are in memory at a time."""
+
+    format = "json"
+    _rule = 'Each record should be an object, such as {"text": "…"}.'
+
+    def __init__(self, file: File, codec: str | None, is_array: bool) -> None:
+        super().__init__(file, codec)
+        self._is_array = is_array
+
+    def find(self, stream: io.BufferedReader, first_line: int, is_start: bool) -> Iterator[RawRecord]:
+        # As Latin-1, each byte is one character, so the standard decoder tells at which byte a value ends.
+        text, at, passed, line = "", 0, 0, first_line
+        awaited = "[" if self._is_array and is_start else "]" if self._is_array else ""
+        is_closed = at_end = False
+        while True:
+            start = _GAP.match(text, at).end()  # type: ignore[union-attr]
+            line, at, fault = line + text.count("\n", at, start), start, None
+            if at_end and at == len(text):
+                if awaited:
+                    raise self.file.fault("is truncated: its JSON array has no closing bracket.")
+                return
+            if at < len(text) - 2 or at_end:  # Or a byte-order mark may be cut.
+                if text[at] == awaited:
+                    at, awaited, is_closed = at + 1, "]" if awaited == "[" else "", awaited == "]"
+                    continue
+                if is_closed:
+                    raise DataError(
+                        f"{self.file}, line {line}, follows the end of a JSON array. "
+                        "A file may hold one array of records, or one object on each line."
+                    )
+                try:
+                    stop = _DECODER.raw_decode(text, at)[1]
+                except json.JSONDecodeError as error:
+                    its_line = line + text.count("\n", at, error.pos)
+                    fault = f"line {its_line}, is not valid JSON ({error.msg.removesuffix(' starting at')})"
+                    if error.pos < len(text) - 16 and not error.msg.startswith("Unterminated"):
+                        raise DataError(f"{self.file}, {fault}.") from None
+                except (ValueError, RecursionError) as error:
+                    raise DataError(f"{self.file}, line {line}, starts JSON that cannot be read: {error}") from None
+                else:
+                    if stop < len(text) or at_end:  # Or a number may go on.
+                        raw = text[at:stop].encode("latin-1")
+                        size, first = sum(len(part.strip()) for part in raw.splitlines()), line
+                        line, at = line + raw.count(b"\n"), stop
+                        yield first, raw, size, passed + stop, line
+                        continue
+            if at_end:
+                raise DataError(f"{self.file}, {fault}. It may be truncated.")
+            if len(text) - at > RECORD_LIMIT:
+                raise DataError(f"{self.file}, line {line}, starts a record {OVER_LIMIT}")
+            more = stream.read(max(_READ_BYTES, len(text) - at))
+            text, at, passed, at_end = text[at:] + more.decode("latin-1"), 0, passed + at, not more
+
+
+def _parse(raw: bytes) -> Any:
+    try:
+        return from_json(raw, cache_strings="keys")
+    except ValueError:
+        # Scraped text has lone surrogates, which are half of a character that was cut in two.
+        mended = _ESCAPES.sub(lambda found: "\ufffd".encode() if found["lone"] else found[0], raw)
+        return from_json(mended, cache_strings="keys")

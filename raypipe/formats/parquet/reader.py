@@ -1,0 +1,166 @@
+"""Parquet. A piece is a row group."""
+
+from collections.abc import Iterable, Iterator
+from functools import partial
+from itertools import chain
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from raypipe.formats.parquet.footer import (
+    DecodedSizes,
+    check_chunks,
+    read_footer,
+    read_statistics,
+    without_arrow_types,
+)
+from raypipe.formats.parquet.lists import read_lists
+from raypipe.formats.parquet.sizes import PageMeter
+from raypipe.formats.records import ReadSettings
+from raypipe.formats.tables import expansion
+from raypipe.formats.tables.columnar import ColumnarShard, StoredBatch
+from raypipe.storage.files import File, OpenFile
+from raypipe.util import order_constants
+from raypipe.util.arrays import run_of
+
+_BATCH_BYTES = 2**24
+_STREAMED_BYTES = 2**20
+"""How much of a streamed file is fetched, and decoded, at a time. Many are open at once."""
+
+
+class ParquetShard(ColumnarShard):
+    def __init__(self, file: File, settings: ReadSettings) -> None:
+        super().__init__(file, "parquet", settings)
+        footer, encoded = read_footer(file)
+        self.num_samples = footer.num_rows
+        self.use_schema(footer.schema.to_arrow_schema(), bool(footer.num_rows))
+        check_chunks(footer, self._stored_names())
+        paths = [f"{footer.schema.column(leaf).path}." for leaf in range(footer.num_columns)]
+        leaves = {
+            role: [leaf for leaf, path in enumerate(paths) if path.startswith(f"{'.'.join(field.names)}.")]
+            for role, field in self.fields.items()
+        }
+        counted = sorted({leaf for role in self.sized_roles for leaf in leaves[role]})
+        decoded, parts, groups = DecodedSizes(encoded), [], list(map(footer.row_group, range(footer.num_row_groups)))
+        for number, group in enumerate(groups):
+            for leaf in chain.from_iterable(leaves.values()):
+                if group.column(leaf).physical_type != footer.schema.column(leaf).physical_type:
+                    raise file.fault(f"is damaged: row group {number} and the schema disagree on a column's type.")
+            sizes = (
+                order_constants.PARQUET_ID_BYTES * chunk.num_values
+                if chunk.physical_type != "BYTE_ARRAY" and (self.kind == "tokens" or settings.source.transform)
+                else decoded.of(chunk)
+                for chunk in map(group.column, counted)
+            )
+            parts.append((group.num_rows, sum(sizes)))
+        counts = [count for count, _ in parts]
+        if sum(counts) != footer.num_rows or min(counts, default=0) < 0:
+            raise file.fault(
+                f"is damaged: its footer gives {footer.num_rows} rows, but its row groups hold {sum(counts)}."
+            )
+        if min((size for _, size in parts), default=0) < 0:
+            raise file.fault("is damaged: its footer gives a row group a negative size.")
+        self.check_total(sum(size for _, size in parts))
+        self.set_parts(parts)
+        self._id_leaves: dict[str, int] = {}
+        """The columns that `read_lists` may try, by name."""
+        if self.kind == "tokens" and not any(isinstance(field.datatype, pa.JsonType) for field in self.fields.values()):
+            filled = [group for group in groups if group.num_rows]
+            chunks = {
+                role: [group.column(leaf) for group in filled for leaf in leaves[role]]
+                for role in leaves.keys() & {"tokens", "attention_mask"}
+            }
+            self._use_statistics({role: read_statistics(encoded, its) for role, its in chunks.items()})
+            if not (self.is_cut or self.other_fields) and all(
+                len(leaves[role]) == len(field.names) == 1 for role, field in self.fields.items()
+            ):
+                self._id_leaves = {field.names[0]: leaves[role][0] for role, field in self.fields.items()}
+        prefixes = tuple(f"{name}." for name in self._stored_names())
+        self._stored_leaves = [leaf for leaf, path in enumerate(paths) if path.startswith(prefixes)]
+
+    def _stored_names(self) -> list[str]:
+        return list({".".join(field.names) for field in self.stored_fields})
+
+    def _use_statistics(self, statistics: dict[str, list[pq.Statistics | None]]) -> None:
+        masks = statistics.get("attention_mask", [])
+        has_padding = not all(entry is not None and entry.has_min_max and entry.min > 0 for entry in masks)
+        if not has_padding and all(entry is not None and entry.max == 1 for entry in masks):
+            self.fields.pop("attention_mask", None)  # It numbers no documents either, so it need not be read.
+        known = [entry for entry in statistics["tokens"] if entry is not None and entry.has_null_count]
+        if len(known) == len(statistics["tokens"]) and not has_padding:
+            self.num_tokens = sum(entry.num_values for entry in known)
+        bounds = [bound for entry in known if entry.has_min_max for bound in (entry.min, entry.max)]
+        if not has_padding:  # Padding may be any number.
+            self.extreme_id = min(bounds) if min(bounds, default=0) < 0 else max(bounds, default=None)
+
+    def shows_nulls(self, name: str) -> bool:
+        """Whether the footer's statistics count a null in a column of single values."""
+        footer, encoded = read_footer(self.file)
+        leaves = [leaf for leaf in range(footer.num_columns) if footer.schema.column(leaf).path == name]
+        chunks = [footer.row_group(part).column(leaf) for part in range(footer.num_row_groups) for leaf in leaves]
+        return any(entry is not None and entry.null_count for entry in read_statistics(encoded, chunks))
+
+    def _load(self, part: int, skip: int, count: int) -> pa.Table:
+        footer, _ = read_footer(self.file)
+        with self.file.open() as opened:
+            if self._id_leaves and (table := read_lists(opened, footer, part, self._id_leaves)) is not None:
+                return table.slice(skip, count)
+            pre_buffer, buffer_size = bool(self.file.scheme) and not self.is_cut, _BATCH_BYTES if self.is_cut else 0
+            meter, reader = self._open_reader(opened, footer, pre_buffer=pre_buffer, buffer_size=buffer_size)
+            batches = self._decode(meter, reader, part, _BATCH_BYTES)
+            return pa.Table.from_batches(_slice_batches(batches, skip, count))
+
+    def batches(self, record: int) -> Iterator[StoredBatch]:
+        self.check_place(record, self.num_samples)
+        footer, encoded = read_footer(self.file)
+        if any("dictionary<" in str(field.datatype) for field in self.stored_fields):
+            footer = without_arrow_types(encoded)  # A dictionary would grow to hold all of a row group.
+        with self.file.open() as opened:
+            meter, reader = self._open_reader(opened, footer, pre_buffer=False, buffer_size=_STREAMED_BYTES)
+            for part in range(run_of(self._part_offsets, record), len(self._parts)):
+                first, (count, size) = int(self._part_offsets[part]), self._parts[part].tolist()
+                for batch in self._decode(meter, reader, part, _STREAMED_BYTES):
+                    start, stop = (self.file.size * at // self.num_samples for at in (first, first + len(batch)))
+                    yield StoredBatch(first, batch, size // count, (start, stop))
+                    first += len(batch)
+
+    def measure_parts(self) -> Iterator[tuple[float, int]]:
+        with self.file.open() as opened:
+            meter = PageMeter(opened, read_footer(self.file)[0], self._stored_leaves)
+            for part, (count, size) in enumerate(self._parts.tolist()):
+                yield meter.measure(part, expansion.file_limit(self.file.size)) if count else 0, size
+
+    def _open_reader(
+        self, opened: OpenFile, footer: pq.FileMetaData, **options: int
+    ) -> tuple[PageMeter, pq.ParquetFile]:
+        meter = PageMeter(opened, footer, self._stored_leaves)
+        source = pa.PythonFile(meter, "r")
+        return meter, pq.ParquetFile(source, metadata=footer, page_checksum_verification=True, **options)
+
+    def _decode(
+        self, meter: PageMeter, reader: pq.ParquetFile, part: int, batch_bytes: int
+    ) -> Iterator[pa.RecordBatch]:
+        left, size = self._parts[part].tolist()
+        stored, share = self.file.size, 1 / len(self._parts)
+        most = min(expansion.part_limit(stored * share, size), expansion.file_limit(stored))
+        allowed = min(expansion.file_limit(stored, size, share), most)
+        meter.watch(part, allowed, most, partial(self.check_part, part))
+        batch_rows = min(max(batch_bytes * left // max(size, 1), 1), left)
+        for batch in reader.iter_batches(batch_rows, [part], self._stored_names(), use_threads=False) if left else ():
+            yield batch.slice(0, left)
+            if (left := left - len(batch)) <= 0:
+                return
+        if left:
+            raise self.file.fault(f"is damaged: row group {part} holds fewer rows than its footer says.")
+
+
+def _slice_batches(batches: Iterable[pa.RecordBatch], skip: int, count: int) -> list[pa.RecordBatch]:
+    kept = []
+    for batch in batches:
+        if skip < len(batch):
+            kept.append(batch.slice(skip, count))
+            count -= len(kept[-1])
+        skip = max(skip - len(batch), 0)
+        if not count:
+            break
+    return kept

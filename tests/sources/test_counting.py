@@ -1,0 +1,124 @@
+"""Slow counting is announced, and shared with other processes."""
+
+import itertools
+import time
+from types import SimpleNamespace
+
+import pytest
+
+from raypipe import DataError
+from raypipe.formats.detect import open_shard
+from raypipe.formats.records import ReadSettings
+from raypipe.formats.scans import through_cache
+from raypipe.formats.tables.sequential import SequentialShard
+from raypipe.sources import counting, estimate
+from raypipe.sources.source import open_source
+from raypipe.stages.opening import read_metadata
+from raypipe.util import progress
+from tests import writers
+from tests.indexing import InProcess
+from tests.sources.test_manifests import corpus
+from tests.support import pipeline, steps
+
+
+@pytest.fixture
+def impatient(monkeypatch):
+    monkeypatch.setattr(counting, "TICK_SECONDS", 0.01)
+    monkeypatch.setattr(estimate, "MEASURED_SECONDS", 0)
+
+
+def count_elsewhere(source, workers, monkeypatch):
+    """The pipeline, with its files counted by the workers. Here each scan crawls until it is cancelled."""
+
+    def crawl(job, file, report):
+        for done in itertools.takewhile(lambda _: not shared, itertools.count()):
+            report(done / 10**6)
+            time.sleep(0.001)
+        return real_open(job, file, report)
+
+    shared, real_open, real_share = [], counting._Job._open, counting._Job.share
+    monkeypatch.setattr(counting._Job, "_open", crawl)
+    monkeypatch.setattr(counting._Job, "share", lambda *given: shared.append(1) or real_share(*given))
+    made = pipeline(source)
+    made._planned = (metadata := read_metadata(made.config, workers)), metadata.plans(made.config.order)
+    return made
+
+
+@pytest.mark.parametrize("form", ["jsonl", "arrow", "parquet", "datatrove", "llmq"])
+def test_files_that_others_count_give_the_same_stream(tmp_path, form, impatient, monkeypatch):
+    source, _ = corpus(tmp_path, form)
+    shared = count_elsewhere(source, workers := InProcess(), monkeypatch)
+    assert len(workers.names) == 3
+    assert steps(shared) == steps(pipeline(source))
+
+
+def test_the_local_cache_spares_the_others_work_and_gains_from_it(tmp_path, impatient, monkeypatch):
+    class OnAnotherNode(InProcess):
+        def map(self, count, batches):
+            with monkeypatch.context() as patch:
+                patch.setenv("RAYPIPE_CACHE_DIR", str(tmp_path / "their cache"))
+                results = list(super().map(count, batches))
+            yield from results
+
+    source, _ = corpus(tmp_path)
+    assert pipeline(tmp_path / "data/1.jsonl").num_samples == 9
+    count_elsewhere(source, workers := OnAnotherNode(), monkeypatch)
+    assert workers.names == ["0.jsonl", "2.jsonl"]
+    monkeypatch.setattr(SequentialShard, "_scan", None)
+    assert pipeline(source).num_samples == 27
+
+
+def test_a_bad_file_is_named_wherever_it_was_met(tmp_path, impatient, monkeypatch):
+    source, _ = corpus(tmp_path)
+    writers.write(tmp_path / "data/1.jsonl", "{")
+    with pytest.raises(DataError, match="1.jsonl, line 1, is not valid JSON"):
+        count_elsewhere(source, InProcess(), monkeypatch)
+
+
+def test_quick_work_stays_here_and_is_silent(tmp_path, caplog, capsys):
+    read_metadata(pipeline(corpus(tmp_path)[0]).config, workers := InProcess())
+    assert (workers.names, caplog.text, capsys.readouterr().err) == ([], "", "")
+
+
+def test_a_long_start_is_announced_once_before_the_first_file_is_done(tmp_path, impatient, monkeypatch, caplog, capsys):
+    def crawl(shard, report):
+        for done in range(10_000):
+            if caplog.records and done > 50:
+                break
+            report(done / 10**4)
+            time.sleep(0.001)
+        return scan(shard, report)
+
+    scan = SequentialShard._scan
+    monkeypatch.setattr(SequentialShard, "_scan", crawl)
+    monkeypatch.setattr(progress, "LINE_SECONDS", 0)
+    assert pipeline(corpus(tmp_path, files=1)[0]).num_samples == 9
+    (message,) = caplog.messages
+    assert all(part in message for part in ("will take about", "`stream: true`", "`manifest`", "`raypipe index`"))
+    assert "Counting MB of 'data': 0" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("form", ["jsonl", "jsonl.gz", "csv", "arrow", "feather"])
+def test_every_scan_tells_how_far_it_is_on_the_way(tmp_path, form):
+    path = writers.table(tmp_path / f"a.{form}", [{"text": str(n**99)} for n in range(4000)], group_rows=1000)
+    config = pipeline(path).config
+    file, reports = open_source(settings := ReadSettings.of(config, config.sources[0])).shards[0].file, []
+    open_shard(file, settings, lambda scan: scan(reports.append))
+    open_shard(file, settings, through_cache(file, settings, reports.append))
+    assert len(reports) > 3
+    assert reports == sorted(set(reports))
+    assert file.size / 2 < reports[-1] <= file.size
+
+
+def test_the_estimate_goes_by_bytes_for_scans_and_else_by_files(monkeypatch):
+    clock = SimpleNamespace(monotonic=lambda: now)
+    monkeypatch.setattr(estimate, "time", clock)
+    scans, footers, half_cached, now = *(estimate.Tally([1000] * 100) for _ in range(3)), 0
+    half_cached.note_file(1)
+    for now in 0, 2:
+        scans.note_scan(0, 100 + 50 * now)
+        footers.note_file(now)
+
+        half_cached.note_scan(0, 100 + 50 * now)
+        found = [tally.seconds_left() for tally in (scans, footers, half_cached)]
+    assert found == [(100_000 - 200) / 50, 98 * 2, (50_000 - 200) / 50]
