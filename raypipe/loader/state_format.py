@@ -50,7 +50,7 @@ class StoredSource(_Stored):
     rules_digest: str | None = None
     until_epoch: Annotated[int, Field(ge=0, le=2**63)] | None = None
     """Where its manifest has gained files, the stream's epoch at which they join. The rest leaves them out."""
-    # These are since version 3. They follow the other words of `data`, as in `chat=1f3a` and `inherited=holdout_copies`.
+    # These are since version 3. They follow the other words of `data`, with their names, as in `chat=1f3a`.
     meaning: dict[str, list[str]] = {}
     """For each setting that says what the records mean, a digest of each of its items. A resume may add to them."""
     inherited: list[str] = []
