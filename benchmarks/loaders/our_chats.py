@@ -5,7 +5,7 @@ from pathlib import Path
 import raypipe
 from benchmarks.loaders.ours import import_everything, take
 from benchmarks.shape import ROWS, SEQ_LEN, Batches
-from raypipe.tokenize.chat_vocabulary import ChatVocabulary
+from raypipe.chat.vocabulary import ChatVocabulary
 from raypipe.tokenize.huggingface import HuggingFaceTokenizer
 
 

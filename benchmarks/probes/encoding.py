@@ -18,7 +18,7 @@ import tokenizers
 import raypipe
 from benchmarks.process import peak_mib
 from benchmarks.shape import Figures
-from raypipe.tokenize.engines import to_array
+from raypipe.tokenize.backends import to_array
 from raypipe.tokenize.kinds import load_tokenizer
 
 _ROOT = Path(__file__).parents[2]

@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
+from raypipe.chat.messages import is_message
+from raypipe.chat.stored import decoded
 from raypipe.config import SourceConfig
 from raypipe.errors import DataError
 from raypipe.formats.peeking import peek_records
 from raypipe.formats.tables.roles import Shape, choose_roles
 from raypipe.storage.files import File
-from raypipe.tokenize.messages import is_message
-from raypipe.tokenize.stored import decoded
 
 Columns = dict[str, list[Any]]
 """For each column of a table, its first values that are not null. Nested ones are under their dotted paths."""

@@ -4,6 +4,7 @@ import re
 from statistics import median
 from typing import Any
 
+from raypipe.chat.records import SPELLS_MESSAGES
 from raypipe.cli.guessing import Columns, guess_columns, guess_dtype, guess_pair, is_rendered, peek_columns, type_name
 from raypipe.cli.sampling import PATIENCE_SECONDS, Sample, counting_seconds, is_compressed, take_sample
 from raypipe.config import Config, StorageConfig
@@ -23,7 +24,6 @@ from raypipe.stages.separators import refuse_joined_documents
 from raypipe.stages.skipping import merged
 from raypipe.stages.trial import try_selection
 from raypipe.storage.files import File
-from raypipe.tokenize.records import SPELLS_MESSAGES
 
 SEQ_LEN = 2048
 _PEEKED_FILES = 8

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from raypipe.chat.unstated import source_doubt
 from raypipe.config.source import TABLE_FORMATS
 from raypipe.errors import DataError, StorageError, UnavailableError
 from raypipe.formats.records import Parsed, Slice, pick
@@ -19,7 +20,6 @@ from raypipe.stages.skipping import Faults, merged, with_remedy
 from raypipe.stages.tokenizing import check_records, encode_records
 from raypipe.stages.trial import lenient, try_records
 from raypipe.tokenize.huggingface import HuggingFaceTokenizer
-from raypipe.tokenize.unstated import source_doubt
 from raypipe.util.arrays import Array
 
 _MOST_RECORDS, _MOST_BYTES, _MOST_FILES = 1000, 2**20, 8

@@ -8,6 +8,7 @@ from itertools import accumulate, pairwise
 import numpy as np
 
 from raypipe import __version__
+from raypipe.chat.encoder import ChatEncoder
 from raypipe.config import Config, OrderConfig, Overlong
 from raypipe.errors import ConfigError
 from raypipe.formats.records import PAIR_KINDS
@@ -19,7 +20,6 @@ from raypipe.sources.source import Generation, Source
 from raypipe.stages.held_out import HeldOutSamples
 from raypipe.stages.trial import selection_rules
 from raypipe.tokenize.base import Tokenizer
-from raypipe.tokenize.chat import ChatEncoder
 from raypipe.tokenize.huggingface import HuggingFaceTokenizer
 from raypipe.util.arrays import offsets_of
 from raypipe.util.digest import digest

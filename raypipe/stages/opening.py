@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from statistics import mode
 
+from raypipe.chat.encoder import ChatEncoder
 from raypipe.config import Config, OrderConfig
 from raypipe.errors import ConfigError, OnFault, advise_skipping, refuse
 from raypipe.formats.records import ReadSettings
@@ -16,7 +17,6 @@ from raypipe.stages.keeping import merge_kept
 from raypipe.stages.metadata import Metadata, has_template, is_chat
 from raypipe.stages.separators import refuse_joined_documents
 from raypipe.stages.trial import try_selection
-from raypipe.tokenize.chat import ChatEncoder
 from raypipe.tokenize.huggingface import HuggingFaceTokenizer
 from raypipe.tokenize.kinds import load_tokenizer
 

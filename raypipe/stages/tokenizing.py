@@ -7,6 +7,11 @@ from functools import partial
 import numpy as np
 import pyarrow as pa
 
+from raypipe.chat.encoder import RECORD_INDEX
+from raypipe.chat.messages import check_speakers
+from raypipe.chat.records import as_turns, columns_to_encode, plain_prompts, read_chat
+from raypipe.chat.sides import encode_chat_pairs, encode_text_pairs
+from raypipe.chat.unusable import naming_sample
 from raypipe.formats.records import PAIR_KINDS, pick
 from raypipe.formats.tables.outlines import with_messages
 from raypipe.sources.source import Source
@@ -15,12 +20,7 @@ from raypipe.stages.keeping import segment_columns, spread_over_tokens
 from raypipe.stages.metadata import Metadata
 from raypipe.stages.reading import Records
 from raypipe.stages.skipping import Faults
-from raypipe.tokenize.chat import RECORD_INDEX
-from raypipe.tokenize.messages import check_speakers
-from raypipe.tokenize.pairs import encode_chat_pairs, encode_text_pairs
-from raypipe.tokenize.records import as_turns, columns_to_encode, plain_prompts, read_chat
 from raypipe.tokenize.texts import TextEncoder
-from raypipe.tokenize.unusable import naming_sample
 from raypipe.util.arrays import Array
 from raypipe.util.documents import Documents, take_columns
 

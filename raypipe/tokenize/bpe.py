@@ -13,7 +13,7 @@ from raypipe.config import TokenizerConfig
 from raypipe.errors import ConfigError, DataError
 from raypipe.tokenize.base import Tokenizer, batches_of, read_vocabulary
 from raypipe.tokenize.encoder import Encoder
-from raypipe.tokenize.fastokens_engine import GPT4_PATTERN, split_bytes_by
+from raypipe.tokenize.fastokens_backend import GPT4_PATTERN, split_bytes_by
 from raypipe.tokenize.words.vocabularies import byte_characters
 from raypipe.util.arrays import Array
 

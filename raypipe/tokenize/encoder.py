@@ -1,4 +1,4 @@
-"""Runs a `tokenizer.json`. `tokenizers` is the reference; a faster engine serves wherever it gives the same ids."""
+"""Runs a `tokenizer.json`. `tokenizers` is the reference; a faster backend serves wherever it gives the same ids."""
 
 import json
 from collections.abc import Sequence
@@ -12,8 +12,8 @@ import pyarrow as pa
 import tokenizers
 
 from raypipe.errors import DataError, SampleError
-from raypipe.tokenize.engines import IDENTITY_TEXT, Encoded, Engines, to_array
-from raypipe.tokenize.fastokens_engine import FastokensEngine, for_fastokens
+from raypipe.tokenize.backends import IDENTITY_TEXT, Backends, Encoded, to_array
+from raypipe.tokenize.fastokens_backend import FastokensBackend, for_fastokens
 from raypipe.tokenize.model_files import TOKENIZER
 from raypipe.tokenize.specs import continuing, digest_options, with_parsed
 from raypipe.tokenize.words.recipe import Recipe, find_recipe
@@ -31,7 +31,7 @@ class Encoder:
                 self.saved_padding = spec.get("padding") or {}
                 # It knows only BPE. The text is kept, so that a worker need not parse the vocabulary in Python.
                 text = for_fastokens(spec) if "merges" in spec["model"] else ""
-                load_fastokens = partial(FastokensEngine, text)
+                load_fastokens = partial(FastokensBackend, text)
                 loading = pool.submit(load_fastokens) if _may_need_fastokens(spec) else None
                 self.json = json.dumps(spec | {"truncation": None, "padding": None})
                 vocabulary = self.reference.get_vocab()
@@ -48,17 +48,17 @@ class Encoder:
             self.processor = (spec.get("post_processor") or {}).get("type")
             added = spec.get("added_tokens", [])
             self.specials = {token["content"]: token["id"] for token in added if token["special"]}
-            pieces = spec["model"]["vocab"] if isinstance(self.reference.model, tokenizers.models.Unigram) else []
-            self.special_pieces = [piece for piece, _ in pieces if piece in self.specials]
+            entries = spec["model"]["vocab"] if isinstance(self.reference.model, tokenizers.models.Unigram) else []
+            self.special_entries = [entry for entry, _ in entries if entry in self.specials]
             """Special tokens that the model itself would find in text, as a Unigram model does."""
-            del spec, vocabulary, pieces  # They are large, and the engines can use their memory.
+            del spec, vocabulary, entries  # They are large, and the backends can use their memory.
 
             sought = [token for token in added if not token["special"]]
             all_spelt, sought_spelt = ([token["content"] for token in tokens] for tokens in (added, sought))
             recipe = self._find_recipe(sought)
-            self.engines = Engines(load_fastokens, recipe, all_spelt, sought_spelt, self.encode_by_reference)
+            self.backends = Backends(load_fastokens, recipe, all_spelt, sought_spelt, self.encode_by_reference)
         if loading:
-            self.engines.fastokens(loading.result)
+            self.backends.fastokens(loading.result)
 
     def __getstate__(self) -> dict[str, Any]:
         return {key: value for key, value in vars(self).items() if key not in ("reference", "_for_text")}
@@ -77,7 +77,7 @@ class Encoder:
     def _find_recipe(self, sought: list[dict[str, Any]]) -> Recipe | None:
         if self.reference.normalizer is not None and any(token["normalized"] for token in sought):
             return None  # There is no telling from a text whether it spells one of those.
-        return find_recipe(self.reference, set(self.special_pieces))
+        return find_recipe(self.reference, set(self.special_entries))
 
     def _take_fingerprint(self, spec: dict[str, Any], vocabulary: dict[str, int]) -> str:
         model = spec["model"]
@@ -103,18 +103,18 @@ class Encoder:
 
     @property
     def text_only_json(self) -> str:
-        """The same ids, with the special pieces renamed so that no text spells them."""
-        if not self.special_pieces:
+        """The same ids, with the special entries renamed so that no text spells them."""
+        if not self.special_entries:
             return self.json
-        spec, names = json.loads(self.json), {piece: f" \ufdef{piece}" for piece in self.special_pieces}
-        spec["model"]["vocab"] = [[names.get(piece, piece), score] for piece, score in spec["model"]["vocab"]]
+        spec, names = json.loads(self.json), {entry: f" \ufdef{entry}" for entry in self.special_entries}
+        spec["model"]["vocab"] = [[names.get(entry, entry), score] for entry, score in spec["model"]["vocab"]]
         for token in spec["added_tokens"]:
             token["content"] = names.get(token["content"], token["content"])
         return json.dumps(spec)
 
     @cached_property
     def _for_text(self) -> tokenizers.Tokenizer:
-        if not self.special_pieces:
+        if not self.special_entries:
             return self.reference
         tokenizer = tokenizers.Tokenizer.from_str(self.text_only_json)
         tokenizer.encode_special_tokens = True
@@ -123,7 +123,7 @@ class Encoder:
     def encode(self, texts: pa.Array | list[str]) -> Encoded:
         """All ids end to end, and how many each text has. An array is of `large_string`, with no nulls."""
         try:
-            return self.engines.encode(to_array(texts) if isinstance(texts, list) else texts, self.encode_by_reference)
+            return self.backends.encode(to_array(texts) if isinstance(texts, list) else texts, self.encode_by_reference)
         except (UnicodeEncodeError, SampleError):  # Only with all the texts can the error name the right one.
             return self.encode_by_reference(texts if isinstance(texts, list) else texts.to_pylist())
 

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from raypipe import ConfigError, DataError, fit_tokenizer, load_tokenizer
 from raypipe.engine.ray_data.dataset import ONE_THREAD
-from raypipe.tokenize import base, encoder, fastokens_engine
+from raypipe.tokenize import base, encoder, fastokens_backend
 from tests import writers
 from tests.support import BERT, GPT2, MINILM, ROBERTA, SMOL, documents, left_out, pipeline, python, real_texts
 
@@ -59,13 +59,13 @@ def test_ids_equal_the_reference_on_real_text_and_a_fast_engine_serves(pair, mon
     found = ours.frame(ours.encode_plain(base.to_strings(texts)), False, False)
     expected = [encoding.ids for encoding in theirs.encode_batch(texts)]
     assert (found.tokens.tolist(), found.lengths.tolist()) == (writers.flat(expected), list(map(len, expected)))
-    assert bool(ours.encoder.engines.fastokens()) == (name in (GPT2, SMOL, ROBERTA))
-    assert bool(ours.encoder.engines.words()) == (name not in (GPT2, ROBERTA))
+    assert bool(ours.encoder.backends.fastokens()) == (name in (GPT2, SMOL, ROBERTA))
+    assert bool(ours.encoder.backends.words()) == (name not in (GPT2, ROBERTA))
 
 
 @given(texts=AWKWARD)
 def test_the_faster_spelling_of_the_default_pattern_splits_alike(default_bpe, texts):
-    assert default_bpe.engines.fastokens()
+    assert default_bpe.backends.fastokens()
     for fast, slow in zip(default_bpe.encode(texts), default_bpe.encode_by_reference(texts)):
         assert fast.tolist() == slow.tolist()
 
@@ -76,10 +76,10 @@ def default_bpe():
 
 
 def test_an_engine_that_gets_a_probe_wrong_is_not_used(monkeypatch, gpt2):
-    monkeypatch.setattr(fastokens_engine, "_faster_equivalent", lambda _: fastokens_engine.split_bytes_by(r"\S+|\s"))
+    monkeypatch.setattr(fastokens_backend, "_faster_equivalent", lambda _: fastokens_backend.split_bytes_by(r"\S+|\s"))
     fresh = encoder.Encoder(gpt2.encoder.json, GPT2)
     assert fresh.encode(["Hello world"])[0].tolist() == [15496, 995]
-    assert fresh.engines.fastokens() is None
+    assert fresh.backends.fastokens() is None
 
 
 def test_special_ids_come_from_the_models_files(pair):

@@ -17,11 +17,11 @@ from huggingface_hub import hf_hub_download
 
 from raypipe import load_tokenizer
 from raypipe.errors import SampleError
+from raypipe.tokenize.backends import to_array
 from raypipe.tokenize.encoder import Encoder
-from raypipe.tokenize.engines import to_array
 from raypipe.tokenize.specs import with_parsed
+from raypipe.tokenize.words import backend, recipe
 from raypipe.tokenize.words import cache as word_cache
-from raypipe.tokenize.words import engine, recipe
 from raypipe.tokenize.words.vocabularies import byte_characters
 from tests.support import BERT, SMOL, python, real_texts
 
@@ -133,7 +133,7 @@ def by_text(encoded):
 
 def assert_alike(encoder, texts, encode=None):
     """By default on the loops themselves, as a failed probe would otherwise hide their fault behind the reference."""
-    encode = encode or engine.WordEngine(encoder.engines._recipe).encode
+    encode = encode or backend.WordBackend(encoder.backends._recipe).encode
     found, expected = by_text(encode(to_array(texts))), by_text(encoder.encode_by_reference(texts))
     assert len(found) == len(texts)
     assert [text[:200] for text, ours, theirs in zip(texts, found, expected) if ours != theirs][:3] == []
@@ -145,7 +145,7 @@ def test_random_vocabularies_give_the_references_ids(layout):
     for seed in range(8):
         encoder = encoder_of(spec_of(layout, seed))
         assert_alike(encoder, texts_of(seed))
-        assert encoder.engines.words()
+        assert encoder.backends.words()
 
 
 @pytest.mark.parametrize("layout", EACH_LAYOUT)
@@ -178,7 +178,7 @@ def test_texts_that_spell_an_added_token_go_to_another_engine(layout, parse):
     encoder = encoder_of(spec, parse)
     assert_alike(encoder, [*texts_of(1), "a (.", "a  t s"], encoder.encode)
     assert_alike(encoder, ["a (."], encoder.encode)
-    assert encoder.engines.words()
+    assert encoder.backends.words()
 
 
 def merge_bytes(spec):
@@ -206,13 +206,13 @@ def merge_bytes(spec):
 )
 def test_what_the_loops_do_not_know_has_no_recipe(layout, change):
     change(spec := spec_of(layout))
-    assert encoder_of(spec).engines._recipe is None
+    assert encoder_of(spec).backends._recipe is None
 
 
 @pytest.mark.model
 def test_another_map_of_characters_has_no_recipe(monkeypatch):
     monkeypatch.setattr(recipe, "_NMT_NFKC", "another")
-    assert encoder_of(spec_of("unigram")).engines._recipe is None
+    assert encoder_of(spec_of("unigram")).backends._recipe is None
 
 
 @pytest.mark.model
@@ -222,21 +222,21 @@ def test_scores_are_those_that_the_reference_parsed():
     theirs, pythons = (
         [score for _, score in json.loads(text)["model"]["vocab"]] for text in (reference.to_str(), published(T5))
     )
-    assert Encoder(published(T5), T5).engines._recipe.vocabulary.scores.tolist() == theirs != pythons
+    assert Encoder(published(T5), T5).backends._recipe.vocabulary.scores.tolist() == theirs != pythons
 
 
 def test_loops_that_get_a_probe_wrong_are_not_used(monkeypatch):
     monkeypatch.setattr(recipe, "_cuts_of_gpt2", lambda: recipe._cuts((recipe.BETWEEN, b" ", recipe._ANY)))
     encoder = encoder_of(spec_of("smollm2"))
     assert_alike(encoder, texts_of(0), encoder.encode)
-    assert encoder.engines.words() is None
+    assert encoder.backends.words() is None
 
 
 @pytest.mark.parametrize("limit", ["_MOST_WORDS", "_MOST_CELLS", "_MOST_IDS"])
 def test_endless_distinct_words_keep_their_ids_in_bounded_memory(monkeypatch, limit):
     monkeypatch.setattr(word_cache, limit, 256)
     encoder, rng = encoder_of(spec_of("wordpiece")), random.Random(0)
-    words = engine.WordEngine(encoder.engines._recipe)
+    words = backend.WordBackend(encoder.backends._recipe)
     for count in [2000, *[20] * 100]:
         texts = ["a b " + " ".join("".join(rng.choices("abst1", k=rng.randint(3, 20))) for _ in range(count))]
         assert_alike(encoder, texts, words.encode)
@@ -250,7 +250,7 @@ def test_words_that_share_a_slot_are_told_apart(monkeypatch):
     """They differ in one byte or only in length, and the table is as full as it gets."""
     monkeypatch.setattr(word_cache, "_MOST_WORDS", 4)
     encoder = encoder_of(spec_of("never"))
-    words = engine.WordEngine(recipe.Recipe(recipe._cuts(), encoder.engines._recipe.vocabulary))
+    words = backend.WordBackend(recipe.Recipe(recipe._cuts(), encoder.backends._recipe.vocabulary))
     alike = [["t" * at + odd + "t" * (size - at) for odd in "tuvw"] for size in range(26) for at in range(size + 1)]
     for texts in alike + [["\x00" * size + "t" * more for size in range(1, 5)] for more in range(20)]:
         assert_alike(encoder, texts, words.encode)
@@ -258,7 +258,7 @@ def test_words_that_share_a_slot_are_told_apart(monkeypatch):
 
 def test_an_interrupted_call_leaves_no_word_without_its_ids(monkeypatch):
     encoder = encoder_of(spec_of("mistral"))
-    words = encoder.engines.words()
+    words = encoder.backends.words()
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):  # noqa: PT012
         patch.setattr(words, "_model", lambda *_: 1 / 0)
         encoder.encode(texts_of(0))
@@ -266,24 +266,24 @@ def test_an_interrupted_call_leaves_no_word_without_its_ids(monkeypatch):
 
 
 def test_threads_may_share_an_encoder_and_start_their_own(monkeypatch):
-    monkeypatch.setattr(engine, "_THREAD_BYTES", 100)
+    monkeypatch.setattr(backend, "_THREAD_BYTES", 100)
     monkeypatch.setenv("RAYON_NUM_THREADS", "3")
     monkeypatch.setenv("TOKENIZERS_PARALLELISM", "true")
     encoder = encoder_of(spec_of("smollm2"))
     batches = [["", "a " * 9000, ""], *map(texts_of, range(24))]
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(lambda texts: assert_alike(encoder, texts, encoder.encode), batches))
-    assert len(encoder.engines.words()._idle) <= engine._MOST_THREADS
+    assert len(encoder.backends.words()._idle) <= backend._MOST_THREADS
 
 
 def test_what_the_loops_refuse_goes_to_the_reference(monkeypatch):
     encoder = encoder_of(spec_of("mistral"))
-    assert encoder.engines.words()
+    assert encoder.backends.words()
     with pytest.raises(UnicodeDecodeError):
         encoder.encode(pa.array([b"a", b"a\xffb"], pa.large_binary()).view(pa.large_string()))
     with pytest.raises(SampleError, match="Text 1 cannot be tokenized"):
         encoder.encode(["a", "\ud800"])
-    monkeypatch.setattr(engine, "_MOST_BYTES", 40)
+    monkeypatch.setattr(backend, "_MOST_BYTES", 40)
     assert_alike(encoder, texts_of(0, 30), encoder.encode)
 
 
@@ -296,7 +296,7 @@ def test_a_worker_loads_one_engine_and_not_the_reference(tmp_path, name, loaded)
 import pickle, sys
 tokenizer = pickle.loads(open({str(tmp_path / "sent")!r}, "rb").read())
 assert tokenizer.encode("Café 12") == {tokenizer.encode("Café 12")} and tokenizer.control_tokens
-engines = [name for name, engine in tokenizer.encoder.engines._loaded.items() if engine]
+engines = [name for name, engine in tokenizer.encoder.backends._loaded.items() if engine]
 print(*engines, *vars(tokenizer.encoder).keys() & {{"reference", "_for_text"}}, "numba" in sys.modules)
 """
     assert python("-c", script).split() == [loaded, str(loaded == "words")]

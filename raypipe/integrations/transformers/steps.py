@@ -18,7 +18,7 @@ class Step(NamedTuple):
     """After the step, as is `epochs_done`."""
 
 
-class Steps(TrainerCallback):
+class StepFeeder(TrainerCallback):
     """Trainer's data loader, whose items are whole steps, and the callback that ends its epochs and its run.
 
     Only reading tells where packed text or a mixture ends, so it stays one step ahead of training.

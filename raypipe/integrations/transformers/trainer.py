@@ -21,7 +21,7 @@ from raypipe.integrations.transformers.checkpoints import (
     trainer_state,
     write_loader_state,
 )
-from raypipe.integrations.transformers.steps import Steps
+from raypipe.integrations.transformers.steps import StepFeeder
 from raypipe.loader.loader import Loader
 from raypipe.pipeline import Pipeline
 
@@ -35,7 +35,7 @@ class PipelineTrainer(Trainer):
 
     loader: Loader | None = None
     """That of the latest `train`. It is one step ahead of the model."""
-    _steps: Steps | None = None
+    _steps: StepFeeder | None = None
     """While training."""
 
     def __init__(
@@ -74,7 +74,7 @@ class PipelineTrainer(Trainer):
             if checkpoint:
                 loader.load_state_dict(read_loader_state(checkpoint))
             self.loader = loader
-            self._steps = Steps(loader, self.pipeline.config.is_mixture, *self._plan_run(checkpoint))
+            self._steps = StepFeeder(loader, self.pipeline.config.is_mixture, *self._plan_run(checkpoint))
             # It goes first, so that the other callbacks see the epoch and the last step as it sets them.
             self.callback_handler.callbacks.insert(0, self._steps)
             try:
@@ -123,7 +123,7 @@ class PipelineTrainer(Trainer):
     def set_initial_training_values(self, args: TrainingArguments, dataloader: Any) -> Any:
         epochs = 0 if dataloader.is_over else dataloader.epochs or sys.maxsize
         rows, max_steps = step_rows(self.pipeline), dataloader.max_steps
-        epoch_steps = sys.maxsize  # `Steps` ends each epoch.
+        epoch_steps = sys.maxsize  # `StepFeeder` ends each epoch.
         return epochs, epoch_steps, rows * max_steps, rows * max_steps, rows, epoch_steps, max_steps
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:

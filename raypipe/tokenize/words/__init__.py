@@ -1,5 +1,5 @@
 """Encoding word by word in compiled loops, so that each distinct word is encoded once.
 
-A *word* is text between two places where the tokenizer's result cannot depend on the other side. A *piece* is what the
-tokenizer's own pre-tokenizer hands its model, and a word has any number of them.
+A *word* is text between two places where the tokenizer's result cannot depend on the other side. A *pretoken* is what
+the tokenizer's own pre-tokenizer hands its model, and a word has any number of them.
 """

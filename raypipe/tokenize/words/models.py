@@ -1,4 +1,4 @@
-"""BPE, WordPiece and Unigram on pieces of code points. Each breaks ties exactly as `tokenizers` does."""
+"""BPE, WordPiece and Unigram on pretokens of code points. Each breaks ties exactly as `tokenizers` does."""
 
 from collections.abc import Callable
 from functools import partial
@@ -10,7 +10,7 @@ from raypipe.util.arrays import Array
 from raypipe.util.compiled import compiled
 
 Model = Callable[[Array, Array], tuple[Array, Array]]
-"""From the code points and offsets of pieces to their ids and offsets."""
+"""From the code points and offsets of pretokens to their ids and offsets."""
 
 _VALUES = 2**KEY_BITS - 1
 _SCATTER = -0x61C8864680B583EB
@@ -69,7 +69,7 @@ def _bid(ranks: Array, left: int, right: int, place: int) -> int:
 
 @compiled
 def _set_bid(tree: Array, leaf: int, bid: int) -> None:
-    """Each node has the lower bid of its two children, so that a long piece does not take quadratic time."""
+    """Each node has the lower bid of its two children, so that a long pretoken does not take quadratic time."""
     tree[leaf] = bid
     while leaf > 1:
         bid = min(bid, tree[leaf ^ 1])
@@ -83,13 +83,13 @@ def _bpe(
 ) -> tuple[Array, Array]:
     ids, id_offsets, count = np.empty(4 * len(points), np.int32), np.zeros_like(offsets), 0
     most = 1
-    for piece in range(len(offsets) - 1):
-        most = max(most, 4 * (offsets[piece + 1] - offsets[piece]))
+    for pretoken in range(len(offsets) - 1):
+        most = max(most, 4 * (offsets[pretoken + 1] - offsets[pretoken]))
     symbols, before, after = np.empty(most, np.int32), np.empty(most, np.int32), np.empty(most, np.int32)
     tree = np.empty(2 * most, np.int64)
-    for piece in range(len(offsets) - 1):
+    for pretoken in range(len(offsets) - 1):
         size = 0
-        for at in range(offsets[piece], offsets[piece + 1]):
+        for at in range(offsets[pretoken], offsets[pretoken + 1]):
             point = points[at]
             if point < len(characters) and characters[point] >= 0:
                 symbols[size] = characters[point]
@@ -122,7 +122,7 @@ def _bpe(
         while at < size:
             ids[count] = symbols[at]
             count, at = count + 1, after[at]
-        id_offsets[piece + 1] = count
+        id_offsets[pretoken + 1] = count
     return ids[:count], id_offsets
 
 
@@ -163,19 +163,19 @@ def _wordpiece(
 ) -> tuple[Array, Array]:
     ids, id_offsets, count = np.empty(len(points), np.int32), np.zeros_like(offsets), 0
     inner_root = _walk(children, prefix)
-    for piece in range(len(offsets) - 1):
-        start, stop, root = offsets[piece], offsets[piece + 1], 0
+    for pretoken in range(len(offsets) - 1):
+        start, stop, root = offsets[pretoken], offsets[pretoken + 1], 0
         while start < stop:
             token, node, at = -1, root if stop - start <= most_characters else -1, start
             while node >= 0 and at < stop:
                 node, at = _get(children, node, points[at]), at + 1
                 if node >= 0 and spelt[node] >= 0:
                     token, start = spelt[node], at
-            if token < 0:  # One part that is unknown makes the whole piece so.
-                token, start, count = unknown, stop, id_offsets[piece]
+            if token < 0:  # One part that is unknown makes the whole pretoken so.
+                token, start, count = unknown, stop, id_offsets[pretoken]
             ids[count] = token
             count, root = count + 1, inner_root
-        id_offsets[piece + 1] = count
+        id_offsets[pretoken + 1] = count
     return ids[:count], id_offsets
 
 
@@ -190,8 +190,8 @@ def _unigram(
         np.empty(len(points) + 1, np.int32),
         np.full(len(points) + 1, -1),
     )
-    for piece in range(len(offsets) - 1):
-        first, stop = offsets[piece], offsets[piece + 1]
+    for pretoken in range(len(offsets) - 1):
+        first, stop = offsets[pretoken], offsets[pretoken + 1]
         totals[first] = 0.0
         for start in range(first, stop):
             node, at = 0, start
@@ -213,8 +213,8 @@ def _unigram(
                 token = spelt[node] if node >= 0 and spelt[node] >= 0 else unknown
             ids[count] = token
             count, at = count + 1, start
-        for left in range(id_offsets[piece], (id_offsets[piece] + count) // 2):
-            right = id_offsets[piece] + count - 1 - left
+        for left in range(id_offsets[pretoken], (id_offsets[pretoken] + count) // 2):
+            right = id_offsets[pretoken] + count - 1 - left
             ids[left], ids[right] = ids[right], ids[left]
-        id_offsets[piece + 1] = count
+        id_offsets[pretoken + 1] = count
     return ids[:count], id_offsets

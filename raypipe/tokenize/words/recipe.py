@@ -1,4 +1,4 @@
-"""Which tokenizers can be encoded word by word, and how. Whatever is not spelt out here is left to other engines."""
+"""Which tokenizers can be encoded word by word, and how. Whatever is not spelt out here is left to other backends."""
 
 import json
 import string
@@ -61,9 +61,9 @@ def find_recipe(reference: tokenizers.Tokenizer, hidden: Collection[str]) -> Rec
             if first in ([], [{"type": "Prepend", "prepend": MARK}]):
                 return _sentencepiece(_settings(model), "always" if first else "never")
         case "WordPiece", [{"type": "BertNormalizer"} as normalizer], [{"type": "BertPreTokenizer"}]:
-            if pieces := WordPieces.of(_settings(model)):
+            if vocabulary := WordPieces.of(_settings(model)):
                 cuts = _cuts_of_bert(normalizer["handle_chinese_chars"])
-                return Recipe(cuts, pieces, "spaces", splitters, normalizer)
+                return Recipe(cuts, vocabulary, "spaces", splitters, normalizer)
         case "Unigram", [{"type": "Precompiled"} as normalizer], [
             {"type": "WhitespaceSplit"},
             {"type": "Metaspace", "replacement": "▁", "split": True, "prepend_scheme": "always"},
@@ -87,7 +87,7 @@ def _steps(part: Any) -> list[Settings]:
 
 
 def _sentencepiece(model: Settings, lead: Lead) -> Recipe | None:
-    """The whole text is one piece. It can be cut between two characters that no merge joins."""
+    """The whole text is one pretoken. It can be cut between two characters that no merge joins."""
     if not (merges := Merges.of_characters(model)):
         return None
     cuts = np.full((256, 256), BETWEEN, np.uint8)

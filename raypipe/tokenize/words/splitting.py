@@ -1,4 +1,4 @@
-"""Words to pieces. All that depends on Unicode's tables is asked of the reference, so that the two cannot disagree."""
+"""Words to pretokens. The reference is asked about all that depends on Unicode's tables, so that the two agree."""
 
 import json
 import sys
@@ -15,7 +15,7 @@ WORD_END = 0xFF
 """The byte after each word, which UTF-8 never has. It is decoded to a surrogate, which no text has."""
 _END = 0xDC00 + WORD_END
 _UNSEEN, _LETTER, _SPACE, _SINGLE, _SIGN, _NUMBER, _NOTHING = range(7)
-"""Kinds of character. One that is single is always a piece of its own."""
+"""Kinds of character. One that is single is always a pretoken of its own."""
 _GPT2_COMPANY = {"a": _LETTER, "!": _SIGN, "\n": _SPACE}
 _SPACE_BAR, _APOSTROPHE = b" '"
 _ONE_LETTER, _TWO_LETTERS = tuple(b"stmd"), (tuple(b"re"), tuple(b"ve"), tuple(b"ll"))
@@ -36,7 +36,7 @@ class Splitter:
         self._kinds[_END] = _NOTHING
 
     def split(self, words: Array) -> tuple[Array, Array, Array]:
-        """The code points of all pieces, each piece's offset among those, and each word's among the pieces."""
+        """The code points of all pretokens, each pretoken's offset among those, and each word's among the pretokens."""
         text = str(words.data, "utf-8", "surrogateescape")
         points = code_points(self._normalize(text) if self._recipe.normalizer else text)
         for point in _unseen(points, self._kinds):
@@ -55,12 +55,12 @@ class Splitter:
         )
 
     def _kind_of(self, character: str) -> int:
-        pieces = self._reference.pre_tokenizer.pre_tokenize_str
+        pretokens = self._reference.pre_tokenizer.pre_tokenize_str
         if self._recipe.splitting != "gpt2":
-            return (_LETTER, _SPACE, _SINGLE)[len(pieces(f"a{character}a")) - 1]
-        if len(pieces(2 * character)) == 2:
+            return (_LETTER, _SPACE, _SINGLE)[len(pretokens(f"a{character}a")) - 1]
+        if len(pretokens(2 * character)) == 2:
             return _SINGLE
-        return next((kind for other, kind in _GPT2_COMPANY.items() if len(pieces(other + character)) == 1), _NUMBER)
+        return next((kind for other, kind in _GPT2_COMPANY.items() if len(pretokens(other + character)) == 1), _NUMBER)
 
 
 @compiled
@@ -74,24 +74,24 @@ def _unseen(points: Array, kinds: Array) -> set[int]:
 
 @compiled
 def _split_at_spaces(points: Array, kinds: Array, mark: int) -> tuple[Array, Array, Array]:
-    """Spaces are dropped. With a mark, each piece starts with one, and each one in the text starts a piece."""
+    """Spaces are dropped. With a mark, each pretoken starts with one, and each one in the text starts a pretoken."""
     kept, size = np.empty(2 * len(points), np.int32), 0
     offsets, words = np.empty(len(points) + 1, np.int64), np.empty(len(points) + 1, np.int64)
-    words[0], num_words, num_pieces, is_open = 0, 0, 0, False
+    words[0], num_words, num_pretokens, is_open = 0, 0, 0, False
     for point in points:
         kind = kinds[point]
         if kind == _NOTHING:
             num_words += 1
-            words[num_words] = num_pieces
+            words[num_words] = num_pretokens
         elif kind != _SPACE:
             if not is_open or kind == _SINGLE or point == mark:
-                offsets[num_pieces], kept[size] = size, mark
-                num_pieces, size = num_pieces + 1, size + (0 <= mark != point)
+                offsets[num_pretokens], kept[size] = size, mark
+                num_pretokens, size = num_pretokens + 1, size + (0 <= mark != point)
             kept[size] = point
             size += 1
         is_open = kind == _LETTER
-    offsets[num_pieces] = size
-    return kept[:size], offsets[: num_pieces + 1], words[: num_words + 1]
+    offsets[num_pretokens] = size
+    return kept[:size], offsets[: num_pretokens + 1], words[: num_words + 1]
 
 
 @compiled
@@ -99,13 +99,13 @@ def _split_as_gpt2(points: Array, kinds: Array) -> tuple[Array, Array, Array]:
     r"""`'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+`, between single characters."""
     kept, size = np.empty(len(points), np.int32), 0
     offsets, words = np.empty(len(points) + 1, np.int64), np.empty(len(points) + 1, np.int64)
-    words[0], num_words, num_pieces, at = 0, 0, 0, 0
+    words[0], num_words, num_pretokens, at = 0, 0, 0, 0
     while at < len(points):
         point, stop = points[at], at + 1
         kind = kinds[point]
         if kind == _NOTHING:
             num_words, at = num_words + 1, stop
-            words[num_words] = num_pieces
+            words[num_words] = num_pretokens
             continue
         if point == _APOSTROPHE and points[stop] in _ONE_LETTER:
             stop += 1
@@ -118,10 +118,10 @@ def _split_as_gpt2(points: Array, kinds: Array) -> tuple[Array, Array, Array]:
                 stop += 1
             if kind == _SPACE and stop > at + 1 and kinds[points[stop]] in (_LETTER, _SIGN, _NUMBER):
                 stop -= 1
-        offsets[num_pieces] = size
-        num_pieces += 1
+        offsets[num_pretokens] = size
+        num_pretokens += 1
         while at < stop:
             kept[size] = points[at]
             size, at = size + 1, at + 1
-    offsets[num_pieces] = size
-    return kept[:size], offsets[: num_pieces + 1], words[: num_words + 1]
+    offsets[num_pretokens] = size
+    return kept[:size], offsets[: num_pretokens + 1], words[: num_words + 1]

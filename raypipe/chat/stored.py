@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from raypipe.tokenize.unusable import UnusableError
+from raypipe.chat.unusable import UnusableError
 
 _MISSING_COMMA = re.compile(r"\}\r?\n \{")
 """NumPy prints the objects of an array on lines of their own, with no commas."""

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from raypipe.tokenize.stored import decoded, first_of, listed
+from raypipe.chat.stored import decoded, first_of, listed
 
 _SCHEMAS = "input_schema", "inputSchema", "parametersJsonSchema"
 

@@ -1,4 +1,4 @@
-"""Chooses among the engines that are faster than the reference, and uses none that gets a probe wrong."""
+"""Chooses among the backends that are faster than the reference, and uses none that gets a probe wrong."""
 
 import threading
 from collections.abc import Callable
@@ -40,24 +40,24 @@ _MOST_SOUGHT_CHARACTERS = 2**15
 _LOADING = threading.Lock()
 
 
-class Engine(Protocol):
+class Backend(Protocol):
     def encode(self, texts: pa.Array) -> Encoded:
         """The reference's ids of a `large_string` array without nulls, or a `ValueError` if it cannot be sure."""
 
 
-class Engines:
+class Backends:
     """Each is loaded when a text first needs it. The probes' answers travel along, so a worker needs no reference."""
 
     def __init__(
         self,
-        load_fastokens: Callable[[], Engine],
+        load_fastokens: Callable[[], Backend],
         recipe: Recipe | None,
         added: list[str],
         sought: list[str],
         reference: Reference,
     ) -> None:
         """`sought` are the added tokens that are read from text. A recipe knows nothing of them."""
-        self._load_fastokens, self._loaded = load_fastokens, dict[str, Engine | None]()
+        self._load_fastokens, self._loaded = load_fastokens, dict[str, Backend | None]()
         self._recipe = recipe if sum(map(len, sought)) <= _MOST_SOUGHT_CHARACTERS else None
         self._sought = "|".join("".join(rf"\x{{{ord(letter):x}}}" for letter in token) for token in sought)
         probes = _PROBES + [form.format(token) for token in added[:50] + added[-50:] for form in ("{0}", "a {0} b{0}c")]
@@ -68,9 +68,9 @@ class Engines:
             self._loaded = {"fastokens": None, "words": None}
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_loaded": {name: None for name, engine in list(self._loaded.items()) if not engine}}
+        return vars(self) | {"_loaded": {name: None for name, backend in list(self._loaded.items()) if not backend}}
 
-    def fastokens(self, loading: Callable[[], Engine] | None = None) -> Engine | None:
+    def fastokens(self, loading: Callable[[], Backend] | None = None) -> Backend | None:
         """`loading` waits for one that was started ahead."""
         with _LOADING:
             if "fastokens" not in self._loaded:
@@ -78,22 +78,22 @@ class Engines:
                 self._loaded["fastokens"] = self._if_right(loading or self._load_fastokens, everything)
             return self._loaded["fastokens"]
 
-    def words(self) -> Engine | None:
+    def words(self) -> Backend | None:
         if not (recipe := self._recipe):
             return None
         with _LOADING:
             if "words" not in self._loaded:
-                from raypipe.tokenize.words.engine import WordEngine
+                from raypipe.tokenize.words.backend import WordBackend
 
                 plain = np.flatnonzero(~self._spell_sought(self._probes))
-                self._loaded["words"] = self._if_right(lambda: WordEngine(recipe), plain)
+                self._loaded["words"] = self._if_right(lambda: WordBackend(recipe), plain)
             return self._loaded["words"]
 
-    def _if_right(self, load: Callable[[], Engine], probes: Array) -> Engine | None:
+    def _if_right(self, load: Callable[[], Backend], probes: Array) -> Backend | None:
         with suppress(ValueError):
-            found = (engine := load()).encode(take_rows(self._probes, probes))
+            found = (backend := load()).encode(take_rows(self._probes, probes))
             if all(map(np.array_equal, found, taken(self._answers, probes))):
-                return engine
+                return backend
         return None
 
     def _spell_sought(self, texts: pa.Array) -> Array:
@@ -120,12 +120,12 @@ def to_array(texts: list[str]) -> pa.Array:
     return pa.Array.from_buffers(pa.large_string(), len(texts), buffers)
 
 
-def _encode(engine: Engine | None, texts: pa.Array, reference: Reference) -> Encoded:
-    if engine:
+def _encode(backend: Backend | None, texts: pa.Array, reference: Reference) -> Encoded:
+    if backend:
         with suppress(ValueError):
-            return engine.encode(texts)
+            return backend.encode(texts)
         if half := len(texts) // 2:  # Narrow down which text needs the reference.
-            return _joined(_encode(engine, texts[:half], reference), _encode(engine, texts[half:], reference))
+            return _joined(_encode(backend, texts[:half], reference), _encode(backend, texts[half:], reference))
     return reference(texts.to_pylist())
 
 

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 import tokenizers
 
-from raypipe.tokenize.fragments import Fragments, cut
+from raypipe.chat.fragments import Fragments, cut
+from raypipe.chat.passages import PassageEncoder
+from raypipe.chat.template import Span, control
 from raypipe.tokenize.huggingface import HuggingFaceTokenizer
-from raypipe.tokenize.pieces import PieceEncoder
-from raypipe.tokenize.template import Span, control
 from raypipe.util.arrays import Array, id_dtype
 from raypipe.util.documents import Documents, masked
 
@@ -20,22 +20,25 @@ class ChatVocabulary:
         self.encoder, self.named_tokens = tokenizer.inference.encoder, tokenizer.inference.named_tokens
         self.identity = tokenizer.chat_identity
         """What a chat encoder's fingerprint takes from the vocabulary. Loader states hold it, so it never changes."""
-        self.pieces = _piece_encoder(self.encoder)
+        self.passages = _passage_encoder(self.encoder)
 
     def __getstate__(self) -> dict[str, Any]:
         return {key: value for key, value in vars(self).items() if key != "_backend"}
 
-    def try_pieces(self, text: str, spans: list[Span]) -> None:
+    def try_passages(self, text: str, spans: list[Span]) -> None:
         """Do without them if even this sample needs the reference, as where control tokens swallow line breaks."""
-        if self.pieces and not self.pieces.encode(Fragments.of([cut(text, spans, self.pieces.controls) or []]))[1][0]:
-            self.pieces = None
+        if (
+            self.passages
+            and not self.passages.encode(Fragments.of([cut(text, spans, self.passages.controls) or []]))[1][0]
+        ):
+            self.passages = None
 
     def encode(self, rendered: list[tuple[str, list[Span]]]) -> Documents:
         """Each text comes with its trained spans. A token that overlaps one is trained."""
-        if not self.pieces:
+        if not self.passages:
             return self._encode_by_reference(rendered)
-        chats = [cut(text, spans, self.pieces.controls) for text, spans in rendered]
-        documents, is_sure = self.pieces.encode(Fragments.of([chat or [] for chat in chats]))
+        chats = [cut(text, spans, self.passages.controls) for text, spans in rendered]
+        documents, is_sure = self.passages.encode(Fragments.of([chat or [] for chat in chats]))
         others = np.flatnonzero(~is_sure | np.array([chat is None for chat in chats], bool))
         if not len(others):
             return documents
@@ -77,4 +80,4 @@ def replaced(documents: Documents, indices: Array, others: Documents) -> Documen
     return Documents.join([documents, others]).take(order)
 
 
-_piece_encoder = lru_cache(4)(PieceEncoder.of)
+_passage_encoder = lru_cache(4)(PassageEncoder.of)

@@ -2,10 +2,10 @@ import random
 
 import pytest
 
-from raypipe.tokenize.chat_vocabulary import ChatVocabulary
-from raypipe.tokenize.fragments import Fragments, cut
-from raypipe.tokenize.template import control
-from tests.tokenize import awkward
+from raypipe.chat.fragments import Fragments, cut
+from raypipe.chat.template import control
+from raypipe.chat.vocabulary import ChatVocabulary
+from tests.chat import awkward
 
 pytestmark = pytest.mark.model
 
@@ -21,26 +21,26 @@ def rendered_chat(rng, controls):
 
 
 @pytest.mark.parametrize("layout", awkward.LAYOUTS)
-def test_pieces_give_the_ids_and_labels_that_offsets_give(layout):
+def test_passages_give_the_ids_and_labels_that_offsets_give(layout):
     rng, vocabulary = random.Random(0), ChatVocabulary(awkward.tokenizer(layout))
     controls = list(map(control, vocabulary.encoder.specials.values()))
     chats = [rendered_chat(rng, controls) for _ in range(3000)]
     chats += [("<right> ", [(7, 8)]), ("a <left>", [(0, 2)]), ("a\x04b", [(1, 2)]), ("e\u0301a", [(1, 3)])]
     expected = awkward.as_lists(vocabulary._encode_by_reference(chats))
     assert awkward.as_lists(vocabulary.encode(chats)) == expected
-    for count in range(20):  # Batches with no chat, no piece or no edge.
+    for count in range(20):  # Batches with no chat, no passage or no edge.
         assert awkward.as_lists(vocabulary.encode(chats[count : count + count % 3])) == expected[count:][: count % 3]
 
-    assert (vocabulary.pieces is None) == (layout in awkward.UNSUITED)
-    if pieces := vocabulary.pieces:
-        is_sure = pieces.encode(Fragments.of([cut(*chat, pieces.controls) or [] for chat in chats]))[1]
+    assert (vocabulary.passages is None) == (layout in awkward.UNSUITED)
+    if passages := vocabulary.passages:
+        is_sure = passages.encode(Fragments.of([cut(*chat, passages.controls) or [] for chat in chats]))[1]
         assert is_sure.mean() > (0.5 if layout == "prefix space" else 0.8)
 
 
-def test_pieces_are_given_up_where_a_plain_chat_needs_the_reference():
+def test_passages_are_given_up_where_a_plain_chat_needs_the_reference():
     vocabulary = ChatVocabulary(awkward.tokenizer("stripping"))
     user = control(vocabulary.encoder.specials["<user>"])
-    vocabulary.try_pieces(f"{user}a", [])
-    assert vocabulary.pieces
-    vocabulary.try_pieces(f"{user}\na", [])
-    assert not vocabulary.pieces
+    vocabulary.try_passages(f"{user}a", [])
+    assert vocabulary.passages
+    vocabulary.try_passages(f"{user}\na", [])
+    assert not vocabulary.passages

@@ -7,9 +7,9 @@ from datetime import date
 from functools import cached_property
 from typing import Any, NamedTuple
 
+from raypipe.chat.messages import Message
+from raypipe.chat.unusable import UnusableError
 from raypipe.errors import ConfigError
-from raypipe.tokenize.messages import Message
-from raypipe.tokenize.unusable import UnusableError
 
 Span = tuple[int, int]
 
@@ -104,7 +104,7 @@ class ChatTemplate:
 
     def trace(self, messages: list[Message], variables: Mapping[str, Any]) -> Trace | None:
         """Of messages with holes for contents. None if the template does more to a content than print it."""
-        from raypipe.tokenize.tracing import Assumptions, Hole, Unknown, UntraceableError, parts_of
+        from raypipe.chat.tracing import Assumptions, Hole, Unknown, UntraceableError, parts_of
 
         assumed = Assumptions()
         messages = [
@@ -173,13 +173,13 @@ class ChatTemplate:
 
     @cached_property
     def _compiled(self) -> Any:
-        from raypipe.tokenize.sandbox import Sandbox  # Only chats need Jinja, so it may not be installed.
+        from raypipe.chat.sandbox import Sandbox  # Only chats need Jinja, so it may not be installed.
 
         return self._compile(Sandbox())
 
     @cached_property
     def _traced(self) -> Any:
-        from raypipe.tokenize.tracing import TracingSandbox
+        from raypipe.chat.tracing import TracingSandbox
 
         return self._compile(TracingSandbox())
 

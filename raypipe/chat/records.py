@@ -10,6 +10,11 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from raypipe.chat.messages import SPELLINGS, Message, means_no, read_messages, usual_role
+from raypipe.chat.parts import text_of
+from raypipe.chat.stored import decoded, parse_json, strings_in
+from raypipe.chat.tools import read_tools, without_added_nulls
+from raypipe.chat.unusable import UnusableError, naming_sample, refuse_unless_ignored
 from raypipe.config import SourceConfig
 from raypipe.errors import DoubtError
 from raypipe.formats.tables.outlines import CONTENTS, OUTLINE
@@ -23,11 +28,6 @@ from raypipe.formats.tables.roles import (
     UNREAD_COLUMNS,
 )
 from raypipe.tokenize.base import to_strings
-from raypipe.tokenize.messages import SPELLINGS, Message, means_no, read_messages, usual_role
-from raypipe.tokenize.parts import text_of
-from raypipe.tokenize.stored import decoded, parse_json, strings_in
-from raypipe.tokenize.tools import read_tools, without_added_nulls
-from raypipe.tokenize.unusable import UnusableError, naming_sample, refuse_unless_ignored
 
 Record = Mapping[str, str | None]
 """Each column's text, by role. A column that is missing is null."""

@@ -7,11 +7,11 @@ A message has a `role` and a `content`. Content is a string or a list of text pa
 import re
 from typing import Any
 
+from raypipe.chat.parts import MEDIA_KEYS, read_parts, reasoning_in, refuse_other_than_text, text_of
+from raypipe.chat.stored import decoded, listed, strings_in
+from raypipe.chat.tools import as_function, is_call, with_decoded
+from raypipe.chat.unusable import UnclearError, UnusableError, refuse_unless_ignored
 from raypipe.config import SourceConfig
-from raypipe.tokenize.parts import MEDIA_KEYS, read_parts, reasoning_in, refuse_other_than_text, text_of
-from raypipe.tokenize.stored import decoded, listed, strings_in
-from raypipe.tokenize.tools import as_function, is_call, with_decoded
-from raypipe.tokenize.unusable import UnclearError, UnusableError, refuse_unless_ignored
 
 Message = dict[str, Any]
 

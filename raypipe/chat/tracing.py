@@ -13,7 +13,7 @@ from jinja2 import nodes
 from jinja2.compiler import Frame
 from jinja2.nativetypes import NativeCodeGenerator
 
-from raypipe.tokenize.sandbox import Sandbox
+from raypipe.chat.sandbox import Sandbox
 
 
 class UntraceableError(BaseException):

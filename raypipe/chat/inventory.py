@@ -9,12 +9,12 @@ import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from raypipe.tokenize.messages import REASONING, Message
-from raypipe.tokenize.parts import is_parts, text_of
-from raypipe.tokenize.reasoning import inline, split_inline
-from raypipe.tokenize.stored import decoded, strings_in
-from raypipe.tokenize.template import OPEN
-from raypipe.tokenize.tools import function_of, is_call
+from raypipe.chat.messages import REASONING, Message
+from raypipe.chat.parts import is_parts, text_of
+from raypipe.chat.reasoning import inline, split_inline
+from raypipe.chat.stored import decoded, strings_in
+from raypipe.chat.template import OPEN
+from raypipe.chat.tools import function_of, is_call
 
 NO_MESSAGE = -1
 _MARKER = re.compile(r"zq(\d+)qz", re.IGNORECASE)

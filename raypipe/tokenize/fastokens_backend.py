@@ -23,7 +23,7 @@ _DISPUTED = [chr(point).encode() for point in (0x180E, *range(0x11DE0, 0x11DEA),
 """The two libraries' regex engines disagree on whether the first is a space, and the others (Unicode 17) digits."""
 
 
-class FastokensEngine:
+class FastokensBackend:
     def __init__(self, text: str) -> None:
         """Raises a `ValueError` for a tokenizer that fastokens does not know."""
         self._tokenizer = fastokens.Tokenizer.from_json_str(text)
@@ -31,7 +31,7 @@ class FastokensEngine:
     def encode(self, texts: pa.Array) -> tuple[Array, Array]:
         """fastokens itself refuses a byte that has no token, where the reference skips it."""
         if _has_disputed(string_bytes(texts)[0]):
-            raise ValueError("The engines may disagree.")
+            raise ValueError("The backends may disagree.")
         ids, offsets = self._tokenizer.encode_batch_flat(
             texts.to_pylist(), add_special_tokens=False, split_special_tokens=True
         )

@@ -3,10 +3,10 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from raypipe.chat.stored import decoded, first_of
+from raypipe.chat.tools import as_function
+from raypipe.chat.unusable import UnusableError, refuse_unless_ignored
 from raypipe.config import SourceConfig
-from raypipe.tokenize.stored import decoded, first_of
-from raypipe.tokenize.tools import as_function
-from raypipe.tokenize.unusable import UnusableError, refuse_unless_ignored
 
 _SPELLINGS = {
     "text": ("text", "input_text", "output_text", "refusal"),

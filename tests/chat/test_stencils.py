@@ -6,12 +6,12 @@ import pyarrow as pa
 import pytest
 from transformers import PreTrainedTokenizerFast
 
+from raypipe.chat.encoder import ChatEncoder
+from raypipe.chat.template import ChatTemplate, hole, turn
 from raypipe.config import SourceConfig
 from raypipe.errors import SampleError
 from raypipe.formats.tables.outlines import outline_values
-from raypipe.tokenize.chat import ChatEncoder
-from raypipe.tokenize.template import ChatTemplate, hole, turn
-from tests.tokenize import awkward
+from tests.chat import awkward
 from tests.tokenize.stage import PROMPT, reply, user
 
 pytestmark = pytest.mark.model
@@ -87,7 +87,7 @@ def outcome(encoder, columns, **source):
 def compare(monkeypatch, layout, template, chats, columns=None, **source):
     """With rendering each chat and reading the reference's offsets. Gives the share that was not rendered."""
     fast, slow = (ChatEncoder(awkward.tokenizer(layout, template), {}) for _ in range(2))
-    slow._vocabulary.pieces = None
+    slow._vocabulary.passages = None
     columns = {name: pa.array(values, pa.large_string()) for name, values in (columns or {}).items()}
     stored = pa.array(map(json.dumps, chats), pa.large_string())
     expected = outcome(slow, columns | {"messages": stored}, **source)
@@ -108,7 +108,7 @@ def test_a_stencil_gives_what_rendering_gives(monkeypatch, name, train_on):
 
 @pytest.mark.parametrize("template", UNTRACED)
 def test_a_template_that_reads_contents_is_run_for_each_chat(monkeypatch, template):
-    monkeypatch.setattr("raypipe.tokenize.replies.ReplyFinder._around_messages", lambda *_: ["", "", "", "", "<eos>"])
+    monkeypatch.setattr("raypipe.chat.replies.ReplyFinder._around_messages", lambda *_: ["", "", "", "", "<eos>"])
     chats = [
         [user(question), reply("a\n"), user("<b>"), reply()] for question in ["a", "12", "os>", "<e", "s>", 'A"b <']
     ]

@@ -1,7 +1,7 @@
-"""Encodes chats a piece at a time, where a piece is the text between two control tokens.
+"""Encodes chats a passage at a time, where a passage is the text between two control tokens.
 
-`tokenizers` encodes each piece apart too, so any engine for plain text gives its ids. Such an engine gives no offsets.
-Where a trained span starts or stops inside a piece, the tokens up to there must spell the text, which places them.
+`tokenizers` encodes each passage apart too, so any backend for plain text gives its ids, though not their offsets.
+Where a trained span starts or stops inside a passage, the tokens up to there must spell the text, which places them.
 """
 
 import json
@@ -13,10 +13,10 @@ import numpy as np
 import pyarrow as pa
 from tokenizers.pre_tokenizers import ByteLevel
 
+from raypipe.chat.fragments import TEXT, Fragments
+from raypipe.chat.template import OPEN, control
+from raypipe.tokenize.backends import taken
 from raypipe.tokenize.encoder import Encoder
-from raypipe.tokenize.engines import taken
-from raypipe.tokenize.fragments import TEXT, Fragments
-from raypipe.tokenize.template import OPEN, control
 from raypipe.util.arrays import Array, gather, id_dtype, offsets_of, ranges, run_of, string_bytes, to_arrow, to_numpy
 from raypipe.util.documents import Documents, masked
 
@@ -29,14 +29,14 @@ _BYTE_TOKEN = re.compile("<0x([0-9A-F]{2})>")
 _KEEP_PLACES = [{"type": "NFC"}, {"type": "Replace", "pattern": {"String": " "}, "content": _SPACE}]
 """Normalizers that move no character of a text which still reads the same after them."""
 _ONLY_SPLIT = {"ByteLevel", "Split", "Digits", "Punctuation"}
-"""Pre-tokenizers that treat a piece alike wherever it stands."""
+"""Pre-tokenizers that treat a passage alike wherever it stands."""
 _MAY_BE_SPACE = np.array([byte <= 0x20 or byte >= 0x80 for byte in range(256)])
 
 
-class PieceEncoder:
+class PassageEncoder:
     def __init__(self, encoder: Encoder, spec: dict[str, Any], spaced: str) -> None:
         self._encoder, self._spaced = encoder, spaced
-        """Which pieces get a space in front if they lack one: Metaspace's `always`, `first` or `never`."""
+        """Which passages get a space in front if they lack one: Metaspace's `always`, `first` or `never`."""
         self._spellings = pa.array(_spell_all(spec, encoder.size), pa.large_binary())
         self._widths = np.diff(string_bytes(self._spellings)[1])
         specials = [token for token in spec["added_tokens"] if token["special"]]
@@ -44,7 +44,7 @@ class PieceEncoder:
         self._strip_left, self._strip_right = ([t["id"] for t in specials if t[side]] for side in ("lstrip", "rstrip"))
 
     @staticmethod
-    def of(encoder: Encoder) -> "PieceEncoder | None":
+    def of(encoder: Encoder) -> "PassageEncoder | None":
         """None for a tokenizer that may not give the same ids and labels in this way."""
         spec = {"added_tokens": []} | json.loads(encoder.json)
         model, splitters, spaced = spec["model"], _steps(spec.get("pre_tokenizer")), "never"
@@ -60,7 +60,7 @@ class PieceEncoder:
             and all(encoder.reference.token_to_id(token["content"]) == token["id"] for token in spec["added_tokens"])
             and (spaced != "first" or _keeps_lead_apart(encoder, model))
         )
-        return PieceEncoder(encoder, spec, spaced) if is_suited else None
+        return PassageEncoder(encoder, spec, spaced) if is_suited else None
 
     def encode(self, chats: Fragments) -> tuple[Documents, Array]:
         """And whether each chat is sure to be right. A token that overlaps a trained fragment is trained."""
@@ -68,18 +68,18 @@ class PieceEncoder:
         chat_offsets, is_text = offsets_of(chats.counts), chats.controls == TEXT
         opens_chat = np.zeros(len(offsets), bool)
         opens_chat[chat_offsets] = True
-        # A unit is a piece or a control token. The end counts as the start of one more.
+        # A unit is a passage or a control token. The end counts as the start of one more.
         opens = opens_chat.copy()
         opens[1:-1] |= ~(is_text[1:] & is_text[:-1])
         units = np.flatnonzero(opens)
-        pieces = units[:-1][is_piece := is_text[units[:-1]]]
-        ids, lengths = self._encode_pieces(data, np.append(offsets[pieces], len(data)), opens_chat[pieces])
+        passages = units[:-1][is_passage := is_text[units[:-1]]]
+        ids, lengths = self._encode_passages(data, np.append(offsets[passages], len(data)), opens_chat[passages])
 
-        unit_lengths = np.ones(len(is_piece), np.int64)
-        unit_lengths[is_piece] = lengths
+        unit_lengths = np.ones(len(is_passage), np.int64)
+        unit_lengths[is_passage] = lengths
         unit_offsets = offsets_of(unit_lengths)
         tokens = np.empty(unit_offsets[-1], id_dtype(self._encoder.size - 1))
-        tokens[is_piece.repeat(unit_lengths)], tokens[unit_offsets[:-1][~is_piece]] = ids, chats.controls[~is_text]
+        tokens[is_passage.repeat(unit_lengths)], tokens[unit_offsets[:-1][~is_passage]] = ids, chats.controls[~is_text]
 
         edges = np.flatnonzero(~opens[1:-1] & (chats.trained[1:] != chats.trained[:-1])) + 1
         bounds = run_of(units, edges) + np.array([[0], [1]])
@@ -96,10 +96,10 @@ class PieceEncoder:
         is_sure[run_of(chat_offsets, unsure)] = False
         return Documents.of(tokens, np.diff(firsts[chat_offsets]), labels=masked(tokens, mask)), is_sure
 
-    def _encode_pieces(self, data: Array, offsets: Array, is_first: Array) -> tuple[Array, Array]:
+    def _encode_passages(self, data: Array, offsets: Array, is_first: Array) -> tuple[Array, Array]:
         if self._spaced != "first":
             return self._encode_distinct(_strings(data, offsets))
-        # Alone, each piece would count as the first. So the others follow a lead, whose tokens are then dropped.
+        # Alone, each passage would count as the first. So the others follow a lead, whose tokens are then dropped.
         lead, sizes = np.frombuffer(_LEAD.encode(), np.uint8), np.diff(offsets)
         starts = np.column_stack([np.full(len(sizes), len(data)), offsets[:-1]])
         sizes = np.column_stack([~is_first * len(lead), sizes])
@@ -108,9 +108,9 @@ class PieceEncoder:
         dropped = ~is_first * len(_LEAD_TOKENS)
         return gather(ids, offsets_of(lengths)[:-1] + dropped, lengths - dropped), lengths - dropped
 
-    def _encode_distinct(self, pieces: pa.Array) -> tuple[Array, Array]:
-        """Often half of all pieces are the template's own, such as the line break between two turns."""
-        distinct = pieces.dictionary_encode()
+    def _encode_distinct(self, passages: pa.Array) -> tuple[Array, Array]:
+        """Often half of all passages are the template's own, such as the line break between two turns."""
+        distinct = passages.dictionary_encode()
         return taken(self._encoder.encode(distinct.dictionary), to_numpy(distinct.indices))
 
     def _place(
@@ -118,7 +118,7 @@ class PieceEncoder:
     ) -> tuple[Array, Array, Array]:
         """For places in the bytes: the first token after each, whether one straddles it, and whether that is sure.
 
-        The bounds are where each one's piece starts and stops, among the bytes and among the tokens.
+        The bounds are where each one's passage starts and stops, among the bytes and among the tokens.
         """
         (starts, stops), (first_tokens, token_stops) = bounds, token_bounds
         spelt = offsets_of(self._widths.take(tokens) if len(edges) else edges)
@@ -129,7 +129,7 @@ class PieceEncoder:
         sizes = spelt[after] - origins
         is_sure = (spelt[after] >= wanted) & (sizes <= stops - starts)
 
-        checked = np.flatnonzero(is_sure & (np.diff(starts, append=-1) != 0))  # A piece's last covers its others.
+        checked = np.flatnonzero(is_sure & (np.diff(starts, append=-1) != 0))  # A passage's last covers its others.
         needed = tokens[ranges(first_tokens[checked], (after - first_tokens)[checked])]
         theirs = string_bytes(self._spellings.take(to_arrow(needed)))[0]
         is_spaced, sizes = is_spaced[checked], sizes[checked]

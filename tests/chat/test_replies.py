@@ -1,7 +1,7 @@
 import pytest
 
 from raypipe import DataError
-from raypipe.tokenize.template import ChatTemplate
+from raypipe.chat.template import ChatTemplate
 from tests.tokenize.stage import CALLS, PROMPT, TEMPLATE, call, reply, result, user
 
 pytestmark = pytest.mark.model

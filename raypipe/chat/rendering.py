@@ -7,21 +7,21 @@ from functools import partial
 from itertools import chain
 from typing import Any, NamedTuple
 
+from raypipe.chat.adapter import TemplateAdapter
+from raypipe.chat.closing import last_tag
+from raypipe.chat.inventory import Inventory, Item, is_printed, markers_in
+from raypipe.chat.messages import REASONING, Message, check_speakers, is_trained
+from raypipe.chat.parts import text_of
+from raypipe.chat.reasoning import THINK_TAGS, split_inline
+from raypipe.chat.records import Chat
+from raypipe.chat.replies import REMEDY, Reply, ReplyFinder, shared_length
+from raypipe.chat.segments import is_ignored, plan_segments, refuse_lost
+from raypipe.chat.template import CLOSE, ChatTemplate, Span, turn
+from raypipe.chat.unusable import UnclearError, UnusableError, refuse_unless_ignored
 from raypipe.config import SourceConfig
 from raypipe.config.tokenizer import RESERVED_TEMPLATE_VARIABLES
 from raypipe.errors import ConfigError
-from raypipe.tokenize.adapter import TemplateAdapter
-from raypipe.tokenize.closing import last_tag
 from raypipe.tokenize.encoder import Encoder
-from raypipe.tokenize.inventory import Inventory, Item, is_printed, markers_in
-from raypipe.tokenize.messages import REASONING, Message, check_speakers, is_trained
-from raypipe.tokenize.parts import text_of
-from raypipe.tokenize.reasoning import THINK_TAGS, split_inline
-from raypipe.tokenize.records import Chat
-from raypipe.tokenize.replies import REMEDY, Reply, ReplyFinder, shared_length
-from raypipe.tokenize.segments import is_ignored, plan_segments, refuse_lost
-from raypipe.tokenize.template import CLOSE, ChatTemplate, Span, turn
-from raypipe.tokenize.unusable import UnclearError, UnusableError, refuse_unless_ignored
 
 Variables = Mapping[str, Any]
 

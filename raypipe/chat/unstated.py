@@ -4,6 +4,10 @@ from typing import Any
 
 import pyarrow as pa
 
+from raypipe.chat.messages import SPELLINGS, is_message, usual_role
+from raypipe.chat.reasoning import THINK_TAGS
+from raypipe.chat.stored import decoded, first_of, strings_in
+from raypipe.chat.unusable import UnclearError
 from raypipe.config import SourceConfig
 from raypipe.formats.records import Contents, Kind
 from raypipe.formats.tables.columns import Table
@@ -11,10 +15,6 @@ from raypipe.formats.tables.outlines import CONTENTS, OUTLINE, with_messages
 from raypipe.formats.tables.roles import PAIR_COLUMNS, TURN_ROLES
 from raypipe.tokenize.base import Tokenizer
 from raypipe.tokenize.huggingface import HuggingFaceTokenizer
-from raypipe.tokenize.messages import SPELLINGS, is_message, usual_role
-from raypipe.tokenize.reasoning import THINK_TAGS
-from raypipe.tokenize.stored import decoded, first_of, strings_in
-from raypipe.tokenize.unusable import UnclearError
 
 _TEXT_ROLES = ("text", "messages", "instruction", "output", *TURN_ROLES)
 

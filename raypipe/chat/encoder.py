@@ -7,17 +7,17 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from raypipe.chat.records import Record, read_chat
+from raypipe.chat.rendering import ChatRenderer, Rendering
+from raypipe.chat.stencils import Render, Stencil, Stencils, fill
+from raypipe.chat.template import ChatTemplate, control
+from raypipe.chat.unusable import naming_sample, refuse_unless_ignored
+from raypipe.chat.vocabulary import ChatVocabulary, replaced
 from raypipe.config import SourceConfig
 from raypipe.errors import ConfigError
 from raypipe.formats.records import pick
 from raypipe.formats.tables.outlines import CONTENTS, with_messages
-from raypipe.tokenize.chat_vocabulary import ChatVocabulary, replaced
 from raypipe.tokenize.huggingface import HuggingFaceTokenizer
-from raypipe.tokenize.records import Record, read_chat
-from raypipe.tokenize.rendering import ChatRenderer, Rendering
-from raypipe.tokenize.stencils import Render, Stencil, Stencils, fill
-from raypipe.tokenize.template import ChatTemplate, control
-from raypipe.tokenize.unusable import naming_sample, refuse_unless_ignored
 from raypipe.util.digest import digest
 from raypipe.util.documents import Documents
 
@@ -44,7 +44,7 @@ class ChatEncoder:
         sources = tokenizer.chat_template + (tokenizer.tool_template or "")
         self._unread_variables = [name for name in variables if name not in sources]
         self._renderer = self._make_renderer(tokenizer.chat_template)
-        self._vocabulary.try_pieces(*self._renderer.sample)
+        self._vocabulary.try_passages(*self._renderer.sample)
         self._stencils = Stencils()
 
     def _make_renderer(self, source: str, **defaults: Any) -> ChatRenderer:
@@ -94,12 +94,12 @@ class ChatEncoder:
         self, batch: pa.RecordBatch, settings: str, render: Render
     ) -> tuple[list[Stencil | None], Documents | None]:
         """Each chat's stencil, and a document for each that is right if it has one."""
-        if not (pieces := self._vocabulary.pieces):
+        if not (passages := self._vocabulary.passages):
             return [None] * len(batch), None
-        stencils = self._stencils.find(batch, pieces.controls, settings, render)
+        stencils = self._stencils.find(batch, passages.controls, settings, render)
         if not any(stencils):
             return stencils, None
-        documents, is_sure = pieces.encode(fill(stencils, batch[CONTENTS]))
+        documents, is_sure = passages.encode(fill(stencils, batch[CONTENTS]))
         return [stencil if sure else None for stencil, sure in zip(stencils, is_sure.tolist())], documents
 
     def _render(self, source: SourceConfig, parsed: frozenset[str], record: Record) -> list[Rendering]:

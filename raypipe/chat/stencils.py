@@ -10,13 +10,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from raypipe.chat.fragments import Fragments, cut
+from raypipe.chat.reasoning import CLOSING
+from raypipe.chat.records import Record, depends_on_contents
+from raypipe.chat.rendering import Rendering
+from raypipe.chat.template import HOLE, WHITE_SPACE, hole
+from raypipe.chat.unusable import UnusableError
 from raypipe.formats.tables.outlines import CONTENTS, OUTLINE, with_messages
-from raypipe.tokenize.fragments import Fragments, cut
-from raypipe.tokenize.reasoning import CLOSING
-from raypipe.tokenize.records import Record, depends_on_contents
-from raypipe.tokenize.rendering import Rendering
-from raypipe.tokenize.template import HOLE, WHITE_SPACE, hole
-from raypipe.tokenize.unusable import UnusableError
 from raypipe.util.arrays import offsets_of, ranges, to_arrow, to_numpy
 
 _MOST_KEPT = 1024

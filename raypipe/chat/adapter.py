@@ -8,12 +8,12 @@ import json
 from functools import cached_property
 from typing import Any
 
-from raypipe.tokenize.messages import Message
-from raypipe.tokenize.parts import is_parts, text_of
-from raypipe.tokenize.reasoning import ReasoningForm
-from raypipe.tokenize.stored import decoded
-from raypipe.tokenize.template import ChatTemplate, turn
-from raypipe.tokenize.tools import as_function
+from raypipe.chat.messages import Message
+from raypipe.chat.parts import is_parts, text_of
+from raypipe.chat.reasoning import ReasoningForm
+from raypipe.chat.stored import decoded
+from raypipe.chat.template import ChatTemplate, turn
+from raypipe.chat.tools import as_function
 
 _FIRST, _SECOND = "first_sample", "second_sample"
 _ARGUMENTS = {"key": "value"}

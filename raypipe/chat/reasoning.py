@@ -3,9 +3,9 @@
 import re
 from functools import partial
 
-from raypipe.tokenize.messages import REASONING, SPELLINGS, Message
-from raypipe.tokenize.parts import text_of
-from raypipe.tokenize.template import ChatTemplate, turn
+from raypipe.chat.messages import REASONING, SPELLINGS, Message
+from raypipe.chat.parts import text_of
+from raypipe.chat.template import ChatTemplate, turn
 
 THINK_TAGS = OPENING, CLOSING = "<think>", "</think>"
 _PART, _INLINE = "part", "inline"

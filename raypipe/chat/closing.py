@@ -2,7 +2,7 @@
 
 import re
 
-from raypipe.tokenize.template import CLOSE, OPEN
+from raypipe.chat.template import CLOSE, OPEN
 
 _CONTROL = re.compile(rf"\s*{OPEN}\d+{CLOSE}")
 _TAG = re.compile(rf"\s*(?:{OPEN}\d+{CLOSE}|<[^<>\s{OPEN}]+>|\[[^\[\]\s{OPEN}]+\])")

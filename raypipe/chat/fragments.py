@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from raypipe.tokenize.template import CLOSE, HOLE, OPEN, Span
+from raypipe.chat.template import CLOSE, HOLE, OPEN, Span
 from raypipe.util.arrays import Array
 
 TEXT = -1

@@ -4,10 +4,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NoReturn
 
+from raypipe.chat.inventory import NO_MESSAGE, Item
+from raypipe.chat.messages import REASONING, Message
+from raypipe.chat.unusable import UnclearError
 from raypipe.config import SourceConfig
-from raypipe.tokenize.inventory import NO_MESSAGE, Item
-from raypipe.tokenize.messages import REASONING, Message
-from raypipe.tokenize.unusable import UnclearError
 
 Shown = Callable[[int, bool], frozenset[int] | None]
 """The items that the template shows of a chat's first messages, with or without the header of the next reply.
@@ -17,7 +17,7 @@ None if it refuses those messages.
 
 
 @dataclass
-class Segment:
+class ChatSegment:
     stop: int
     """How many of the chat's first messages it has."""
     replies: set[int]
@@ -28,14 +28,14 @@ class Segment:
 
 def plan_segments(
     messages: list[Message], items: list[Item], wanted: set[int], shown: Shown, source: SourceConfig
-) -> tuple[list[Segment], list[Item]]:
+) -> tuple[list[ChatSegment], list[Item]]:
     """The segments that train each wanted reply once, and the items that are to be found in their text.
 
     A reply of which nothing is printed would be a lone stop token, so it is not trained.
     """
     whole = shown(len(messages), False)
     if whole is None or (len(whole) == len(items)):
-        return [Segment(len(messages), wanted)], items
+        return [ChatSegment(len(messages), wanted)], items
     printed, must_divide = [], False
     for index, item in enumerate(items):
         is_reply = item.number != NO_MESSAGE and messages[item.number]["role"] == "assistant"
@@ -49,10 +49,10 @@ def plan_segments(
             printed.append(item)
             must_divide = True
     wanted = wanted - ({item.number for item in items} - {item.number for item in printed})
-    return _divide(messages, items, wanted, shown) if must_divide else [Segment(len(messages), wanted)], printed
+    return _divide(messages, items, wanted, shown) if must_divide else [ChatSegment(len(messages), wanted)], printed
 
 
-def _divide(messages: list[Message], items: list[Item], wanted: set[int], shown: Shown) -> list[Segment]:
+def _divide(messages: list[Message], items: list[Item], wanted: set[int], shown: Shown) -> list[ChatSegment]:
     """From the last reply to the first. One joins a later segment that shows it, and its context, as inference does."""
     numbers = {index: item.number for index, item in enumerate(items) if item.number != NO_MESSAGE}
     of_replies = {index for index, number in numbers.items() if messages[number]["role"] == "assistant"}
@@ -60,7 +60,7 @@ def _divide(messages: list[Message], items: list[Item], wanted: set[int], shown:
     def before(stop: int, found: frozenset[int] | None) -> set[int]:
         return {index for index in of_replies.intersection(found or ()) if numbers[index] < stop}
 
-    segments: list[Segment] = []
+    segments: list[ChatSegment] = []
     for number in sorted(wanted, reverse=True):
         alone, prompt = shown(number + 1, False), shown(number, True)
         context = before(number, alone if prompt is None else prompt)
@@ -69,7 +69,7 @@ def _divide(messages: list[Message], items: list[Item], wanted: set[int], shown:
         if last and before(number + 1, shown(last.stop, False)) == needed:
             last.replies.add(number)
         else:
-            segments.append(Segment(number + 1, {number}, before(number, alone) != context))
+            segments.append(ChatSegment(number + 1, {number}, before(number, alone) != context))
     return segments[::-1]
 
 

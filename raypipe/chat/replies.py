@@ -11,11 +11,11 @@ from contextlib import suppress
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from raypipe.tokenize.closing import Closing, last_word
-from raypipe.tokenize.messages import SPELLINGS, Message
-from raypipe.tokenize.parts import text_of
-from raypipe.tokenize.template import HOLE, OPEN, PLACEHOLDER, ChatTemplate, Span, turn
-from raypipe.tokenize.unusable import UnusableError
+from raypipe.chat.closing import Closing, last_word
+from raypipe.chat.messages import SPELLINGS, Message
+from raypipe.chat.parts import text_of
+from raypipe.chat.template import HOLE, OPEN, PLACEHOLDER, ChatTemplate, Span, turn
+from raypipe.chat.unusable import UnusableError
 
 Variables = Mapping[str, Any]
 

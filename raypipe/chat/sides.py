@@ -7,15 +7,15 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from raypipe.chat.encoder import RECORD_INDEX, ChatEncoder
+from raypipe.chat.messages import Message
+from raypipe.chat.parts import text_of
+from raypipe.chat.records import Record, plain_prompts, read_turns, with_context
+from raypipe.chat.unusable import naming_sample, refuse_unless_ignored
 from raypipe.config import SourceConfig
 from raypipe.errors import DoubtError
 from raypipe.tokenize.base import to_strings
-from raypipe.tokenize.chat import RECORD_INDEX, ChatEncoder
-from raypipe.tokenize.messages import Message
-from raypipe.tokenize.parts import text_of
-from raypipe.tokenize.records import Record, plain_prompts, read_turns, with_context
 from raypipe.tokenize.texts import TextEncoder
-from raypipe.tokenize.unusable import naming_sample, refuse_unless_ignored
 from raypipe.util.arrays import ranges, string_bytes
 from raypipe.util.documents import CHOSEN_LENGTH, NO_TARGET, Documents
 from raypipe.util.pairs import common_lengths, sides_of

@@ -21,7 +21,7 @@ _MOST_BYTES = 2**26
 """Places are held in 32 bits, and normalizing can make a text many times as long."""
 
 
-class WordEngine:
+class WordBackend:
     def __init__(self, recipe: Recipe) -> None:
         self._recipe, self._splitter, self._model = recipe, Splitter(recipe), load_model(recipe.vocabulary)
         self._idle: list[WordCache] = []
@@ -50,8 +50,8 @@ class WordEngine:
         return encoded
 
     def _encode_words(self, words: Array) -> tuple[Array, Array]:
-        points, piece_offsets, word_offsets = self._splitter.split(words)
-        ids, id_offsets = self._model(points, piece_offsets)
+        points, pretoken_offsets, word_offsets = self._splitter.split(words)
+        ids, id_offsets = self._model(points, pretoken_offsets)
         return ids, id_offsets[word_offsets]
 
 

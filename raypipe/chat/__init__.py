@@ -1,0 +1,1 @@
+"""Chats to ids and targets."""

@@ -1,0 +1,3 @@
+from tests.tokenize.conftest import chat, tiny
+
+__all__ = ["chat", "tiny"]
