@@ -131,6 +131,14 @@ def as_version_1(state):
     return as_version_2(state) | {"version": 1, "sources": sources, "dealing": state["dealing"].split()[0]}
 
 
+def files_read(folder, action):
+    """The name of each file that an action opens in a folder, which its pipeline must read under `spy://`."""
+    log = folder / "_reads"
+    log.write_text("")
+    action()
+    return [json.loads(line)["file"] for line in log.read_text().splitlines()]
+
+
 def stats_after(source, epochs=1):
     with source.loader(engine="local") as loader:
         while loader.epoch < epochs:
@@ -167,11 +175,11 @@ def python(*arguments, **options):
 
 
 def torchrun(script, *arguments, ranks=2, cwd=ROOT):
-    """Over loopback."""
+    """Runs a script on ranks that talk over loopback, and gives what they printed."""
     launcher = ["torch.distributed.run", f"--nproc-per-node={ranks}", "--rdzv-backend=c10d"]
     addresses = ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     env = os.environ | {"PYTHONPATH": str(ROOT), "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
-    return python("-m", *launcher, *addresses, script, *arguments, cwd=cwd, env=env)
+    return python("-m", *launcher, *addresses, "-m", "tests.rank", script, *arguments, cwd=cwd, env=env)
 
 
 def eventually(condition, seconds=90):
