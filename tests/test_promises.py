@@ -5,20 +5,33 @@ import itertools
 import json
 import pickle
 import shutil
-import weakref
+import tracemalloc
 from collections import Counter
 
+import numpy as np
+import pyarrow as pa
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from raypipe import DataError
-from raypipe.engine import local
-from raypipe.formats.tokens.flat import TokenShard
-from tests import writers
-from tests.support import numbered, pipeline, plain, random_lengths, rows_of, run, segments_of, stats_after, steps
+from tests import spy, writers
+from tests.support import (
+    eventually,
+    files_read,
+    numbered,
+    pipeline,
+    plain,
+    random_lengths,
+    rows_of,
+    run,
+    segments_of,
+    stats_after,
+    steps,
+)
 
 STREAMED = ["jsonl", "jsonl.zst", "json.gz", "csv.xz", "parquet", "arrow"]
+WINDOW_BYTES = 2**21
 
 
 @st.composite
@@ -185,37 +198,47 @@ def long_run(tmp_path):
 
 
 @pytest.mark.parametrize("fraction", [0.01, 0.99])
-def test_resume_costs_one_window_wherever_it_points(long_run, monkeypatch, fraction):
-    with long_run.loader(engine="local") as loader:
+def test_resume_costs_one_window_wherever_it_points(tmp_path, fraction):
+    source = pipeline(spy.corpus(tmp_path, 96), window_bytes=1, global_size=8)
+    with source.loader(engine="local") as loader:
         states = [loader.state_dict() for _ in loader]
-    read, records = TokenShard.read_pieces.__func__, []
-    monkeypatch.setattr(
-        TokenShard,
-        "read_pieces",
-        classmethod(lambda cls, *pieces: records.extend(pieces[2] - pieces[1]) or read(cls, *pieces)),
-    )
-    with long_run.loader(engine="local", read_ahead=0) as loader:
-        loader.load_state_dict(states[int(fraction * len(states))])
+
+    def resume():
+        loader.load_state_dict(states[int(fraction * (len(states) - 1))])
         next(iter(loader))
-    assert 0 < sum(records) <= 2 * 144  # A step may reach into a second window of 8 or 9 pieces of 16.
+
+    with source.loader(engine="local", read_ahead=0) as loader:
+        assert 0 < len(set(files_read(tmp_path, resume))) <= 2 * 8  # A step may reach into a second window of 8 files.
 
 
-def test_memory_is_a_few_windows_even_if_every_batch_is_kept(long_run, monkeypatch):
-    run_stages, made = local.run_stages, []
+@pytest.fixture
+def large_windows(tmp_path):
+    """A pipeline of 16 windows of 512 steps, and a function that gives the memory in use, counted in windows."""
+    path = writers.raw(tmp_path / "a.bin", np.zeros(16 * WINDOW_BYTES // 2, "<u2"))
+    source = pipeline({"path": path, "dtype": "uint16"}, seq_len=2048, global_size=1, window_bytes=WINDOW_BYTES)
+    with source.loader(engine="local") as loader:
+        next(iter(loader))  # The imports are made before memory is counted.
+    gc.collect()
+    before = pa.total_allocated_bytes()
+    tracemalloc.start()
+    yield source, lambda: (tracemalloc.get_traced_memory()[0] + pa.total_allocated_bytes() - before) / WINDOW_BYTES
+    tracemalloc.stop()
 
-    def watched(*arguments):
-        block = run_stages(*arguments)
-        made.append(weakref.ref(block.token_columns["input_ids"]))
-        return block
 
-    monkeypatch.setattr(local, "run_stages", watched)
-    kept, most = [], 0
-    with long_run.loader(engine="local", read_ahead=2) as loader:
+@pytest.mark.slow
+def test_memory_is_a_few_windows_even_if_a_batch_of_every_window_is_kept(large_windows):
+    (source, windows_held), kept, most = large_windows, [], 0
+    with source.loader(engine="local", read_ahead=2) as loader:
         for batch in loader:
-            kept.append((batch, plain(batch)))
-            most = max(most, sum(tokens() is not None for tokens in made))
-    assert len(made) > 25
-    assert most <= 5
+            kept += [batch] if batch.step % 512 == 0 else []
+            most = max(most, windows_held())
+    assert len(kept) == 16
+    assert 1 <= most <= 8  # Five windows, the kept batches, and what the tasks need while they run.
+
+
+def test_a_batch_that_is_kept_never_changes(long_run):
+    with long_run.loader(engine="local", read_ahead=2) as loader:
+        kept = [(batch, plain(batch)) for batch in loader]
     assert all(plain(batch) == first_seen for batch, first_seen in kept)
 
 
@@ -244,13 +267,14 @@ def test_an_error_leaves_the_loader_where_it_was(tmp_path):
             assert loader.step == 2
 
 
-def test_a_loader_that_is_dropped_frees_its_window_without_the_garbage_collector(long_run):
-    loader = long_run.loader(engine="local")
+def test_a_loader_that_is_dropped_frees_its_window_without_the_garbage_collector(large_windows):
+    source, windows_held = large_windows
+    loader = source.loader(engine="local", read_ahead=0)
     next(iter(loader))
-    window = weakref.ref(loader._iterator.loaded[0])
+    assert windows_held() > 0.9
     gc.disable()
     try:
         del loader
-        assert window() is None
+        eventually(lambda: windows_held() < 0.5, 10)  # The thread that read the window may still be ending.
     finally:
         gc.enable()

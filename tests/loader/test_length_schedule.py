@@ -9,7 +9,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from raypipe import ConfigError, StateError
-from raypipe.deal.schedule import Schedule
 from raypipe.util import order_constants
 from tests import writers
 from tests.support import SMOL, numbered, pipeline, plain, random_lengths, rows_of, run, segments_of, steps
@@ -36,6 +35,10 @@ def write(folder, kind):
     for number in range(3):
         writers.table(folder / f"{number}.jsonl.gz", [{"input_ids": ids} for ids in DOCUMENTS[number::3]])
     return {"path": folder, "stream": True}
+
+
+def length_at(seq_len, step):
+    return seq_len if isinstance(seq_len, int) else seq_len[max(start for start in seq_len if start <= step)]
 
 
 def delivered(batches):
@@ -65,7 +68,7 @@ def test_every_token_comes_once_a_pass_and_any_state_resumes(
     batches = run(source, 2 * splits)
     for number in range(2):
         assert delivered(batch for batch in batches if batch.epoch // splits == number) == Counter(TOKENS)
-    assert [batch["input_ids"].shape[1] for batch in batches] == [Schedule(lengths).at(b.step) for b in batches]
+    assert [batch["input_ids"].shape[1] for batch in batches] == [length_at(lengths, b.step) for b in batches]
     assert [batch.ends_epoch for batch in batches] == [a.epoch != b.epoch for a, b in itertools.pairwise(batches)] + [
         True
     ]
@@ -115,7 +118,7 @@ def test_a_change_may_be_withdrawn_or_put_off_at_its_very_step(tmp_path, later):
                 loader.load_state_dict(state)
             found += itertools.islice(loader, count)
             state = loader.state_dict()
-    assert [batch["input_ids"].shape[1] for batch in found] == [Schedule(later).at(batch.step) for batch in found]
+    assert [batch["input_ids"].shape[1] for batch in found] == [length_at(later, batch.step) for batch in found]
     assert delivered(found) == Counter(TOKENS)
 
 

@@ -5,13 +5,12 @@ import logging
 import os
 import re
 import threading
-import time
 
 import pytest
 
 from raypipe import ConfigError, DataError, StateError
-from raypipe.engine import base, local
-from tests import writers
+from raypipe.engine import base
+from tests import spy, writers
 from tests.support import left_out, numbered, pipeline, plain, python, random_lengths, run, steps
 
 
@@ -229,21 +228,26 @@ def test_batches_are_placed_on_the_device(ten_rows):
 
 
 @pytest.mark.slow
-def test_the_device_is_the_gpu_if_the_backend_is_nccl_whether_named_or_chosen_by_torch():
+def test_the_device_is_the_gpu_if_the_backend_is_nccl_whether_named_or_chosen_by_torch(ten_rows):
     script = """
+import sys
 import torch.distributed as dist
-from raypipe.loader.context import find_device
+import raypipe
+from tests.support import pipeline
 
 # Gloo under another name, as NCCL needs a GPU.
 dist.Backend.register_backend("like_nccl", dist.ProcessGroupGloo, devices=["cpu"])
 for backend, default in ("gloo", "like_nccl"), (None, "gloo"), ("like_nccl", "gloo"), (None, "like_nccl"):
     dist.Backend.default_device_backend_map.update(cpu=default, cuda=default)
     dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
-    print("device", find_device())
+    try:
+        print(f"device is {pipeline(sys.argv[1]).loader().device.type!r}")
+    except raypipe.ConfigError as error:  # Without a GPU, the error names the device that was chosen.
+        print(error)
     dist.destroy_process_group()
 """
-    printed = python("-c", script, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"})
-    assert re.findall(r"^device (.*)", printed, re.MULTILINE) == ["cpu", "cpu", "cuda", "cuda"]
+    printed = python("-c", script, ten_rows, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"})
+    assert re.findall(r"^device is '(\w+)'", printed, re.MULTILINE) == ["cpu", "cpu", "cuda", "cuda"]
 
 
 def test_stats_add_up(data):
@@ -269,26 +273,32 @@ def test_leaving_a_loop_early_leaves_no_thread(data):
     assert set(threading.enumerate()) <= before
 
 
-def test_an_iterator_that_was_dropped_halfway_does_not_pause_a_newer_one(data, monkeypatch):
-    with pipeline(data, window_bytes=200).loader(engine="local") as loader:
-        pauses = []
-        monkeypatch.setattr(loader._context.engine, "pause", lambda: pauses.append(loader.step))
+def test_an_iterator_that_was_dropped_halfway_does_not_pause_a_newer_one(data):
+    before = set(threading.enumerate())
+
+    def threads_end(seconds):
+        for thread in (threads := set(threading.enumerate()) - before):
+            thread.join(seconds)
+        return not any(thread.is_alive() for thread in threads)
+
+    with pipeline(data, window_bytes=200).loader(engine="local", parallelism=1) as loader:
         next(old := iter(loader))
         next(new := iter(loader))
         del old
+        assert not threads_end(0.1)
         next(new)
         del new
-        assert pauses == [3]
+        assert threads_end(30)
 
 
-def test_a_long_wait_says_what_it_is_for(ten_rows, monkeypatch, caplog):
-    run_stages = local.run_stages
+def test_a_long_wait_says_what_it_is_for(tmp_path, monkeypatch, caplog):
     monkeypatch.setattr(base, "PATIENCE_SECONDS", 0.01)
-    monkeypatch.setattr(local, "run_stages", lambda *arguments: time.sleep(0.2) or run_stages(*arguments))
-    with caplog.at_level(logging.WARNING):
-        run(pipeline(ten_rows), read_ahead=0)
+    with pipeline(spy.corpus(tmp_path, 1)).loader(engine="local", read_ahead=0) as loader:
+        (tmp_path / "_slow").touch()
+        with caplog.at_level(logging.WARNING):
+            next(iter(loader))
     assert "for window 0 of epoch 0, which reads 1 files such as" in caplog.text
-    assert "ten.bin" in caplog.text
+    assert "00.jsonl" in caplog.text
 
 
 @pytest.mark.slow

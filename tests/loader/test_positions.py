@@ -1,13 +1,13 @@
 """A state that no run can have written is refused, and every state that a run did write is not."""
 
+import base64
 import copy
 import random
+import re
 
 import pytest
 
 from raypipe import StateError
-from raypipe.formats.slices import Place
-from raypipe.plan.lanes import Bookmark
 from tests import writers
 from tests.support import numbered, pipeline, plain, random_lengths, run
 
@@ -45,8 +45,20 @@ def changed(state, changes):
     return state
 
 
-def bookmark_with(**fields):
-    return lambda text: str(Bookmark.parse(text)._replace(**fields))
+def bookmark_at(record, offset=0, lanes=1):
+    """Gives a function that moves each lane of a stored bookmark to this place in its first file.
+
+    A bookmark is a list of varints in Base85: two for the window, and four for each lane.
+    """
+
+    def varint(number):
+        return bytes([number]) if number < 128 else bytes([number & 127 | 128]) + varint(number >> 7)
+
+    def change(text):
+        window = re.match(rb"([\x80-\xff]*[\x00-\x7f]){2}", base64.b85decode(text))[0]
+        return base64.b85encode(window + lanes * b"".join(map(varint, [0, record, offset, 1]))).decode()
+
+    return change
 
 
 CURSOR, SECOND = "position.streams.0", "position.streams.1"
@@ -75,7 +87,7 @@ DAMAGE = [
     ("streamed", {f"{CURSOR}.1": 99}, "bookmark"),
     ("streamed", {f"{CURSOR}.5": "0" * 2**21}, "position.streams"),
     ("streamed", {f"{CURSOR}.1": 0}, "bookmark"),
-    ("streamed", {f"{CURSOR}.5": bookmark_with(lanes=[(0, Place(1, 2**64))] * 3)}, "bookmark"),
+    ("streamed", {f"{CURSOR}.5": bookmark_at(1, 2**64, lanes=3)}, "bookmark"),
     ("mixture", {f"{CURSOR}.4": float("nan")}, "finite"),
     ("mixture", {f"{CURSOR}.4": 1e30}, "from its share"),
     ("mixture", {f"{SECOND}.4": -1e5}, "from its share"),
@@ -97,7 +109,7 @@ def test_an_impossible_state_is_refused_at_once_and_briefly(tmp_path, kind, chan
 def test_a_place_beyond_a_streamed_table_is_refused_when_the_table_is_opened(tmp_path, name):
     writers.table(tmp_path / name, [{"input_ids": ids} for ids in numbered([8] * 99)])
     source = pipeline({"path": tmp_path, "stream": True}, window_bytes=300)
-    state = changed(state_at(source, 5), {f"{CURSOR}.5": bookmark_with(lanes=[(0, Place(100))])})
+    state = changed(state_at(source, 5), {f"{CURSOR}.5": bookmark_at(100)})
     with pytest.raises(StateError, match=f"record 100 of .*{name}, which has only 99"):
         run(source, state=state)
 
@@ -106,7 +118,7 @@ def test_a_place_beyond_a_streamed_table_is_refused_when_the_table_is_opened(tmp
 def test_so_is_one_beyond_streamed_text(tmp_path, name):
     writers.table(tmp_path / name, [{"input_ids": ids} for ids in numbered([8] * 99)])
     source = pipeline({"path": tmp_path, "stream": True}, window_bytes=300)
-    state = changed(state_at(source, 5), {f"{CURSOR}.5": bookmark_with(lanes=[(0, Place(100, 99_999))])})
+    state = changed(state_at(source, 5), {f"{CURSOR}.5": bookmark_at(100, 99_999)})
     with pytest.raises(StateError, match=f"byte 99999 of .*{name}, which is past its end"):
         run(source, state=state)
 

@@ -1,21 +1,11 @@
 import itertools
+from functools import partial
 
 import pytest
 
 from raypipe import StateError
-from raypipe.engine import local
-from tests import writers
-from tests.support import GPT2, numbered, pipeline, plain, random_lengths, real_texts, run, segments_of
-
-
-@pytest.fixture
-def packed(monkeypatch):
-    """The tasks that are run."""
-    run_stages, tasks = local.run_stages, []
-    monkeypatch.setattr(
-        local, "run_stages", lambda *arguments: tasks.append(arguments[0].task) or run_stages(*arguments)
-    )
-    return tasks
+from tests import spy, writers
+from tests.support import GPT2, files_read, numbered, pipeline, plain, random_lengths, real_texts, run, segments_of
 
 
 @pytest.fixture
@@ -47,24 +37,27 @@ def test_seeking_gives_the_batch_that_streaming_would(data, kind, settings):
             assert loader.state_dict() == loader.state_dict(after=whole[step])
 
 
-def test_where_metadata_tells_it_reads_one_window(data, packed):
-    with pipeline(data["chunks"], window_bytes=1600).loader(engine="local", read_ahead=0) as loader:
+def test_where_metadata_tells_it_reads_one_window(tmp_path):
+    for number in range(96):
+        writers.llmq(tmp_path / f"{number}.bin", range(40))
+
+    def seek():
         loader.seek(5000)
         assert next(iter(loader)).step == 5000
-    assert 1 <= len(packed) <= 2
+
+    with pipeline(f"spy://{tmp_path}", window_bytes=1).loader(engine="local", read_ahead=0) as loader:
+        assert 0 < len(set(files_read(tmp_path, seek))) <= 2 * 8  # A step may reach into a second window of 8 files.
 
 
-def test_counts_start_from_a_loaded_state_and_are_cached(data, packed):
-    source = pipeline(data["documents"], window_bytes=150)
-    whole = run(source)
+def test_counts_start_from_a_loaded_state_and_are_cached(tmp_path):
+    url = spy.corpus(tmp_path, 72)
+    whole = run(pipeline(url, window_bytes=1))
     counted = []
     for state in whole[90], None, None:
-        packed.clear()
-        with pipeline(data["documents"], window_bytes=150).loader(engine="local", read_ahead=0) as loader:
+        with pipeline(url, window_bytes=1).loader(engine="local", read_ahead=0) as loader:
             if state:
                 loader.load_state_dict(loader.state_dict(after=state))
-            loader.seek(100)
-        counted.append(len(packed))
+            counted.append(len(files_read(tmp_path, partial(loader.seek, 100))))
     assert counted[1] > 2 * counted[0] > counted[2] == 0
 
 
