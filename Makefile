@@ -4,11 +4,13 @@ INSTALLED := .venv/.installed
 PEERS := .venv-peers
 APART := .venv-peers-apart
 NEWER := .venv-3.13
+OLDEST := .venv-oldest-ray
+SITE_PACKAGES := -c 'import site; print(site.getsitepackages()[0])'
 # Each process takes a long run of neighbouring tests, so it builds a module's fixtures once. Only at the end does an
 # idle process take over some of the other's tests.
 WITHOUT_RAY := --numprocesses 2 --dist worksteal --ignore tests/cluster --ignore tests/drills
 
-.PHONY: install demo quick test test-local test-cluster test-order drills lint bench
+.PHONY: install demo quick test test-local test-cluster test-order test-oldest-ray drills lint bench
 # The tests on Ray wait for real processes, so nothing else may take their cores, even under `make -j`.
 .NOTPARALLEL:
 
@@ -46,6 +48,17 @@ $(NEWER)/.installed: constraints.txt
 	PYENV_VERSION=3.13 python3.13 -m venv $(NEWER)
 	$(NEWER)/bin/pip install --quiet --constraint constraints.txt \
 		backports.zstd fastokens filelock hypothesis numba numpy pyarrow pydantic pytest pyyaml rich tenacity tokenizers
+	touch $@
+
+test-oldest-ray: $(OLDEST)/.installed
+	$(OLDEST)/bin/python -m pytest tests/cluster tests/drills/test_scale.py
+
+# This environment holds only the oldest Ray that the package declares, and finds all other packages in .venv. Before you
+# change the version, read its start-up code and confirm that `private_start` still keeps it on this machine.
+$(OLDEST)/.installed: $(INSTALLED)
+	$(BIN)/python -m venv $(OLDEST)
+	$(OLDEST)/bin/pip install --quiet --no-deps ray==2.56.0
+	echo "import site; site.addsitedir('$$($(BIN)/python $(SITE_PACKAGES))')" > "$$($(OLDEST)/bin/python $(SITE_PACKAGES))/project.pth"
 	touch $@
 
 drills: $(INSTALLED)
