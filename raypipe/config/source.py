@@ -32,6 +32,8 @@ class SourceConfig(Section):
     split: Annotated[str, Field(min_length=1)] | None = None
     exclude: tuple[PathText, ...] | None = None
     """An empty one says that links and leftovers are meant to be read."""
+    read_copies: bool = False
+    """Whether files are read although they are links to other files of the source, copies of those, or caches."""
     separator: Annotated[str, Field(min_length=1, max_length=1024)] | None = None
     """What stands between the documents of a text file."""
     manifest: PathText | None = None

@@ -1,6 +1,7 @@
 """The loader's state: a position, and enough about the data and settings to refuse a different stream."""
 
 import logging
+import re
 from collections.abc import Mapping
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -31,7 +32,7 @@ from raypipe.plan.orders import Plan
 from raypipe.sources.discovery import EVERY_FILE
 from raypipe.sources.source import Generation, Source
 from raypipe.stages.metadata import MEANING, Metadata
-from raypipe.util.digest import digest
+from raypipe.util.digest import digest, shortened
 
 logger = logging.getLogger(__name__)
 
@@ -40,6 +41,7 @@ _CORRECTIONS = {"holdout_copies": "remove", "empty_replies": "mask"}
 """The settings that an upgraded run inherits, each with the value by which a config ends that."""
 _MARKING_COLUMNS = {"split", "label", "kto_tag"}
 """A `where` that reads only these columns answers a refusal of records that are marked as held out or as bad."""
+_NARROWED = re.compile(r"(?is)\((?P<first>.*)\) and (?P<after>[^()]*)|(?P<before>[^()]*) and \((?P<last>.*)\)")
 _OLD_FILES = (
     f"The state is from an earlier release. If that read other splits, configs, links or copies too, set {EVERY_FILE} "
     "on the source. If it passed over JSON or CSV files that are now read, exclude them."
@@ -125,6 +127,10 @@ class StateCodec:
         tokens, is_old = count_tokens(saved), saved.version < VERSION
         if is_old:
             upgrade(saved, {match: its for match, its in zip(matches, self._meanings) if match is not None})
+        matched = {number: saved.sources[match] for number, match in enumerate(matches) if match is not None}
+        narrowed = [
+            _accept_narrowing(old, self._sources[n], self._config.sources[n].where) for n, old in matched.items()
+        ]
         earlier: dict[int, Generation] = {}
         for number, (source, match) in enumerate(zip(self._sources, matches)):
             if match is not None:
@@ -146,7 +152,6 @@ class StateCodec:
         position, origin = map(restore_position, (saved.position, saved.origin), (streams, streams), tokens)
         check_order(origin, position)
         origin = position if store_position(origin) == without_bookmarks(position) else origin
-        matched = {number: saved.sources[match] for number, match in enumerate(matches) if match is not None}
         held, plans = self._hold(earlier, matched, position)
         inherited = frozenset(
             name
@@ -154,7 +159,7 @@ class StateCodec:
             if any(name in old.inherited for old in matched.values())
             and not any(getattr(source, name) == corrected for source in self._config.sources)
         )
-        has_new_meaning = any(old.meaning != self._sources[number].meaning for number, old in matched.items())
+        has_new_meaning = any(narrowed) or any(old.meaning != self._sources[n].meaning for n, old in matched.items())
         if saved.dealing.split()[0] != self._dealing or matches != list(range(len(saved.sources))):
             logger.warning("Sources, weights or step sizes differ from the state's, as of step %d.", position.step)
             origin = position
@@ -253,12 +258,29 @@ class StateCodec:
 def _divide_rules(metadata: Metadata, source: Source) -> tuple[dict[str, Any], dict[str, Any]]:
     """Gives a source's rules that must stay as they are, and those that say what is meant and so may be added."""
     rules, where, names = metadata.rules(source), source.config.where, set(MEANING)
-    if where and {path[0] for path in paths_of(where)} <= _MARKING_COLUMNS:
+    if where and _reads_only_marks(where):
         names.add("where")
     if source.config.chat and source.kind in ("completions", "pairs"):
         names |= {"chat_template", "chat_template_kwargs"}
     meaning = {name: rules.pop(name) for name in list(rules) if name in names}
     return rules, meaning
+
+
+def _reads_only_marks(where: str) -> bool:
+    return {path[0] for path in paths_of(where)} <= _MARKING_COLUMNS
+
+
+def _accept_narrowing(saved: StoredSource, source: StoredSource, where: str | None) -> bool:
+    """Where a refusal's remedy has joined a condition on marks to the saved `where`, makes the state agree with that."""
+    found = _NARROWED.fullmatch(where or "")
+    if not (found and "where" in source.rules and _reads_only_marks(found["after"] or found["before"])):
+        return False
+    if saved.rules.get("where") != shortened(found["first"] or found["last"]):
+        return False
+    was_whole = saved.rules_digest == digest_rules(saved.rules)
+    saved.rules["where"] = source.rules["where"]
+    saved.rules_digest = digest_rules(saved.rules) if was_whole else saved.rules_digest
+    return True
 
 
 def _may_differ(name: str, before: Any, now: Any) -> bool:

@@ -137,11 +137,13 @@ def _refuse_lost_data(
     texts = [file for file in others if suffix_of(file.basename) in _TEXT]
     has_tables = any(suffix_of(file.basename) not in _TOKEN_SUFFIXES for file in chosen) and not source.dtype
     most = max(_MOST_NOTE_BYTES, sum(file.size for file in chosen) // 10)
+    if len(texts) > len(chosen) and all(file.basename.lower().endswith(_JSON + _CSV) for file in chosen):
+        most = 0  # Documents often have a few such tables beside them, which only describe them.
     if source.format == "auto" and source.exclude != () and has_tables and sum(file.size for file in texts) > most:
         globs = sorted({f"*{file.name.removeprefix(stem_of(file.name))}" for file in texts})
         raise UnclearFilesError(
-            f"{where} holds tables, and also text files that are too large for notes, such as {texts[0].name!r}. "
-            f"Set `exclude: {globs}` on the source. If they are data, give them a source of their own as well.",
+            f"{where} holds tables, and also more text files than notes would be, such as {texts[0].name!r}. "
+            f"To read the tables, set `exclude: {globs}` on the source. To read the text files, exclude the tables.",
             exclude=globs,
         )
 

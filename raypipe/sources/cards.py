@@ -2,19 +2,21 @@
 
 import posixpath
 import re
+from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import yaml
 from pydantic import BaseModel, ValidationError
 
-from raypipe.errors import ConfigError, printable
+from raypipe.errors import ConfigError, StorageError, UnavailableError, printable
 from raypipe.sources.unclear import UnclearFilesError
 from raypipe.storage.files import File
-from raypipe.storage.listing import matches_glob
+from raypipe.storage.listing import Listing, below, matches_glob
 
 CARD_NAME = "README.md"
 _HEADER = re.compile(r"\s*---[ \t]*\r?\n(.*?)\r?\n---[ \t]*(\r?\n|$)", re.DOTALL)
-_MOST_BYTES = 2**24
+_MOST_BYTES, _MOST_CARDS, _LEVELS = 2**24, 64, 4
 
 Declared = dict[File, str | None]
 """Files, each with the split that it is declared to be in, or None."""
@@ -31,7 +33,9 @@ class _Config(BaseModel):
     data_dir: str = ""
     data_files: str | list[str | _SplitFiles] = "**"
 
-    def among(self, files: list[File]) -> Declared:
+    def among(self, files: list[File], folder: str) -> Declared:
+        """Gives the config's files. Its globs start at the folder of its card."""
+        names = {file: below(file.path, folder) for file in files}
         found: Declared = {}
         for entry in _as_list(self.data_files):
             split, patterns = (None, [entry]) if isinstance(entry, str) else (entry.split, _as_list(entry.path))
@@ -39,34 +43,78 @@ class _Config(BaseModel):
                 glob = f"./{posixpath.normpath(posixpath.join(self.data_dir, pattern))}"
                 # The plain start of a glob rules out most files at once, and a card may have hundreds of configs.
                 start = re.split(r"[*?\[]", glob)[0].removeprefix("./")
-                matches = (file for file in files if file.name.startswith(start) and matches_glob(file.name, glob))
+                matches = (file for file in files if names[file].startswith(start) and matches_glob(names[file], glob))
                 found = dict.fromkeys(matches, split) | found
         return {file: found[file] for file in files if file in found}
 
 
 class _Card(BaseModel):
-    configs: list[_Config] = []
+    configs: list[_Config | str] = []
+    """Old cards list bare names, which say nothing of the files."""
 
 
-def choose_config(files: list[File], card: File | None, wanted: str | None, where: str, is_glob: bool) -> Declared:
+def choose_configs(files: list[File], listing: Listing, wanted: str | None, where: str) -> Declared:
     """Gives the files of the config that the source names, or else of the default one, with their declared splits.
+
+    Each file belongs to the nearest card above it that declares configs, so a folder may hold several data sets.
+    """
+    chosen: Declared = {}
+    rest, has_card = files, False
+    for card in _find_cards(listing):
+        folder = posixpath.dirname(card.path)
+        own = [file for file in rest if file.path.startswith(f"{folder}/")]
+        if own and (configs := _read_configs(card, wanted)):
+            is_part = bool(listing.pattern) or listing.root.startswith(f"{folder}/")
+            chosen |= _choose_config(own, card, configs, wanted, where, is_part)
+            rest, has_card = [file for file in rest if not file.path.startswith(f"{folder}/")], True
+        if not rest:
+            break
+    if wanted not in (None, "all") and not has_card:
+        raise ConfigError(
+            f"sources.config is {wanted!r}, but no {CARD_NAME} at {where} has configs. Remove the setting."
+        )
+    chosen |= dict.fromkeys(rest)
+    return {file: chosen[file] for file in files if file in chosen}
+
+
+def _find_cards(listing: Listing) -> Iterator[File]:
+    """Gives the READMEs in the listing, the deepest first, and then those of its folder and of a few above that."""
+    if listing.is_one_file:
+        return
+    inner = [file for file in listing.files if file.name.endswith(f"/{CARD_NAME}")]
+    yield from sorted(inner[:_MOST_CARDS], key=lambda file: -file.name.count("/"))
+    folder = listing.root
+    for level in range(_LEVELS):
+        try:
+            yield from filter(None, [replace(listing.files[0], path=f"{folder}/", name="").sibling(CARD_NAME)])
+        except UnavailableError as error:
+            if not level or isinstance(error, StorageError):
+                raise
+            return  # What lies outside the source's path may be closed to us.
+        if not (folder := posixpath.dirname(folder)).strip("/"):
+            return
+
+
+def _choose_config(
+    files: list[File], card: File, listed: list[_Config], wanted: str | None, where: str, is_part: bool
+) -> Declared:
+    """`is_part` is whether the source's path names only a part of the card's folder, as a glob does.
 
     A local copy often has only some of a data set's configs, so a config that has no files here does not count.
     """
-    configs = {config.config_name: config for config in _read_configs(card, wanted)}
+    configs, folder = {config.config_name: config for config in listed}, posixpath.dirname(card.path)
     everything: Declared = dict.fromkeys(files)
     if wanted in configs:
-        if found := configs[wanted].among(files):
+        if found := configs[wanted].among(files, folder):
             return found
         raise ConfigError(f"sources.config is {wanted!r}, but {where} has none of the files that {card} gives it.")
     if wanted == "all":
         return everything
     if wanted:
-        declared = f"The configs there are {list(configs)!s:.2000}" if configs else "Remove the setting"
-        raise ConfigError(f"sources.config is {wanted!r}, but no {CARD_NAME} at {where} declares that. {declared}.")
+        raise ConfigError(f"sources.config is {wanted!r}, but {card} declares only {list(configs)!s:.2000}.")
     defaults = [name for name, config in configs.items() if config.default or name == "default"]
-    if len(defaults) == 1 and (found := configs[defaults[0]].among(files)):
-        if is_glob and len(found) < len(files):
+    if len(defaults) == 1 and (found := configs[defaults[0]].among(files, folder)):
+        if is_part and len(found) < len(files):
             other = next(file for file in files if file not in found)
             raise UnclearFilesError(
                 f"{where} matches the files of the default config that {card} declares, and also others, such as "
@@ -75,12 +123,12 @@ def choose_config(files: list[File], card: File | None, wanted: str | None, wher
                 config=defaults[0],
             )
         return found
-    present = {name: found for name, config in configs.items() if (found := config.among(files))}
+    present = {name: found for name, config in configs.items() if (found := config.among(files, folder))}
     if not present:
         return everything
     if len({tuple(found.items()) for found in present.values()}) == 1:
         return next(iter(present.values()))
-    if is_glob:  # With no default, the glob is how the user has chosen.
+    if is_part and not defaults:  # The path is then how the user has chosen.
         return everything | {file: split for found in present.values() for file, split in found.items()}
     raise UnclearFilesError(
         f"{where} holds the configs {list(present)!s:.2000}, and none of them is the default. Choose one, as in "
@@ -89,13 +137,14 @@ def choose_config(files: list[File], card: File | None, wanted: str | None, wher
     )
 
 
-def _read_configs(card: File | None, wanted: str | None) -> list[_Config]:
-    header = card and _HEADER.match(card.head(_MOST_BYTES).decode("utf-8-sig", "replace"))
-    if not (card and header and re.search(r"(?m)^configs\s*:", header[1])):
+def _read_configs(card: File, wanted: str | None) -> list[_Config]:
+    header = _HEADER.match(card.head(_MOST_BYTES).decode("utf-8-sig", "replace"))
+    if not (header and re.search(r"(?m)^configs\s*:", header[1])):
         return []
     try:
         # This loader makes every value a string, so that the config `no`, for Norwegian, does not become False.
-        return _Card.model_validate(yaml.load(header[1], yaml.CBaseLoader)).configs
+        configs = _Card.model_validate(yaml.load(header[1], yaml.CBaseLoader)).configs
+        return [config for config in configs if isinstance(config, _Config)]
     except (yaml.YAMLError, ValidationError, RecursionError) as error:
         if wanted == "all":
             return []

@@ -66,7 +66,9 @@ def _refuse_several_series(files: list[File], where: str) -> None:
         first = numbered[series[0]]
         if others := [file for file in series if numbered[file]["total"] != first["total"]]:
             stale = posixpath.join(posixpath.dirname(series[0].name), first["prefix"])
-            raise _refusal(where, series[0], others[0], "shards of two series", [f"{escape(stale)}*{first['total']}*"])
+            totals = list(dict.fromkeys(numbered[file]["total"] for file in series))
+            globs = [f"{escape(stale)}*{total}*" for total in totals[:-1]]
+            raise _refusal(where, series[0], others[0], "shards of two series", globs)
         for same in _groups(series, lambda file: numbered[file].group("number", "rest")):
             raise _refusal(where, same[0], same[1], "two versions of one shard", [escape(same[0].name)])
 
@@ -101,16 +103,16 @@ def _refuse_conversions(files: list[File], where: str) -> None:
         pairs += [(first, other) for other in others]
     for first, other in pairs[:_PEEKED_GROUPS]:
         ours, theirs = _first_values(first), _first_values(other)
-        if 2 * len(ours & theirs) > min(len(ours), len(theirs)):
+        if 2 * len(set(ours) & set(theirs)) > min(len(ours), len(theirs)):
             raise _refusal(where, first, other, "one shard in two formats", _globs([copy for _, copy in pairs], files))
 
 
-def _first_values(file: File) -> set[str]:
+def _first_values(file: File) -> list[str]:
     """The longest value of each of its first records, as text, which is the same in any format."""
     with suppress(DataError):  # Opening the file as a shard tells what is wrong with it.
         records = peek_records(file, _PEEKED_RECORDS)
-        return {max(map(str, record.values()), key=len) for record in records if record}
-    return set()
+        return [max(map(str, record.values()), key=len) for record in records if record]
+    return []
 
 
 def _merged_partitions(files: list[File], where: str) -> list[File]:
@@ -164,6 +166,6 @@ def _globs(unwanted: list[File], files: list[File]) -> list[str]:
 def _refusal(where: str, first: File, second: File, what: str, globs: list[str]) -> UnclearFilesError:
     return UnclearFilesError(
         f"{where} holds {first.name!r} and {second.name!r}, which seem to be {what}, so records would be read twice. "
-        f"Leave one out, as with `exclude: {globs}` on the source. To read both, set `exclude: []`.",
+        f"Leave one out, as with `exclude: {globs}` on the source. To read both, set `read_copies: true`.",
         exclude=globs,
     )

@@ -14,16 +14,25 @@ from raypipe.formats import megatron
 from raypipe.formats.detect import format_by_name, suffix_of
 from raypipe.formats.other_files import MANIFEST_MAGIC
 from raypipe.sources.candidates import choose_data
-from raypipe.sources.cards import CARD_NAME, choose_config
+from raypipe.sources.cards import choose_configs
 from raypipe.sources.copies import real_paths, without_copies, without_links
 from raypipe.sources.leftovers import find_leftovers, follow_saved_datasets, read_list
-from raypipe.sources.splits import Splits, keep_split, keep_training_split, name_splits
+from raypipe.sources.splits import (
+    Splits,
+    is_held_out,
+    is_named_for_split,
+    is_training,
+    keep_split,
+    keep_training_split,
+    name_splits,
+)
+from raypipe.sources.unclear import UnclearFilesError
 from raypipe.storage.files import File
 from raypipe.storage.listing import Listing, below, list_path, matches_glob, shown
 
 UNFINISHED = "_UNFINISHED"
 """Lies beside prepared shards until the last of them is written."""
-EVERY_FILE = "`split: all`, `config: all` and `exclude: []`"
+EVERY_FILE = "`split: all`, `config: all` and `read_copies: true`"
 """The settings with which a source reads other splits, other configs, links and copies too."""
 _PREPARED = re.compile(r"shard-\d+\.")
 
@@ -49,6 +58,11 @@ def find_data(source: SourceConfig, storage: StorageConfig, on_fault: OnFault = 
         try:
             listed += (listing := list_path(path, storage, on_fault)).files
             places.append(Place(listing.root, _find_in(listing, shown(path), source, on_fault)))
+        except UnclearFilesError as error:
+            if not (source.exclude and isinstance(added := error.settings.get("exclude"), list)):
+                raise
+            both = [*source.exclude, *added]  # The remedy is pasted in place of the setting.
+            raise UnclearFilesError(str(error).replace(repr(added), repr(both)), exclude=both) from None
         except (OSError, pa.ArrowException) as error:
             on_fault(DataError(f"{shown(path)} cannot be listed: {printable(str(error))}"), shown(path))
         except StorageError:
@@ -64,7 +78,8 @@ def find_data(source: SourceConfig, storage: StorageConfig, on_fault: OnFault = 
     by_url: dict[str, File] = {}
     for _, files in places:
         files[:] = [by_url.setdefault(file.url, file) for file in files if file.url not in by_url]
-    kept = list(by_url.values()) if _reads_copies(source) else without_links(list(by_url.values()))
+    kept = list(by_url.values())
+    kept = kept if _reads_copies(source) or len(places) == 1 else without_links(kept)
     if len(kept) < len(by_url):
         urls = {file.url for file in kept}
         places = [Place(folder, [file for file in files if file.url in urls]) for folder, files in places]
@@ -98,6 +113,7 @@ def _find_in(listing: Listing, where: str, source: SourceConfig, on_fault: OnFau
     if listing.is_one_file:
         return _narrow(files, listing, where, source) if files and (source.split or source.config) else files
     files = _without_manifests(files, source)
+    _refuse_hub_cache(files, where)
     _refuse_unfinished(files, on_fault)
     _refuse_lone_indexes(files, listing, on_fault)
     # A glob with a suffix says which files it wants, but it cannot tell data from the caches that lie beside it.
@@ -116,7 +132,7 @@ def _find_in(listing: Listing, where: str, source: SourceConfig, on_fault: OnFau
 
 def _narrow(files: list[File], listing: Listing, where: str, source: SourceConfig) -> list[File]:
     """Of a folder's data files, keeps those of one config and one split, and each record once."""
-    declared = choose_config(files, _find_card(listing), source.config, where, bool(listing.pattern))
+    declared = choose_configs(files, listing, source.config, where)
     declared |= _saved_splits(list(declared), listing)
     if source.split is None and not _chooses_by_partition(source, files):
         files = _default_split(declared, where, source)
@@ -127,12 +143,7 @@ def _narrow(files: list[File], listing: Listing, where: str, source: SourceConfi
 
 def _reads_copies(source: SourceConfig) -> bool:
     """An empty `exclude` says that nothing is to be left out."""
-    return source.exclude == ()
-
-
-def _find_card(listing: Listing) -> File | None:
-    card = replace(listing.files[0], path=posixpath.join(listing.root, CARD_NAME), name=CARD_NAME)
-    return None if listing.is_one_file else card.sibling(CARD_NAME)
+    return source.read_copies or source.exclude == ()
 
 
 def _saved_splits(files: list[File], listing: Listing) -> dict[File, str | None]:
@@ -146,8 +157,12 @@ def _saved_splits(files: list[File], listing: Listing) -> dict[File, str | None]
 
 
 def _chooses_by_partition(source: SourceConfig, files: list[File]) -> bool:
-    """Whether `where` reads `split`, and the splits are Hive partitions of that name."""
-    return bool(source.where and ("split",) in paths_of(source.where) and "/split=" in f"/{files[0].name}")
+    """Whether `where` reads the Hive partition in whose names the splits' words are."""
+    if not source.where:
+        return False
+    folders = {name for file in files for name in file.name.split("/")[:-1] if "=" in name}
+    columns = {name.partition("=")[0] for name in folders if is_training(name) or is_held_out(name)}
+    return any(path[0] in columns for path in paths_of(source.where))
 
 
 def _default_split(declared: Splits, where: str, source: SourceConfig) -> list[File]:
@@ -155,7 +170,8 @@ def _default_split(declared: Splits, where: str, source: SourceConfig) -> list[F
     named = [file for file, split in splits.items() if split]
     are_documents = not source.separator and "text" in (source.format, format_by_name(next(iter(splits)).name))
     # In a folder with a document in each file, a few names are bound to hold words such as "test".
-    if are_documents and 2 * len(named) < len(splits) and not any(declared.values()):
+    is_meant = 2 * len(named) >= len(splits) or any(declared.values()) or any(map(is_named_for_split, named))
+    if are_documents and not is_meant:
         return list(splits)
     if 0 < len(named) < len(splits):  # A file that a split links to is in that split, whatever it is called.
         real = real_paths(splits)
@@ -169,6 +185,14 @@ def _without_manifests(files: list[File], source: SourceConfig) -> list[File]:
     endings = (".manifest", *([f"/{posixpath.basename(shown(source.manifest))}"] if source.manifest else []))
     size = len(MANIFEST_MAGIC)
     return [file for file in files if not (file.path.endswith(endings) and file.head(size) == MANIFEST_MAGIC)]
+
+
+def _refuse_hub_cache(files: list[File], where: str) -> None:
+    """A repository in the hub's cache has every revision that was fetched, and its files once more without names."""
+    blobs = {file.path.rpartition("/blobs/")[0] for file in files if "blobs/" in file.name}
+    for file in files if blobs else ():
+        if (found := re.match(r"(.*)/snapshots/[^/]+", file.path)) and found[1] in blobs:
+            raise DataError(f"{where} holds the hub's cache. Name one snapshot, such as {printable(found[0])}.")
 
 
 def _refuse_unfinished(files: list[File], on_fault: OnFault) -> None:

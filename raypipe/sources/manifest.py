@@ -29,10 +29,10 @@ from raypipe.util.collector import collector_paused
 VERSION = 2
 READING = ("format", "dtype", "separator", "transform", *NAMED_ROLES)
 """The settings that a file's count depends on."""
-CHOOSING = ("path", "split", "config", "exclude", "format", "dtype")
+CHOOSING = ("path", "split", "config", "exclude", "read_copies", "format", "dtype")
 """The settings that decide which files are listed."""
 
-_READ_ALL: dict[str, object] = {"split": "all", "config": "all", "exclude": []}
+_READ_ALL: dict[str, object] = {"split": "all", "config": "all", "exclude": [], "read_copies": True}
 """The settings that list the files which a manifest of version 1 may hold, and which are now left out by default."""
 
 _NOT_IN_HEADER = ("entries", "version", "needs")
@@ -227,6 +227,7 @@ def _refuse_left_out(manifest: Manifest, source: SourceConfig, storage: StorageC
     subject = f"The manifest {shown(source.manifest or '')} lists files that are left out by default"
     remedy = "Or run `raypipe index` again, which drops those files, and start a new run."
     settings = source.model_dump(mode="json", include=set(_READ_ALL))
+    settings |= {"exclude": []} if source.read_copies else {}
     if missing := [name for name in sorted(manifest.needs) if settings[name] != _READ_ALL[name]]:
         wanted = " and ".join(f"`{name}: {_READ_ALL[name]}`" for name in missing)
         raise ConfigError(f"{subject}. To go on reading them, set {wanted} on the source. {remedy}")

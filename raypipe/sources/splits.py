@@ -7,11 +7,14 @@ from collections.abc import Mapping
 from raypipe.errors import ConfigError, printable
 from raypipe.sources.unclear import UnclearFilesError
 from raypipe.storage.files import File
-from raypipe.storage.listing import escape
+from raypipe.storage.listing import escape, matches_glob
 
 TRAINING = ("train", "training")
-HELD_OUT = ("test", "testing", "validation", "valid", "val", "dev", "eval", "evaluation")
-_WORDS = re.compile(rf"(?<![a-z])({'|'.join([*TRAINING, *HELD_OUT])})(?:set|data)?(?![a-z])")
+HELD_OUT = ("test", "testing", "validation", "valid", "val", "dev", "eval", "evaluation", "heldout", "holdout")
+_WORDS = re.compile(
+    rf"(?<![a-z])(?:dev(?=test))?({'|'.join([*TRAINING, *HELD_OUT])})(?:set|data|(?<=test)[ab])?(?![a-z])"
+)
+_WHOLE_NAME = re.compile(rf"(?:^|/){_WORDS.pattern}[-_\d]*(?:[./]|$)")
 _TRAINING_SPLIT = re.compile(
     r"(?:^|[/=])(train(?:ing)?_(?:\w+(?=-0{5}-of-)|(?!part|shard|chunk|batch|data|set|split|test|val)[a-z]{3,}))"
 )
@@ -27,7 +30,7 @@ def name_splits(declared: Splits) -> Splits:
     """Gives each file the split that it is declared to be in, or else the one that its name shows."""
     files = list(declared)
     splits = dict(declared)
-    for file, word in zip(files, _split_words(files)):
+    for file, word in zip(files, _split_words(files, finds_inner=True)):
         if word in TRAINING:
             longer = _TRAINING_SPLIT.search(file.name.translate(_NO_DIGITS).lower())
             word = file.name[longer.start(1) : longer.end(1)] if longer else word
@@ -62,8 +65,9 @@ def keep_training_split(splits: Splits, where: str) -> list[File]:
 def keep_split(declared: Splits, split: str, where: str) -> list[File]:
     """A split that is not declared is found as whole words in a file's name or in its folders' names."""
     files = list(declared)
-    if split in declared.values():
-        return [file for file in files if declared[file] == split]
+    for splits in declared, name_splits(declared):
+        if split in splits.values():
+            return [file for file in files if splits[file] == split]
     if split.lower() in (*TRAINING, *HELD_OUT):
         kept = [file for file, word in zip(files, _split_words(files)) if word == split.lower()]
     else:
@@ -80,23 +84,33 @@ def keep_split(declared: Splits, split: str, where: str) -> list[File]:
 
 
 def is_training(split: str) -> bool:
-    return any(word in TRAINING for word in _WORDS.findall(split.lower()))
+    return any(word in TRAINING for word in _WORDS.findall(_in_words(split)))
 
 
 def is_held_out(split: str) -> bool:
-    return bool(_WORDS.search(split.lower())) and not is_training(split)
+    return bool(_WORDS.search(_in_words(split))) and not is_training(split)
 
 
-def _split_words(files: list[File]) -> list[str | None]:
+def is_named_for_split(file: File) -> bool:
+    """Whether its name, or a folder's, is a split's word and nothing else."""
+    return bool(_WHOLE_NAME.search(_in_words(file.name)))
+
+
+def _in_words(name: str) -> str:
+    """Gives a name in lower case, with the words of `StoriesValid` parted and those of `held_out` joined."""
+    return re.sub(r"(h[eo]ld)[-_ ]out", r"\1out", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower())
+
+
+def _split_words(files: list[File], finds_inner: bool = False) -> list[str | None]:
     """Gives each file's usual word for a split, from the outermost part of its name that has exactly one.
 
     So `train_test_split/test.csv` is test. A word that all files have tells nothing if splits lie below it, as in
-    `training_data/test.csv`.
+    `training_data/test.csv`. With `finds_inner`, a held-out file below it is enough for that.
     """
     # Files mostly differ in their numbers alone, and those are no part of any word.
     names = [file.name.translate(_NO_DIGITS) for file in files]
     distinct = list(dict.fromkeys(names))
-    parts = [[set(_WORDS.findall(part)) for part in name.lower().split("/")] for name in distinct]
+    parts = [[set(_WORDS.findall(part)) for part in _in_words(name).split("/")] for name in distinct]
     shared = {depth: set.intersection(*words) for depth, words in enumerate(zip(*parts))}
 
     def name_each(ignored: dict[int, set[str]]) -> list[str | None]:
@@ -104,14 +118,19 @@ def _split_words(files: list[File]) -> list[str | None]:
         return [next((min(words) for words in its if len(words) == 1), None) for its in left]
 
     inner = name_each(shared)
-    has_both = set(inner) & set(TRAINING) and set(inner) & set(HELD_OUT)
-    splits = dict(zip(distinct, inner if has_both else name_each({})))
+    has_splits = set(inner) & set(HELD_OUT) and (finds_inner or set(inner) & set(TRAINING))
+    splits = dict(zip(distinct, inner if has_splits else name_each({})))
     return [splits[name] for name in names]
 
 
 def _globs_for(unwanted: list[File], splits: Splits) -> list[str]:
     """Gives globs for `exclude`: whole folders where those hold nothing else, and otherwise names with any digits."""
     left = set(splits).difference(unwanted)
+    by_word = sorted({f"*{splits[file]}*" for file in unwanted})
+    if len(unwanted) > _MOST_GLOBS and set(unwanted) == {
+        file for file in splits if any(matches_glob(file.name, glob) for glob in by_word)
+    }:
+        return by_word
     needed = {file.name[: at.start()] for file in left for at in re.finditer("/", file.name)} | {""}
     globs: dict[str, None] = {}
     for file in unwanted:

@@ -32,14 +32,14 @@ from raypipe.stages.selecting import apply_where, choose, refine, values_for
 from raypipe.stages.skipping import Faults
 from raypipe.stages.split_column import is_in_question, read_splits, settle_splits
 from raypipe.util.arrays import Array, offsets_of
-from raypipe.util.digest import digest
+from raypipe.util.digest import shortened
 from raypipe.util.documents import Kept
 
 _FILES, _FILE_RECORDS, _FILE_BYTES = 8, 1000, 2**20
 """The most that is looked at."""
 _RESULTS = 16
 """Of a transform, from which its columns are chosen."""
-_FOOTERS, _RULE_LENGTH = 64, 32
+_FOOTERS = 64
 
 
 def try_selection(source: Source, config: Config) -> Source:
@@ -70,11 +70,11 @@ def selection_rules(source: Source) -> dict[str, object]:
     config, named = source.config, named_columns(source.config)
     rules = {
         "holdout": source.held_out and source.held_out.basis,
-        "separator": config.separator and _shortened(config.separator),
+        "separator": config.separator and shortened(config.separator),
         "validation": config.is_validation,
         "fraction": config.fraction < 1 and config.fraction,
-        "where": config.where and _shortened(config.where),
-        "transform": config.transform and _shortened(f"{config.transform}{f' to {named}' if named else ''}"),
+        "where": config.where and shortened(config.where),
+        "transform": config.transform and shortened(f"{config.transform}{f' to {named}' if named else ''}"),
     }
     return {name: rule for name, rule in rules.items() if rule}
 
@@ -292,7 +292,3 @@ def _foresees_nulls(source: Source, name: str) -> bool:
 
 def _unselected(source: Source) -> Source:
     return replace(source, config=source.config.model_copy(update={"fraction": 1}), held_out=None, condition=None)
-
-
-def _shortened(text: str) -> str:
-    return text if len(text) <= _RULE_LENGTH and text.isascii() else f"{ascii(text)[1:17]}~{digest(text)[:8]}"

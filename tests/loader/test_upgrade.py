@@ -31,9 +31,9 @@ def test_an_old_state_over_a_folder_of_splits_is_told_how_to_get_its_files_back(
     for name in "train", "test":
         writers.parquet(tmp_path / f"{name}.parquet", input_ids=numbered([5] * 20))
     state, rest = broken_off(pipeline({"path": tmp_path, "split": "all"}))
-    with pytest.raises(StateError, match=r"set `split: all`, `config: all` and `exclude: \[\]`"):
+    with pytest.raises(StateError, match=r"set `split: all`, `config: all` and `read_copies: true`"):
         run(pipeline(tmp_path), state=as_version_2(state))
-    every_file = {"path": tmp_path, "split": "all", "config": "all", "exclude": []}
+    every_file = {"path": tmp_path, "split": "all", "config": "all", "read_copies": True}
     assert list(map(plain, run(pipeline(every_file), state=as_version_2(state)))) == rest
 
 
@@ -72,3 +72,13 @@ def test_an_old_run_keeps_its_empty_replies_until_it_is_told_otherwise(tmp_path)
     assert list(map(plain, run(pipeline(source, SMOL, seq_len=48), state=as_version_2(state)))) == rest
     masking = run(pipeline(source | {"empty_replies": "mask"}, SMOL, seq_len=48), state=as_version_2(state))
     assert {segment.record % 2 for batch in masking for segment in batch.segments()} == {0}
+
+
+@pytest.mark.parametrize("narrower", ["split = 'train' AND (n > 9)", "(n > 9) and label"])
+def test_a_condition_on_marks_may_be_joined_to_where(tmp_path, narrower):
+    records = [{"text": str(n), "n": n, "split": "train", "label": True} for n in range(99)]
+    source = {"path": writers.jsonl(tmp_path / "a.jsonl", records)}
+    state, rest = broken_off(pipeline(source | {"where": "n > 9"}, BYTES))
+    assert list(map(plain, run(pipeline(source | {"where": narrower}, BYTES), state=as_version_2(state)))) == rest
+    with pytest.raises(StateError, match="where of source"):
+        run(pipeline(source | {"where": "(n > 9) and n < 50"}, BYTES), state=state)

@@ -38,6 +38,8 @@ def arrow(path, text):
         ("training_data/train.jsonl", ["training_data/test.jsonl"]),
         ("code_eval_train.jsonl", ["code_eval_test.jsonl"]),
         ("trainset.jsonl", ["testset.jsonl"]),
+        ("StoriesTrain.jsonl", ["StoriesValid.jsonl"]),
+        ("train.jsonl", ["held_out.jsonl", "holdout.jsonl", "devtest.jsonl", "eng.testa.jsonl"]),
         ("split=train/a.jsonl", ["split=dev/a.jsonl"]),
     ],
 )
@@ -105,11 +107,52 @@ def test_a_readme_gives_its_default_config_and_config_chooses_another(tmp_path):
     assert texts({"path": tmp_path, "config": "2014"}) == ["data/2014/0.jsonl"]
     assert len(texts({"path": tmp_path, "config": "all"})) == 3
     assert "'sample-10BT', 'default', '2014'" in refusal({"path": tmp_path, "config": "sample"})
-    assert "Remove the setting" in refusal({"path": tmp_path / "data", "config": "default"})
     everything = tmp_path / "**/*.jsonl"
     assert texts({"path": everything} | remedy(refusal(everything), "config")) == texts(tmp_path)
     shutil.rmtree(tmp_path / "data")
     assert texts(tmp_path) == ["sample/10BT/0.jsonl"]
+
+
+def test_a_readme_counts_above_and_below_the_sources_path(tmp_path):
+    lay_out(tmp_path, "set/data/a.jsonl", "set/data/b.jsonl", "set/sample/1/a.jsonl", "set/sample/2/a.jsonl", "x.jsonl")
+    assert "Remove the setting" in refusal({"path": tmp_path, "config": "default"})
+    splits = [{"split": "train", "path": "data/a*"}, {"split": "test", "path": "data/b*"}]
+    samples = [{"config_name": f"sample-{size}", "data_dir": f"sample/{size}"} for size in (1, 2)]
+    declare(tmp_path / "set", {"config_name": "default", "data_files": splits}, *samples)
+    assert texts(tmp_path / "set/data") == texts(tmp_path / "set/data/*.jsonl") == ["set/data/a.jsonl"]
+    assert "['sample-1', 'sample-2']" in refusal(tmp_path / "set/sample")
+    assert texts({"path": tmp_path, "exclude": "x.jsonl"}) == ["set/data/a.jsonl"]
+    declare(tmp_path / "set", "en", "fr")
+    assert len(texts(tmp_path)) == 5
+
+
+def test_the_hubs_cache_is_refused_with_the_snapshot_to_name(tmp_path):
+    blob = writers.parquet(tmp_path / "blobs/0a", text=["a"])
+    (snapshot := tmp_path / "snapshots/1b").mkdir(parents=True)
+    (snapshot / "a.parquet").symlink_to(blob)
+    assert f"such as {snapshot}" in refusal(tmp_path)
+    assert texts(snapshot) == ["a"]
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        [*(f"books/{n}.txt" for n in range(9)), "test/0.txt"],
+        ["train/a.jsonl", "train/validation.jsonl"],
+        [*(f"c4-{letter}{letter}-validation.jsonl" for letter in "abcdefghijklmnopqrstuvwxyz"), "c4-aa.jsonl"],
+    ],
+)
+def test_held_out_files_are_noticed_among_documents_and_below_a_training_folder(tmp_path, names):
+    for name in [*names, "junk.jsonl"]:
+        writers.write(tmp_path / name, name if name.endswith("txt") else json.dumps({"text": name}))
+    source = {"path": tmp_path, "exclude": "junk.jsonl"}
+    expected = [name for name in names if "test" not in name and "validation" not in name]
+    assert texts(source | remedy(refusal(source), "exclude")) == expected
+
+
+def test_a_split_called_train_is_chosen_without_those_whose_names_go_on(tmp_path):
+    lay_out(tmp_path, "train.jsonl", "train_small.jsonl", "test.jsonl")
+    assert texts({"path": tmp_path} | remedy(refusal(tmp_path), "split")) == ["train.jsonl"]
 
 
 def test_several_configs_with_no_default_are_listed(tmp_path):
@@ -185,6 +228,7 @@ def test_a_file_is_read_once_whatever_links_to_it(tmp_path, caplog, link, target
     for path in tmp_path, [tmp_path / link, tmp_path / "v[2]"]:
         assert [file.path for file in pipeline({"path": path}, BYTES).files] == [str(tmp_path / "v[2]/a.jsonl")]
     assert (len(texts({"path": tmp_path, "exclude": []})), caplog.text) == (2, "")
+    assert len(texts({"path": lay_out(tmp_path, "junk.jsonl"), "exclude": "junk*", "read_copies": True})) == 2
 
 
 def test_two_links_to_one_file_elsewhere_are_one_and_hard_links_are_two(tmp_path):

@@ -59,6 +59,14 @@ def test_text_files_are_data_beside_json_that_has_no_records(tmp_path):
     assert texts(tmp_path) == ["A"]
 
 
+def test_a_stray_table_does_not_stand_in_for_a_folder_of_documents(tmp_path):
+    for name in "a.md", "b.md":
+        writers.write(tmp_path / name, name)
+    writers.write(tmp_path / "sidebar.json", '[{"text": "Home"}]')
+    assert "exclude the tables" in refusal(tmp_path)
+    assert texts({"path": tmp_path, "exclude": "*.json"}) == ["a.md", "b.md"]
+
+
 def zipped(name):
     with zipfile.ZipFile(data := io.BytesIO(), "w") as archive:
         archive.writestr(name, '{"text": "packed"}')
