@@ -132,9 +132,10 @@ class TestWithWarmHub:
 
     def test_published_files_and_their_warning(self, tmp_path, caplog):
         records = [{"instruction": text[:30], "output": text[-30:]} for text in real_texts(20)]
+        rated = "prompt;completion;label\nSky?;Blue.;true\nSky?;Green.;false\nSea?;Blue.;true\n"
         sources = [
             writers.write(tmp_path / "a.json.xz", lzma.compress(json.dumps(records, indent=2).encode())),
-            writers.write(tmp_path / "b.csv", "prompt;completion;label\nSky?;Blue.;true\nSky?;Green.;false\n"),
+            {"path": writers.write(tmp_path / "b.csv", rated), "chat": False, "on_error": "skip"},
             writers.parquet(tmp_path / "c.parquet", input_ids=[[5, 6, 0]] * 9, attention_mask=[[1, 1, 0]] * 9),
         ]
         same_on_both_engines(pipeline(sources, SMOL, seq_len=128, global_size=2), epochs=2)

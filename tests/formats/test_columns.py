@@ -106,9 +106,11 @@ def test_what_pandas_writes_for_a_missing_value_is_missing(table, system):
     ]
 
 
-def test_messages_that_a_plain_completion_spells_are_warned_about(table, caplog):
-    texts(table([{"prompt": "a", "completion": json.dumps([{"role": "assistant", "content": "b"}])}]))
-    assert "spells a list of messages" in caplog.text
+def test_messages_that_a_plain_completion_spells_are_refused(table):
+    path = table([{"prompt": "a", "completion": (spelt := json.dumps([{"role": "assistant", "content": "b"}]))}])
+    with pytest.raises(DataError, match="spells messages.*`chat: false`"):
+        texts(path)
+    assert texts({"path": path, "chat": False}) == ["a" + spelt]
 
 
 @pytest.mark.parametrize("name", ["attention_mask", "loss_mask"])
