@@ -16,12 +16,13 @@ import pyarrow.parquet as pq
 import raypipe
 from benchmarks import writers
 from benchmarks.shape import GPT2, ROWS, SEQ_LEN, SMOLLM2
-from raypipe.util.documents import Documents
+from benchmarks.writers import Documents
 
 MOST_TEXT_BYTES = 128 * 10**6
 TOKEN_FILE_TOKENS = 300 * 10**6
 NUM_SOURCES = 64
 _SOURCE_DOCUMENT_TOKENS = 512
+_SHORT_TOKENS, _DISTINCT_TOKENS, _DISTINCT_CHARACTERS = 30, 1000, 1000
 _GIANTS, _GIANT_SIZE = 20, 2 * 10**6
 _PAIR_PART_WORDS = 150
 _CHATS_AT_ONCE = 256
@@ -120,13 +121,33 @@ class Data:
         return self._copied("megatron", copies, lambda folder: writers.write_megatron(folder, self._documents))
 
     def short_megatron(self, copies: int) -> Files:
-        return self._copied(
-            "short", copies, lambda folder: writers.write_megatron(folder, writers.shortened(self._documents))
-        )
+        def write(folder: Path) -> None:
+            writers.write_megatron(folder, writers.cut_at_random(self._documents.tokens, _SHORT_TOKENS))
+
+        return self._copied("short", copies, write)
+
+    def distinct_megatron(self) -> Path:
+        """The tokens of `flat`, cut at random places, so that next to no document is a copy of another."""
+
+        def write(folder: Path) -> None:
+            tokens = np.tile(self._documents.tokens, self.copies)
+            writers.write_megatron(folder, writers.cut_at_random(tokens, _DISTINCT_TOKENS))
+
+        return writers.build_once(self._root / "distinct-megatron", write)
+
+    def distinct_text(self) -> Path:
+        """The text in short parts that all differ, so that a large holdout still leaves most of it to train on."""
+
+        def write(folder: Path) -> None:
+            size = _DISTINCT_CHARACTERS
+            parts = (text[start : start + size] for text in self._texts for start in range(0, len(text), size))
+            writers.write_table(folder, pa.table({"text": list(dict.fromkeys(parts))}))
+
+        return writers.build_once(self._root / "distinct-text", write)
 
     def short_sample(self, every: int) -> Files:
         def write(folder: Path) -> int:
-            sample = writers.shortened(self._documents.take(np.arange(0, len(self._documents), every)))
+            sample = writers.cut_at_random(self._documents.every(every).tokens, _SHORT_TOKENS)
             writers.write_megatron(folder, sample)
             return len(sample.tokens)
 
@@ -185,7 +206,7 @@ class Data:
     def sorted_jsonl(self) -> Path:
         def write(folder: Path) -> None:
             for number, source in enumerate(self._sources()):
-                documents = writers.ids_table(source)["input_ids"][: len(source) // _SORTED_JSONL_SAMPLE + 1]
+                documents = writers.ids_table(source)["input_ids"][: len(source.lengths) // _SORTED_JSONL_SAMPLE + 1]
                 writers.write_jsonl(folder / f"{number:03}.jsonl.zst", "input_ids", documents.to_pylist())
 
         return writers.build_once(self._root / "sorted-jsonl", write)
@@ -237,7 +258,7 @@ class Data:
             np.savez(folder / "ids", documents.tokens.astype(np.uint16), documents.lengths)
 
         with np.load(writers.build_once(self._root / "documents", write) / "ids.npz") as saved:
-            return Documents.of(*saved.values())
+            return Documents(*saved.values())
 
     def _text(self, name: str, tokenizer: str, choose: Callable[[], list[str]]) -> Files:
         def write(folder: Path) -> int:
@@ -267,4 +288,4 @@ def parquet_files(folder: Path) -> list[Path]:
 def _tokenize(texts: Sequence[str], name: str) -> Documents:
     """Without a loader, so that the totals are a check on raypipe's loader too."""
     tokenizer = raypipe.load_tokenizer(name)
-    return tokenizer.frame(tokenizer.encode_plain(pa.array(texts, pa.large_string())), False, True)
+    return Documents.of([np.array(tokenizer.encode(text, add_eos=True), np.uint32) for text in texts])

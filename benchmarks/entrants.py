@@ -29,7 +29,7 @@ ENTRANTS = {
     "ours.selecting": Entrant("raypipe", "local engine", "raypipe"),
     "ours.keeping": Entrant("raypipe", "local engine, reading the columns of every batch", "raypipe"),
     "ours.on_ray": Entrant("raypipe", "defaults, Ray engine", "raypipe"),
-    "memmap.chunks": Entrant("memmap loop", "one index and two casts a batch", "reference"),
+    "memmap.chunks": Entrant("memmap loop", "one index, two casts and a copy a batch", "reference"),
     "memmap.documents": Entrant("uniform shuffle", "of all documents, joined and cut", "reference"),
     "torchdata.chunks": Entrant("torchdata", "__getitems__ on a memmap, no workers"),
     "litdata.chunks": Entrant("litdata", "TokensLoader, 64 MB chunks, no workers", convert="litdata.convert"),

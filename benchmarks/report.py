@@ -14,6 +14,9 @@ from benchmarks.targets import Verdict
 
 _COLUMNS = {
     "rate": ("M tokens/s", "{:,.2f}"),
+    "cpu_rate": ("For each CPU second of its own process", "{:,.2f}"),
+    "cost": ("Extra CPU time", "{:.1%}"),
+    "start_seconds": ("CPU seconds at the start", "{:.2f}"),
     "seconds": ("Seconds", "{:.3f}"),
     "ms": ("Milliseconds", "{:.2f}"),
     "process_ms": ("With Ray's threads", "{:.2f}"),

@@ -19,6 +19,7 @@ Section = Callable[[Data], Iterator[Contest]]
 _TEXT_SAMPLE, _SHORT_SAMPLE, _PAIR_SAMPLE = 4, 32, 8
 _PLANNED_SHARDS = 100_000
 _SOUGHT_STEP = 100_000
+_HELD_OUT, _HOLDOUT_TURNS = 10_000, 8
 _MANY = 100
 """So many times the files that nearly every piece of a window has its own."""
 _STREAMED_BATCHES = 4000
@@ -137,6 +138,21 @@ def selection(data: Data) -> Iterator[Contest]:
         *(_timed("ours.selecting", text, GPT2, name, name=name, role="reference") for name in ("where", "transform")),
     ]
     yield Contest("selection", "A where that keeps all, and a transform that changes nothing, GPT-2", contenders)
+
+
+def holdout(data: Data) -> Iterator[Contest]:
+    held_out = max(round(_HELD_OUT * data.scale), 1)
+    kinds = {"text, GPT-2": (data.distinct_text(), GPT2), "Megatron documents": (data.distinct_megatron(), None)}
+    contenders = [
+        Contender(
+            name,
+            "raypipe",
+            named("probes.holdout.check_for_copies", folder, tokenizer, held_out, _HOLDOUT_TURNS),
+            folder=folder,
+        )
+        for name, (folder, tokenizer) in kinds.items()
+    ]
+    yield Contest("holdout", f"The check for copies of {held_out:,} held-out samples", contenders, "cost")
 
 
 def pairs(data: Data) -> Iterator[Contest]:
@@ -268,6 +284,7 @@ SECTIONS: dict[str, Section] = {
         jsonl,
         giants,
         selection,
+        holdout,
         pairs,
         columns,
         shuffle,

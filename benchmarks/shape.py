@@ -18,7 +18,7 @@ class Batch(NamedTuple):
     input_ids: "Tensor"
     labels: "Tensor"
     position_ids: "Tensor | None" = None
-    """None for fixed chunks, which know nothing of documents."""
+    """Only a `TightBatch` may lack them."""
 
 
 class TightBatch(Batch):

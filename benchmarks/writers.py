@@ -3,7 +3,9 @@
 import json
 import os
 import shutil
+import struct
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from itertools import cycle, pairwise
 from pathlib import Path
 
@@ -11,11 +13,27 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from raypipe.export.writers import encode_shard
-from raypipe.util.documents import Documents
-
 GROUP_ROWS = 1000
 _TABLE_FILES = 8
+
+
+@dataclass(frozen=True)
+class Documents:
+    """The token ids of documents, end to end, and the length of each."""
+
+    tokens: np.ndarray
+    lengths: np.ndarray
+
+    @classmethod
+    def of(cls, documents: Sequence[np.ndarray]) -> "Documents":
+        return cls(np.concatenate(documents), np.array([len(document) for document in documents]))
+
+    @property
+    def offsets(self) -> np.ndarray:
+        return np.append(0, self.lengths.cumsum())
+
+    def every(self, step: int) -> "Documents":
+        return Documents.of(np.split(self.tokens, self.offsets[1:-1])[::step])
 
 
 def build_once(folder: Path, write: Callable[[Path], object]) -> Path:
@@ -47,8 +65,16 @@ def ids_table(documents: Documents) -> pa.Table:
 
 
 def write_megatron(folder: Path, documents: Documents, name: str = "000") -> None:
-    for suffix, content in encode_shard(documents, "megatron", None).items():
-        (folder / f"{name}{suffix}").write_bytes(content)
+    """Each document is one sequence of 16-bit ids, for which the index has the type code 8."""
+    count = len(documents.lengths)
+    header = b"MMIDIDX\0\0" + struct.pack("<QBQQ", 1, 8, count, count + 1)
+    tables = (
+        documents.lengths.astype("<i4"),
+        2 * documents.offsets[:-1].astype("<i8"),
+        np.arange(count + 1, dtype="<i8"),
+    )
+    (folder / f"{name}.idx").write_bytes(header + b"".join(table.tobytes() for table in tables))
+    documents.tokens.astype("<u2").tofile(folder / f"{name}.bin")
 
 
 def write_copies(folder: Path, original: Path, copies: int, link: bool = False) -> None:
@@ -57,17 +83,15 @@ def write_copies(folder: Path, original: Path, copies: int, link: bool = False) 
             (os.link if link else shutil.copyfile)(file, folder / f"{number:03}-{file.name}")
 
 
-def shortened(documents: Documents, mean_length: int = 30) -> Documents:
-    """The same tokens, cut into documents of random lengths."""
-    total = len(documents.tokens)
-    cuts = np.unique(np.random.default_rng(0).integers(1, total, total // mean_length))
-    return Documents.of(documents.tokens, np.diff(cuts, prepend=0, append=total))
+def cut_at_random(tokens: np.ndarray, mean_length: int) -> Documents:
+    cuts = np.unique(np.random.default_rng(0).integers(1, len(tokens), len(tokens) // mean_length))
+    return Documents(tokens, np.diff(cuts, prepend=0, append=len(tokens)))
 
 
 def one_source(source: int, num_tokens: int, mean_length: int) -> Documents:
     """Documents in which every token is the number of their source."""
     lengths = np.random.default_rng(source).integers(1, 2 * mean_length, max(num_tokens // mean_length, 1))
-    return Documents.of(np.full(lengths.sum(), source, np.uint16), lengths)
+    return Documents(np.full(lengths.sum(), source, np.uint16), lengths)
 
 
 def conversations(texts: Sequence[str], replies: int, turn_bytes: int) -> Iterator[list[dict[str, str]]]:

@@ -17,10 +17,10 @@ from benchmarks.contest import Contender, Contest, Entry, Result, hold
 from benchmarks.data import Data
 from benchmarks.entrants import ENTRANTS
 from benchmarks.loaders import common, joining, memmap, ours
-from benchmarks.probes import passes, planning, startup
+from benchmarks.probes import holdout, passes, planning, startup, streaming
 from benchmarks.process import in_fresh_process
 from benchmarks.sections import SECTIONS
-from benchmarks.shape import ROWS, SEQ_LEN, Batch
+from benchmarks.shape import GPT2, ROWS, SEQ_LEN, Batch
 from tests.support import ROOT
 
 pytestmark = pytest.mark.slow
@@ -70,10 +70,7 @@ def test_a_failure_is_reported_and_decides_no_target():
 
 def test_targets_compare_medians_with_the_best_peer_and_never_count_a_reference_as_one():
     result = rates("chunks", raypipe=[1, 50, 60], slow=[5], fast=[25, 25, 900], memmap_loop=[100])
-    assert verdicts(result) == {
-        "Chunks: over the memmap loop": ("0.50 x", False),
-        "Chunks: over the best peer": ("2.00 x", True),
-    }
+    assert verdicts(result) == {"Chunks: over the best peer": ("2.00 x", True)}
     cells = [cell.strip() for cell in report.result_table(result).splitlines()[-2].split("|")]
     assert cells[1:-1] == ["fast", "25.00", "25.00 to 900.00", "3", "2.00 x"]
 
@@ -81,7 +78,7 @@ def test_targets_compare_medians_with_the_best_peer_and_never_count_a_reference_
 @pytest.mark.parametrize("lost", [3, -3])
 def test_one_pass_with_a_wrong_count_misses_the_target(lost):
     entry = Entry("raypipe", "raypipe", runs=[{"lost": 0}, {"lost": lost}, {"lost": 0}])
-    assert verdicts(Result("short", "", "rate", [entry])) == {"Tokens lost": ("3", False)}
+    assert verdicts(Result("giants", "", "rate", [entry])) == {"Tokens lost": ("3", False)}
 
 
 def test_results_are_saved_as_tables_json_and_a_plot(tmp_path):
@@ -127,6 +124,27 @@ def test_a_batch_of_another_type_is_refused():
     narrow = torch.zeros(ROWS, SEQ_LEN, dtype=torch.int32)
     with pytest.raises(ValueError, match="holds torch.int32"):
         passes.speed(lambda: iter([Batch(1, narrow, narrow)]), 1)
+
+
+def test_a_peer_must_build_positions_too():
+    batch = common.chunk_batch(np.zeros((ROWS, SEQ_LEN), np.uint16))
+    assert batch.position_ids.tolist() == [list(range(SEQ_LEN))] * ROWS
+    with pytest.raises(ValueError, match="no position_ids"):
+        passes.speed(lambda: iter([batch._replace(position_ids=None)]), 1)
+
+
+def test_the_cost_of_the_check_for_copies_is_judged_by_its_dearest_kind_of_data(data):
+    figures = holdout.check_for_copies(data.distinct_megatron(), None, 100, turns=1)
+    entries = [Entry("", "raypipe", runs=[figures | {"cost": cost}]) for cost in (0.01, 0.04)]
+    assert list(verdicts(result := Result("holdout", "", "cost", entries)).values()) == [("4.0%", False)]
+    assert "CPU seconds at the start" in report.result_table(result)
+
+
+def test_the_streamed_state_that_is_written_by_hand_resumes_near_the_end(tmp_path):
+    writers.write_jsonl(tmp_path / "a.jsonl.zst", "text", TEXTS)
+    with ours.pipeline(tmp_path, GPT2).loader() as loader:
+        loader.load_state_dict(streaming.state_at(tmp_path, GPT2, 0.9))
+        assert {segment.record for batch in loader for segment in batch.segments()} == set(range(540, 600))
 
 
 def test_mixing_tells_stored_order_from_a_uniform_shuffle(data):

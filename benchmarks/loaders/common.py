@@ -5,7 +5,9 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from benchmarks.shape import IGNORE_INDEX, SEQ_LEN, Batch
+from benchmarks.shape import IGNORE_INDEX, ROWS, SEQ_LEN, Batch
+
+_CHUNK_POSITIONS = np.tile(np.arange(SEQ_LEN, dtype=np.int64), (ROWS, 1))
 
 
 def chunks_of(folder: Path) -> np.ndarray:
@@ -26,7 +28,9 @@ def documents_of(folder: Path) -> list[np.ndarray]:
 
 
 def chunk_batch(rows: np.ndarray) -> Batch:
-    return Batch(rows.size, torch.from_numpy(rows.astype(np.int64)), torch.from_numpy(rows.astype(np.int64)))
+    """The ids, the labels and the positions each have their own memory, as in raypipe's batches."""
+    arrays = rows.astype(np.int64), rows.astype(np.int64), _CHUNK_POSITIONS[: len(rows)].copy()
+    return Batch(rows.size, *map(torch.from_numpy, arrays))
 
 
 def packed_batch(rows: np.ndarray, positions: np.ndarray, num_tokens: int | None = None) -> Batch:

@@ -5,16 +5,13 @@ from pathlib import Path
 import raypipe
 from benchmarks.loaders.ours import import_everything, take
 from benchmarks.shape import ROWS, SEQ_LEN, Batches
-from raypipe.chat.vocabulary import ChatVocabulary
-from raypipe.tokenize.huggingface import HuggingFaceTokenizer
 
 
 def chats(folder: Path, tokenizer: str) -> Batches:
     import_everything()
     packing = {"seq_len": SEQ_LEN, "overlong": "split"}
     source = raypipe.Pipeline(folder, tokenizer, packing=packing, batch={"global_size": ROWS})
-    assert isinstance(source.tokenizer, HuggingFaceTokenizer)
-    ChatVocabulary(source.tokenizer)  # Loads the tokenizer as transformers builds it.
+    source.loader().close()  # This opens the files, and loads the tokenizer as transformers builds it.
     return _one_pass(source)
 
 

@@ -15,11 +15,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import tokenizers
 
-import raypipe
 from benchmarks.process import peak_mib
 from benchmarks.shape import Figures
-from raypipe.tokenize.backends import to_array
-from raypipe.tokenize.kinds import load_tokenizer
+from raypipe import load_tokenizer
 
 _ROOT = Path(__file__).parents[2]
 APART = _ROOT / ".venv-peers-apart" / "bin" / "python"
@@ -33,7 +31,7 @@ def call_apart(*arguments: str, given: object = None) -> Any:
 
 
 def ours(folder: Path, file: Path) -> Figures:
-    texts, tokenizer = _read(folder), raypipe.load_tokenizer(file)
+    texts, tokenizer = _read(folder), load_tokenizer(file)
     tokenizer.encode("")
     return _rate(lambda: len(tokenizer.encode_plain(texts).tokens))
 
@@ -71,7 +69,7 @@ def load_by_name(name: str) -> Figures:
 def _loading(load: Callable[[], Any]) -> Figures:
     """Until it has encoded a text."""
     before, started = peak_mib(), time.perf_counter()
-    load().encode_plain(to_array(["A first text."]))
+    load().encode("A first text.")
     return {"seconds": time.perf_counter() - started, "added_mib": peak_mib() - before, "peak_mib": peak_mib()}
 
 

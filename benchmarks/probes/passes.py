@@ -17,17 +17,18 @@ def speed(loader: Loader, expected_tokens: int) -> Figures:
     """From opening the first file to the last batch's tensors."""
     batches = loader()
     gc.collect()  # Imports leave a full collection due, which takes a tenth of a short pass.
-    started = time.perf_counter()
+    started, cpu_started = time.perf_counter(), time.process_time()
     first = next(batches)
     tokens, slots = first.num_tokens, first.input_ids.numel()
     for batch in batches:
         tokens += batch.num_tokens
         slots += batch.input_ids.numel()
-    seconds = time.perf_counter() - started
+    seconds, cpu_seconds = time.perf_counter() - started, time.process_time() - cpu_started
     if not isinstance(first, TightBatch):
         _check(first)
     return {
         "rate": tokens / seconds / 1e6,
+        "cpu_rate": tokens / cpu_seconds / 1e6,
         "tokens": tokens,
         "lost": expected_tokens - tokens,
         "fill": 100 * tokens / slots,
@@ -47,5 +48,7 @@ def mixing(loader: Loader) -> Figures:
 
 def _check(batch: Batch) -> None:
     for tensor in batch.input_ids, batch.labels, batch.position_ids:
-        if tensor is not None and (tensor.dtype, tensor.shape) != (torch.int64, (ROWS, SEQ_LEN)):
+        if tensor is None:
+            raise ValueError("A batch has no position_ids.")
+        if (tensor.dtype, tensor.shape) != (torch.int64, (ROWS, SEQ_LEN)):
             raise ValueError(f"A batch holds {tensor.dtype} in {list(tensor.shape)}, not int64 in {[ROWS, SEQ_LEN]}.")

@@ -7,7 +7,7 @@ import numpy as np
 
 from benchmarks.process import peak_mib
 from benchmarks.shape import SEQ_LEN, Figures
-from raypipe.config import OrderConfig
+from raypipe import OrderConfig
 from raypipe.plan.orders import PiecePlan
 from raypipe.sources.shard import Shard
 

@@ -6,15 +6,12 @@ from collections import Counter
 from datetime import UTC, datetime
 from email.utils import formatdate
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from itertools import islice
 from pathlib import Path
 from urllib.parse import unquote
 
 from benchmarks.loaders import ours
 from benchmarks.shape import GPT2, Figures
 from raypipe import Pipeline
-from raypipe.stages.context import TaskContext
-from raypipe.stages.reading import read
 
 _WINDOWS = 3
 
@@ -31,16 +28,17 @@ def count(folder: Path) -> Figures:
         os.environ["AWS_ENDPOINT_URL"] = f"http://127.0.0.1:{server.server_port}"
         config = ours.pipeline(folder, GPT2).config
         source = config.sources[0].model_copy(update={"path": "s3://bucket"})
-        metadata, (plan,) = Pipeline(source, GPT2, packing=config.packing, batch=config.batch)._plan()
-        at_start, windows = counts["requests"], 0
-        counts.clear()
-        for window in islice(plan.windows(0), _WINDOWS):
-            for task in window.tasks:
-                read(TaskContext(metadata, task), None)
-            windows += 1
+        with Pipeline(source, GPT2, packing=config.packing, batch=config.batch).loader(read_ahead=0) as loader:
+            at_start = counts["requests"]
+            counts.clear()
+            readings = set[float]()  # The time spent on reading rises whenever the loader receives a window.
+            for _ in loader:
+                readings.add(loader.metrics()["stage_seconds/read"])
+                if len(readings) == _WINDOWS:
+                    break
         server.shutdown()
     figures = {"requests": counts["requests"], "looks": counts["looks"], "read_mb": counts["bytes"] / 1e6}
-    return {name: value / windows for name, value in figures.items()} | {"start_requests": at_start}
+    return {name: value / len(readings) for name, value in figures.items()} | {"start_requests": at_start}
 
 
 def _handler(folder: Path, counts: Counter[str]) -> type[BaseHTTPRequestHandler]:

@@ -1,6 +1,8 @@
 """What a streamed corpus costs: to start on, to resume in, and to decode."""
 
+import base64
 import gc
+import io
 import os
 import time
 from collections import deque
@@ -16,10 +18,9 @@ from benchmarks.probes import startup
 from benchmarks.probes import steady as steady_state
 from benchmarks.process import peak_mib
 from benchmarks.shape import Figures, Loader
-from raypipe.formats.slices import Place
-from raypipe.plan.lanes import Bookmark
-from raypipe.plan.streamed import StreamedPlan
-from raypipe.util.order_constants import DEFAULT_OPEN_FILES
+
+_OPEN_FILES = 16
+"""The default of `open_files`."""
 
 
 def start(loader: Loader, batches: int) -> Figures:
@@ -34,26 +35,28 @@ def start(loader: Loader, batches: int) -> Figures:
 
 
 def state_at(folder: Path, tokenizer: str, fraction: float) -> dict[str, Any]:
-    """Reading that far would take an hour. The files are all alike, so one of them tells where each lane stands."""
-    pipeline = ours.pipeline(folder, tokenizer)
-    (plan,) = pipeline._plan()[1]
-    assert isinstance(plan, StreamedPlan)
-    lanes = plan.deal(0)
-    done, share = divmod(fraction * min(map(len, lanes)), 1)
-    shard = lanes[0][0][1]
-    reader = shard.open(Place())
-    while reader.stored < share * shard.file.size:
-        reader.take(2**16)
-    with pipeline.loader() as loader:
+    """Writes a state by hand, because reading that far would take an hour. The files must all be alike.
+
+    A stored bookmark never changes its form. It is a list of varints in Base85: the window and the stored bytes that
+    are done, and then for each lane its finished files and the record, the byte and the line in the next file.
+    """
+    files = sorted(folder.iterdir())
+    lanes = min(len(files), _OPEN_FILES)
+    done, share = divmod(fraction * (len(files) // lanes), 1)
+    with io.BufferedReader(pa.input_stream(files[0])) as lines:
+        sizes = list(map(len, lines))
+    record = int(share * len(sizes))
+    numbers = [1, int(fraction * len(files) * files[0].stat().st_size)]
+    numbers += lanes * [int(done), record, sum(sizes[:record]), record + 1]
+    with ours.pipeline(folder, tokenizer).loader() as loader:
         state = loader.state_dict()
-    bookmark = Bookmark(1, int(fraction * plan.size), [(int(done), reader.place)] * len(lanes))
-    state["position"]["streams"] = [[0, 1, 0, 0, 0.0, str(bookmark)]]
+    state["position"]["streams"] = [[0, 1, 0, 0, 0.0, base64.b85encode(b"".join(map(_varint, numbers))).decode()]]
     return state
 
 
 def resume(folder: Path, tokenizer: str, state: dict[str, Any]) -> Figures:
     figures = startup.first_batch(folder, tokenizer, state)
-    return figures | {"decoding_seconds": _decoding_seconds(sorted(folder.iterdir())[:DEFAULT_OPEN_FILES])}
+    return figures | {"decoding_seconds": _decoding_seconds(sorted(folder.iterdir())[:_OPEN_FILES])}
 
 
 def steady(folder: Path, tokenizer: str, epochs: int = 2) -> Figures:
@@ -75,6 +78,10 @@ def _decoding_seconds(files: list[Path]) -> float:
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         list(pool.map(decode, files))
     return time.perf_counter() - started
+
+
+def _varint(number: int) -> bytes:
+    return bytes([number]) if number < 128 else bytes([number & 127 | 128]) + _varint(number >> 7)
 
 
 def _bytes_read() -> int:
