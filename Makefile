@@ -10,6 +10,9 @@ SITE_PACKAGES := -c 'import site; print(site.getsitepackages()[0])'
 # idle process take over some of the other's tests.
 WITHOUT_RAY := --numprocesses 2 --dist worksteal --ignore tests/cluster --ignore tests/drills
 
+# The tests start hundreds of processes, and each would otherwise compile the package again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: install demo quick test test-local test-cluster test-order test-oldest-ray drills lint bench
 # The tests on Ray wait for real processes, so nothing else may take their cores, even under `make -j`.
 .NOTPARALLEL:

@@ -1,6 +1,7 @@
 import gc
 import os
 import re
+from importlib.util import find_spec
 
 # Before anything imports Ray or an S3 client: no test may reach outside this machine for either.
 os.environ.pop("RAY_ADDRESS", None)
@@ -23,6 +24,32 @@ settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "seeded"))
 @pytest.fixture(autouse=True, scope="session")
 def private_cache(tmp_path_factory):
     os.environ["RAYPIPE_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(autouse=True, scope="session")
+def ask_the_hub_once():
+    """Remembers what the real hub says of each file. Each load of a tokenizer by name would wait for seven answers."""
+    if not find_spec("huggingface_hub"):  # The environment of `make test-order` lacks it.
+        return
+    from huggingface_hub import constants, errors, file_download
+
+    ask, real_hub, answers = file_download.get_hf_file_metadata, f"{constants.ENDPOINT}/", {}
+
+    def ask_once(url, **options):
+        if not url.startswith(real_hub):  # The tests' own servers change their answers.
+            return ask(url, **options)
+        if url not in answers:
+            try:
+                answers[url] = ask(url, **options)
+            except errors.HfHubHTTPError as error:
+                if error.response.status_code != 404:
+                    raise
+                answers[url] = error
+        if isinstance(answers[url], Exception):
+            raise answers[url].with_traceback(None)
+        return answers[url]
+
+    file_download.get_hf_file_metadata = ask_once
 
 
 @pytest.fixture(scope="session")
