@@ -271,7 +271,7 @@ def _reads_only_marks(where: str) -> bool:
 
 
 def _accept_narrowing(saved: StoredSource, source: StoredSource, where: str | None) -> bool:
-    """Where a refusal's remedy has joined a condition on marks to the saved `where`, makes the state agree with that."""
+    """Makes the state agree with a `where` that is the saved one joined to a condition on marks, as remedies are."""
     found = _NARROWED.fullmatch(where or "")
     if not (found and "where" in source.rules and _reads_only_marks(found["after"] or found["before"])):
         return False
