@@ -106,14 +106,25 @@ class Probe:
             yield
 
     def _call(self, arguments: Mapping[str, Any]) -> Any:
-        """A plain module may name just a few of a batch's keys, or take the ids alone under a name of its own."""
-        names = list(inspect.signature(self.model.forward).parameters.values())
-        if len(names) == 1 and names[0].kind in (names[0].POSITIONAL_ONLY, names[0].POSITIONAL_OR_KEYWORD):
-            return self.model(arguments["input_ids"])
-        named = {name.name for name in names}
+        """A plain module may name just a few of a batch's keys, or take the ids under a name of its own."""
+        parameters = list(inspect.signature(self.model.forward).parameters.values())
+        named, ids = {parameter.name for parameter in parameters}, arguments["input_ids"]
+        if _takes_ids_first(parameters):
+            # nanoGPT gives only the last place's logits unless it is given targets.
+            offered = {**arguments, "targets": arguments.get("labels", ids)}
+            return self.model(ids, **{one.name: offered[one.name] for one in parameters[1:] if one.name in offered})
         if named <= {*arguments, "labels", "shift_labels"}:
             arguments = {key: value for key, value in arguments.items() if key in named}
         return self.model(**arguments)
+
+
+def _takes_ids_first(parameters: list[inspect.Parameter]) -> bool:
+    """Tells whether a `forward` has no `input_ids`, and needs nothing but its first argument."""
+    if not parameters or any(one.name == "input_ids" for one in parameters):
+        return False
+    first, *others = parameters
+    is_positional = first.kind in (first.POSITIONAL_ONLY, first.POSITIONAL_OR_KEYWORD)
+    return is_positional and all(one.default is not one.empty for one in others)
 
 
 def _is_compiled(model: torch.nn.Module) -> bool:

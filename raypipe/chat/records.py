@@ -20,6 +20,7 @@ from raypipe.errors import DoubtError
 from raypipe.formats.tables.outlines import CONTENTS, OUTLINE
 from raypipe.formats.tables.roles import (
     CONTEXT_COLUMNS,
+    INSTRUCTED,
     LABEL_COLUMNS,
     MEDIA_COLUMNS,
     SYSTEM_COLUMNS,
@@ -33,6 +34,8 @@ Record = Mapping[str, str | None]
 """Each column's text, by role. A column that is missing is null."""
 
 _BESIDE = {*SYSTEM_COLUMNS, *CONTEXT_COLUMNS, *TOOL_COLUMNS, *UNREAD_COLUMNS}
+_TELLING_LENGTH = 20
+"""A prompt may well hold a shorter text than this by chance."""
 SPELLS_MESSAGES = r"""(?s)^\[?\s*\{.*["'](role|from)["']:\s*["'](assistant|gpt|user|human)["'].*\}\s*\]?\s*$"""
 
 
@@ -62,9 +65,18 @@ def _refuse_bad_label(labels: pa.Array, name: str, source: SourceConfig) -> None
                 f"has the {name} {value!r}, which marks its completion as bad. Leave such records out with `where`, or "
                 "name the column in `ignore` if it means something else."
             )
-            wanted = name if isinstance(value, bool) else f"{name} != {value!r}"
+            wanted = _is_not_bad(name, value)
             where = f"({source.where}) and {wanted}" if source.where else wanted
             raise DoubtError(labels.to_pylist().index(label), reason, where=where)
+
+
+def _is_not_bad(name: str, example: object) -> str:
+    """Gives a condition that leaves out every bad label of the example's type, and keeps records with no label."""
+    if isinstance(example, bool):
+        return f"{name} is not false"
+    if isinstance(example, str):
+        return f"({name} is null or lower({name}) not in {(*SPELLINGS['no'], *SPELLINGS['bad'])})"
+    return f"({name} is null or {name} not in (0, -1))"
 
 
 def read_chat(record: Record, source: SourceConfig) -> Chat:
@@ -155,8 +167,13 @@ def _lacking(record: Record, names: Iterable[str], example: Any) -> list[str]:
     """The texts of those of these columns that the example does not hold yet."""
     texts: list[str] = []
     for name in names:
-        if (text := record.get(name)) and not _holds([example, texts], text):
-            texts.append(text)
+        if not (text := record.get(name)) or not text.strip():
+            continue
+        if name in CONTEXT_COLUMNS and len(text.strip()) < _TELLING_LENGTH:
+            is_held = any(f"\n{text.strip()}\n" in f"\n{other}\n" for other in strings_in([example, texts]))
+        else:
+            is_held = _holds([example, texts], text)
+        texts += [] if is_held else [text]
     return texts
 
 
@@ -213,6 +230,10 @@ def _plain_prompt(record: Record, source: SourceConfig) -> str:
         last, turns = "", [message["content"] for message in _alpaca_turns(record)[:-1]]
         before = [record.get("system"), *_lacking(record, SYSTEM_COLUMNS[1:], [record.get("system"), turns]), *turns]
         unread = [name for name in UNREAD_COLUMNS if name not in ("instruction", "history")]
+    elif instruction := record.get(INSTRUCTED):
+        last, unread = "", list(UNREAD_COLUMNS)
+        before = [*_lacking(record, SYSTEM_COLUMNS, instruction), instruction]
+        before += _lacking(record, CONTEXT_COLUMNS, instruction)
     else:
         last, unread = record["prompt"] or "", list(UNREAD_COLUMNS)
         before = [*_lacking(record, chain(SYSTEM_COLUMNS, reversed(CONTEXT_COLUMNS)), last)]

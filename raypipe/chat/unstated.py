@@ -9,31 +9,57 @@ from raypipe.chat.reasoning import THINK_TAGS
 from raypipe.chat.stored import decoded, first_of, strings_in
 from raypipe.chat.unusable import UnclearError
 from raypipe.config import SourceConfig
-from raypipe.formats.records import Contents, Kind
-from raypipe.formats.tables.columns import Table
+from raypipe.formats.records import Kind
 from raypipe.formats.tables.outlines import CONTENTS, OUTLINE, with_messages
-from raypipe.formats.tables.roles import PAIR_COLUMNS, TURN_ROLES
+from raypipe.formats.tables.roles import ANSWER_COLUMNS, LOSS_MASKS, PAIR_COLUMNS, TURN_ROLES, Roles
 from raypipe.tokenize.base import Tokenizer
 from raypipe.tokenize.huggingface import HuggingFaceTokenizer
 
 _TEXT_ROLES = ("text", "messages", "instruction", "output", *TURN_ROLES)
 
 
-def source_doubt(
-    table: pa.Table, kind: Kind, source: SourceConfig, tokenizer: Tokenizer | None, contents: Contents
-) -> UnclearError | None:
-    """`table` holds the first records. The doubt's message goes on from the source's name."""
+def layout_doubt(records: list[dict[str, Any]], roles: Roles) -> UnclearError | None:
+    """Gives a doubt if the columns that were guessed leave out what another layout's columns hold.
+
+    `records` are the first ones, with all their columns. The doubt's message goes on from the source's name.
+    """
+    chat = roles.main.get("messages")
+    answers = [name for name in ANSWER_COLUMNS if name in roles.rivals and chat]
+    if answers and _most([_awaits_reply(decoded(record.get(chat or ""))) for record in records]):
+        if {*PAIR_COLUMNS} <= {*answers}:
+            reason = "beside the columns 'chosen' and 'rejected'. They look like preference pairs."
+            return UnclearError(f"has chats that end before their reply, {reason}", **PAIR_COLUMNS, prompt=chat)
+        reason = f"has chats that end before their reply, beside the column {answers[0]!r}."
+        return UnclearError(reason, prompt=chat, completion=answers[0])
+    others = [name for name in roles.rivals if name not in answers]
+    if not (lost := [name for name in others if _most([_is_lost(record, name, roles) for record in records])]):
+        return None
+    if roles.kind == "text":
+        reason = "has a column 'text' that lacks the 'output' beside it. To train on that text alone, set `text: text`."
+        return UnclearError(reason, output="output")
+    return UnclearError(
+        f"is read from the columns {list(roles.main.values())}, so what {lost} hold would be left out. Name the "
+        "columns to read, or join them with a transform.",
+        ignore=lost,
+    )
+
+
+def _is_lost(record: dict[str, Any], name: str, roles: Roles) -> bool:
+    value = decoded(record.get(name))
+    if name in LOSS_MASKS:
+        return isinstance(value, list) and bool(value)
+    read = list(strings_in([decoded(record.get(column)) for column in roles.columns.values()]))
+    if name == "text" and isinstance(value, str) and any(text in value for text in read if not usual_role(text)):
+        return False  # It is the same example, as a template has rendered it.
+    return not all(usual_role(text) or any(text in other for other in read) for text in strings_in(value))
+
+
+def source_doubt(table: pa.Table, kind: Kind, source: SourceConfig, tokenizer: Tokenizer | None) -> UnclearError | None:
+    """Gives a doubt about special tokens or about `chat`. `table` holds the first records, by role."""
     table = table.select([name for name in table.column_names if name in (*_TEXT_ROLES, OUTLINE, CONTENTS)])
     records = [dict(with_messages(record)) for record in table.to_pylist()]
     if kind in ("messages", "chat_pairs"):
         records = [{role: decoded(value) for role, value in record.items()} for record in records]
-    if isinstance(contents, Table) and contents.roles.has_unread_sides and _most([*map(_awaits_reply, records)]):
-        return UnclearError(
-            "has chats that end before their reply, beside the columns 'chosen' and 'rejected'. They look like "
-            "preference pairs.",
-            **PAIR_COLUMNS,
-            prompt=contents.columns["messages"],
-        )
     if not isinstance(tokenizer, HuggingFaceTokenizer):
         return None
     meant = {*tokenizer.parsed_tokens(None, in_examples=kind != "text"), *(THINK_TAGS if kind != "text" else ())}
@@ -64,8 +90,8 @@ def _most(values: list[Any]) -> bool:
     return 2 * sum(map(bool, values)) > len(values)
 
 
-def _awaits_reply(record: dict[str, Any]) -> bool:
-    last = chat[-1] if isinstance(chat := record["messages"], list) and chat else {}
+def _awaits_reply(chat: Any) -> bool:
+    last = decoded(chat[-1]) if isinstance(chat, list) and chat else {}
     return is_message(last) and usual_role(str(first_of(last, *SPELLINGS["speaker"]))) in ("user", "tool")
 
 

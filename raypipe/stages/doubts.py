@@ -9,10 +9,12 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from raypipe.chat.unstated import source_doubt
+from raypipe.chat.unstated import layout_doubt, source_doubt
 from raypipe.config.source import TABLE_FORMATS
 from raypipe.errors import DataError, StorageError, UnavailableError
+from raypipe.formats.peeking import peek_records
 from raypipe.formats.records import Parsed, Slice, pick
+from raypipe.formats.tables.columns import Table
 from raypipe.sources.source import Source
 from raypipe.stages.columns import as_dicts
 from raypipe.stages.metadata import EXAMPLE_KINDS, Metadata
@@ -23,6 +25,7 @@ from raypipe.tokenize.huggingface import HuggingFaceTokenizer
 from raypipe.util.arrays import Array
 
 _MOST_RECORDS, _MOST_BYTES, _MOST_FILES = 1000, 2**20, 8
+_PEEKED_RECORDS = 64
 
 Run = tuple[Slice, Array, Parsed]
 
@@ -50,7 +53,7 @@ def try_first_records(metadata: Metadata, source: Source) -> None:
     except UnavailableError:  # A file of a manifest is gone or has changed. The step that needs it says so.
         return
     if source.kind != "tokens" and (tables := _try(metadata, source, runs, lenient(source), encodes=False)):
-        _check_meaning(metadata, source, runs[0][0], pa.concat_tables(tables))
+        _check_meaning(metadata, source, runs[0], pa.concat_tables(tables))
     has_worked = bool(_try(metadata, source, runs, faults))
     doubts = [one for one in faults.skipped if one.remedy is not None]
     # With `on_error: skip`, the user has agreed to lose some records, but not to a misreading of the whole source.
@@ -61,9 +64,14 @@ def try_first_records(metadata: Metadata, source: Source) -> None:
         raise DataError(faults.skipped[0].message)
 
 
-def _check_meaning(metadata: Metadata, source: Source, first: Slice, table: pa.Table) -> None:
+def _check_meaning(metadata: Metadata, source: Source, first: Run, table: pa.Table) -> None:
     """Refuse a source whose records, taken together, leave open how they are meant."""
-    if doubt := source_doubt(table, source.kind, source.config, metadata.tokenizer, source.output or first.contents):
+    (piece, _, parsed), doubt = first, None
+    if isinstance(contents := source.output or piece.contents, Table) and contents.roles.rivals:
+        # A columnar table has read only the columns that it needs.
+        records = parsed if isinstance(parsed, list) else peek_records(contents.file, _PEEKED_RECORDS, contents.format)
+        doubt = layout_doubt(records, contents.roles)
+    if doubt := doubt or source_doubt(table, source.kind, source.config, metadata.tokenizer):
         message = f"Source {source.name!r} {doubt}"
         raise UnclearSourceError(with_remedy(message, doubt.remedy, source.config), doubt.remedy)
 
@@ -72,7 +80,8 @@ def _may_raise_doubts(metadata: Metadata, source: Source) -> bool:
     """Other sources are spared the reading, so that a start from a manifest opens none of their files."""
     example = next(shard for shard in source.shards if not shard.is_empty)
     if source.kind == "text":
-        return isinstance(metadata.tokenizer, HuggingFaceTokenizer) and source.config.special_tokens is None
+        is_stated = source.config.special_tokens and (source.config.text or source.config.manifest)
+        return isinstance(metadata.tokenizer, HuggingFaceTokenizer) and not is_stated
     return example.format in TABLE_FORMATS and (source.output or example).has_labels
 
 
@@ -86,7 +95,7 @@ def _first_runs(metadata: Metadata, source: Source, faults: Faults) -> Iterator[
             kept += [(records, parsed)] if len(records) else []
             if len(records) and records[-1] + 1 >= min(piece.count, _MOST_RECORDS):
                 break
-        if kept:
+        if kept and (source.output or piece.contents).kind == source.kind:  # A step refuses a file of another kind.
             records, parts = np.concatenate([its for its, _ in kept]), [its for _, its in kept]
             yield piece, records, _joined(parts)
         count, size = count + piece.count, size + piece.size

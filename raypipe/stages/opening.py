@@ -6,7 +6,7 @@ from statistics import mode
 
 from raypipe.chat.encoder import ChatEncoder
 from raypipe.config import Config, OrderConfig
-from raypipe.errors import ConfigError, OnFault, advise_skipping, refuse
+from raypipe.errors import ConfigError, OnFault, refuse
 from raypipe.formats.records import ReadSettings
 from raypipe.sources.counting import Counting, Workers
 from raypipe.sources.estimate import Status, show_counting
@@ -99,4 +99,4 @@ def _check_vocabularies(metadata: Metadata, on_fault: OnFault) -> None:
             reason += "Use the tokenizer that made it."
         else:
             continue
-        on_fault(advise_skipping(shard.file.fault(reason)), shard.file.url)
+        on_fault(shard.file.fault(reason), shard.file.url)

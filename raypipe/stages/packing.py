@@ -163,6 +163,8 @@ def _refuse_overlong(context: TaskContext, source: Source, documents: Documents,
             f"has {lengths[index]} tokens{where}, more than packing.seq_len ({context.seq_len}). "
             f"Raise seq_len, or set overlong to {policies}."
         )
+        if len(documents) > 1 and overlong.all() and not faults.skips:
+            raise context.fault(shard, record, reason)  # Skipping would leave nothing, so it is not advised.
         faults.meet(context.fault(shard, record, reason), shard)
     return faults.added_to(documents.take(np.flatnonzero(~overlong))) if faults.skipped else documents
 

@@ -4,6 +4,7 @@ import json
 import re
 from collections import Counter
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
@@ -56,7 +57,10 @@ class Faults:
         try:
             return [work(items)] if len(items) else []
         except DataError as error:
-            if len(items) == 1 or not ((self.skips or find_doubt(error)) and isinstance(error, RecordError)):
+            is_passed = self.skips or find_doubt(error)
+            if isinstance(error, RecordError) and not is_passed and _all_fail(work, items):
+                raise  # Skipping would leave nothing, so it is not advised.
+            if len(items) == 1 or not (is_passed and isinstance(error, RecordError)):
                 self.meet(error, shard_of(int(items[0])), len(items))
                 return []
         parts = np.array_split(items, min(_PARTS, len(items)))
@@ -67,6 +71,15 @@ class Faults:
             return documents
         lost = Counter({"bad_records" if self.skips else "doubtful_records": sum(one.lost for one in self.skipped)})
         return replace(documents, left_out=documents.left_out + lost, skipped=(*documents.skipped, *self.skipped))
+
+
+def _all_fail(work: Callable[[Array], object], items: Array) -> bool:
+    """Tells whether there are several items, and each of some that are spread over them fails alone."""
+    for part in np.array_split(items, min(_PARTS, len(items))):
+        with suppress(RecordError):
+            work(part[:1])
+            return False
+    return len(items) > 1
 
 
 def limit_skipping(task: Task, documents: Documents) -> Documents:

@@ -222,6 +222,20 @@ class Attending(nn.Module):
         return logits, None if labels is None else nn.functional.cross_entropy(logits[:, :-1].mT, labels[:, 1:])
 
 
+class LikeNanoGpt(Attending):
+    def forward(self, idx, targets=None):
+        x = self.embed(idx)
+        logits = nn.functional.scaled_dot_product_attention(x / 8, x / 8, x, is_causal=True)
+        return (logits[:, -1:], None) if targets is None else (logits, nn.functional.cross_entropy(logits.mT, targets))
+
+
+def test_a_module_that_takes_ids_and_targets_under_names_of_its_own_is_probed(data, caplog):
+    settings = remedy("learn to copy", LikeNanoGpt(), data)
+    settings |= remedy("see each other", LikeNanoGpt(), data, **settings)
+    pipeline(data, **settings).check_model(LikeNanoGpt())
+    assert (settings["labels"], caplog.text) == ("shifted", "")
+
+
 def test_plain_modules_are_probed_too(data, accepts):
     accepts(Attending(), data)
     assert remedy("a second time", Attending(), data, labels="shifted")["labels"] == "next_token"

@@ -112,6 +112,13 @@ def pasted(message):
         ({"prompt": "Q", "completion": "A"}, TEMPLATE, {"chat": True}),
         ({"prompt": "Q", "chosen": "A", "rejected": "B"}, TEMPLATE, {"chat": True}),
         ({"prompt": "Q", "completion": "A", "tools": [TOOL]}, None, {"ignore": ["tools"]}),
+        ({"messages": CHAT[:1], "response": "So."}, TEMPLATE, {"prompt": "messages", "completion": "response"}),
+        ({"messages": CHAT[:1], "completion": "So."}, TEMPLATE, {"prompt": "messages", "completion": "completion"}),
+        ({"messages": CHAT, "instruction": "Be brief."}, TEMPLATE, {"ignore": ["instruction"]}),
+        ({"messages": CHAT * 2, "loss_mask": [0, 0, 0, 1]}, TEMPLATE, {"ignore": ["loss_mask"]}),
+        ({"prompt": "Why?", "text": "The mill.", "completion": "So."}, None, {"ignore": ["text"]}),
+        ({"instruction": "Why?", "text": "The mill.", "output": "So."}, None, {"output": "output"}),
+        ({"prompt": "Q", "completion": "A", "chosen": "B", "rejected": "C"}, None, {"ignore": ["chosen", "rejected"]}),
     ],
 )
 def test_a_refusal_names_a_setting_that_works_when_pasted(source, record, template, remedy, name):
@@ -141,6 +148,26 @@ def test_completions_that_are_marked_as_bad_are_left_out_by_the_remedy(source, c
     settings, tokenizer = source(records)
     assert shown(settings | pasted(refusal(settings, tokenizer)), tokenizer) == [PLAIN]
     assert len(shown(settings | {"ignore": [column]}, tokenizer)) == 2
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.parquet", "a.csv"])
+@pytest.mark.parametrize("labels", [[1, None, 0, -1], [True, None, False], ["ok", None, "Bad", "wrong"]])
+def test_one_remedy_leaves_out_every_bad_label_and_keeps_records_with_none(source, labels, name):
+    settings, tokenizer = source([{"instruction": "Why?", "output": "So.", "label": one} for one in labels], name=name)
+    assert shown(settings | pasted(refusal(settings, tokenizer)), tokenizer) == [PLAIN] * 2
+
+
+def test_a_short_input_is_not_taken_for_a_word_of_its_prompt(source):
+    record = {"prompt": "A noun or a verb?", "input": "verb", "completion": "So."}
+    assert shown(*source(record, None)) == ["verb\n\nA noun or a verb?«So.<eos>»"]
+    record = {"instruction": "Add 1.", "context": "1", "output": "2"}
+    assert shown(*source(record)) == ["<user>Add 1.\n\n1<eos><assistant>«2<eos>»"]
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.parquet"])
+def test_a_pair_after_an_instruction_has_alpacas_layout(source, name):
+    record = {"system": "S", "instruction": "I", "input": "N", "chosen": "A", "rejected": "B"}
+    assert shown(*source(record, None, name)) == [f"S\n\nI\n\nN\n\n«{side}<eos>»" for side in "AB"]
 
 
 def test_the_fast_path_keeps_the_checks_after_the_first_records(source):
@@ -323,7 +350,7 @@ def test_a_special_token_that_no_template_prints_gets_its_id(source):
 
 @pytest.mark.parametrize("name", ["a.jsonl", "a.parquet"])
 def test_columns_beside_a_prompt_join_it_once(source, name):
-    record = {"system": "S", "context": ["C", "D"], "input": "Why", "prompt": "Why?", "completion": "So."}
+    record = {"system": "S", "context": ["C", "D"], "input": "Why?", "prompt": "Why?", "completion": "So."}
     assert shown(*source(record, name=name, chat=False)) == ["S\n\nC\n\nD\n\nWhy?«So.<eos>»"]
     assert shown(*source(record, name=name, chat=True)) == ["<system>S<eos>" + PLAIN.replace("?", "?\n\nC\n\nD")]
     assert shown(*source(record, name=name, chat=True, ignore=["system", "context"])) == [PLAIN]
@@ -352,6 +379,7 @@ def test_messages_that_python_printed_to_csv_are_read(tmp_path, tiny):
     "record",
     [
         {"id": "a", "messages": CHAT, "source": "b"},
+        {"instruction": "Why?", "response": "So.", "conversations": CHAT, "text": "User: Why? Bot: So."},
         {
             "conversation": [one | {"language": "English", "toxic": False, "header": {"a": "b"}} for one in CHAT],
             "turn": 1,
@@ -394,7 +422,11 @@ def test_inspect_writes_the_settings_that_the_loader_needs(tmp_path, folder, has
     records = [{"messages": chat, "images": ["a.png"], "label": label} for label in (True, False)]
     path = writers.jsonl(tmp_path / "a.jsonl", records)
     (settings,) = command.data("inspect", path, *["--tokenizer", saved] * has_tokenizer)["config"]["sources"]
-    assert {"where": "label", "ignore": ["images"], "roles": {"Orla": "assistant"}}.items() <= settings.items()
+    assert {
+        "where": "label is not false",
+        "ignore": ["images"],
+        "roles": {"Orla": "assistant"},
+    }.items() <= settings.items()
     assert shown(settings, str(saved)) == [PLAIN]
 
 

@@ -38,6 +38,10 @@ UNREAD_COLUMNS = (
     *MEDIA_COLUMNS,
 )
 """These usually hold content, but it has no certain place in the example. They are read only to be checked."""
+INSTRUCTED = "instruction as prompt"
+"""A second role for the `instruction` that is the prompt of a pair. It tells the encoder to use Alpaca's layout."""
+ANSWER_COLUMNS = ("completion", "response", *PAIR_COLUMNS)
+_RIVAL_COLUMNS = (*ANSWER_COLUMNS, "text", *LOSS_MASKS)
 _BESIDE_EXAMPLES = (
     *(*SYSTEM_COLUMNS, *CONTEXT_COLUMNS, *TOOL_COLUMNS, "chat_template_kwargs"),
     *(name for name in UNREAD_COLUMNS if name != "instruction"),
@@ -47,7 +51,7 @@ EXTRA_COLUMNS: dict[Kind, tuple[str, ...]] = {
     "messages": (*_BESIDE_EXAMPLES, *LABEL_COLUMNS),
     "completions": (*_BESIDE_EXAMPLES, *LABEL_COLUMNS, "instruction"),
     "alpaca": (*_BESIDE_EXAMPLES, *LABEL_COLUMNS),
-    "pairs": (*_BESIDE_EXAMPLES, "prompt", "instruction"),
+    "pairs": (*_BESIDE_EXAMPLES, "prompt", "instruction", INSTRUCTED),
     "chat_pairs": (*_BESIDE_EXAMPLES, "prompt"),
     "text": (),
 }
@@ -69,8 +73,8 @@ class Roles:
     """These decide a source's fingerprint and the sizes of its pieces, and so its order."""
     extra: dict[str, str]
     is_guess: bool
-    has_unread_sides: bool = False
-    """Whether chats were chosen by their name from a table that also has the sides of pairs."""
+    rivals: tuple[str, ...] = ()
+    """The unread columns that belong to another layout than the one that was guessed. The first records are checked."""
 
     @property
     def columns(self) -> dict[str, str]:
@@ -144,7 +148,17 @@ def choose_roles(source: SourceConfig, present: Mapping[str, Shape]) -> Roles | 
                 name for name in ("instruction", "question", "query", "problem") if present.get(name) == "scalar"
             ][:1]:
                 extra = {role: its for role, its in extra.items() if its != name} | {"prompt": name}
-    return Roles(kind, main, extra, not named, not named and "messages" in main and present.keys() >= {*PAIR_COLUMNS})
+                extra = {INSTRUCTED: name} | extra if (kind, name) == ("pairs", "instruction") else extra
+    rivals = [name for name in _rival_columns(kind, present) if name not in {*main.values(), *extra, *source.ignore}]
+    return Roles(kind, main, extra, not named, () if named else tuple(rivals))
+
+
+def _rival_columns(kind: Kind, present: Mapping[str, Shape]) -> list[str]:
+    if kind == "text":
+        return ["output"] if present.keys() >= {"instruction", "output"} else []
+    if kind not in ("messages", "completions", "alpaca"):
+        return []
+    return [name for name in (*_RIVAL_COLUMNS, "instruction") if name in present]
 
 
 def optional_columns(source: SourceConfig, kind: Kind, read: Mapping[str, str]) -> list[str]:
