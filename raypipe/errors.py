@@ -1,6 +1,7 @@
 """The errors that raypipe raises."""
 
 from collections.abc import Callable
+from typing import Any
 
 
 class RaypipeError(Exception):
@@ -17,6 +18,17 @@ class DataError(RaypipeError):
 
 class StateError(RaypipeError):
     """A loader state cannot be resumed, or a step cannot be reached."""
+
+
+class UnclearError(ConfigError, DataError):
+    """A source's files or first records do not show how they are meant. The message names the data and a setting.
+
+    `settings` holds the source's settings that the message suggests first. `raypipe inspect` writes them.
+    """
+
+    def __init__(self, message: str, **settings: Any) -> None:
+        super().__init__(message)
+        self.settings = settings
 
 
 class UnavailableError(DataError):
@@ -63,12 +75,12 @@ class DoubtError(SampleError):
 
 
 def find_doubt(error: DataError) -> DoubtError | None:
-    """The doubt that an error stands for. Code that knows the file raises a `RecordError` as it handles the doubt."""
+    """Gives the doubt behind an error. Code that knows the file raises a `RecordError` while it handles the doubt."""
     return error.__context__ if isinstance(error.__context__, DoubtError) else None
 
 
 OnFault = Callable[[RaypipeError, str], None]
-"""Is given an error, and the file or path that has it. If it returns, reading metadata goes on with what is sound."""
+"""A function that is given an error and its file or path. If it returns, opening goes on with the sound files."""
 
 
 def refuse(error: RaypipeError, file: str) -> None:
@@ -76,7 +88,7 @@ def refuse(error: RaypipeError, file: str) -> None:
 
 
 def advise_skipping(error: DataError) -> DataError:
-    """The same error, naming the setting that would pass it."""
+    """Gives the same error, naming the setting that would pass it."""
     advice = "To leave it out and go on, set `on_error: skip` on the source."
     if not isinstance(error, UnavailableError) and not str(error).endswith(advice):
         error.args = f"{str(error).removesuffix('.')}{'.' * (str(error)[-1] != '?')} {advice}", *error.args[1:]

@@ -17,6 +17,8 @@ from raypipe.engine.base import Engine
 from raypipe.errors import ConfigError
 from raypipe.loader.context import EngineName, advise_sharing, check_same_files, find_device, find_rank, make_engine
 from raypipe.loader.seeking import StepFinder
+from raypipe.objectives.encoders import PLAIN_KINDS
+from raypipe.objectives.preference import Preference
 from raypipe.plan.orders import Plan
 from raypipe.sources.counting import Workers
 from raypipe.sources.source import source_name
@@ -164,7 +166,7 @@ class Pipeline:
     @property
     def has_pairs(self) -> bool:
         """Whether its samples are preference pairs."""
-        return self._plan()[0].has_pairs
+        return isinstance(self._plan()[0].objective, Preference)
 
     @property
     def tokenizer(self) -> Tokenizer | None:
@@ -181,7 +183,7 @@ class Pipeline:
         """The text that is trained on, in stored order and a window at a time, as `fit_tokenizer` takes it."""
         metadata = Metadata(self.config, open_sources(self.config, _find_workers()), tokenizer=None, chat=None)
         for number, source in enumerate(metadata.sources):
-            if source.kind in ("text", "completions", "alpaca", "pairs"):
+            if source.kind in PLAIN_KINDS:
                 for window in metadata.stored_order(number, self.config.order).windows(0):
                     for task in window.tasks:
                         if isinstance(table := read(TaskContext(metadata, task), None)[number].content, pa.Table):
@@ -209,7 +211,7 @@ class Pipeline:
         if any(source.kept_names for source in self.config.sources):
             raise ConfigError("A dataset's rows have no kept columns. Use pipeline.loader(), or remove sources.keep.")
         metadata, (plan,) = self._plan()
-        if metadata.has_pairs:
+        if metadata.objective.sides > 1:
             raise ConfigError("A dataset's rows do not show which segments are a pair. Use pipeline.loader().")
         return rows_dataset(metadata, plan, [check_integer("epoch", epoch) for epoch in epochs], self._checked_spec())
 
@@ -283,7 +285,7 @@ class Pipeline:
             batch.padding_side,
             is_bert,
             metadata.kept,
-            metadata.has_pairs,
+            metadata.objective,
             first_position(metadata),
         )
 

@@ -18,6 +18,7 @@ from raypipe.batch.families import advise_padding, shares_lines
 from raypipe.batch.probe import Lookups, Output, Probe, ProbeError
 from raypipe.batch.spec import BatchSpec
 from raypipe.errors import ConfigError, printable
+from raypipe.objectives.causal import Causal
 from raypipe.stages.metadata import Metadata
 from raypipe.tokenize.huggingface import HuggingFaceTokenizer
 from raypipe.util.arrays import Array
@@ -55,7 +56,7 @@ class _Checks:
     keeps_apart = False
 
     def __init__(self, probe: Probe, metadata: Metadata, spec: BatchSpec) -> None:
-        self.probe, self.metadata, self.spec = probe, metadata, replace(spec, kept=(), has_pairs=False)
+        self.probe, self.metadata, self.spec = probe, metadata, replace(spec, kept=(), objective=Causal())
         self.padded = replace(self.spec, layout="padded", width=None, padding_side="right")
         self.config: Any = getattr(probe.model, "config", None)
         self.is_transformers = hasattr(self.config, "model_type")

@@ -2,22 +2,20 @@
 
 import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from dataclasses import replace
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
 
-from raypipe.batch.layout import real_tokens
+from raypipe.batch.layout import number_sequences, real_tokens
 from raypipe.batch.spec import BatchSpec
 from raypipe.config import Alignment
 from raypipe.errors import ConfigError
 from raypipe.pack.block import Block
-from raypipe.util.arguments import check_choice
+from raypipe.util.arguments import check_choice, check_integer
 from raypipe.util.arrays import Array, offsets_of
 from raypipe.util.documents import Kept
-
-if TYPE_CHECKING:
-    from raypipe.batch.splitting import SequenceSlice
 
 Reduction = Literal["mean", "sum"]
 Per = Literal["token", "example"]
@@ -30,7 +28,7 @@ class Segment(NamedTuple):
     file: str | None
     record: int
     offset: int
-    """Tokens into the record."""
+    """How many tokens into the record it starts."""
     length: int
 
 
@@ -50,7 +48,7 @@ class Batch(Mapping[str, Any]):
     _files: Sequence[tuple[str | None, str | None]] = ((None, None),)
     """The source and file of each shard."""
     _source_numbers: Array = np.zeros(1, np.int64)
-    """For each shard."""
+    """The number of each shard's source."""
     _per_token: Mapping[str, torch.Tensor] = {}
     _resume_at: Any = None
 
@@ -115,19 +113,19 @@ class Batch(Mapping[str, Any]):
     @property
     def pairs(self) -> torch.Tensor:
         """int64 `[n, 2]`: the places in `lengths` of each chosen and rejected side. Empty without preference pairs."""
-        count = self.num_examples if self._spec.has_pairs else 0
+        count = self.num_examples if self._spec.objective.sides == 2 else 0
         places = np.arange(2 * count, dtype=np.int64)
         return self._on_device(places.reshape(count, 2, order="F" if self._spec.layout == "padded" else "C").copy())
 
     @property
     def num_examples(self) -> int:
         """Segments, or pairs where it has those."""
-        return len(self._block.lengths[self._segments]) // (1 + self._spec.has_pairs)
+        return len(self._block.lengths[self._segments]) // self._spec.objective.sides
 
     @property
     def step_examples(self) -> int:
         """Examples in the whole step, over all ranks."""
-        return self._step_segments // (1 + self._spec.has_pairs)
+        return self._step_segments // self._spec.objective.sides
 
     @property
     def num_tokens(self) -> int:
@@ -175,8 +173,6 @@ class Batch(Mapping[str, Any]):
         Its `scale` is right when gradients are averaged over `world_size * size` ranks. `zigzag` gives parts `rank` and
         `2 * size - 1 - rank` of `2 * size`, which evens out the work of causal attention.
         """
-        from raypipe.batch.splitting import SequenceSlice
-
         return SequenceSlice(self, rank, size, zigzag)
 
     def segments(self) -> list[Segment]:
@@ -224,6 +220,89 @@ class Batch(Mapping[str, Any]):
 
     def _on_device(self, array: Array) -> torch.Tensor:
         return to_device(array, self["input_ids"].device)
+
+
+class SequenceSlice(Batch):
+    """One context-parallel rank's columns of a batch. Its segments and `cu_seq_lens` are still those of whole rows."""
+
+    def __init__(self, batch: Batch, rank: int, size: int, zigzag: bool) -> None:
+        size = check_integer("size", size, least=1)
+        if check_integer("rank", rank) >= size:
+            raise ConfigError(f"rank is {rank}, but ranks count from 0 and size is {size}.")
+        if isinstance(batch, SequenceSlice):
+            raise ConfigError("This batch is one rank's slice already. Split the whole batch.")
+        vars(self).update(vars(batch))
+        parts = 2 * size if zigzag else size
+        width = batch._labels.shape[1]
+        self._whole_width = -(-width // parts) * parts
+        by_part = np.arange(self._whole_width).reshape(parts, -1)
+        self._indices = by_part[[rank, parts - 1 - rank] if zigzag else [rank]].ravel()
+
+        spec, labels = batch._spec, self._widened(batch._labels, batch.ignore_index)
+        if spec.alignment == "next_token":  # A segment's first label is ignored, so no target crosses into another.
+            labels = np.column_stack([labels[:, 1:], np.full(len(labels), spec.ignore_index)])
+            self._spec = replace(spec, alignment="shifted")
+        self._labels = labels.take(self._indices, axis=1)
+        self._arguments = {key: self._slice(key, value, width) for key, value in batch.items()}
+        self._per_token = {name: self._slice("columns", value, width) for name, value in batch._per_token.items()}
+        if "labels" in batch:
+            self._arguments["labels"] = self._on_device(self._labels)
+            self.supervised_tokens = int((self._labels != spec.ignore_index).sum())
+        if self.alignment == "shifted":
+            self._arguments["shift_labels"] = self._arguments["labels"]
+        self._batch_width = width
+        if "cu_seq_lens_q" in batch and self._whole_width > width:
+            self._end_lines_with_padding()
+        self._world_size *= size
+        self._num_tokens = int((self._segment_ids() >= 0).sum())
+        self._num_padding = self._labels.size - self._num_tokens
+
+    @property
+    def sequence_indices(self) -> torch.Tensor:
+        """int64: the column of the whole rows that each of its columns is."""
+        return self._on_device(self._indices)
+
+    @property
+    def whole_segment_ids(self) -> torch.Tensor:
+        """`segment_ids` of the whole rows, as all ranks' slices make them up."""
+        return self._on_device(self._whole_segment_ids())
+
+    @property
+    def attention_mask(self) -> torch.Tensor:
+        return self._on_device(self._segment_ids() >= 0)
+
+    def _segment_ids(self) -> Array:
+        return self._whole_segment_ids().take(self._indices, axis=1)
+
+    def _whole_segment_ids(self) -> Array:
+        return self._widened(self._number_segments(self._batch_width), -1)
+
+    def _widened(self, lines: Array, fill: int) -> Array:
+        """Rows that do not divide evenly get padding on the right."""
+        return np.pad(lines, ((0, 0), (0, self._whole_width - lines.shape[1])), constant_values=fill)
+
+    def _slice(self, key: str, value: Any, width: int) -> Any:
+        if not isinstance(value, torch.Tensor) or value.dim() < 2:
+            return value
+        indices = self._on_device(self._indices)
+        taken = value[:, indices.clamp(max=width - 1)]
+        if self._whole_width == width:
+            return taken
+        fill: Any = self._spec.pad_id if key == "input_ids" else 0
+        if key == "position_ids" and self._spec.layout == "packed":
+            fill = indices - width + self._spec.first_position
+        return torch.where((indices < width).view(-1, *[1] * (value.dim() - 2)), taken, fill).to(value.dtype)
+
+    def _end_lines_with_padding(self) -> None:
+        """The added padding is one more sequence in each line."""
+        ids = self._whole_segment_ids()
+        starts = np.ones(ids.shape, bool)
+        starts[:, 1:] = ids[:, 1:] != ids[:, :-1]
+        starts[:, self._batch_width] = True
+        offsets = np.append(np.flatnonzero(starts), ids.size).astype(np.int32)
+        self._arguments["cu_seq_lens_q"] = self._arguments["cu_seq_lens_k"] = self._on_device(offsets)
+        self._arguments["max_length_q"] = self._arguments["max_length_k"] = int(np.diff(offsets).max())
+        self._arguments["seq_idx"] = self._on_device(number_sequences(offsets, *ids.shape).take(self._indices, axis=1))
 
 
 def to_device(array: Array, device: torch.device) -> torch.Tensor:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import lru_cache, partial
+from functools import partial
 from itertools import pairwise, repeat, starmap
 from typing import Any
 
@@ -13,8 +13,9 @@ from raypipe.batch.batch import Batch, to_device
 from raypipe.batch.layout import BatchArrays, lay_out, number_sequences, real_tokens
 from raypipe.batch.spec import BatchSpec
 from raypipe.errors import ConfigError
+from raypipe.objectives.base import LaidOut
 from raypipe.pack.block import Block
-from raypipe.pack.pairs import sides_as_rows
+from raypipe.pack.sides import sides_as_rows
 from raypipe.util.arrays import Array, gather
 from raypipe.util.documents import Kept
 
@@ -29,13 +30,14 @@ class BatchBuilder:
         self._to_tensor = torch.from_numpy if self.device.type == "cpu" else partial(to_device, device=self.device)
 
     def build_each(self, block: Block, batch_offsets: Sequence[int], seq_len: int | None = None) -> Iterator[Batch]:
-        """A batch for each run of the block's rows. `seq_len` replaces a fixed width."""
+        """Gives a batch for each run of the block's rows. `seq_len` replaces a fixed width."""
         spec = replace(self.spec, width=seq_len) if seq_len and self.spec.width not in (None, seq_len) else self.spec
-        if spec.has_pairs and spec.layout == "padded":
-            block, batch_offsets = sides_as_rows(block, np.array(batch_offsets)), [2 * row for row in batch_offsets]
+        if (sides := spec.objective.sides) > 1 and spec.layout == "padded":
+            block = sides_as_rows(block, np.array(batch_offsets), sides)
+            batch_offsets = [sides * row for row in batch_offsets]
         rows = replace(block, token_columns={})  # A batch keeps this, and must not keep the window's tokens alive.
         segments = starmap(slice, pairwise(block.row_offsets[list(batch_offsets)].tolist()))
-        arrays = lay_out(block, batch_offsets, spec, omits_ramps=self.device.type == "cpu")
+        arrays = lay_out(block, batch_offsets, spec)
         batches = map(self._build, arrays, repeat(rows), segments)
         per_token = [kept for kept in spec.kept if kept.shape is not None]
         if per_token or "token_type_ids" in block.token_columns:
@@ -62,38 +64,23 @@ class BatchBuilder:
     def _build(self, arrays: BatchArrays, block: Block, segments: slice) -> Batch:
         ids, labels, position_ids, cu_seq_lens, max_length, line_tokens = arrays
         spec, to_tensor = self.spec, self._to_tensor
-        arguments: dict[str, Any] = {"input_ids": to_tensor(ids)}
-        if spec.alignment != "none":
-            arguments["labels"] = to_tensor(labels)
-        if spec.alignment == "shifted":
-            arguments["shift_labels"] = arguments["labels"]
-        if position_ids.size:
-            positions, seq_idx = to_tensor(position_ids), None
-        else:
-            # A lazy clone is copied only if it is written to, so a batch of chunks has much less to write.
-            positions, seq_idx = map(torch._lazy_clone, _whole_lines(*ids.shape))
+        inputs: dict[str, Any] = {"input_ids": to_tensor(ids)}
         if spec.first_position:
-            positions = positions + spec.first_position
+            position_ids += spec.first_position
         if spec.layout == "packed":
-            arguments["position_ids"] = positions
-            arguments["cu_seq_lens_q"] = arguments["cu_seq_lens_k"] = to_tensor(cu_seq_lens)
-            arguments["max_length_q"] = arguments["max_length_k"] = max_length
-            arguments["seq_idx"] = to_tensor(number_sequences(cu_seq_lens, *ids.shape)) if seq_idx is None else seq_idx
-            arguments["use_cache"] = False  # With a cache, transformers lets documents see each other.
+            inputs["position_ids"] = to_tensor(position_ids)
+            inputs["cu_seq_lens_q"] = inputs["cu_seq_lens_k"] = to_tensor(cu_seq_lens)
+            inputs["max_length_q"] = inputs["max_length_k"] = max_length
+            inputs["seq_idx"] = to_tensor(number_sequences(cu_seq_lens, *ids.shape))
+            inputs["use_cache"] = False  # With a cache, transformers lets documents see each other.
         else:
             # Attention kernels fail on a batch with nothing to attend to, so filler shows the model one position.
             mask = real_tokens(np.maximum(line_tokens, 1), ids.shape[1], spec.padding_side)
             if spec.is_bert and spec.alignment == "none":
-                arguments["attention_mask"] = to_tensor(mask.astype(np.int64))
-                arguments["token_type_ids"] = to_tensor(np.zeros_like(ids))
+                inputs["attention_mask"] = to_tensor(mask.astype(np.int64))
+                inputs["token_type_ids"] = to_tensor(np.zeros_like(ids))
             else:
-                arguments["position_ids"], arguments["attention_mask"] = positions, to_tensor(mask)
+                inputs["position_ids"], inputs["attention_mask"] = to_tensor(position_ids), to_tensor(mask)
+        targets = None if spec.alignment == "none" else to_tensor(labels)
+        arguments = spec.objective.arguments(LaidOut(inputs, targets, spec.alignment, block.segment_columns, segments))
         return Batch(arguments, spec, block, segments, line_tokens, labels)
-
-
-@lru_cache(maxsize=2)
-@torch.inference_mode(False)
-def _whole_lines(height: int, width: int) -> tuple[torch.Tensor, torch.Tensor]:
-    """`position_ids` and `seq_idx` where each line is one segment. Training may use what an evaluation has made."""
-    lines = torch.arange(height, dtype=torch.int32, device="cpu")
-    return torch.arange(width, device="cpu").repeat(height, 1), lines[:, None].repeat(1, width)

@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from raypipe.errors import ConfigError, printable
-from raypipe.stages.metadata import EXAMPLE_KINDS, Metadata
+from raypipe.stages.metadata import Metadata
 from raypipe.tokenize.huggingface import HuggingFaceTokenizer
 
 _ROBERTA_FAMILIES = frozenset(
@@ -63,10 +63,10 @@ def shares_lines(metadata: Metadata) -> bool:
         return False
     if config.is_tight and config.batch.micro_size != 1 and config.batch.global_size != 1:
         return True
-    return metadata.has_pairs or any(
+    return metadata.objective.sides > 1 or any(
         source.config.eos_id is not None
         or source.config.bos_id is not None
-        or (source.kind != "chunks" and config.strategy != "none")
+        or (config.strategy != "none" and not metadata.encoder(source).is_chunks)
         for source in metadata.sources
     )
 
@@ -78,8 +78,8 @@ def advise_padding(metadata: Metadata) -> str:
     pad_id = tokenizer.eos_id if tokenizer and tokenizer.eos_id is not None else 0
     # Long documents are split by default only while they are packed.
     is_split = not config.packing.overlong and any(
-        source.kind not in ("chunks", *EXAMPLE_KINDS) and not source.config.overlong and config.strategy != "none"
-        for source in sources
+        config.strategy != "none" and not (one.is_chunks or one.has_examples or one.source.config.overlong)
+        for one in map(metadata.encoder, sources)
     )
     changes = {
         "batch.layout to padded": True,

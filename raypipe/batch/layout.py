@@ -15,24 +15,14 @@ from raypipe.errors import ConfigError
 from raypipe.pack.block import Block
 from raypipe.util.arrays import Array
 from raypipe.util.compiled import compiled
-from raypipe.util.cpu_cache import warm_runs
 from raypipe.util.documents import NO_TARGET, Documents
 
 BatchArrays = tuple[Array, Array, Array, Array, int, list[int]]
 """Ids, labels, position ids, `cu_seq_lens`, the length of its longest sequence, and the real tokens in each line."""
 
-_LEAD_TOKENS, _TILE_TOKENS = 1024, 256
-"""Shuffled segments lie where the processor cannot foresee, so it is told of their tokens so far ahead. It is told of
-a tile at a time, between the copies, as it would stand still after more hints than it can hold."""
 
-
-def lay_out(
-    block: Block, batch_offsets: Sequence[int], spec: BatchSpec, omits_ramps: bool = False
-) -> Iterator[BatchArrays]:
-    """A batch for each run of the block's rows. A run of no rows gives one line of padding.
-
-    With `omits_ramps`, position ids of a fixed width are empty if each line is one whole segment, as a chunk is.
-    """
+def lay_out(block: Block, batch_offsets: Sequence[int], spec: BatchSpec) -> Iterator[BatchArrays]:
+    """Gives the arrays of a batch for each run of the block's rows. A run of no rows gives one line of padding."""
     tokens = block.token_columns["input_ids"]
     labels = block.token_columns.get("labels", tokens)
     if (
@@ -44,7 +34,7 @@ def lay_out(
         _fill,
         *map(_read_only, (tokens, labels, *segments, block.row_offsets)),
         *(spec.alignment == "shifted", spec.alignment == "next_token", spec.ignore_index),
-        *(spec.padding_side == "left", spec.layout == "packed", spec.pad_id, omits_ramps and bool(spec.width)),
+        *(spec.padding_side == "left", spec.layout == "packed", spec.pad_id),
     )
     row_tokens = block.count_tokens().tolist()
     is_one_line, least_width = spec.layout == "packed" and not spec.width, spec.width or 1
@@ -58,9 +48,15 @@ def lay_out(
 
 
 def real_tokens(line_tokens: Array, width: int, side: Side) -> Array:
-    """A mask that is true at the real tokens, given how many each line has."""
+    """Gives a mask that is true at the real tokens, given how many each line has."""
     columns = np.arange(width)
     return (columns if side == "right" else columns[::-1]) < line_tokens[:, None]
+
+
+def number_sequences(cu_seq_lens: Array, height: int, width: int) -> Array:
+    """Gives `seq_idx`: for each place of a packed batch, the number of the sequence in `cu_seq_lens` that covers it."""
+    lengths = cu_seq_lens[1:] - cu_seq_lens[:-1]
+    return np.arange(len(lengths), dtype=np.int32).repeat(lengths).reshape(height, width)
 
 
 def _read_only(array: Array) -> Array:
@@ -85,23 +81,18 @@ def _fill(
     pads_left: bool,
     is_packed: bool,
     pad_id: int,
-    omits_ramps: bool,
     first_row: int,
     stop_row: int,
     height: int,
     width: int,
 ) -> tuple[Array, Array, Array, Array, int]:
-    """The first five of `BatchArrays`. They are made here because Numba aligns its arrays for vector instructions."""
+    """Gives the first five of `BatchArrays`. Numba makes them, since it aligns its arrays for vector instructions."""
     shape = height, width
     out_ids, out_labels = np.empty(shape, np.int64), np.empty(shape, np.int64)
     num_segments = row_offsets[stop_row] - row_offsets[first_row]
-    omits_ramps &= num_segments == height
-    for segment in range(row_offsets[first_row], row_offsets[stop_row]):
-        omits_ramps &= lengths[segment] == width
-    out_position_ids = np.empty((0, 0) if omits_ramps else shape, np.int64)
+    out_position_ids = np.empty(shape, np.int64)
     cu_seq_lens = np.empty(num_segments + height + 1, np.int32)
     sequences = max_length = cu_seq_lens[0] = 0
-    ahead, warmed = row_offsets[first_row], _LEAD_TOKENS  # A segment, and how far into it the hints have come.
     for line in range(height):
         first, stop = row_offsets[first_row + line], row_offsets[stop_row if height == 1 else first_row + line + 1]
         padding = width
@@ -110,19 +101,16 @@ def _fill(
         at = padding if pads_left else 0
         for segment in range(first, stop):
             length = lengths[segment]
-            for done in range(0, length, _TILE_TOKENS):
-                count = min(length - done, _TILE_TOKENS)
-                ahead, warmed = warm_runs(tokens, starts, lengths, ahead, warmed, count)
-                # With signed indices, Numba's test for negative ones keeps it from using vector instructions.
-                source, target, shift = np.uint64(starts[segment] + done), np.uint64(at + done), np.uint64(is_shifted)
-                # One array at a time. One loop for all three can take twice as long, depending on where they lie.
-                for i in range(np.uint64(count)):
-                    out_ids[line, target + i] = tokens[source + i]
-                for i in range(np.uint64(0 if omits_ramps else count)):
-                    out_position_ids[line, target + i] = np.uint64(done) + i
-                for i in range(np.uint64(min(count, length - done - is_shifted))):
-                    label = labels[source + shift + i]
-                    out_labels[line, target + i] = ignore_index if label == NO_TARGET else label
+            # With signed indices, Numba's test for negative ones keeps it from using vector instructions.
+            source, target, shift = np.uint64(starts[segment]), np.uint64(at), np.uint64(is_shifted)
+            # Each array has a loop of its own, since one loop for all three can take twice as long.
+            for i in range(np.uint64(length)):
+                out_ids[line, target + i] = tokens[source + i]
+            for i in range(np.uint64(length)):
+                out_position_ids[line, target + i] = i
+            for i in range(np.uint64(length - is_shifted)):
+                label = labels[source + shift + i]
+                out_labels[line, target + i] = ignore_index if label == NO_TARGET else label
             if is_shifted:  # The last token's label lies outside the segment.
                 label = next_labels[segment]
                 out_labels[line, at + length - 1] = ignore_index if label == NO_TARGET else label
@@ -140,16 +128,5 @@ def _fill(
     return out_ids, out_labels, out_position_ids, cu_seq_lens[: sequences + 1], max_length
 
 
-@compiled
-def number_sequences(cu_seq_lens: Array, height: int, width: int) -> Array:
-    """`seq_idx`: for each place of a packed batch, the number of the sequence in `cu_seq_lens` that covers it."""
-    numbers = np.empty(height * width, np.int32)
-    for sequence in range(len(cu_seq_lens) - 1):
-        for place in range(np.uint64(cu_seq_lens[sequence]), np.uint64(cu_seq_lens[sequence + 1])):
-            numbers[place] = sequence
-    return numbers.reshape(height, width)
-
-
-# Numba starts up at the first call. Making the calls here keeps it from holding up the first batch.
+# Numba starts up at the first call. Making that call here keeps it from holding up the first batch.
 next(lay_out(Block.of(Documents.join([]), np.zeros(1, np.int64)), [0, 0], BatchSpec("packed", None, "none", 0, 0)))
-number_sequences(np.zeros(1, np.int32), 0, 0)

@@ -1,8 +1,10 @@
 """The settings that decide how rows become tensors."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from raypipe.config import Alignment, Layout, Side
+from raypipe.objectives.base import Objective
+from raypipe.objectives.causal import Causal
 from raypipe.util.documents import Kept
 
 
@@ -10,12 +12,12 @@ from raypipe.util.documents import Kept
 class BatchSpec:
     layout: Layout
     width: int | None
-    """None for tight batches."""
+    """The width of every batch, or None where each is as wide as its rows need."""
     alignment: Alignment
     ignore_index: int
     pad_id: int
     padding_side: Side = "right"
     is_bert: bool = False
     kept: tuple[Kept, ...] = ()
-    has_pairs: bool = False
+    objective: Objective = field(default_factory=Causal)
     first_position: int = 0

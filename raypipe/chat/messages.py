@@ -10,7 +10,7 @@ from typing import Any
 from raypipe.chat.parts import MEDIA_KEYS, read_parts, reasoning_in, refuse_other_than_text, text_of
 from raypipe.chat.stored import decoded, listed, strings_in
 from raypipe.chat.tools import as_function, is_call, with_decoded
-from raypipe.chat.unusable import UnclearError, UnusableError, refuse_unless_ignored
+from raypipe.chat.unusable import refuse_unless_ignored, unclear, unusable
 from raypipe.config import SourceConfig
 
 Message = dict[str, Any]
@@ -76,7 +76,7 @@ def check_speakers(messages: list[Message], template_source: str) -> None:
             role = guesses.setdefault(role, "assistant" if before in ("user", "tool") else "user")
         before = role
     if guesses:
-        raise UnclearError(
+        raise unclear(
             f"has the unknown speaker {next(iter(guesses))!r:.60}. Say which role each speaker has: system, user, "
             "assistant or tool. The roles that follow are guessed from the order of the turns.",
             roles=guesses,
@@ -93,7 +93,7 @@ def _read_turn(stored: Any, number: int, source: SourceConfig) -> list[Message]:
         case {"role": "user" | "assistant" | "system", "content": str()} if len(stored) == 2 and not source.roles:
             return [stored]
     if not is_message(stored):
-        raise UnusableError(f"has a message (number {number}) that is no object with a role.")
+        raise unusable(f"has a message (number {number}) that is no object with a role.")
     # Tables cannot tell a null from a missing key, and many templates fail on a null.
     rest = {key: value for key, value in stored.items() if value is not None}
     speaker = rest.pop(next(key for key in SPELLINGS["speaker"] if isinstance(rest.get(key), str)))
@@ -102,7 +102,7 @@ def _read_turn(stored: Any, number: int, source: SourceConfig) -> list[Message]:
     results: list[Message] = []
     if role == "call":
         if not all(map(is_call, calls := listed(content))):
-            raise UnclearError(
+            raise unclear(
                 f"has a function call (message {number}) that is no JSON object with a name. Store it as "
                 '{"name": ..., "arguments": ...}, or have such turns trained as ordinary replies.',
                 roles={speaker: "assistant"},
@@ -131,7 +131,7 @@ def _read_other_keys(rest: Message, role: str, content: Any, number: int, source
             refuse_other_than_text(key, number, source)
     calls = listed(rest.pop("tool_calls", None)) or list(map(as_function, listed(rest.pop("function_call", None))))
     if not all(map(is_call, calls)):
-        raise UnusableError(f"has a tool call (message {number}) that is no object with a name.")
+        raise unusable(f"has a tool call (message {number}) that is no object with a name.")
     if calls:
         rest["tool_calls"] = [with_decoded(call, "function") for call in calls]
     elif content is None:

@@ -5,7 +5,7 @@ from typing import Any
 
 from raypipe.chat.stored import decoded, first_of
 from raypipe.chat.tools import as_function
-from raypipe.chat.unusable import UnusableError, refuse_unless_ignored
+from raypipe.chat.unusable import refuse_unless_ignored, unusable
 from raypipe.config import SourceConfig
 
 _SPELLINGS = {
@@ -62,7 +62,7 @@ def read_parts(content: Any, is_result: bool, number: int, source: SourceConfig)
             case "text":
                 text = part if isinstance(part, str) else first_of(part, kind, "content", "value", "text") or ""
                 if not isinstance(text, str):
-                    raise UnusableError(f"has a {kind} part (message {number}) that holds no string.")
+                    raise unusable(f"has a {kind} part (message {number}) that holds no string.")
                 parts.texts.append({"type": "text", "text": text})
             case "call":
                 parts.calls.append(_read_call(_body(part, kind)))

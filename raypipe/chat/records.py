@@ -14,7 +14,7 @@ from raypipe.chat.messages import SPELLINGS, Message, means_no, read_messages, u
 from raypipe.chat.parts import text_of
 from raypipe.chat.stored import decoded, parse_json, strings_in
 from raypipe.chat.tools import read_tools, without_added_nulls
-from raypipe.chat.unusable import UnusableError, naming_sample, refuse_unless_ignored
+from raypipe.chat.unusable import naming_sample, refuse_unless_ignored, unusable
 from raypipe.config import SourceConfig
 from raypipe.errors import DoubtError
 from raypipe.formats.tables.outlines import CONTENTS, OUTLINE
@@ -34,8 +34,8 @@ Record = Mapping[str, str | None]
 """Each column's text, by role. A column that is missing is null."""
 
 _BESIDE = {*SYSTEM_COLUMNS, *CONTEXT_COLUMNS, *TOOL_COLUMNS, *UNREAD_COLUMNS}
-_TELLING_LENGTH = 20
-"""A prompt may well hold a shorter text than this by chance."""
+TELLING_LENGTH = 20
+"""A text that is shorter than this may well stand in another by chance."""
 SPELLS_MESSAGES = r"""(?s)^\[?\s*\{.*["'](role|from)["']:\s*["'](assistant|gpt|user|human)["'].*\}\s*\]?\s*$"""
 
 
@@ -90,7 +90,7 @@ def read_chat(record: Record, source: SourceConfig) -> Chat:
     elif isinstance(stored := decoded(parse_json(record.get("messages"))), list | None):
         turns = read_messages(stored or [], source)
     else:
-        raise UnusableError("has no list of messages.")
+        raise unusable("has no list of messages.")
     if not turns:
         return Chat([], None, {}, 0)
     messages, tools = prompt + turns, None
@@ -105,7 +105,7 @@ def read_chat(record: Record, source: SourceConfig) -> Chat:
             message["tool_calls"] = [without_added_nulls(call, tools) for call in message["tool_calls"]]
     variables = decoded(parse_json(record.get("chat_template_kwargs"))) or {}
     if not isinstance(variables, dict):
-        raise UnusableError("has chat_template_kwargs that are no object of names and values.")
+        raise unusable("has chat_template_kwargs that are no object of names and values.")
     return Chat(messages, tools, variables, len(messages) - len(turns))
 
 
@@ -142,7 +142,7 @@ def _alpaca_turns(record: Record) -> list[Message]:
     if not isinstance(history, list) or not all(
         isinstance(pair, list) and list(map(type, pair)) == [str, str] for pair in history
     ):
-        raise UnusableError("has a history that is no list of [instruction, reply] pairs.")
+        raise unusable("has a history that is no list of [instruction, reply] pairs.")
     asked = [record["instruction"], record.get("input")]
     question = "\n\n".join(filter(None, [*asked, *_lacking(record, ["context"], asked)]))
     pairs = [*history, [question, record["output"]]]
@@ -169,7 +169,7 @@ def _lacking(record: Record, names: Iterable[str], example: Any) -> list[str]:
     for name in names:
         if not (text := record.get(name)) or not text.strip():
             continue
-        if name in CONTEXT_COLUMNS and len(text.strip()) < _TELLING_LENGTH:
+        if name in CONTEXT_COLUMNS and len(text.strip()) < TELLING_LENGTH:
             is_held = any(f"\n{text.strip()}\n" in f"\n{other}\n" for other in strings_in([example, texts]))
         else:
             is_held = _holds([example, texts], text)

@@ -17,10 +17,10 @@ from raypipe.chat.records import Chat
 from raypipe.chat.replies import REMEDY, Reply, ReplyFinder, shared_length
 from raypipe.chat.segments import is_ignored, plan_segments, refuse_lost
 from raypipe.chat.template import CLOSE, ChatTemplate, Span, turn
-from raypipe.chat.unusable import UnclearError, UnusableError, refuse_unless_ignored
+from raypipe.chat.unusable import refuse_unless_ignored, unclear, unusable
 from raypipe.config import SourceConfig
 from raypipe.config.tokenizer import RESERVED_TEMPLATE_VARIABLES
-from raypipe.errors import ConfigError
+from raypipe.errors import ConfigError, SampleError
 from raypipe.tokenize.encoder import Encoder
 
 Variables = Mapping[str, Any]
@@ -50,8 +50,8 @@ class ChatRenderer:
         """For each marked chat that was met, the answers that `segments.Shown` has given."""
         try:
             self.sample = self._examine_template(eos)
-        except UnusableError as error:
-            raise ConfigError(f"The chat template cannot be used: a plain conversation {error}") from None
+        except SampleError as error:
+            raise ConfigError(f"The chat template cannot be used: a plain conversation {error.reason}") from None
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_shown": {}}
@@ -62,7 +62,7 @@ class ChatRenderer:
             finder = ReplyFinder(self.template, eos, self.adapter.sample_with_call())
             replies = finder.find(_SAMPLE, {}, text)
             self.finder = finder
-        except UnusableError:
+        except SampleError:
             if not self.template.is_marked:
                 raise
             replies = []
@@ -70,7 +70,7 @@ class ChatRenderer:
         shown = [re.findall(r"Turn \d", text[start:stop]) for start, stop in spans]
         # A template may mark only some replies, or one reply in several parts.
         if spans and list(filter(None, shown)) not in ([["Turn 1"], ["Turn 3"]], [["Turn 1"]], [["Turn 3"]]):
-            raise UnusableError(f"does not show each reply once and apart from the other turns. {REMEDY}")
+            raise unusable(f"does not show each reply once and apart from the other turns. {REMEDY}")
         self._marks_every_reply = self.template.is_marked and len(list(filter(None, shown))) == 2
         self._sample_fault = self._stop_fault(text, *spans[-1]) if spans else None
         """For replies that are not looked at one by one: why a plain reply would not teach the model to stop."""
@@ -96,7 +96,7 @@ class ChatRenderer:
     def render(self, chat: Chat, source: SourceConfig, parsed: frozenset[str]) -> list[Rendering]:
         """One for each segment. `parsed` has the special tokens that get their ids where the chat spells them."""
         if reserved := RESERVED_TEMPLATE_VARIABLES & chat.variables.keys():
-            raise UnusableError(f"has chat_template_kwargs that set {min(reserved)}, which raypipe sets. Remove it.")
+            raise unusable(f"has chat_template_kwargs that set {min(reserved)}, which raypipe sets. Remove it.")
         check_speakers(chat.messages, self.template.source)
         messages, variables = self._prepare(chat.messages, chat.tools, chat.variables, parsed)
         text, marks = self.template.render_marked(messages, variables)
@@ -197,7 +197,7 @@ class ChatRenderer:
         header = asked[shared_length(asked, bare) :]
         at = text.rfind(header, 0, spans[0][0] + len(header)) if spans else -1
         if at < 0 or not header or not prompt.endswith(header):
-            raise UnclearError(
+            raise unclear(
                 f"has a reply (message {len(messages) - 1}) that the chat template does not print after the reasoning "
                 "which comes before it at inference.",
                 ignore=[REASONING],
@@ -255,7 +255,7 @@ class ChatRenderer:
 
     def _find(self, messages: list[Message], variables: Variables, text: str) -> list[Reply]:
         if not self.finder:
-            raise UnusableError(
+            raise unusable(
                 "is to be trained on some replies only, but which of the chat template's {% generation %} blocks are "
                 "theirs is unclear. Make that choice in the template."
             )

@@ -15,7 +15,8 @@ from raypipe.chat.closing import Closing, last_word
 from raypipe.chat.messages import SPELLINGS, Message
 from raypipe.chat.parts import text_of
 from raypipe.chat.template import HOLE, OPEN, PLACEHOLDER, ChatTemplate, Span, turn
-from raypipe.chat.unusable import UnusableError
+from raypipe.chat.unusable import unusable
+from raypipe.errors import SampleError
 
 Variables = Mapping[str, Any]
 
@@ -58,7 +59,7 @@ class ReplyFinder:
         if replies := self._find_verbatim(messages, variables, text, numbers):
             return replies
         if len(numbers) > _REPLIES_IN_EXCERPT + 2:
-            with suppress(UnusableError):
+            with suppress(SampleError):
                 return self._find_in_excerpts(messages, variables, text, numbers)
         return [self._find_one(messages, variables, text, number) for number in numbers]
 
@@ -119,7 +120,7 @@ class ReplyFinder:
             found = [self._find_one(excerpt, variables, own, chosen.index(number)) for number in group]
             known, at = (found.pop(0).stop, replies[-1].stop) if first else (0, 0)
             if not text.startswith(own[known : found[-1].stop], at):
-                raise UnusableError
+                raise unusable("reads differently in an excerpt than in the whole chat.")
             replies += [Reply(*(place - known + at for place in reply)) for reply in found]
         return replies
 
@@ -144,9 +145,7 @@ class ReplyFinder:
             if stop is None:
                 stop = self._find_stop(messages, variables, text, number)
         if start is None or stop is None or stop < start:
-            raise UnusableError(
-                f"has a reply (message {number}) whose place in the template's text is unclear. {REMEDY}"
-            )
+            raise unusable(f"has a reply (message {number}) whose place in the template's text is unclear. {REMEDY}")
         reply = Reply(start, last_word(text, start, stop), stop)
         if "tool_calls" in messages[number] and messages[number]["content"] and self.results_need_call:
             chat = [*earlier, messages[number] | _STAND_IN, *later]
@@ -205,7 +204,7 @@ class ReplyFinder:
         chat = [turn("user", "Sample question"), _STAND_IN] * 2
         first, *rest = self._template.render(chat, variables).split(PLACEHOLDER)
         if len(rest) != 2:
-            raise UnusableError(f"has replies whose place in the template's text is unclear. {REMEDY}")
+            raise unusable(f"has replies whose place in the template's text is unclear. {REMEDY}")
         pairs = [text.split("Sample question") for text in (first, rest[0])]
         return [pairs[0][0], pairs[0][-1], pairs[1][0], pairs[1][-1], rest[1]]
 

@@ -6,7 +6,7 @@ from typing import NoReturn
 
 from raypipe.chat.inventory import NO_MESSAGE, Item
 from raypipe.chat.messages import REASONING, Message
-from raypipe.chat.unusable import UnclearError
+from raypipe.chat.unusable import unclear
 from raypipe.config import SourceConfig
 
 Shown = Callable[[int, bool], frozenset[int] | None]
@@ -79,7 +79,7 @@ def is_ignored(item: Item, source: SourceConfig) -> bool:
 
 def refuse_lost(item: Item) -> NoReturn:
     place = "" if item.number == NO_MESSAGE else f" (message {item.number})"
-    raise UnclearError(
+    raise unclear(
         f"has {item.what}{place}, which the chat template leaves out in whole or in part. To train on it, give a "
         "template that prints it, as tokenizer.chat_template or chat_template_file.",
         ignore=[item.names[0]],

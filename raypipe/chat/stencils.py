@@ -15,7 +15,7 @@ from raypipe.chat.reasoning import CLOSING
 from raypipe.chat.records import Record, depends_on_contents
 from raypipe.chat.rendering import Rendering
 from raypipe.chat.template import HOLE, WHITE_SPACE, hole
-from raypipe.chat.unusable import UnusableError
+from raypipe.errors import SampleError
 from raypipe.formats.tables.outlines import CONTENTS, OUTLINE, with_messages
 from raypipe.util.arrays import offsets_of, ranges, to_arrow, to_numpy
 
@@ -76,7 +76,7 @@ class Stencils:
             return None
         try:
             renderings = render(with_messages({**record, CONTENTS: list(map(hole, range(len(turns))))}))
-        except UnusableError:
+        except SampleError:
             return None
         text, spans, messages, variables, renderer = renderings[0]
         trace, fragments = renderer.template.trace(messages, variables), cut(text, spans, controls)

@@ -6,7 +6,8 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from raypipe.chat.unusable import UnusableError
+from raypipe.chat.unusable import unusable
+from raypipe.errors import SampleError
 
 _MISSING_COMMA = re.compile(r"\}\r?\n \{")
 """NumPy prints the objects of an array on lines of their own, with no commas."""
@@ -22,14 +23,14 @@ def parse_json(text: str | None) -> Any:
                 return json.loads(json.dumps(ast.literal_eval(_MISSING_COMMA.sub("}, {", text))))
             except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
                 pass
-        raise UnusableError(f"holds text that is not JSON where a list or an object belongs: {error}") from None
+        raise unusable(f"holds text that is not JSON where a list or an object belongs: {error}") from None
 
 
 def decoded(value: Any) -> Any:
     """The value of a string that holds JSON, and anything else as it is."""
     try:
         return parse_json(value) if value and isinstance(value, str) else value
-    except UnusableError:
+    except SampleError:
         return value
 
 

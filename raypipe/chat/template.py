@@ -8,8 +8,8 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from raypipe.chat.messages import Message
-from raypipe.chat.unusable import UnusableError
-from raypipe.errors import ConfigError
+from raypipe.chat.unusable import unusable
+from raypipe.errors import ConfigError, SampleError
 
 Span = tuple[int, int]
 
@@ -75,7 +75,7 @@ class ChatTemplate:
         if isinstance(value, str):
             if not value.isascii() and (found := _RESERVED.search(value)):
                 kind = "a lone surrogate" if found[0] < OPEN else "a noncharacter"
-                raise UnusableError(f"holds U+{ord(found[0]):04X}, which is not a character but {kind}. Remove it.")
+                raise unusable(f"holds U+{ord(found[0]):04X}, which is not a character but {kind}. Remove it.")
             return self._special.sub(lambda found: found[0] if found[0] in parsed else _broken_up(found[0]), value)
         if isinstance(value, dict):
             return {self.guard(key, parsed): self.guard(item, parsed) for key, item in value.items()}
@@ -99,7 +99,7 @@ class ChatTemplate:
         """As `render`, but None for messages that the template refuses."""
         try:
             return self.render(messages, variables, prompt)
-        except UnusableError:
+        except SampleError:
             return None
 
     def trace(self, messages: list[Message], variables: Mapping[str, Any]) -> Trace | None:
@@ -115,7 +115,7 @@ class ChatTemplate:
         ]
         try:
             parts = parts_of(self._call(self._traced, messages, variables, False))
-        except (UnusableError, UntraceableError):
+        except (SampleError, UntraceableError):
             return None
         raw = "".join(part if isinstance(part, str) else hole(part.number) for part in parts)
         # The renderings that find the replies have holes and placeholders, so those must meet the conditions too.
@@ -169,7 +169,7 @@ class ChatTemplate:
         try:
             return template.render(variables, messages=messages, add_generation_prompt=prompt)
         except Exception as error:  # A template can fail in any way that Python can.
-            raise UnusableError(f"is refused by the chat template: {error!s:.300}") from None
+            raise unusable(f"is refused by the chat template: {error!s:.300}") from None
 
     @cached_property
     def _compiled(self) -> Any:

@@ -7,8 +7,9 @@ import pyarrow as pa
 from raypipe.chat.messages import SPELLINGS, is_message, usual_role
 from raypipe.chat.reasoning import THINK_TAGS
 from raypipe.chat.stored import decoded, first_of, strings_in
-from raypipe.chat.unusable import UnclearError
+from raypipe.chat.unusable import unclear
 from raypipe.config import SourceConfig
+from raypipe.errors import DoubtError
 from raypipe.formats.records import Kind
 from raypipe.formats.tables.outlines import CONTENTS, OUTLINE, with_messages
 from raypipe.formats.tables.roles import ANSWER_COLUMNS, LOSS_MASKS, PAIR_COLUMNS, TURN_ROLES, Roles
@@ -18,7 +19,7 @@ from raypipe.tokenize.huggingface import HuggingFaceTokenizer
 _TEXT_ROLES = ("text", "messages", "instruction", "output", *TURN_ROLES)
 
 
-def layout_doubt(records: list[dict[str, Any]], roles: Roles) -> UnclearError | None:
+def layout_doubt(records: list[dict[str, Any]], roles: Roles) -> DoubtError | None:
     """Gives a doubt if the columns that were guessed leave out what another layout's columns hold.
 
     `records` are the first ones, with all their columns. The doubt's message goes on from the source's name.
@@ -28,16 +29,16 @@ def layout_doubt(records: list[dict[str, Any]], roles: Roles) -> UnclearError | 
     if answers and _most([_awaits_reply(decoded(record.get(chat or ""))) for record in records]):
         if {*PAIR_COLUMNS} <= {*answers}:
             reason = "beside the columns 'chosen' and 'rejected'. They look like preference pairs."
-            return UnclearError(f"has chats that end before their reply, {reason}", **PAIR_COLUMNS, prompt=chat)
+            return unclear(f"has chats that end before their reply, {reason}", **PAIR_COLUMNS, prompt=chat)
         reason = f"has chats that end before their reply, beside the column {answers[0]!r}."
-        return UnclearError(reason, prompt=chat, completion=answers[0])
+        return unclear(reason, prompt=chat, completion=answers[0])
     others = [name for name in roles.rivals if name not in answers]
     if not (lost := [name for name in others if _most([_is_lost(record, name, roles) for record in records])]):
         return None
     if roles.kind == "text":
         reason = "has a column 'text' that lacks the 'output' beside it. To train on that text alone, set `text: text`."
-        return UnclearError(reason, output="output")
-    return UnclearError(
+        return unclear(reason, output="output")
+    return unclear(
         f"is read from the columns {list(roles.main.values())}, so what {lost} hold would be left out. Name the "
         "columns to read, or join them with a transform.",
         ignore=lost,
@@ -54,7 +55,7 @@ def _is_lost(record: dict[str, Any], name: str, roles: Roles) -> bool:
     return not all(usual_role(text) or any(text in other for other in read) for text in strings_in(value))
 
 
-def source_doubt(table: pa.Table, kind: Kind, source: SourceConfig, tokenizer: Tokenizer | None) -> UnclearError | None:
+def source_doubt(table: pa.Table, kind: Kind, source: SourceConfig, tokenizer: Tokenizer | None) -> DoubtError | None:
     """Gives a doubt about special tokens or about `chat`. `table` holds the first records, by role."""
     table = table.select([name for name in table.column_names if name in (*_TEXT_ROLES, OUTLINE, CONTENTS)])
     records = [dict(with_messages(record)) for record in table.to_pylist()]
@@ -67,7 +68,7 @@ def source_doubt(table: pa.Table, kind: Kind, source: SourceConfig, tokenizer: T
     texts = [its for record in records if (its := list(strings_in([record.get(role) for role in _TEXT_ROLES])))]
     tokens = [_framing_token(its, controls) for its in texts]
     if source.special_tokens is None and _most(tokens):
-        return UnclearError(
+        return unclear(
             f"has records that open or close with a special token, such as {next(filter(None, tokens))}, as text does "
             "that a chat template has already rendered. Say whether they become that token (parse), or stay ordinary "
             "text (`special_tokens: text`).",
@@ -78,7 +79,7 @@ def source_doubt(table: pa.Table, kind: Kind, source: SourceConfig, tokenizer: T
     ]
     is_rendered = _most([any(token in prompt for token in controls) for prompt in prompts])
     if source.chat is None and tokenizer.chat_template and prompts and not (is_rendered and source.special_tokens):
-        return UnclearError(
+        return unclear(
             "has prompts of plain text, and the tokenizer has a chat template. Say whether each prompt is a user's "
             "turn for that template (true), or is trained as it stands (`chat: false`).",
             chat=not is_rendered,

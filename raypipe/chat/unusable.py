@@ -1,4 +1,4 @@
-"""Why one record cannot be encoded, found by code that does not know which record it is."""
+"""Refusing one record, in code that does not know which record of a batch it is. `naming_sample` tells that."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,29 +7,27 @@ from raypipe.config import SourceConfig
 from raypipe.errors import DoubtError, SampleError
 
 
-class UnusableError(Exception):
-    """A fault in a record. The message goes on from "record 7"."""
+def unusable(reason: str) -> SampleError:
+    """Makes the error for a fault in a record. The reason goes on from words such as "record 7"."""
+    return SampleError(0, reason)
 
 
-class UnclearError(UnusableError):
-    """A doubt about a record's meaning, with the source settings that answer it."""
-
-    def __init__(self, reason: str, **remedy: object) -> None:
-        super().__init__(reason)
-        self.remedy = remedy
+def unclear(reason: str, **remedy: object) -> DoubtError:
+    """Makes the error for a doubt about a record's meaning. `remedy` has the source settings that answer it."""
+    return DoubtError(0, reason, **remedy)
 
 
 def refuse_unless_ignored(source: SourceConfig, reason: str, *names: str) -> None:
-    """Raise a doubt, unless the source's `ignore` has one of these names. The first name is the one to suggest."""
+    """Raises a doubt, unless the source's `ignore` has one of these names. The first name is the one to suggest."""
     if not any(name in source.ignore for name in names):
-        raise UnclearError(reason, ignore=[names[0]])
+        raise unclear(reason, ignore=[names[0]])
 
 
 @contextmanager
 def naming_sample(index: int) -> Iterator[None]:
+    """Gives an error that is raised inside the place of its record in the batch."""
     try:
         yield
-    except UnclearError as error:
-        raise DoubtError(index, str(error), **error.remedy) from None
-    except UnusableError as error:
-        raise SampleError(index, str(error)) from None
+    except SampleError as error:
+        error.index = index
+        raise

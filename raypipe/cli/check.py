@@ -29,15 +29,16 @@ from raypipe.stages.metadata import Metadata
 from raypipe.stages.opening import complete_metadata, open_sources
 from raypipe.stages.packing import fit
 from raypipe.stages.trial import lenient, try_records, try_selection
-from raypipe.util.documents import Documents, Skipped
+from raypipe.util.documents import Documents
 from raypipe.util.progress import progress_bar
+from raypipe.util.report import Report
 from raypipe.util.threads import cancellable, check_unset
 
 _TRIED_RUNS = 16
 
 
 @dataclass(frozen=True)
-class Fault:
+class Finding:
     source: str
     file: str | None
     """None for a fault of the whole source."""
@@ -57,27 +58,26 @@ class CheckResult:
     tokens: int | None
     """In rows. None where a fault would stop a run, and so is `left_out`."""
     left_out: dict[str, int] | None
-    faults: list[Fault]
-    warnings: list[str]
+    faults: list[Finding]
+    warnings: tuple[str, ...] = ()
+    """It is always empty, because whatever is doubtful in the data is a fault."""
 
 
 class _Outcome(NamedTuple):
     shard: int
     is_held_out: bool
     tokens: int
-    left_out: Counter[str]
-    skipped: tuple[Skipped, ...]
-    notices: dict[str, str]
+    report: Report
     error: DataError | None = None
     """One that no setting skips."""
 
 
 def check_data(config: Config, parallelism: int | None = None) -> CheckResult:
-    faults: set[Fault] = set()
+    faults: set[Finding] = set()
 
     def note(source: str, error: RaypipeError, file: str | None, skips: bool = False) -> None:
         record = error.record if isinstance(error, RecordError) else None
-        faults.add(Fault(source, file, record, str(error), skips and not isinstance(error, UnavailableError)))
+        faults.add(Finding(source, file, record, str(error), skips and not isinstance(error, UnavailableError)))
 
     # All is read anyway, and pieces can be checked side by side. Skipping is what goes on after a fault.
     skipping = tuple(source.counted().model_copy(update={"on_error": "skip"}) for source in config.sources)
@@ -103,18 +103,18 @@ def check_data(config: Config, parallelism: int | None = None) -> CheckResult:
         is_streamed = any(source.stream for source in config.sources)
         dry_run = DryRun(config, None if is_streamed else metadata)
 
-    tokens, notices = [0] * len(sources), dict[str, str]()
+    tokens = [0] * len(sources)
     left_out = Counter(tail_tokens=sum(shard.tail_tokens for shard in metadata.shards))
     for outcome in _try_all(metadata, config.order, parallelism or os.cpu_count() or 1):
         number = metadata.source_numbers[outcome.shard]
         if not outcome.is_held_out:
             tokens[number] += outcome.tokens
-            left_out += outcome.left_out
-        notices = outcome.notices | notices
+            left_out += outcome.report.left_out
         name, file = sources[number].name, metadata.shards[outcome.shard].file.url
         skips = as_given[number].on_error == "skip"
         faults.update(
-            Fault(name, metadata.shards[one.shard].file.url, one.record, one.message, skips) for one in outcome.skipped
+            Finding(name, metadata.shards[one.file].file.url, one.record, one.message, skips)
+            for one in outcome.report.faults
         )
         if outcome.error:
             note(name, outcome.error, file)
@@ -123,18 +123,17 @@ def check_data(config: Config, parallelism: int | None = None) -> CheckResult:
             note(name, DataError(f"Source {name!r} has no rows: all of its samples are empty or left out."), None)
 
     samples = sum(shard.num_samples for shard in metadata.shards)
-    warnings = sorted(notices.values())
     listed = sorted(faults, key=lambda f: (f.source, f.file or "", -1 if f.record is None else f.record, f.message))
     if dry_run and all(fault.skipped for fault in faults):
         with dry_run:
             dry_run.deal(1)  # Sound data may still be too little for a step.
         if any(source.fraction < 1 for source in config.sources):
             open_sources(config)  # Counting parses a file's first records, even those that are not sampled.
-        return CheckResult(True, len(metadata.shards), samples, sum(tokens), dict(+left_out), listed, warnings)
-    return CheckResult(False, len(metadata.shards), samples, None, None, listed, warnings)
+        return CheckResult(True, len(metadata.shards), samples, sum(tokens), dict(+left_out), listed)
+    return CheckResult(False, len(metadata.shards), samples, None, None, listed)
 
 
-def _find_unsteady(source: Source, config: Config) -> Iterator[Fault]:
+def _find_unsteady(source: Source, config: Config) -> Iterator[Finding]:
     """The first of some records for which a transform gives something else when it is called again."""
 
     def results() -> dict[tuple[str, int], str]:
@@ -151,7 +150,7 @@ def _find_unsteady(source: Source, config: Config) -> Iterator[Fault]:
             f"{printable(file)}, record {record}, gives two results when the transform {source.config.transform} is "
             "called twice, so ranks and resumes would disagree. Draw its chance from the seed that it is given."
         )
-        yield Fault(source.name, file, record, message)
+        yield Finding(source.name, file, record, message)
 
 
 def _spell(value: object) -> object:
@@ -193,5 +192,5 @@ def _try_task(metadata: Metadata, task: Task) -> _Outcome:
     except StorageError:
         raise  # It says nothing of the data, and every further piece would wait as long.
     except DataError as error:
-        return _Outcome(shard, is_held_out, 0, Counter(), (), {}, error)
-    return _Outcome(shard, is_held_out, len(found.tokens), found.left_out, found.skipped, found.notices)
+        return _Outcome(shard, is_held_out, 0, Report(), error)
+    return _Outcome(shard, is_held_out, len(found.tokens), found.report)

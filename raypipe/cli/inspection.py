@@ -17,7 +17,7 @@ from raypipe.formats.tables.roles import UNREAD_COLUMNS
 from raypipe.formats.tables.strings import is_list
 from raypipe.sources.shard import Shard
 from raypipe.sources.source import Source
-from raypipe.stages.metadata import EXAMPLE_KINDS
+from raypipe.stages.metadata import Metadata
 from raypipe.stages.opening import complete_metadata
 from raypipe.util.arrays import string_bytes
 from raypipe.util.documents import Documents
@@ -70,7 +70,8 @@ def inspect(path: str, format_name: str, dtype: str | None, tokenizer: str | Non
     settings = starter.settings
     dtype_is_guess = source.config.dtype != dtype
     filled = [shard for shard in source.shards if not shard.is_empty]
-    has_documents = source.kind != "chunks"
+    encoder = Metadata(config, [source], None, None).encoder(source)
+    has_documents = not encoder.is_chunks
 
     documents, is_estimate = source.num_samples, False
     table: object = filled[0]
@@ -84,17 +85,15 @@ def inspect(path: str, format_name: str, dtype: str | None, tokenizer: str | Non
         tokens = Figure(sum(shard.num_tokens or 0 for shard in filled), dtype_is_guess)
     if config.tokenizer:
         named = config.tokenizer.path or named
-    elif source.kind not in ("tokens", "chunks"):
-        needs_template = (
-            source.kind in ("messages", "alpaca", "chat_pairs") or source.config.special_tokens or source.config.chat
-        )
+    elif encoder.tokenizes:
+        needs_template = encoder.is_chat or source.kind == "alpaca" or source.config.special_tokens
         named = _CHAT_TOKENIZER if needs_template else _TEXT_TOKENIZER
         notes.append(f"Tokens are reckoned at {_BYTES_A_TOKEN} bytes each. Give your model's --tokenizer to do better.")
-        if source.kind in EXAMPLE_KINDS:
+        if encoder.has_examples:
             notes.append("With --tokenizer, the records are also checked against your model's chat template.")
     if not has_documents:
         notes.append("There is no document index. If an id ends each document, set it as the source's eos_id.")
-    if source.kind in EXAMPLE_KINDS:
+    if encoder.has_examples:
         settings["overlong"] = "drop"
         notes.append("The config drops examples longer than seq_len. `raypipe plan` tells how many those are.")
 

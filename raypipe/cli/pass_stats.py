@@ -61,7 +61,7 @@ class PassStats:
                 seen.is_whole = seen.windows == window.epoch_windows
                 seen.last_rows = np.append(seen.last_rows, packed.row_tokens)[-step_rows:]
                 self._left_out += packed.left_out
-                dry_run.log.tell(packed.notices)
+                dry_run.log.tell_faults(packed.faults)
                 for block in cast(list[Block], blocks):  # The local engine gives them whole.
                     np.add.at(self._source_tokens, owners[block.segment_columns["shard"]], block.lengths)
                 self.window_bytes = max(self.window_bytes, sum(int(task.pieces.sizes.sum()) for task in window.tasks))

@@ -8,7 +8,7 @@ from raypipe.chat.records import SPELLS_MESSAGES
 from raypipe.cli.guessing import Columns, guess_columns, guess_dtype, guess_pair, is_rendered, peek_columns, type_name
 from raypipe.cli.sampling import PATIENCE_SECONDS, Sample, counting_seconds, is_compressed, take_sample
 from raypipe.config import Config, StorageConfig
-from raypipe.errors import ConfigError
+from raypipe.errors import ConfigError, UnclearError
 from raypipe.formats.records import PAIR_KINDS, ReadSettings
 from raypipe.formats.tables.id_lists import USUAL_IGNORE_INDEX
 from raypipe.formats.tables.roles import CONTEXT_COLUMNS, SYSTEM_COLUMNS
@@ -16,8 +16,7 @@ from raypipe.sources.discovery import find_data
 from raypipe.sources.estimate import LONG_START_SECONDS
 from raypipe.sources.shard import Shard
 from raypipe.sources.source import LARGE_PART_BYTES, Source, open_source
-from raypipe.sources.unclear import UnclearFilesError
-from raypipe.stages.doubts import UnclearSourceError, try_first_records
+from raypipe.stages.doubts import try_first_records
 from raypipe.stages.metadata import Metadata
 from raypipe.stages.opening import complete_metadata
 from raypipe.stages.separators import refuse_joined_documents
@@ -98,16 +97,15 @@ class Starter:
         while True:
             try:
                 return find_data(self._config, StorageConfig()).files
-            except UnclearFilesError as error:
+            except UnclearError as error:
                 self._take_remedy(error)
 
-    def _take_remedy(self, error: UnclearFilesError) -> None:
-        settings: dict[str, Any] = dict(error.settings)
-        if "exclude" in settings:
-            settings["exclude"] = tuple(dict.fromkeys([*(self._config.exclude or ()), *settings["exclude"]]))
+    def _take_remedy(self, error: UnclearError) -> None:
+        own = self._config.model_dump(include=error.settings.keys() & {"exclude", "ignore", "roles"}, exclude_none=True)
+        settings = {name: tuple(v) if isinstance(v, list) else v for name, v in merged(error.settings, own).items()}
         if self._config.model_copy(update=settings) == self._config:
             raise error
-        self._set(f"{error} The config takes the first of these as a guess.", **settings)
+        self._set(f"{error} The config takes the first suggestion, as a guess.", **settings)
 
     def _choose_columns(self) -> None:
         if guess := guess_columns(self.columns, self._config):
@@ -149,13 +147,6 @@ class Starter:
                     refuse_joined_documents(source, None)
                     try_first_records(Metadata(config, [source], None, None), source)
                 return
-            except UnclearFilesError as error:
+            except UnclearError as error:
                 self._take_remedy(error)
-                self.source = self._open()
-            except UnclearSourceError as error:
-                settings = merged(error.settings, self._config.model_dump(include={"ignore", "roles"}))
-                settings["ignore"] = tuple(settings["ignore"])
-                if self._config.model_copy(update=settings) == self._config:
-                    raise
-                self._set(f"{error} The config does so, as a guess.", **settings)
                 self.source = self._open()

@@ -66,8 +66,8 @@ class WindowRows(WindowSummary):
         )
         super().__init__(window, self._in_order(lambda block: block.count_tokens()))
         for block in blocks:
-            self.left_out.update(block.left_out)
-        self.notices = {topic: notice for block in reversed(blocks) for topic, notice in block.notices.items()}
+            self.left_out.update(block.report.left_out)
+        self.faults = [fault for block in blocks for fault in block.report.faults]
 
     @property
     def is_one_block(self) -> bool:

@@ -28,12 +28,12 @@ from raypipe.sources.source import Source
 from raypipe.stages import TO_DOCUMENTS
 from raypipe.stages.context import TaskContext
 from raypipe.stages.metadata import Metadata
-from raypipe.stages.packing import ending_bos, without_untrained
 from raypipe.stages.skipping import limit_skipping
 from raypipe.util.arguments import check_choice, check_integer
 from raypipe.util.digest import digest
 from raypipe.util.documents import NO_TARGET, Documents
 from raypipe.util.progress import progress_bar
+from raypipe.util.report import Report
 
 logger = logging.getLogger(__name__)
 
@@ -84,9 +84,9 @@ def prepare_shards(
                 tables: Any = iter(dataset.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0))
                 with closing(tables):  # Or the execution would run on after an error.
                     for table in tables:
-                        counts, notices = TaskResult.from_table(table).get()
-                        written += counts
-                        log.tell(notices)
+                        done = TaskResult.from_table(table).get()
+                        written += done.left_out
+                        log.tell_faults(done.faults)
                         report(len(tasks) - len(missing) + written["shards"])
         if absent := [name for name in missing[-1:] if not destination.exists(name + SUFFIXES[shard_format])]:
             raise ConfigError(f"{absent[0]} was written on another node and is not seen here. Use shared storage.")
@@ -101,23 +101,23 @@ def prepare_shards(
 def _write(
     table: pa.Table, metadata: SharedMetadata, destination: Destination, names: list[str], shard_format: ShardFormat
 ) -> pa.Table:
-    def write_shard(context: TaskContext, by_source: dict[int, Documents]) -> tuple[Counter[str], dict[str, str]]:
+    def write_shard(context: TaskContext, by_source: dict[int, Documents]) -> Report:
         ((number, documents),) = by_source.items()
         source = context.metadata.sources[number]
-        documents = without_untrained(split_packed(limit_skipping(context.task, documents)), source)
+        documents = split_packed(limit_skipping(context.task, documents))
+        documents = context.metadata.objective.trainable(documents, context.metadata.encoder(source))
         with context.naming_records(documents.segment_columns):
             files = encode_shard(documents, shard_format, context.metadata.vocab_size, source.kept)
         for suffix, content in files.items():
             destination.write(names[tokenized.number] + suffix, content)
-        counts = Counter(shards=1, documents=len(documents), tokens=len(documents.tokens))
-        return documents.left_out + counts, documents.notices
+        return documents.counting(shards=1, documents=len(documents), tokens=len(documents.tokens)).report
 
     tokenized = TaskResult.from_table(table)
     return metadata.run(write_shard, tokenized)
 
 
 def _choose_format(metadata: Metadata, wanted: ShardFormat | None) -> ShardFormat:
-    if metadata.has_pairs:
+    if metadata.objective.sides > 1:
         raise ConfigError("Prepared shards cannot hold preference pairs. Train on them as they are.")
     filled = ([source.output or shard for shard in source.shards if not shard.is_empty] for source in metadata.sources)
     labelled = next((contents for its in filled for contents in its if contents.has_labels), None)
@@ -134,7 +134,7 @@ def _choose_format(metadata: Metadata, wanted: ShardFormat | None) -> ShardForma
     if labelled and shard_format == "megatron":
         raise ConfigError(f"{labelled.file} has loss masks, which the megatron format would lose. Use parquet or llmq.")
     for source in metadata.sources:
-        if source.kind == "chunks":
+        if metadata.encoder(source).is_chunks:
             raise ConfigError(f"Source {source.name!r} is flat token files already. Train on it as it is.")
     return shard_format
 
@@ -180,15 +180,11 @@ def _describe(metadata: Metadata, source: Source, path: str, shard_format: Shard
     described |= source.config.model_dump(mode="json", include={"keep", "keep_per_token"}, exclude_defaults=True)
     if shard_format == "llmq":
         # It has no document index. In a chat, EOS ends every turn and so cannot stand for the end.
-        adds_eos = (
-            source.kind != "tokens"
-            and not metadata.is_chat(source)
-            and metadata.config.tokenizer
-            and metadata.config.tokenizer.add_eos
-        )
+        encoder, config = metadata.encoder(source), metadata.config.tokenizer
+        adds_eos = encoder.tokenizes and not encoder.is_chat and config and config.add_eos
         if adds_eos and metadata.tokenizer and metadata.tokenizer.eos_id is not None:
             return described | {"eos_id": metadata.tokenizer.eos_id}
-        if source.kind == "text" and (bos := ending_bos(metadata, source)) != NO_TARGET:
+        if encoder.tokenizes and (bos := encoder.ending_bos) != NO_TARGET:
             return described | {"bos_id": bos}
         logger.warning(
             "llmq shards do not show where the records of %r end. Use parquet to keep them apart.", source.name

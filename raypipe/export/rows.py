@@ -58,7 +58,7 @@ def _to_columns(table: pa.Table, spec: BatchSpec, epochs: Array) -> Iterator[Map
     """In slices, because short rows at full width are many times their block's size."""
     result = TaskResult.from_table(table)
     block: Block = result.get()
-    _log.tell(block.notices)
+    _log.tell_faults(block.report.faults)
     starts = range(0, len(block), max(_SLICE_TOKENS // (spec.width or 1), 1))
     edges = [*starts, len(block)]
     for (first, stop), arrays in zip(pairwise(edges), lay_out(block, edges, spec)):

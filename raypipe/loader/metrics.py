@@ -58,7 +58,7 @@ class Tally:
 
     def note_window(self, stream: int, rows: WindowRows) -> None:
         self.latest[stream].append((rows.window.without_tasks(), rows.num_rows))
-        for stage, seconds in (item for block in rows.blocks for item in block.seconds.items()):
+        for stage, seconds in (item for block in rows.blocks for item in block.report.seconds.items()):
             self.stage_seconds[stage] += seconds
 
     def stats(self) -> dict[str, Any]:

@@ -69,7 +69,7 @@ class ReadAhead:
             self.prefetchers[stream].prepare(1)
             self.spend(extra=1)  # The awaited one is not ahead.
         self._tally.note_window(stream, rows := self._anticipation.take_over(stream, next(self.prefetchers[stream])))
-        self._log.tell(rows.notices)
+        self._log.tell_faults(rows.faults)
         return rows
 
     def _tell_step_rows(self) -> None:

@@ -1,7 +1,6 @@
 """The block: rows in compact form, as they travel from a task to the ranks."""
 
-from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -9,6 +8,7 @@ import numpy as np
 from raypipe.config import Alignment
 from raypipe.util.arrays import Array, distinct, gather, offsets_of, ranges, run_sums
 from raypipe.util.documents import NO_TARGET, Columns, Documents, gather_columns, take_columns
+from raypipe.util.report import Report
 
 
 @dataclass(frozen=True)
@@ -23,21 +23,18 @@ class Block:
     row_offsets: Array
     """Where each row's segments start, and where the last row's stop."""
     row_columns: Columns = field(default_factory=dict)
-    """From a task: each row's `key`, by which a window's blocks are merged, and its count of `targets`."""
-    left_out: Counter[str] = field(default_factory=Counter)
-    notices: dict[str, str] = field(default_factory=dict)
-    seconds: Mapping[str, float] = field(default_factory=dict)
-    """What each stage of its task took."""
+    """A task gives each row's `key`, by which a window's blocks are merged, and its count of `targets`."""
+    report: Report = field(default_factory=Report)
 
     @staticmethod
     def of(documents: Documents, row_offsets: Array) -> "Block":
-        """Of segments that are in their order already."""
+        """Makes a block of segments that are in their order already."""
         columns = documents.segment_columns | {"next_label": documents.segment_column("next_label")}
         return Block(documents.token_columns, documents.offsets[:-1], documents.lengths, columns, row_offsets)
 
     @staticmethod
     def join(parts: Sequence["Block"]) -> "Block":
-        """Their rows, with the tokens copied."""
+        """Joins the rows of blocks, and copies their tokens."""
         copies = [
             Documents(part.lengths, gather_columns(part.token_columns, part.starts, part.lengths), part.segment_columns)
             for part in parts
@@ -49,7 +46,7 @@ class Block:
         return len(self.row_offsets) - 1
 
     def take(self, rows: Array) -> "Block":
-        """Some rows, with no token copied."""
+        """Gives some rows, and copies no token."""
         sizes = self.row_offsets[rows + 1] - self.row_offsets[rows]
         segments = ranges(self.row_offsets[rows], sizes)
         columns = take_columns(self.segment_columns, segments)
@@ -61,7 +58,7 @@ class Block:
         return self.segment_columns.get("trains_first", np.zeros(len(self.lengths), bool)).astype(bool, copy=False)
 
     def count_tokens(self) -> Array:
-        """In each row."""
+        """Gives the number of tokens in each row."""
         return run_sums(self.lengths, self.row_offsets)
 
     def count_segments(self) -> Array:
@@ -90,7 +87,7 @@ class Block:
 
 
 def interleave(takers: Sequence[Callable[[Array], Block]], owners: Array, rows: Array) -> Block:
-    """Rows from several places: row i is row `rows[i]` of what `takers[owners[i]]` takes from."""
+    """Gathers rows from several places: row i is row `rows[i]` of what `takers[owners[i]]` takes from."""
     if len(takers) == 1 or not len(owners):
         return takers[0](rows)
     parts = [takers[owner](rows[owners == owner]) for owner in distinct(owners).tolist()]

@@ -1,32 +1,26 @@
-"""What happens to documents before they are packed: overlong ones are dealt with, and chunks are divided."""
+"""What happens to documents before they are packed: overlong ones are truncated, and chunks are divided."""
 
-from collections import Counter
 from collections.abc import Collection
 from dataclasses import replace
 
 import numpy as np
 
-from raypipe.config import Overlong
 from raypipe.formats.tables.id_lists import OPENS
 from raypipe.pack.block import Block
 from raypipe.util.arrays import Array, run_of
 from raypipe.util.documents import NO_TARGET, Documents, gather_columns, masked
 
 
-def fit_overlong(documents: Documents, seq_len: int, policy: Overlong, closing: int) -> Documents:
-    """Apply a policy to documents longer than a row. A truncated one keeps its last `closing` tokens, such as [SEP]."""
+def truncate(documents: Documents, seq_len: int, closing: int) -> Documents:
+    """Cuts documents down to a row. Each keeps its last `closing` tokens, such as [SEP]."""
     overlong = documents.lengths > seq_len
-    if policy == "split" or not overlong.any():
-        return documents
-    if policy == "drop":
-        return documents.without(overlong, "overlong")
     lengths, closings = np.minimum(documents.lengths, seq_len), overlong * min(closing, seq_len)
     starts = np.column_stack([documents.offsets[:-1], documents.offsets[1:] - closings]).ravel()
     kept = gather_columns(documents.token_columns, starts, np.column_stack([lengths - closings, closings]).ravel())
-    lost = Counter(truncated_tokens=int((documents.lengths - lengths).sum()))
+    lost = int((documents.lengths - lengths).sum())
     if "next_label" in documents.segment_columns:
         documents = documents.with_segment_columns(next_label=masked(documents.segment_column("next_label"), ~overlong))
-    return replace(documents, lengths=lengths, token_columns=kept, left_out=documents.left_out + lost)
+    return replace(documents, lengths=lengths, token_columns=kept).counting(truncated_tokens=lost)
 
 
 def split_at_delimiters(chunks: Documents, eos_id: int | None, bos_id: int | None) -> Documents:

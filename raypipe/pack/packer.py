@@ -41,13 +41,4 @@ def pack_rows(documents: Documents, seq_len: int, strategy: Strategy, is_chunks:
         order[parts.parents[picked]], parts.skips[picked], lengths
     )
     row_columns = {"key": row_keys[row_order]}
-    return Block(
-        documents.token_columns,
-        starts,
-        lengths,
-        columns,
-        row_offsets,
-        row_columns,
-        documents.left_out,
-        documents.notices,
-    )
+    return Block(documents.token_columns, starts, lengths, columns, row_offsets, row_columns, documents.report)

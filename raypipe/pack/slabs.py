@@ -5,8 +5,7 @@ lie whole steps apart go into one slab, and a node needs a few neighbouring slab
 """
 
 import math
-from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
@@ -18,6 +17,7 @@ from raypipe.pack.block import Block, interleave
 from raypipe.pack.strategies import stable_order
 from raypipe.util.arrays import Array, distinct, offsets_of
 from raypipe.util.documents import Columns
+from raypipe.util.report import Report
 
 SLABS_A_NODE = 4
 """A node's rows cover so many slabs and reach into one more, so it fetches a quarter more than it uses."""
@@ -61,9 +61,7 @@ class SlabbedBlock:
     row_columns: Columns
     no_rows: Block
     """It has the columns that a batch of padding needs."""
-    left_out: Counter[str]
-    notices: dict[str, str]
-    seconds: Mapping[str, float]
+    report: Report
 
     def __len__(self) -> int:
         return len(self.row_columns["tokens"])
@@ -111,7 +109,7 @@ def cut_block(block: Block, cut: Cut, store: Callable[[list[Block]], Slabs]) -> 
     columns = {name: _narrow(values) for name, values in (counts | {"targets": block.row_columns["targets"]}).items()}
     columns |= {"key": block.row_columns["key"]} if cut.is_merged else {}
     no_rows = _copy_rows(block, by_slab[:0])
-    return SlabbedBlock(store(slabs), count, period, columns, no_rows, block.left_out, block.notices, block.seconds)
+    return SlabbedBlock(store(slabs), count, period, columns, no_rows, block.report)
 
 
 def _slab_of(rows: Array, period: float, count: int) -> Array:

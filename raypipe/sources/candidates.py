@@ -7,13 +7,12 @@ from collections import defaultdict
 from contextlib import suppress
 
 from raypipe.config import SourceConfig
-from raypipe.errors import DataError, UnavailableError
+from raypipe.errors import DataError, UnavailableError, UnclearError
 from raypipe.formats.detect import SUFFIXES, format_by_magic, format_by_name, stem_of, suffix_of
 from raypipe.formats.other_files import ARCHIVE_NAME, SIGNATURE_BYTES, refuse_other_files
 from raypipe.formats.peeking import peek_records
 from raypipe.formats.raw import mask_names
 from raypipe.formats.tables.roles import choose_roles, named_columns
-from raypipe.sources.unclear import UnclearFilesError
 from raypipe.storage.files import File
 from raypipe.storage.listing import escape
 from raypipe.util.threads import in_parallel
@@ -133,7 +132,7 @@ def _refuse_lost_data(
         else:
             continue
         globs = [escape(file.name)]
-        raise UnclearFilesError(f"{where} holds {file.name!r}, {what}, or set `exclude: {globs}`.", exclude=globs)
+        raise UnclearError(f"{where} holds {file.name!r}, {what}, or set `exclude: {globs}`.", exclude=globs)
     texts = [file for file in others if suffix_of(file.basename) in _TEXT]
     has_tables = any(suffix_of(file.basename) not in _TOKEN_SUFFIXES for file in chosen) and not source.dtype
     most = max(_MOST_NOTE_BYTES, sum(file.size for file in chosen) // 10)
@@ -141,7 +140,7 @@ def _refuse_lost_data(
         most = 0  # Documents often have a few such tables beside them, which only describe them.
     if source.format == "auto" and source.exclude != () and has_tables and sum(file.size for file in texts) > most:
         globs = sorted({f"*{file.name.removeprefix(stem_of(file.name))}" for file in texts})
-        raise UnclearFilesError(
+        raise UnclearError(
             f"{where} holds tables, and also more text files than notes would be, such as {texts[0].name!r}. "
             f"To read the tables, set `exclude: {globs}` on the source. To read the text files, exclude the tables.",
             exclude=globs,

@@ -9,8 +9,7 @@ from typing import Any
 import yaml
 from pydantic import BaseModel, ValidationError
 
-from raypipe.errors import ConfigError, StorageError, UnavailableError, printable
-from raypipe.sources.unclear import UnclearFilesError
+from raypipe.errors import ConfigError, StorageError, UnavailableError, UnclearError, printable
 from raypipe.storage.files import File
 from raypipe.storage.listing import Listing, below, matches_glob
 
@@ -116,7 +115,7 @@ def _choose_config(
     if len(defaults) == 1 and (found := configs[defaults[0]].among(files, folder)):
         if is_part and len(found) < len(files):
             other = next(file for file in files if file not in found)
-            raise UnclearFilesError(
+            raise UnclearError(
                 f"{where} matches the files of the default config that {card} declares, and also others, such as "
                 f"{other.name!r}, which may be copies. Set `config: {printable(defaults[0])}` on the source to leave "
                 "those out, or `config: all` to read them too.",
@@ -130,7 +129,7 @@ def _choose_config(
         return next(iter(present.values()))
     if is_part and not defaults:  # The path is then how the user has chosen.
         return everything | {file: split for found in present.values() for file, split in found.items()}
-    raise UnclearFilesError(
+    raise UnclearError(
         f"{where} holds the configs {list(present)!s:.2000}, and none of them is the default. Choose one, as in "
         f"`config: {printable(next(iter(present)))}`, or set `config: all` to read every file.",
         config=next(iter(present)),

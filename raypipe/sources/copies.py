@@ -8,10 +8,9 @@ from collections.abc import Callable, Hashable, Iterable
 from contextlib import suppress
 from itertools import accumulate
 
-from raypipe.errors import DataError
+from raypipe.errors import DataError, UnclearError
 from raypipe.formats.detect import stem_of, suffix_of
 from raypipe.formats.peeking import peek_records
-from raypipe.sources.unclear import UnclearFilesError
 from raypipe.storage.compression import find_codec, open_stream
 from raypipe.storage.files import File
 from raypipe.storage.listing import escape
@@ -163,8 +162,8 @@ def _globs(unwanted: list[File], files: list[File]) -> list[str]:
     return [escape(file.name) for file in unwanted[:_MOST_NAMED]]
 
 
-def _refusal(where: str, first: File, second: File, what: str, globs: list[str]) -> UnclearFilesError:
-    return UnclearFilesError(
+def _refusal(where: str, first: File, second: File, what: str, globs: list[str]) -> UnclearError:
+    return UnclearError(
         f"{where} holds {first.name!r} and {second.name!r}, which seem to be {what}, so records would be read twice. "
         f"Leave one out, as with `exclude: {globs}` on the source. To read both, set `read_copies: true`.",
         exclude=globs,

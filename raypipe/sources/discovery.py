@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from raypipe.config import SourceConfig, StorageConfig
 from raypipe.config.condition import paths_of
-from raypipe.errors import ConfigError, DataError, OnFault, StorageError, printable, refuse
+from raypipe.errors import ConfigError, DataError, OnFault, StorageError, UnclearError, printable, refuse
 from raypipe.formats import megatron
 from raypipe.formats.detect import format_by_name, suffix_of
 from raypipe.formats.other_files import MANIFEST_MAGIC
@@ -26,7 +26,6 @@ from raypipe.sources.splits import (
     keep_training_split,
     name_splits,
 )
-from raypipe.sources.unclear import UnclearFilesError
 from raypipe.storage.files import File
 from raypipe.storage.listing import Listing, below, list_path, matches_glob, shown
 
@@ -58,11 +57,11 @@ def find_data(source: SourceConfig, storage: StorageConfig, on_fault: OnFault = 
         try:
             listed += (listing := list_path(path, storage, on_fault)).files
             places.append(Place(listing.root, _find_in(listing, shown(path), source, on_fault)))
-        except UnclearFilesError as error:
+        except UnclearError as error:
             if not (source.exclude and isinstance(added := error.settings.get("exclude"), list)):
                 raise
             both = [*source.exclude, *added]  # The remedy is pasted in place of the setting.
-            raise UnclearFilesError(str(error).replace(repr(added), repr(both)), exclude=both) from None
+            raise UnclearError(str(error).replace(repr(added), repr(both)), exclude=both) from None
         except (OSError, pa.ArrowException) as error:
             on_fault(DataError(f"{shown(path)} cannot be listed: {printable(str(error))}"), shown(path))
         except StorageError:

@@ -4,8 +4,7 @@ import posixpath
 import re
 from collections.abc import Mapping
 
-from raypipe.errors import ConfigError, printable
-from raypipe.sources.unclear import UnclearFilesError
+from raypipe.errors import ConfigError, UnclearError, printable
 from raypipe.storage.files import File
 from raypipe.storage.listing import escape, matches_glob
 
@@ -44,7 +43,7 @@ def keep_training_split(splits: Splits, where: str) -> list[File]:
     training = [name for name in names if is_training(name)]
     if len(set(training) - {"training"}) > 1 or (len(names) > 1 and not training):
         together = "`split: train` to read all that have that word, or " if training and "train" not in names else ""
-        raise UnclearFilesError(
+        raise UnclearError(
             f"{where} holds the splits {names!s:.2000}, and it is not clear which to train on. Choose one, as in "
             f"`split: {printable((training or names)[0])}`, or set {together}`split: all` to read every file.",
             split=(training or names)[0],
@@ -53,7 +52,7 @@ def keep_training_split(splits: Splits, where: str) -> list[File]:
     if held_out and (nameless := [file for file, name in splits.items() if not name]):
         alone = f"`split: {printable(training[0])}` to read that split alone, " if training else ""
         globs = _globs_for(held_out, splits)
-        raise UnclearFilesError(
+        raise UnclearError(
             f"{where} holds data that seems to be held out, such as {held_out[0].name!r}, and also files that name no "
             f"split, such as {nameless[0].name!r}. On the source, set `exclude: {globs}` to leave out what is "
             f"held out, {alone}or `split: all` to read every file.",

@@ -57,8 +57,9 @@ def find_held_out(metadata: Metadata) -> HeldOutSamples:
         cached(["held out", held.id, frame, has_transforms], describe) if is_cached else describe()
     )
     # A chunk is an arbitrary cut of a token file, so only another chunk can be its copy.
-    has_chunks = any(source.kind == "chunks" for source in compared)
-    numbers = [number for number, source in enumerate(metadata.sources) if has_chunks or source.kind != "chunks"]
+    has_chunks = any(metadata.encoder(source).is_chunks for source in compared)
+    encoders = map(metadata.encoder, metadata.sources)
+    numbers = [number for number, encoder in enumerate(encoders) if has_chunks or not encoder.is_chunks]
     return HeldOutSamples(elsewhere, frozenset(numbers), frame, sketches, frozenset(digests), frozenset(stored))
 
 

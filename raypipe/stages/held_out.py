@@ -2,9 +2,8 @@
 
 import hashlib
 import json
-from collections import Counter
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -72,8 +71,7 @@ class HeldOutSamples:
         ]
         if not is_copy.any():
             return documents
-        left_out = documents.left_out + Counter({COPIES: int(is_copy.sum())})
-        return replace(documents.take(np.flatnonzero(~is_copy)), left_out=left_out)
+        return documents.take(np.flatnonzero(~is_copy)).counting(**{COPIES: int(is_copy.sum())})
 
     @cached_property
     def _is_sketched(self) -> Array:

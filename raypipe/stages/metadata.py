@@ -11,7 +11,9 @@ from raypipe import __version__
 from raypipe.chat.encoder import ChatEncoder
 from raypipe.config import Config, OrderConfig, Overlong
 from raypipe.errors import ConfigError
-from raypipe.formats.records import PAIR_KINDS
+from raypipe.objectives import choose_objective
+from raypipe.objectives.base import Objective
+from raypipe.objectives.encoders import RecordEncoder
 from raypipe.plan.orders import PiecePlan, Plan, SamplerPlan
 from raypipe.plan.samplers import ListedSampler, Sampler
 from raypipe.plan.streamed import StreamedPlan
@@ -27,8 +29,6 @@ from raypipe.util.documents import Kept
 
 MEANING = ("ignore", "roles", "chat", "special_tokens", "shifted_labels", "holdout_copies", "empty_replies")
 """The settings with which a user answers a refusal, by saying what is meant."""
-TOKEN_KINDS = ("tokens", "chunks")
-EXAMPLE_KINDS = ("messages", "completions", "alpaca", *PAIR_KINDS)
 
 
 @dataclass(frozen=True)
@@ -76,11 +76,12 @@ class Metadata:
     @cached_property
     def tokenizer_name(self) -> str | None:
         """Stands for all that decides the ids, in parts with dots between them. None where no source is tokenized."""
-        if not (self.tokenizer and self.config.tokenizer) or all(source.kind in TOKEN_KINDS for source in self.sources):
+        encoders = list(map(self.encoder, self.sources))
+        if not (self.tokenizer and self.config.tokenizer and any(one.tokenizes for one in encoders)):
             return None
         outline, details = self.tokenizer.fingerprint.split(".")
         parts = [digest(outline, bool(self.config.tokenizer.add_bos), self.config.tokenizer.add_eos), details]
-        if isinstance(self.tokenizer, HuggingFaceTokenizer) and any(one.kind in EXAMPLE_KINDS for one in self.sources):
+        if isinstance(self.tokenizer, HuggingFaceTokenizer) and any(one.has_examples for one in encoders):
             parts.append(self.tokenizer.examples_fingerprint)
         return ".".join(parts)
 
@@ -103,34 +104,38 @@ class Metadata:
             raise ConfigError("batch.layout padded needs a pad id, and no tokenizer gives one. Set batch.pad_id.")
         return pad_id or 0
 
-    @property
-    def has_pairs(self) -> bool:
-        """All sources hold preference pairs, or none does."""
-        return self.sources[0].kind in PAIR_KINDS
+    @cached_property
+    def objective(self) -> Objective:
+        return choose_objective(self.sources)
+
+    def encoder(self, source: Source) -> RecordEncoder:
+        """Gives what turns a source's records into documents. Other code asks it, and not the source's `kind`."""
+        kind = self.objective.choose_encoder(source, self.tokenizer)
+        return kind(source, self.tokenizer, self.config.tokenizer, self.chat)
 
     @property
     def lines_a_row(self) -> int:
-        """Padded, a pair is one of a step's rows but two of its batch's, each of up to `seq_len` tokens."""
-        return 2 if self.has_pairs and self.config.batch.layout == "padded" else 1
+        """Padded, an example is one of a step's rows, but each of its sides is a line of up to `seq_len` tokens."""
+        return self.objective.sides if self.config.batch.layout == "padded" else 1
 
     def overlong(self, source: Source) -> Overlong:
         """An example is split only where its own source asks, or where no source holds anything else."""
         shared = self.config.packing.overlong
-        if source.kind in EXAMPLE_KINDS:
-            only_examples = all(other.kind in EXAMPLE_KINDS for other in self.sources)
+        if self.encoder(source).has_examples:
+            only_examples = all(self.encoder(other).has_examples for other in self.sources)
             return source.config.overlong or (shared if shared and (only_examples or shared != "split") else "error")
         return source.config.overlong or shared or ("error" if self.config.strategy == "none" else "split")
 
     def rules(self, source: Source) -> dict[str, object]:
         """The resolved settings, beside `packing`, that decide how a source's samples become rows."""
-        if source.kind == "chunks":
+        if self.encoder(source).is_chunks:
             return source.config.model_dump(include={"eos_id", "bos_id", "tail"}) | self.encoding_rules(source)
         rules = {"overlong": self.overlong(source), **self.encoding_rules(source)}
-        if self.has_pairs:
+        if self.objective.sides > 1:
             rules["layout"] = self.config.layout  # It decides which pairs are too long.
         if source.config.stream:
             rules |= {"stream": True, "open_files": source.config.open_files}
-        return rules | {"chat_template": self.chat.fingerprint} if self.chat and self.is_chat(source) else rules
+        return rules | {"chat_template": self.chat.fingerprint} if self.chat and self.encoder(source).is_chat else rules
 
     def encoding_rules(self, source: Source) -> dict[str, object]:
         """The settings, beside the tokenizer and its template, that change a source's documents.
@@ -143,7 +148,7 @@ class Metadata:
         rules |= source.config.model_dump(mode="json", include=set(MEANING), exclude_defaults=True)
         if source.config.special_tokens == "text" and source.kind == "text":  # It gives the same ids as no setting.
             del rules["special_tokens"]
-        if self.is_chat(source) and self.config.tokenizer and self.config.tokenizer.chat_template_kwargs:
+        if self.encoder(source).is_chat and self.config.tokenizer and self.config.tokenizer.chat_template_kwargs:
             rules["chat_template_kwargs"] = digest(self.config.tokenizer.chat_template_kwargs)
         return rules
 
@@ -158,10 +163,6 @@ class Metadata:
             sources = [replace(source, config=source.config.model_copy(update=update)) for source in self.sources]
             metadata = replace(metadata, sources=sources)
         return metadata
-
-    def is_chat(self, source: Source) -> bool:
-        """Whether its records go through the chat template."""
-        return is_chat(source, self.tokenizer)
 
     def plans(self, order: OrderConfig) -> list[Plan]:
         """One for each stream: for each source of a mixture, or else for all sources together."""
@@ -210,16 +211,3 @@ def _held_out(sources: list[Source]) -> Sampler:
         first = int(offsets[-1])
         samples.append(source.held_out.numbered(offsets))
     return ListedSampler(np.concatenate(samples))
-
-
-def is_chat(source: Source, tokenizer: Tokenizer | None) -> bool:
-    """Whether a source's records go through the tokenizer's chat template."""
-    if source.kind in ("messages", "chat_pairs"):
-        return True
-    if source.config.chat is None:
-        return source.kind == "alpaca" and has_template(tokenizer)
-    return source.config.chat and source.kind in EXAMPLE_KINDS
-
-
-def has_template(tokenizer: Tokenizer | None) -> bool:
-    return isinstance(tokenizer, HuggingFaceTokenizer) and bool(tokenizer.chat_template)

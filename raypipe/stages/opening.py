@@ -14,7 +14,7 @@ from raypipe.sources.source import Source, open_source
 from raypipe.stages.checks import check_source
 from raypipe.stages.guarding import find_held_out
 from raypipe.stages.keeping import merge_kept
-from raypipe.stages.metadata import Metadata, has_template, is_chat
+from raypipe.stages.metadata import Metadata
 from raypipe.stages.separators import refuse_joined_documents
 from raypipe.stages.trial import try_selection
 from raypipe.tokenize.huggingface import HuggingFaceTokenizer
@@ -47,17 +47,16 @@ def read_metadata(
 def complete_metadata(config: Config, sources: list[Source], on_fault: OnFault = refuse) -> Metadata:
     tokenizer = load_tokenizer(config.tokenizer) if config.tokenizer else None
     variables = config.tokenizer and config.tokenizer.chat_template_kwargs
-    if variables and not has_template(tokenizer):
+    if variables and not (tokenizer and tokenizer.chat_template):
         raise ConfigError(
             "tokenizer.chat_template_kwargs is set, but the tokenizer has no chat template. "
             "Remove it, or set tokenizer.chat_template or chat_template_file."
         )
-    chat = None
-    if any(is_chat(source, tokenizer) for source in sources):
+    metadata = Metadata(without_order(config), sources, tokenizer, None, merge_kept(sources))
+    if any(metadata.encoder(source).is_chat for source in sources):
         if not isinstance(tokenizer, HuggingFaceTokenizer):
             raise ConfigError("A source holds chats, which need a tokenizer of type huggingface. Set tokenizer.path.")
-        chat = ChatEncoder(tokenizer, variables or {})
-    metadata = Metadata(without_order(config), sources, tokenizer, chat, merge_kept(sources))
+        metadata = replace(metadata, chat=ChatEncoder(tokenizer, variables or {}))
     for source in sources:
         refuse_joined_documents(source, tokenizer)
         check_source(metadata, source)

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import groupby
 from typing import NamedTuple, cast
 
@@ -23,7 +23,8 @@ from raypipe.stages.skipping import Faults
 from raypipe.stages.stored_ids import check_ids
 from raypipe.storage.files import count_threads, unchanged
 from raypipe.util.arrays import Array, offsets_of, ranges
-from raypipe.util.documents import Columns, Documents, Skipped, take_columns
+from raypipe.util.documents import Columns, Documents, take_columns
+from raypipe.util.report import Fault, Report
 from raypipe.util.threads import in_parallel
 
 
@@ -35,8 +36,7 @@ class Records:
     """Strings, or ids where the files hold those."""
     columns: Columns
     """The segment columns that the documents will have."""
-    left_out: Counter[str] = field(default_factory=Counter)
-    skipped: list[Skipped] = field(default_factory=list)
+    report: Report
 
 
 def read(context: TaskContext, _: None) -> dict[int, Records]:
@@ -80,7 +80,7 @@ class _SourceReader:
         for piece, loaded in enumerate(self._task.slices or ()):
             needed[piece] |= bool(loaded.damage) and self._task.pieces.shards[piece] in self._own_shards
 
-        def read_group(group: list[int]) -> tuple[list[_Part], list[Skipped]]:
+        def read_group(group: list[int]) -> tuple[list[_Part], list[Fault]]:
             if len(group) > 1:
                 with _unless_faulty():
                     return [self._read_together(np.array(group), items[bounds[group[0]] : bounds[group[-1] + 1]])], []
@@ -104,7 +104,7 @@ class _SourceReader:
             columns[own.column] = np.concatenate(
                 [part.kept[own.column] for part in parts if part.kept] or [np.zeros(0)]
             )
-        return Records(content, columns, +left_out, [one for _, its in results for one in its])
+        return Records(content, columns, Report(+left_out, tuple(one for _, its in results for one in its)))
 
     def _group(self, pieces: list[int], opened: dict[Shard, Shard]) -> list[list[int]]:
         """The pieces of each read. Those of token files are one read, if the files are stored alike.

@@ -6,9 +6,8 @@ from contextlib import suppress
 from functools import partial
 from itertools import islice
 
-from raypipe.errors import DataError
+from raypipe.errors import DataError, UnclearError
 from raypipe.sources.source import Source
-from raypipe.sources.unclear import UnclearFilesError
 from raypipe.storage.compression import find_codec, open_stream
 from raypipe.tokenize.base import Tokenizer
 from raypipe.tokenize.huggingface import HuggingFaceTokenizer
@@ -27,15 +26,16 @@ def refuse_joined_documents(source: Source, tokenizer: Tokenizer | None) -> None
     if isinstance(tokenizer, HuggingFaceTokenizer) and tokenizer.eos_id is not None:
         marks.append(tokenizer.spell(tokenizer.eos_id))
     for shard in islice((shard for shard in source.shards if shard.format == "text"), _FILES):
+        text = ""
         with suppress(DataError), open_stream(shard.file, find_codec(shard.file), buffer_size=2**16) as stream:
             text = stream.read(_FILE_BYTES).decode(errors="replace")
-            for mark in filter(partial(_parts_documents, text), marks):
-                raise UnclearFilesError(
-                    f"{shard.file} spells {mark!r} between documents, but would be read as one document, with that as "
-                    f"ordinary text. On the source, set `separator: {json.dumps(mark)}`. If the file is one document, "
-                    "set `special_tokens: text`.",
-                    separator=mark,
-                )
+        for mark in filter(partial(_parts_documents, text), marks):
+            raise UnclearError(
+                f"{shard.file} spells {mark!r} between documents, but would be read as one document, with that as "
+                f"ordinary text. On the source, set `separator: {json.dumps(mark)}`. If the file is one document, "
+                "set `special_tokens: text`.",
+                separator=mark,
+            )
 
 
 def _parts_documents(text: str, mark: str) -> bool:

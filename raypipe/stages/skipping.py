@@ -14,13 +14,14 @@ from raypipe.config import SourceConfig
 from raypipe.errors import DataError, RecordError, UnavailableError, advise_skipping, find_doubt, printable
 from raypipe.plan.tasks import Task
 from raypipe.util.arrays import Array
-from raypipe.util.documents import MOST_LOGGED, SKIPPED, Documents, Skipped
+from raypipe.util.documents import Documents
+from raypipe.util.report import MOST_LOGGED, Fault, Report
 
 Result = TypeVar("Result")
 
 _REMEDY = " To go on, set on the source "
 _MOST_DAMAGED = 4
-"""Streamed files in one window. Each counts as only one record, so beyond this they are also weighed as files."""
+"""A damaged streamed file counts as one record. Where a window has more than this, they are weighed as files too."""
 _RECORDS_A_DOUBT = 1000
 """One doubtful record in so many is left out. More of them stop the run."""
 _PARTS = 16
@@ -29,10 +30,10 @@ _PARTS = 16
 
 @dataclass
 class Faults:
-    """Those that one stage meets in one source."""
+    """Collects the faults that one stage meets in one source, and raises those that may not be passed."""
 
     settings: SourceConfig
-    skipped: list[Skipped] = field(default_factory=list)
+    skipped: list[Fault] = field(default_factory=list)
     task: Task | None = None
     """If it is given, too many doubts stop the work at once, and not only when the task is packed."""
 
@@ -41,19 +42,19 @@ class Faults:
         return self.settings.on_error == "skip"
 
     def meet(self, error: DataError, shard: int, count: int = 1) -> None:
-        """Raise it, unless it is skipped. `count` records are lost to it."""
+        """Raises the error, unless it is to be skipped. `count` records are lost to it."""
         if isinstance(error, UnavailableError):
             raise error
         if not (doubt := find_doubt(error)) and not self.skips:
             raise advise_skipping(error)
         record = error.record if isinstance(error, RecordError) else None
         message = with_remedy(str(error), doubt.remedy, self.settings) if doubt else str(error)
-        self.skipped.append(Skipped(int(shard), record, count, message, doubt.remedy if doubt else None))
+        self.skipped.append(Fault(int(shard), record, message, count, doubt.remedy if doubt else None))
         if self.task and not self.skips and len(self.skipped) & (len(self.skipped) - 1) == 0:
             _limit_doubts(self.task, self.skipped)  # That counts the task's records, so it is done at powers of two.
 
     def around(self, work: Callable[[Array], Result], items: Array, shard_of: Callable[[int], int]) -> list[Result]:
-        """What `work` gives for runs of the items that leave out the bad ones. With none, that is one run of all."""
+        """Calls `work` on runs of the items that leave out the bad ones. Where none is bad, that is one call."""
         try:
             return [work(items)] if len(items) else []
         except DataError as error:
@@ -70,7 +71,7 @@ class Faults:
         if not self.skipped:
             return documents
         lost = Counter({"bad_records" if self.skips else "doubtful_records": sum(one.lost for one in self.skipped)})
-        return replace(documents, left_out=documents.left_out + lost, skipped=(*documents.skipped, *self.skipped))
+        return replace(documents, report=documents.report + Report(lost, tuple(self.skipped)))
 
 
 def _all_fail(work: Callable[[Array], object], items: Array) -> bool:
@@ -83,16 +84,16 @@ def _all_fail(work: Callable[[Array], object], items: Array) -> bool:
 
 
 def limit_skipping(task: Task, documents: Documents) -> Documents:
-    """Raise if more of a task's records were bad or doubtful than an accident explains. Else tell of the first few."""
-    if not (skipped := documents.skipped):
+    """Raise if more of a task's records were bad or doubtful than an accident explains. Else keep the first few."""
+    if not (skipped := documents.report.faults):
         return documents
-    if doubtful := documents.left_out["doubtful_records"]:
+    if doubtful := documents.report.left_out["doubtful_records"]:
         _limit_doubts(task, [one for one in skipped if one.remedy is not None][:doubtful])
-    bad, damaged = documents.left_out["bad_records"], sum(not piece.count for piece in task.slices or ())
+    bad, damaged = documents.report.left_out["bad_records"], sum(not piece.count for piece in task.slices or ())
     total = len(task.wanted.resolve(task.pieces.counts).samples) + damaged
     # Among the few that a selection keeps, several bad ones may meet by chance.
     if bad > MOST_LOGGED:
-        total -= sum(documents.left_out[f"{reason}_records"] for reason in ("held_out", "unsampled", "filtered"))
+        total -= sum(documents.report.left_out[f"{reason}_records"] for reason in ("held_out", "unsampled", "filtered"))
     unit = "records"
     if damaged > _MOST_DAMAGED and 2 * damaged > (files := len(set(task.pieces.shards.tolist()))):
         bad, total, unit = damaged, files, "files"
@@ -101,11 +102,10 @@ def limit_skipping(task: Task, documents: Documents) -> Documents:
             f"{bad} of a window's {total} {unit} are bad. That is more than half, so on_error does not skip them. "
             f"Mend the data, or the transform or setting that fails on it. The first: {skipped[0].message}"
         )
-    told = {f"{SKIPPED} {one.shard} {one.record}": f"Left out: {one.message}" for one in skipped[: MOST_LOGGED + 1]}
-    return replace(documents, skipped=()).with_notices(told)
+    return replace(documents, report=replace(documents.report, faults=skipped[: MOST_LOGGED + 1]))
 
 
-def _limit_doubts(task: Task, doubts: list[Skipped]) -> None:
+def _limit_doubts(task: Task, doubts: list[Fault]) -> None:
     total = len(task.wanted.resolve(task.pieces.counts).samples)
     if len(doubts) > max(total // _RECORDS_A_DOUBT, 1):
         raise DataError(
@@ -115,7 +115,7 @@ def _limit_doubts(task: Task, doubts: list[Skipped]) -> None:
 
 
 def merged(added: Mapping[str, Any], settings: Mapping[str, Any]) -> dict[str, Any]:
-    """Both sets of source settings. Lists and mappings are joined, and otherwise the value in `settings` stays."""
+    """Merges two sets of source settings. Lists and mappings are joined, and otherwise the value in `settings` stays."""
     both = {**added, **settings}
     for name in added.keys() & settings.keys():
         if isinstance(added[name], dict):
@@ -126,7 +126,7 @@ def merged(added: Mapping[str, Any], settings: Mapping[str, Any]) -> dict[str, A
 
 
 def with_remedy(message: str, remedy: Mapping[str, Any], source: SourceConfig) -> str:
-    """The message, ending with the settings as YAML. They include what the source has already, so as to replace it."""
+    """Ends the message with the settings as YAML. They include what the source has, and so replace it."""
     message = message.partition(_REMEDY)[0]
     settings = merged(remedy, source.model_dump(include=remedy.keys() & {"ignore", "roles"}))
     lines = " and ".join(f"`{name}: {_as_yaml(value)}`" for name, value in settings.items())

@@ -7,12 +7,11 @@ from dataclasses import replace
 import pyarrow as pa
 
 from raypipe.config.condition import paths_of
-from raypipe.errors import DoubtError
+from raypipe.errors import DoubtError, UnclearError
 from raypipe.formats.records import Parsed, Slice
 from raypipe.formats.tables.columns import SPLIT_COLUMN, Table
 from raypipe.sources.source import Source
 from raypipe.sources.splits import is_held_out, is_training
-from raypipe.sources.unclear import UnclearFilesError
 from raypipe.stages.columns import column_values
 
 
@@ -46,7 +45,7 @@ def settle_splits(source: Source, splits: list[object]) -> Source:
     training, held_out = (list(filter(is_kind, _names(splits))) for is_kind in (is_training, is_held_out))
     if training and held_out and not source.config.transform:  # A transform may leave one kind out.
         where = _condition(training[0], source.config.where)
-        raise UnclearFilesError(
+        raise UnclearError(
             f"The column 'split' of source {source.name!r} holds {[*training, *held_out]!s:.500}, so held-out records "
             f"would be trained on. On the source, set `where: {json.dumps(where)}`, or `split: all` to read them all.",
             where=where,

@@ -32,6 +32,7 @@ class Tokenizer(ABC):
     opening: tuple[int, ...] = ()
     """The ids that the tokenizer's own template puts before every text, as Llama's BOS."""
     closing: tuple[int, ...] = ()
+    chat_template: str | None = None
     is_bert = False
     needs_bos = False
     """Whether a pipeline adds BOS where `tokenizer.add_bos` is not set."""

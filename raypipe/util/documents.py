@@ -12,28 +12,12 @@ from typing import NamedTuple
 import numpy as np
 
 from raypipe.util.arrays import Array, gather, join, offsets_of
+from raypipe.util.report import Report
 
 Columns = dict[str, Array]
 
 NO_TARGET = -1
 """The label of a token that is not trained on. It becomes `ignore_index` only in a batch."""
-CHOSEN_LENGTH = "chosen_length"
-"""The segment column of documents that are preference pairs: how many of the first tokens are the chosen side."""
-SKIPPED, MOST_LOGGED = "skipped", 20
-"""How the topics of notices about bad records begin, and how many of those a run logs."""
-
-
-class Skipped(NamedTuple):
-    """A fault that `on_error: skip` passed, or a doubt about a record's meaning."""
-
-    shard: int
-    record: int | None
-    """None for one of a piece or of a file."""
-    lost: int
-    """The records that were left out for it. The rest of a file, which nobody can count, is 1."""
-    message: str
-    remedy: dict[str, object] | None = None
-    """For a doubt, the source settings that answer it. None for a fault."""
 
 
 class Kept(NamedTuple):
@@ -41,9 +25,9 @@ class Kept(NamedTuple):
 
     name: str
     dtype: str
-    """As NumPy names it. `object` is for all but numbers and bools."""
+    """The type as NumPy names it. `object` serves all but numbers and bools."""
     shape: tuple[int, ...] | None = None
-    """Of what each token has. None where there is one value for a record."""
+    """The shape of each token's value, or None where a record has one value."""
 
     @property
     def column(self) -> str:
@@ -51,7 +35,7 @@ class Kept(NamedTuple):
         return f"kept {self.name}"
 
     def blank(self, count: int) -> Array:
-        """What a source gives that does not keep it."""
+        """Gives the values for a source that does not keep this column."""
         return np.full(count, None) if self.dtype == "object" else np.zeros((count, *(self.shape or ())), self.dtype)
 
 
@@ -62,11 +46,7 @@ class Documents:
     lengths: Array
     token_columns: Columns
     segment_columns: Columns = field(default_factory=dict)
-    left_out: Counter[str] = field(default_factory=Counter)
-    """What was removed on the way here, by reason."""
-    notices: dict[str, str] = field(default_factory=dict)
-    """What the user should be told about them, by topic. Each topic is logged once in a run."""
-    skipped: tuple[Skipped, ...] = ()
+    report: Report = field(default_factory=Report)
 
     @staticmethod
     def of(tokens: Array, lengths: Array, **token_columns: Array) -> "Documents":
@@ -86,10 +66,8 @@ class Documents:
         return Documents(
             np.concatenate([part.lengths for part in parts]),
             {name: join([part.token_column(name) for part in parts]) for name in token_names},
-            {name: np.concatenate([part.segment_column(name) for part in parts]) for name in segment_names},
-            sum((part.left_out for part in parts if part.left_out), Counter()),
-            {topic: notice for part in reversed(parts) for topic, notice in part.notices.items()},
-            tuple(one for part in parts for one in part.skipped),
+            {name: _join_segment_column(parts, name) for name in segment_names},
+            sum((part.report for part in parts), Report()),
         )
 
     def __len__(self) -> int:
@@ -119,8 +97,9 @@ class Documents:
     def with_segment_columns(self, **columns: Array) -> "Documents":
         return replace(self, segment_columns=self.segment_columns | columns)
 
-    def with_notices(self, notices: dict[str, str]) -> "Documents":
-        return replace(self, notices=notices | self.notices)
+    def counting(self, **left_out: int) -> "Documents":
+        """Gives the same documents, with these counts added to their report."""
+        return replace(self, report=self.report + Report(Counter(left_out)))
 
     def take(self, indices: Array) -> "Documents":
         starts, lengths = self.offsets[indices], self.lengths[indices]
@@ -128,9 +107,7 @@ class Documents:
             lengths,
             gather_columns(self.token_columns, starts, lengths),
             take_columns(self.segment_columns, indices),
-            self.left_out,
-            self.notices,
-            self.skipped,
+            self.report,
         )
 
     def without(self, unwanted: Array, reason: str) -> "Documents":
@@ -138,7 +115,7 @@ class Documents:
         if not unwanted.any():
             return self
         lost = {f"{reason}_records": int(unwanted.sum()), f"{reason}_tokens": int(self.lengths[unwanted].sum())}
-        return replace(self.take(np.flatnonzero(~unwanted)), left_out=self.left_out + Counter(lost))
+        return self.take(np.flatnonzero(~unwanted)).counting(**lost)
 
     def locate(self, parents: Array, skips: Array, lengths: Array) -> tuple[Array, Columns]:
         """The starts among these tokens, and the segment columns, of parts of these segments. No token is copied.
@@ -151,6 +128,11 @@ class Documents:
         inside = skips + lengths < self.lengths[parents]
         next_label[inside] = self.token_column("labels")[(starts + lengths)[inside]]
         return starts, columns
+
+
+def _join_segment_column(parts: Sequence[Documents], name: str) -> Array:
+    """An empty part that lacks the column is passed over, because the column may have further dimensions."""
+    return np.concatenate([part.segment_column(name) for part in parts if len(part) or name in part.segment_columns])
 
 
 def take_columns(columns: Columns, indices: Array) -> Columns:

@@ -5,11 +5,11 @@ import numpy as np
 import pytest
 import torch
 
-from raypipe.batch.layout import _TILE_TOKENS, lay_out
+from raypipe.batch.layout import lay_out
 from raypipe.batch.spec import BatchSpec
 from raypipe.pack.block import Block
 from tests import writers
-from tests.support import ROOT, pipeline, python, run
+from tests.support import ROOT, numbered, pipeline, python, run, segments_of
 
 
 @pytest.mark.parametrize(("start", "length"), [(-1, 2), (9, 2), (3, 0), (2**62, 2**62)])
@@ -21,20 +21,18 @@ def test_a_segment_outside_the_tokens_is_refused(start, length):
 
 
 @pytest.mark.parametrize("alignment", ["next_token", "shifted", "same_position"])
-def test_segments_of_any_length_around_a_tile_are_copied_whole(alignment):
-    lengths = np.array([tiles * _TILE_TOKENS + extra for tiles in (1, 2, 5) for extra in (-1, 0, 1)] + [1])
-    starts, tokens = np.arange(len(lengths))[::-1] * 2000, np.arange(20_000, dtype=np.uint16)
-    block = Block({"input_ids": tokens}, starts, lengths, {"next_label": lengths}, np.array([0, len(lengths)]))
-    ((ids, labels, positions, *_),) = lay_out(block, [0, 1], BatchSpec("packed", None, alignment, -100, 0))
-    segments = [list(range(start, start + length)) for start, length in zip(starts, lengths)]
+def test_segments_of_any_length_are_copied_whole(tmp_path, alignment):
+    path = writers.megatron(tmp_path / "a.bin", stored := numbered([255, 256, 257, 1, 1279, 2, 33]))
+    (batch,) = run(pipeline(path, seq_len=4096, global_size=1, shape="tight", labels=alignment))
+    segments = segments_of(batch)
     expected = {
         "next_token": [[-100, *its[1:]] for its in segments],
-        "shifted": [[*its[1:], len(its)] for its in segments],
+        "shifted": [[*its[1:], -100] for its in segments],
         "same_position": segments,
     }
-    assert ids.tolist() == [writers.flat(segments)]
-    assert labels.tolist() == [writers.flat(expected[alignment])]
-    assert positions.tolist() == [writers.flat(map(range, lengths))]
+    assert sorted(segments) == stored
+    assert segments_of(batch, "labels") == expected[alignment]
+    assert segments_of(batch, "position_ids") == [list(range(len(its))) for its in segments]
 
 
 @pytest.mark.parametrize("layout", ["packed", "padded"])

@@ -18,6 +18,7 @@ from raypipe.stages.context import TaskContext
 from raypipe.stages.opening import complete_metadata
 from raypipe.stages.reading import Records
 from raypipe.stages.tokenizing import tokenize
+from raypipe.util.report import Report
 
 SPECIALS = ["<bos>", "<eos>", "<end>", "<turn>", "<user>", "<assistant>", "<tool>", "<system>"]
 CALLS = "{% for c in m.tool_calls %}{{ c.function.name }}{{ c.function.arguments | tojson }}{% endfor %}"
@@ -82,8 +83,8 @@ def encode(kind, records, tokenizer, **source):
     table = pa.concat_tables(pa.Table.from_pylist([row], schema) for row in stored)
     columns = {"shard": np.zeros(len(table), int), "record": np.arange(len(table))}
     task = SimpleNamespace(slices=None, wanted=SampleSelection(*[columns["record"]] * 2), pieces=mock.Mock())
-    documents = tokenize(TaskContext(metadata, task), {0: Records(table, columns)})[0]
-    for doubt in documents.skipped:
+    documents = tokenize(TaskContext(metadata, task), {0: Records(table, columns, Report())})[0]
+    for doubt in documents.report.faults:
         raise RecordError(doubt.message, doubt.record)
     texts = []
     for start, stop in itertools.pairwise(documents.offsets):

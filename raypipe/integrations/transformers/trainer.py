@@ -89,7 +89,7 @@ class PipelineTrainer(Trainer):
         """`inputs` is the `Batch`. An override, too, must return a loss that has gone through `inputs.scale`."""
         if not isinstance(inputs, Batch):  # From a dataset that was given to `evaluate` or `predict`.
             return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
-        if inputs._spec.has_pairs and type(self).compute_loss is PipelineTrainer.compute_loss:
+        if _has_sides(inputs) and type(self).compute_loss is PipelineTrainer.compute_loss:
             raise ConfigError(
                 "The pipeline holds preference pairs, and the model's own loss would teach it the rejected sides too. "
                 "Override compute_loss."
@@ -165,7 +165,7 @@ class PipelineTrainer(Trainer):
             return super().prediction_step(model, inputs, *more, **options)
         with torch.no_grad(), self.compute_loss_context_manager():
             scaled = self.compute_loss(model, inputs, num_items_in_batch=inputs.step_supervised_tokens)
-        count, in_step = (inputs.num_examples, inputs.step_examples) if inputs._spec.has_pairs else _counts(inputs)
+        count, in_step = (inputs.num_examples, inputs.step_examples) if _has_sides(inputs) else _counts(inputs)
         self._evaluated.append((scaled.item() * in_step / self.args.world_size, count, inputs.num_examples))
         return None, None, None
 
@@ -204,6 +204,10 @@ class PipelineTrainer(Trainer):
             return saved.max_steps, whole
         counts = (self.pipeline.num_steps(epoch, exact) * min(epochs - epoch, 1) for epoch in range(math.ceil(epochs)))
         return math.ceil(sum(counts)), whole
+
+
+def _has_sides(batch: Batch) -> bool:
+    return batch._spec.objective.sides > 1
 
 
 def _counts(batch: Batch) -> tuple[int, int]:
