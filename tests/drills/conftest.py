@@ -1,3 +1,5 @@
+from contextlib import ExitStack, contextmanager
+
 import pytest
 import ray
 from ray.cluster_utils import Cluster
@@ -10,23 +12,30 @@ def pytest_itemcollected(item):
     item.add_marker(pytest.mark.drill)
 
 
-@pytest.fixture
-def start_cluster(monkeypatch):
-    """Starts Ray nodes on this machine, each given as the options of one node, head first. Gives the cluster."""
+@contextmanager
+def running_cluster(head, *others):
+    """Runs Ray nodes on this machine. Each is given as the options of one node, and the head comes first."""
     from huggingface_hub.constants import HF_HOME
 
-    monkeypatch.setenv("HF_HOME", HF_HOME)  # The nodes get another home folder.
-    clusters = []
+    with ExitStack() as stack:
+        stack.enter_context(pytest.MonkeyPatch.context()).setenv("HF_HOME", HF_HOME)  # The nodes get another home.
+        with private_start():
+            cluster = Cluster(initialize_head=True, head_node_args={"include_dashboard": False} | head)
+            stack.callback(cluster.shutdown)
+            cluster.nodes = [cluster.add_node(**options) for options in others]
+        stack.callback(ray.shutdown)
+        yield cluster
+
+
+@pytest.fixture
+def start_cluster():
+    """Gives a function that starts a cluster for one test. It takes the arguments of `running_cluster`."""
 
     def start(head, *others, connect=True):
-        with private_start():
-            clusters.append(Cluster(initialize_head=True, head_node_args={"include_dashboard": False} | head))
-            clusters[-1].nodes = [clusters[-1].add_node(**options) for options in others]
+        cluster = stack.enter_context(running_cluster(head, *others))
         if connect:
-            ray.init(clusters[-1].address, runtime_env=spy.RUNTIME_ENV, log_to_driver=False)
-        return clusters[-1]
+            ray.init(cluster.address, runtime_env=spy.RUNTIME_ENV, log_to_driver=False)
+        return cluster
 
-    yield start
-    ray.shutdown()
-    for cluster in clusters:
-        cluster.shutdown()
+    with ExitStack() as stack:
+        yield start
