@@ -22,7 +22,7 @@ MOST_TEXT_BYTES = 128 * 10**6
 TOKEN_FILE_TOKENS = 300 * 10**6
 NUM_SOURCES = 64
 _SOURCE_DOCUMENT_TOKENS = 512
-_SHORT_TOKENS, _DISTINCT_TOKENS, _DISTINCT_CHARACTERS = 30, 1000, 1000
+_SHORT_TOKENS, _RECUT_TOKENS, _DISTINCT_CHARACTERS = 30, 1000, 1000
 _GIANTS, _GIANT_SIZE = 20, 2 * 10**6
 _PAIR_PART_WORDS = 150
 _CHATS_AT_ONCE = 256
@@ -126,14 +126,14 @@ class Data:
 
         return self._copied("short", copies, write)
 
-    def distinct_megatron(self) -> Path:
-        """The tokens of `flat`, cut at random places, so that next to no document is a copy of another."""
+    def recut_megatron(self, shortest: int) -> Path:
+        """The tokens of `flat`, cut at random places. Only documents of a few tokens are then copies of others."""
 
         def write(folder: Path) -> None:
             tokens = np.tile(self._documents.tokens, self.copies)
-            writers.write_megatron(folder, writers.cut_at_random(tokens, _DISTINCT_TOKENS))
+            writers.write_megatron(folder, writers.cut_at_random(tokens, _RECUT_TOKENS, shortest))
 
-        return writers.build_once(self._root / "distinct-megatron", write)
+        return writers.build_once(self._root / f"recut-megatron-{shortest}", write)
 
     def distinct_text(self) -> Path:
         """The text in short parts that all differ, so that a large holdout still leaves most of it to train on."""

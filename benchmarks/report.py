@@ -16,6 +16,7 @@ _COLUMNS = {
     "rate": ("M tokens/s", "{:,.2f}"),
     "cpu_rate": ("For each CPU second of its own process", "{:,.2f}"),
     "cost": ("Extra CPU time", "{:.1%}"),
+    "copies": ("Copies in a pass", "{:,.0f}"),
     "start_seconds": ("CPU seconds at the start", "{:.2f}"),
     "seconds": ("Seconds", "{:.3f}"),
     "ms": ("Milliseconds", "{:.2f}"),
@@ -80,7 +81,7 @@ def _row(result: Result, entry: Entry) -> dict[str, str]:
     """Medians, and for the figure that is compared its spread and the first entry's ratio to this one."""
     heading, form = _COLUMNS[result.figure]
     values, median, first = entry.values(result.figure), entry.median(result.figure), result.entries[0]
-    compared = entry.role != "raypipe" and first.role == "raypipe" and not first.error
+    compared = entry.role != "raypipe" and first.role == "raypipe" and not first.error and result.figure != "cost"
     row = {
         "Contender": entry.name,
         heading: form.format(median),

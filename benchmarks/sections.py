@@ -19,7 +19,7 @@ Section = Callable[[Data], Iterator[Contest]]
 _TEXT_SAMPLE, _SHORT_SAMPLE, _PAIR_SAMPLE = 4, 32, 8
 _PLANNED_SHARDS = 100_000
 _SOUGHT_STEP = 100_000
-_HELD_OUT, _HOLDOUT_TURNS = 10_000, 8
+_HELD_OUT, _HOLDOUT_TURNS = 10_000, 12
 _MANY = 100
 """So many times the files that nearly every piece of a window has its own."""
 _STREAMED_BATCHES = 4000
@@ -142,15 +142,15 @@ def selection(data: Data) -> Iterator[Contest]:
 
 def holdout(data: Data) -> Iterator[Contest]:
     held_out = max(round(_HELD_OUT * data.scale), 1)
-    kinds = {"text, GPT-2": (data.distinct_text(), GPT2), "Megatron documents": (data.distinct_megatron(), None)}
+
+    def probe(name: str, role: Role, folder: Path, tokenizer: str | None = None) -> Contender:
+        measure = named("probes.holdout.check_for_copies", folder, tokenizer, held_out, _HOLDOUT_TURNS)
+        return Contender(name, role, measure, folder=folder)
+
     contenders = [
-        Contender(
-            name,
-            "raypipe",
-            named("probes.holdout.check_for_copies", folder, tokenizer, held_out, _HOLDOUT_TURNS),
-            folder=folder,
-        )
-        for name, (folder, tokenizer) in kinds.items()
+        probe("text, GPT-2", "raypipe", data.distinct_text(), GPT2),
+        probe("Megatron documents", "raypipe", data.recut_megatron(shortest=200)),
+        probe("the same, with copies to remove", "reference", data.recut_megatron(shortest=1)),
     ]
     yield Contest("holdout", f"The check for copies of {held_out:,} held-out samples", contenders, "cost")
 

@@ -83,8 +83,9 @@ def write_copies(folder: Path, original: Path, copies: int, link: bool = False) 
             (os.link if link else shutil.copyfile)(file, folder / f"{number:03}-{file.name}")
 
 
-def cut_at_random(tokens: np.ndarray, mean_length: int) -> Documents:
+def cut_at_random(tokens: np.ndarray, mean_length: int, shortest: int = 1) -> Documents:
     cuts = np.unique(np.random.default_rng(0).integers(1, len(tokens), len(tokens) // mean_length))
+    cuts = cuts[np.diff(cuts, prepend=0) >= shortest]
     return Documents(tokens, np.diff(cuts, prepend=0, append=len(tokens)))
 
 

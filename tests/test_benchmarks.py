@@ -134,7 +134,7 @@ def test_a_peer_must_build_positions_too():
 
 
 def test_the_cost_of_the_check_for_copies_is_judged_by_its_dearest_kind_of_data(data):
-    figures = holdout.check_for_copies(data.distinct_megatron(), None, 100, turns=1)
+    figures = holdout.check_for_copies(data.recut_megatron(shortest=200), None, 100, turns=1)
     entries = [Entry("", "raypipe", runs=[figures | {"cost": cost}]) for cost in (0.01, 0.04)]
     assert list(verdicts(result := Result("holdout", "", "cost", entries)).values()) == [("4.0%", False)]
     assert "CPU seconds at the start" in report.result_table(result)

@@ -31,8 +31,9 @@ def check_for_copies(folder: Path, tokenizer: str | None, held_out: int, turns: 
     removing = open_loader("remove")
     start_seconds = time.process_time() - started
     seconds_a_token(removing)
+    copies = removing.stats()["left_out"].get("held_out_copy_records", 0)
     ratios = []
     for turn in range(turns):
         times = {loader: seconds_a_token(loader) for loader in [keeping, removing][:: -1 if turn % 2 else 1]}
         ratios.append(times[removing] / times[keeping])
-    return {"cost": statistics.median(ratios) - 1, "start_seconds": start_seconds}
+    return {"cost": statistics.median(ratios) - 1, "start_seconds": start_seconds, "copies": copies}
