@@ -1,1 +1,1 @@
-"""Batch: rows to tensors on a device."""
+"""Rows to tensors on a device, and the check that a model would learn the right thing from those tensors."""

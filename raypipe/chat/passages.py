@@ -15,9 +15,8 @@ from tokenizers.pre_tokenizers import ByteLevel
 
 from raypipe.chat.fragments import TEXT, Fragments
 from raypipe.chat.template import OPEN, control
-from raypipe.tokenize.backends import taken
 from raypipe.tokenize.encoder import Encoder
-from raypipe.util.arrays import Array, gather, id_dtype, offsets_of, ranges, run_of, string_bytes, to_arrow, to_numpy
+from raypipe.util.arrays import Array, gather, id_dtype, offsets_of, ranges, run_of, string_bytes, to_arrow
 from raypipe.util.documents import Documents, masked
 
 _NO_TEXT = b"\xff"
@@ -98,20 +97,15 @@ class PassageEncoder:
 
     def _encode_passages(self, data: Array, offsets: Array, is_first: Array) -> tuple[Array, Array]:
         if self._spaced != "first":
-            return self._encode_distinct(_strings(data, offsets))
+            return self._encoder.encode(_strings(data, offsets))
         # Alone, each passage would count as the first. So the others follow a lead, whose tokens are then dropped.
         lead, sizes = np.frombuffer(_LEAD.encode(), np.uint8), np.diff(offsets)
         starts = np.column_stack([np.full(len(sizes), len(data)), offsets[:-1]])
         sizes = np.column_stack([~is_first * len(lead), sizes])
         led = gather(np.concatenate([data, lead]), starts.ravel(), sizes.ravel())
-        ids, lengths = self._encode_distinct(_strings(led, offsets_of(sizes.sum(axis=1))))
+        ids, lengths = self._encoder.encode(_strings(led, offsets_of(sizes.sum(axis=1))))
         dropped = ~is_first * len(_LEAD_TOKENS)
         return gather(ids, offsets_of(lengths)[:-1] + dropped, lengths - dropped), lengths - dropped
-
-    def _encode_distinct(self, passages: pa.Array) -> tuple[Array, Array]:
-        """Often half of all passages are the template's own, such as the line break between two turns."""
-        distinct = passages.dictionary_encode()
-        return taken(self._encoder.encode(distinct.dictionary), to_numpy(distinct.indices))
 
     def _place(
         self, edges: Array, data: Array, bounds: Array, tokens: Array, token_bounds: Array, may_be_spaced: Array

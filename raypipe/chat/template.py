@@ -173,7 +173,7 @@ class ChatTemplate:
 
     @cached_property
     def _compiled(self) -> Any:
-        from raypipe.chat.sandbox import Sandbox  # Only chats need Jinja, so it may not be installed.
+        from raypipe.chat.sandbox import Sandbox  # Only chats need Jinja, which is slow to import.
 
         return self._compile(Sandbox())
 

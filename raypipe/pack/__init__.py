@@ -1,1 +1,1 @@
-"""Pack: tokenized samples to rows, in compact blocks."""
+"""Documents to rows. Packing decides from lengths alone, and gives a `Block` that leaves the tokens where they lie."""

@@ -50,8 +50,5 @@ def best_fit(lengths: Array, seq_len: int) -> Array:
 
 
 def stable_order(numbers: Array) -> Array:
-    """`argsort` that keeps ties in order, for numbers from 0, and many times faster than NumPy's own."""
-    largest, bits = int(numbers.max(initial=0)), len(numbers).bit_length()
-    if largest < 2**16 or largest >> (63 - bits):  # NumPy sorts 16-bit keys by radix.
-        return np.argsort(numbers.astype(np.uint16) if largest < 2**16 else numbers, kind="stable")
-    return np.sort(numbers << bits | np.arange(len(numbers))) & ((1 << bits) - 1)
+    """Gives the indices that sort the numbers. Ties keep their order, so every version of NumPy gives the same."""
+    return np.argsort(numbers, kind="stable")

@@ -126,7 +126,7 @@ def merged(added: Mapping[str, Any], settings: Mapping[str, Any]) -> dict[str, A
 
 
 def with_remedy(message: str, remedy: Mapping[str, Any], source: SourceConfig) -> str:
-    """Ends the message with the settings as YAML. They include what the source has, and so replace it."""
+    """Ends the message with the settings as YAML. They include those that the source has, and so replace them."""
     message = message.partition(_REMEDY)[0]
     settings = merged(remedy, source.model_dump(include=remedy.keys() & {"ignore", "roles"}))
     lines = " and ".join(f"`{name}: {_as_yaml(value)}`" for name, value in settings.items())

@@ -1,1 +1,1 @@
-"""Tokenize: text to ids, Arrow in and flat arrays out."""
+"""Text to ids: the kinds of tokenizer, their files, and the backends that run them. Chats belong in `chat/`."""

@@ -1,1 +1,1 @@
-"""Helpers and the `Documents` type, which every other folder may use."""
+"""Helpers and the types `Documents` and `Report`. Every other folder may use them, and they know none of those."""

@@ -1,8 +1,5 @@
 """Operations on runs of values that lie end to end in one flat array."""
 
-import ctypes
-import mmap
-import sys
 from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
@@ -13,12 +10,10 @@ from numpy.typing import NDArray
 
 Array = NDArray[Any]
 
-_LIBC = ctypes.CDLL(None)
-_HUGE_PAGE_BYTES = 2**21
 _FEW_RUNS = 64
 """Up to so many, slicing is quicker than a call into Arrow."""
 _SUMMED_AT_ONCE = 2**17
-"""NumPy first widens all that it is given, and a copy of this size stays in the processor's cache."""
+"""NumPy first widens all that it is given to 64 bits, which for a whole window would take many times its memory."""
 _INLINE_BYTES = 12
 _VIEW_BITS = 30
 """A view's offset has 31 bits, so a longer array is seen through several buffers."""
@@ -74,12 +69,7 @@ def run_sums(values: Array, offsets: Array) -> Array:
 
 def allocate(count: int, dtype: Any) -> Array:
     """Like `np.empty`, but from Arrow's pool, which reuses memory. Fresh pages cost more than filling them does."""
-    buffer = pa.allocate_buffer(int(count) * np.dtype(dtype).itemsize)
-    if sys.platform == "linux" and buffer.size >= _HUGE_PAGE_BYTES:
-        # The pool asks for huge pages. A virtual machine is slow to supply them, which doubles the first batch's time.
-        start = ctypes.c_void_p(buffer.address - buffer.address % mmap.PAGESIZE)
-        _LIBC.madvise(start, ctypes.c_size_t(buffer.size), mmap.MADV_NOHUGEPAGE)
-    return np.frombuffer(buffer, dtype)
+    return np.frombuffer(pa.allocate_buffer(int(count) * np.dtype(dtype).itemsize), dtype)
 
 
 def as_type(values: Array, dtype: Any) -> Array:

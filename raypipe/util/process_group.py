@@ -10,7 +10,7 @@ def in_process_group() -> bool:
 
 
 def agree(topic: str, proposal: str) -> str:
-    """The first proposal that any rank has made. It is no collective, so other ranks need not call it."""
-    store = sys.modules["torch.distributed"].distributed_c10d._get_default_store()
+    """Gives the first proposal that any rank has made. It is no collective, so other ranks need not call it."""
+    store = sys.modules["torch.distributed"].group.WORLD.get_group_store()
     attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")  # torchrun's store may outlive a restart.
     return store.compare_set(f"raypipe {attempt} {topic}", "", proposal).decode()

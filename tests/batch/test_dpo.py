@@ -7,7 +7,7 @@ import torch
 
 from raypipe import ConfigError
 from tests import writers
-from tests.stages.test_pairs import BYTES, RECORDS
+from tests.objectives.test_preference import BYTES, RECORDS
 from tests.support import ROOT, gradients, pipeline, run, tiny_llama
 
 pytestmark = pytest.mark.model

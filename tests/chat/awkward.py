@@ -8,7 +8,7 @@ from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_to
 
 from raypipe.tokenize.huggingface import HuggingFaceTokenizer
 from raypipe.tokenize.model_files import ModelFiles
-from tests.tokenize.stage import SPECIALS
+from tests.tokenize.tiny import SPECIALS
 
 WORDS = ["a", "ab", "assistant", "user", ":", ".", "12", "'s", "<", ">", '"', "é", "e", "你", "🙂"]
 WORDS += [" ", " ", "  ", "\n", "\n\n", "\t", "\u2003", "\x1c"]

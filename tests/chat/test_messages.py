@@ -3,7 +3,7 @@ import json
 import pytest
 
 from raypipe import DataError
-from tests.tokenize.stage import CALLS, TEMPLATE, call, encode, reply, result, user
+from tests.tokenize.tiny import CALLS, TEMPLATE, call, encode, reply, result, user
 
 pytestmark = pytest.mark.model
 
@@ -45,7 +45,7 @@ def test_spellings_give_one_chat(chat, messages):
     ],
 )
 def test_what_is_not_text_is_refused_by_name(chat, message, name):
-    with pytest.raises(DataError, match=f"record 0, has .*{name}"):
+    with pytest.raises(DataError, match=f"record 0 .line 1., has .*{name}"):
         chat([message, reply()])
 
 
@@ -134,18 +134,19 @@ def test_a_flagged_reply_carries_no_loss(chat, flag):
 
 
 def test_prompts_and_completions_as_messages(chat):
-    for prompt, completion in ([user()], [reply()]), (user(), '"A"'), ('"Q"', reply()):
+    for prompt, completion in ([user()], [reply()]), (user(), "A"), ("Q", reply()):
         assert chat({"prompt": prompt, "completion": completion}).texts == [PLAIN]
     found = chat({"prompt": [user(), reply("B"), user()], "completion": [reply()], "system": "S"})
     assert found.texts == ["<system>S<eos><user>Q<eos><assistant>B<eos>" + PLAIN]
-    assert chat({"prompt": [user(), reply()], "completion": None}).texts == []
+    with pytest.raises(DataError, match="no rows.*empty_records"):
+        chat({"prompt": [user(), reply()], "completion": None})
 
 
 def test_alpaca_with_a_template_and_without(chat):
     record = {"instruction": "I", "input": "N", "output": "O", "system": "S", "history": [["Q", "A"]]}
-    assert chat(record, kind="alpaca").texts == [f"<system>S<eos>{PLAIN}<user>I\n\nN<eos><assistant>«O<eos>»"]
-    assert chat({"instruction": "Q", "input": "", "output": "A"}, kind="alpaca").texts == [PLAIN]
-    assert chat(record, None, "alpaca").texts == ["S\n\nQ\n\nA\n\nI\n\nN\n\n«O<eos>»"]
-    assert encode("alpaca", [{"instruction": "I", "output": "O"}], {"type": "byte"}).ids == [*b"I\n\nO", 257]
-    with pytest.raises(DataError, match="record 0, has a history"):
-        chat(record | {"history": ["QA"]}, None, "alpaca")
+    assert chat(record).texts == [f"<system>S<eos>{PLAIN}<user>I\n\nN<eos><assistant>«O<eos>»"]
+    assert chat({"instruction": "Q", "input": "", "output": "A"}).texts == [PLAIN]
+    assert chat(record, None).texts == ["S\n\nQ\n\nA\n\nI\n\nN\n\n«O<eos>»"]
+    assert encode([{"instruction": "I", "output": "O"}], {"type": "byte"}).ids == [*b"I\n\nO", 257]
+    with pytest.raises(DataError, match="record 0 .line 1., has a history"):
+        chat(record | {"history": ["QA"]}, None)

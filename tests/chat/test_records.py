@@ -9,11 +9,10 @@ import pytest
 import yaml
 from jinja2 import Environment
 
-from raypipe import ConfigError, Pipeline
-from raypipe.cli.check import check_data
+from raypipe import ConfigError
 from tests import command, writers
-from tests.support import documents, left_out, pipeline, refusal, run, segments_of
-from tests.tokenize.stage import CALLS, PROMPT, TEMPLATE, call, reply, result, save_tokenizer, user
+from tests.support import documents, left_out, pipeline, refusal, run
+from tests.tokenize.tiny import CALLS, PROMPT, TEMPLATE, call, encode_source, reply, result, save_tokenizer, user
 
 pytestmark = pytest.mark.model
 
@@ -47,13 +46,7 @@ def source(tmp_path, tiny):
 
 def shown(source, tokenizer):
     """Each segment as text, with its trained tokens in «these marks»."""
-    made = pipeline(source, tokenizer, sampler="sequential", strategy="none", seq_len=999, labels="same_position")
-    texts = []
-    for batch in run(made):
-        for ids, labels in zip(segments_of(batch), segments_of(batch, "labels")):
-            pieces = [made.tokenizer.decode_plain([token]) for token in ids]
-            texts.append("".join(f"«{one}»" if label >= 0 else one for one, label in zip(pieces, labels)))
-    return [text.replace("»«", "") for text in texts]
+    return encode_source(source, tokenizer).texts
 
 
 def pasted(message):
@@ -439,5 +432,5 @@ def test_check_reports_a_later_doubt(source, tmp_path):
     settings, tokenizer = source([{"messages": CHAT}] * 1500 + [{"messages": CHAT, "images": ["a.png"]}])
     config = {"sources": [{"path": str(settings["path"])}], "tokenizer": tokenizer, "packing": {"seq_len": 64}}
     path = writers.write(tmp_path / "c.yaml", json.dumps(config | {"batch": {"global_size": 1}}))
-    (fault,) = check_data(Pipeline.from_yaml(path).config).faults
-    assert (fault.record, pasted(fault.message)) == (1500, {"ignore": ["images"]})
+    (fault,) = command.data("check", path, status=1)["faults"]
+    assert (fault["record"], pasted(fault["message"])) == (1500, {"ignore": ["images"]})

@@ -2,7 +2,7 @@ import pytest
 
 from raypipe import DataError
 from raypipe.chat.template import ChatTemplate
-from tests.tokenize.stage import CALLS, PROMPT, TEMPLATE, call, reply, result, user
+from tests.tokenize.tiny import CALLS, PROMPT, TEMPLATE, call, reply, result, user
 
 pytestmark = pytest.mark.model
 

@@ -12,7 +12,7 @@ from raypipe.config import SourceConfig
 from raypipe.errors import SampleError
 from raypipe.formats.tables.outlines import outline_values
 from tests.chat import awkward
-from tests.tokenize.stage import PROMPT, reply, user
+from tests.tokenize.tiny import PROMPT, reply, user
 
 pytestmark = pytest.mark.model
 

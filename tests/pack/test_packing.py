@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from raypipe import ConfigError, DataError
-from raypipe.pack.strategies import best_fit, stable_order
+from raypipe.pack.strategies import best_fit
 from tests import writers
 from tests.support import documents, left_out, numbered, pipeline, rows_of, run, segments_of, steps
 
@@ -200,9 +200,3 @@ def test_padded_never_borrows_eos_as_its_pad_id(tmp_path):
     writers.parquet(tmp_path / "a.parquet", text=["1 2"])
     with pytest.raises(ConfigError, match="batch.pad_id"):
         pipeline(tmp_path, {"type": "pretokenized", "vocab_size": 5, "eos_id": 4}, layout="padded").loader()
-
-
-@given(st.lists(st.integers(0, 5)), st.sampled_from([1, 2**16, 2**57, 2**60]))
-def test_stable_order_keeps_ties_in_order_at_any_size_of_key(numbers, scale):
-    found = stable_order(np.array(numbers, np.int64) * scale)
-    assert found.tolist() == sorted(range(len(numbers)), key=numbers.__getitem__)

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.tokenize.stage import TEMPLATE, encode, save_tokenizer
+from tests.tokenize.tiny import TEMPLATE, encode, save_tokenizer
 
 
 @pytest.fixture(scope="session")
@@ -12,9 +12,9 @@ def tiny(folder):
 def chat(tiny):
     """Encodes one record, or one list of messages."""
 
-    def run(record, template=TEMPLATE, kind="messages", variables=None, **source):
+    def run(record, template=TEMPLATE, variables=None, **source):
         record = record if isinstance(record, dict) else {"messages": record}
         tokenizer = {"path": tiny, "chat_template": template, "chat_template_kwargs": variables}
-        return encode(kind, [record], tokenizer, **source)
+        return encode([record], tokenizer, **source)
 
     return run

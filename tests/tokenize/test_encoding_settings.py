@@ -6,7 +6,7 @@ import tokenizers
 from raypipe import ConfigError, DataError, Pipeline, StateError, load_tokenizer
 from tests import writers
 from tests.support import pipeline, run
-from tests.tokenize.stage import TEMPLATE, encode, metadata_of, reply, save_tokenizer, user
+from tests.tokenize.tiny import TEMPLATE, encode, reply, save_tokenizer, user
 
 BOS, EOS = 256, 257
 WITH_MOOD = "{{ mood }}" + TEMPLATE
@@ -16,11 +16,11 @@ WITH_MOOD = "{{ mood }}" + TEMPLATE
 def test_parsed_special_tokens_are_not_doubled(tmp_path, adds_bos):
     tokenizer = {"path": save_tokenizer(tmp_path, adds_bos), "add_bos": True}
     texts = [{"text": text} for text in ("<bos>a<eos>\n", "a<eos>", "a")]
-    found = encode("text", texts, tokenizer, special_tokens="parse")
+    found = encode(texts, tokenizer, special_tokens="parse")
     assert found.texts == ["«<bos>a<eos>\n»", "«<bos>a<eos>»", "«<bos>a<eos>»"]
     assert (found.ids.count(BOS), found.ids.count(EOS)) == (3, 3)
     pairs = [{"prompt": "<bos>q<eos>", "completion": "a<eos>\n"}, {"prompt": "q", "completion": "a"}]
-    found = encode("completions", pairs, tokenizer, special_tokens="parse")
+    found = encode(pairs, tokenizer, special_tokens="parse")
     assert found.texts == ["<bos>q<eos>«a<eos>\n»", "<bos>q«a<eos>»"]
 
 
@@ -30,7 +30,7 @@ def test_special_tokens_in_a_message_may_be_parsed(chat):
 
 
 def test_train_on_all_includes_the_prompt(tiny):
-    assert encode("completions", [{"prompt": "Q", "completion": "A"}], tiny, train_on="all").texts == ["«QA<eos>»"]
+    assert encode([{"prompt": "Q", "completion": "A"}], tiny, train_on="all").texts == ["«QA<eos>»"]
 
 
 @pytest.mark.model
@@ -49,28 +49,27 @@ def test_a_template_file_is_beside_the_config_and_travels_with_the_tokenizer(tmp
     settings = f"sources: a.jsonl\ntokenizer: {{path: {tiny}, chat_template_file: chat.jinja}}\n"
     (tmp_path / "c.yaml").write_text(settings + "packing: {seq_len: 8}\nbatch: {global_size: 1}")
     tokenizer = Pipeline.from_yaml(tmp_path / "c.yaml").config.tokenizer
-    metadata = metadata_of("messages", tokenizer)
-    sent = pickle.dumps((metadata.tokenizer, metadata.chat))
+    sent = pickle.dumps(load_tokenizer(tokenizer))
     (tmp_path / file).unlink()
-    assert pickle.loads(sent)[0].chat_template == TEMPLATE
+    assert pickle.loads(sent).chat_template == TEMPLATE
     with pytest.raises(ConfigError, match="chat.jinja cannot be read"):
         load_tokenizer(tokenizer)
 
 
 @pytest.mark.parametrize(
-    ("kind", "tokenizer", "source", "message"),
+    ("record", "tokenizer", "source", "message"),
     [
-        ("text", {}, {"train_on": "last"}, "sets train_on"),
-        ("tokens", {}, {"special_tokens": "parse"}, "holds token ids"),
-        ("text", {"type": "byte"}, {"special_tokens": "parse"}, "type huggingface"),
-        ("alpaca", {"chat_template_kwargs": {"a": 1}}, {}, "no chat template"),
-        ("messages", {"chat_template_kwargs": {"messages": 1}}, {}, "sets messages"),
-        ("messages", {"chat_template": "a", "chat_template_file": "b"}, {}, "both set"),
+        ({"text": "a"}, {}, {"train_on": "last"}, "sets train_on"),
+        ({"input_ids": [1]}, {}, {"special_tokens": "parse"}, "holds token ids"),
+        ({"text": "a"}, {"type": "byte"}, {"special_tokens": "parse"}, "type huggingface"),
+        ({"instruction": "Q", "output": "A"}, {"chat_template_kwargs": {"a": 1}}, {}, "no chat template"),
+        ({"messages": [user(), reply()]}, {"chat_template_kwargs": {"messages": 1}}, {}, "sets messages"),
+        ({"messages": [user(), reply()]}, {"chat_template": "a", "chat_template_file": "b"}, {}, "both set"),
     ],
 )
-def test_a_setting_that_cannot_apply_is_refused(tiny, kind, tokenizer, source, message):
+def test_a_setting_that_cannot_apply_is_refused(tiny, record, tokenizer, source, message):
     with pytest.raises(ConfigError, match=message):
-        metadata_of(kind, {"path": tiny} | tokenizer, **source)
+        encode([record], {"path": tiny} | tokenizer, **source)
 
 
 @pytest.mark.model
@@ -98,7 +97,6 @@ def test_a_unigram_model_does_not_find_special_tokens_in_text(tmp_path):
     template = "{% for m in messages %}{{ m.content }}</s>{% endfor %}"
     tokenizer = {"path": tmp_path, "eos_token": "</s>", "chat_template": template}
     spelt = [theirs.token_to_id(piece) for piece in ("▁", "a", "</", "s", ">", "a", "</s>")]
-    for kind, record in ("text", {"text": "a</s>a"}), ("messages", {"messages": [reply("a</s>a")]}):
-        found = encode(kind, [record], tokenizer)
-        assert found.ids == spelt
-    assert encode("text", [{"text": "a s"}], tokenizer).ids == [*theirs.encode("a s").ids, 1]
+    for record in {"text": "a</s>a"}, {"messages": [reply("a</s>a")]}:
+        assert encode([record], tokenizer).ids == spelt
+    assert encode([{"text": "a s"}], tokenizer).ids == [*theirs.encode("a s").ids, 1]

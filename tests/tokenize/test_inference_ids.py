@@ -8,9 +8,6 @@ from hypothesis import strategies as st
 from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
 
 from raypipe import ConfigError, StateError, load_tokenizer
-from raypipe.config import SourceConfig, TokenizerConfig
-from raypipe.tokenize.base import to_strings
-from raypipe.tokenize.texts import TextEncoder
 from tests import writers
 from tests.support import SMOL, documents, pipeline, python, run
 
@@ -50,22 +47,23 @@ def data(folder, **record):
 
 @pytest.fixture(scope="module", params=LAYOUTS)
 def spaced(request, folder):
-    return request.param, load_tokenizer(save(folder(), request.param))
+    return request.param, save(folder(), request.param)
 
 
 @given(pairs=st.lists(st.tuples(st.text("ab: \n", max_size=6), st.text("ab: \n", min_size=1, max_size=6)), min_size=1))
-def test_the_ids_decode_to_the_prompt_and_then_the_completion(spaced, pairs):
-    layout, tokenizer = spaced
-    config = TokenizerConfig(path="unused", add_eos=False)
-    encoder = TextEncoder(tokenizer, config, SourceConfig(path="unused"))
-    found = encoder.encode_completions(*(to_strings(column) for column in zip(*pairs)))
-    for (prompt, completion), start, stop in zip(pairs, found.offsets, found.offsets[1:]):
-        if layout == "words" and not completion.strip():
-            continue
-        ids, asked = found.tokens[start:stop].tolist(), tokenizer.encode(prompt)
+def test_the_ids_decode_to_the_prompt_and_then_the_completion(folder, spaced, pairs):
+    (layout, path), tokenizer = spaced, load_tokenizer(spaced[1])
+    pairs = [("a", "b"), *(pair for pair in pairs if layout != "words" or pair[1].strip())]
+    file = writers.jsonl(folder() / "a.jsonl", [{"prompt": one, "completion": other} for one, other in pairs])
+    found = (
+        documents(file, {"path": path, "add_eos": False}, key, labels="same_position")
+        for key in ("input_ids", "labels")
+    )
+    for (prompt, completion), ids, labels in zip(pairs, *found, strict=True):
+        asked = tokenizer.encode(prompt)
         assert tokenizer.decode_plain(ids) == tokenizer.decode_plain(tokenizer.encode(prompt + completion))
         assert ids[: len(asked)] == asked
-        assert found.token_columns["labels"][start:stop].tolist() == [-1] * len(asked) + ids[len(asked) :]
+        assert labels == [-100] * len(asked) + ids[len(asked) :]
 
 
 def test_neither_side_of_a_pair_gains_a_space(tmp_path):

@@ -1,6 +1,4 @@
 import itertools
-import re
-from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -35,19 +33,6 @@ def test_offsets_of_equal_are_those_of_groupby(numbers):
 def test_gather_never_reads_outside_its_array(start, length):
     with pytest.raises(IndexError, match="outside its array of 100"):
         arrays.gather(np.arange(1000)[:100], np.array([0, start]), np.array([20, length]))
-
-
-def flags_at(address):
-    mappings = re.findall(r"^(\w+)-(\w+) .*?^VmFlags:(.*?)$", Path("/proc/self/smaps").read_text(), re.M | re.S)
-    return next(flags.split() for start, stop, flags in mappings if int(start, 16) <= address < int(stop, 16))
-
-
-@pytest.mark.skipif(not Path("/sys/kernel/mm/transparent_hugepage").exists(), reason="The system has no huge pages.")
-def test_a_large_array_is_kept_in_small_pages():
-    array = arrays.allocate(2**25, np.uint16)
-    assert (array.shape, array.dtype) == ((2**25,), np.uint16)
-    assert "nh" in flags_at(array.ctypes.data)
-    assert "nh" in flags_at(array.ctypes.data + array.nbytes // 2)
 
 
 @given(st.lists(st.lists(st.integers(0, 255), min_size=1, max_size=6), max_size=8))
