@@ -53,7 +53,7 @@ def collate(
 
 
 def collate_rows(documents: Documents, row_offsets: Array, spec: BatchSpec, device: str) -> Batch:
-    """One batch that is a whole step, of segments that come from no file. Each one's index stands for its record."""
+    """Makes a batch that is a whole step, of segments that come from no file. An index stands for each record."""
     zeros = np.zeros(len(documents), np.int64)
     documents = documents.with_segment_columns(shard=zeros, record=np.arange(len(documents)), offset=zeros)
     block = Block.of(documents, row_offsets)

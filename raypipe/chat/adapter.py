@@ -119,7 +119,7 @@ class TemplateAdapter:
         return [question, call, result | message, reply]
 
     def _sample(self, messages: list[Message], **variables: Any) -> str:
-        """Empty if the template refuses."""
+        """Renders a sample, or gives an empty text if the template refuses it."""
         return self._template.attempt(messages, variables) or ""
 
 

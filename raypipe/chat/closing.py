@@ -11,7 +11,7 @@ _WORD = re.compile(rf"{_TAG.pattern}|\s*(?:\w+|\S)")
 
 
 class Closing:
-    """Learnt from the template's text before a chat's first message, between a reply and a question, and at the end."""
+    """A closing is learnt from the template's text before a chat, between a reply and a question, and at the end."""
 
     def __init__(self, start: str, between: str, end: str, eos: str | None, source: str) -> None:
         self._between, self._end, self._eos, self._source = between, end.rstrip(), eos, source
@@ -53,7 +53,7 @@ class Closing:
         return bool(_CONTROL.match(text)) and not self.text.startswith(text)
 
     def _is_the_templates(self, tag: str) -> bool:
-        """And not the start of the next message's own text."""
+        """Tells whether a tag is the template's, and not the start of the next message's own text."""
         return tag.endswith(CLOSE) or tag.strip() in self._source or self._between.startswith(tag)
 
 

@@ -20,13 +20,13 @@ Fragment = tuple[str, int, bool]
 
 
 class Fragments(NamedTuple):
-    """Those of several chats, end to end."""
+    """The fragments of several chats, end to end."""
 
     texts: pa.Array
     controls: Array
     trained: Array
     counts: Array
-    """Of each chat."""
+    """The number of fragments in each chat."""
 
     @staticmethod
     def of(chats: Sequence[Sequence[Fragment]]) -> "Fragments":
@@ -38,7 +38,7 @@ class Fragments(NamedTuple):
 
 
 def cut(text: str, spans: list[Span], controls: Mapping[str, int]) -> list[Fragment] | None:
-    """At the edges of spans, control tokens and holes. None if spans overlap, or if one ends inside a control token."""
+    """Cuts at the edges of spans, control tokens and holes. Gives None if spans overlap or cut a control token."""
     fragments, edges = [], [0, *chain.from_iterable(span for span in spans if span[0] < span[1]), len(text)]
     for number, (start, stop) in enumerate(pairwise(edges)):
         if stop < start:

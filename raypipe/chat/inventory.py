@@ -34,7 +34,7 @@ _NAMES = {
 
 class Item(NamedTuple):
     number: int
-    """Of its message."""
+    """The number of the message that holds it."""
     what: str
     names: tuple[str, ...]
     """Any of these in `ignore` allows it to be left out."""

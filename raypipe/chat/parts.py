@@ -45,7 +45,7 @@ def text_of(content: Any) -> Any:
 
 
 def read_parts(content: Any, is_result: bool, number: int, source: SourceConfig) -> Parts | None:
-    """None for content that is data and not parts: a tool's result, or an object that only the template can read."""
+    """Gives None for content that is data: a tool's result, or an object that only the template can read."""
     stored = content if isinstance(content, list) else [content]
     kinds = list(map(_kind, stored))
     if is_result and not _are_parts_of_a_result(stored, kinds):

@@ -44,7 +44,7 @@ class PassageEncoder:
 
     @staticmethod
     def of(encoder: Encoder) -> "PassageEncoder | None":
-        """None for a tokenizer that may not give the same ids and labels in this way."""
+        """Gives None for a tokenizer that may not give the same ids and labels in this way."""
         spec = {"added_tokens": []} | json.loads(encoder.json)
         model, splitters, spaced = spec["model"], _steps(spec.get("pre_tokenizer")), "never"
         match splitters:
@@ -62,7 +62,7 @@ class PassageEncoder:
         return PassageEncoder(encoder, spec, spaced) if is_suited else None
 
     def encode(self, chats: Fragments) -> tuple[Documents, Array]:
-        """And whether each chat is sure to be right. A token that overlaps a trained fragment is trained."""
+        """Also tells which chats are sure to be right. A token that overlaps a trained fragment is trained."""
         data, offsets = string_bytes(chats.texts)
         chat_offsets, is_text = offsets_of(chats.counts), chats.controls == TEXT
         opens_chat = np.zeros(len(offsets), bool)
@@ -110,7 +110,7 @@ class PassageEncoder:
     def _place(
         self, edges: Array, data: Array, bounds: Array, tokens: Array, token_bounds: Array, may_be_spaced: Array
     ) -> tuple[Array, Array, Array]:
-        """For places in the bytes: the first token after each, whether one straddles it, and whether that is sure.
+        """Gives the first token after each place in the bytes, whether one straddles it, and whether that is sure.
 
         The bounds are where each one's passage starts and stops, among the bytes and among the tokens.
         """

@@ -80,7 +80,7 @@ def _is_not_bad(name: str, example: object) -> str:
 
 
 def read_chat(record: Record, source: SourceConfig) -> Chat:
-    """From `messages`, from `prompt` with `completion`, or from Alpaca's columns."""
+    """Reads a chat from `messages`, from `prompt` with `completion`, or from Alpaca's columns."""
     prompt: list[Message] = []
     if "output" in record:
         turns = read_messages(_alpaca_turns(record), source)
@@ -191,7 +191,7 @@ def _refuse_unread(record: Record, names: Iterable[str], example: Any, source: S
 
 
 def as_turns(batch: pa.RecordBatch) -> pa.RecordBatch:
-    """For `chat: true`: each text becomes JSON, as a chat's turns are stored. A text that spells messages is those."""
+    """Turns each text into JSON, as a chat's turns are stored. A text that spells messages becomes those messages."""
 
     def as_turn(text: str | None) -> str | None:
         is_messages = text and re.match(SPELLS_MESSAGES, text) and not isinstance(decoded(text), str)

@@ -32,7 +32,7 @@ _MOST_KEPT = 256
 class Rendering(NamedTuple):
     text: str
     spans: list[Span]
-    """Those that are trained."""
+    """The spans of the text that are trained."""
     messages: list[Message]
     variables: Variables
     renderer: "ChatRenderer"
@@ -45,9 +45,9 @@ class ChatRenderer:
         self.template, self._encoder = template, encoder
         self.adapter = TemplateAdapter(template)
         self.finder: ReplyFinder | None = None
-        """None only for a template that marks its replies, and whose replies cannot be found in any other way."""
+        """It is None only for a template that marks its replies, where they cannot be found in any other way."""
         self._shown: dict[str, dict[tuple[int, bool], frozenset[int] | None]] = {}
-        """For each marked chat that was met, the answers that `segments.Shown` has given."""
+        """The answers that `segments.Shown` has given for each marked chat."""
         try:
             self.sample = self._examine_template(eos)
         except SampleError as error:
@@ -73,7 +73,7 @@ class ChatRenderer:
             raise unusable(f"does not show each reply once and apart from the other turns. {REMEDY}")
         self._marks_every_reply = self.template.is_marked and len(list(filter(None, shown))) == 2
         self._sample_fault = self._stop_fault(text, *spans[-1]) if spans else None
-        """For replies that are not looked at one by one: why a plain reply would not teach the model to stop."""
+        """Why a plain reply would not teach the model to stop. It serves replies that are not looked at one by one."""
         return text, spans
 
     def _stop_fault(self, text: str, start: int, stop: int) -> str | None:
@@ -94,7 +94,7 @@ class ChatRenderer:
         )
 
     def render(self, chat: Chat, source: SourceConfig, parsed: frozenset[str]) -> list[Rendering]:
-        """One for each segment. `parsed` has the special tokens that get their ids where the chat spells them."""
+        """Renders each segment. `parsed` has the special tokens that get their ids where the chat spells them."""
         if reserved := RESERVED_TEMPLATE_VARIABLES & chat.variables.keys():
             raise unusable(f"has chat_template_kwargs that set {min(reserved)}, which raypipe sets. Remove it.")
         check_speakers(chat.messages, self.template.source)
@@ -159,7 +159,7 @@ class ChatRenderer:
     def _prepare(
         self, messages: list[Message], tools: Any, variables: Variables, parsed: frozenset[str]
     ) -> tuple[list[Message], Variables]:
-        """In the shapes that the template prints, and with the control tokens that the data spells broken up."""
+        """Gives the chat in the shapes that the template prints, with the control tokens that it spells broken up."""
         variables = {name: value for name, value in variables.items() if value is not None}
         if tools:
             variables["tools"] = self.adapter.adapt_tools(tools)
@@ -243,7 +243,7 @@ class ChatRenderer:
         elsewhere: set[int],
         source: SourceConfig,
     ) -> list[Span]:
-        """All of the text but the replies that are not `trained`, from after those that are trained `elsewhere`."""
+        """Covers the text after the replies that are trained `elsewhere`, but for replies that are not `trained`."""
         _refuse_unstopped(self._sample_fault, source)
         numbers = [number for number, message in enumerate(messages) if message["role"] == "assistant"]
         is_whole = trained.issuperset(numbers) and elsewhere.isdisjoint(numbers)

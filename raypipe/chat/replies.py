@@ -29,7 +29,7 @@ _UNFINISHED_TAG = re.compile(rf"(<[^<>\s]*|{OPEN}\d*)\Z")
 class Reply(NamedTuple):
     start: int
     end: int
-    """Of its own text, where the closing starts."""
+    """Where the reply's own text ends, and the closing starts."""
     stop: int
     later_start: int = 0
     later_stop: int = 0
@@ -52,7 +52,7 @@ class ReplyFinder:
         self.closing = Closing(start, between, end, eos, template.source)
 
     def find(self, messages: list[Message], variables: Variables, text: str) -> list[Reply]:
-        """One for each of the assistant's messages. `text` is their rendering."""
+        """Finds each of the assistant's messages in `text`, which is the rendering of all messages."""
         numbers = [number for number, message in enumerate(messages) if message["role"] == "assistant"]
         if not numbers:
             return []
@@ -77,7 +77,7 @@ class ReplyFinder:
     def _find_verbatim(
         self, messages: list[Message], variables: Variables, text: str, numbers: list[int]
     ) -> list[Reply]:
-        """All replies from one more rendering, if the template prints their content and nothing else of them."""
+        """Finds all replies from one more rendering, if the template prints their content and nothing else of them."""
         if any(key in messages[number] for key in self._printed_beside_content for number in numbers):
             return []
         outline = [_STAND_IN if message["role"] == "assistant" else message for message in messages]
@@ -99,7 +99,7 @@ class ReplyFinder:
     def _find_in_excerpts(
         self, messages: list[Message], variables: Variables, text: str, numbers: list[int]
     ) -> list[Reply]:
-        """A few replies at a time, each group in a short excerpt, so that the work grows only with the chat's length.
+        """Finds a few replies at a time in a short excerpt, so that the work grows only with the chat's length.
 
         An excerpt starts at a reply that is already placed, and from there it must read just as the whole text does.
         """
@@ -169,7 +169,7 @@ class ReplyFinder:
         return None
 
     def _find_stop(self, messages: list[Message], variables: Variables, text: str, number: int) -> int | None:
-        """From the message that follows: the reply stops where the text which that message adds to a chat begins."""
+        """A reply stops where the text begins that the following message adds to a chat."""
         if number + 1 == len(messages):
             return len(text.rstrip())
         turns, following = messages[: number + 1], messages[number + 1] | {"content": PLACEHOLDER}

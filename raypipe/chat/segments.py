@@ -53,7 +53,7 @@ def plan_segments(
 
 
 def _divide(messages: list[Message], items: list[Item], wanted: set[int], shown: Shown) -> list[ChatSegment]:
-    """From the last reply to the first. One joins a later segment that shows it, and its context, as inference does."""
+    """Goes from the last reply to the first. Each joins a later segment if that shows it as inference does."""
     numbers = {index: item.number for index, item in enumerate(items) if item.number != NO_MESSAGE}
     of_replies = {index for index, number in numbers.items() if messages[number]["role"] == "assistant"}
 

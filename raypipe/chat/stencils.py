@@ -32,7 +32,7 @@ Render = Callable[[Record], list[Rendering]]
 class Stencil:
     fragments: Fragments
     holes: np.ndarray
-    """For each fragment: the number of the message whose content it stands for, and whether that is stripped."""
+    """Each fragment's line has the number of the message that fills it, and whether that content is stripped."""
     excluded: str
     """A regular expression for the contents that it does not hold for."""
 
@@ -47,7 +47,7 @@ class Stencils:
     def find(
         self, batch: pa.RecordBatch, controls: Mapping[str, int], settings: object, render: Render
     ) -> list[Stencil | None]:
-        """For each record, the one that is sure to hold for it. `settings` is all else that `render` depends on."""
+        """Gives each record the stencil that is sure to hold for it. `settings` is all else that `render` uses."""
         columns = {name: batch[name] for name in batch.column_names if batch[name].null_count < len(batch)}
         if OUTLINE not in columns:
             return [None] * len(batch)
@@ -70,7 +70,7 @@ class Stencils:
         return stencils
 
     def _make(self, record: Mapping[str, Any], controls: Mapping[str, int], render: Render) -> Stencil | None:
-        """From the record with holes for contents, rendered as any other is."""
+        """Makes a stencil by rendering the record as any other is rendered, with holes in place of its contents."""
         turns = json.loads(record[OUTLINE])
         if depends_on_contents(turns, record) or any(HOLE.search(text or "") for text in record.values()):
             return None

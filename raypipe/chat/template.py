@@ -47,7 +47,7 @@ class Trace(NamedTuple):
 
     text: str
     holes: list[tuple[int, bool]]
-    """For each in the text: its number, and whether the content is stripped."""
+    """The number of each hole in the text, and whether its content is stripped."""
     lacks: set[str]
     not_first: set[str]
     not_last: set[str]
@@ -96,14 +96,14 @@ class ChatTemplate:
         return "".join(parts), spans
 
     def attempt(self, messages: list[Message], variables: Mapping[str, Any], prompt: bool = False) -> str | None:
-        """As `render`, but None for messages that the template refuses."""
+        """Works as `render` does, but gives None for messages that the template refuses."""
         try:
             return self.render(messages, variables, prompt)
         except SampleError:
             return None
 
     def trace(self, messages: list[Message], variables: Mapping[str, Any]) -> Trace | None:
-        """Of messages with holes for contents. None if the template does more to a content than print it."""
+        """Renders messages whose contents are holes. Gives None if the template does more than print a content."""
         from raypipe.chat.tracing import Assumptions, Hole, Unknown, UntraceableError, parts_of
 
         assumed = Assumptions()
@@ -139,7 +139,7 @@ class ChatTemplate:
 
     @cached_property
     def _replaced(self) -> tuple[list[str], set[str], set[str]]:
-        """All that is replaced in what the template prints, and the parts that those start and end with."""
+        """The texts that are replaced in what the template prints, and the parts that they start and end with."""
         whole = [*self._controls, _ESCAPED_GUARD, _ESCAPED_PLACEHOLDER]
         halves = [(text[:at], text[at:]) for text in whole for at in range(1, len(text))]
         return whole, {start for start, _ in halves}, {end for _, end in halves}

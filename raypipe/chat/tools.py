@@ -26,7 +26,7 @@ def with_decoded(value: Any, key: str) -> Any:
 
 
 def read_tools(stored: Any) -> Any:
-    """From the layouts of OpenAI, Anthropic, Bedrock and Gemini. An object of another layout is the template's own."""
+    """Reads the layouts of OpenAI, Anthropic, Bedrock and Gemini. An object of another layout is left as it is."""
     if isinstance(stored, dict) and isinstance(stored.get("tools"), list):
         stored = stored["tools"]
     if isinstance(stored, dict) and not is_call(stored) and not _declarations(stored):

@@ -22,7 +22,7 @@ class UntraceableError(BaseException):
 
 @dataclass
 class Assumptions:
-    """About every content, besides that it is more than white space."""
+    """What a rendering has assumed about every content, besides that it is more than white space."""
 
     lacks: set[str] = field(default_factory=set)
     not_first: set[str] = field(default_factory=set)
@@ -47,7 +47,7 @@ class Unknown:
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        """For `isinstance`, as Jinja's tests and filters call it."""
+        """This makes `isinstance` take it for a string, as Jinja's tests and filters need."""
         return str
 
     __str__ = __repr__ = __format__ = __hash__ = __len__ = __int__ = __float__ = _give_up

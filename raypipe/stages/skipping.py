@@ -115,7 +115,7 @@ def _limit_doubts(task: Task, doubts: list[Fault]) -> None:
 
 
 def merged(added: Mapping[str, Any], settings: Mapping[str, Any]) -> dict[str, Any]:
-    """Merges two sets of source settings. Lists and mappings are joined, and otherwise the value in `settings` stays."""
+    """Merges source settings. Lists and mappings are joined, and otherwise the value in `settings` stays."""
     both = {**added, **settings}
     for name in added.keys() & settings.keys():
         if isinstance(added[name], dict):

@@ -125,7 +125,7 @@ class Tokenizer(ABC):
 
     @cached_property
     def fingerprint(self) -> str:
-        """Equal for tokenizers that give the same ids, however their files are laid out. Loader states store it.
+        """It is equal for tokenizers that give the same ids, however their files are laid out. States store it.
 
         It has two parts, with a dot between them. States of versions 1 and 2 know only the first, so that part must
         never change. Whatever else decides the ids belongs in the second.
@@ -146,7 +146,7 @@ class Tokenizer(ABC):
 
     @abstractmethod
     def _encode(self, texts: pa.Array) -> tuple[Array, Array]:
-        """All ids end to end, and how many each text has."""
+        """Gives all ids end to end, and how many each text has."""
 
     @abstractmethod
     def _identity(self) -> Any: ...

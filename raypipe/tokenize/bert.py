@@ -69,7 +69,7 @@ class BertTokenizer:
 
     @classmethod
     def from_dir(cls, path: str | os.PathLike[str], max_length: int = _USUAL_MODEL_MAX_LENGTH) -> "BertTokenizer":
-        """From a model's folder, or its name on the hub."""
+        """Loads it from a model's folder, or by the model's name on the hub."""
         return cls(ModelFiles.find(os.fspath(path)), max_length)
 
     @classmethod
@@ -81,7 +81,7 @@ class BertTokenizer:
         tokenizer_config: bytes | None = None,
         max_length: int = _USUAL_MODEL_MAX_LENGTH,
     ) -> "BertTokenizer":
-        """From the contents of the `.json` files of these names. Pass None for one that the model lacks."""
+        """Loads it from the contents of the `.json` files of these names. Pass None for one that the model lacks."""
         contents = {
             TOKENIZER: tokenizer,
             "config.json": config or b"",

@@ -71,7 +71,7 @@ class CharTokenizer(Tokenizer):
 
     @cached_property
     def _ids(self) -> Array:
-        """Indexed by code point. The last entry stands for every higher one."""
+        """The id of each code point. The last entry stands for every higher one."""
         points = list(map(ord, self._vocabulary.chars))
         ids = np.full(max(points) + 2, -1 if self.unk_id is None else self.unk_id, np.int32)
         ids[points] = np.arange(len(points))
@@ -98,7 +98,7 @@ class CharTokenizer(Tokenizer):
 
 
 def _code_points(texts: pa.Array) -> tuple[Array, Array]:
-    """All characters end to end, and how many each text has."""
+    """Gives all characters end to end, and how many each text has."""
     data, offsets = string_bytes(texts)
     points = np.frombuffer(data.tobytes().decode().encode("utf-32-le"), "<u4")
     continuations = np.flatnonzero(data >> 6 == 0b10)

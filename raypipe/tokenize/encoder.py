@@ -41,7 +41,7 @@ class Encoder:
                 raise DataError(f"{name} has BPE dropout, so its ids differ from run to run. Set dropout to null.")
             self.fingerprint = self._take_fingerprint(spec, vocabulary)
             self.details = digest_options(spec, type(self.reference.model).__name__)
-            """Stands for what decides the ids beyond `fingerprint`, which must never change."""
+            """A digest of what decides the ids beyond `fingerprint`, which must never change."""
             self.size = max(vocabulary.values(), default=0) + 1
             self.drops_last_space = self._drops_last_space()
             self.unk_token = spec["model"].get("unk_token")
@@ -64,7 +64,7 @@ class Encoder:
         return {key: value for key, value in vars(self).items() if key not in ("reference", "_for_text")}
 
     def with_tokens(self, listed: Sequence[tokenizers.AddedToken], name: str) -> "Encoder":
-        """With those of the listed tokens that it lacks. As in transformers, each new one takes the next free id."""
+        """Gives an encoder that also has the listed tokens. As in transformers, a new one takes the next free id."""
         known = {token.content for token in self.reference.get_added_tokens_decoder().values()}
         if not (missing := [token for token in listed if token.content not in known]):
             return self
@@ -121,7 +121,7 @@ class Encoder:
         return tokenizer
 
     def encode(self, texts: pa.Array | list[str]) -> Encoded:
-        """All ids end to end, and how many each text has. An array is of `large_string`, with no nulls."""
+        """Gives all ids end to end, and how many each text has. An array is of `large_string`, with no nulls."""
         try:
             return self.backends.encode(to_array(texts) if isinstance(texts, list) else texts, self.encode_by_reference)
         except (UnicodeEncodeError, SampleError):  # Only with all the texts can the error name the right one.

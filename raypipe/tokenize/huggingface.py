@@ -60,7 +60,7 @@ class HuggingFaceTokenizer(Tokenizer):
         self.needs_bos = self._shows_bos() if add_bos is None else add_bos
 
     def _find_template(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
-        """Seen from its effect on a stand-in text, so that every kind of post-processor is understood."""
+        """Finds the template from its effect on a stand-in text, so that any kind of post-processor is understood."""
         reference = self.encoder.reference
         text = reference.encode("", add_special_tokens=False)
         text.pad(1, pad_id=len(self))
@@ -208,7 +208,7 @@ class HuggingFaceTokenizer(Tokenizer):
 
     @property
     def examples_fingerprint(self) -> str:
-        """Stands for what decides the ids of chats, completions and pairs, beyond `fingerprint`."""
+        """A digest of what decides the ids of chats, completions and pairs, beyond `fingerprint`."""
         encoder = self.inference.encoder
         return digest(encoder.fingerprint, encoder.details, sorted(self._free_tokens))[:8]
 

@@ -23,7 +23,7 @@ class InferenceTokenizer(NamedTuple):
 
 
 def build_with_transformers(files: ModelFiles) -> InferenceTokenizer | None:
-    """None if the files name no class of tokenizer, or one that needs code or files that are not among them."""
+    """Gives None if the files name no class of tokenizer, or one that needs other code or files."""
     if not files.settings.keys() & {"tokenizer_class", "model_type"}:
         return None
     return _build(files.name, *files.contents.items())

@@ -28,7 +28,7 @@ class ModelFiles:
 
     @staticmethod
     def find(name: str, revision: str | None = None) -> "ModelFiles":
-        """From a folder, from a file and those beside it, or from the hub."""
+        """Reads them from a folder, from a file and those beside it, or from the hub."""
         path = Path(name).expanduser()
         if path.exists():
             if revision:

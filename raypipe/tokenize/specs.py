@@ -38,7 +38,7 @@ def steps(part: Spec | None) -> list[Spec]:
 
 
 def digest_options(spec: Spec, model_type: str) -> str:
-    """Stands for all that decides a text's ids beside the vocabulary and the merges.
+    """Gives a digest of all that decides a text's ids beside the vocabulary and the merges.
 
     It is taken from the file and not from `tokenizers`, whose versions write the same tokenizer in different ways.
     """
@@ -69,7 +69,7 @@ def with_parsed(spec: Spec, tokens: Container[str]) -> Spec:
 
 
 def continuing(spec: Spec) -> Spec:
-    """For a text that goes on from another: no space is put before it, and none is stripped from its start."""
+    """Gives the spec for a text that goes on from another. No space is put before it or stripped from its start."""
     normalizers, splitters = before = steps(spec.get("normalizer")), steps(spec.get("pre_tokenizer"))
     if {"WhitespaceSplit", "Metaspace"} <= {step["type"] for step in splitters}:
         # As in T5, these drop the spaces and then mark every word. Marking the spaces alone spares the first word.

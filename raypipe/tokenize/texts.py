@@ -58,7 +58,7 @@ class TextEncoder:
         return Documents.join(parts).take(np.concatenate([firsts, others]).argsort())
 
     def _closed(self, texts: pa.Array) -> Array | None:
-        """With parsed special tokens, the texts that spell their own EOS. Templates often put a line break after it."""
+        """Tells which texts spell their own EOS, where that is parsed. Templates often put a line break after it."""
         if (setting := self._source.special_tokens) is None or setting == "text":
             return None
         assert isinstance(self._tokenizer, HuggingFaceTokenizer)

@@ -68,7 +68,7 @@ def run_sums(values: Array, offsets: Array) -> Array:
 
 
 def allocate(count: int, dtype: Any) -> Array:
-    """Like `np.empty`, but from Arrow's pool, which reuses memory. Fresh pages cost more than filling them does."""
+    """Works as `np.empty` does, but from Arrow's pool, which reuses memory. Fresh pages cost more than filling them."""
     return np.frombuffer(pa.allocate_buffer(int(count) * np.dtype(dtype).itemsize), dtype)
 
 
@@ -135,7 +135,7 @@ def to_numpy(numbers: pa.Array) -> Array:
 
 
 def take_rows(values: Any, indices: Array) -> Any:
-    """Of an Arrow table, batch or column, of any type."""
+    """Takes rows of an Arrow table, batch or column, of any type."""
     try:
         return values.take(to_arrow(indices))
     except pa.ArrowNotImplementedError:  # Arrow cannot take from string views.

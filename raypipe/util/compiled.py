@@ -7,7 +7,7 @@ import numba
 
 
 def compiled(function: Callable[..., object]) -> Any:
-    """With no fast-math, so floats are rounded exactly as in Python."""
+    """Compiles a function without fast-math, so that floats are rounded exactly as in Python."""
     try:
         return numba.njit(cache=True, nogil=True, error_model="numpy")(function)
     except RuntimeError:  # Neither the package's folder nor the user's cache folder can be written.

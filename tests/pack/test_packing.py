@@ -131,7 +131,7 @@ def test_sources_of_different_kinds_are_one_dataset(tmp_path):
     sources = [
         writers.parquet(tmp_path / "a.parquet", text=["ab"] * 40),
         writers.megatron(tmp_path / "b.bin", [[1] * 5] * 40),
-        writers.llmq(tmp_path / "c.bin", [2] * 8 * 40),
+        writers.llmq(tmp_path / "c.bin", [2] * 8 * 40, vocab_size=259),
     ]
     found = steps(pipeline(sources, {"type": "byte"}, global_size=20), view=rows_of)
     assert sorted(map(sorted, writers.flat(found.values()))) == [[1] * 5 + [97, 98, 257]] * 40 + [[2] * 8] * 40

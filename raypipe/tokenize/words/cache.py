@@ -23,7 +23,7 @@ _SPACE, _MARK = ord(" "), tuple(MARK.encode())
 
 
 class WordCache:
-    """For one thread at a time. After an exception it may hold words without their ids, and must be dropped."""
+    """A cache serves one thread at a time. After an exception it may hold words without ids, and must be dropped."""
 
     def __init__(self, recipe: Recipe, encode_words: Callable[[Array], tuple[Array, Array]]) -> None:
         self._cuts, self._lead, self._encode_words = recipe.cuts.ravel(), _LEADS.index(recipe.lead), encode_words
@@ -37,7 +37,7 @@ class WordCache:
         self._num_words, self._num_cells, self._num_ids = 0, 1, 0  # A slot of 0 is free.
 
     def encode(self, data: Array, offsets: Array) -> tuple[Array, Array]:
-        """From the bytes and offsets of texts to all ids end to end, and how many each text has."""
+        """Takes the bytes and offsets of texts. Gives all ids end to end, and how many each text has."""
         text, ends, word_offsets = _cut(data, offsets, self._cuts, self._lead)
         words, cells = len(ends), (_HEAD_CELLS + 1) * len(ends) + len(text) // 8
         if self._num_words + words > _MOST_WORDS or self._num_cells + cells > _MOST_CELLS or self._num_ids > _MOST_IDS:

@@ -46,7 +46,7 @@ class Recipe:
 
 
 def find_recipe(reference: tokenizers.Tokenizer, hidden: Collection[str]) -> Recipe | None:
-    """For text that spells no added token. `hidden` are tokens of a Unigram model that no text may become."""
+    """A recipe serves text that spells no added token. `hidden` are Unigram tokens that no text may become."""
     model, splitters = reference.model, _steps(reference.pre_tokenizer)
     match type(model).__name__, _steps(reference.normalizer), splitters:
         case "BPE", [], [
@@ -75,7 +75,7 @@ def find_recipe(reference: tokenizers.Tokenizer, hidden: Collection[str]) -> Rec
 
 
 def _settings(part: Any) -> Settings:
-    """As the reference understood them: with defaults filled in, and scores rounded as its JSON parser does."""
+    """Gives the settings as the reference has them, with defaults filled in and scores rounded by its JSON parser."""
     return json.loads(part.__getstate__())
 
 

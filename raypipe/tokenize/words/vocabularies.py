@@ -88,7 +88,7 @@ class WordPieces:
     spellings: Spellings
     unknown: int
     prefix: Array
-    """Of the tokens that go on with a pretoken."""
+    """The prefix of the tokens that go on with a pretoken."""
     most_characters: int
 
     @staticmethod
