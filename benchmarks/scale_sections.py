@@ -1,6 +1,5 @@
 """The section on scaling out, which starts several Ray nodes on this machine."""
 
-import math
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -28,11 +27,7 @@ def scale(data: Data) -> Iterator[Contest]:
     ]
     yield Contest("scale-calls", "Calls that the hub takes in 128 steps", contenders, "calls")
 
-    readings = {_NODES: "if every node asked the hub", math.isqrt(_NODES): "one for each group"}
-    contenders = [
-        Contender(f"{readers:,} readers", "raypipe", named("probes.bookkeeping.cores", readers), setting)
-        for readers, setting in readings.items()
-    ]
+    contenders = [Contender(f"{_NODES:,} readers", "raypipe", named("probes.bookkeeping.cores", _NODES))]
     yield Contest("scale-bookkeeping", f"The bookkeeping for {_NODES:,} nodes of 8 ranks", contenders, "cores")
 
     contenders = [probe("one window", "raypipe", "call_cost", 1), probe("seven windows", "raypipe", "call_cost", 7)]
