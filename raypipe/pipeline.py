@@ -15,6 +15,7 @@ from raypipe.config import BatchConfig, Config, OrderConfig, PackingConfig, Sour
 from raypipe.config.file import read_config
 from raypipe.engine.base import Engine
 from raypipe.errors import ConfigError
+from raypipe.formats.registry import check_format
 from raypipe.loader.context import EngineName, advise_sharing, check_same_files, find_device, find_rank, make_engine
 from raypipe.loader.seeking import StepFinder
 from raypipe.objectives.encoders import PLAIN_KINDS
@@ -74,6 +75,8 @@ class Pipeline:
         sections = zip(Config.model_fields, (sources, tokenizer, order, packing, batch, storage), strict=True)
         given: dict[str, Any] = {name: section for name, section in sections if section is not None}
         self.config = Config.of({"packing": {}, "batch": {}} | given | unknown).anchored(Path.cwd())
+        for source in self.config.sources:
+            check_format(source)
 
     @classmethod
     def from_yaml(cls, path: str | os.PathLike[str]) -> Self:
@@ -237,8 +240,7 @@ class Pipeline:
                     "The tokenizer is not fitted yet. Prepare the training pipeline first, which fits it."
                 )
             fit_tokenizer(self.config.tokenizer, self.texts())
-        counted = self.config.counted()
-        metadata = (self if counted == self.config else Pipeline(**dict(counted)))._plan()[0]
+        metadata = read_metadata(self.config, _find_workers(), count_all=True)
         return prepare_shards(metadata, self.config.order, os.fspath(out), format, parallelism)
 
     def index(self, parallelism: int | None = None) -> "Indexed":

@@ -108,7 +108,7 @@ def serve(monkeypatch):
     for name, value in (CREDENTIALS | {"AWS_ENDPOINT_URL": f"http://{s3.endpoint}"}).items():
         monkeypatch.setenv(name, value)
     s3.client = boto3.client("s3", endpoint_url=f"http://{s3.endpoint}")
-    thread = threading.Thread(target=server.serve_forever)
+    thread = threading.Thread(target=server.serve_forever, args=[0.01])
     thread.start()
     try:
         yield s3

@@ -28,9 +28,11 @@ class ImaginedShard(Shard):
             full, rest = divmod(self.num_samples, group_rows)
             # No two row groups are quite the same size, as in real files.
             sizes = (np.random.default_rng(num_tokens).uniform(3.6, 4.4, full) * _GROUP_TOKENS).astype(int)
-            self.set_groups([*((group_rows, size) for size in sizes.tolist()), (rest, 4 * rest * document_tokens)])
+            groups = [*((group_rows, size) for size in sizes.tolist()), (rest, 4 * rest * document_tokens)]
+            self.groups = np.array(groups, np.int64)
+            self.num_bytes = int(self.groups[:, 1].sum())
 
-    def _read(self, start: int, stop: int) -> NoReturn:
+    def opened(self) -> NoReturn:
         raise RuntimeError("Planning must not read data.")
 
 

@@ -20,6 +20,7 @@ from raypipe.errors import DataError, RaypipeError, RecordError, StorageError, U
 from raypipe.formats.records import ReadSettings
 from raypipe.plan.pieces import PieceTable
 from raypipe.plan.tasks import Task
+from raypipe.sources.cataloguing import needs_counts, skips_files
 from raypipe.sources.source import Source, open_source, source_name
 from raypipe.stages import TO_DOCUMENTS, run_stages
 from raypipe.stages.columns import as_dicts
@@ -80,13 +81,14 @@ def check_data(config: Config, parallelism: int | None = None) -> CheckResult:
         faults.add(Finding(source, file, record, str(error), skips and not isinstance(error, UnavailableError)))
 
     # All is read anyway, and pieces can be checked side by side. Skipping is what goes on after a fault.
-    skipping = tuple(source.counted().model_copy(update={"on_error": "skip"}) for source in config.sources)
+    skipping = tuple(source.model_copy(update={"on_error": "skip"}) for source in config.sources)
     sources, as_given = list[Source](), list[SourceConfig]()
     for settings, given in zip(skipping, config.sources):
         before, note_here = len(faults), partial(note, source_name(settings))
         try:
-            on_fault = partial(note_here, skips=given.stream and given.on_error == "skip")
-            sources.append(try_selection(open_source(ReadSettings.of(config, settings), on_fault), config))
+            on_fault = partial(note_here, skips=skips_files(given))
+            opened = open_source(ReadSettings.of(config, settings), on_fault, count_all=True)
+            sources.append(try_selection(opened, config))
             as_given.append(given)
         except StorageError:
             raise
@@ -100,8 +102,7 @@ def check_data(config: Config, parallelism: int | None = None) -> CheckResult:
     metadata = complete_metadata(checked, sources, lambda error, file: note(owners[file], error, file))
     dry_run = None
     if all(fault.skipped for fault in faults):  # Before the long part, as it checks the settings.
-        is_streamed = any(source.stream for source in config.sources)
-        dry_run = DryRun(config, None if is_streamed else metadata)
+        dry_run = DryRun(config, metadata if all(map(needs_counts, config.sources)) else None)
 
     tokens = [0] * len(sources)
     left_out = Counter(tail_tokens=sum(shard.tail_tokens for shard in metadata.shards))
@@ -139,8 +140,8 @@ def _find_unsteady(source: Source, config: Config) -> Iterator[Finding]:
     def results() -> dict[tuple[str, int], str]:
         tried = islice(try_records(source, config, lenient(source)), _TRIED_RUNS if source.config.transform else 0)
         return {
-            (piece.contents.file.url, record): json.dumps(result, default=_spell, skipkeys=True)
-            for piece, records, parsed in tried
+            (slice_.contents.file.url, record): json.dumps(result, default=_spell, skipkeys=True)
+            for slice_, records, parsed in tried
             for record, result in zip(records.tolist(), as_dicts(parsed))
         }
 

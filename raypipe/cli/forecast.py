@@ -7,7 +7,7 @@ from itertools import pairwise
 
 from raypipe.cli.dry_run import DryRun
 from raypipe.cli.figures import Figure
-from raypipe.cli.foresight import Run, foresee_run
+from raypipe.cli.foresight import ForeseenRun, foresee_run
 from raypipe.cli.pass_stats import PassStats
 from raypipe.config import Config
 from raypipe.deal.dealer import explain_loss
@@ -125,7 +125,7 @@ def forecast(dry_run: DryRun, steps: int | None = None, exact: bool = False, tok
     )
 
 
-def _notes(dry_run: DryRun, sources: list[SourceForecast], run: Run) -> Iterator[str]:
+def _notes(dry_run: DryRun, sources: list[SourceForecast], run: ForeseenRun) -> Iterator[str]:
     for name in dry_run.uncounted:
         yield (
             f"Source {name!r} takes long to count, so it was sampled as if it had `stream: true`. Without that, "

@@ -17,7 +17,7 @@ Measure = Callable[[int, int], PassStats]
 """Takes a stream and a `seq_len`."""
 
 
-class Run(NamedTuple):
+class ForeseenRun(NamedTuple):
     steps: Figure
     tokens: list[Figure]
     passes: list[Figure]
@@ -26,7 +26,7 @@ class Run(NamedTuple):
     is_cut_short: bool
 
 
-def foresee_run(dry_run: DryRun, measure: Measure, exact: bool, unit: Unit, goal: int) -> Run:
+def foresee_run(dry_run: DryRun, measure: Measure, exact: bool, unit: Unit, goal: int) -> ForeseenRun:
     def size_of(stream: int, seq_len: int) -> PassSize:
         if not (stats := measure(stream, seq_len)).rows and dry_run.config.is_mixture:
             name = dry_run.metadata.sources[stream].name
@@ -40,7 +40,7 @@ def foresee_run(dry_run: DryRun, measure: Measure, exact: bool, unit: Unit, goal
     )
     found = project(dry_run.config, size_of, **{name: value})
     is_cut_short = unit != "epoch" and (found.steps if unit == "step" else sum(found.tokens)) < goal * (1 - 1e-9)
-    return Run(
+    return ForeseenRun(
         Figure(math.ceil(found.steps), estimated=unit != "step" or is_cut_short),
         [Figure.count(tokens, estimated=True) for tokens in found.tokens],
         [Figure(passes, estimated=True) for passes in found.passes],
@@ -49,7 +49,7 @@ def foresee_run(dry_run: DryRun, measure: Measure, exact: bool, unit: Unit, goal
     )
 
 
-def _deal(dry_run: DryRun, size_of: Callable[[int, int], PassSize], unit: Unit, goal: int) -> Run:
+def _deal(dry_run: DryRun, size_of: Callable[[int, int], PassSize], unit: Unit, goal: int) -> ForeseenRun:
     config, latest = dry_run.config, deque[Dealer](maxlen=1)
     position = dry_run.deal(goal, unit, latest.append)
     spent_at = latest[0].spent_at
@@ -62,4 +62,4 @@ def _deal(dry_run: DryRun, size_of: Callable[[int, int], PassSize], unit: Unit, 
         tokens, passes = [position.tokens or 0], [(position.epoch + position.progress) / config.order.splits]
     spent = [Figure(spent_at[stream]) if stream in spent_at else None for stream in range(len(tokens))]
     figures = list(map(Figure, tokens)), list(map(Figure, passes))
-    return Run(Figure(position.step), *figures, spent, getattr(position, unit) < goal)
+    return ForeseenRun(Figure(position.step), *figures, spent, getattr(position, unit) < goal)

@@ -10,7 +10,7 @@ from raypipe.chat.messages import is_message
 from raypipe.chat.stored import decoded
 from raypipe.config import SourceConfig
 from raypipe.errors import DataError
-from raypipe.formats.peeking import peek_records
+from raypipe.formats.registry import peek
 from raypipe.formats.tables.roles import Shape, choose_roles
 from raypipe.storage.files import File
 
@@ -36,9 +36,9 @@ _LARGEST_VOCABULARY = 2**20
 
 
 def peek_columns(file: File, format_name: str) -> Columns:
-    """Nothing for a file that is no table, or is damaged: opening it as a shard will say what is wrong."""
+    """Gives nothing for a file that is no table, or is damaged. Opening the source will say what is wrong with it."""
     with suppress(DataError):
-        return _columns_of(peek_records(file, _RECORDS, format_name))
+        return _columns_of(peek(file, _RECORDS, format_name))
     return {}
 
 

@@ -1,6 +1,6 @@
 """What `raypipe index` prints."""
 
-from raypipe.cli.terminal import Output, Table
+from raypipe.cli.terminal import Grid, Output
 from raypipe.export.index import Indexed
 
 
@@ -9,4 +9,4 @@ def view(done: Indexed) -> Output:
     for source in done.sources:
         samples = "streamed" if source.samples is None else f"{source.samples:,}"
         rows.append([source.name, f"{source.files:,}", f"{source.added:,}", samples, source.manifest])
-    yield Table(rows, ["Source", "Files", "Added", "Samples", "Manifest"])
+    yield Grid(rows, ["Source", "Files", "Added", "Samples", "Manifest"])

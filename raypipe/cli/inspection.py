@@ -12,9 +12,10 @@ from raypipe.cli.sampling import Sample, sample_lengths, take_sample
 from raypipe.cli.starter import SEQ_LEN, Starter
 from raypipe.config import Config
 from raypipe.formats.records import Kind
+from raypipe.formats.registry import check_format
+from raypipe.formats.strings import is_list
 from raypipe.formats.tables.columns import Table
 from raypipe.formats.tables.roles import UNREAD_COLUMNS
-from raypipe.formats.tables.strings import is_list
 from raypipe.sources.shard import Shard
 from raypipe.sources.source import Source
 from raypipe.stages.metadata import Metadata
@@ -65,6 +66,7 @@ def inspect(path: str, format_name: str, dtype: str | None, tokenizer: str | Non
     named: Any = {"type": "byte"} if tokenizer == "byte" else tokenizer
     # Anchored, so that the starter loads wherever it is saved.
     config = Config.of({"sources": given, "tokenizer": named, **_SIZES}).anchored(Path.cwd())
+    check_format(config.sources[0])
     starter = Starter(config)
     source, columns, notes = starter.source, starter.columns, starter.notes
     settings = starter.settings
@@ -74,7 +76,7 @@ def inspect(path: str, format_name: str, dtype: str | None, tokenizer: str | Non
     has_documents = not encoder.is_chunks
 
     documents, is_estimate = source.num_samples, False
-    table: object = filled[0]
+    table: object = filled[0].opened()
     if any(shard.num_tokens is None for shard in filled):
         sampled, sample = starter.sampled or (source, take_sample(source))
         tokens = _sample_tokens(config, sampled, sample)

@@ -76,8 +76,8 @@ def take_overview(config: Config, step: int, steps: int | None, run_tokens: int 
 
 
 def _count_samples(source: Source, sample: Sample) -> Array:
-    """In each file. Those of a streamed source are estimated from its size."""
-    if not source.config.stream:
+    """Gives the samples in each file. Where the files were not counted, that is estimated from their sizes."""
+    if source.catalog.is_counted:
         return np.array([shard.num_samples for shard in source.shards])
     sizes = np.array([shard.file.size + 1 for shard in source.shards])
     return np.ceil(sizes / sizes.sum() * sample.task.pieces.counts.sum() / sample.share).astype(np.int64)

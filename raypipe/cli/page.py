@@ -8,7 +8,7 @@ import numpy as np
 
 from raypipe.cli import plots
 from raypipe.cli.overview import Overview
-from raypipe.cli.terminal import Table
+from raypipe.cli.terminal import Grid
 from raypipe.cli.views import forecast_tables
 from raypipe.errors import printable
 
@@ -69,7 +69,7 @@ def render_page(title: str, overview: Overview) -> str:
         if plot is plots.lengths:
             header = ["Source", "Documents read", "Median", "90th percentile", "Longest", "Over seq_len"]
             header[-1] += " at step 0" * (len(overview.config.packing.lengths) > 1)
-            parts.append(_table(Table(list(_length_rows(overview)), header)))
+            parts.append(_table(Grid(list(_length_rows(overview)), header)))
     return "\n".join([*parts, "</html>\n"])
 
 
@@ -80,7 +80,7 @@ def _length_rows(overview: Overview) -> Iterator[list[str]]:
             yield [source.name, *figures, f"{np.mean(lengths > overview.config.packing.first_len):.1%}"]
 
 
-def _table(table: Table) -> str:
+def _table(table: Grid) -> str:
     rows = [("th", table.header)] if table.header else []
     rows += [("td", row) for row in table.rows]
     lines = [f"<tr>{''.join(_tag(name, cell) for cell in row)}</tr>" for name, row in rows]

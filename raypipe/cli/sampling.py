@@ -1,6 +1,5 @@
 """Working on a part of a source, outside any order."""
 
-import re
 from dataclasses import replace
 from itertools import compress
 from typing import NamedTuple
@@ -8,85 +7,81 @@ from typing import NamedTuple
 import numpy as np
 
 from raypipe.config import Config, OrderConfig, SourceConfig
-from raypipe.config.source import TABLE_FORMATS
-from raypipe.formats.detect import FINDERS, format_by_name
+from raypipe.formats.registry import likely_reader
 from raypipe.plan.pieces import Pieces, PieceTable
-from raypipe.plan.streamed import StreamedPlan
 from raypipe.plan.tasks import SampleSelection, Task, seed_pass
+from raypipe.sources.cataloguing import needs_counts
 from raypipe.sources.discovery import find_data
-from raypipe.sources.source import Source, source_name
+from raypipe.sources.estimate import counting_seconds
+from raypipe.sources.source import HEAD_FILES, Source, head, source_name
 from raypipe.stages import TO_DOCUMENTS, run_stages
 from raypipe.stages.context import TaskContext
 from raypipe.stages.metadata import Metadata
-from raypipe.storage import compression
 from raypipe.storage.files import File
 from raypipe.util.arrays import Array
 
 _SAMPLE_BYTES = 2**24
-_SAMPLE_PIECES, _SAMPLE_FILES = 1000, 8
+_SAMPLE_PIECES = 1000
 
 PATIENCE_SECONDS = 8
-"""The longest that a command counts. Beyond it, a sample serves."""
-_COUNTED_BYTES_A_SECOND, _COMPRESSION_RATIO = 250e6, 3.5
-_OPENING_SECONDS = 0.001, 0.01
-"""For a local file, and for one of many remote ones that are opened at once."""
+"""A command counts for at most so long. Beyond that, a sample serves."""
 
 
 def task_of(pieces: Pieces, order: OrderConfig) -> Task:
-    """All samples of these pieces, in stored order, as the first pass has them."""
+    """Makes the task of all samples of these pieces, in stored order, as the first pass has them."""
     samples = np.arange(pieces.counts.sum())
     return Task(pieces, SampleSelection(samples, samples), None, seed_pass(order, 0))
 
 
 class Sample(NamedTuple):
     task: Task
-    """Its shards are numbered within the source."""
+    """The task's shards are numbered within the source."""
     share: float
-    """Of the source's bytes."""
+    """The share of the source's bytes that the task holds."""
 
 
 def take_sample(source: Source) -> Sample:
-    """Pieces that are spread evenly over a source, or the starts of some of its streamed files."""
-    everything = range(len(source.shards))
-    if source.config.stream:
-        plan = StreamedPlan(source.shards, everything, OrderConfig(window_bytes=_SAMPLE_BYTES), _SAMPLE_FILES)
-        window = next(plan.windows(0))
-        return Sample(window.tasks[0], 1 if window.is_last else max(window.size, 1) / window.epoch_size)
-    table = PieceTable(source.shards, everything, _SAMPLE_BYTES)
+    """Takes pieces that are spread evenly over a source. Where no count tells of pieces, the source's head serves."""
+    if not source.catalog.is_counted:
+        return _sample_head(source)
+    table = PieceTable(source.shards, range(len(source.shards)), _SAMPLE_BYTES)
     count = min(max(_SAMPLE_BYTES * len(table) // table.num_bytes, 1), _SAMPLE_PIECES, len(table))
     pieces = table[(2 * np.arange(count) + 1) * len(table) // (2 * count)]
     return Sample(task_of(pieces, OrderConfig()), int(pieces.sizes.sum()) / table.num_bytes)
 
 
+def _sample_head(source: Source) -> Sample:
+    taken, size = [], 0
+    for number, slice_ in head(source, _SAMPLE_BYTES // min(len(source.shards), HEAD_FILES), len(source.shards)):
+        if slice_.contents.kind == source.shards[number].kind:
+            taken.append((number, slice_))
+        if (size := size + slice_.size) >= _SAMPLE_BYTES:
+            break
+    taken.sort(key=lambda each: each[0])
+    pieces = Pieces(*np.array([(number, 0, one.count, one.size) for number, one in taken]).T.copy())
+    stored = sum(one.stored for _, one in taken) / max(sum(shard.file.size for shard in source.shards), 1)
+    return Sample(replace(task_of(pieces, OrderConfig()), slices=[one for _, one in taken]), stored or 1)
+
+
 def sample_lengths(metadata: Metadata, source: int, sample: Sample) -> Array:
-    """The tokens in each of its samples, before any is cut or dropped."""
+    """Gives the tokens in each sample, before any is cut or dropped."""
     pieces = replace(sample.task.pieces, shards=sample.task.pieces.shards + metadata.shard_ranges[source].start)
     return run_stages(TaskContext(metadata, replace(sample.task, pieces=pieces)), TO_DOCUMENTS)[source].lengths
 
 
-def counting_seconds(files: list[File], format_name: str) -> float:
-    """Roughly, from the listing alone. 0 for token files, which are never sampled in place of being counted."""
-    seconds = 0.0
-    for file in files:
-        found = format_by_name(file.name) if format_name == "auto" else format_name
-        if found not in (None, *TABLE_FORMATS):
-            return 0
-        seconds += _OPENING_SECONDS[bool(file.scheme)]
-        if found in FINDERS or (found == "arrow" and file.scheme):
-            seconds += file.size * (_COMPRESSION_RATIO if is_compressed(file) else 1) / _COUNTED_BYTES_A_SECOND
-    return seconds
-
-
-def is_compressed(file: File) -> bool:
-    return bool(re.search(f"{compression.SUFFIXES}$", file.name.lower()))
+def seconds_to_count(files: list[File], source: SourceConfig) -> float:
+    """Gives 0 for token files, which are never sampled in place of being counted."""
+    if any(reader and reader.holds == "ids" for reader in (likely_reader(file, source) for file in files)):
+        return 0
+    return sum(counting_seconds(file, source) for file in files)
 
 
 def streaming_the_slow(config: Config) -> tuple[Config, list[str]]:
-    """With the sources that would take too long to count streamed instead, and their names."""
+    """Gives a config that streams the sources which would take too long to count, and the names of those."""
     seconds = [
         None
-        if source.stream or source.manifest
-        else counting_seconds(find_data(source, config.storage).files, source.format)
+        if source.manifest or not needs_counts(source)
+        else seconds_to_count(find_data(source, config.storage).files, source)
         for source in config.sources
     ]
     if config.is_mixture:

@@ -6,16 +6,17 @@ from typing import Any
 
 from raypipe.chat.records import SPELLS_MESSAGES
 from raypipe.cli.guessing import Columns, guess_columns, guess_dtype, guess_pair, is_rendered, peek_columns, type_name
-from raypipe.cli.sampling import PATIENCE_SECONDS, Sample, counting_seconds, is_compressed, take_sample
+from raypipe.cli.sampling import PATIENCE_SECONDS, Sample, seconds_to_count, take_sample
 from raypipe.config import Config, StorageConfig
 from raypipe.errors import ConfigError, UnclearError
 from raypipe.formats.records import PAIR_KINDS, ReadSettings
+from raypipe.formats.tables.columnar import ColumnarReader
 from raypipe.formats.tables.id_lists import USUAL_IGNORE_INDEX
 from raypipe.formats.tables.roles import CONTEXT_COLUMNS, SYSTEM_COLUMNS
+from raypipe.sources.catalog import LARGE_PART_BYTES
 from raypipe.sources.discovery import find_data
 from raypipe.sources.estimate import LONG_START_SECONDS
-from raypipe.sources.shard import Shard
-from raypipe.sources.source import LARGE_PART_BYTES, Source, open_source
+from raypipe.sources.source import Source, open_source
 from raypipe.stages.doubts import try_first_records
 from raypipe.stages.metadata import Metadata
 from raypipe.stages.opening import complete_metadata
@@ -23,6 +24,7 @@ from raypipe.stages.separators import refuse_joined_documents
 from raypipe.stages.skipping import merged
 from raypipe.stages.trial import try_selection
 from raypipe.storage.files import File
+from raypipe.storage.names import is_compressed
 
 SEQ_LEN = 2048
 _PEEKED_FILES = 8
@@ -37,7 +39,7 @@ class Starter:
         peeks = (peek_columns(file, given.format) for file in files[:_PEEKED_FILES])
         self.columns: Columns = next(filter(None, peeks), {})
         self._choose_columns()
-        seconds = 0 if given.dtype else counting_seconds(files, given.format)
+        seconds = 0 if given.dtype else seconds_to_count(files, given)
         self._is_sampled = seconds > PATIENCE_SECONDS
         try:
             self.source = self._open()
@@ -46,7 +48,7 @@ class Starter:
             dtype = guess_dtype(max(files, key=lambda file: file.size))
             self._set(f"There is no header, so dtype {dtype} is a guess. Give --dtype if it is another.", dtype=dtype)
             self.source = self._open()
-        main = next(shard.columns for shard in self.source.shards if not shard.is_empty)
+        main = self.source.catalog.example.columns
         self._guess_encoding(main, config.tokenizer is not None)
         self._answer_doubts(config)
         if self.source.kind not in PAIR_KINDS and (pair := guess_pair(self.columns)):
@@ -68,23 +70,24 @@ class Starter:
         return open_source(ReadSettings(config, SEQ_LEN, USUAL_IGNORE_INDEX))
 
     def _choose_streaming(self, seconds: float) -> tuple[Source, Sample] | None:
-        if not (self._is_sampled or self.source.large_parts):
+        if not (self._is_sampled or self.source.catalog.large_parts):
             return None
         streamed = self.source if self._is_sampled else self._open(stream=True)
         sample = take_sample(streamed)
         slices = [one for one in sample.task.slices or () if one.count]
         mean_file_bytes = sum(one.size for one in slices) / sample.share / len(streamed.shards)
         parts = [
-            one.contents.num_bytes / len(one.contents.groups)
-            if isinstance(one.contents, Shard) and one.contents.groups is not None
-            else mean_file_bytes * is_compressed(one.contents.file)
+            one.contents.group_bytes
+            if isinstance(one.contents, ColumnarReader) and one.contents.group_bytes
+            else mean_file_bytes * is_compressed(one.contents.file.name)
             for one in slices
         ]
-        is_large = not self.source.config.stream or median(parts) > LARGE_PART_BYTES
-        if is_large and streamed.shards[0].format != "arrow":  # Streaming holds a whole record batch of each file.
+        reader = streamed.shards[0].reader_class
+        is_large = not self._is_sampled or median(parts) > LARGE_PART_BYTES
+        if is_large and not reader.streams_whole_groups:
             note = "Its files or row groups are large and cannot be read in pieces, so the config streams them."
             self._set(f"{note} That mixes them better, in less memory.", stream=True)
-        elif seconds > LONG_START_SECONDS and streamed.shards[0].format != "parquet":
+        elif seconds > LONG_START_SECONDS and not reader.has_footer:
             self._set("Counting its records would take minutes or more, so the config streams it.", stream=True)
         elif seconds > LONG_START_SECONDS:
             self.notes.append(

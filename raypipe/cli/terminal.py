@@ -23,12 +23,12 @@ class Styled:
 
 
 @dataclass(frozen=True)
-class Table:
+class Grid:
     rows: list[list[str]]
     header: list[str] | None = None
 
 
-Output = Iterable[str | Styled | Table]
+Output = Iterable[str | Styled | Grid]
 
 
 def present(result: Any, view: Callable[[Any], Output], as_json: bool) -> None:
@@ -43,12 +43,12 @@ def print_all(output: Output) -> None:
         sys.stdout.reconfigure(errors="backslashreplace")
     console = Console(soft_wrap=True)
     for item in output:
-        for line in _align(item) if isinstance(item, Table) else [item]:
+        for line in _align(item) if isinstance(item, Grid) else [item]:
             text, style = (line, "") if isinstance(line, str) else (line.text, line.style)
             console.print(Text(printable(text), style))
 
 
-def _align(table: Table) -> Iterator[Styled]:
+def _align(table: Grid) -> Iterator[Styled]:
     rows = [[printable(cell) for cell in row] for row in filter(None, [table.header, *table.rows])]
     widths = [max(map(cell_len, column)) for column in zip(*rows)]
     for number, row in enumerate(rows):

@@ -8,7 +8,7 @@ from raypipe.cli.figures import Figure
 from raypipe.cli.forecast import Forecast
 from raypipe.cli.inspection import Inspection
 from raypipe.cli.steps import Run, ShownSegment, ShownStep
-from raypipe.cli.terminal import Output, Styled, Table, as_yaml
+from raypipe.cli.terminal import Grid, Output, Styled, as_yaml
 from raypipe.formats.records import KIND_NAMES
 
 if TYPE_CHECKING:
@@ -20,7 +20,7 @@ _ESTIMATES = "~ marks an estimate."
 
 def inspection(found: Inspection) -> Output:
     documents = found.documents
-    yield Table(
+    yield Grid(
         [
             ["Format", ", ".join(found.formats)],
             ["Holds", KIND_NAMES[found.kind]],
@@ -31,12 +31,12 @@ def inspection(found: Inspection) -> Output:
     )
     yield ""
     files = [[f.path, _bytes(f.bytes), _figure(f.documents), _figure(f.tokens)] for f in found.files[:_LISTED_FILES]]
-    yield Table(files, ["File", "Size", "Documents", "Tokens"])
+    yield Grid(files, ["File", "Size", "Documents", "Tokens"])
     if len(found.files) > _LISTED_FILES:
         yield f"and {len(found.files) - _LISTED_FILES:,} more, which --json lists"
     if found.columns:
         yield ""
-        yield Table([[c.name, c.type, c.read_as or ""] for c in found.columns], ["Column", "Type", "Read as"])
+        yield Grid([[c.name, c.type, c.read_as or ""] for c in found.columns], ["Column", "Type", "Read as"])
     if found.notes:
         yield from ["", *found.notes]
     yield ""
@@ -52,11 +52,11 @@ def forecast(found: Forecast) -> Output:
     yield _ESTIMATES + (" --exact counts a whole pass." if found.fill.estimated else "")
 
 
-def forecast_tables(found: Forecast) -> Iterator[Table]:
+def forecast_tables(found: Forecast) -> Iterator[Grid]:
     a_pass = "a pass" if found.pass_steps else "a pass of every source"
     left_out = ", ".join(f"{_figure(count)} {reason.replace('_', ' ')}" for reason, count in found.left_out.items())
     memory = found.memory
-    yield Table(
+    yield Grid(
         [
             ["Steps in an epoch", _figure(found.epoch_steps)],
             *([["Steps in a pass", _figure(found.pass_steps)]] if found.pass_steps else []),
@@ -87,10 +87,10 @@ def forecast_tables(found: Forecast) -> Iterator[Table]:
     if any(source.runs_out_at for source in found.sources):
         header.append("Runs out in step")
         rows = [[*row, _figure(s.runs_out_at) if s.runs_out_at else ""] for row, s in zip(rows, found.sources)]
-    yield Table(rows, header)
+    yield Grid(rows, header)
     if len(found.stages) > 1 or found.stages[0].shares:
         names = [source.name for source in found.sources] if found.stages[0].shares else []
-        yield Table(
+        yield Grid(
             [
                 [*map(_figure, (s.step, s.global_size, s.seq_len)), *map("{:.1%}".format, s.shares or [])]
                 for s in found.stages

@@ -1,4 +1,4 @@
-"""The settings of a pipeline, checked without touching any data."""
+"""The settings of a pipeline, and every check of them that needs neither the data nor its formats."""
 
 from raypipe.config.section import Overlong, Section
 from raypipe.config.settings import (
@@ -12,5 +12,5 @@ from raypipe.config.settings import (
     StorageConfig,
     Strategy,
 )
-from raypipe.config.source import Format, SourceConfig
+from raypipe.config.source import SourceConfig
 from raypipe.config.tokenizer import TokenizerConfig

@@ -199,10 +199,6 @@ class Config(Section):
     def is_tight(self) -> bool:
         return self.batch.shape == "tight" if self.batch.shape else self.strategy == "none"
 
-    def counted(self) -> Self:
-        """With no source streamed, for work that reads all the data anyway, and in no order."""
-        return self.model_copy(update={"sources": tuple(source.counted() for source in self.sources)})
-
     def validation(self, sources: Sequence[SourceConfig]) -> Self:
         """Over the held-out samples of these sources: all of them, in stored order, in steps like the first."""
         order = OrderConfig(sampler="sequential", seed=self.order.seed, window_bytes=self.order.window_bytes)

@@ -12,10 +12,11 @@ from raypipe.errors import ConfigError
 from raypipe.util import order_constants
 from raypipe.util.digest import digest_bytes
 
-Format = Literal[
-    "auto", "parquet", "arrow", "jsonl", "json", "csv", "text", "llmq", "llmc", "megatron", "datatrove", "raw"
-]
-TABLE_FORMATS = ("parquet", "arrow", "jsonl", "json", "csv", "text")
+NAMED_ROLES = (
+    *("text", "tokens", "labels", "mask", "messages", "prompt", "completion", "instruction", "input", "output"),
+    *("chosen", "rejected"),
+)
+"""The settings that name a column to train on."""
 ColumnName = Annotated[str, Field(min_length=1)]
 
 
@@ -26,7 +27,8 @@ class SourceConfig(Section):
 
     path: PathText | Annotated[tuple[PathText, ...], Field(min_length=1)]
     name: str | None = None
-    format: Format = "auto"
+    format: str = "auto"
+    """A `Pipeline` checks this name against the registered formats."""
     config: Annotated[str, Field(min_length=1)] | None = None
     """One of the configs that the folder's README declares."""
     split: Annotated[str, Field(min_length=1)] | None = None
@@ -84,7 +86,6 @@ class SourceConfig(Section):
     overlong: Overlong | None = None
     window_bytes: Positive | None = None
 
-    _was_streamed: bool = False
     _weight_schedule = field_validator("weight")(check_schedule)
 
     @field_validator("exclude", "ignore", "keep", "keep_per_token", mode="before")
@@ -129,8 +130,8 @@ class SourceConfig(Section):
     def _check_reading(self) -> Self:
         if not self.stream and self.open_files != order_constants.DEFAULT_OPEN_FILES:
             raise ConfigError("sources.open_files applies to a streamed source. Set `stream: true`, or remove it.")
-        if self.stream and (self.dtype or self.format not in ("auto", *TABLE_FORMATS)):
-            raise ConfigError("sources.stream is for tables and text. Token files need no counting, so remove it.")
+        if self.dtype:
+            self.check_suits_ids()
         if self.stream and 0 < self.holdout < 1:
             raise ConfigError(
                 f"sources.holdout is the share {self.holdout}, but a streamed source is not counted. Give a count."
@@ -142,9 +143,14 @@ class SourceConfig(Section):
             raise ConfigError("sources.is_validation reads every held-out sample once. Remove weight and fraction.")
         if self.separator and (self.dtype or self.format not in ("auto", "text")):
             raise ConfigError("sources.separator applies to text files. Remove it, or remove format and dtype.")
-        if self.where and (self.dtype or self.format not in ("auto", *TABLE_FORMATS)):
-            raise ConfigError("sources.where needs columns, and token files have none. Use a transform instead.")
         return self
+
+    def check_suits_ids(self) -> None:
+        """Refuses the settings that token files cannot follow."""
+        if self.stream:
+            raise ConfigError("sources.stream is for tables and text. Token files need no counting, so remove it.")
+        if self.where:
+            raise ConfigError("sources.where needs columns, and token files have none. Use a transform instead.")
 
     @property
     def paths(self) -> tuple[str, ...]:
@@ -161,25 +167,13 @@ class SourceConfig(Section):
 
     @property
     def identity(self) -> list[object]:
-        """What its dump leaves out. Two functions may have one name, as in a notebook."""
-        return [self._was_streamed, self.transform and digest_bytes(self.transform.pickled)]
+        """What a dump of the settings leaves out. Two functions may have one name, as in a notebook."""
+        return [self.transform and digest_bytes(self.transform.pickled)]
 
     def validation(self) -> Self:
-        """Reading its held-out samples, and no others."""
+        """Gives the settings that read this source's held-out samples, and no others."""
         unweighted = {"weight": None, "max_passes": None, "window_bytes": None, "fraction": 1.0}
         return self.model_copy(update=unweighted | {"is_validation": True})
-
-    def counted(self) -> Self:
-        if self.is_validation:
-            return self
-        copy = self.model_copy(update={"stream": False, "open_files": order_constants.DEFAULT_OPEN_FILES})
-        copy._was_streamed = self.stream or self._was_streamed
-        return copy
-
-    @property
-    def was_streamed(self) -> bool:
-        """Whether it came from `counted`, so that its user need not have had the files counted."""
-        return self._was_streamed
 
     def anchored(self, base: Path) -> Self:
         paths = tuple(anchor(path, base) for path in self.paths)

@@ -4,22 +4,21 @@ import platform
 import posixpath
 import uuid
 from collections.abc import Callable
-from contextlib import closing, suppress
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import cache
 
 from raypipe.config import Config, SourceConfig, StorageConfig
-from raypipe.config.source import TABLE_FORMATS
 from raypipe.errors import ConfigError, DataError
 from raypipe.export.destination import Destination
-from raypipe.formats.records import ReadSettings, explain_other_kind
+from raypipe.formats.records import ReadSettings
 from raypipe.sources.carrying import Listed, refuse_faults
-from raypipe.sources.counted import count_file
-from raypipe.sources.counting import Workers, count_batch, in_batches
+from raypipe.sources.cataloguing import complete_manifest, needs_counts
+from raypipe.sources.counted import Count
+from raypipe.sources.counting import Counting, Workers
 from raypipe.sources.discovery import find_data
 from raypipe.sources.manifest import READING, Entry, Manifest, read_bytes, settings_of
-from raypipe.sources.source import Source, open_pinned, source_name
-from raypipe.sources.streamed import Example, StreamedShard, list_streamed
+from raypipe.sources.source import Source, check_catalog, source_name
 from raypipe.storage.listing import open_filesystem, shown
 from raypipe.util.progress import progress_bar
 from raypipe.util.threads import in_parallel
@@ -31,7 +30,7 @@ class IndexedSource:
     manifest: str
     files: int
     samples: int | None
-    """None in a streamed source."""
+    """This is None for a streamed source."""
     added: int
     """The files that the manifest did not have."""
     counted: int
@@ -41,7 +40,7 @@ class IndexedSource:
 @dataclass(frozen=True)
 class Indexed:
     sources: list[IndexedSource]
-    """Those that name a manifest."""
+    """The sources that name a manifest."""
 
 
 def index_sources(config: Config, start_workers: Callable[[], Workers]) -> Indexed:
@@ -62,7 +61,7 @@ class _Indexer:
         self._settings, self._source, self._url = settings, settings.source, settings.source.manifest
         self._destination, self._name = Destination.holding(self._url, settings.storage)
         self._parts = f".{self._name}.parts"
-        """Hidden, as it may lie among the data."""
+        """The folder of parts is hidden, as it may lie among the data."""
 
     def run(self, start_workers: Callable[[], Workers]) -> IndexedSource:
         stored = read_bytes(self._url, self._settings.storage)
@@ -79,16 +78,16 @@ class _Indexer:
                 zip(listed.manifest.entries, listed.keep_names(kept if is_grown else {}))
             )
         ]
-        counted = 0 if self._source.stream else self._count(listed, entries, start_workers)
+        counted = self._count(listed, entries, start_workers) if needs_counts(self._source) else 0
 
         examples = [*(old.examples if old else []), *[None] * generation][:generation]
         contents = dict(old.contents) if old and is_grown else {}
         manifest = replace(listed.manifest, entries=entries, examples=[*examples, None], contents=contents)
         manifest = replace(manifest, named_since=old.named_since if old and is_grown else 0)
-        source = self._complete(manifest)
+        check_catalog(source := Source(self._source, complete_manifest(manifest, self._settings)))
         if (content := manifest.encode()) != stored:
             self._destination.write(self._name, content)
-        if not self._source.stream:
+        if needs_counts(self._source):
             self._destination.delete_folder(self._parts)
         return IndexedSource(source.name, shown(self._url), len(entries), source.num_samples, added, counted)
 
@@ -99,26 +98,23 @@ class _Indexer:
         missing = {number: listed.files[number] for number, entry in enumerate(entries) if not entry.counted}
         if not missing:
             return 0
-        workers, settings = start_workers(), self._settings
-        count = partial(count_batch, settings=settings, take_samples=True)
-        with (
-            progress_bar(f"Indexing the files of {source_name(self._source)!r}", len(entries)) as report,
-            closing(workers.map(count, in_batches(missing, settings, workers.size))) as results,
-        ):
-            report(finished := len(entries) - len(missing))
-            for counts in results:
-                sound = [entries[number]._replace(counted=found) for number, found in counts.items() if found]
-                if sound:
-                    part = replace(listed.manifest, entries=sound).encode()
-                    self._destination.write(f"{self._parts}/{uuid.uuid4().hex}", part)
-                for number, found in counts.items():
-                    found = found or count_file(missing[number], settings, take_samples=True)
-                    entries[number] = entries[number]._replace(counted=found)
+        counting, finished = Counting(workers=start_workers()), len(entries) - len(missing)
+        with progress_bar(f"Indexing the files of {source_name(self._source)!r}", len(entries)) as report:
+
+            def save(counts: dict[int, Count]) -> None:
+                nonlocal finished
+                for number, count in counts.items():
+                    entries[number] = entries[number]._replace(counted=count)
+                part = replace(listed.manifest, entries=[entries[number] for number in counts]).encode()
+                self._destination.write(f"{self._parts}/{uuid.uuid4().hex}", part)
                 report(finished := finished + len(counts))
+
+            report(finished)
+            counting.count_to_save(missing, self._settings, save)
         return len(missing)
 
     def _recover(self, listed: Listed) -> dict[int, Entry]:
-        """What an unfinished job counted. A part that is damaged or out of date is only work to do again."""
+        """Gives what an unfinished job counted. A part that is damaged or out of date is only work to do again."""
 
         def read(name: str) -> dict[int, Entry]:
             stored = self._destination.read(name)
@@ -130,20 +126,6 @@ class _Indexer:
 
         parts = in_parallel(read, self._destination.names_in(self._parts))
         return {number: entry for part in parts for number, entry in part.items()}
-
-    def _complete(self, manifest: Manifest) -> Source:
-        """Open it as loaders will, counted and streamed. That checks it, and notes what they would have to read."""
-        settings = self._settings
-        counted = None if self._source.stream else open_pinned(manifest, settings)
-        if counted and any(shard.format not in TABLE_FORMATS for shard in counted.shards):
-            return counted
-        first = next(iter(list_streamed(list(manifest.files(self._source, settings.storage)), settings)), None)
-        manifest.examples[-1] = first.example if isinstance(first, StreamedShard) else None
-        before, now = (example and Example(*example) for example in [None, *manifest.examples][-2:])
-        if before and now and now.kind != before.kind:
-            raise DataError(f"{now.name!r} {explain_other_kind(now.kind, before.kind, repr(before.name))}")
-        streamed = open_pinned(manifest, replace(settings, source=self._source.model_copy(update={"stream": True})))
-        return counted or streamed
 
 
 def _list(source: SourceConfig, storage: StorageConfig) -> Listed:

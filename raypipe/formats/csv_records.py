@@ -1,11 +1,11 @@
-"""Finding the records of CSV and TSV. Every value is text."""
+"""CSV and TSV. Every value is text."""
 
 import codecs
 import csv
 import io
 import re
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import partial
 from itertools import accumulate
 from pathlib import Path
@@ -13,15 +13,32 @@ from typing import Any
 
 from raypipe.errors import DataError
 from raypipe.formats.records import OVER_LIMIT, RECORD_LIMIT
-from raypipe.formats.tables.roles import EXTRA_COLUMNS, USUAL_COLUMNS
-from raypipe.formats.tables.sequential import HEAD_BYTES, RawRecord, RecordFinder
-from raypipe.formats.tables.strings import explain_not_utf8
+from raypipe.formats.strings import explain_not_utf8
+from raypipe.formats.tables.finder import RawRecord, RecordFinder
+from raypipe.formats.tables.roles import EXTRA_COLUMNS, USUAL_COLUMNS, Shape
+from raypipe.formats.tables.sequential import HEAD_BYTES, SequentialReader
 from raypipe.storage.compression import open_stream
 from raypipe.storage.files import File
 
 _BOM = codecs.BOM_UTF8.decode("latin-1")
 _ESCAPE = re.compile(r'\\(["\\])')
 _USUAL_NAMES = {name for names in [*map(dict.values, USUAL_COLUMNS), *EXTRA_COLUMNS.values()] for name in names}
+
+
+class CsvReader(SequentialReader):
+    names = ("csv",)
+    suffixes = ".csv", ".tsv"
+    is_untyped = True
+
+    @classmethod
+    def is_surely_data(cls, basename: str) -> bool:
+        return False
+
+    def explain_columns(self, present: Mapping[str, Shape]) -> str:
+        return " If the first row is a title and not the header, remove it."
+
+    def find_syntax(self, codec: str | None, head: bytes) -> RecordFinder:
+        return CsvRows(self.file, codec, head)
 
 
 class CsvRows(RecordFinder):
@@ -88,7 +105,7 @@ def _decoded(fields: list[str]) -> list[str]:
 
 
 def _find_dialect(file: File, head: bytes) -> tuple[dict[str, Any], bool]:
-    """The parser's settings, and whether a backslash escapes quotes.
+    """Gives the parser's settings, and whether a backslash escapes quotes.
 
     The quote is always ", because DuckDB would take apostrophes for quotes.
     """
@@ -120,7 +137,7 @@ def _find_dialect(file: File, head: bytes) -> tuple[dict[str, Any], bool]:
 
 
 def _whole_rows(text: str) -> str:
-    """Up to the last line break that is outside quotes, as a sample that ends inside them misleads DuckDB."""
+    """Cuts a sample at its last line break outside quotes, because one that ends inside them misleads DuckDB."""
     lines = text.split("\n")[:-1]
     quotes = accumulate(line.count('"') for line in lines)
     unescaped = accumulate(_ESCAPE.sub("", line).count('"') for line in lines)

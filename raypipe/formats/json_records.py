@@ -1,48 +1,59 @@
-"""Finding the records of JSON Lines, of a JSON array, and of objects that each span several lines."""
+"""JSON: lines of objects, an array of objects, or objects that each span several lines."""
 
 import codecs
 import io
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any
 
-import pyarrow as pa
 from pydantic_core import from_json
 
 from raypipe.errors import DataError
-from raypipe.formats.json_texts import read_texts
 from raypipe.formats.records import OVER_LIMIT, RECORD_LIMIT
-from raypipe.formats.tables.sequential import RawRecord, RecordFinder
+from raypipe.formats.tables.finder import RawRecord, RecordFinder
+from raypipe.formats.tables.roles import Shape
+from raypipe.formats.tables.sequential import SequentialReader
 from raypipe.storage.files import File
 
 _READ_BYTES = 2**18
 _DECODER = json.JSONDecoder(strict=False)
 _GAP = re.compile("(?:[ \t\r\n,]|\xef\xbb\xbf)*")
-"""What may stand between records. The last is a byte-order mark."""
+"""This matches what may stand between records. The last alternative is a byte-order mark."""
 _NUMBERED = re.compile(r'\{\s*("[^"]*"\s*:\s*\{\s*)?"\d+"\s*:')
 _ESCAPES = re.compile(
     rb"\\\\|\\ud[89ab]..\\ud[c-f]..|(?P<lone>\\ud[89a-f][0-9a-f]{2}|\xed[\xa0-\xbf][\x80-\xbf])", re.IGNORECASE
 )
 
 
-def json_finder(file: File, codec: str | None, head: bytes) -> RecordFinder:
-    """`head` is the start of the decoded file."""
-    text = head.removeprefix(codecs.BOM_UTF8).lstrip().decode("latin-1")
-    if text.startswith("["):
-        return JsonValues(file, codec, is_array=True)
-    if _is_from_pandas(text):
-        raise file.fault(
-            "holds one JSON object with numbered values, as pandas writes a table by columns or by index. Save it "
-            'with `to_json(path, orient="records", lines=True)`, or as Parquet.'
-        )
-    first_line = text.partition("\n")[0]
-    try:
-        spans_lines = _DECODER.raw_decode(text)[1] > len(first_line)
-    except (ValueError, RecursionError):  # A broken line, or an object that is longer than the head.
-        spans_lines = first_line.rstrip().endswith(("{", "["))
-    return JsonValues(file, codec, is_array=False) if spans_lines else JsonLines(file, codec)
+class JsonReader(SequentialReader):
+    names = "jsonl", "json"
+    suffixes = ".jsonl", ".ndjson", ".json"
+
+    @classmethod
+    def is_surely_data(cls, basename: str) -> bool:
+        """Settings and summaries are called `.json` too, but they are not compressed, as the files of C4 are."""
+        return not basename.lower().endswith(".json")
+
+    def explain_columns(self, present: Mapping[str, Shape]) -> str:
+        return " If one of them lists the records, save that list as a file of its own." * ("list" in present.values())
+
+    def find_syntax(self, codec: str | None, head: bytes) -> RecordFinder:
+        text = head.removeprefix(codecs.BOM_UTF8).lstrip().decode("latin-1")
+        if text.startswith("["):
+            return JsonValues(self.file, codec, is_array=True)
+        if _is_from_pandas(text):
+            raise self.file.fault(
+                "holds one JSON object with numbered values, as pandas writes a table by columns or by index. Save it "
+                'with `to_json(path, orient="records", lines=True)`, or as Parquet.'
+            )
+        first_line = text.partition("\n")[0]
+        try:
+            spans_lines = _DECODER.raw_decode(text)[1] > len(first_line)
+        except (ValueError, RecursionError):  # A broken line, or an object that is longer than the head.
+            spans_lines = first_line.rstrip().endswith(("{", "["))
+        return JsonValues(self.file, codec, is_array=False) if spans_lines else JsonLines(self.file, codec)
 
 
 def _is_from_pandas(text: str) -> bool:
@@ -83,9 +94,6 @@ class JsonLines(RecordFinder):
         if not isinstance(value, dict | None):
             raise ValueError(f"holds a {type(value).__name__}. {self._rule}")
         return value or {}
-
-    def parse_texts(self, raws: list[bytes], name: str) -> pa.Table | None:
-        return read_texts(raws, name)
 
 
 class JsonValues(JsonLines):

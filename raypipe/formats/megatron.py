@@ -2,13 +2,13 @@
 
 import posixpath
 import struct
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Self
 
 import numpy as np
 
 from raypipe.formats.records import ReadSettings, check_record_sizes
-from raypipe.formats.tokens.flat import FlatArray, TokenShard, split_offsets
+from raypipe.formats.tokens.flat import FlatArray, TokenReader, split_offsets
 from raypipe.storage.files import File
 from raypipe.storage.gathering import open_each
 from raypipe.util.arrays import Array, offsets_of
@@ -24,8 +24,26 @@ def find_index(file: File) -> File | None:
     return file.sibling(f"{stem}.idx", f"{stem}.IDX") if suffix.lower() == ".bin" else None
 
 
-class MegatronShard(TokenShard):
+class MegatronReader(TokenReader):
+    names = ("megatron",)
+    suffixes = (".bin",)
+    sidecar_suffixes = (".idx",)
     kind = "tokens"
+
+    @classmethod
+    def claims(cls, file: File) -> bool:
+        """An index is the surest sign, because the data that it describes may start with any bytes."""
+        return bool(find_index(file))
+
+    @classmethod
+    def reads_empty(cls, file: File) -> bool:
+        """The index of an empty file must agree that it has no tokens."""
+        return True
+
+    @classmethod
+    def lost_suffix(cls, sidecar: File, paths: Container[str]) -> str | None:
+        is_alone = f"{sidecar.path.lower().removesuffix('.idx')}.bin" not in paths
+        return ".bin" if is_alone and sidecar.head(len(MAGIC)) == MAGIC else None
 
     def __init__(self, file: File, settings: ReadSettings) -> None:
         index = find_index(file)
@@ -49,9 +67,9 @@ class MegatronShard(TokenShard):
                 f"is truncated or damaged: its header gives {sequences} sequences and {entries - 1} documents "
                 f"in {size} bytes, but it has {index.size}."
             )
-        super().__init__("megatron", FlatArray.filling(file, DTYPES[code]), None)
+        super().__init__(FlatArray.filling(file, DTYPES[code]), None, settings)
         self.sidecars.append(index)
-        self.num_samples = entries - 1
+        self.num_documents = entries - 1
         self._index, self._sequences = index, sequences
         self._check_ends()
 
@@ -76,12 +94,12 @@ class MegatronShard(TokenShard):
             )
 
     @classmethod
-    def _read_pieces(cls, shards: Sequence[Self], starts: Array, stops: Array) -> Documents:
-        sequences, width = np.array([shard._sequences for shard in shards]), shards[0]._tokens.dtype.itemsize
+    def _read_pieces(cls, readers: Sequence[Self], starts: Array, stops: Array) -> Documents:
+        sequences, width = np.array([reader._sequences for reader in readers]), readers[0]._tokens.dtype.itemsize
         damaged = (
             f"is damaged: it disagrees with itself or with its data between records {starts[0]} and {stops[-1] - 1}."
         )
-        with open_each([shard._index for shard in shards]) as read_runs:
+        with open_each([reader._index for reader in readers]) as read_runs:
 
             def read(tables: Array | int, firsts: Array, lasts: Array, dtype: str) -> Array:
                 byte_offsets = HEADER.size + tables + np.dtype(dtype).itemsize * firsts
@@ -89,16 +107,16 @@ class MegatronShard(TokenShard):
 
             firsts, lasts, parts = split_offsets(read(12 * sequences, starts, stops + 1, "<i8"), stops - starts)
             if firsts.min() < 0 or (lasts > sequences).any() or parts.min() < 0:
-                raise shards[0]._index.fault(damaged)
+                raise readers[0]._index.fault(damaged)
             lengths = read(0, firsts, lasts, "<i4").astype(np.int64)
             # With the next sequence's offset, or else the file's size, so that the seams between pieces are checked.
             at_end = lasts == sequences
             byte_offsets = read(4 * sequences, firsts, lasts + ~at_end, "<i8")
         ends = offsets_of(lasts + ~at_end - firsts)[1:]
-        byte_offsets = np.insert(byte_offsets, ends[at_end], cls.count_stored(shards)[at_end] * width)
+        byte_offsets = np.insert(byte_offsets, ends[at_end], cls.count_stored(readers)[at_end] * width)
         first_bytes, last_bytes, sizes = split_offsets(byte_offsets, lasts - firsts)
         if (lengths < 0).any() or (first_bytes % width).any() or (sizes != lengths * width).any():
-            raise shards[0]._index.fault(damaged)
+            raise readers[0]._index.fault(damaged)
         lengths = np.diff(offsets_of(lengths)[offsets_of(parts)])
         check_record_sizes(lengths)
-        return Documents(lengths, cls.read_tokens(shards, first_bytes // width, last_bytes // width))
+        return Documents(lengths, cls.read_tokens(readers, first_bytes // width, last_bytes // width))

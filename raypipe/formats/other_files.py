@@ -1,8 +1,8 @@
 """Recognising files that people name as data but that raypipe cannot read, so that an error can say what to do."""
 
 import re
+import struct
 
-from raypipe.formats import llmc, megatron
 from raypipe.storage.files import File
 
 MANIFEST_MAGIC = b"raypipe manifest "
@@ -18,6 +18,14 @@ _ZIPS_BY_NAME = {
     (".npz",): "an archive of NumPy arrays. Save the array of ids alone, as a .npy file",
     (".pt", ".pth", ".ckpt", ".bin"): "a zip archive, such as a PyTorch model checkpoint",
 }
+_LLMC_FILES = {
+    20240326: "model checkpoint",
+    20240327: "debug state",
+    20240328: "tokenizer",
+    20240522: "multiple-choice evaluation",
+    20240527: "training state",
+    20240803: "Llama export",
+}
 _LFS_POINTER = b"version https://git-lfs"
 _MAGICS = {
     MANIFEST_MAGIC: "a manifest. Name it as the source's manifest, or exclude it",
@@ -29,8 +37,8 @@ _MAGICS = {
     b"\x80\x02\x8a\x0al\xfc\x9cF": "a pickled PyTorch model checkpoint",
     b"GGUF": "a GGUF model checkpoint",
     b"*" * 32: "an llmq file whose writer was stopped before it wrote the header. Write it again",
-    megatron.MAGIC: "a Megatron index. Name the .bin file beside it",
-    **llmc.OTHER_FILES,
+    b"MMIDIDX\0\0": "a Megatron index. Name the .bin file beside it",
+    **{struct.pack("<i", magic): f"an llm.c {what}" for magic, what in _LLMC_FILES.items()},
 }
 _PATTERNS = {
     re.compile(rb".{257}ustar[\0 ]", re.DOTALL): f"a tar archive. {_UNPACK}",

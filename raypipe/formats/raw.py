@@ -10,10 +10,12 @@ from typing import Any, Self
 import numpy as np
 from numpy.lib import format as npy
 
+from raypipe.config import SourceConfig
 from raypipe.errors import ConfigError
-from raypipe.formats.records import ReadSettings, Shard
-from raypipe.formats.tokens.chunks import ChunkShard
-from raypipe.formats.tokens.flat import FlatArray, TokenShard
+from raypipe.formats.reader import Reader
+from raypipe.formats.records import ReadSettings
+from raypipe.formats.tokens.chunks import ChunkReader
+from raypipe.formats.tokens.flat import FlatArray, TokenReader
 from raypipe.storage.files import File
 from raypipe.util.arrays import Array
 from raypipe.util.documents import Documents
@@ -23,18 +25,34 @@ MASK_NAMES = {"input_ids": "label_mask", "token_ids": "labels_mask"}
 """How OLMo and open-instruct begin the names of a token file and of its mask."""
 
 
-def open_raw(file: File, settings: ReadSettings) -> Shard:
-    dtype = settings.source.dtype
-    tokens, shape = _open_array(file, dtype and np.dtype(dtype).newbyteorder("<"))
-    if tokens.dtype.kind not in "iu":
-        raise file.fault(f"holds {tokens.dtype.name} values, but token ids are integers.")
-    mask_file = file.sibling(*mask_names(file.basename))
-    mask = _open_array(mask_file, np.dtype("u1"))[0] if mask_file else None
-    return MatrixShard(tokens, mask, shape[0]) if len(shape) == 2 else ChunkShard("raw", tokens, mask, settings)
+class RawReader(ChunkReader):
+    names = ("raw",)
+    suffixes = ".bin", ".npy"
+    magics = (NUMPY_MAGIC,)
+    is_headerless = True
+
+    @classmethod
+    def is_implied_by(cls, source: SourceConfig) -> bool:
+        return bool(source.dtype)
+
+    @classmethod
+    def sidecar_names(cls, basename: str) -> list[str]:
+        """OLMo also writes a table of each file's documents, which is not read."""
+        return [*_mask_names(basename), *([f"{basename[:-4]}.csv.gz"] if basename.endswith(".npy") else [])]
+
+    @classmethod
+    def open(cls, file: File, settings: ReadSettings) -> Reader:
+        dtype = settings.source.dtype
+        tokens, shape = _open_array(file, dtype and np.dtype(dtype).newbyteorder("<"))
+        if tokens.dtype.kind not in "iu":
+            raise file.fault(f"holds {tokens.dtype.name} values, but token ids are integers.")
+        mask_file = file.sibling(*_mask_names(file.basename))
+        mask = _open_array(mask_file, np.dtype("u1"))[0] if mask_file else None
+        return MatrixReader(tokens, mask, settings, shape[0]) if len(shape) == 2 else cls(tokens, mask, settings)
 
 
-def mask_names(basename: str) -> list[str]:
-    """What the mask of a token file would be called."""
+def _mask_names(basename: str) -> list[str]:
+    """Gives the names that the mask of a token file may have."""
     return [mask + basename.removeprefix(ids) for ids, mask in MASK_NAMES.items() if basename.startswith(ids)]
 
 
@@ -74,16 +92,17 @@ def _refuse_halves(file: File, ids: Array) -> None:
         )
 
 
-class MatrixShard(TokenShard):
+class MatrixReader(TokenReader):
     """A NumPy array of two dimensions, with one document in each row."""
 
+    names = RawReader.names
     kind = "tokens"
 
-    def __init__(self, tokens: FlatArray, mask: FlatArray | None, rows: int) -> None:
-        super().__init__("raw", tokens, mask)
-        self.num_samples = rows if tokens.count else 0
+    def __init__(self, tokens: FlatArray, mask: FlatArray | None, settings: ReadSettings, rows: int) -> None:
+        super().__init__(tokens, mask, settings)
+        self.num_documents = self._rows = rows if tokens.count else 0
 
     @classmethod
-    def _read_pieces(cls, shards: Sequence[Self], starts: Array, stops: Array) -> Documents:
-        widths = cls.count_stored(shards) // [shard.num_samples for shard in shards]
-        return Documents(np.repeat(widths, stops - starts), cls.read_tokens(shards, starts * widths, stops * widths))
+    def _read_pieces(cls, readers: Sequence[Self], starts: Array, stops: Array) -> Documents:
+        widths = cls.count_stored(readers) // [reader._rows for reader in readers]
+        return Documents(np.repeat(widths, stops - starts), cls.read_tokens(readers, starts * widths, stops * widths))

@@ -1,6 +1,5 @@
-"""The interface that every format implements."""
+"""A file's records as a reader gives them, and the kinds of sample that they can hold."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -11,7 +10,7 @@ import pyarrow as pa
 
 from raypipe.config import Config, SourceConfig, StorageConfig
 from raypipe.errors import DataError, RecordError, SampleError
-from raypipe.storage.files import File, unchanged
+from raypipe.storage.files import File
 from raypipe.util.arrays import Array, take_rows
 from raypipe.util.documents import Documents
 
@@ -29,7 +28,7 @@ KIND_NAMES: dict[Kind, str] = {
 }
 
 Parsed: TypeAlias = pa.Table | list[Any] | Documents
-"""Records with all the columns that were read: typed, as dicts, or those of a token file."""
+"""Parsed records are a table with typed columns, a list of dicts, or the documents of a token file."""
 
 RECORD_LIMIT = 2**26
 """The most bytes of text, or tokens, in one record."""
@@ -41,6 +40,13 @@ class ReadSettings:
     seq_len: int
     ignore_index: int
     storage: StorageConfig = field(default_factory=StorageConfig)
+    is_peek: bool = False
+    """Whether the records are only looked at, to learn what the file holds."""
+
+    @property
+    def reads_all_columns(self) -> bool:
+        """Whether every column is read under its own name, and none has a role. A transform is given records so."""
+        return self.is_peek or bool(self.source.transform)
 
     @property
     def skips(self) -> bool:
@@ -61,12 +67,15 @@ class Contents:
     """For tables, the main columns: the one that serves as `text`, as `tokens`, and so on."""
     has_labels = False
     """Whether some tokens may not be their own targets."""
+    is_untyped = False
+    """Whether every value is text, so that `where` has to work out which columns hold numbers."""
 
     def parse(self, loaded: Any) -> Parsed:
+        """Turns what `Reader.read` gave into records with all the columns that were read."""
         return loaded
 
     def convert(self, parsed: Any) -> pa.Table | Documents:
-        """Token ids as documents, and anything else as a table of strings with a column for each role."""
+        """Gives token ids as documents, and anything else as a table of strings with a column for each role."""
         return parsed
 
     def line_of(self, loaded: Any, index: int) -> int | None:
@@ -82,9 +91,11 @@ class Slice:
     count: int
     loaded: Any
     size: int = 0
-    """What it counts as in a streamed window."""
+    """The bytes that the slice counts as in a window, if it was taken from an open file."""
     damage: DataError | None = None
     """Why the rest of the file cannot be read."""
+    stored: int = 0
+    """About how many of the file's bytes a slice from its start takes up."""
 
     def read(self) -> pa.Table | Documents:
         with self.naming_records(range(self.first, self.first + self.count)):
@@ -92,7 +103,7 @@ class Slice:
 
     @contextmanager
     def naming_records(self, records: Array | range) -> Iterator[None]:
-        """Give a `SampleError` its file and record. Its index counts through these."""
+        """Gives a `SampleError` its file and record. The error's index counts through these records."""
         try:
             with self.contents.file.naming_errors():
                 yield
@@ -103,76 +114,6 @@ class Slice:
         return record_fault(self.contents.file, record, self.contents.line_of(self.loaded, record - self.first), reason)
 
 
-class Shard(Contents, ABC):
-    """One file as a numbered list of samples. Making one reads metadata only."""
-
-    num_samples: int
-    num_bytes: int
-    """Decoded, as far as metadata tells."""
-    num_tokens: int | None = None
-    tail_tokens = 0
-    """Tokens that belong to no sample, because of `tail: drop`."""
-    vocab_size: int | None = None
-    extreme_id: int | None = None
-    """Its least id if that is negative, and else its largest. None where metadata does not tell."""
-    groups: Array | None = None
-    """The samples and bytes of each part that can only be read whole. None where any run of samples can be read."""
-    is_cut = False
-    """Whether a part was too large, so that reading its later groups decodes the earlier ones again."""
-
-    def __init__(self, file: File, format_name: str) -> None:
-        self.file = file
-        self.format = format_name
-        self.sidecars: list[File] = []
-        self.columns = {}
-
-    @property
-    def is_empty(self) -> bool:
-        return self.num_samples == 0
-
-    @property
-    def files(self) -> list[File]:
-        return [self.file, *self.sidecars]
-
-    @property
-    def sizes(self) -> list[int]:
-        return [file.size for file in self.files]
-
-    def opened(self) -> "Shard":
-        """The shard of the file's own format, which this one may only stand for."""
-        return self
-
-    def read(self, start: int, stop: int) -> pa.Table | Documents:
-        return self.slice(start, stop).read()
-
-    def slice(self, start: int, stop: int) -> Slice:
-        with unchanged(self.opened().files):
-            return self.load(start, stop)
-
-    def load(self, start: int, stop: int) -> Slice:
-        """As `slice`, for a caller that checks the files itself."""
-        try:
-            with self.file.naming_errors():
-                return Slice(self, start, stop - start, self._read(start, stop))
-        except SampleError as error:
-            raise self.fault(start + error.index, error.reason) from None
-
-    def check_unchanged(self) -> None:
-        for file in self.files:
-            file.check_unchanged()
-
-    @abstractmethod
-    def _read(self, start: int, stop: int) -> Any:
-        """What `parse` takes."""
-
-    def fault(self, record: int, reason: str) -> DataError:
-        return record_fault(self.file, record, None, reason)
-
-    def set_groups(self, groups: list[tuple[int, int]]) -> None:
-        self.groups = np.array(groups, np.int64).reshape(-1, 2)
-        self.num_samples, self.num_bytes = self.groups.sum(axis=0).tolist()
-
-
 OVER_LIMIT = f"beyond the limit of {RECORD_LIMIT:,} bytes or tokens in one record. Split it into several records."
 
 
@@ -181,7 +122,7 @@ def record_fault(file: File, record: int, line: int | None, reason: str) -> Data
 
 
 def pick(records: Parsed, indices: Array) -> Any:
-    """Some of them, loaded or parsed."""
+    """Gives the records at these indices, whether they are loaded or parsed."""
     if np.array_equal(indices, np.arange(len(records))):
         return records
     if isinstance(records, list):

@@ -1,23 +1,23 @@
-"""Scans: what only reading a whole file tells, such as where the records of JSON are. They are JSON values."""
+"""A scan finds what only reading a whole file tells, such as where its records are. Its result is a JSON value."""
 
 from collections.abc import Callable
 from typing import Any
 
+from raypipe.config.source import NAMED_ROLES
 from raypipe.formats.records import ReadSettings
-from raypipe.formats.tables.roles import named_columns
 from raypipe.storage.files import File
 from raypipe.util.cache import cached
 from raypipe.util.progress import Report
 
 Scan = Callable[[Report], Any]
-"""Reads a file through, and reports how many of its stored bytes are done."""
+"""A scan reads a file through, and reports how many of its stored bytes are done."""
 Scanner = Callable[[Scan], Any]
-"""Gives a scan's result, by running it or from where it was kept."""
+"""A scanner gives a scan's result, by running the scan or from where the result was kept."""
 
 
 def scan_key(file: File, settings: ReadSettings) -> object:
-    """Under which the local cache has it. It can be told without opening the file."""
-    nested = [name for name in named_columns(settings.source).values() if "." in name]
+    """Gives the key of a file's scan in the local cache, without opening the file."""
+    nested = [name for role in NAMED_ROLES if "." in (name := getattr(settings.source, role) or "")]
     syntax = [settings.source.format, settings.source.separator]
     return ["scan", syntax, file.version, settings.skips, nested]
 

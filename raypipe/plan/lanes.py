@@ -10,10 +10,10 @@ from typing import NamedTuple
 from raypipe.formats.records import Slice
 from raypipe.formats.slices import Place, SliceReader
 from raypipe.formats.tables import thrift
-from raypipe.sources.streamed import StreamedShard
+from raypipe.sources.shard import Shard
 from raypipe.util.threads import READ_THREADS, in_parallel
 
-LaneFiles = Sequence[tuple[int, StreamedShard]]
+LaneFiles = Sequence[tuple[int, Shard]]
 """Shards with their numbers."""
 Slices = list[tuple[int, Slice]]
 """Each with its shard's number."""

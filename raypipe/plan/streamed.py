@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import chain, islice, pairwise
-from typing import cast
 
 import numpy as np
 
@@ -21,7 +20,6 @@ from raypipe.plan.permutation import Permutation, epoch_slice
 from raypipe.plan.pieces import Pieces
 from raypipe.plan.tasks import Cursor, SampleRange, Task, Window, repacked_id, seed_pass
 from raypipe.sources.shard import Shard
-from raypipe.sources.streamed import StreamedShard
 from raypipe.util.arrays import offsets_of
 from raypipe.util.digest import derive_key, digest
 
@@ -37,7 +35,7 @@ class StreamedPlan(Plan):
     ) -> None:
         self.order, self._seed, self._shuffled = order, (order.seed, salt), order.sampler == "shuffle"
         self.id = digest(order.sampler, self._seed, order.window_bytes, order.splits, open_files, list(chosen))
-        self._files = [(number, cast(StreamedShard, shards[number])) for number in chosen]
+        self._files = [(number, shards[number]) for number in chosen]
         self._most_lanes = open_files if self._shuffled else 1
         self.example = self._files[0][1].file
         self.size = sum(shard.file.size for _, shard in self._files)

@@ -5,29 +5,26 @@ import re
 import zipfile
 from collections import defaultdict
 from contextlib import suppress
+from itertools import chain
 
 from raypipe.config import SourceConfig
 from raypipe.errors import DataError, UnavailableError, UnclearError
-from raypipe.formats.detect import SUFFIXES, format_by_magic, format_by_name, stem_of, suffix_of
 from raypipe.formats.other_files import ARCHIVE_NAME, SIGNATURE_BYTES, refuse_other_files
-from raypipe.formats.peeking import peek_records
-from raypipe.formats.raw import mask_names
+from raypipe.formats.registry import READERS, peek, reader_by_magic, reader_by_suffix
 from raypipe.formats.tables.roles import choose_roles, named_columns
 from raypipe.storage.files import File
 from raypipe.storage.listing import escape
+from raypipe.storage.names import is_compressed, stem_of, suffix_of
 from raypipe.util.threads import in_parallel
 
 _NOTES = re.compile(
     r"(readme|licen[cs]e|notice|copying|(md5|sha\d*|b2)sums?|checksums?)(\.(txt|md|rst))?"
     r"|(dataset_infos?|dataset_dict|state|meta|metadata|manifest|stats|index|(generation_|tokenizer_)?config|tokenizer"
     r"|vocab|special_tokens_map|added_tokens)\.json"
-    r"|merges\.txt|tokenizer\.model|.*\.(crc|md5|sha\d*|idx|ds\.(index|metadata|loss)|pkl|lock)",
+    r"|merges\.txt|tokenizer\.model|.*\.(crc|md5|sha\d*|pkl|lock)",
     re.IGNORECASE,
 )
 """The names of files that are passed over unread."""
-_JSON, _CSV, _TEXT = (".json",), SUFFIXES["csv"], SUFFIXES["text"]
-"""Notes have these suffixes too, so a name alone does not make such a file data."""
-_TOKEN_SUFFIXES = (*SUFFIXES["raw"], *SUFFIXES["datatrove"])
 _UNREADABLE = re.compile(r"(.*)\.(lz4|br|snappy|sz|part|partial|incomplete|crdownload)", re.IGNORECASE)
 _PEEKED_RECORDS, _PEEKED_FILES, _MOST_FAMILIES = 20, 3, 256
 _MOST_NOTE_BYTES = 2**20
@@ -38,12 +35,15 @@ def choose_data(listing: list[File], source: SourceConfig, where: str) -> list[F
     sidecars = {
         posixpath.join(posixpath.dirname(file.path), name)
         for file in listing
-        for name in [
-            *mask_names(file.basename),
-            *([f"{file.basename[:-4]}.csv.gz"] if file.basename.endswith(".npy") else []),
-        ]
+        for reader in READERS
+        for name in reader.sidecar_names(file.basename)
     }
-    files = [file for file in listing if not _NOTES.fullmatch(file.basename) and file.path not in sidecars]
+    endings = tuple(suffix for reader in READERS for suffix in reader.sidecar_suffixes)
+    files = [
+        file
+        for file in listing
+        if not (_NOTES.fullmatch(file.basename) or file.basename.lower().endswith(endings) or file.path in sidecars)
+    ]
     chosen = set(_choose(files, source))
     others = [file for file in files if file not in chosen and file.size]
     if chosen:
@@ -55,32 +55,39 @@ def choose_data(listing: list[File], source: SourceConfig, where: str) -> list[F
 
 def _choose(files: list[File], source: SourceConfig) -> list[File]:
     wanted = "text" if source.separator else source.format
-    suffixes = {suffix for name, its in SUFFIXES.items() if wanted in ("auto", name) for suffix in its}
-
-    def with_suffix(among: tuple[str, ...]) -> list[File]:
-        return [file for file in files if suffix_of(file.basename) in suffixes.intersection(among)]
-
-    def is_sure(file: File) -> bool:
-        if not (suffix := suffix_of(file.basename)):  # Hive writes Parquet with no suffix.
-            return wanted in ("auto", "parquet") and bool(format_by_magic(file.head(8)))
-        is_compressed_json = suffix in _JSON and not file.basename.lower().endswith(suffix)  # C4 is stored so.
-        return suffix in suffixes and (is_compressed_json or suffix not in (*_JSON, *_CSV, *_TEXT))
-
+    readers = [reader for reader in READERS if wanted in ("auto", *reader.names)]
+    by_suffix = {suffix: reader for reader in reversed(readers) for suffix in reader.suffixes}
     if source.format == "text":
         return files
-    sure = list(filter(is_sure, files))
-    if source.dtype or (sure and all(suffix_of(file.name) in _TOKEN_SUFFIXES for file in sure)):
+    sure, unsure = list[File](), {reader: list[File]() for reader in readers}
+    for file in files:
+        if reader := by_suffix.get(suffix := suffix_of(file.basename)):
+            (sure if reader.is_surely_data(file.basename) else unsure[reader]).append(file)
+        elif not suffix and any(reader.may_lack_suffix for reader in readers):
+            sure += [file] if reader_by_magic(file.head(SIGNATURE_BYTES)) else []
+    if source.dtype or (sure and all(_holds(file) == "ids" for file in sure)):
         return sure or files
-    unsure = sorted(set(with_suffix(_JSON + _CSV)).difference(sure), key=lambda file: file.name)
+    tables = [its for reader, its in unsure.items() if reader.holds == "columns"]
+    texts = [file for reader, its in unsure.items() if reader.holds == "text" for file in its]
     # Where no file has the source's columns, the likeliest are chosen, so that opening them tells what is wrong.
     return (
-        sure + _with_columns(unsure, sure, source)
-        or (with_suffix(_TEXT) if not named_columns(source) else [])
-        or with_suffix(_JSON)
-        or with_suffix(_CSV)
-        or with_suffix(_TEXT)
+        sure + _with_columns(sorted(chain.from_iterable(tables), key=lambda file: file.name), sure, source)
+        or (texts if not named_columns(source) else [])
+        or next(filter(None, tables), texts)
         or (files if wanted != "auto" else [])
     )
+
+
+def _holds(file: File) -> str | None:
+    """Tells what a file holds, by its suffix."""
+    reader = reader_by_suffix(file.basename)
+    return reader.holds if reader else None
+
+
+def _may_be_notes(table: File) -> bool:
+    reader = reader_by_suffix(table.basename)
+    is_unsure = reader and reader.holds == "columns" and not reader.is_surely_data(table.basename)
+    return bool(is_unsure) and not is_compressed(table.basename)
 
 
 def _with_columns(files: list[File], sure: list[File], source: SourceConfig) -> list[File]:
@@ -105,10 +112,10 @@ def _with_columns(files: list[File], sure: list[File], source: SourceConfig) -> 
 
 
 def _first_columns(file: File, source: SourceConfig | None = None) -> set[str] | None:
-    """The keys of a file's first records, with the dotted paths that the source names. None if it cannot be opened."""
+    """Gives the keys of a file's first records and the source's dotted paths, or None if the file cannot be opened."""
     try:
         refuse_other_files(file, file.head(SIGNATURE_BYTES), is_text=True)
-        records = peek_records(file, _PEEKED_RECORDS) if file.size else []
+        records = peek(file, _PEEKED_RECORDS) if file.size else []
     except UnavailableError:
         raise
     except DataError:
@@ -127,16 +134,16 @@ def _refuse_lost_data(
         archive, unreadable = ARCHIVE_NAME.search(file.basename), _UNREADABLE.fullmatch(file.basename)
         if archive and stem_of(file.basename[: archive.start()]) not in stems and _may_add_data(file, present):
             what = "an archive that is not unpacked there. Unpack it"
-        elif unreadable and format_by_name(unreadable[1]) and stem_of(unreadable[1]) not in stems:
+        elif unreadable and reader_by_suffix(unreadable[1]) and stem_of(unreadable[1]) not in stems:
             what = "data that is unfinished, or compressed in a way that is not read. Replace it with a plain file"
         else:
             continue
         globs = [escape(file.name)]
         raise UnclearError(f"{where} holds {file.name!r}, {what}, or set `exclude: {globs}`.", exclude=globs)
-    texts = [file for file in others if suffix_of(file.basename) in _TEXT]
-    has_tables = any(suffix_of(file.basename) not in _TOKEN_SUFFIXES for file in chosen) and not source.dtype
+    texts = [file for file in others if _holds(file) == "text"]
+    has_tables = any(_holds(file) != "ids" for file in chosen) and not source.dtype
     most = max(_MOST_NOTE_BYTES, sum(file.size for file in chosen) // 10)
-    if len(texts) > len(chosen) and all(file.basename.lower().endswith(_JSON + _CSV) for file in chosen):
+    if len(texts) > len(chosen) and all(map(_may_be_notes, chosen)):
         most = 0  # Documents often have a few such tables beside them, which only describe them.
     if source.format == "auto" and source.exclude != () and has_tables and sum(file.size for file in texts) > most:
         globs = sorted({f"*{file.name.removeprefix(stem_of(file.name))}" for file in texts})
@@ -151,5 +158,5 @@ def _may_add_data(archive: File, present: set[str]) -> bool:
     """Only a zip archive can be listed without reading all of it."""
     with archive.open() as opened, suppress(zipfile.BadZipFile), zipfile.ZipFile(opened.handle) as members:
         names = map(posixpath.basename, members.namelist())
-        return any(format_by_name(name) and name not in present and not name.startswith(".") for name in names)
+        return any(reader_by_suffix(name) and name not in present and not name.startswith(".") for name in names)
     return True

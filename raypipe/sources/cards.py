@@ -26,7 +26,7 @@ class _SplitFiles(BaseModel):
     path: str | list[str]
 
 
-class _Config(BaseModel):
+class _CardConfig(BaseModel):
     config_name: str = "default"
     default: bool = False
     data_dir: str = ""
@@ -48,7 +48,7 @@ class _Config(BaseModel):
 
 
 class _Card(BaseModel):
-    configs: list[_Config | str] = []
+    configs: list[_CardConfig | str] = []
     """Old cards list bare names, which say nothing of the files."""
 
 
@@ -95,7 +95,7 @@ def _find_cards(listing: Listing) -> Iterator[File]:
 
 
 def _choose_config(
-    files: list[File], card: File, listed: list[_Config], wanted: str | None, where: str, is_part: bool
+    files: list[File], card: File, listed: list[_CardConfig], wanted: str | None, where: str, is_part: bool
 ) -> Declared:
     """`is_part` is whether the source's path names only a part of the card's folder, as a glob does.
 
@@ -136,14 +136,14 @@ def _choose_config(
     )
 
 
-def _read_configs(card: File, wanted: str | None) -> list[_Config]:
+def _read_configs(card: File, wanted: str | None) -> list[_CardConfig]:
     header = _HEADER.match(card.head(_MOST_BYTES).decode("utf-8-sig", "replace"))
     if not (header and re.search(r"(?m)^configs\s*:", header[1])):
         return []
     try:
         # This loader makes every value a string, so that the config `no`, for Norwegian, does not become False.
         configs = _Card.model_validate(yaml.load(header[1], yaml.CBaseLoader)).configs
-        return [config for config in configs if isinstance(config, _Config)]
+        return [config for config in configs if isinstance(config, _CardConfig)]
     except (yaml.YAMLError, ValidationError, RecursionError) as error:
         if wanted == "all":
             return []

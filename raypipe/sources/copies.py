@@ -9,11 +9,11 @@ from contextlib import suppress
 from itertools import accumulate
 
 from raypipe.errors import DataError, UnclearError
-from raypipe.formats.detect import stem_of, suffix_of
-from raypipe.formats.peeking import peek_records
+from raypipe.formats.registry import peek
 from raypipe.storage.compression import find_codec, open_stream
 from raypipe.storage.files import File
 from raypipe.storage.listing import escape
+from raypipe.storage.names import stem_of, suffix_of
 
 _COMPARED_BYTES = 2**28
 """So much of a folder is compared to make sure that files are copies. With more, the user is asked."""
@@ -109,7 +109,7 @@ def _refuse_conversions(files: list[File], where: str) -> None:
 def _first_values(file: File) -> list[str]:
     """The longest value of each of its first records, as text, which is the same in any format."""
     with suppress(DataError):  # Opening the file as a shard tells what is wrong with it.
-        records = peek_records(file, _PEEKED_RECORDS)
+        records = peek(file, _PEEKED_RECORDS)
         return [max(map(str, record.values()), key=len) for record in records if record]
     return []
 

@@ -10,9 +10,8 @@ import pyarrow as pa
 from raypipe.config import SourceConfig, StorageConfig
 from raypipe.config.condition import paths_of
 from raypipe.errors import ConfigError, DataError, OnFault, StorageError, UnclearError, printable, refuse
-from raypipe.formats import megatron
-from raypipe.formats.detect import format_by_name, suffix_of
 from raypipe.formats.other_files import MANIFEST_MAGIC
+from raypipe.formats.registry import READERS, likely_reader, reader_by_suffix
 from raypipe.sources.candidates import choose_data
 from raypipe.sources.cards import choose_configs
 from raypipe.sources.copies import real_paths, without_copies, without_links
@@ -28,9 +27,10 @@ from raypipe.sources.splits import (
 )
 from raypipe.storage.files import File
 from raypipe.storage.listing import Listing, below, list_path, matches_glob, shown
+from raypipe.storage.names import suffix_of
 
 UNFINISHED = "_UNFINISHED"
-"""Lies beside prepared shards until the last of them is written."""
+"""A file of this name lies beside prepared shards until the last of them is written."""
 EVERY_FILE = "`split: all`, `config: all` and `read_copies: true`"
 """The settings with which a source reads other splits, other configs, links and copies too."""
 _PREPARED = re.compile(r"shard-\d+\.")
@@ -38,17 +38,23 @@ _PREPARED = re.compile(r"shard-\d+\.")
 AnyFile = TypeVar("AnyFile", bound=File)
 
 
-class Place(NamedTuple):
+class PathFiles(NamedTuple):
     """What was found at one of a source's paths."""
 
     folder: str
     files: list[File]
-    """Named from that folder."""
+    """Their names start from that folder."""
 
 
 class DataFiles(NamedTuple):
     files: list[File]
-    places: list[Place]
+    places: list[PathFiles]
+
+
+def source_name(config: SourceConfig) -> str:
+    """Gives the name that is set, or else the last part of the path before any glob, without suffixes."""
+    fixed = [part for part in shown(config.paths[0]).split("/") if part and not re.search(r"[*?\[]", part)]
+    return config.name or posixpath.basename(fixed[-1] if fixed else "").partition(".")[0] or "data"
 
 
 def find_data(source: SourceConfig, storage: StorageConfig, on_fault: OnFault = refuse) -> DataFiles:
@@ -56,7 +62,7 @@ def find_data(source: SourceConfig, storage: StorageConfig, on_fault: OnFault = 
     for path in source.paths:
         try:
             listed += (listing := list_path(path, storage, on_fault)).files
-            places.append(Place(listing.root, _find_in(listing, shown(path), source, on_fault)))
+            places.append(PathFiles(listing.root, _find_in(listing, shown(path), source, on_fault)))
         except UnclearError as error:
             if not (source.exclude and isinstance(added := error.settings.get("exclude"), list)):
                 raise
@@ -81,7 +87,7 @@ def find_data(source: SourceConfig, storage: StorageConfig, on_fault: OnFault = 
     kept = kept if _reads_copies(source) or len(places) == 1 else without_links(kept)
     if len(kept) < len(by_url):
         urls = {file.url for file in kept}
-        places = [Place(folder, [file for file in files if file.url in urls]) for folder, files in places]
+        places = [PathFiles(folder, [file for file in files if file.url in urls]) for folder, files in places]
     return DataFiles(name_apart(kept), places)
 
 
@@ -166,8 +172,10 @@ def _chooses_by_partition(source: SourceConfig, files: list[File]) -> bool:
 
 def _default_split(declared: Splits, where: str, source: SourceConfig) -> list[File]:
     splits = name_splits(declared)
-    named = [file for file, split in splits.items() if split]
-    are_documents = not source.separator and "text" in (source.format, format_by_name(next(iter(splits)).name))
+    named, first = [file for file, split in splits.items() if split], next(iter(splits))
+    are_documents = not source.separator and any(
+        reader and reader.holds == "text" for reader in (likely_reader(first, source), reader_by_suffix(first.name))
+    )
     # In a folder with a document in each file, a few names are bound to hold words such as "test".
     is_meant = 2 * len(named) >= len(splits) or any(declared.values()) or any(map(is_named_for_split, named))
     if are_documents and not is_meant:
@@ -204,9 +212,8 @@ def _refuse_unfinished(files: list[File], on_fault: OnFault) -> None:
 def _refuse_lone_indexes(files: list[File], listing: Listing, on_fault: OnFault) -> None:
     """An index without its tokens is a lost shard, which would otherwise be passed over as a sidecar."""
     paths = {file.path.lower() for file in listing.files}
-    for file in files:
-        stem, suffix = posixpath.splitext(file.path.lower())
-        data = f"{stem}.bin" if suffix == ".idx" else stem if suffix == ".index" and stem.endswith(".ds") else None
-        if data and data not in paths and (suffix == ".index" or file.head(len(megatron.MAGIC)) == megatron.MAGIC):
-            reason = f"has no {suffix_of(data)} file with it. Include or restore that file, or remove the index."
-            on_fault(file.fault(reason), file.url)
+    for reader in [reader for reader in READERS if reader.sidecar_suffixes]:
+        for file in files:
+            if file.path.lower().endswith(reader.sidecar_suffixes) and (suffix := reader.lost_suffix(file, paths)):
+                reason = f"has no {suffix} file with it. Include or restore that file, or remove the index."
+                on_fault(file.fault(reason), file.url)

@@ -1,19 +1,22 @@
-"""How far the counting of a source has come, how long the rest will take, and telling the user both."""
+"""How long counting a source will take, and telling the user how far it has come."""
 
 import logging
-import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from threading import Lock
 from typing import NamedTuple
 
+from raypipe.config import SourceConfig
+from raypipe.formats.registry import likely_reader
+from raypipe.storage.files import File
+from raypipe.storage.names import is_compressed
 from raypipe.util.progress import Report, progress_bar
 
 logger = logging.getLogger(__name__)
 
 LONG_START_SECONDS = 60.0
-MEASURED_SECONDS = 1.0
-"""The least that an estimate rests on."""
+_SCANNED_BYTES_A_SECOND, _COMPRESSION_RATIO = 250e6, 3.5
+_OPENING_SECONDS = 0.001, 0.01
+"""Opening a local file takes the first. One of many remote files that are opened at once takes the second."""
 
 
 class Status(NamedTuple):
@@ -21,50 +24,15 @@ class Status(NamedTuple):
     done_bytes: int
     total_bytes: int
     seconds: float | None
-    """How long the whole start will have taken. None until that is known, and where no setting would help."""
+    """How long the whole start will have taken. It is None until that is known, and where no setting would help."""
 
 
-class Tally:
-    """Threads note their work here. A scan's time goes by its bytes, and that of other work by files."""
-
-    def __init__(self, sizes: list[int]) -> None:
-        self._sizes, self.total_bytes, self._lock = sizes, sum(sizes), Lock()
-        self._scans: dict[int, int] = {}
-        """The bytes done of those under way."""
-        self._files = self._done_bytes = self._scanned_bytes = 0
-        self._first_look: tuple[float, int, int] | None = None
-
-    @property
-    def done_bytes(self) -> int:
-        with self._lock:
-            return self._done_bytes + sum(self._scans.values())
-
-    def note_scan(self, number: int, done_bytes: int) -> None:
-        with self._lock:
-            self._scans[number] = done_bytes
-
-    def note_file(self, number: int) -> None:
-        with self._lock:
-            self._files, self._done_bytes = self._files + 1, self._done_bytes + self._sizes[number]
-            self._scanned_bytes += self._sizes[number] * (self._scans.pop(number, None) is not None)
-
-    def seconds_left(self) -> float | None:
-        """The rate is measured from the first call that sees work done, as imports slow the time before it."""
-        with self._lock:
-            files, scanned = self._files, self._scanned_bytes + sum(self._scans.values())
-            under_way = sum(self._sizes[number] for number in self._scans)
-            # Of the files still to come, as many will be in the cache as of those so far.
-            share = (self._scanned_bytes + under_way) / max(self._done_bytes + under_way, 1)
-        if self._first_look is None:
-            self._first_look = (time.monotonic(), files, scanned) if files or scanned else None
-            return None
-        since, files_then, scanned_then = self._first_look
-        if under_way:
-            done, left = scanned - scanned_then, share * self.total_bytes - scanned
-        else:
-            done, left = files - files_then, len(self._sizes) - files
-        seconds = time.monotonic() - since
-        return seconds * left / done if done > 0 and seconds >= MEASURED_SECONDS else None
+def counting_seconds(file: File, source: SourceConfig) -> float:
+    """Estimates roughly, from the listing alone, how long it takes to count a file."""
+    reader = likely_reader(file, source)
+    scanned = reader.scanned_bytes(file, source) if reader else 0
+    decoded = scanned * _COMPRESSION_RATIO if scanned and is_compressed(file.name) else scanned
+    return _OPENING_SECONDS[bool(file.scheme)] + decoded / _SCANNED_BYTES_A_SECOND
 
 
 @contextmanager

@@ -3,23 +3,23 @@
 The choice is part of the order: it rests on the files alone, and must never change.
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from math import isqrt
-from typing import cast
 
 import numpy as np
 
 from raypipe.errors import ConfigError
+from raypipe.formats.slices import Place
+from raypipe.sources.catalog import Catalog
 from raypipe.sources.shard import Shard
-from raypipe.sources.streamed import StreamedShard
 from raypipe.util import order_constants
 from raypipe.util.arrays import Array, offsets_of, ranges, run_of
 from raypipe.util.digest import derive_key
 from raypipe.util.threads import in_parallel
 
 _RECORD_BITS = 40
+_LOOK_BYTES = 2**16
 
 
 @dataclass(frozen=True)
@@ -30,9 +30,9 @@ class HeldOut:
     starts: Array
     counts: Array
     basis: str
-    """What they were chosen from, in words."""
+    """What the samples were chosen from, in words."""
     sizes: dict[int, int]
-    """For streamed shards, a size whose slice has all of the run."""
+    """For each uncounted shard, the size of a slice that has all of its run."""
 
     def __len__(self) -> int:
         return int(self.counts.sum())
@@ -43,21 +43,22 @@ class HeldOut:
         return bounds.searchsorted((shards << _RECORD_BITS) + records, "right") % 2 == 1
 
     def moved(self, shards: Array) -> "HeldOut":
-        """The same runs in another list of the files, from each run's shard there. A run at -1 is left out."""
+        """Gives the same runs in another list of the files, from each run's shard there. A run at -1 is left out."""
         order = np.lexsort([self.starts, shards])
         order = order[shards[order] >= 0]
         return replace(self, shards=shards[order], starts=self.starts[order], counts=self.counts[order])
 
     def numbered(self, shard_offsets: Array) -> Array:
-        """The samples, counted through shards that start at these numbers."""
+        """Gives the samples' numbers, counted through shards that start at these numbers."""
         return ranges(shard_offsets[self.shards] + self.starts, self.counts)
 
 
-def hold_out(name: str, amount: float, shards: Sequence[Shard], among: Sequence[int]) -> HeldOut:
-    """`amount` is a count, or below 1 a share. Only the shards that `among` numbers are drawn on."""
-    numbers, chosen = np.array(among), [shards[number] for number in among]
-    if isinstance(chosen[0], StreamedShard):
-        return _of_streamed(name, int(amount), numbers, cast(list[StreamedShard], chosen))
+def hold_out(name: str, amount: float, catalog: Catalog) -> HeldOut:
+    """`amount` is a count, or below 1 a share. Only the catalog's oldest files are drawn on."""
+    numbers = np.array(catalog.oldest)
+    chosen = [catalog.shards[number] for number in numbers.tolist()]
+    if not catalog.is_counted:
+        return _of_uncounted(name, int(amount), numbers, chosen)
     offsets = offsets_of(np.array([shard.num_samples for shard in chosen]))
     total = int(offsets[-1])
     count = int(amount) if amount >= 1 else max(min(round(amount * total), total // 2), 1)
@@ -74,8 +75,8 @@ def hold_out(name: str, amount: float, shards: Sequence[Shard], among: Sequence[
     return HeldOut(numbers[files], firsts - offsets[files], counts, f"{count} of {total}", {})
 
 
-def _of_streamed(name: str, count: int, numbers: Array, shards: list[StreamedShard]) -> HeldOut:
-    """The first records of some files, since no others can be reached cheaply. No file gives much over half of its."""
+def _of_uncounted(name: str, count: int, numbers: Array, shards: list[Shard]) -> HeldOut:
+    """Takes the first records of some files, as no others are cheap to reach. No file loses much over half."""
     # Multiples of the golden ratio spread evenly, so however many of the files are needed, they do too.
     order = np.argsort(np.arange(len(shards), dtype=np.uint64) * np.uint64(order_constants.HASH_MULTIPLIERS[0]))
     runs = min(_count_runs(count), len(shards))
@@ -83,9 +84,7 @@ def _of_streamed(name: str, count: int, numbers: Array, shards: list[StreamedSha
     while True:
         for first in range(0, len(order), runs):
             files = order[first : first + runs].tolist()
-            found.update(
-                zip(files, in_parallel(partial(StreamedShard.look_ahead, most=most), [shards[n] for n in files]))
-            )
+            found.update(zip(files, in_parallel(partial(_look_ahead, most=most), [shards[n] for n in files])))
             if (total := sum(records for records, _ in found.values())) >= 2 * count:
                 files = sorted(found)
                 counts = np.diff(offsets_of(np.array([found[file][0] for file in files])) * count // total)
@@ -95,6 +94,14 @@ def _of_streamed(name: str, count: int, numbers: Array, shards: list[StreamedSha
         if all(records < most for records, _ in found.values()):
             _check_half(name, count, total)
         most *= 2
+
+
+def _look_ahead(shard: Shard, most: int) -> tuple[int, int]:
+    """Tells how many records a file has, up to so many, and the size of a slice that holds those."""
+    slices, records, size = shard.open(Place()), 0, 0
+    while records < most and (taken := shard.take(slices, _LOOK_BYTES)) and taken[0].count:
+        records, size = records + taken[0].count, size + taken[0].size
+    return min(records, most), size
 
 
 def _count_runs(count: int) -> int:

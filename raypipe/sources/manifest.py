@@ -13,10 +13,10 @@ import pyarrow as pa
 
 from raypipe.config import SourceConfig, StorageConfig
 from raypipe.config.section import brief
+from raypipe.config.source import NAMED_ROLES
 from raypipe.errors import ConfigError, DataError, printable
 from raypipe.formats.arrow.headers import ERRORS
 from raypipe.formats.other_files import MANIFEST_MAGIC
-from raypipe.formats.tables.roles import NAMED_ROLES
 from raypipe.sources.counted import Count
 from raypipe.sources.discovery import check_pinned, name_apart
 from raypipe.sources.manifest_checks import check_values, read_rows

@@ -7,11 +7,11 @@ from typing import Annotated, Any
 
 import numpy as np
 import pyarrow as pa
-from pydantic import BaseModel, ConfigDict, Field, TypeAdapter
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, TypeAdapter
 
-from raypipe.config.source import Format
 from raypipe.formats.arrow.headers import Header
 from raypipe.formats.records import Kind
+from raypipe.formats.registry import format_names
 from raypipe.formats.tables import expansion
 from raypipe.util.arrays import Array, offsets_of, single_chunk, string_bytes, take_rows, to_numpy
 
@@ -23,6 +23,14 @@ _LONGEST_NAME, _MOST_GENERATIONS = 4096, 2**20
 _Size = Annotated[int, Field(ge=0, le=2**62)]
 
 
+def _check_format(name: str) -> str:
+    _require(name in format_names())
+    return name
+
+
+_Format = Annotated[str, AfterValidator(_check_format)]
+
+
 class _Strict(BaseModel):
     model_config = ConfigDict(strict=True, extra="forbid")
 
@@ -31,11 +39,11 @@ class _Settings(_Strict, extra="allow"):
     path: list[str]
 
 
-class _Header(_Strict):
+class _ManifestHeader(_Strict):
     settings: _Settings
     folders: list[str]
     host: str
-    examples: list[tuple[str, Format, Kind, dict[str, str], bool] | None] = []
+    examples: list[tuple[str, _Format, Kind, dict[str, str], bool] | None] = []
     contents: dict[str, str] = {}
     stores: list[str | None] = []
     commits: list[Annotated[str, Field(pattern="^[0-9a-f]+$")] | None] = []
@@ -46,7 +54,7 @@ class _Header(_Strict):
 
 
 class _Layout(_Strict):
-    format: Format
+    format: _Format
     kind: Kind
     columns: dict[str, str]
     has_labels: bool
@@ -75,7 +83,7 @@ def read_rows(body: bytes, schema: pa.Schema) -> pa.Table:
 
 def check_values(header_line: bytes, table: pa.Table) -> None:
     """A column at a time, as there may be millions of files."""
-    header = _Header.model_validate_json(header_line)
+    header = _ManifestHeader.model_validate_json(header_line)
     _require(len(header.folders) == len(header.settings.path))
     _require(all(len(each) in (0, len(header.folders)) for each in (header.stores, header.commits)))
     generations = len(header.examples) or _MOST_GENERATIONS  # The parts of an unfinished job have no examples.

@@ -10,10 +10,9 @@ import numpy as np
 import pyarrow as pa
 
 from raypipe.chat.unstated import layout_doubt, source_doubt
-from raypipe.config.source import TABLE_FORMATS
 from raypipe.errors import DataError, StorageError, UnavailableError, UnclearError
-from raypipe.formats.peeking import peek_records
 from raypipe.formats.records import Parsed, Slice, pick
+from raypipe.formats.registry import peek
 from raypipe.formats.tables.columns import Table
 from raypipe.objectives.encoders import RecordEncoder, Texts
 from raypipe.sources.source import Source
@@ -59,7 +58,7 @@ def _check_meaning(metadata: Metadata, source: Source, first: Tried, table: pa.T
     (piece, _, parsed), doubt = first, None
     if isinstance(contents := source.output or piece.contents, Table) and contents.roles.rivals:
         # A columnar table has read only the columns that it needs.
-        records = parsed if isinstance(parsed, list) else peek_records(contents.file, _PEEKED_RECORDS, contents.format)
+        records = parsed if isinstance(parsed, list) else peek(contents.file, _PEEKED_RECORDS, contents.format)
         doubt = layout_doubt(records, contents.roles)
     if doubt := doubt or source_doubt(table, source.kind, source.config, metadata.tokenizer):
         message = f"Source {source.name!r} {doubt.reason}"
@@ -73,7 +72,7 @@ def _may_raise_doubts(encoder: RecordEncoder) -> bool:
     if isinstance(encoder, Texts):
         is_stated = source.config.special_tokens and (source.config.text or source.config.manifest)
         return isinstance(encoder.tokenizer, HuggingFaceTokenizer) and not is_stated
-    return example.format in TABLE_FORMATS and (source.output or example).has_labels
+    return example.reader_class.holds != "ids" and (source.output or example).has_labels
 
 
 def _first_runs(metadata: Metadata, source: Source, faults: Faults) -> Iterator[Tried]:

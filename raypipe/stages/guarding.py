@@ -20,7 +20,6 @@ from raypipe.stages.context import TaskContext
 from raypipe.stages.held_out import Frame, HeldOutSamples, digest_ids, sketch
 from raypipe.stages.metadata import Metadata
 from raypipe.stages.selecting import digest_records
-from raypipe.stages.trial import as_validation
 from raypipe.util.cache import cached
 from raypipe.util.threads import in_parallel
 
@@ -47,7 +46,7 @@ def find_held_out(metadata: Metadata) -> HeldOutSamples:
         )
     # A bad record among them is left for the validation that needs it.
     skipping = [replace(one, config=one.config.model_copy(update={"on_error": "skip"})) for one in compared]
-    held = replace(metadata, sources=list(map(as_validation, skipping)))
+    held = replace(metadata, sources=[source.validation() for source in skipping])
     tokenizer, has_transforms = metadata.tokenizer, any(source.config.transform for source in metadata.sources)
     frame = Frame(tokenizer.bos_id, tokenizer.eos_id) if tokenizer else Frame()
     describe = partial(_describe_all, held, frame, has_transforms)

@@ -17,8 +17,8 @@ from raypipe.stages.columns import column_values
 from raypipe.util.documents import Columns, Documents, Kept
 
 
-def read_kept(source: Source, piece: Slice, parsed: Parsed) -> Columns:
-    return {kept.column: to_array(kept, column_values(source, piece, parsed, kept.name)) for kept in source.kept}
+def read_kept(source: Source, slice_: Slice, parsed: Parsed) -> Columns:
+    return {kept.column: to_array(kept, column_values(source, slice_, parsed, kept.name)) for kept in source.kept}
 
 
 def spread_over_tokens(documents: Documents, columns: Columns, source: Source) -> Documents:

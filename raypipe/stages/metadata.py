@@ -133,7 +133,7 @@ class Metadata:
         rules = {"overlong": self.overlong(source), **self.encoding_rules(source)}
         if self.objective.sides > 1:
             rules["layout"] = self.config.layout  # It decides which pairs are too long.
-        if source.config.stream:
+        if not source.catalog.is_counted:
             rules |= {"stream": True, "open_files": source.config.open_files}
         return rules | {"chat_template": self.chat.fingerprint} if self.chat and self.encoder(source).is_chat else rules
 
@@ -194,7 +194,7 @@ class Metadata:
             plan.tail_tokens = 0
         elif not isinstance(order.sampler, str):
             plan = SamplerPlan(self.shards, order, chosen)
-        elif sources[0].config.stream:
+        elif not sources[0].catalog.is_counted:
             plan = StreamedPlan(self.shards, chosen, order, max(source.config.open_files for source in sources), salt)
         else:
             plan = PiecePlan(self.shards, chosen, order, salt)

@@ -24,24 +24,32 @@ _MOST_ADDED_TOKENS = 1024
 
 
 def without_order(config: Config) -> Config:
-    """But for its seed, with which a transform is tried."""
+    """Gives the config without its order, but for the seed, with which a transform is tried."""
     return config.model_copy(update={"order": OrderConfig(seed=config.order.seed)})
 
 
 def open_sources(
-    config: Config, workers: Workers | None = None, tell: Callable[[Status], object] | None = None
+    config: Config,
+    workers: Workers | None = None,
+    tell: Callable[[Status], object] | None = None,
+    count_all: bool = False,
 ) -> list[Source]:
     """`tell` hears how slow counting goes. By default that is shown here."""
     with show_counting() as show:
         counting = Counting(tell or show, workers)
-        sources = [open_source(ReadSettings.of(config, source), counting=counting) for source in config.sources]
+        sources = [
+            open_source(ReadSettings.of(config, source), refuse, counting, count_all) for source in config.sources
+        ]
     return [try_selection(source, config) for source in sources]
 
 
 def read_metadata(
-    config: Config, workers: Workers | None = None, tell: Callable[[Status], object] | None = None
+    config: Config,
+    workers: Workers | None = None,
+    tell: Callable[[Status], object] | None = None,
+    count_all: bool = False,
 ) -> Metadata:
-    return complete_metadata(config, open_sources(config, workers, tell))
+    return complete_metadata(config, open_sources(config, workers, tell, count_all))
 
 
 def complete_metadata(config: Config, sources: list[Source], on_fault: OnFault = refuse) -> Metadata:

@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from raypipe.errors import DataError, StorageError
 from raypipe.formats.records import Slice, pick
-from raypipe.formats.tokens.flat import TokenShard
+from raypipe.formats.tokens.flat import TokenReader
 from raypipe.plan.tasks import SampleRange
 from raypipe.sources.shard import Shard
 from raypipe.stages.context import TaskContext
@@ -91,9 +91,9 @@ class _SourceReader:
         pieces = np.flatnonzero(needed).tolist()
         shards = list(dict.fromkeys(() if self._task.slices else (self._shards[piece] for piece in pieces)))
         threads = count_threads([shard.file for shard in shards])
-        opened = dict(zip(shards, in_parallel(_open, shards, threads)))
-        with unchanged([file for shard in opened.values() for file in shard.files]):
-            results = in_parallel(read_group, self._group(pieces, opened), threads)
+        in_parallel(_open, shards, threads)
+        with unchanged([file for shard in shards for file in shard.files]):
+            results = in_parallel(read_group, self._group(pieces), threads)
         parts = [part for its, _ in results for part in its]
         left_out["filtered_records"] = sum(part.filtered for part in parts)
         left_out[COPIES] = sum(part.copies for part in parts)
@@ -106,23 +106,23 @@ class _SourceReader:
             )
         return Records(content, columns, Report(+left_out, tuple(one for _, its in results for one in its)))
 
-    def _group(self, pieces: list[int], opened: dict[Shard, Shard]) -> list[list[int]]:
-        """The pieces of each read. Those of token files are one read, if the files are stored alike.
+    def _group(self, pieces: list[int]) -> list[list[int]]:
+        """Gives the pieces of each read. Those of token files are one read, if the files are stored alike.
 
-        A user's sampler's stay apart. It may keep so little of each that the whole pieces would not fit in memory.
+        A user's sampler may keep so little of each piece that whole ones would not fit in memory, so those stay apart.
         """
         may_join = isinstance(self._task.wanted, SampleRange) and not self._source.config.transform
 
         def storage(piece: int) -> object:
-            shard = opened.get(self._shards[piece])
-            return shard.storage if may_join and isinstance(shard, TokenShard) else piece
+            reader = self._shards[piece].reader
+            return reader.storage if may_join and isinstance(reader, TokenReader) else piece
 
         return [list(group) for _, group in groupby(pieces, storage)]
 
     def _read_together(self, group: Array, items: Array) -> _Part:
-        pieces, shards = self._task.pieces, cast(list[TokenShard], [self._shards[piece].opened() for piece in group])
+        pieces, readers = self._task.pieces, cast(list[TokenReader], [self._shards[piece].reader for piece in group])
         starts, counts = pieces.starts[group], pieces.counts[group]
-        documents = shards[0].read_pieces(shards, starts, starts + counts)
+        documents = readers[0].read_pieces(readers, starts, starts + counts)
         if not np.array_equal(self._samples[items], stored := ranges(offsets_of(pieces.counts)[group], counts)):
             documents = documents.take(np.searchsorted(stored, self._samples[items]))
         return _Part(items, self._checked(documents, items))
@@ -168,10 +168,9 @@ class _SourceReader:
         return content
 
 
-def _open(shard: Shard) -> Shard:
+def _open(shard: Shard) -> None:
     with _unless_faulty():
-        return shard.opened()
-    return shard
+        shard.opened()
 
 
 @contextmanager

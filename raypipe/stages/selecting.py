@@ -46,55 +46,55 @@ def choose(
     return kept, left_out
 
 
-def refine(source: Source, piece: Slice, records: Array, pass_seed: int) -> tuple[Array, Parsed]:
-    """Those of a piece's records that `where` and `transform` keep, by index, and what they are then."""
-    kept, parsed = apply_where(source, piece, records)
-    returned, parsed = apply_transform(source, piece, records[kept], parsed, pass_seed)
+def refine(source: Source, slice_: Slice, records: Array, pass_seed: int) -> tuple[Array, Parsed]:
+    """Those of a slice's records that `where` and `transform` keep, by index, and what they are then."""
+    kept, parsed = apply_where(source, slice_, records)
+    returned, parsed = apply_transform(source, slice_, records[kept], parsed, pass_seed)
     return kept[returned], parsed
 
 
-def apply_where(source: Source, piece: Slice, records: Array) -> tuple[Array, Parsed]:
-    """Parses some of a piece's records. Gives the indices of those that the condition keeps, and their values."""
+def apply_where(source: Source, slice_: Slice, records: Array) -> tuple[Array, Parsed]:
+    """Parses some of a slice's records. Gives the indices of those that the condition keeps, and their values."""
     kept = np.arange(len(records))
-    with piece.naming_records(records):
-        parsed = piece.contents.parse(pick(piece.loaded, records - piece.first))
+    with slice_.naming_records(records):
+        parsed = slice_.contents.parse(pick(slice_.loaded, records - slice_.first))
         if source.condition:
-            values = values_for(source, source.condition, piece, parsed)
-            kept = np.flatnonzero(source.condition.holds(values, len(records), piece.contents.format == "csv"))
+            values = values_for(source, source.condition, slice_, parsed)
+            kept = np.flatnonzero(source.condition.holds(values, len(records), slice_.contents.is_untyped))
             parsed = pick(parsed, kept)
     return kept, parsed
 
 
 def apply_transform(
-    source: Source, piece: Slice, records: Array, parsed: Parsed, pass_seed: int
+    source: Source, slice_: Slice, records: Array, parsed: Parsed, pass_seed: int
 ) -> tuple[Array, Parsed]:
     """Gives the indices of the records for which the transform returns something, and what it returns.
 
     It is the last word on which records are read, so the splits of those records are checked here.
     """
     returned = np.arange(len(records))
-    with piece.naming_records(records):
-        splits = read_splits(source, piece, parsed)
+    with slice_.naming_records(records):
+        splits = read_splits(source, slice_, parsed)
         if transform := source.config.transform:
-            seeds = scramble(records, derive_key(pass_seed, piece.contents.file.name))
+            seeds = scramble(records, derive_key(pass_seed, slice_.contents.file.name))
             results = list(_transformed(transform, as_dicts(parsed), seeds.tolist(), source.output))
             returned = np.flatnonzero([result is not None for result in results])
             parsed = pick(results, returned)
     if splits:
-        with piece.naming_records(records[returned]):
+        with slice_.naming_records(records[returned]):
             doubt_other_splits(source, pick(splits, returned))
     return returned, parsed
 
 
-def digest_records(source: Source, piece: Slice, parsed: Parsed) -> list[int]:
+def digest_records(source: Source, slice_: Slice, parsed: Parsed) -> list[int]:
     """Gives a digest of what each record stores in the columns that the source trains on."""
-    columns = list((source.output or piece.contents).columns.values())
+    columns = list((source.output or slice_.contents).columns.values())
     return [digest_stored(record, columns) for record in as_dicts(parsed)]
 
 
-def values_for(source: Source, condition: Condition, piece: Slice, parsed: Parsed) -> Values:
-    is_csv = piece.contents.format == "csv"
-    return {path: column_values(source, piece, parsed, ".".join(path), as_text=is_csv) for path in condition.paths}
+def values_for(source: Source, condition: Condition, slice_: Slice, parsed: Parsed) -> Values:
+    is_csv = slice_.contents.is_untyped
+    return {path: column_values(source, slice_, parsed, ".".join(path), as_text=is_csv) for path in condition.paths}
 
 
 def _transformed(

@@ -7,6 +7,7 @@ from functools import partial
 from itertools import islice
 
 from raypipe.errors import DataError, UnclearError
+from raypipe.formats.text import TextReader
 from raypipe.sources.source import Source
 from raypipe.storage.compression import find_codec, open_stream
 from raypipe.tokenize.base import Tokenizer
@@ -25,7 +26,7 @@ def refuse_joined_documents(source: Source, tokenizer: Tokenizer | None) -> None
     marks = [_USUAL_MARK]
     if isinstance(tokenizer, HuggingFaceTokenizer) and tokenizer.eos_id is not None:
         marks.append(tokenizer.spell(tokenizer.eos_id))
-    for shard in islice((shard for shard in source.shards if shard.format == "text"), _FILES):
+    for shard in islice((shard for shard in source.shards if shard.format in TextReader.names), _FILES):
         text = ""
         with suppress(DataError), open_stream(shard.file, find_codec(shard.file), buffer_size=2**16) as stream:
             text = stream.read(_FILE_BYTES).decode(errors="replace")

@@ -21,11 +21,11 @@ def is_in_question(source: Source, contents: object) -> bool:
     return isinstance(contents, Table) and contents.has_split_column and not is_answered
 
 
-def read_splits(source: Source, piece: Slice, parsed: Parsed) -> list[object]:
+def read_splits(source: Source, slice_: Slice, parsed: Parsed) -> list[object]:
     """Gives each record's split, or nothing where the column is not in question."""
-    if not is_in_question(source, piece.contents):
+    if not is_in_question(source, slice_.contents):
         return []
-    values = column_values(source, piece, parsed, SPLIT_COLUMN)
+    values = column_values(source, slice_, parsed, SPLIT_COLUMN)
     return values.to_pylist() if isinstance(values, pa.ChunkedArray) else values
 
 

@@ -5,27 +5,23 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from itertools import chain, islice
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
 from raypipe.config import Config
-from raypipe.config.source import TABLE_FORMATS
-from raypipe.errors import ConfigError, DataError, RecordError, SampleError
-from raypipe.formats.parquet.reader import ParquetShard
+from raypipe.errors import ConfigError, DataError, RecordError, SampleError, StorageError, UnavailableError
 from raypipe.formats.partitions import find_partition_types
 from raypipe.formats.records import KIND_NAMES, Contents, Parsed, ReadSettings, Slice, pick
-from raypipe.formats.slices import Place
-from raypipe.formats.tables.columnar import ColumnarTable
+from raypipe.formats.tables.columnar import ColumnarReader
 from raypipe.formats.tables.columns import unknown_column
 from raypipe.formats.tables.dicts import DictTable
 from raypipe.formats.tables.kept import Values, find_type
 from raypipe.formats.tables.roles import Shape, named_columns
 from raypipe.plan.tasks import seed_pass
-from raypipe.sources.holdout import hold_out
+from raypipe.sources.cataloguing import choose_holdout
 from raypipe.sources.shard import Shard
-from raypipe.sources.source import Source, open_source
-from raypipe.sources.streamed import HeadShard, StreamedShard, open_reader
+from raypipe.sources.source import HEAD_FILES, Source, head
 from raypipe.sources.where import Condition
 from raypipe.stages.columns import as_dicts, column_values
 from raypipe.stages.selecting import apply_where, choose, refine, values_for
@@ -35,38 +31,44 @@ from raypipe.util.arrays import Array, offsets_of
 from raypipe.util.digest import shortened
 from raypipe.util.documents import Kept
 
-_FILES, _FILE_RECORDS, _FILE_BYTES = 8, 1000, 2**20
-"""The most that is looked at."""
+_FILE_RECORDS = 1000
+"""So many of a file's records are looked at, at most."""
 _RESULTS = 16
-"""Of a transform, from which its columns are chosen."""
+"""A transform's columns are chosen from so many of its results."""
 _FOOTERS = 64
 
 
 def try_selection(source: Source, config: Config) -> Source:
-    settings, example = ReadSettings.of(config, source.config), next(s for s in source.shards if not s.is_empty)
-    if source.config.where and example.format not in TABLE_FORMATS:
+    example = source.catalog.example
+    if source.config.where and example.reader_class.holds == "ids":
         raise ConfigError(f"sources.where needs columns, but {example.file} is a token file. Use a transform instead.")
-    if source.config.separator and example.format != "text":
+    if source.config.separator and example.reader_class.holds != "text":
         raise ConfigError(f"sources.separator applies to text files, but {example.file} is a {example.format} file.")
     if source.config.transform and example.kind == "chunks":
         raise ConfigError(f"sources.transform needs documents, but {example.file} holds {KIND_NAMES['chunks']}.")
     if source.config.holdout:
-        source = _with_holdout(source, settings)
+        source = replace(source, held_out=choose_holdout(source.catalog, ReadSettings.of(config, source.config)))
     if source.config.where or source.config.keep:
         source = replace(source, partitions=find_partition_types(shard.file for shard in source.shards))
     if source.config.where:
-        source = replace(source, condition=_try_condition(source, settings, Condition(source.config.where)))
-    if example.format in TABLE_FORMATS and not source.config.manifest:  # A start from a manifest opens no file.
-        source = settle_splits(source, _sample_splits(source, settings))
+        source = replace(source, condition=_try_condition(source, Condition(source.config.where)))
+    if example.reader_class.holds == "columns" and _may_open_files(source, config):
+        try:
+            source = settle_splits(source, _sample_splits(source))
+        except (
+            UnavailableError
+        ) as error:  # If a manifest's file is gone or has changed, the step that needs it says so.
+            if isinstance(error, StorageError) or not source.config.manifest:
+                raise
     if source.config.transform:
         source = replace(source, output=_try_transform(source, config, example))
     if source.config.kept_names:
         source = replace(source, kept=_try_keeping(source, config))
-    return as_validation(source) if source.config.is_validation else source
+    return source.validation() if source.config.is_validation else source
 
 
 def selection_rules(source: Source) -> dict[str, object]:
-    """What a state remembers of those settings that are not at their defaults. It has little room."""
+    """Gives what a state, which has little room, remembers of the settings that are not at their defaults."""
     config, named = source.config, named_columns(source.config)
     rules = {
         "holdout": source.held_out and source.held_out.basis,
@@ -80,17 +82,17 @@ def selection_rules(source: Source) -> dict[str, object]:
 
 
 def try_records(source: Source, config: Config, faults: Faults) -> Iterator[tuple[Slice, Array, Parsed]]:
-    """Short runs of the first records of some files, as the first pass keeps them, and what they become."""
+    """Gives short runs of the records in the source's head, as the first pass keeps them, and what they become."""
 
-    def work(piece: Slice, records: Array) -> tuple[Slice, Array, Parsed]:
-        kept, parsed = refine(source, piece, records, seed_pass(config.order, 0))
-        return piece, records[kept], parsed
+    def work(slice_: Slice, records: Array) -> tuple[Slice, Array, Parsed]:
+        kept, parsed = refine(source, slice_, records, seed_pass(config.order, 0))
+        return slice_, records[kept], parsed
 
-    for shard, piece in _first_slices(source, ReadSettings.of(config, source.config)):
-        records = np.arange(min(piece.count, _FILE_RECORDS))
+    for shard, slice_ in head(source):
+        records = np.arange(min(slice_.count, _FILE_RECORDS))
         records = records[choose(source, records * 0 + shard, records)[0]]
         for start in range(0, len(records), _RESULTS):
-            yield from faults.around(partial(work, piece), records[start : start + _RESULTS], lambda _: 0)
+            yield from faults.around(partial(work, slice_), records[start : start + _RESULTS], lambda _: 0)
 
 
 def lenient(source: Source) -> Faults:
@@ -98,70 +100,29 @@ def lenient(source: Source) -> Faults:
     return Faults(source.config.model_copy(update={"on_error": "skip"}))
 
 
-def _with_holdout(source: Source, settings: ReadSettings) -> Source:
-    if not source.config.was_streamed:
-        return replace(source, held_out=hold_out(source.name, source.config.holdout, source.shards, _oldest(source)))
-    # It must hold out the same records as when it is streamed, although it may lack files that cannot be opened.
-    config = source.config.model_copy(update={"stream": True})
-    streamed = open_source(replace(settings, source=config), lambda error, file: None)
-    held = hold_out(source.name, config.holdout, streamed.shards, _oldest(streamed))
-    numbers = {shard.file.url: number for number, shard in enumerate(source.shards)}
-    shards = np.array([numbers.get(streamed.shards[number].file.url, -1) for number in held.shards.tolist()])
-    return replace(source, held_out=held.moved(shards))
+def _may_open_files(source: Source, config: Config) -> bool:
+    """A start from a manifest opens no file, unless the first records have to be checked against a tokenizer anyway."""
+    has_controls = config.tokenizer and config.tokenizer.type == "huggingface" and source.config.special_tokens is None
+    is_checked = has_controls if source.kind == "text" else source.catalog.example.has_labels
+    return not source.config.manifest or bool(is_checked)
 
 
-def _oldest(source: Source) -> list[int]:
-    """The shards that its manifest had at first. Files that came later must not change what is settled here."""
-    generations = np.array(source.history.generations if source.history else [0] * len(source.shards))
-    return np.flatnonzero(generations == generations.min()).tolist()
-
-
-def as_validation(source: Source) -> Source:
-    """The source that reads this one's held-out samples. Of streamed files, those are the first records."""
-    source, held = replace(source, config=source.config.validation()), source.held_out
-    assert held
-    if not source.config.stream:
-        return source
-    heads: list[Shard] = [
-        HeadShard(cast(StreamedShard, source.shards[number]), count, held.sizes[number])
-        for number, count in zip(held.shards.tolist(), held.counts.tolist())
-    ]
-    return replace(source, shards=heads, history=None, held_out=replace(held, shards=np.arange(len(heads))))
-
-
-def _first_slices(source: Source, settings: ReadSettings) -> Iterator[tuple[int, Slice]]:
-    """Of files that are spread over the source, each with its shard's number."""
-    filled = [number for number in _oldest(source) if not source.shards[number].is_empty]
-    spread = filled[:: len(filled) // (_FILES + 1) + 1]
-    for number in dict.fromkeys([*spread, *filled[: 8 * _FILES]]):
-        if (shard := source.shards[number]).format not in TABLE_FORMATS:
-            try:
-                yield number, shard.slice(0, min(shard.num_samples, 4 * _RESULTS))
-            except DataError as error:
-                lenient(source).meet(error, number)
-        elif taken := open_reader(shard.file.current(), settings, Place()).take(_FILE_BYTES):
-            yield number, taken
-
-
-def _sample_splits(source: Source, settings: ReadSettings) -> list[object]:
+def _sample_splits(source: Source) -> list[object]:
     """Gives the splits of some records. Tables are often sorted by split, so their ends are looked at too."""
-    filled = [source.shards[number] for number in _oldest(source) if not source.shards[number].is_empty]
-    pieces: Iterator[Slice] = (piece for _, piece in islice(_first_slices(source, settings), _FILES))
-    if source.config.stream:
-        if not is_in_question(source, (first := next(pieces, None)) and first.contents):
-            return []
-        pieces = chain(filter(None, [first]), pieces)
-    elif is_in_question(source, filled[0]):
-        pieces = chain(pieces, *map(_later_slices, dict.fromkeys([filled[0], filled[-1]])))
-    else:
+    filled = [source.shards[number] for number in source.catalog.oldest if not source.shards[number].is_empty]
+    if (reader := filled[0].opened()) and not is_in_question(source, reader):
         return []
+    firsts = (slice_ for _, slice_ in islice(head(source), HEAD_FILES))
+    if not (first := next(firsts, None)) or not is_in_question(source, reader or first.contents):
+        return []
+    slices = chain([first], firsts, *map(_later_slices, dict.fromkeys([filled[0], filled[-1]])))
 
-    def work(piece: Slice, records: Array) -> list[object]:
-        return read_splits(source, piece, apply_where(source, piece, records)[1])
+    def work(slice_: Slice, records: Array) -> list[object]:
+        return read_splits(source, slice_, apply_where(source, slice_, records)[1])
 
     runs = (
-        lenient(source).around(partial(work, piece), piece.first + np.arange(piece.count), lambda _: 0)
-        for piece in pieces
+        lenient(source).around(partial(work, slice_), slice_.first + np.arange(slice_.count), lambda _: 0)
+        for slice_ in slices
     )
     return [split for parts in runs for part in parts for split in part]
 
@@ -174,22 +135,22 @@ def _later_slices(shard: Shard) -> Iterator[Slice]:
             yield shard.slice(int(offsets[group]), int(offsets[group + 1]))
 
 
-def _try_condition(source: Source, settings: ReadSettings, condition: Condition) -> Condition:
-    """Refuse one that names a column which the first records lack, or that fails on all of them."""
+def _try_condition(source: Source, condition: Condition) -> Condition:
+    """Refuses a condition that names a column which the first records lack, or that fails on all of them."""
     names, missing, failures = dict[str, None](), set(map(".".join, condition.paths)), list[SampleError]()
     has_worked, missing = False, missing.difference(source.partitions)
-    for _, piece in islice(_first_slices(source, settings), _FILES):
-        parsed = _parse_sound(source, piece)
-        if isinstance(piece.contents, ColumnarTable):  # Its schema was checked as it was opened.
+    for _, slice_ in islice(head(source), HEAD_FILES):
+        parsed = _parse_sound(source, slice_)
+        if isinstance(slice_.contents, ColumnarReader):  # Its schema was checked as it was opened.
             missing.clear()
         else:
             names |= dict.fromkeys(name for record in as_dicts(parsed) for name in _dotted_names(record))
             missing.difference_update(names)
-        if (is_csv := piece.contents.format == "csv") and not condition.csv_types:
-            condition = condition.for_csv(values_for(source, condition, piece, parsed), len(parsed))
+        if (is_csv := slice_.contents.is_untyped) and not condition.csv_types:
+            condition = condition.for_csv(values_for(source, condition, slice_, parsed), len(parsed))
         for index in range(0 if has_worked else min(len(parsed), _RESULTS)):
             try:
-                values = values_for(source, condition, piece, pick(parsed, np.array([index])))
+                values = values_for(source, condition, slice_, pick(parsed, np.array([index])))
                 # Nulls go with any type, and so prove nothing.
                 has_worked |= bool(condition.holds(values, 1, is_csv).any()) or not any(map(_is_null, values.values()))
             except SampleError as error:
@@ -207,12 +168,12 @@ def _is_null(values: Any) -> bool:
     return isinstance(values, list) and values[0] is None
 
 
-def _parse_sound(source: Source, piece: Slice) -> Parsed:
-    """A slice's first records, without those that are not valid."""
-    if isinstance(piece.contents, ColumnarTable):
-        return piece.loaded
-    records = np.arange(min(piece.count, _FILE_RECORDS))
-    parts = lenient(source).around(lambda some: piece.contents.parse(pick(piece.loaded, some)), records, lambda _: 0)
+def _parse_sound(source: Source, slice_: Slice) -> Parsed:
+    """Parses a slice's first records, without those that are not valid."""
+    if isinstance(slice_.contents, ColumnarReader):
+        return slice_.loaded
+    records = np.arange(min(slice_.count, _FILE_RECORDS))
+    parts = lenient(source).around(lambda some: slice_.contents.parse(pick(slice_.loaded, some)), records, lambda _: 0)
     return [record for part in parts for record in as_dicts(part)]
 
 
@@ -224,14 +185,14 @@ def _dotted_names(record: dict[str, Any], prefix: str = "") -> Iterator[str]:
 
 
 def _try_transform(source: Source, config: Config, example: Shard) -> Contents:
-    """Its first results tell what the source holds, as a file's first records do."""
+    """The transform's first results tell what the source holds, as a file's first records do."""
     plain = source.config.model_copy(update={"transform": None})
-    output, present = DictTable(example.file, "transform", ReadSettings.of(config, plain)), dict[str, Shape]()
+    output, present = DictTable(example.file, ReadSettings.of(config, plain)), dict[str, Shape]()
     faults, has_worked = lenient(source), False
     # Where the first records are all left out, they still show what it returns.
     for tried in source, _unselected(source):
         results = 0
-        for _, records, parsed in islice(try_records(tried, config, faults), _FILES * _FILE_RECORDS // _RESULTS):
+        for _, records, parsed in islice(try_records(tried, config, faults), HEAD_FILES * _FILE_RECORDS // _RESULTS):
             for result in as_dicts(parsed):
                 output.note_columns(result, present)
             results, has_worked = results + len(records), True
@@ -259,10 +220,10 @@ def _try_keeping(source: Source, config: Config) -> tuple[Kept, ...]:
     runs: dict[str, list[Values]] = {name: [] for name in own.kept_names}
     unknown = set(runs)
     for tried in source, _unselected(source):
-        some = islice(try_records(tried, config, lenient(source)), _FILES * _FILE_RECORDS // _RESULTS)
-        for number, (piece, _, parsed) in enumerate(some, 1):
+        some = islice(try_records(tried, config, lenient(source)), HEAD_FILES * _FILE_RECORDS // _RESULTS)
+        for number, (slice_, _, parsed) in enumerate(some, 1):
             for name, its in runs.items():
-                its.append(column_values(source, piece, parsed, name))
+                its.append(column_values(source, slice_, parsed, name))
             if isinstance(parsed, list):
                 names |= dict.fromkeys(name for record in parsed for name in _dotted_names(record))
             else:  # Its schema was checked as it was opened.
@@ -284,10 +245,11 @@ def _try_keeping(source: Source, config: Config) -> tuple[Kept, ...]:
 
 
 def _foresees_nulls(source: Source, name: str) -> bool:
-    """Whether the footers of some Parquet files, which are spread over the source, count a null in a column."""
-    shards = [source.shards[number] for number in _oldest(source)]
-    opened = (shard.opened() for shard in shards[:: len(shards) // _FOOTERS + 1] if shard.format == "parquet")
-    return any(isinstance(shard, ParquetShard) and shard.shows_nulls(name) for shard in opened)
+    """Tells whether the footers of some files, which are spread over the source, count a null in a column."""
+    numbers = source.catalog.oldest
+    shards = (source.shards[number] for number in numbers[:: len(numbers) // _FOOTERS + 1])
+    readers = (shard.opened() for shard in shards if shard.reader_class.has_footer)
+    return any(reader and reader.shows_nulls(name) for reader in readers)
 
 
 def _unselected(source: Source) -> Source:

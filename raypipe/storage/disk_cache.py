@@ -4,8 +4,6 @@ An entry is one block of one version of a file, with a checksum. Its own file's 
 takes no lock, and whatever a crash, a full disk or another process leaves of an entry is either right or a miss.
 """
 
-import errno
-import fcntl
 import hashlib
 import io
 import logging
@@ -19,6 +17,7 @@ from functools import cache
 from itertools import accumulate, groupby
 
 import numpy as np
+from filelock import FileLock
 
 from raypipe.util.arrays import Array
 from raypipe.util.cache import cache_folder
@@ -27,7 +26,7 @@ logger = logging.getLogger(__name__)
 
 _ENTRY_BYTES, _CHECK_BYTES = 2**16, 4
 BLOCK_BYTES = _ENTRY_BYTES - _CHECK_BYTES
-"""A quarter of a piece, so that little is fetched in vain. With its checksum it fills whole pages of the disk."""
+"""A block is a quarter of a piece, so little is fetched in vain. With its checksum it fills whole pages of a disk."""
 _PAGE_BYTES = 4096
 _SUBFOLDERS = 256
 _SAMPLE_ENTRIES = 1024
@@ -94,7 +93,7 @@ class DiskCache:
     A ledger has the bytes in each subfolder, followed by where the last sample ended. Writers hold its lock, and
     enter bytes before they write them. One that dies thus leaves a count too high, which the next scan corrects.
 
-    Paths are strings and calls are those of `os`, since `pathlib` and `filelock` would cost more than the disk does.
+    Paths are strings and calls are those of `os`, since `pathlib` would cost more than the disk does.
     """
 
     def __init__(self, folder: str, limit: int) -> None:
@@ -102,7 +101,7 @@ class DiskCache:
         self._limit = limit - _PAGE_BYTES  # The ledger takes one.
 
     def get(self, name: str) -> Bytes:
-        """Empty if it is missing or damaged."""
+        """Gives no bytes if the entry is missing or damaged."""
         return _load(self._path(name))
 
     def put(self, entries: dict[str, Bytes]) -> None:
@@ -117,8 +116,9 @@ class DiskCache:
                 for path, data in sealed.items():
                     _save(path, data)
         except OSError as error:
+            cause = error.strerror or "another process keeps it locked"
             warn_once(
-                f"The disk cache in {self._folder} cannot be written ({error.strerror}), so reads are fetched again. "
+                f"The disk cache in {self._folder} cannot be written ({cause}), so reads are fetched again. "
                 "Lower storage.cache_bytes, or set RAYPIPE_CACHE_DIR to another folder."
             )
 
@@ -130,19 +130,9 @@ class DiskCache:
                 stack.enter_context(self._lock(name[:3]))
             yield
 
-    @contextmanager
-    def _lock(self, name: str) -> Iterator[None]:
-        """Against threads as well as processes. The system frees it when its holder dies."""
-        with _closing(_create(f"{self._folder}/locks/{name}")) as descriptor:
-            deadline = time.monotonic() + _LOCK_SECONDS
-            while not _try_lock(descriptor):
-                if time.monotonic() > deadline:
-                    raise OSError(errno.ETIMEDOUT, "another process keeps it locked")
-                time.sleep(0.002)
-            try:
-                yield
-            finally:
-                fcntl.flock(descriptor, fcntl.LOCK_UN)  # Closing is not enough if the process has forked meanwhile.
+    def _lock(self, name: str) -> FileLock:
+        """The lock holds against threads as well as processes. The system frees it when its holder dies."""
+        return FileLock(f"{self._folder}/locks/{name}", _LOCK_SECONDS)
 
     def _reserve(self, sizes: dict[str, int]) -> None:
         if stored := _load(ledger_path := f"{self._folder}/ledger"):
@@ -201,7 +191,7 @@ def _load(path: str) -> Bytes:
 
 
 def _save(path: str, data: bytes) -> None:
-    """In place, so that the ledger can be kept up on a full disk."""
+    """Writes in place, so that the ledger can be kept up on a full disk."""
     with _closing(_create(path)) as descriptor:
         while data:
             data = data[os.write(descriptor, data) :]
@@ -214,7 +204,7 @@ def _drop(ledger: Array, path: str, size: int) -> None:
 
 
 def _create(path: str) -> int:
-    """For this user alone, as others may have no right to the data."""
+    """Creates a file for this user alone, as others may have no right to the data."""
     try:
         return os.open(path, os.O_WRONLY | os.O_CREAT, 0o600)
     except FileNotFoundError:
@@ -230,13 +220,6 @@ def _closing(descriptor: int) -> Iterator[int]:
         os.close(descriptor)
 
 
-def _try_lock(descriptor: int) -> bool:
-    with suppress(BlockingIOError):
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        return True
-    return False
-
-
 def _touch(descriptor: int) -> None:
     """The system's own stamps are too coarse to put uses in order."""
     with suppress(OSError):
@@ -244,7 +227,7 @@ def _touch(descriptor: int) -> None:
 
 
 def _checksum(path: str, data: Bytes) -> bytes:
-    """It covers the name, so that no entry can pass for another."""
+    """The checksum covers the name, so that no entry can pass for another."""
     return zlib.crc32(data, zlib.crc32(os.path.basename(path).encode())).to_bytes(_CHECK_BYTES)
 
 

@@ -4,11 +4,11 @@ import os
 import platform
 import posixpath
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
-from functools import cache
+from functools import cache, partial
 from operator import methodcaller
 from typing import Any
 
@@ -23,17 +23,17 @@ from raypipe.storage.handlers import look_up, tag_of
 from raypipe.storage.remote import RemoteReads
 from raypipe.storage.retrying import with_retries
 from raypipe.util.arrays import Array, allocate
-from raypipe.util.threads import READ_THREADS, in_parallel
+from raypipe.util.threads import READ_THREADS, Check, Result, current_checks, in_parallel
 
 _MOST_TARGETS = 1024
-"""Buffers that the system fills in one read."""
+"""The system fills at most so many buffers in one read."""
 
 
 @dataclass(frozen=True)
 class File:
     filesystem: fs.FileSystem = field(compare=False)
     scheme: str
-    """Such as "s3://"; empty for a local file."""
+    """A scheme such as "s3://", which is empty for a local file."""
     path: str
     name: str
     """The path below what the source names, which is the same wherever the data is mounted."""
@@ -41,11 +41,11 @@ class File:
     mtime_ns: int | None
     listed_on: str = field(default_factory=platform.node)
     storage: StorageConfig = field(default=StorageConfig(), compare=False)
-    """How it is read, if it is remote."""
+    """The settings with which a remote file is read."""
     store: str = ""
-    """Tells apart the services that have the same URLs, such as two S3 endpoints. It is empty for a local file."""
+    """This tells apart services that have the same URLs, such as two S3 endpoints. It is empty for a local file."""
     tag: str = ""
-    """Changes when the file is replaced, even by one of the same size and time: an ETag, say, or an inode's ctime.
+    """The tag, such as an ETag or an inode's ctime, changes when a file of the same size and time replaces this one.
 
     It is empty where the time is enough, as a store like S3 sets that itself, or where the file system tells no more.
     """
@@ -86,19 +86,19 @@ class File:
     def basename(self) -> str:
         return self.path.rpartition("/")[2]
 
-    @property
-    def unreadable(self) -> str:
-        return f"{self} cannot be read"
-
     def look(self, path: str) -> fs.FileInfo:
-        """At any path of its file system."""
+        """Describes any path of the file's file system."""
+        if self.scheme:
+            return self._request(lambda: look_up(self.filesystem, path))
         with self.reaching():
-            if not self.scheme:
-                return self.filesystem.get_file_info(path)
-            return with_retries(lambda: look_up(self.filesystem, path), self.unreadable, self.storage.retry_seconds)
+            return self.filesystem.get_file_info(path)
+
+    def _request(self, request: Callable[[], Result], checks: Sequence[Check] | None = None) -> Result:
+        with self.reaching():
+            return with_retries(request, f"{self} cannot be read", self.storage.retry_seconds, checks)
 
     def sibling(self, *basenames: str) -> "File | None":
-        """The first of these files that exists in the same folder."""
+        """Gives the first of these files that exists in the same folder."""
         for basename in basenames:
             if (info := self.look(posixpath.join(posixpath.dirname(self.path), basename))).is_file:
                 name = posixpath.join(posixpath.dirname(self.name), basename)
@@ -119,7 +119,12 @@ class File:
 
     @contextmanager
     def _open_directly(self) -> Iterator["OpenFile"]:
-        reads = RemoteReads(self) if self.scheme else None
+        request = partial(self._request, checks=current_checks())  # Arrow may read on threads of its own.
+        reads = (
+            RemoteReads(self.filesystem, self.path, self.size, self, request, self.compare_info)
+            if self.scheme
+            else None
+        )
         with self.reaching():
             handle = pa.PythonFile(reads, "r") if reads else pa.OSFile(self.path)
         try:
@@ -159,14 +164,14 @@ class File:
 
     @contextmanager
     def reaching(self) -> Iterator[None]:
-        """As `naming_errors`, around a call that only storage can fail."""
+        """Works as `naming_errors` does, around a call that only storage can fail."""
         try:
             yield
         except (OSError, pa.ArrowException) as error:
             raise self.unavailable(f"cannot be read: {printable(str(error))}") from error
 
     def head(self, size: int) -> bytes:
-        """The first bytes, or all of a shorter file."""
+        """Reads the first bytes, or all of a shorter file."""
         with self.open() as opened:
             return opened.array(0, min(size, self.size), np.uint8).tobytes()
 
@@ -176,7 +181,7 @@ class File:
             raise self.fault(f"is truncated or damaged: {lack}.")
 
     def current(self) -> "File":
-        """The same file, checked, with the time that it has here and now. The disk cache goes by that."""
+        """Checks the file, and gives it with the time that it has here and now. The disk cache goes by that time."""
         self.check_unchanged()
         return self
 
@@ -230,7 +235,7 @@ def unchanged(files: Sequence[File]) -> Iterator[None]:
 
 
 def count_threads(files: Sequence[File]) -> int:
-    """To read them with. Local reads do not wait, and threads would only fight over the GIL."""
+    """Gives the number of threads to read these files with. Local reads would only fight over the GIL."""
     return READ_THREADS if any(file.scheme for file in files) else 1
 
 
@@ -246,7 +251,7 @@ class OpenFile:
     handle: pa.NativeFile
 
     def array(self, offset: int, count: int, dtype: Any) -> Array:
-        """Numbers at a byte offset. The range is checked first, so no header can make us allocate beyond the file."""
+        """Reads numbers at a byte offset. The range is checked first, so that no header allocates beyond the file."""
         self.file.check_holds(offset, int(count) * np.dtype(dtype).itemsize)
         numbers = allocate(count, dtype)
         self.fill([(int(offset), numbers.view(np.uint8).data)])

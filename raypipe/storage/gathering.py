@@ -1,4 +1,4 @@
-"""Runs of numbers from many files, read straight into one array."""
+"""Gathering runs of numbers from many files straight into one array."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
@@ -14,21 +14,19 @@ from raypipe.util.arrays import Array, allocate, offsets_of
 from raypipe.util.threads import in_parallel
 
 ReadRuns = Callable[[Array, Array, Any], Array]
-"""From each run's byte offset and count, and their type, to the runs end to end."""
+"""This takes each run's byte offset and count, and the numbers' type. It gives the runs end to end."""
 Targets = list[tuple[int, memoryview]]
 """Buffers, each with the byte offset that it is filled from."""
 
 _GAP_BYTES, _REQUEST_BYTES = 2**16, 2**22
 """Fetching a smaller gap costs less than another request. A larger request would leave other threads idle."""
 _MOST_OPEN_FILES = 16
-"""More are opened one at a time, as there may be thousands."""
-_FEW_RUNS = 8
-"""So many are not worth loading Numba for, as when a file's metadata is read."""
+"""More files are opened one at a time, as there may be thousands."""
 
 
 @contextmanager
 def open_each(files: Sequence[File]) -> Iterator[ReadRuns]:
-    """For runs that each have their own file. If those are few and local, they are opened once for all reads."""
+    """Takes one file for each run. If the files are few and local, they are opened once for all reads."""
     by_file: dict[File, list[int]] = {}
     for _, numbers in groupby(range(len(files)), list(map(id, files)).__getitem__):  # Hashing a file is slow.
         neighbours = list(numbers)
@@ -48,7 +46,7 @@ def _read_runs(
     dtype: Any,
 ) -> Array:
     width = np.dtype(dtype).itemsize
-    # First, so that no damaged index can make us allocate beyond the file. No product here can overflow.
+    # This check comes first, so that no damaged index allocates beyond the file. No product here can overflow.
     room = (np.array([file.size for file in files]) - byte_offsets) // width
     for run in np.flatnonzero((byte_offsets < 0) | (counts < 0) | (counts > room)).tolist():
         files[run].check_holds(int(byte_offsets[run]), int(counts[run]) * width)
@@ -61,18 +59,10 @@ def _read_runs(
             requests += [(file, near) for near in _group_near(_targets(target, runs[own]))]
         else:
             with file.naming_errors(), nullcontext(held[file]) if file in held else file.open() as opened:
-                _read_locally(opened, target, runs[own])
+                # The runs are read in stored order, because on a mounted object store each step back costs a request.
+                opened.fill(sorted(_targets(target, runs[own]), key=itemgetter(0)))
     in_parallel(lambda request: _fetch(*request), requests)
     return numbers
-
-
-def _read_locally(opened: OpenFile, target: Array, runs: Array) -> None:
-    if len(runs) > _FEW_RUNS:
-        from raypipe.storage.local import read_into  # It loads Numba.
-
-        runs = runs[runs[:, 0].argsort()]  # On a mounted object store, each step back costs a request.
-        runs = runs[read_into(target, opened.handle.fileno(), runs) :]  # Reading the rest tells what is wrong.
-    opened.fill(_targets(target, runs))
 
 
 def _targets(target: Array, runs: Array) -> Targets:

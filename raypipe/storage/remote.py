@@ -2,24 +2,22 @@
 
 import io
 import os
+from collections.abc import Callable, Hashable
 from contextlib import nullcontext
+from dataclasses import dataclass, field
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import pyarrow as pa
 from pyarrow import fs
 
 from raypipe.errors import DataError
 from raypipe.storage.handlers import look_up
-from raypipe.storage.retrying import HIDDEN_REPLY, with_retries
-from raypipe.util.threads import current_checks
-
-if TYPE_CHECKING:
-    from raypipe.storage.files import File
+from raypipe.storage.retrying import HIDDEN_REPLY
 
 _OBJECTS_KEPT = 2**14
 _MARKS = 0xFB, 0xFA
-"""UTF-8 has neither, and few ids end in them."""
+"""UTF-8 has neither of these bytes, and few ids end in them."""
 
 
 class _ShortReplyError(ConnectionError):
@@ -27,10 +25,20 @@ class _ShortReplyError(ConnectionError):
 
 
 class RemoteReads(io.RawIOBase):
-    def __init__(self, file: "File") -> None:
-        self._file, self._position = file, 0
+    def __init__(
+        self,
+        filesystem: fs.FileSystem,
+        path: str,
+        size: int,
+        version: Hashable,
+        request: Callable[[Callable[[], pa.Buffer]], pa.Buffer],
+        compare: Callable[[fs.FileInfo], object],
+    ) -> None:
+        """`request` runs a read with retries, and `compare` raises if the file is no longer the one that was listed."""
+        self._filesystem, self._path, self._size, self._version = filesystem, path, size, version
+        self._request, self._compare, self._position = request, compare, 0
+        self._handler: Any = filesystem.handler if isinstance(filesystem, fs.PyFileSystem) else None
         self._handle: Any = None
-        self._checks = current_checks()  # Arrow may read on threads of its own.
         self.failure: DataError | None = None
 
     def readable(self) -> bool:
@@ -40,25 +48,21 @@ class RemoteReads(io.RawIOBase):
         return True
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._position = offset + (0, self._position, self._file.size)[whence]
+        self._position = offset + (0, self._position, self._size)[whence]
         return self._position
 
     def read(self, size: int = -1) -> bytes:
         return self.read_buffer(size).to_pybytes()
 
     def read_buffer(self, size: int = -1) -> pa.Buffer:
-        file = self._file
-        left = max(file.size - self._position, 0)
+        left = max(self._size - self._position, 0)
         size = left if size < 0 else min(size, left)
         if self.failure:
             raise self.failure
         if not size:
             return pa.py_buffer(b"")
         try:
-            with file.reaching():
-                data = with_retries(
-                    lambda: self._fetch(size), file.unreadable, file.storage.retry_seconds, self._checks
-                )
+            data = self._request(lambda: self._fetch(size))
         except DataError as error:
             self.failure = error
             raise
@@ -75,13 +79,12 @@ class RemoteReads(io.RawIOBase):
 
         So the last byte is marked. If the mark is still there it may also be the data, which another mark then tells.
         """
-        file, buffer = self._file, pa.allocate_buffer(size)
+        buffer = pa.allocate_buffer(size)
         view = memoryview(buffer).cast("B")
-        is_fsspec = isinstance(file.filesystem, fs.PyFileSystem)
         try:
             for mark in _MARKS:
                 view[-1] = mark
-                with file.filesystem.handler.naming_failures() if is_fsspec else nullcontext():
+                with self._handler.naming_failures() if self._handler else nullcontext():
                     if self._stream(size).readinto(view) == size and view[-1] != mark:
                         return buffer
             raise _ShortReplyError(f"the store sent fewer than the {size} bytes that were asked for")
@@ -89,31 +92,42 @@ class RemoteReads(io.RawIOBase):
             self._handle = None
             if isinstance(error, _ShortReplyError) or HIDDEN_REPLY in str(error):
                 # Only a look tells whether the file is gone, changed or closed to us.
-                file.compare_info(look_up(file.filesystem, file.path))
+                self._compare(look_up(self._filesystem, self._path))
             raise
 
     def _stream(self, size: int) -> pa.NativeFile:
-        file, filesystem = self._file, self._file.filesystem
-        if isinstance(filesystem, fs.S3FileSystem):
-            return _open_object(file, id(filesystem)).get_stream(self._position, size)
-        if file.commit:
-            return pa.BufferReader(filesystem.handler.fetch(file.path, self._position, size))
-        self._handle = self._handle or _open(file)
+        if isinstance(self._filesystem, fs.S3FileSystem):
+            key = _Object(self._filesystem, id(self._filesystem), self._path, self._size, self._version)
+            return _open_object(key).get_stream(self._position, size)
+        if self._handler and self._handler.commit:
+            return pa.BufferReader(self._handler.fetch(self._path, self._position, size))
+        self._handle = self._handle or self._open()
         self._handle.seek(self._position)
         return self._handle
 
+    def _open(self) -> pa.NativeFile:
+        if not self._handler:
+            return self._filesystem.open_input_file(self._path)
+        if self._handler.fs.protocol == "memory":  # fsspec gives all readers of such a file one position.
+            return pa.BufferReader(self._handler.fs.cat_file(self._path))
+        # Arrow's handler would take any failure for a missing file.
+        return pa.PythonFile(self._handler.fs.open(self._path, "rb"), "r")
+
+
+@dataclass(frozen=True)
+class _Object:
+    """The key of an open S3 object. Arrow's file systems cannot be hashed."""
+
+    filesystem: fs.FileSystem = field(compare=False)
+    filesystem_id: int
+    path: str
+    size: int
+    version: Hashable
+
 
 @lru_cache(_OBJECTS_KEPT)
-def _open_object(file: "File", filesystem_id: int) -> pa.NativeFile:
+def _open_object(key: _Object) -> pa.NativeFile:
     """Opening an S3 object is a request. The handle holds no connection, and threads can share it."""
-    if (handle := file.filesystem.open_input_file(file.path)).size() != file.size:
+    if (handle := key.filesystem.open_input_file(key.path)).size() != key.size:
         raise _ShortReplyError(f"the store gives it {handle.size()} bytes")
     return handle
-
-
-def _open(file: "File") -> pa.NativeFile:
-    if file.scheme == "memory://":  # fsspec gives all readers of such a file one position.
-        return pa.BufferReader(file.filesystem.handler.fs.cat_file(file.path))
-    if isinstance(file.filesystem, fs.PyFileSystem):  # Arrow's handler would take any failure for a missing file.
-        return pa.PythonFile(file.filesystem.handler.fs.open(file.path, "rb"), "r")
-    return file.filesystem.open_input_file(file.path)

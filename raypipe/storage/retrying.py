@@ -15,9 +15,10 @@ from raypipe.util.threads import Check, Result, current_checks
 
 logger = logging.getLogger(__name__)
 
-_BACKOFF = tenacity.wait_random_exponential(multiplier=0.2, max=30)
+FIRST_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS = 0.2, 30
+"""A pause is random up to a limit, which starts at the first of these and doubles with each try."""
 _QUIET_SECONDS = 30.0
-"""Between two warnings of one process, whose threads all meet the same outage."""
+"""A process warns at most once in this time, because all of its threads meet the same outage."""
 _warned_at = -math.inf
 
 HIDDEN_REPLY = "Failed to flush response stream"
@@ -29,7 +30,7 @@ _PASSING_TYPES = {
     *("ClientConnectionError", "ClientPayloadError"),  # aiohttp
     *("Timeout", "ChunkedEncodingError", "HTTPClientError"),  # requests and botocore
 }
-"""By name, as each file system of fsspec brings a client of its own."""
+"""These errors are known by name, as each file system of fsspec brings a client of its own."""
 _PASSING_TEXT = re.compile(
     r"AWS Error (NETWORK_CONNECTION|SLOW_DOWN|THROTTLING|SERVICE_UNAVAILABLE|INTERNAL_FAILURE|REQUEST_TIMEOUT)"
     r"|AWS Error \w+ \(HTTP status (5\d\d|408|429)\)"
@@ -48,13 +49,14 @@ _PASSING_TEXT = re.compile(
 def with_retries(
     request: Callable[[], Result], failure: str, seconds: float, checks: Sequence[Check] | None = None
 ) -> Result:
-    """What the request gives, within so many seconds of failures. A lasting one is raised as it is, at once.
+    """Repeats a request through so many seconds of passing failures. A lasting failure is raised at once.
 
     `failure` begins the messages, as in "s3://bucket/a.parquet cannot be read".
     """
 
     def pause(state: tenacity.RetryCallState) -> float:
-        return min(_BACKOFF(state), max(seconds - (state.seconds_since_start or 0), 0))
+        backoff = tenacity.wait_random_exponential(multiplier=FIRST_PAUSE_SECONDS, max=LONGEST_PAUSE_SECONDS)
+        return min(backoff(state), max(seconds - (state.seconds_since_start or 0), 0))
 
     def describe(state: tenacity.RetryCallState) -> str:
         assert state.outcome

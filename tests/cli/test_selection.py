@@ -4,11 +4,11 @@ import random
 
 import pytest
 
-import raypipe
+from raypipe.stages.opening import open_sources
 from tests import command, writers
 from tests.command import BYTES, exactly
 from tests.stages.test_selecting import scored
-from tests.support import left_out, pipeline
+from tests.support import left_out, pipeline, run
 
 SELECTED = {"where": "score > 2", "fraction": 0.8, "holdout": 10, "on_error": "skip"}
 
@@ -68,8 +68,13 @@ def test_check_passes_a_streamed_file_that_the_run_skips_and_holds_out_the_same(
     source = {"path": tmp_path / "data", "stream": True, "holdout": 9, "on_error": "skip", "where": "score > 4"}
     checked = command.data("check", command.config(tmp_path, source, BYTES))
     assert [fault["skipped"] for fault in checked["faults"]] == [True]
-    assert checked["left_out"] | {"bad_records": 1} == left_out(streamed := pipeline(source, BYTES))
-    assert list(raypipe.Pipeline(**dict(streamed.config.counted())).texts()) == list(streamed.texts())
+    streamed = pipeline(source, BYTES)
+    assert checked["left_out"] | {"bad_records": 1} == left_out(streamed)
+    (counted,) = open_sources(streamed.config, count_all=True)
+    runs = zip(counted.held_out.shards, counted.held_out.starts, counted.held_out.counts)
+    held = {(counted.shards[shard].file.url, start + n) for shard, start, count in runs for n in range(count)}
+    assert len(held) == 9
+    assert held >= {(one.file, one.record) for batch in run(streamed.validation()) for one in batch.segments()} != set()
 
 
 def test_plan_says_what_leaves_nothing(tmp_path):

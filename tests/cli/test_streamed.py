@@ -8,8 +8,8 @@ import yaml
 
 from raypipe.cli import sampling, starter
 from raypipe.cli.overview import take_overview
-from raypipe.formats.tables.sequential import SequentialShard
-from raypipe.sources import source as read_source
+from raypipe.formats.tables.sequential import SequentialReader
+from raypipe.sources import catalog, estimate
 from raypipe.util import order_constants
 from tests import command, writers
 from tests.command import BYTES, about, exactly
@@ -30,9 +30,9 @@ def shards(folder, form="jsonl.gz", group_rows=10):
 @pytest.fixture
 def as_if_huge(monkeypatch):
     """Counting seems to take hours, and fails if it is tried."""
-    monkeypatch.setattr(sampling, "_COUNTED_BYTES_A_SECOND", 100)
+    monkeypatch.setattr(estimate, "_SCANNED_BYTES_A_SECOND", 100)
     monkeypatch.setattr(sampling, "_SAMPLE_BYTES", 50_000)
-    monkeypatch.delattr(SequentialShard, "_scan")
+    monkeypatch.delattr(SequentialReader, "_scan")
 
 
 @pytest.mark.usefixtures("as_if_huge")
@@ -49,7 +49,7 @@ def test_inspect_samples_a_huge_corpus_and_writes_a_config_that_streams_it(tmp_p
 @pytest.mark.slow
 @pytest.mark.parametrize(("group_rows", "streams"), [(RECORDS, True), (10, False)])
 def test_inspect_and_a_warning_point_huge_row_groups_to_streaming(tmp_path, monkeypatch, caplog, group_rows, streams):
-    monkeypatch.setattr(read_source, "LARGE_PART_BYTES", 10_000)
+    monkeypatch.setattr(catalog, "LARGE_PART_BYTES", 10_000)
     monkeypatch.setattr(starter, "LARGE_PART_BYTES", 10_000)
     monkeypatch.setattr(order_constants, "UNCUT_BYTES", 100_000)
     data = shards(tmp_path, "parquet", group_rows)

@@ -1,6 +1,6 @@
 import threading
 
-from raypipe.formats.records import Shard
+from raypipe.sources.shard import Shard
 from raypipe.stages import tokenizing
 from tests import writers
 from tests.support import eventually, pipeline, run

@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 from pyarrow import feather
 
-from raypipe.formats import records as shard
+from raypipe.sources.shard import Shard
 from raypipe.util import order_constants
 from tests import writers
 from tests.support import GPT2, documents, left_out, numbered, pipeline, random_lengths, steps
@@ -250,10 +250,8 @@ def test_a_part_too_large_to_hold_is_cut_with_one_warning(tmp_path, monkeypatch,
     for part in "ab":
         (tmp_path / part).mkdir()
         TABLES[name](tmp_path / part, "text", many)
-    read, sizes = shard.Shard.load, []
-    monkeypatch.setattr(
-        shard.Shard, "load", lambda self, start, stop: sizes.append(stop - start) or read(self, start, stop)
-    )
+    read, sizes = Shard.load, []
+    monkeypatch.setattr(Shard, "load", lambda self, start, stop: sizes.append(stop - start) or read(self, start, stop))
     assert texts(tmp_path, window_bytes=500) == many * 2
     assert max(sizes) <= 2
     assert caplog.text.count("raypipe prepare") == 1

@@ -211,3 +211,45 @@ def test_a_lone_surrogate_in_a_binary_column_or_a_text_file_is_named(tmp_path):
     for path in writers.parquet(tmp_path / "a.parquet", text=pa.array([data])), writers.write(tmp_path / "a.txt", data):
         with pytest.raises(DataError, match="at byte 4: it has a lone surrogate"):
             texts(path)
+
+
+def after_many_sound_lines(folder, lines):
+    """A file's first thousand records are also parsed apart, to find its columns."""
+    sound = b'{"text": "sound"}\n'
+    return writers.write(folder / "a.jsonl", sound * 1000 + lines + b"\n" + sound)
+
+
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [
+        (rb'{"text": "a \ud83d b"}', ["a \ufffd b"]),
+        (rb'{"text": "a \ude00 b"}', ["a \ufffd b"]),
+        (rb'{"text": "a \u0000 b"}', ["a \0 b"]),
+        (b'{"text": "a", "text": "b"}', ["b"]),
+        (b'{"text": null}', []),
+        (b'{"title": "a"}', []),
+    ],
+)
+def test_odd_records_are_read(tmp_path, line, expected):
+    assert texts(after_many_sound_lines(tmp_path, line))[1000:-1] == expected
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        b'{"text": "a \t b"}',
+        b'{"text": "caf\xe9"}',
+        b'{"text": "a", "title": "caf\xe9"}',
+        b'{"text": "a"}{"text": "b"}',
+        b'{"text": "a"} {"text": "b"}\n{"text":\n"c"}',
+        b'{"text": "a",}',
+        b'{"text": "a", "meta": [1, nulu]}',
+        b'{"text": 7}',
+        b'{"text": ["a"]}',
+        b'["a"]',
+        pytest.param(b'{"text": "a", "meta": %s}' % (b"[" * 10**5 + b"]" * 10**5), id="deep"),
+    ],
+)
+def test_a_bad_record_is_named_by_its_line(tmp_path, lines):
+    with pytest.raises(DataError, match="line 1001"):
+        texts(after_many_sound_lines(tmp_path, lines))

@@ -4,8 +4,8 @@ import random
 import pyarrow as pa
 import pytest
 
+from raypipe.formats.strings import to_values
 from raypipe.formats.tables.outlines import OUTLINE, outline_column, outline_values, with_messages
-from raypipe.formats.tables.strings import to_values
 
 KEYS = [("role", "content"), ("content", "role"), ("from", "value"), ("value", "from"), ("role", "value")]
 

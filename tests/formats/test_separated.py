@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from raypipe import DataError, StateError
-from raypipe.formats import separated, text
+from raypipe.formats import text
 from tests import writers
 from tests.support import GPT2, documents, left_out, pipeline, plain, refusal, remedy, run, texts
 
@@ -26,7 +26,7 @@ def test_documents_are_the_same_however_the_file_is_saved(folder, found, marks, 
     data = f"\ufeff{stored.join(found)}{stored}".replace("\n", line_end).encode()
     path = writers.write(folder() / name, writers.CODECS["gz"](data) if name.endswith("gz") else data)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(separated, "_READ_BYTES", read_bytes)  # Reads then end inside separators and line ends.
+        patch.setattr(text, "_READ_BYTES", read_bytes)  # Reads then end inside separators and line ends.
         assert texts({"path": path.parent, "separator": separator, "stream": stream}) == found
 
 
@@ -77,3 +77,10 @@ def test_files_that_spell_eos_between_documents_are_refused_until_a_setting_says
 )
 def test_prose_may_mention_eos(tmp_path, prose):
     assert texts(writers.write(tmp_path / "a.md", prose)) == [prose]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_blank_line_may_hold_spaces_as_in_wikitext(tmp_path, stream):
+    path = writers.write(tmp_path / "wiki.txt", " \n = Rain = \n \n It falls . \n It stops . \n \n\t\n = Sun = \n \n")
+    expected = [" = Rain = ", " It falls . \n It stops . ", " = Sun = "]
+    assert texts({"path": path, "separator": "\n\n", "stream": stream}) == expected

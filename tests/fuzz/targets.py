@@ -40,7 +40,7 @@ def read(path, **settings):
         parts = [one.read() for one in slices]
     else:
         if shard.format == "parquet":  # Files as small as these never need it.
-            assert all(size >= 0 for size, _ in shard.measure_parts())
+            assert all(size >= 0 for size, _ in shard.opened().measure_parts())
         offsets = np.cumsum([0, *([shard.num_samples] if shard.groups is None else shard.groups[:, 0])]).tolist()
         parts = [shard.read(start, stop) for start, stop in itertools.pairwise(offsets) if stop > start]
     return [record for part in parts for record in _records(part)]

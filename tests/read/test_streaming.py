@@ -62,8 +62,8 @@ def decoded(monkeypatch):
     """The sizes of all that is decompressed. Blocks and heads are made small, as the files are."""
     monkeypatch.setattr(order_constants, "DECODED_BLOCK_BYTES", 256)
     monkeypatch.setattr(compression, "_LEAST_BUFFER_BYTES", 256)
-    monkeypatch.setattr("raypipe.formats.detect.HEAD_BYTES", 256)
-    monkeypatch.setattr(slices, "_COLUMN_BYTES", 1)
+    monkeypatch.setattr("raypipe.formats.tables.sequential.HEAD_BYTES", 256)
+    monkeypatch.setattr("raypipe.formats.tables.finder._COLUMN_BYTES", 1)
     decode, sizes = compression._Frames.decode, []
     monkeypatch.setattr(compression._Frames, "decode", lambda *a: sizes.append(len(data := decode(*a))) or data)
     return sizes
@@ -140,14 +140,6 @@ def test_a_late_resume_decodes_the_open_files_and_parses_nothing_that_it_skips(t
     source = streamed(corpus(tmp_path, [300] * 12))
     state, parse, parsed, encoded = state_after(source, 850), JsonLines.parse, [], []
     monkeypatch.setattr(JsonLines, "parse", lambda finder, raw: parsed.append(raw) or parse(finder, raw))
-    parse_texts = JsonLines.parse_texts
-
-    def parse_in_bulk(finder, raws, name):
-        table = parse_texts(finder, raws, name)
-        parsed.extend(raws if table else [])
-        return table
-
-    monkeypatch.setattr(JsonLines, "parse_texts", parse_in_bulk)
     encode = tokenizing.encode_records
     monkeypatch.setattr(tokenizing, "encode_records", lambda *a: encoded.append(len(a[2])) or encode(*a))
     decoded.clear()

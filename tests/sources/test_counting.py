@@ -2,15 +2,15 @@
 
 import itertools
 import time
-from types import SimpleNamespace
+from dataclasses import replace
 
 import pytest
 
 from raypipe import DataError
-from raypipe.formats.detect import open_shard
 from raypipe.formats.records import ReadSettings
+from raypipe.formats.registry import open_reader
 from raypipe.formats.scans import through_cache
-from raypipe.formats.tables.sequential import SequentialShard
+from raypipe.formats.tables.sequential import SequentialReader
 from raypipe.sources import counting, estimate
 from raypipe.sources.source import open_source
 from raypipe.stages.opening import read_metadata
@@ -24,7 +24,6 @@ from tests.support import pipeline, steps
 @pytest.fixture
 def impatient(monkeypatch):
     monkeypatch.setattr(counting, "TICK_SECONDS", 0.01)
-    monkeypatch.setattr(estimate, "MEASURED_SECONDS", 0)
 
 
 def count_elsewhere(source, workers, monkeypatch):
@@ -64,7 +63,7 @@ def test_the_local_cache_spares_the_others_work_and_gains_from_it(tmp_path, impa
     assert pipeline(tmp_path / "data/1.jsonl").num_samples == 9
     count_elsewhere(source, workers := OnAnotherNode(), monkeypatch)
     assert workers.names == ["0.jsonl", "2.jsonl"]
-    monkeypatch.setattr(SequentialShard, "_scan", None)
+    monkeypatch.setattr(SequentialReader, "_scan", None)
     assert pipeline(source).num_samples == 27
 
 
@@ -89,8 +88,8 @@ def test_a_long_start_is_announced_once_before_the_first_file_is_done(tmp_path, 
             time.sleep(0.001)
         return scan(shard, report)
 
-    scan = SequentialShard._scan
-    monkeypatch.setattr(SequentialShard, "_scan", crawl)
+    scan = SequentialReader._scan
+    monkeypatch.setattr(SequentialReader, "_scan", crawl)
     monkeypatch.setattr(progress, "LINE_SECONDS", 0)
     assert pipeline(corpus(tmp_path, files=1)[0]).num_samples == 9
     (message,) = caplog.messages
@@ -103,22 +102,16 @@ def test_every_scan_tells_how_far_it_is_on_the_way(tmp_path, form):
     path = writers.table(tmp_path / f"a.{form}", [{"text": str(n**99)} for n in range(4000)], group_rows=1000)
     config = pipeline(path).config
     file, reports = open_source(settings := ReadSettings.of(config, config.sources[0])).shards[0].file, []
-    open_shard(file, settings, lambda scan: scan(reports.append))
-    open_shard(file, settings, through_cache(file, settings, reports.append))
+    open_reader(file, settings).count(lambda scan: scan(reports.append))
+    open_reader(file, settings).count(through_cache(file, settings, reports.append))
     assert len(reports) > 3
     assert reports == sorted(set(reports))
     assert file.size / 2 < reports[-1] <= file.size
 
 
-def test_the_estimate_goes_by_bytes_for_scans_and_else_by_files(monkeypatch):
-    clock = SimpleNamespace(monotonic=lambda: now)
-    monkeypatch.setattr(estimate, "time", clock)
-    scans, footers, half_cached, now = *(estimate.Tally([1000] * 100) for _ in range(3)), 0
-    half_cached.note_file(1)
-    for now in 0, 2:
-        scans.note_scan(0, 100 + 50 * now)
-        footers.note_file(now)
-
-        half_cached.note_scan(0, 100 + 50 * now)
-        found = [tally.seconds_left() for tally in (scans, footers, half_cached)]
-    assert found == [(100_000 - 200) / 50, 98 * 2, (50_000 - 200) / 50]
+@pytest.mark.parametrize(("form", "scans"), [("jsonl", True), ("parquet", False)])
+def test_the_estimate_goes_by_bytes_for_scans_and_else_by_files(tmp_path, form, scans):
+    config = pipeline(writers.table(tmp_path / f"a.{form}", [{"text": "a"}])).config
+    file = open_source(ReadSettings.of(config, config.sources[0])).shards[0].file
+    small, large = (estimate.counting_seconds(replace(file, size=size), config.sources[0]) for size in (10**9, 10**10))
+    assert large / small == pytest.approx(10 if scans else 1, rel=0.01)

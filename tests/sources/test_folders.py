@@ -9,7 +9,7 @@ import zipfile
 import pytest
 
 from raypipe import DataError
-from raypipe.formats.tables.sequential import SequentialShard
+from raypipe.formats.tables.sequential import SequentialReader
 from tests import writers
 from tests.support import documents, pipeline, refusal, remedy, texts
 
@@ -192,8 +192,8 @@ def test_a_saved_dataset_is_its_listed_shards_and_splits_are_not_mixed(tmp_path)
 
 
 def test_line_offsets_are_cached_elsewhere_until_the_file_changes(tmp_path, monkeypatch):
-    scan, scans = SequentialShard._scan, []
-    monkeypatch.setattr(SequentialShard, "_scan", lambda *given: scans.append(1) or scan(*given))
+    scan, scans = SequentialReader._scan, []
+    monkeypatch.setattr(SequentialReader, "_scan", lambda *given: scans.append(1) or scan(*given))
     monkeypatch.setenv("RAYPIPE_CACHE_DIR", str(tmp_path / "cache"))
     path = writers.write(tmp_path / "data/a.jsonl", '{"input_ids": [1]}\n{"input_ids": [2]}\n')
     assert documents(path) == documents(path) == [[1], [2]]

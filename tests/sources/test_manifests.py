@@ -11,8 +11,8 @@ import pytest
 
 import raypipe
 from raypipe import ConfigError, DataError
-from raypipe.formats.arrow.reader import ArrowShard
-from raypipe.formats.tables.sequential import SequentialShard
+from raypipe.formats.arrow.reader import ArrowReader
+from raypipe.formats.tables.sequential import SequentialReader
 from tests import command, docs, s3, spy, writers
 from tests.command import BYTES
 from tests.indexing import InProcess, index
@@ -76,8 +76,8 @@ def test_the_stream_and_the_state_are_those_of_the_files_and_nothing_is_scanned(
     index(pinned, seq_len=100)
     expected = stream(source, form)
     monkeypatch.setenv("RAYPIPE_CACHE_DIR", str(tmp_path / "empty"))
-    monkeypatch.setattr(SequentialShard, "_scan", None)
-    monkeypatch.setattr(ArrowShard, "_walk", None)
+    monkeypatch.setattr(SequentialReader, "_scan", None)
+    monkeypatch.setattr(ArrowReader, "_walk", None)
     assert stream(pinned, form) == expected
 
 
@@ -252,7 +252,7 @@ def test_a_listing_serves_check_but_not_a_counted_source(tmp_path):
     source, pinned = corpus(tmp_path)
     index(pinned | {"stream": True})
     FORMS["jsonl"](tmp_path / "data/late", [[1]])
-    assert pipeline(pipeline(pinned | {"stream": True}).config.counted().sources).num_samples == 27
+    assert command.data("check", command.config(tmp_path, pinned | {"stream": True}))["samples"] == 27
     with pytest.raises(ConfigError, match="no counts for 3 files. Run `raypipe index` again"):
         run(pipeline(pinned))
     index(pinned)
@@ -337,3 +337,14 @@ def test_the_disk_cache_goes_by_the_time_of_a_copy_and_not_by_the_manifests(tmp_
     assert read("two") == 1
     os.utime(writers.jsonl(path, [{"input_ids": [2]}]), ns=(5, 5 * 10**9 + 5))
     assert read("two") == 2
+
+
+def test_a_table_of_held_out_examples_is_read_and_one_of_both_kinds_is_refused(tmp_path):
+    def indexed(name, *splits):
+        records = [{"prompt": "a", "completion": "b", "split": split} for split in splits]
+        index(source := {"path": writers.jsonl(tmp_path / f"{name}.jsonl", records), "manifest": tmp_path / name})
+        return pipeline(source, BYTES)
+
+    assert len(run(indexed("one", "test", "test"))[0].segments()) == 2
+    with pytest.raises(ConfigError, match="held-out records would be trained on"):
+        indexed("both", "train", "test").loader(engine="local")

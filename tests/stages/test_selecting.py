@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 
 import raypipe
 from raypipe import ConfigError, DataError, StateError
-from raypipe.formats.records import Shard
+from raypipe.sources.shard import Shard
 from raypipe.stages import tokenizing
 from tests import indexing, writers
 from tests.support import documents, left_out, numbered, pipeline, run, segments_of, steps, texts

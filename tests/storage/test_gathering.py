@@ -7,7 +7,6 @@ import pytest
 from pyarrow import fs
 
 from raypipe import DataError
-from raypipe.storage import local
 from raypipe.storage.files import File
 from raypipe.storage.gathering import open_each
 
@@ -29,15 +28,6 @@ def test_runs_come_end_to_end_in_the_order_asked_for(tmp_path, runs, num_files):
     owners, starts, counts = (random.integers(0, high, runs) for high in (num_files, 980, 21))
     expected = [1000 * owner + start + n for owner, start, count in zip(owners, starts, counts) for n in range(count)]
     assert read([files[owner] for owner in owners], starts, counts) == expected
-
-
-def test_the_compiled_loop_stops_at_the_first_run_that_is_not_whole(tmp_path):
-    target, runs = np.zeros(6, np.uint8), np.array([[4, 2, 0], [1999, 2, 2], [6, 2, 4]])
-    with open(stored(tmp_path / "a", 0).path, "rb") as opened:
-        assert local.read_into(target, opened.fileno(), runs) == 1
-        assert local.read_into(target, opened.fileno(), np.array([[0, 9, 5]])) == 0  # It lies beyond the target.
-    assert (target[0], target[4]) == (2, 0)
-    assert local.read_into(target, -1, runs) == 0
 
 
 @pytest.mark.parametrize("runs", [2, 50])

@@ -32,14 +32,12 @@ def test_passing_failures_leave_the_stream_unchanged(s3, tmp_path, faults):
 
 @pytest.mark.parametrize("fault", PASSING)
 def test_each_failure_of_a_read_is_retried_and_logged(s3, tmp_path, fault, caplog, monkeypatch):
-    """Three stalls take about as long as it takes for warnings to be repeated, and for one about the wait."""
     monkeypatch.setattr(retrying, "_warned_at", -math.inf)
     monkeypatch.setattr(retrying, "_QUIET_SECONDS", math.inf)
-    monkeypatch.setattr("raypipe.engine.base.PATIENCE_SECONDS", 600)
     source = pipeline(s3.upload(writers.llmq(tmp_path / "a.bin", range(400)).parent))
     assert source.files
     tries = itertools.count()
-    s3.failure = lambda environ: "HTTP_RANGE" in environ and next(tries) < 3 and fault
+    s3.failure = lambda environ: "HTTP_RANGE" in environ and next(tries) < 1 + (fault == "short body") and fault
     assert steps(source, read_ahead=0) == steps(pipeline(tmp_path))
     assert re.fullmatch(r"s3://.*/a.bin cannot be read: .* Trying again for another \d+ s.", *caplog.messages)
 
@@ -178,6 +176,7 @@ def test_failures_of_other_file_systems(tmp_path, monkeypatch, error, passes):
 
 def test_pauses_grow_with_jitter_and_end_at_the_limit(monkeypatch, caplog):
     pauses = []
+    monkeypatch.undo()  # This test is about the real pauses.
     monkeypatch.setattr(retrying, "_sleep", lambda checks, seconds: pauses.append(seconds))
     monkeypatch.setattr(time, "monotonic", lambda: sum(pauses))
     monkeypatch.setattr(retrying, "_warned_at", -math.inf)

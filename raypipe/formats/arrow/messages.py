@@ -162,7 +162,7 @@ class _Feed(deque[pa.Buffer]):
         return first.slice(0, min(size, first.size))
 
 
-class Decoder:
+class MessageDecoder:
     """Gives Arrow's reader of streams the messages that it needs for some columns, or with None for all."""
 
     def __init__(self, messages: Messages, outline: Outline, names: Iterable[str] | None) -> None:

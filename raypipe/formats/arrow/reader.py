@@ -1,25 +1,47 @@
-"""Arrow IPC, as a file or as the stream that Hugging Face's `save_to_disk` writes. A piece is a record batch."""
+"""Arrow IPC, as a file or as the stream that Hugging Face's `save_to_disk` writes."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Annotated, Any
 
 import pyarrow as pa
+from pydantic import BaseModel, Field, TypeAdapter
 
+from raypipe.config import SourceConfig
 from raypipe.formats.arrow.headers import BATCH, DICTIONARY
-from raypipe.formats.arrow.messages import FILE_MAGIC as FILE_MAGIC
-from raypipe.formats.arrow.messages import Decoder, Message, Messages, read_outline
-from raypipe.formats.records import ReadSettings
+from raypipe.formats.arrow.messages import FILE_MAGIC, Message, MessageDecoder, Messages, read_outline
+from raypipe.formats.reader import Totals
 from raypipe.formats.scans import Scanner
-from raypipe.formats.tables.columnar import ColumnarShard, ColumnarTable, StoredBatch
+from raypipe.formats.slices import StoredBatch
+from raypipe.formats.tables.columnar import ColumnarReader
 from raypipe.formats.tables.expansion import expanded_size
 from raypipe.storage.files import File
 from raypipe.util.progress import Report
 
+_Size = Annotated[int, Field(ge=0, le=2**50)]
 
-class ArrowTable(ColumnarTable):
-    def __init__(self, file: File, settings: ReadSettings) -> None:
-        super().__init__(file, "arrow", settings)
+
+class _Walked(BaseModel):
+    batches: list[tuple[_Size, list[_Size]]]
+    messages: list[tuple[bool, _Size, _Size]]
+
+
+class ArrowReader(ColumnarReader):
+    names = ("arrow",)
+    suffixes = ".arrow", ".arrows", ".feather", ".ipc"
+    magics = (FILE_MAGIC,)
+    streams_whole_groups = True
+    scan_shape = TypeAdapter(_Walked)
+
+    @classmethod
+    def scanned_bytes(cls, file: File, source: SourceConfig) -> int:
+        """A local file is mapped, so that walking it loads little."""
+        return file.size if file.scheme else 0
+
+    @classmethod
+    def open_bytes(cls, file: File) -> int:
+        """One record batch may be all of the file."""
+        return min(file.size, 2**27)
 
     def batches(self, record: int) -> Iterator[StoredBatch]:
         """Only a record batch's header tells its rows, so those before the record are walked past."""
@@ -35,7 +57,7 @@ class ArrowTable(ColumnarTable):
                 stop = self.file.size * number // len(outline.batches) if outline.batches else message.stop
                 if rows and not decoder:
                     self.use_schema(outline.read_schema(), has_records=True)
-                    decoder = Decoder(messages, outline, self._stored_names())
+                    decoder = MessageDecoder(messages, outline, self._stored_names())
                 if decoder and rows and first + rows > record:
                     decoder.add_dictionaries(dictionaries)
                     batch, dictionaries = decoder.decode(message), []
@@ -43,7 +65,7 @@ class ArrowTable(ColumnarTable):
                     self.check_expansion(expanded_size(batch), size, (stop - start) / self.file.size)
                     batch.validate(full=True)
                     yield StoredBatch(first, batch, size // rows, (start, stop))
-                    del batch  # Or two would be in memory at once.
+                    del batch  # Otherwise two batches would be in memory at once.
                 first, start = first + rows, stop
             self.check_place(record, first)
 
@@ -62,21 +84,17 @@ class ArrowTable(ColumnarTable):
     def _main_names(self) -> set[str]:
         return {self.fields[role].names[0] for role in self.sized_roles}
 
-
-class ArrowShard(ArrowTable, ColumnarShard):
-    def __init__(self, file: File, settings: ReadSettings, scanner: Scanner) -> None:
-        super().__init__(file, settings)
-        # Neither form stores its row counts in one place, so the whole file is walked.
-        self._index = scanner(self._walk)
-        self.num_samples = sum(rows for rows, _ in self._index["batches"])
-        schema = (outline := read_outline(file)).read_schema()
-        self._starts = outline.batches or [at for is_batch, at, _ in self._index["messages"] if is_batch]
-        self._dictionaries = [at for is_batch, at, _ in self._index["messages"][1:] if not is_batch]
-        if [len(sizes) for _, sizes in self._index["batches"]] != [len(schema)] * len(self._starts):
-            raise file.unavailable("has other record batches or columns than when it was counted.")
-        self.use_schema(schema, bool(self.num_samples))
+    def count(self, scanner: Scanner) -> Totals:
+        """Neither form stores its row counts in one place, so the whole file is walked."""
+        walked = scanner(self._walk)
+        schema = (outline := read_outline(self.file)).read_schema()
+        self._starts = outline.batches or [at for is_batch, at, _ in walked["messages"] if is_batch]
+        self._dictionaries = [at for is_batch, at, _ in walked["messages"][1:] if not is_batch]
+        if [len(sizes) for _, sizes in walked["batches"]] != [len(schema)] * len(self._starts):
+            raise self.file.unavailable("has other record batches or columns than when it was counted.")
+        self.use_schema(schema, any(rows for rows, _ in walked["batches"]))
         fields = [number for number, name in enumerate(schema.names) if name in self._main_names()]
-        self.set_parts([(rows, sum(sizes[field] for field in fields)) for rows, sizes in self._index["batches"]])
+        return self.set_parts([(rows, sum(sizes[field] for field in fields)) for rows, sizes in walked["batches"]])
 
     @contextmanager
     def _open(self) -> Iterator[Messages]:
@@ -96,25 +114,25 @@ class ArrowShard(ArrowTable, ColumnarShard):
                     report(message.stop)
         return {"batches": batches, "messages": places if outline.batches is None else []}
 
-    def _load(self, part: int, skip: int, count: int) -> pa.Table:
+    def read_part(self, part: int, skip: int, count: int) -> pa.Table:
         outline, start = read_outline(self.file), self._starts[part]
         earlier = [at for at in self._dictionaries if at < start]
         with self._open() as messages:
-            decoder = Decoder(messages, outline, self._stored_names())
+            decoder = MessageDecoder(messages, outline, self._stored_names())
             decoder.add_dictionaries(messages.expect(at, DICTIONARY) for at in outline.dictionaries or earlier)
             batch = decoder.decode(messages.expect(start, BATCH))
             if len(batch) != self._parts[part, 0]:
                 raise self.file.unavailable(f"has other rows in record batch {part} than when it was counted.")
             self.check_part(part, expanded_size(batch))
             (batch := batch.slice(skip, count)).validate(full=True)
-            # Copied, because a mapped file that changes later would take the process down.
+            # The rows are copied, because a mapped file that changes later would take the process down.
             return pa.Table.from_batches([pa.concat_batches([batch])])
 
 
 def _decode_each(
     messages: Messages, names: list[str] | None, sizes_only: bool = False
 ) -> Iterator[tuple[Message, pa.RecordBatch | None]]:
-    decoder = Decoder(messages, read_outline(messages.file), names)
+    decoder = MessageDecoder(messages, read_outline(messages.file), names)
     for message in messages.each():
         if message.header.kind == DICTIONARY:
             decoder.add_dictionaries([message])

@@ -1,4 +1,4 @@
-"""Parquet. A piece is a row group."""
+"""Parquet. A row group is the least that can be read."""
 
 from collections.abc import Iterable, Iterator
 from functools import partial
@@ -8,6 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from raypipe.formats.parquet.footer import (
+    MAGIC,
     DecodedSizes,
     check_chunks,
     read_footer,
@@ -16,23 +17,35 @@ from raypipe.formats.parquet.footer import (
 )
 from raypipe.formats.parquet.lists import read_lists
 from raypipe.formats.parquet.sizes import PageMeter
-from raypipe.formats.records import ReadSettings
+from raypipe.formats.reader import Totals
+from raypipe.formats.scans import Scanner, through_cache
+from raypipe.formats.slices import Place, SliceReader, StoredBatch
 from raypipe.formats.tables import expansion
-from raypipe.formats.tables.columnar import ColumnarShard, StoredBatch
+from raypipe.formats.tables.columnar import ColumnarReader
 from raypipe.storage.files import File, OpenFile
 from raypipe.util import order_constants
 from raypipe.util.arrays import run_of
+from raypipe.util.threads import Check
 
 _BATCH_BYTES = 2**24
 _STREAMED_BYTES = 2**20
-"""How much of a streamed file is fetched, and decoded, at a time. Many are open at once."""
+"""So much of a streamed file is fetched, and decoded, at a time. Many files are open at once."""
 
 
-class ParquetShard(ColumnarShard):
-    def __init__(self, file: File, settings: ReadSettings) -> None:
-        super().__init__(file, "parquet", settings)
+class ParquetReader(ColumnarReader):
+    names = ("parquet",)
+    suffixes = ".parquet", ".pq", ".parq"
+    magics = (MAGIC,)
+    may_lack_suffix = True  # Hive writes such files.
+    has_footer = True
+
+    @classmethod
+    def open_bytes(cls, file: File) -> int:
+        return 2**24
+
+    def count(self, scanner: Scanner) -> Totals:
+        file = self.file
         footer, encoded = read_footer(file)
-        self.num_samples = footer.num_rows
         self.use_schema(footer.schema.to_arrow_schema(), bool(footer.num_rows))
         check_chunks(footer, self._stored_names())
         paths = [f"{footer.schema.column(leaf).path}." for leaf in range(footer.num_columns)]
@@ -48,7 +61,7 @@ class ParquetShard(ColumnarShard):
                     raise file.fault(f"is damaged: row group {number} and the schema disagree on a column's type.")
             sizes = (
                 order_constants.PARQUET_ID_BYTES * chunk.num_values
-                if chunk.physical_type != "BYTE_ARRAY" and (self.kind == "tokens" or settings.source.transform)
+                if chunk.physical_type != "BYTE_ARRAY" and (self.kind == "tokens" or self.settings.reads_all_columns)
                 else decoded.of(chunk)
                 for chunk in map(group.column, counted)
             )
@@ -61,7 +74,7 @@ class ParquetShard(ColumnarShard):
         if min((size for _, size in parts), default=0) < 0:
             raise file.fault("is damaged: its footer gives a row group a negative size.")
         self.check_total(sum(size for _, size in parts))
-        self.set_parts(parts)
+        totals = self.set_parts(parts)
         self._id_leaves: dict[str, int] = {}
         """The columns that `read_lists` may try, by name."""
         if self.kind == "tokens" and not any(isinstance(field.datatype, pa.JsonType) for field in self.fields.values()):
@@ -70,37 +83,44 @@ class ParquetShard(ColumnarShard):
                 role: [group.column(leaf) for group in filled for leaf in leaves[role]]
                 for role in leaves.keys() & {"tokens", "attention_mask"}
             }
-            self._use_statistics({role: read_statistics(encoded, its) for role, its in chunks.items()})
+            totals = self._use_statistics(totals, {role: read_statistics(encoded, its) for role, its in chunks.items()})
             if not (self.is_cut or self.other_fields) and all(
                 len(leaves[role]) == len(field.names) == 1 for role, field in self.fields.items()
             ):
                 self._id_leaves = {field.names[0]: leaves[role][0] for role, field in self.fields.items()}
         prefixes = tuple(f"{name}." for name in self._stored_names())
         self._stored_leaves = [leaf for leaf, path in enumerate(paths) if path.startswith(prefixes)]
+        return totals
+
+    def stream(self, place: Place, check_cancelled: Check) -> SliceReader:
+        self.count(through_cache(self.file, self.settings))  # This reads only the footer.
+        return super().stream(place, check_cancelled)
 
     def _stored_names(self) -> list[str]:
         return list({".".join(field.names) for field in self.stored_fields})
 
-    def _use_statistics(self, statistics: dict[str, list[pq.Statistics | None]]) -> None:
+    def _use_statistics(self, totals: Totals, statistics: dict[str, list[pq.Statistics | None]]) -> Totals:
         masks = statistics.get("attention_mask", [])
         has_padding = not all(entry is not None and entry.has_min_max and entry.min > 0 for entry in masks)
         if not has_padding and all(entry is not None and entry.max == 1 for entry in masks):
             self.fields.pop("attention_mask", None)  # It numbers no documents either, so it need not be read.
         known = [entry for entry in statistics["tokens"] if entry is not None and entry.has_null_count]
         if len(known) == len(statistics["tokens"]) and not has_padding:
-            self.num_tokens = sum(entry.num_values for entry in known)
+            totals = totals._replace(tokens=sum(entry.num_values for entry in known))
         bounds = [bound for entry in known if entry.has_min_max for bound in (entry.min, entry.max)]
         if not has_padding:  # Padding may be any number.
-            self.extreme_id = min(bounds) if min(bounds, default=0) < 0 else max(bounds, default=None)
+            totals = totals._replace(
+                extreme_id=min(bounds) if min(bounds, default=0) < 0 else max(bounds, default=None)
+            )
+        return totals
 
-    def shows_nulls(self, name: str) -> bool:
-        """Whether the footer's statistics count a null in a column of single values."""
+    def shows_nulls(self, column: str) -> bool:
         footer, encoded = read_footer(self.file)
-        leaves = [leaf for leaf in range(footer.num_columns) if footer.schema.column(leaf).path == name]
+        leaves = [leaf for leaf in range(footer.num_columns) if footer.schema.column(leaf).path == column]
         chunks = [footer.row_group(part).column(leaf) for part in range(footer.num_row_groups) for leaf in leaves]
         return any(entry is not None and entry.null_count for entry in read_statistics(encoded, chunks))
 
-    def _load(self, part: int, skip: int, count: int) -> pa.Table:
+    def read_part(self, part: int, skip: int, count: int) -> pa.Table:
         footer, _ = read_footer(self.file)
         with self.file.open() as opened:
             if self._id_leaves and (table := read_lists(opened, footer, part, self._id_leaves)) is not None:
@@ -111,8 +131,8 @@ class ParquetShard(ColumnarShard):
             return pa.Table.from_batches(_slice_batches(batches, skip, count))
 
     def batches(self, record: int) -> Iterator[StoredBatch]:
-        self.check_place(record, self.num_samples)
         footer, encoded = read_footer(self.file)
+        self.check_place(record, footer.num_rows)
         if any("dictionary<" in str(field.datatype) for field in self.stored_fields):
             footer = without_arrow_types(encoded)  # A dictionary would grow to hold all of a row group.
         with self.file.open() as opened:
@@ -120,7 +140,7 @@ class ParquetShard(ColumnarShard):
             for part in range(run_of(self._part_offsets, record), len(self._parts)):
                 first, (count, size) = int(self._part_offsets[part]), self._parts[part].tolist()
                 for batch in self._decode(meter, reader, part, _STREAMED_BYTES):
-                    start, stop = (self.file.size * at // self.num_samples for at in (first, first + len(batch)))
+                    start, stop = (self.file.size * at // footer.num_rows for at in (first, first + len(batch)))
                     yield StoredBatch(first, batch, size // count, (start, stop))
                     first += len(batch)
 

@@ -25,7 +25,7 @@ _HEADER_BYTES = 2**12, 2**16, 2**24
 """What is tried in turn. A header may hold long statistics."""
 
 
-class _Stored(NamedTuple):
+class _StoredPage(NamedTuple):
     start: int
     header: thrift.Struct
 
@@ -42,8 +42,8 @@ class _Chunk:
         self.least = 0
         """Its size without what strings repeat."""
         self.largest_page = self._unopened_size = 0
-        self._dictionary: _Stored | None = None
-        self._unopened: list[_Stored] = []
+        self._dictionary: _StoredPage | None = None
+        self._unopened: list[_StoredPage] = []
         """Pages that may repeat strings. Each counts as its worst case, until that is too much."""
         self._uses = np.zeros(0)
 
@@ -57,12 +57,12 @@ class _Chunk:
         self.least += max(size, count * self._width)
         self.largest_page = max(self.largest_page, count * self._width)
         if kind == DICTIONARY_PAGE:
-            self._dictionary = self._dictionary or _Stored(start, header)
+            self._dictionary = self._dictionary or _StoredPage(start, header)
             return
         self.values_left -= count
         encoding = details[1 if kind == DATA_PAGE else 3]
         if encoding == _DELTA_BYTE_ARRAY or (self._is_text and encoding in _DICTIONARY_ENCODINGS):
-            self._unopened.append(_Stored(start, header))
+            self._unopened.append(_StoredPage(start, header))
             self._unopened_size += count * (size if encoding == _DELTA_BYTE_ARRAY else self._dictionary_size)
 
     def estimates(self) -> Iterator[float]:
@@ -87,7 +87,7 @@ class _Chunk:
         assert self._dictionary
         return repeats.string_sizes(self._decompress(self._dictionary), self._entries)
 
-    def _open(self, page: _Stored) -> None:
+    def _open(self, page: _StoredPage) -> None:
         details = page.header[DETAILS[page.header[1]]]
         if page.header[1] == DATA_PAGE:
             levels = (self._column.max_repetition_level, details[4]), (self._column.max_definition_level, details[3])
@@ -100,7 +100,7 @@ class _Chunk:
             uses = repeats.count_uses(values, details[1], self._entries)
             self._uses = self._uses + uses if len(self._uses) else uses
 
-    def _decompress(self, page: _Stored, skip: int = 0, is_compressed: bool = True) -> memoryview:
+    def _decompress(self, page: _StoredPage, skip: int = 0, is_compressed: bool = True) -> memoryview:
         stored, size = self._fetch(page.start + skip, page.header[3] - skip), page.header[2] - skip
         if not is_compressed or not size or self._codec == "UNCOMPRESSED":
             return stored

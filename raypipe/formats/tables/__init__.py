@@ -1,1 +1,1 @@
-"""Formats whose records have named columns, and text files. Each opens a file as a `Shard`."""
+"""What the formats with named columns share: choosing the columns, and turning their values into samples."""

@@ -1,6 +1,6 @@
-"""What Parquet and Arrow share: typed columns, in parts that can only be decoded from their start."""
+"""What the formats with Arrow's types share: typed columns, in parts that can only be decoded from their start."""
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -9,16 +9,15 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from raypipe.config.condition import paths_of
-from raypipe.errors import StateError
-from raypipe.formats import records as shard
+from raypipe.formats import records
 from raypipe.formats.partitions import partition_texts
+from raypipe.formats.reader import Reader, Totals
+from raypipe.formats.strings import is_list, to_values
 from raypipe.formats.tables import expansion
 from raypipe.formats.tables.columns import SPLIT_COLUMN, Table, unknown_column
 from raypipe.formats.tables.outlines import outline_column
 from raypipe.formats.tables.roles import EXTRA_COLUMNS, Shape, beside_ids, named_columns
-from raypipe.formats.tables.strings import is_list, to_values
 from raypipe.formats.tables.values import look_up, to_column, type_fault
-from raypipe.storage.files import File
 from raypipe.util import order_constants
 from raypipe.util.arrays import offsets_of, run_of
 from raypipe.util.documents import Documents
@@ -28,7 +27,7 @@ class Field(NamedTuple):
     """Where a column's values are stored."""
 
     names: list[str]
-    """Of the table's column, and of the fields of structs within it."""
+    """The names of the table's column, and of the fields of structs within it."""
     datatype: pa.DataType
     json_path: str
     """The rest of the dotted path, where it leads into a value of Arrow's JSON type."""
@@ -61,30 +60,23 @@ def _dotted_names(fields: Iterable[pa.Field], prefix: str = "") -> Iterator[str]
             yield from _dotted_names(field.type, f"{prefix}{field.name}.")
 
 
-class StoredBatch(NamedTuple):
-    """Some of a file's records, as they are stored."""
+class ColumnarReader(Reader, Table):
+    """A part is what the format decodes in one go: a row group, or a record batch."""
 
-    first: int
-    records: pa.RecordBatch
-    record_bytes: int
-    """The mean of their row group or record batch."""
-    stored: tuple[int, int]
-    """About how far into the file's bytes they begin and end."""
-
-
-class ColumnarTable(Table, ABC):
+    group_bytes = 0.0
+    """The mean size of a group, once the file is counted."""
     _is_measured = False
 
     @abstractmethod
-    def batches(self, record: int) -> Iterator[StoredBatch]:
-        """All from the one that holds this record, or from an earlier one. They are alike wherever they start."""
+    def read_part(self, part: int, skip: int, count: int) -> pa.Table:
+        """Gives some of one part's records, with the columns in `stored_fields`."""
 
     @abstractmethod
     def measure_parts(self) -> Iterator[tuple[float, int]]:
-        """What each row group or record batch decodes to, and the size that it is planned by. This reads the file."""
+        """Reads the file, and gives the size that each part decodes to and the size that it is planned by."""
 
     def check_expansion(self, decoded: float, planned: int, share: float) -> None:
-        """Of a part that is this share of the file. One that takes more than its share has the whole file measured."""
+        """Checks a part that is this share of the file. If it expands beyond its share, the whole file is measured."""
         if decoded > (most := expansion.part_limit(self.file.size * share, planned)):
             raise expansion.too_large(self.file, most)
         if decoded > expansion.file_limit(self.file.size, planned, share) and not self._is_measured:
@@ -99,25 +91,21 @@ class ColumnarTable(Table, ABC):
         if decoded > (limit := expansion.file_limit(self.file.size, planned)):
             raise expansion.too_large(self.file, limit)
 
-    def check_place(self, record: int, records: int) -> None:
-        if record > records:
-            raise StateError(f"The state points at record {record} of {self.file}, which has only {records}.")
-
     def use_schema(self, schema: pa.Schema, has_records: bool) -> None:
-        """Choose the columns, and check their types."""
-        named = list(named_columns(self._settings.source).values())
-        if ids := self._settings.source.tokens:
+        """Chooses the columns, and checks their types."""
+        named = list(named_columns(self.settings.source).values())
+        if ids := self.settings.source.tokens:
             named += [name for role in ("labels", *EXTRA_COLUMNS["tokens"]) for name in beside_ids(ids, role, ())]
         fields = {field.name: Field([field.name], field.type, "") for field in schema}
         fields |= {name: found for name in named if (found := _locate(schema, name))}
         self.choose_columns({name: field.shape for name, field in fields.items()}, has_records)
         self.fields = {role: fields[name] for role, name in self.roles.columns.items()}
         self.refuse_repeated(schema.names)
-        source = self._settings.source
-        if source.transform:
+        source = self.settings.source
+        if self.settings.reads_all_columns:
             self.fields = {name: fields[name] for name in schema.names}
         others = {".".join(path): "where" for path in (paths_of(source.where) if source.where else ())}
-        if not source.transform:
+        if not self.settings.reads_all_columns:
             others |= dict.fromkeys(source.keep, "keep") | dict.fromkeys(source.keep_per_token, "keep_per_token")
         self.other_fields = {SPLIT_COLUMN: fields[SPLIT_COLUMN]} if self.has_split_column else {}
         for name, setting in others.items() if has_records else ():
@@ -135,16 +123,16 @@ class ColumnarTable(Table, ABC):
 
     @property
     def stored_fields(self) -> list[Field]:
-        """All that are read."""
+        """All the fields that are read."""
         return [*self.fields.values(), *self.other_fields.values()]
 
     @property
     def sized_roles(self) -> Iterable[str]:
-        """Those whose bytes count towards the order. A transform is given every column, each under its own name."""
+        """The roles whose bytes count towards the order. A transform is given every column, each under its own name."""
         return self.columns or self.fields
 
     def values_at(self, table: pa.Table, name: str) -> pa.ChunkedArray | list[Any]:
-        """Of a column that `where` reads, or that is kept."""
+        """Gives the values of a column that `where` reads, or that is kept."""
         (top, *inner), datatype, rest = self.other_fields[name]
         column = pc.struct_field(table[top], inner) if inner else table[top]
         if isinstance(datatype, pa.JsonType):
@@ -163,32 +151,25 @@ class ColumnarTable(Table, ABC):
             columns[role] = column
         return self.from_columns(columns, plain_chats)
 
-
-class ColumnarShard(ColumnarTable, shard.Shard):
-    def __init__(self, file: File, format_name: str, settings: shard.ReadSettings) -> None:
-        shard.Shard.__init__(self, file, format_name)
-        Table.__init__(self, file, format_name, settings)
-
-    def set_parts(self, parts: list[tuple[int, int]]) -> None:
-        """From each part's records and bytes. A part is one group, unless it is too large to hold in memory."""
+    def set_parts(self, parts: list[tuple[int, int]]) -> Totals:
+        """Takes each part's records and bytes. A part is one group, unless it is too large to hold in memory."""
         self.check_total(expansion.ROW_BYTES * sum(count for count, _ in parts), sum(size for _, size in parts))
         self._parts = np.array(parts, np.int64).reshape(-1, 2)
         self._part_offsets = offsets_of(self._parts[:, 0])
-        self.set_groups([group for part in parts for group in self._cut(*part)])
+        totals = Totals.of_groups(groups := [group for part in parts for group in self._cut(*part)])
+        self.group_bytes = totals.num_bytes / max(len(groups), 1)
+        return totals
 
     def check_part(self, part: int, decoded: float) -> None:
         self.check_expansion(decoded, int(self._parts[part, 1]), 1 / len(self._parts))
 
-    def _read(self, start: int, stop: int) -> pa.Table:
+    def read(self, start: int, stop: int) -> pa.Table:
         part = int(run_of(self._part_offsets, start))
-        return self._load(part, start - int(self._part_offsets[part]), stop - start)
-
-    @abstractmethod
-    def _load(self, part: int, skip: int, count: int) -> pa.Table: ...
+        return self.read_part(part, start - int(self._part_offsets[part]), stop - start)
 
     def _cut(self, count: int, size: int) -> list[tuple[int, int]]:
-        if size > max(count, 1) * 4 * shard.RECORD_LIMIT:
-            raise self.file.fault(f"has {count} records in {size} bytes, {shard.OVER_LIMIT}")
+        if size > max(count, 1) * 4 * records.RECORD_LIMIT:
+            raise self.file.fault(f"has {count} records in {size} bytes, {records.OVER_LIMIT}")
         if expansion.ROW_BYTES * count > (most := expansion.part_limit(0, size)):
             raise expansion.too_large(self.file, most)
         if size <= order_constants.UNCUT_BYTES:

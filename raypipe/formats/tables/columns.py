@@ -7,10 +7,10 @@ import pyarrow as pa
 
 from raypipe.errors import ConfigError
 from raypipe.formats.records import Contents, ReadSettings
+from raypipe.formats.strings import to_strings
 from raypipe.formats.tables.id_lists import to_documents
 from raypipe.formats.tables.outlines import CONTENTS, CONTENTS_TYPE, OUTLINE
 from raypipe.formats.tables.roles import EXTRA_COLUMNS, LOSS_MASKS, Roles, Shape, choose_roles, named_columns
-from raypipe.formats.tables.strings import to_strings
 from raypipe.storage.files import File
 from raypipe.util.documents import Documents
 
@@ -18,20 +18,24 @@ SPLIT_COLUMN = "split"
 
 
 class Table(Contents):
-    """Which columns a file's samples come from. That needs no count of its records: one that has it is a shard too."""
+    """Records with named columns, and the choice of the columns that their samples come from."""
 
     has_split_column = False
     """Whether a column may mark some of its records as held out, and so has to be read."""
 
-    def __init__(self, file: File, format_name: str, settings: ReadSettings) -> None:
-        self.file, self.format, self._settings = file, format_name, settings
+    def __init__(self, file: File, settings: ReadSettings) -> None:
+        self.file, self.settings = file, settings
+
+    def explain_columns(self, present: Mapping[str, Shape]) -> str:
+        """Gives the format's own advice for a file that lacks the source's columns. It follows a sentence."""
+        return ""
 
     def choose_columns(self, present: Mapping[str, Shape], has_records: bool) -> None:
         """`present` has nested columns under their dotted paths. With a transform, only its results have roles."""
-        source = self._settings.source
-        roles = None if source.transform else choose_roles(source, present)
-        if roles is None and has_records and not source.transform:
-            raise self.file.fault(_explain_missing(named_columns(source), present, self.format))
+        source = self.settings.source
+        roles = None if self.settings.reads_all_columns else choose_roles(source, present)
+        if roles is None and has_records and not self.settings.reads_all_columns:
+            raise self.file.fault(_explain_missing(named_columns(source), present) + self.explain_columns(present))
         self.has_split_column = present.get(SPLIT_COLUMN) == "scalar" and source.split != "all"
         self.roles = roles or Roles("text", {}, {}, is_guess=False)
         self.kind, self.columns = self.roles.kind, self.roles.main
@@ -45,12 +49,10 @@ class Table(Contents):
     def from_columns(
         self, columns: Mapping[str, pa.ChunkedArray], plain_chats: Mapping[str, pa.Array]
     ) -> pa.Table | Documents:
-        """From each role's lists of integers or its strings, and the outlines and contents of plain chats."""
+        """Makes samples from each role's integers or strings, and from the outlines and contents of plain chats."""
         if self.kind == "tokens":
-            source = self._settings.source
-            return to_documents(
-                columns, self._settings.ignore_index, bool(source.keep_per_token), source.shifted_labels
-            )
+            source = self.settings.source
+            return to_documents(columns, self.settings.ignore_index, bool(source.keep_per_token), source.shifted_labels)
         strings = {role: to_strings(column) for role, column in columns.items()}
         # Every file of a source gives the same columns, so that their tables can be joined.
         count = len(next(iter(strings.values())))
@@ -61,14 +63,10 @@ class Table(Contents):
         return pa.table(dict(sorted({**nulls, **strings, **plain_chats}.items())))
 
 
-def _explain_missing(named: dict[str, str], present: Mapping[str, Shape], format_name: str) -> str:
+def _explain_missing(named: dict[str, str], present: Mapping[str, Shape]) -> str:
     missing = " or ".join(repr(name) for name in named.values() if name not in present)
     usual = "input_ids, messages, prompt and completion, text, instruction and output, or chosen and rejected"
     remedy = "Name the right one in the source, as in `text: content`."
-    if format_name == "csv":
-        remedy += " If the first row is a title and not the header, remove it."
-    elif format_name.startswith("json") and "list" in present.values():
-        remedy += " If one of them lists the records, save that list as a file of its own."
     return f"has no column {missing or usual}. Its columns are {list(present)!s:.2000}. {remedy}"
 
 

@@ -1,12 +1,12 @@
 """Records that are dicts, as JSON, CSV and a transform give them. Their keys may vary."""
 
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from raypipe.errors import SampleError
-from raypipe.formats.records import ReadSettings
 from raypipe.formats.tables.columns import Table
 from raypipe.formats.tables.outlines import outline_values
 from raypipe.formats.tables.roles import (
@@ -19,20 +19,18 @@ from raypipe.formats.tables.roles import (
     optional_columns,
 )
 from raypipe.formats.tables.values import look_up, to_column
-from raypipe.storage.files import File
 from raypipe.util.documents import Documents
 
 _LISTS = list, np.ndarray
 
 
 class DictTable(Table):
-    def __init__(self, file: File, format_name: str, settings: ReadSettings) -> None:
-        Table.__init__(self, file, format_name, settings)
-        self._paths = [name for name in named_columns(settings.source).values() if "." in name]
+    @cached_property
+    def _paths(self) -> list[str]:
+        return [name for name in named_columns(self.settings.source).values() if "." in name]
 
     def can_read(self, present: dict[str, Shape]) -> bool:
-        source = self._settings.source
-        return bool(present if source.transform else choose_roles(source, present))
+        return bool(present if self.settings.reads_all_columns else choose_roles(self.settings.source, present))
 
     def note_columns(self, record: dict[str, Any], present: dict[str, Shape], prefix: str = "") -> None:
         for key, value in record.items():
@@ -45,10 +43,10 @@ class DictTable(Table):
                 self.note_columns(value, present, f"{name}.")
 
     def use_columns(self, present: dict[str, Shape], has_records: bool) -> None:
-        """From those that the file's first records have."""
+        """Chooses among the columns that the file's first records have."""
         self.choose_columns(present | ({"tools": "list"} if "messages" in present else {}), has_records)
         # Any record may have these, whatever the first ones have.
-        optional = optional_columns(self._settings.source, self.kind, self.roles.columns)
+        optional = optional_columns(self.settings.source, self.kind, self.roles.columns)
         self.roles.extra.update({name: name for name in optional if self.kind != "tokens"})
 
     def convert(self, records: list[dict[str, Any]]) -> pa.Table | Documents:
@@ -71,7 +69,7 @@ class DictTable(Table):
     def _check_nothing_is_missed(self, records: list[dict[str, Any]]) -> None:
         """Keys may vary, but not so that the columns chosen from the first records would misread a later one."""
         if self.kind == "tokens":
-            is_decided = self._settings.source.labels or self._settings.source.mask
+            is_decided = self.settings.source.labels or self.settings.source.mask
             masks = (
                 [*TOKEN_COLUMNS, *(() if is_decided else LOSS_MASKS)] if self.columns["tokens"] == "input_ids" else []
             )

@@ -8,8 +8,8 @@ import pyarrow.compute as pc
 
 from raypipe.errors import DoubtError, SampleError
 from raypipe.formats.records import check_record_sizes
+from raypipe.formats.strings import is_list
 from raypipe.formats.tables.roles import EXTRA_COLUMNS, LOSS_MASKS
-from raypipe.formats.tables.strings import is_list
 from raypipe.util.arrays import Array, allocate, objects, offsets_of, run_of, single_chunk, to_numpy
 from raypipe.util.documents import NO_TARGET, Documents
 

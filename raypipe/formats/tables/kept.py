@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from raypipe.errors import SampleError
-from raypipe.formats.tables.strings import is_list, to_python
+from raypipe.formats.strings import is_list, to_python
 from raypipe.util.arrays import Array, objects, offsets_of, single_chunk, to_numpy
 from raypipe.util.documents import Kept
 

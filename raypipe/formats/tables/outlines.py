@@ -15,7 +15,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from raypipe.formats import records as shard
-from raypipe.formats.tables.strings import is_string
+from raypipe.formats.strings import is_string
 from raypipe.util.arrays import Array, offsets_of, single_chunk, string_bytes, to_arrow, to_numpy
 
 OUTLINE, CONTENTS = "outline", "contents"

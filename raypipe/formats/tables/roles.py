@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from raypipe.config import SourceConfig
+from raypipe.config.source import NAMED_ROLES
 from raypipe.formats.records import Kind
 
 Shape = Literal["list", "object", "scalar", "open chat"]
@@ -12,11 +13,6 @@ Shape = Literal["list", "object", "scalar", "open chat"]
 
 PAIR_COLUMNS = {"chosen": "chosen", "rejected": "rejected"}
 """Read by these names only where a table has none of the usual columns."""
-NAMED_ROLES = (
-    *("text", "tokens", "labels", "mask", "messages", "prompt", "completion", "instruction", "input", "output"),
-    *PAIR_COLUMNS,
-)
-"""Those that have a setting."""
 USUAL_COLUMNS = [
     {"tokens": "input_ids"},
     {"messages": "messages"},

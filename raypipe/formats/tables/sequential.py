@@ -1,124 +1,119 @@
-"""Tables that are text, plain or compressed: JSON, JSON Lines and CSV. Only reading one through finds its records."""
+"""What the formats share that are text, plain or compressed. Only reading such a file through finds its records."""
 
-import io
-from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+import codecs
+from abc import abstractmethod
+from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache
-from itertools import islice, starmap, takewhile
-from typing import Any
+from itertools import islice, starmap
+from typing import Annotated, Any
 
-import pyarrow as pa
+from pydantic import AfterValidator, Field, TypeAdapter
 
+from raypipe.config import SourceConfig
 from raypipe.errors import DataError, RecordError, UnavailableError, advise_skipping
-from raypipe.formats.records import ReadSettings, Shard, Slice, record_fault
+from raypipe.formats.other_files import SIGNATURE_BYTES, refuse_other_files
+from raypipe.formats.reader import Reader, Totals
+from raypipe.formats.records import ReadSettings, Slice, record_fault
 from raypipe.formats.scans import Scanner
+from raypipe.formats.slices import Place, SliceReader
 from raypipe.formats.tables.dicts import DictTable
+from raypipe.formats.tables.finder import (
+    COLUMN_RECORDS,
+    FoundSliceReader,
+    NumberedRecord,
+    RawRecord,
+    RecordFinder,
+    sound_records,
+)
 from raypipe.formats.tables.roles import Shape
 from raypipe.storage.checksums import Damage, find_damage
-from raypipe.storage.compression import is_cut_at, open_stream, stored_offset
+from raypipe.storage.compression import find_codec, open_stream, stored_offset
 from raypipe.storage.files import File
 from raypipe.util import order_constants
-from raypipe.util.documents import Documents
 from raypipe.util.progress import Report
+from raypipe.util.threads import Check
 
 HEAD_BYTES = 2**16
-"""How much of a file's decoded start its syntax is told from."""
+"""A file's syntax is told from so much of its decoded start."""
 SCAN_BLOCK_BYTES = 2**22
 """A scan decodes so much at a time, and counts no record of the block in which it meets damage."""
-COLUMN_RECORDS = 1000
-"""A file's columns are the keys of this many records at its start."""
-
-RawRecord = tuple[int, Any, int, int, int]
-"""Its first line's number, its unparsed value, its size, and the bytes read and the line reached once it has ended.
-
-The size leaves out line ends and indentation, so that the order does not depend on how the file was saved.
-"""
-NumberedRecord = tuple[int, int, Any]
-"""A record's number, its line's number and its unparsed value."""
+_Size = Annotated[int, Field(ge=0, le=2**50)]
 
 
-class RecordFinder(ABC):
-    """The syntax of one file."""
+def _check_mark(mark: tuple[int, ...]) -> None:
+    if mark[2] <= mark[0]:
+        raise ValueError("A group ends before it starts.")
 
-    format: str
-    names: Sequence[str] = ()
-    """The columns, where the file states them."""
 
-    def __init__(self, file: File, codec: str | None) -> None:
-        self.file, self.codec = file, codec
+_Marks = list[Annotated[tuple[_Size, _Size, _Size, _Size, _Size], AfterValidator(_check_mark)]]
+
+
+class SequentialReader(Reader, DictTable):
+    """A format of this family only has to say how its records are found, in `find_syntax`."""
+
+    scan_shape = TypeAdapter(tuple[dict[str, Shape], _Marks] | tuple[dict[str, Shape], _Marks, str])
+
+    def __init__(self, file: File, settings: ReadSettings) -> None:
+        super().__init__(file, settings)
+        codec, head = find_codec(file), b""
+        try:
+            with open_stream(file, codec, buffer_size=HEAD_BYTES) as stream:
+                head = stream.read(HEAD_BYTES)
+        except DataError as error:  # The damage is met again after the records before it.
+            if not head or isinstance(error, UnavailableError):
+                raise
+        if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+            raise file.fault("is UTF-16. Save it as UTF-8.")
+        refuse_other_files(file, head[:SIGNATURE_BYTES], is_text=True)
+        self._finder = self.find_syntax(codec, head)
+        self.format = self._finder.format
 
     @abstractmethod
-    def find(self, stream: io.BufferedReader, first_line: int, is_start: bool) -> Iterator[RawRecord]:
-        """The stream stands at the file's start, or where a record ended."""
+    def find_syntax(self, codec: str | None, head: bytes) -> RecordFinder:
+        """Tells from the start of the decoded file how its records are written."""
 
-    def find_whole(self, stream: io.BufferedReader, offset: int, first_line: int) -> Iterator[RawRecord]:
-        """From a stream that was opened at this offset, and without a last record that damage may have cut short."""
-        records = self.find(stream, first_line, not offset)
-        return (found for found in records if not is_cut_at(stream, offset + found[3])) if self.codec else records
+    @classmethod
+    def scanned_bytes(cls, file: File, source: SourceConfig) -> int:
+        return file.size
 
-    @abstractmethod
-    def parse(self, raw: Any) -> dict[str, Any]:
-        """A `ValueError` says what is wrong with the record."""
+    def stream(self, place: Place, check_cancelled: Check) -> SliceReader:
+        return FoundSliceReader(self, self._finder, place, check_cancelled)
 
-    def parse_texts(self, raws: list[Any], name: str) -> pa.Table | None:
-        """One column of strings, where the format has a quicker way to it. None leaves the records to `parse`."""
-        return None
-
-
-def sound_records(records: Iterator[RawRecord], offset: int, damage: Damage | None) -> Iterator[RawRecord]:
-    """Those that end before the damage, of the records of a stream that was opened at this offset."""
-    return takewhile(lambda found: offset + found[3] <= damage.sound_bytes, records) if damage else records
-
-
-class SequentialTable(DictTable):
-    def __init__(self, finder: RecordFinder, settings: ReadSettings) -> None:
-        DictTable.__init__(self, finder.file, finder.format, settings)
-        self._finder = finder
+    def peek(self, count: int) -> list[dict[str, Any]]:
+        """A file with no sound record gives none, where streaming it would be an error."""
+        records = []
+        with open_stream(self.file, self._finder.codec, buffer_size=HEAD_BYTES) as stream:
+            for _, raw, *_ in islice(self._finder.find(stream, 1, True), count):
+                with suppress(ValueError):
+                    records.append(self._finder.parse(raw))
+        return records
 
     def use_columns(self, present: dict[str, Shape], has_records: bool) -> None:
         super().use_columns(present, has_records)
         self.refuse_repeated(self._finder.names)
 
-    def parse(self, loaded: list[NumberedRecord]) -> list[dict[str, Any]] | pa.Table:
-        source, name = self._settings.source, self.columns.get("text", "")
-        needs_others = source.where or source.transform or source.keep or source.keep_per_token or self.has_split_column
-        is_text_alone = self.kind == "text" and "." not in name and not needs_others
-        texts = self._finder.parse_texts([raw for _, _, raw in loaded], name) if is_text_alone else None
-        return texts or list(starmap(self.parse_one, loaded))
-
-    def convert(self, records: list[dict[str, Any]] | pa.Table) -> pa.Table | Documents:
-        if isinstance(records, pa.Table):
-            return self.from_columns({"text": records.column(0)}, {})
-        return super().convert(records)
-
-    def parse_one(self, record: int, line: int, raw: Any) -> dict[str, Any]:
-        try:
-            return self._finder.parse(raw)
-        except ValueError as error:
-            raise RecordError(f"{self.file}, line {line}, {error}", record) from None
+    def parse(self, loaded: list[NumberedRecord]) -> list[dict[str, Any]]:
+        return list(starmap(self._finder.parse_numbered, loaded))
 
     def line_of(self, loaded: list[NumberedRecord], index: int) -> int:
         return loaded[index][1]
 
-
-class SequentialShard(SequentialTable, Shard):
-    def __init__(self, finder: RecordFinder, settings: ReadSettings, scanner: Scanner) -> None:
-        Shard.__init__(self, finder.file, finder.format)
-        SequentialTable.__init__(self, finder, settings)
+    def count(self, scanner: Scanner) -> Totals:
         present, marks, *self._damage = scanner(self._scan)
-        self.is_cut = bool(finder.codec) and _is_too_large(marks)
+        self.is_cut = bool(self._finder.codec) and _is_too_large(marks)
         self._places: dict[int, tuple[int, int, int]] = {}
-        """For a group's first record: its byte offset and line number, and the offset where the group stops."""
+        """For each group's first record, this has its byte offset and line, and the offset where the group stops."""
         first = 0
         for offset, line, stop, count, _ in marks:
             self._places[first] = offset, line, stop
             first += count
-        self.set_groups([(count, size) for *_, count, size in marks])
+        self._records = first
         self.use_columns(present, has_records=bool(marks))
+        return Totals.of_groups([(count, size) for *_, count, size in marks])
 
     def _scan(self, report: Report) -> list[Any]:
-        """The columns with their shapes, and for each piece [offset, line number, end offset, records, bytes].
+        """Gives the columns with their shapes, and for each group [offset, line number, end offset, records, bytes].
 
         If damage ends the records early and is to be skipped, what is wrong comes third.
         """
@@ -131,10 +126,10 @@ class SequentialShard(SequentialTable, Shard):
                 for record, (line, raw, size, stop, next_line) in enumerate(self._finder.find_whole(stream, 0, 1)):
                     if record < COLUMN_RECORDS:
                         try:
-                            self.note_columns(self.parse_one(record, line, raw), present)
+                            self.note_columns(self._finder.parse_numbered(record, line, raw), present)
                         except RecordError as error:
                             faults.append(error)
-                    elif faults and not self._settings.skips:
+                    elif faults and not self.settings.skips:
                         break
                     mark[2:] = stop, mark[3] + 1, mark[4] + size
                     if mark[4] >= order_constants.PIECE_BYTES:
@@ -148,7 +143,7 @@ class SequentialShard(SequentialTable, Shard):
             damage.append(str(error).removeprefix(str(self.file)))
         if faults and not self.can_read(present):
             raise faults[0]
-        if faults and not self._settings.skips:
+        if faults and not self.settings.skips:
             raise advise_skipping(faults[0])
         marks += [mark] if mark[3] else []
         return [present, _merge(marks) if self._finder.codec else marks, *damage]
@@ -156,19 +151,19 @@ class SequentialShard(SequentialTable, Shard):
     def load(self, start: int, stop: int) -> Slice:
         """The slice lacks the records that were counted in a damaged frame, as they may be garbled."""
         found, damage = super().load(start, stop), None
-        if stop == self.num_samples:
+        if stop == self._records:
             known = self._find_damage()
             damage = known.error if known else DataError(f"{self.file}{self._damage[0]}") if self._damage else None
         return replace(found, count=len(found.loaded), damage=damage)
 
     def _find_damage(self) -> Damage | None:
-        """A sound file of one piece needs no pass of its own, because reading that piece reaches the checksum."""
-        is_in_doubt = self._damage or (self.is_cut and self._settings.skips)
+        """A sound file of one group needs no pass of its own, because reading that group reaches the checksum."""
+        is_in_doubt = self._damage or (self.is_cut and self.settings.skips)
         return find_damage(self.file, self._finder.codec) if self._finder.codec and is_in_doubt else None
 
-    def _read(self, start: int, stop: int) -> list[NumberedRecord]:
+    def read(self, start: int, stop: int) -> list[NumberedRecord]:
         offset, first_line, end = self._places[start]
-        known, ends_file = self._find_damage(), stop == self.num_samples and not self._damage
+        known, ends_file = self._find_damage(), stop == self._records and not self._damage
         if known and known.sound_bytes <= offset:
             return []
         found, further = list[RawRecord](), 0
@@ -178,7 +173,7 @@ class SequentialShard(SequentialTable, Shard):
                 found.extend(islice(records, stop - start))
                 further = sum(1 for _ in records) if ends_file else 0  # This reaches the checksum.
         except DataError as error:
-            # Once the piece is whole, only reading ahead can have met the damage that the scan has noted.
+            # Once the group is whole, only reading ahead can have met the damage that the scan has noted.
             if isinstance(error, UnavailableError) or (not known and (ends_file or len(found) < stop - start)):
                 raise
         if not known and (further or len(found) < stop - start or offset + found[-1][3] != end):
@@ -197,7 +192,7 @@ def _is_too_large(marks: list[list[int]]) -> bool:
 
 
 def _merge(marks: list[list[int]]) -> list[list[int]]:
-    """A compressed file can only be read from its start, so it is one piece unless it is very large."""
+    """A compressed file can only be read from its start, so it is one group unless it is very large."""
     is_cut, merged = _is_too_large(marks), marks[:1]
     for mark in marks[1:]:
         offset, line, _, count, size = merged[-1]
@@ -209,7 +204,7 @@ def _merge(marks: list[list[int]]) -> list[list[int]]:
 
 
 @lru_cache(32)
-def _line_numbers(shard: SequentialShard, first: int) -> list[int]:
-    """Those of a piece's records. They are kept, as a piece may have many faults."""
-    stop = min((start for start in shard._places if start > first), default=shard.num_samples)
-    return [line for _, line, _ in shard._read(first, stop)]
+def _line_numbers(reader: SequentialReader, first: int) -> list[int]:
+    """Gives the lines of a group's records. They are kept, because a group may have many faults."""
+    stop = min((start for start in reader._places if start > first), default=reader._records)
+    return [line for _, line, _ in reader.read(first, stop)]

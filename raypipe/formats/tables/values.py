@@ -6,9 +6,9 @@ from typing import Any
 import pyarrow as pa
 
 from raypipe.errors import DoubtError, SampleError
+from raypipe.formats.strings import is_string
 from raypipe.formats.tables.id_lists import holds_integers
 from raypipe.formats.tables.roles import CONTEXT_COLUMNS, LABEL_COLUMNS, SYSTEM_COLUMNS, TURN_ROLES, Roles
-from raypipe.formats.tables.strings import is_string
 
 
 def look_up(record: Any, path: str) -> Any:

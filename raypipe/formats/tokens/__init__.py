@@ -1,1 +1,1 @@
-"""Formats whose ids lie end to end. Each opens a file as a `Shard`."""
+"""What the formats share whose token ids lie end to end."""

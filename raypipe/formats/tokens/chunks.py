@@ -6,31 +6,25 @@ from typing import Self
 import numpy as np
 
 from raypipe.formats.records import ReadSettings
-from raypipe.formats.tokens.flat import FlatArray, TokenShard
+from raypipe.formats.tokens.flat import TokenReader
 from raypipe.util.arrays import Array, offsets_of
 from raypipe.util.documents import NO_TARGET, Documents
 
 
 def count_chunks(tokens: int, width: int, settings: ReadSettings) -> tuple[int, int, int]:
-    """A file's chunks, their bytes, and the tokens that are in none."""
+    """Gives a file's chunks, their bytes, and the tokens that are in none."""
     full, tail = divmod(tokens, settings.seq_len)
     dropped = tail if settings.source.tail == "drop" else 0
     chunks = full + (tail > dropped)
     return chunks, chunks * settings.seq_len * width, dropped
 
 
-class ChunkShard(TokenShard):
+class ChunkReader(TokenReader):
     kind = "chunks"
 
-    def __init__(self, format_name: str, tokens: FlatArray, mask: FlatArray | None, settings: ReadSettings) -> None:
-        super().__init__(format_name, tokens, mask)
-        self._seq_len = settings.seq_len
-        self.stored_bytes = self.num_bytes
-        self.num_samples, self.num_bytes, self.tail_tokens = count_chunks(tokens.count, tokens.dtype.itemsize, settings)
-
     @classmethod
-    def _read_pieces(cls, shards: Sequence[Self], starts: Array, stops: Array) -> Documents:
-        seq_len, stored = shards[0]._seq_len, cls.count_stored(shards)
+    def _read_pieces(cls, readers: Sequence[Self], starts: Array, stops: Array) -> Documents:
+        seq_len, stored = readers[0].settings.seq_len, cls.count_stored(readers)
         firsts, ends = starts * seq_len, np.minimum(stops * seq_len, stored)
         last_chunks = offsets_of(stops - starts)[1:] - 1
         lengths = np.full(last_chunks[-1] + 1, seq_len)
@@ -39,7 +33,7 @@ class ChunkShard(TokenShard):
         # The token after each piece is read too, and lands after all the pieces: it is its last chunk's `next_label`.
         followed = np.flatnonzero(ends < stored)
         read = cls.read_tokens(
-            [*shards, *(shards[piece] for piece in followed.tolist())],
+            [*readers, *(readers[piece] for piece in followed.tolist())],
             np.append(firsts, ends[followed]),
             np.append(ends, ends[followed] + 1),
         )

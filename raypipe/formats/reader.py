@@ -1,0 +1,183 @@
+"""The interface that every format implements."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Container, Iterator
+from typing import Any, ClassVar, Literal, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+from pydantic import TypeAdapter
+
+from raypipe.config import SourceConfig
+from raypipe.errors import DataError, SampleError, StateError
+from raypipe.formats.records import Contents, ReadSettings, Slice, record_fault
+from raypipe.formats.scans import Scanner, through_cache
+from raypipe.formats.slices import BatchSliceReader, Place, SliceReader, StoredBatch
+from raypipe.formats.strings import to_values
+from raypipe.storage.files import File
+from raypipe.util.arrays import Array
+from raypipe.util.threads import Check
+
+_PEEK_BYTES = 2**16
+
+
+class Totals(NamedTuple):
+    """What counting a file tells."""
+
+    samples: int | None
+    """This is None for a file that is cut into chunks, whose number depends on `seq_len`."""
+    num_bytes: int
+    """The decoded size, as far as metadata tells it."""
+    tokens: int | None = None
+    extreme_id: int | None = None
+    """The file's least id if that is negative, and else its largest. It is None where metadata does not tell."""
+    groups: Array | None = None
+    """The samples and bytes of each group that can only be read whole. With None, any run of samples can be read."""
+
+    @staticmethod
+    def of_groups(groups: list[tuple[int, int]]) -> "Totals":
+        array = np.array(groups, np.int64).reshape(-1, 2)
+        samples, num_bytes = array.sum(axis=0).tolist()
+        return Totals(samples, num_bytes, groups=array)
+
+
+class Reader(Contents, ABC):
+    """A subclass is a format, and an instance is one file of that format.
+
+    A format declares its `names` and `suffixes`, and implements `count` and `read`. All else has a default.
+    A file is either counted and then read in any order, or streamed from front to back.
+    """
+
+    names: ClassVar[tuple[str, ...]]
+    """The values of a source's `format` that choose this format."""
+    suffixes: ClassVar[tuple[str, ...]]
+    magics: ClassVar[tuple[bytes, ...]] = ()
+    """The bytes that its files may start with."""
+    holds: ClassVar[Literal["columns", "text", "ids"]] = "columns"
+    """Files of ids are counted from their headers, and so are never streamed."""
+    sidecar_suffixes: ClassVar[tuple[str, ...]] = ()
+    """The endings of the files that belong to a data file, such as its index."""
+    may_lack_suffix: ClassVar[bool] = False
+    """Whether writers leave files with no suffix, which are then known by their magic."""
+    is_headerless: ClassVar[bool] = False
+    """Whether any bytes can pass for this format, so that another format's header has to be refused."""
+    has_footer: ClassVar[bool] = False
+    """Whether one small read tells a file's counts, and the statistics of its columns."""
+    streams_whole_groups: ClassVar[bool] = False
+    """Whether a stream holds a whole group in memory, so that streaming is no remedy for large groups."""
+    scan_shape: ClassVar[TypeAdapter[Any]] = TypeAdapter(Any)
+    """What the result of its scan must look like, when that comes from a manifest."""
+
+    vocab_size: int | None = None
+    is_cut = False
+    """Whether a part of the file was too large for one group, so that later groups decode the earlier ones again."""
+
+    def __init__(self, file: File, settings: ReadSettings) -> None:
+        self.file, self.format, self.settings = file, self.names[0], settings
+        self.sidecars: list[File] = []
+        self.columns = {}
+
+    @classmethod
+    def open(cls, file: File, settings: ReadSettings) -> "Reader":
+        """Opens a file, and reads no more than its header. A format with several layouts chooses a class here."""
+        return cls(file, settings)
+
+    @abstractmethod
+    def count(self, scanner: Scanner) -> Totals:
+        """Counts the file and chooses its columns. Work that reads all of the file goes through the scanner."""
+
+    @abstractmethod
+    def read(self, start: int, stop: int) -> Any:
+        """Gives one group of a counted file, or any run if it has no groups, in the form that `parse` takes."""
+
+    def stream(self, place: Place, check_cancelled: Check) -> SliceReader:
+        """Opens the file at a place, to be read from there to its end."""
+        return BatchSliceReader(self, self.batches(place.record), place, check_cancelled)
+
+    def batches(self, record: int) -> Iterator[StoredBatch]:
+        """Gives the batches from the one that holds this record. They must be alike wherever they start.
+
+        By default they are the file's groups. A format that is slow to count overrides this method, or `stream`.
+        """
+        with self.file.naming_errors():
+            totals, first = self.count(through_cache(self.file, self.settings)), 0
+        assert totals.groups is not None
+        assert totals.samples is not None
+        self.check_place(record, totals.samples)
+        for count, size in totals.groups.tolist():
+            if count and first + count > record:
+                start, stop = (self.file.size * at // totals.samples for at in (first, first + count))
+                yield StoredBatch(first, self.load(first, first + count).loaded, size // count, (start, stop))
+            first += count
+
+    def load(self, start: int, stop: int) -> Slice:
+        """Calls `read`, and names the file and the record in its errors."""
+        try:
+            with self.file.naming_errors():
+                return Slice(self, start, stop - start, self.read(start, stop))
+        except SampleError as error:
+            raise self.fault(start + error.index, error.reason) from None
+
+    def peek(self, count: int) -> list[dict[str, Any]]:
+        """Gives the first records of a file that was opened with `is_peek`."""
+        slices, records = self.stream(Place(), lambda: None), list[dict[str, Any]]()
+        while len(records) < count and (taken := slices.take(_PEEK_BYTES)):
+            parsed = self.parse(taken.loaded[: count - len(records)])
+            if isinstance(parsed, pa.Table):
+                parsed.validate(full=True)
+                parsed = [dict(zip(parsed.column_names, values)) for values in zip(*map(to_values, parsed.columns))]
+            records += parsed  # type: ignore[arg-type]
+        return records
+
+    def fault(self, record: int, reason: str) -> DataError:
+        return record_fault(self.file, record, None, reason)
+
+    def check_place(self, record: int, records: int) -> None:
+        if record > records:
+            raise StateError(f"The state points at record {record} of {self.file}, which has only {records}.")
+
+    def shows_nulls(self, column: str) -> bool:
+        """Tells whether the file's statistics count a null in a column of single values."""
+        return False
+
+    # The methods below judge a file that is not open.
+
+    @classmethod
+    def claims(cls, file: File) -> bool:
+        """Tells whether a file is of this format, whatever its first bytes are."""
+        return False
+
+    @classmethod
+    def is_implied_by(cls, source: SourceConfig) -> bool:
+        """Tells whether a source's settings choose this format for a file that nothing else identifies."""
+        return False
+
+    @classmethod
+    def reads_empty(cls, file: File) -> bool:
+        """Tells whether a file of no bytes has a meaning. Otherwise it is passed over."""
+        return False
+
+    @classmethod
+    def is_surely_data(cls, basename: str) -> bool:
+        """Tells whether a name with one of the format's suffixes is enough to tell data from the notes beside it."""
+        return True
+
+    @classmethod
+    def sidecar_names(cls, basename: str) -> list[str]:
+        """Gives the names of the files that would belong to a data file, where a suffix does not show that."""
+        return []
+
+    @classmethod
+    def lost_suffix(cls, sidecar: File, paths: Container[str]) -> str | None:
+        """Gives the suffix of the data file that a sidecar needs, if that is not among these lower-case paths."""
+        return None
+
+    @classmethod
+    def scanned_bytes(cls, file: File, source: SourceConfig) -> int:
+        """Gives the stored bytes that counting a file has to read, beyond its header or footer."""
+        return 0
+
+    @classmethod
+    def open_bytes(cls, file: File) -> int:
+        """Estimates the memory that a file takes while it is streamed."""
+        return 2**23

@@ -1,0 +1,134 @@
+"""A catalog lists a source's files in a fixed order, with their counts where those are known."""
+
+import copy
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from raypipe.sources.discovery import name_apart
+from raypipe.sources.shard import Example, Shard
+from raypipe.storage.files import File
+from raypipe.util import order_constants
+from raypipe.util.collector import collector_paused
+from raypipe.util.digest import digest, digest_bytes
+from raypipe.util.threads import in_parallel
+
+_SAMPLES, _SAMPLE_BYTES = 4, 4096
+"""States store a digest of these samples, so the numbers must never change."""
+
+LARGE_PART_BYTES = 2**25
+"""A window holds at least eight groups, so with larger ones it is many times its default size."""
+
+
+class History(NamedTuple):
+    """What a manifest tells of the files that a source had before."""
+
+    generations: list[int]
+    """For each shard, the generation in which it joined."""
+    names: list[str] | None
+    """For each shard, its name below its own path, if the generations before `named_since` had other names."""
+    named_since: int
+    examples: list[Any]
+    contents: dict[str, str]
+
+
+class Generation(NamedTuple):
+    """A catalog as it was before it gained files."""
+
+    shards: list[int]
+    fingerprint: str
+    contents: str
+
+
+@dataclass(frozen=True)
+class Catalog:
+    """A file's id is its `File.name`, which stays the same when the data moves or a manifest gains files."""
+
+    shards: list[Shard]
+    is_counted: bool
+    """Whether the files were counted. Otherwise they can only be read from the front."""
+    contents: str
+    """A digest of a few samples of the files' bytes. Token shards of other data often have the same names and sizes."""
+    history: History | None = None
+
+    @property
+    def num_samples(self) -> int | None:
+        return sum(shard.num_samples for shard in self.shards) if self.is_counted else None
+
+    @property
+    def example(self) -> Shard:
+        """The first shard that may have a sample."""
+        return next(shard for shard in self.shards if not shard.is_empty)
+
+    @property
+    def oldest(self) -> list[int]:
+        """The numbers of the shards that the catalog had at first. Later files must not change what those settled."""
+        generations = self.history.generations if self.history else [0] * len(self.shards)
+        first = min(generations)
+        return [number for number, generation in enumerate(generations) if generation == first]
+
+    @property
+    def large_parts(self) -> list[Shard]:
+        """The shards that can only be read in groups which are too large to mix well, if those hold much data."""
+        large = [
+            shard
+            for shard in self.shards
+            if shard.groups is not None
+            and shard.num_bytes > LARGE_PART_BYTES * len(shard.groups)
+            and shard.num_samples > 1
+        ]
+        return large if sum(shard.num_bytes for shard in large) > order_constants.UNCUT_BYTES else []
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """A digest of the files' names, sizes, counts and columns. A mixture's shuffle rests on it."""
+        return _fingerprint(self.shards)
+
+    def find_earlier(self, fingerprint: str, samples: int | None) -> Generation | None:
+        """Finds the generation that had this fingerprint. The number of samples only spares hashing the others."""
+        if not (history := self.history):
+            return None
+        for generation in sorted(set(history.generations), reverse=True)[1:]:
+            numbers = [number for number, joined in enumerate(history.generations) if joined <= generation]
+            if not self.is_counted or samples == sum(self.shards[number].num_samples for number in numbers):
+                shards = self._as_they_were(history, generation, numbers)
+                if _fingerprint(shards) == fingerprint:
+                    return Generation(numbers, fingerprint, sample_contents(shards, history.contents))
+        return None
+
+    def _as_they_were(self, history: History, generation: int, numbers: list[int]) -> list[Shard]:
+        """A later file may have become the example, or have renamed the others in a manifest of version 1."""
+        shards = [self.shards[number] for number in numbers]
+        example = not self.is_counted and history.examples[generation]
+        if history.names or example:
+            shards = list(map(copy.copy, shards))
+        if history.names and generation < history.named_since:
+            files = [replace(shard.file, name=history.names[number]) for shard, number in zip(shards, numbers)]
+            for shard, file in zip(shards, name_apart(files)):
+                shard.file = file
+        for shard in shards if example else ():
+            shard.columns = Example(*example).columns
+        return shards
+
+
+@collector_paused()
+def _fingerprint(shards: list[Shard]) -> str:
+    return digest(
+        [(each.file.name, each.num_samples, each.columns, each.sizes) for each in shards if not each.is_empty]
+    )
+
+
+def sample_contents(shards: list[Shard], known: dict[str, str]) -> str:
+    """Digests samples that are spread over the files and over the places in a file. `known` is a cache of that."""
+    filled = [shard.file for shard in shards if not shard.is_empty]
+    files = [filled[(2 * number + 1) * len(filled) // (2 * _SAMPLES)] for number in range(_SAMPLES if filled else 0)]
+    if (key := digest([(file.name, file.size) for file in files])) not in known:
+        samples = in_parallel(lambda number: _sample_bytes(files[number], number), range(len(files)))
+        known[key] = digest_bytes(b"".join(samples))[:8]
+    return known[key]
+
+
+def _sample_bytes(file: File, number: int) -> bytes:
+    size = min(_SAMPLE_BYTES, file.size)
+    with file.open() as opened:
+        return opened.array((file.size - size) * (2 * number + 1) // (2 * _SAMPLES), size, "u1").tobytes()

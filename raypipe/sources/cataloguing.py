@@ -1,0 +1,168 @@
+"""Opening a source's catalog, from a listing or from a manifest.
+
+This module alone acts on the setting `stream`: such a source's files are listed, and not counted.
+"""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+from statistics import mode
+
+import numpy as np
+
+from raypipe.config import SourceConfig
+from raypipe.errors import ConfigError, DataError, OnFault, RaypipeError, UnavailableError, refuse
+from raypipe.formats.records import ReadSettings, explain_other_kind
+from raypipe.formats.registry import reader_by_suffix
+from raypipe.formats.slices import Place
+from raypipe.sources.catalog import Catalog, History, sample_contents
+from raypipe.sources.counting import Counting
+from raypipe.sources.discovery import find_data, source_name
+from raypipe.sources.holdout import HeldOut, hold_out
+from raypipe.sources.manifest import Manifest, read_manifest
+from raypipe.sources.shard import Example, Shard, open_slices
+from raypipe.storage.files import File
+from raypipe.storage.listing import shown
+from raypipe.util.collector import collector_paused
+
+logger = logging.getLogger(__name__)
+
+
+def needs_counts(source: SourceConfig) -> bool:
+    return not source.stream
+
+
+def skips_files(source: SourceConfig) -> bool:
+    """Tells whether a run passes a file that cannot be opened. A source that is counted refuses it at the start."""
+    return source.stream and source.on_error == "skip"
+
+
+def open_catalog(
+    settings: ReadSettings, on_fault: OnFault = refuse, counting: Counting | None = None, count_all: bool = False
+) -> Catalog:
+    """With `count_all` the files of a streamed source are counted too, for work that reads all data in no order."""
+    source = settings.source
+    is_counted = needs_counts(source) or (count_all and not source.is_validation)
+    if source.manifest:
+        manifest = read_manifest(source, settings.storage)
+        return _catalog(manifest.files(source, settings.storage), manifest, settings, is_counted, on_fault, counting)
+    files = find_data(source, settings.storage, on_fault).files
+    return _catalog(files, None, settings, is_counted, on_fault, counting)
+
+
+def complete_manifest(manifest: Manifest, settings: ReadSettings) -> Catalog:
+    """Checks a new manifest by opening it in each way that loaders may, and notes in it what they would read."""
+    files = manifest.files(settings.source, settings.storage)
+    counted = _catalog(files, manifest, settings, True) if needs_counts(settings.source) else None
+    if counted and any(shard.reader_class.holds == "ids" for shard in counted.shards):
+        return counted
+    manifest.examples[-1] = _find_example(files, settings)
+    before, now = (example and Example(*example) for example in [None, *manifest.examples][-2:])
+    if before and now and now.kind != before.kind:
+        raise DataError(f"{now.name!r} {explain_other_kind(now.kind, before.kind, repr(before.name))}")
+    listed = _catalog(files, manifest, settings, False)
+    return counted or listed
+
+
+def choose_holdout(catalog: Catalog, settings: ReadSettings) -> HeldOut:
+    """A streamed source holds out the same records when it is counted, although it may then lack damaged files."""
+    source = settings.source
+    usual = catalog if catalog.is_counted == needs_counts(source) else open_catalog(settings, lambda error, file: None)
+    held = hold_out(source_name(source), source.holdout, usual)
+    if usual is catalog:
+        return held
+    numbers = {shard.file.url: number for number, shard in enumerate(catalog.shards)}
+    return held.moved(np.array([numbers.get(usual.shards[number].file.url, -1) for number in held.shards.tolist()]))
+
+
+def _catalog(
+    files: Sequence[File],
+    manifest: Manifest | None,
+    settings: ReadSettings,
+    is_counted: bool,
+    on_fault: OnFault = refuse,
+    counting: Counting | None = None,
+) -> Catalog:
+    source = settings.source
+    if is_counted:
+        on_fault = _leave_out if on_fault is refuse and skips_files(source) else on_fault
+        found = _keep_alike(_counted(files, manifest, settings, on_fault, counting or Counting()), on_fault)
+    else:
+        found = _listed(files, manifest, settings)
+    shards = list(filter(None, found))
+    if all(shard.is_empty for shard in shards):
+        tails = " No file fills one row, and tail is drop." if any(shard.tail_tokens for shard in shards) else ""
+        raise DataError(f"Source {source_name(source)!r} ({shown(source.paths[0])}) holds no samples.{tails}")
+    history = None
+    if manifest and len(manifest.examples) > 1:
+        kept = [entry for entry, shard in zip(manifest.entries, found) if shard]
+        names = [entry.name for entry in kept] if len(source.paths) > 1 and manifest.named_since else None
+        generations = [entry.generation for entry in kept]
+        history = History(generations, names, manifest.named_since, manifest.examples, manifest.contents)
+    return Catalog(shards, is_counted, sample_contents(shards, manifest.contents if manifest else {}), history)
+
+
+def _counted(
+    files: Sequence[File], manifest: Manifest | None, settings: ReadSettings, on_fault: OnFault, counting: Counting
+) -> list[Shard | None]:
+    counts = [entry.counted for entry in manifest.entries] if manifest else [None] * len(files)
+    with collector_paused():
+        shards = [
+            Shard(file, settings, count) if count and count.layout else None for file, count in zip(files, counts)
+        ]
+    uncounted = {number: files[number] for number, count in enumerate(counts) if not count}
+    if manifest and uncounted and needs_counts(settings.source):
+        raise ConfigError(
+            f"The manifest {shown(settings.source.manifest or '')} was written for a streamed source, so it has no "
+            f"counts for {len(uncounted)} files. Run `raypipe index` again, or set `stream: true`."
+        )
+    if uncounted:
+        # The warning of a long start would advise a streamed source to be streamed.
+        counting = counting if needs_counts(settings.source) else replace(counting, may_warn=False)
+        for number, shard in counting.count(uncounted, settings, on_fault).items():
+            shards[number] = shard
+    return shards
+
+
+@collector_paused()
+def _listed(files: Sequence[File], manifest: Manifest | None, settings: ReadSettings) -> list[Shard | None]:
+    stored = manifest and manifest.examples[-1]
+    if not (example := Example(*stored) if stored else _find_example(files, settings)):
+        return []
+    return [Shard(file, settings, None, example) if _may_have_records(file) else None for file in files]
+
+
+def _find_example(files: Sequence[File], settings: ReadSettings) -> Example | None:
+    """Opens the files up to the first that has a record. It gives None if no file has one."""
+    damage = None
+    for file in filter(_may_have_records, files):
+        slices = open_slices(file, settings, Place())
+        if first := slices.take(1):
+            table = first.contents
+            return Example(file.name, table.format, table.kind, table.columns, table.has_labels)
+        if slices.damage and not settings.skips:
+            raise slices.damage
+        damage = damage or slices.damage
+    if damage:
+        raise damage
+    return None
+
+
+def _may_have_records(file: File) -> bool:
+    return bool(file.size or ((named := reader_by_suffix(file.name)) and named.holds == "text"))
+
+
+def _leave_out(error: RaypipeError, file: str) -> None:
+    if isinstance(error, UnavailableError):
+        raise error
+    logger.warning("Left out: %s", error)
+
+
+def _keep_alike(shards: list[Shard | None], on_fault: OnFault) -> list[Shard | None]:
+    """Keeps the files of the commonest kind, so that the odd one out is blamed even if it comes first."""
+    filled = [shard for shard in shards if shard and shard.num_samples]
+    kind = mode([shard.kind for shard in filled] or [None])
+    for shard in [shard for shard in filled if shard.kind != kind]:
+        usual = next(shard for shard in filled if shard.kind == kind)
+        on_fault(shard.file.fault(explain_other_kind(shard.kind, usual.kind, usual.file)), shard.file.url)
+    return [shard if shard and (shard.kind == kind or not shard.num_samples) else None for shard in shards]
