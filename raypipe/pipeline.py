@@ -4,6 +4,7 @@ import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
@@ -24,6 +25,7 @@ from raypipe.plan.orders import Plan
 from raypipe.sources.counting import Workers
 from raypipe.sources.source import source_name
 from raypipe.stages.context import TaskContext
+from raypipe.stages.guarding import find_held_out_records
 from raypipe.stages.metadata import Metadata
 from raypipe.stages.opening import open_sources, read_metadata
 from raypipe.stages.reading import read
@@ -185,6 +187,7 @@ class Pipeline:
     def texts(self) -> Iterator[str]:
         """The text that is trained on, in stored order and a window at a time, as `fit_tokenizer` takes it."""
         metadata = Metadata(self.config, open_sources(self.config, _find_workers()), tokenizer=None, chat=None)
+        metadata = replace(metadata, held_out=find_held_out_records(metadata))
         for number, source in enumerate(metadata.sources):
             if source.kind in PLAIN_KINDS:
                 for window in metadata.stored_order(number, self.config.order).windows(0):

@@ -42,9 +42,9 @@ _TRIED_RUNS = 16
 class Finding:
     source: str
     file: str | None
-    """None for a fault of the whole source."""
+    """The file is None for a fault of the whole source."""
     record: int | None
-    """None for a fault of the whole file, or of a part of it."""
+    """The record is None for a fault of the whole file, or of a part of it."""
     message: str
     skipped: bool = False
     """Whether a run would pass it, because of `on_error: skip`."""
@@ -54,14 +54,12 @@ class Finding:
 class CheckResult:
     ok: bool
     files: int
-    """Those that could be opened."""
+    """The number of files that could be opened."""
     samples: int
     tokens: int | None
-    """In rows. None where a fault would stop a run, and so is `left_out`."""
+    """The tokens in rows. They and `left_out` are None where a fault would stop a run."""
     left_out: dict[str, int] | None
     faults: list[Finding]
-    warnings: tuple[str, ...] = ()
-    """It is always empty, because whatever is doubtful in the data is a fault."""
 
 
 class _Outcome(NamedTuple):
@@ -70,7 +68,7 @@ class _Outcome(NamedTuple):
     tokens: int
     report: Report
     error: DataError | None = None
-    """One that no setting skips."""
+    """An error that no setting skips."""
 
 
 def check_data(config: Config, parallelism: int | None = None) -> CheckResult:
@@ -135,7 +133,7 @@ def check_data(config: Config, parallelism: int | None = None) -> CheckResult:
 
 
 def _find_unsteady(source: Source, config: Config) -> Iterator[Finding]:
-    """The first of some records for which a transform gives something else when it is called again."""
+    """Finds the first of some records for which a transform gives something else when it is called again."""
 
     def results() -> dict[tuple[str, int], str]:
         tried = islice(try_records(source, config, lenient(source)), _TRIED_RUNS if source.config.transform else 0)

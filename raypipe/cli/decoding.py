@@ -5,7 +5,7 @@ from itertools import accumulate, groupby, pairwise
 from raypipe.tokenize.base import Tokenizer
 
 _LONGEST_CHARACTER = 4
-"""In bytes, and so in tokens."""
+"""A character has at most so many bytes, and so at most so many tokens."""
 
 
 class Decoder:
@@ -22,7 +22,7 @@ class Decoder:
             }
 
     def decode(self, ids: list[int]) -> str:
-        """The ids themselves where there is no tokenizer."""
+        """Gives the ids themselves where there is no tokenizer."""
         if self._tokenizer is None:
             return " ".join(map(str, ids))
         return "".join(
@@ -31,7 +31,7 @@ class Decoder:
         )
 
     def decode_apart(self, ids: list[int], cuts: list[int]) -> list[str]:
-        """The text of all ids, divided where they are cut. A character that a cut runs through goes after it.
+        """Gives the text of all ids, divided where they are cut. A character that a cut runs through goes after it.
 
         Parts decoded alone would break such characters, and lose the spaces that some tokenizers put between words.
         """
@@ -42,7 +42,7 @@ class Decoder:
         return [whole[start:stop] for start, stop in pairwise([*accumulate(places, max), len(whole)])]
 
     def decode_each(self, ids: list[int]) -> list[str]:
-        """The text of each id. Each is decoded after a few of those before it, which keeps the cost linear."""
+        """Gives the text of each id. Each is decoded after a few of those before it, which keeps the cost linear."""
         if self._tokenizer is None:
             return list(map(str, ids))
         texts, start, done = [], 0, 0

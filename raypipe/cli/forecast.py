@@ -24,7 +24,7 @@ class Stage:
     step: int
     global_size: int
     shares: list[float] | None
-    """Of tokens, for each source of a mixture."""
+    """Each source's share of the tokens, in a mixture."""
     seq_len: int
 
 
@@ -33,12 +33,12 @@ class SourceForecast:
     name: str
     files: int
     samples: int | None
-    """None where it was not counted."""
+    """This is None where the source was not counted."""
     pass_tokens: Figure | None
-    """None where the windows that were sampled hold none of its tokens."""
+    """This is None where the sampled windows hold none of the source's tokens."""
     passes: Figure
     tokens: Figure
-    """Both in the run."""
+    """The passes and the tokens are those of the run."""
     runs_out_at: Figure | None
     """The step of the run in which it reaches `max_passes`."""
 
@@ -54,14 +54,14 @@ class Memory:
 class Forecast:
     epoch_steps: Figure
     pass_steps: Figure | None
-    """None in a mixture, whose sources each have their own passes."""
+    """This is None in a mixture, whose sources each have their own passes."""
     run_steps: Figure
     run_tokens: Figure
     pass_rows: Figure
     pass_tokens: Figure
     fill: Figure
     left_out: dict[str, Figure]
-    """In a pass."""
+    """What is left out of one pass."""
     sources: list[SourceForecast]
     stages: list[Stage]
     memory: Memory

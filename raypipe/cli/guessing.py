@@ -15,7 +15,7 @@ from raypipe.formats.tables.roles import Shape, choose_roles
 from raypipe.storage.files import File
 
 Columns = dict[str, list[Any]]
-"""For each column of a table, its first values that are not null. Nested ones are under their dotted paths."""
+"""For each column of a table, this has its first values that are not null. Nested ones are under their dotted paths."""
 
 _RECORDS, _DEEPEST = 200, 3
 _PROMPTS = "prompt", "instruction", "question", "problem", "query", "input"
@@ -60,7 +60,7 @@ def type_name(values: list[Any]) -> str:
 
 
 def guess_columns(columns: Columns, source: SourceConfig) -> dict[str, str]:
-    """The settings that name the columns to read. Empty where the loader finds them itself, or none is fit."""
+    """Gives the settings that name the columns to read, and none where the loader finds them itself, or none is fit."""
     present: dict[str, Shape] = {
         name: _SHAPES.get(type_name(its).split()[0], "scalar") for name, its in columns.items()
     }
@@ -96,7 +96,7 @@ def guess_columns(columns: Columns, source: SourceConfig) -> dict[str, str]:
 
 
 def guess_pair(columns: Columns) -> dict[str, str]:
-    """The settings that read two columns as the sides of pairs, if their names differ as those of sides do."""
+    """Gives the settings that read two columns as the sides of pairs, if their names differ as those of sides do."""
     turns = {name for name, values in columns.items() if type_name(values) in ("string", "object", "list of object")}
     for sides in [
         (name.replace(bad, good), name)

@@ -42,9 +42,9 @@ class FileEntry:
     format: str
     bytes: int
     documents: int | None
-    """None in a token file with no document index, and where the files were not counted."""
+    """This is None in a token file with no document index, and where the files were not counted."""
     tokens: Figure | None
-    """None where only reading the file would tell."""
+    """This is None where only reading the file would tell."""
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ class Inspection:
     kind: Kind
     files: list[FileEntry]
     columns: list[Column]
-    """Those of the first file."""
+    """The columns of the first file."""
     documents: int | None
     documents_estimated: bool
     tokens: Figure

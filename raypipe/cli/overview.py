@@ -32,7 +32,7 @@ class Overview:
     config: Config
     forecast: Forecast
     lengths: list[Array]
-    """For each source, those of some samples."""
+    """For each source, the lengths of some samples."""
     step: ShownStep
     sources_of_files: dict[SourceFile, int]
     """The source's number. Its name alone would not tell, since names may repeat outside a mixture."""
@@ -84,7 +84,7 @@ def _count_samples(source: Source, sample: Sample) -> Array:
 
 
 def _locate(metadata: Metadata, counts: Array, shards: Array, records: Array) -> tuple[Array, Array]:
-    """Each sample's source, and its place: how far into that source it is stored, from 0 to 1."""
+    """Gives each sample's source, and its place: how far into that source it is stored, from 0 to 1."""
     offsets, records = offsets_of(counts), np.minimum(records, counts[shards] - 1)
     sources = np.array(metadata.source_numbers)[shards]
     starts, stops = offsets[np.array([[own.start, own.stop] for own in metadata.shard_ranges])[sources]].T
@@ -92,7 +92,7 @@ def _locate(metadata: Metadata, counts: Array, shards: Array, records: Array) ->
 
 
 def _sample_order(metadata: Metadata, counts: Array, plan: Plan, streams: int) -> Array:
-    """From the plan alone, without reading."""
+    """Samples the order from the plan alone, without reading any data."""
     if isinstance(plan, StreamedPlan):
         return _sample_lanes(metadata, counts, plan, _ORDER_SAMPLES // streams)
     parts = []

@@ -125,7 +125,7 @@ class Starter:
             self.notes.append("All of the column 'text' is trained. To train on outputs alone, set `output: output`.")
 
     def _guess_encoding(self, main: dict[str, str], has_tokenizer: bool) -> None:
-        """Where the loader needs a tokenizer to see that a setting is missing, or cannot tell its value."""
+        """Guesses the settings whose absence the loader sees only with a tokenizer, or whose values it cannot tell."""
         answers = self.columns.get(main.get("completion") or main.get("chosen", ""), [])
         if any(isinstance(text, str) and re.match(SPELLS_MESSAGES, text) for text in answers):
             self._set("Its strings spell messages, so the config reads them as chats.", chat=True)

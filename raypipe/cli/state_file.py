@@ -10,7 +10,7 @@ from raypipe.errors import StateError
 
 
 def read_state(path: Path) -> Any:
-    """From JSON or from what `torch.save` wrote, as the whole of the file or under its key `loader`."""
+    """Reads a state from JSON or from what `torch.save` wrote, as the whole of the file or under its key `loader`."""
     import torch
 
     try:

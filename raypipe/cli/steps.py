@@ -35,12 +35,12 @@ class ShownSegment:
     length: int
     runs: list[Run]
     target_text: str | None
-    """Where the data gives labels other than its tokens: those, decoded."""
+    """The decoded labels, where the data gives some that differ from its tokens."""
     following_text: str | None
-    """With shifted labels: the token after the segment, if that is its last target."""
+    """The token after the segment, if labels are shifted and that is its last target."""
     input_ids: list[int]
     labels: list[int] | None
-    """As the batch has them."""
+    """The ids and the labels are as the batch has them."""
     side: str | None
     """`chosen` or `rejected`, in a preference pair."""
 
@@ -57,7 +57,7 @@ class ShownStep:
     rank: int
     world_size: int
     num_rows: int
-    """Of this rank. With a limit, `rows` has only the first of them."""
+    """The rows of this rank. With a limit, `rows` has only the first of them."""
     tokens: int
     supervised_tokens: int
     rows: list[Row]
@@ -92,7 +92,7 @@ def next_step(loader: "Loader") -> list["Batch"]:
 def show_step(
     loader: "Loader", batches: list["Batch"], decoder: Decoder, most_rows: int | None, edges: bool = False
 ) -> ShownStep:
-    """From a step's batches, of one row each. With `edges`, each run lists its tokens."""
+    """Describes a step from its batches, which have one row each. With `edges`, each run lists its tokens."""
     rows = [batch for batch in batches if not batch.is_filler]
     return ShownStep(
         step=batches[0].step,
@@ -132,6 +132,6 @@ def _show_segments(batch: "Batch", decoder: Decoder, edges: bool) -> Iterator[Sh
 
 
 def _unshift(labels: list[int], alignment: Alignment, ignore_index: int) -> list[int | None]:
-    """What is to be predicted in each token's place, and in the place after the last."""
+    """Gives what is to be predicted in each token's place, and in the place after the last."""
     targets = [None if label == ignore_index else label for label in labels]
     return [None, *targets] if alignment == "shifted" else [*targets, None]

@@ -131,7 +131,6 @@ def _marked(run: Run) -> str:
 
 
 def check_result(found: CheckResult) -> Output:
-    yield from (f"Warning: {warning}" for warning in found.warnings)
     yield from ("Skipped: " * fault.skipped + fault.message for fault in found.faults)
     read = f"{_many(found.samples, 'sample')} in {_many(found.files, 'file')}"
     if found.ok:

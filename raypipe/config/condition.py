@@ -16,9 +16,11 @@ _CLOCK_OR_SESSION = re.compile(
     r"(get_)?current_\w+|local(time|timestamp)|now|today|age|transaction_timestamp|txid_current|getvariable|getenv"
     r"|version|(next|curr|set)val|in_search_path|pg_\w+|session_user"
 )
-"""Functions. DuckDB's own list marks few of them, as they do not change within a query."""
+"""These functions read the clock or the session. DuckDB's own list marks few of them, as they do not change within a
+query.
+"""
 _CLOCK_WORDS = {"current_date", "current_time", "current_timestamp", "localtime", "localtimestamp"}
-"""These parse as columns."""
+"""DuckDB parses these words as columns."""
 _SIDES = "left", "right", "input", "lower", "upper"
 _ONE_CONDITION = "it should be one SQL condition, such as score >= 3"
 
@@ -59,14 +61,14 @@ def check_condition(text: str) -> str:
 
 @lru_cache(256)
 def paths_of(text: str) -> tuple[Path, ...]:
-    """Those that a condition reads, without any that lies within another."""
+    """Gives the columns that a condition reads, without any that lies within another."""
     paths = {tuple(node["column_names"]): None for node in _walk(_parse(text), set()) if node["class"] == "COLUMN_REF"}
     return tuple(path for path in paths if not any(path[:depth] in paths for depth in range(1, len(path))))
 
 
 @lru_cache(256)
 def keys_of(text: str) -> frozenset[str]:
-    """Those that it looks up within a value, as in `meta['language']` or `turns[1].role`."""
+    """Gives the keys that a condition looks up within a value, as in `meta['language']` or `turns[1].role`."""
     keys = set()
     for node in _expressions(_parse(text)):
         if node["type"] in ("ARRAY_EXTRACT", "STRUCT_EXTRACT") and (key := _string_in(node["children"][-1])):
@@ -117,7 +119,7 @@ def _parse(text: str) -> Any:
 
 
 def _walk(tree: Any, bound: set[str]) -> Iterator[dict[str, Any]]:
-    """Every expression but lambdas and their parameters, which are `bound`."""
+    """Gives every expression but lambdas and their parameters, which are `bound`."""
     if isinstance(tree, dict) and tree.get("class") == "LAMBDA":
         left = list(_walk(tree["lhs"], bound))
         if tree["expr"]["class"] == "CONSTANT":  # The same arrow takes a key of JSON.
@@ -147,7 +149,7 @@ def _check_function(name: str, schema: str | None) -> None:
 
 
 def _varies(name: str, seen: tuple[str, ...] = ("error",)) -> bool:
-    """A macro does if any function in its definition does."""
+    """A macro varies if any function in its definition does."""
     return name not in seen and (
         bool(_CLOCK_OR_SESSION.fullmatch(name))
         or any(

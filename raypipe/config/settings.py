@@ -70,7 +70,7 @@ class PackingConfig(Section):
 
     @property
     def first_len(self) -> int:
-        """That of step 0. It is the length of a chunk, and so what the samples of a flat token file are."""
+        """The length at step 0. It is the length of a chunk, and so what the samples of a flat token file are."""
         return self.lengths[0]
 
 
@@ -200,7 +200,7 @@ class Config(Section):
         return self.batch.shape == "tight" if self.batch.shape else self.strategy == "none"
 
     def validation(self, sources: Sequence[SourceConfig]) -> Self:
-        """Over the held-out samples of these sources: all of them, in stored order, in steps like the first."""
+        """Gives a config that reads all held-out samples of these sources, in stored order, in steps like the first."""
         order = OrderConfig(sampler="sequential", seed=self.order.seed, window_bytes=self.order.window_bytes)
         sizes = self.batch.global_size
         batch = self.batch.model_copy(
@@ -211,7 +211,7 @@ class Config(Section):
         return self.model_copy(update={"sources": held, "order": order, "packing": packing, "batch": batch})
 
     def anchored(self, base: Path) -> Self:
-        """With local paths made absolute, since workers run in other folders."""
+        """Makes local paths absolute, since workers run in other folders."""
         sources = tuple(source.anchored(base) for source in self.sources)
         tokenizer = self.tokenizer and self.tokenizer.anchored(base)
         return self.model_copy(update={"sources": sources, "tokenizer": tokenizer})

@@ -15,10 +15,10 @@ Function = Callable[[dict[str, Any], int], Any]
 
 
 class Transform(str):
-    """As text, it is the function's qualified name. It pickles with the function, also one from a notebook."""
+    """As text, a transform is the function's qualified name. It pickles with the function, also one from a notebook."""
 
     folder: str | None = None
-    """Where its module was found, for a process that does not have that on its path."""
+    """The folder of the function's module, for a process that does not have that on its path."""
 
     @classmethod
     def of(cls, value: object) -> "Transform":
@@ -40,7 +40,7 @@ class Transform(str):
         return transform
 
     def found(self, base: Path) -> "Transform":
-        """With its function imported, from Python's path or else from the config's folder."""
+        """Gives the transform with its function imported, from Python's path or else from the config's folder."""
         if vars(self).keys() & {"function", "pickled"}:
             return self
         try:

@@ -23,7 +23,7 @@ def is_list(datatype: pa.DataType) -> bool:
 
 
 def to_strings(column: pa.ChunkedArray) -> pa.Array:
-    """Any type of string, checked."""
+    """Checks a column of any type of string, and gives it as large strings."""
     binary = single_chunk(column.cast(pa.large_binary()))
     check_record_sizes(np.diff(string_bytes(binary)[1]))
     try:
@@ -38,7 +38,7 @@ def to_strings(column: pa.ChunkedArray) -> pa.Array:
 
 
 def to_values(column: pa.ChunkedArray) -> list[Any]:
-    """As Python values, with whatever is of Arrow's JSON type parsed."""
+    """Gives a column as Python values, with whatever is of Arrow's JSON type parsed."""
     if is_string(column.type):
         return to_strings(column).to_pylist()
     if is_list(column.type) and pa.types.is_primitive(column.type.value_type):
@@ -86,7 +86,7 @@ def explain_not_utf8(error: UnicodeDecodeError) -> str:
 
 
 def copy_alone(batch: pa.RecordBatch) -> pa.RecordBatch:
-    """A copy that holds nothing of the larger batch that it was cut from, as dictionaries and views would."""
+    """Makes a copy that holds nothing of the larger batch that it was cut from, as dictionaries and views would."""
     plain = pa.schema([(field.name, _unshared(field.type)) for field in batch.schema])  # With nulls allowed.
     return pa.concat_batches([batch]).cast(plain)
 

@@ -30,7 +30,7 @@ class Listed:
         self._one_of_each = {manifest.folders[entry.path]: number for number, entry in enumerate(manifest.entries)}
 
     def carry(self, old: Manifest) -> tuple[dict[int, Entry], list[str]]:
-        """Its entries by their numbers here, and what is wrong with the others."""
+        """Gives the old manifest's entries by their numbers here, and what is wrong with the others."""
         changed = self.changes(old)
         is_alike = len(old.folders) == len(self.manifest.folders)
         pairs, lost = [], []
@@ -85,7 +85,7 @@ class Listed:
         return {name for name in before | now if before.get(name) != now.get(name)}
 
     def _confirm(self, pair: tuple[int, Entry, str]) -> Entry | str:
-        """The entry with the place and the times that its files have now, and its former name. Or else their fault."""
+        """Gives the entry with its files' present place and times and its former name, or else the files' fault."""
         number, entry, host = pair
         now, count = self.files[number], entry.counted
         then: dict[str, Any] = {

@@ -73,7 +73,7 @@ def _refuse_several_series(files: list[File], where: str) -> None:
 
 
 def _compressed_copies(files: list[File], where: str) -> list[File]:
-    """Of files that differ in their compression alone, such as `a.jsonl` and `a.jsonl.gz`, all but the largest."""
+    """Finds files that differ only in compression, such as `a.jsonl` and `a.jsonl.gz`, and gives all but one."""
     pairs = []
     for group in _groups(files, lambda file: (stem_of(file.name), suffix_of(file.name))):
         largest, *others = sorted(group, key=lambda file: (file.name.count("."), -file.size))

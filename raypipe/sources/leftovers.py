@@ -51,7 +51,7 @@ def find_leftovers(listing: Listing, wanted: set[str], on_fault: OnFault) -> set
 
 
 def follow_saved_datasets(files: list[File], listing: Listing, on_fault: OnFault) -> list[File]:
-    """Of a Hugging Face `save_to_disk` folder, only the shards that it lists. They go last, in its order."""
+    """Keeps only the shards that a Hugging Face `save_to_disk` folder lists. They go last, in its order."""
     kept, present = {file.path: file for file in files}, {file.path for file in listing.files}
     for state in [file for file in files if file.basename == "state.json" and file.sibling("dataset_info.json")]:
         folder, entries = posixpath.dirname(state.path), read_list(state, "_data_files")

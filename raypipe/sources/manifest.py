@@ -57,24 +57,24 @@ class Entry(NamedTuple):
     """How many times files had been added to the manifest, once this one was."""
     tag: str
     known_as: str | None
-    """Its name within the source, which `fraction` and a transform's seeds depend on.
+    """The file's name within the source, which `fraction` and a transform's seeds depend on.
 
     It is None for all files as long as their names are those that a listing would give.
     """
     counted: Count | None
-    """None if it was only listed."""
+    """This is None if the file was only listed."""
 
 
 @dataclass(frozen=True)
 class Manifest:
     settings: dict[str, Any]
     folders: list[str]
-    """Of each path, as it was. The times of its files hold only there."""
+    """The folder that each path had. The files' times hold only there."""
     host: str
     entries: list[Entry]
-    """In the order of a listing."""
+    """The entries are in the order of a listing."""
     examples: list[Any] = field(default_factory=list)
-    """For each generation, the `Example` of a streamed source. None for token files."""
+    """For each generation, the `Example` that speaks for uncounted files. It is None for token files."""
     contents: dict[str, str] = field(default_factory=dict)
     """Values of `Source.contents`, by the files that were sampled."""
     stores: list[str | None] = field(default_factory=list)
@@ -155,7 +155,7 @@ class Manifest:
 
     @collector_paused()
     def files(self, source: SourceConfig, storage: StorageConfig) -> list[PinnedFile]:
-        """One for each entry, under the paths that the source has now. Storage is not asked about them."""
+        """Gives a file for each entry, under the paths that the source has now. Storage is not asked about them."""
         places = []
         for number, (path, ending, former) in enumerate(zip(source.paths, self.settings["path"], self.folders)):
             folder = _split(path, ending)[0]
@@ -197,7 +197,7 @@ def _split(url: str, ending: str) -> tuple[str, str]:
 
 
 def read_bytes(url: str, storage: StorageConfig) -> bytes | None:
-    """None if there is no such file."""
+    """Gives None if there is no such file."""
     try:
         return read_whole(*open_filesystem(url, storage), storage)
     except (OSError, pa.ArrowException) as error:

@@ -16,7 +16,7 @@ from raypipe.formats.tables import expansion
 from raypipe.util.arrays import Array, offsets_of, single_chunk, string_bytes, take_rows, to_numpy
 
 _MOST_BYTES = 2**44
-"""In one file."""
+"""No file may have more bytes than this."""
 _MOST_EMPTY_DOCUMENTS, _MOST_GROUP_BYTES = 2**24, 2**32
 _LONGEST_NAME, _MOST_GENERATIONS = 4096, 2**20
 

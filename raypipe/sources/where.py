@@ -21,7 +21,7 @@ Values = Mapping[Path, pa.ChunkedArray | list[Any]]
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?|[-+]?inf(inity)?", re.ASCII)
 _TRUTHS = {"true": True, "false": False}
 _MISSING = ("", "na", "n/a", "#n/a", "nan", "null", "none")
-"""In a column of CSV that is not text."""
+"""These words mean null in a column of CSV that is not text."""
 _ODD = object()
 _MOST_GUESSED = 8
 
@@ -37,7 +37,7 @@ class Condition:
         return paths_of(self.text)
 
     def holds(self, values: Values, count: int, is_csv: bool) -> Array:
-        """For each record. Those of other types are judged apart, so that no answer depends on a neighbour."""
+        """Judges each record. Records of other types are judged apart, so that no answer depends on a neighbour."""
         if is_csv:
             values = {path: self._from_text(path, texts) for path, texts in values.items()}
         keys = keys_of(self.text)
@@ -132,14 +132,16 @@ def _nested(arrays: Mapping[Path, pa.Array]) -> dict[str, pa.Array]:
 
 
 def _filled(value: Any, keys: frozenset[str]) -> Any:
-    """With a null under each of these keys that an object lacks."""
+    """Gives the value with a null under each of these keys that an object lacks."""
     if isinstance(value, dict):
         return dict.fromkeys(sorted(keys)) | {key: _filled(item, keys) for key, item in value.items()}
     return [_filled(item, keys) for item in value] if keys and isinstance(value, list) else value
 
 
 def _with_typed_gaps(values: Values, keys: frozenset[str]) -> Iterator[Values]:
-    """As they are, and then with columns that hold nothing as lists of objects, which `turns[1].role` needs."""
+    """Gives the values as they are, and then with empty columns typed as lists of objects, which `turns[1].role`
+    needs.
+    """
     objects = pa.list_(pa.struct(dict.fromkeys(sorted(keys), pa.null())))
     choices = [
         [its, pa.chunked_array([its], objects)] if keys and isinstance(its, list) and its[0] in (None, []) else [its]

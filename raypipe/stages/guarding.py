@@ -44,9 +44,7 @@ def find_held_out(metadata: Metadata) -> HeldOutSamples:
             f"{max(unstated, key=lambda source: len(source.held_out or ())).name!r}, or set on it `holdout_copies: "
             "remove` to wait for that, or `holdout_copies: keep` to leave out only the held-out records themselves."
         )
-    # A bad record among them is left for the validation that needs it.
-    skipping = [replace(one, config=one.config.model_copy(update={"on_error": "skip"})) for one in compared]
-    held = replace(metadata, sources=[source.validation() for source in skipping])
+    held = _reading_held_out(metadata, compared)
     tokenizer, has_transforms = metadata.tokenizer, any(source.config.transform for source in metadata.sources)
     frame = Frame(tokenizer.bos_id, tokenizer.eos_id) if tokenizer else Frame()
     describe = partial(_describe_all, held, frame, has_transforms)
@@ -60,6 +58,29 @@ def find_held_out(metadata: Metadata) -> HeldOutSamples:
     encoders = map(metadata.encoder, metadata.sources)
     numbers = [number for number, encoder in enumerate(encoders) if has_chunks or not encoder.is_chunks]
     return HeldOutSamples(elsewhere, frozenset(numbers), frame, sketches, frozenset(digests), frozenset(stored))
+
+
+def find_held_out_records(metadata: Metadata) -> HeldOutSamples:
+    """Does the work of `find_held_out` where there is no tokenizer yet, so that copies are known by what they store."""
+    holding = [source for source in metadata.sources if source.held_out and not source.config.is_validation]
+    if not holding:
+        return HeldOutSamples()
+    held = _reading_held_out(metadata, [source for source in holding if source.config.holdout_copies != "keep"])
+    digests = in_parallel(lambda task: list(_stored_digests(held, task)), _tasks_of(held), _THREADS)
+    elsewhere = _through_other_sources(metadata.sources, holding)
+    return HeldOutSamples(elsewhere, stored_digests=frozenset(digest for its in digests for digest in its))
+
+
+def _reading_held_out(metadata: Metadata, sources: list[Source]) -> Metadata:
+    """A bad record among the held-out samples is skipped here, and left for the validation that needs it."""
+    skipping = [replace(one, config=one.config.model_copy(update={"on_error": "skip"})) for one in sources]
+    return replace(metadata, sources=[source.validation() for source in skipping])
+
+
+def _tasks_of(held: Metadata) -> list[Task]:
+    order = OrderConfig(seed=held.config.order.seed, window_bytes=_WINDOW_BYTES)
+    windows = (window for number in range(len(held.sources)) for window in held.stored_order(number, order).windows(0))
+    return [task for window in windows for task in window.tasks]
 
 
 def _through_other_sources(sources: list[Source], holding: list[Source]) -> dict[int, list[HeldOut]]:
@@ -93,9 +114,6 @@ def _check_same_records(source: Source, other: Source) -> None:
 
 def _describe_all(held: Metadata, frame: Frame, with_stored: bool) -> list[list[int]]:
     """Gives the sketches and the digests of the held-out samples' ids, and the digests of their stored records."""
-    order = OrderConfig(seed=held.config.order.seed, window_bytes=_WINDOW_BYTES)
-    windows = (window for number in range(len(held.sources)) for window in held.stored_order(number, order).windows(0))
-    tasks = [task for window in windows for task in window.tasks]
 
     def describe(task: Task) -> list[list[int]]:
         sketches, digests = list[int](), list[int]()
@@ -105,7 +123,7 @@ def _describe_all(held: Metadata, frame: Frame, with_stored: bool) -> list[list[
             digests += digest_ids(documents.tokens, starts, lengths)
         return [sketches, digests, list(_stored_digests(held, task)) if with_stored else []]
 
-    described = in_parallel(describe, tasks, _THREADS)
+    described = in_parallel(describe, _tasks_of(held), _THREADS)
     return [sorted({value for its in described for value in its[part]}) for part in range(3)]
 
 

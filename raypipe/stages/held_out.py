@@ -49,9 +49,9 @@ class HeldOutSamples:
     frame: Frame = field(default_factory=Frame)
     sketches: list[int] = field(default_factory=list)
     digests: frozenset[int] = frozenset()
-    """Of the held-out samples' ids."""
+    """The digests of the held-out samples' ids."""
     stored_digests: frozenset[int] = frozenset()
-    """Of the held-out records as they are stored. A transform may turn two equal records into different ids."""
+    """The digests of the held-out records as stored. A transform may turn equal records into different ids."""
 
     def __bool__(self) -> bool:
         return bool(self.elsewhere or self.compared)
@@ -95,7 +95,7 @@ def digest_ids(tokens: Array, starts: Array, lengths: Array) -> list[int]:
 
 
 def digest_stored(record: dict[str, Any], columns: Iterable[str]) -> int:
-    """Of a record's values in the columns that are trained on, or of all its values if it lacks one of those."""
+    """Digests a record's values in the columns that are trained on, or of all its values if it lacks one of those."""
     values = [look_up(record, name) for name in columns]
     if not values or any(value is None for value in values):
         values = [record[name] for name in sorted(record)]

@@ -22,7 +22,7 @@ def read_kept(source: Source, slice_: Slice, parsed: Parsed) -> Columns:
 
 
 def spread_over_tokens(documents: Documents, columns: Columns, source: Source) -> Documents:
-    """With a token column for each of the source's `keep_per_token`, from the records' entries in `columns`."""
+    """Adds a token column for each of the source's `keep_per_token`, from the records' entries in `columns`."""
     others = dict(documents.segment_columns)
     unpadded, spread = others.pop(UNPADDED, None), {}
     for kept in source.kept:
@@ -41,7 +41,7 @@ def spread_over_tokens(documents: Documents, columns: Columns, source: Source) -
 
 
 def segment_columns(columns: Columns, all_kept: Sequence[Kept], count: int) -> Columns:
-    """Without what is spread over tokens, and with blanks for what only other sources keep."""
+    """Drops what is spread over tokens, and adds blanks for what only other sources keep."""
     spread = {kept.column for kept in all_kept if kept.shape is not None}
     blanks = {kept.column: kept.blank(count) for kept in all_kept if kept.column not in {*spread, *columns}}
     return {name: column for name, column in columns.items() if name not in spread} | blanks

@@ -147,7 +147,9 @@ class _SourceReader:
     def _convert(self, loaded: Slice, items: Array) -> _Part:
         source, records, copies = self._source, self._columns["record"][items], 0
         kept, parsed = apply_where(source, loaded, records)
-        if source.config.transform and (held_out := self._context.metadata.held_out.stored_digests):
+        held = self._context.metadata.held_out
+        # Copies are otherwise found by their ids, once they are encoded.
+        if (held_out := held.stored_digests) and (source.config.transform or not held.compared):
             with loaded.naming_records(records[kept]):
                 others = np.flatnonzero([digest not in held_out for digest in digest_records(source, loaded, parsed)])
             copies, kept, parsed = len(kept) - len(others), kept[others], pick(parsed, others)

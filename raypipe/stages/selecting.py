@@ -47,7 +47,7 @@ def choose(
 
 
 def refine(source: Source, slice_: Slice, records: Array, pass_seed: int) -> tuple[Array, Parsed]:
-    """Those of a slice's records that `where` and `transform` keep, by index, and what they are then."""
+    """Gives the slice's records that `where` and `transform` keep, by index, and what they are then."""
     kept, parsed = apply_where(source, slice_, records)
     returned, parsed = apply_transform(source, slice_, records[kept], parsed, pass_seed)
     return kept[returned], parsed
@@ -126,7 +126,7 @@ def _transformed(
 
 
 def _plain(value: Any) -> Any:
-    """As JSON would give it, except that arrays of integers stay, as lists of them are slow."""
+    """Gives a value as JSON would, except that arrays of integers stay, as lists of them are slow."""
     if isinstance(value, np.ndarray) and value.ndim == 1 and value.dtype.kind in "iu":
         return value.astype(np.int64, copy=False)
     return value.tolist() if hasattr(value, "tolist") else list(value) if isinstance(value, tuple) else value

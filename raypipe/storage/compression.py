@@ -110,7 +110,7 @@ class Ending(NamedTuple):
     """The decoded bytes of the frames that ended well."""
     unchecked_bytes: int
     damage: str
-    """Empty if there is none."""
+    """This is empty if the file is sound."""
     is_inside_frame: bool
     """Whether the only fault is that the file ends before its last frame does."""
 
@@ -148,7 +148,7 @@ class _Blocks(io.RawIOBase):
         self._block_bytes = block_bytes
         self._unread = deque[memoryview]()
         self._ends = [(0, 0)]
-        """Of each block, among the decoded bytes and among the stored ones."""
+        """Where each block ends, among the decoded bytes and among the stored ones."""
         self.damage = ""
         self.has_ended_early = False
 
@@ -197,7 +197,7 @@ class _Blocks(io.RawIOBase):
 
 
 class _DamageError(Exception):
-    """Of compressed data. bz2's own is an OSError, as a failure of storage is."""
+    """Compressed data is damaged. bz2's own error is an OSError, as a failure of storage is."""
 
 
 class _Frames:
@@ -211,7 +211,7 @@ class _Frames:
         """The bytes that it has given, and those of them whose frames have ended, and so passed their checksums."""
 
     def decode(self, most: int) -> bytes:
-        """Nothing only at the end."""
+        """Gives no bytes only at the end of the file."""
         decoded = b""
         while not decoded:
             if self._frame.eof:

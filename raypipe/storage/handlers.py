@@ -25,7 +25,7 @@ class TaggedInfo(fs.FileInfo):  # type: ignore[misc]
 
 
 def look_up(filesystem: fs.FileSystem, target: str | fs.FileSelector) -> Any:
-    """As `get_file_info`. A handler is asked directly, because Arrow would drop the tags from its answer."""
+    """Works as `get_file_info` does, but asks a handler directly, as Arrow would drop the tags from its answer."""
     if not isinstance(filesystem, fs.PyFileSystem):
         return filesystem.get_file_info(target)
     if isinstance(target, fs.FileSelector):
@@ -34,7 +34,7 @@ def look_up(filesystem: fs.FileSystem, target: str | fs.FileSelector) -> Any:
 
 
 def tag_of(info: fs.FileInfo, scheme: str) -> str:
-    """What tells a file from another one that has the same size and modification time."""
+    """Gives what tells a file from another one that has the same size and modification time."""
     if scheme:
         return info.tag if isinstance(info, TaggedInfo) else ""
     # A program can set the modification time, but not the time of the last change. Where the two are equal, the former

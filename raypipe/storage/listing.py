@@ -23,12 +23,12 @@ from raypipe.storage.retrying import with_retries
 _GLOB = re.compile(r"[*?\[]")
 
 Look = Callable[[Any], Any]
-"""As `get_file_info`, of a path or of a selector."""
+"""A look works as `get_file_info` does, for a path or of a selector."""
 
 
 class Listing(NamedTuple):
     files: list[File]
-    """Sorted by name, without hidden ones."""
+    """The files are sorted by name, without hidden ones."""
     root: str
     """The folder that their names start from."""
     hidden: Sequence[str] = ()
@@ -80,14 +80,14 @@ def list_path(url: str, storage: StorageConfig, on_fault: OnFault) -> Listing:
 
 
 def read_whole(filesystem: fs.FileSystem, scheme: str, path: str, storage: StorageConfig) -> bytes | None:
-    """None if there is no such file. It is read once, and so not through the disk cache."""
+    """Gives None if there is no such file. The file is read once, and so not through the disk cache."""
     unseen = File(filesystem, scheme, path, "", 0, None, storage=storage.uncached())
     file = unseen.sibling(unseen.basename)
     return file.head(file.size) if file else None
 
 
 def open_data(url: str, storage: StorageConfig, commit: str | None = None) -> tuple[fs.FileSystem, str, str]:
-    """As `open_filesystem`, for reading. A repository on the hub stays at the given commit, or else at its newest."""
+    """Opens a file system for reading. A repository on the hub stays at the given commit, or else at its newest."""
     filesystem, scheme, path = open_filesystem(url, storage)
     if scheme == "hf://":
         failure = f"{shown(url)} cannot be listed"
@@ -148,7 +148,7 @@ def _walk(look: Look, folder: str, patterns: list[str], hidden: list[str]) -> li
 
 
 def below(path: str, folder: str) -> str:
-    """As `relpath`, which takes longer than listing the file did."""
+    """Replaces `relpath`, which takes longer than listing the file did."""
     rest = path.removeprefix(f"{folder.rstrip('/')}/")
     is_plain = rest != path and "//" not in f"/{rest}/" and "/." not in f"/{rest}"
     return rest if is_plain else posixpath.relpath(path, folder)

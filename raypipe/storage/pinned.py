@@ -17,7 +17,7 @@ class PinnedFile(File):
     """Its `listed_on` is empty if it now lies at another path or in another store, where its time says nothing."""
 
     sample: str | None = None
-    """What `sample_of` gave. None if the file was only listed."""
+    """What `sample_of` gave. It is None if the file was only listed."""
 
     @property
     def version(self) -> list[object]:

@@ -101,14 +101,13 @@ def test_show_tells_what_is_trained_of_each_layout(tmp_path):
     assert segments[2]["runs"][0]["text"].startswith("<|im_start|>system\nHush.")
 
 
-def test_a_warning_from_the_data_is_given_once_by_a_loader_and_by_check(tmp_path, caplog):
+def test_records_whose_meaning_is_in_doubt_stop_a_loader_and_fail_check(tmp_path):
     records = [{"prompt": "Sky? ", "completion": "Green.", "label": number % 7 != 3} for number in range(200)]
     path = writers.parquet(tmp_path / "a.parquet", **{key: [record[key] for record in records] for key in records[0]})
     config = command.config(tmp_path, path, BYTES, seq_len=16, window_bytes=500, sampler="sequential")
-    run(raypipe.Pipeline.from_yaml(config), epochs=2)
-    (warning,) = caplog.messages
-    assert "a.parquet, record 3, has the label false" in warning
-    assert command.data("check", config)["warnings"] == [warning]
+    with pytest.raises(raypipe.DataError, match="a.parquet, record 3, .*label"):
+        run(raypipe.Pipeline.from_yaml(config))
+    assert "a.parquet, record 3, " in command.text("check", config, status=1)
 
 
 CHAT = [{"role": "user", "content": "Two and two?"}, {"role": "assistant", "content": "Four."}]

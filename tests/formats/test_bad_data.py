@@ -137,7 +137,9 @@ WHEN_READ = {
     r"record 0 .*has \['text'\] where others have 'prompt'": lambda path: writers.jsonl(
         path / "a.jsonl", [{"text": "a"}, {"prompt": "a", "completion": "b"}]
     ),
-    "a.bin, record 1, holds the negative token id -5": lambda path: writers.llmq(path / "a.bin", [*range(9), -5]),
+    "a.bin, record 1, holds the negative token id -5": lambda path: writers.llmq(
+        path / "a.bin", [*range(9), -5], vocab_size=259
+    ),
     "a.bin, record 2, holds the token id 300, beyond": lambda path: writers.megatron(path / "a.bin", [[1], [], [300]]),
     "a.idx is damaged: it disagrees": lambda path: patch(megatron_index(path), 34 + 4, struct.pack("<i", 2)),
     "a.ds.index is damaged": lambda path: patch(
@@ -183,7 +185,7 @@ def test_a_fault_is_found_among_good_files_of_its_kind(tmp_path, message):
         elif (tmp_path / "a.idx").exists():
             writers.megatron(tmp_path / f"{name}.bin", STORED)
         else:
-            writers.llmq(tmp_path / f"{name}.bin", IDS)
+            writers.llmq(tmp_path / f"{name}.bin", IDS, vocab_size=259)
     with pytest.raises(DataError, match=message):
         run(pipeline(tmp_path, BYTES))
 

@@ -11,7 +11,7 @@ import pyarrow as pa
 
 SCHEMA, DICTIONARY, BATCH = 1, 2, 3
 ERRORS = (struct.error, ValueError)
-"""What damaged bytes can raise."""
+"""Damaged bytes can raise these errors."""
 _VIEWS = pa.string_view(), pa.binary_view()
 
 Span = tuple[int, int]
@@ -59,9 +59,9 @@ class Header(NamedTuple):
     body_size: int
     rows: int = 0
     buffers: list[Span] = []  # noqa: RUF012
-    """Within the body."""
+    """The buffers' places within the body."""
     view_buffers: list[int] = []  # noqa: RUF012
-    """How many more each array of views has."""
+    """How many further buffers each array of views has."""
     is_compressed: bool = False
 
     @staticmethod
@@ -79,7 +79,7 @@ class Header(NamedTuple):
         return Header(kind, body_size, batch.number(0, "Q"), buffers, views, is_compressed)
 
     def buffers_of(self, schema: pa.Schema, columns: Iterable[int]) -> list[Span]:
-        """Those that are not empty. Of all columns, if the header does not have the usual number."""
+        """Gives the columns' buffers that are not empty, or those of all columns if their number is unusual."""
         views, offsets = iter(self.view_buffers), [0]
         for datatype in schema.types:
             offsets.append(offsets[-1] + _count_buffers(datatype, views))
@@ -101,7 +101,9 @@ def _count_buffers(datatype: pa.DataType, views: Iterator[int]) -> int:
 
 
 def parse_footer(footer: bytes) -> tuple[bytes, list[int], list[int]]:
-    """The schema as a stream would start with it, and the offsets of the dictionaries and of the record batches."""
+    """Gives the schema as a stream would start with it, and the offsets of the dictionaries and of the record
+    batches.
+    """
     table = _FlatTable(footer)
     # A message of three fields, whose schema is the one in the footer that follows it.
     start = struct.pack("<I5H2xiIhB5x", 16, 10, 12, 8, 10, 4, 12, 12 + table.table(1).at, table.number(0, "h"), SCHEMA)

@@ -16,7 +16,7 @@ from raypipe.storage.files import File, OpenFile
 FILE_MAGIC = b"ARROW1"
 _CONTINUATION = b"\xff" * 4
 _HEADER_BYTES = 2**12
-"""Enough for most headers, so that one costs a single request, or comes with the body before it."""
+"""This is enough for most headers, so that one costs a single request, or comes with the body before it."""
 _GAP_BYTES, _BLOCK_BYTES = 2**17, 2**20
 """Fetching less than the first is quicker than another request. Messages that small are fetched in blocks."""
 
@@ -25,7 +25,7 @@ class Message(NamedTuple):
     header: Header
     start: int
     head: bytes
-    """All of it but the body."""
+    """All of the message but the body."""
 
     @property
     def stop(self) -> int:
@@ -34,10 +34,10 @@ class Message(NamedTuple):
 
 class Outline(NamedTuple):
     schema: bytes
-    """Its message."""
+    """The schema's message."""
     dictionaries: list[int]
     batches: list[int] | None
-    """Where these messages start. None in a stream, which has no footer to tell."""
+    """Where these messages start. The batches are None in a stream, which has no footer to tell."""
 
     def read_schema(self) -> pa.Schema:
         return _parse_schema(self.schema)
@@ -71,7 +71,7 @@ class Messages:
         self._block, self._block_start, self._ahead = b"", 0, _HEADER_BYTES
 
     def each(self) -> Iterator[Message]:
-        """Those after the schema, in the order in which they are decoded."""
+        """Gives the messages after the schema, in the order in which they are decoded."""
         outline = read_outline(self.file)
         for message in self._listed(outline) if outline.batches is not None else self._following(len(outline.schema)):
             is_small = self.file.scheme and message.header.body_size < _GAP_BYTES
@@ -96,7 +96,7 @@ class Messages:
         return message
 
     def _at(self, start: int, *kinds: int) -> Message | None:
-        """None at a stream's end marker."""
+        """Gives None at a stream's end marker."""
         prefix = 8 if self.read(start, 4) == _CONTINUATION else 4  # Before Arrow 0.15 there was only the size.
         if not (size := int.from_bytes(self.read(start + prefix - 4, 4), "little")):
             return None
@@ -114,7 +114,7 @@ class Messages:
         return self.file.fault(f"cannot be read: it is damaged, or is not Arrow, at byte {start}.")
 
     def body(self, message: Message, buffers: list[Span]) -> pa.Buffer:
-        """All but these buffers may be zeros, which take no memory."""
+        """Reads a message's body. All but these buffers may be zeros, which take no memory."""
         start, size = message.start + len(message.head), message.header.body_size
         if self._map is not None:
             return self._map.slice(start, size)
@@ -140,7 +140,7 @@ class Messages:
 
 
 def _join_near(buffers: list[Span]) -> list[list[int]]:
-    """Starts and stops."""
+    """Gives the starts and stops of the runs of buffers that lie near each other."""
     runs: list[list[int]] = []
     for start, size in sorted(buffers):
         if not runs or start > runs[-1][1] + _GAP_BYTES:
@@ -194,7 +194,7 @@ class MessageDecoder:
         return "run_end_encoded<" in str(self.schema.types)
 
     def _add(self, message: Message, buffers: list[Span]) -> tuple[int, int]:
-        """Gives its sizes together with those of the dictionaries."""
+        """Gives a message's sizes together with those of the dictionaries."""
         body = self._messages.body(message, buffers)
         self._inflated += (own := message.header.inflated_size(body, buffers))
         stored, inflated = self._held[0] + body.size, self._held[1] + own

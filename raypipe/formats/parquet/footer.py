@@ -23,7 +23,10 @@ WIDTHS = {"BOOLEAN": 1, "INT32": 4, "FLOAT": 4, "INT64": 8, "DOUBLE": 8, "INT96"
 
 @lru_cache(64)
 def read_footer(file: File) -> tuple[pq.FileMetaData, bytes]:
-    """Parsed, and as it is stored. Having Arrow write it out again crashes on one that mentions encryption."""
+    """Gives the footer parsed and as stored.
+
+    Having Arrow write it out again crashes on one that mentions encryption.
+    """
     with file.open() as opened:
         held = max(min(_TAIL_BYTES, file.size), 8)
         tail = opened.array(file.size - held, held, "u1").tobytes()
@@ -76,13 +79,13 @@ def has_known_codecs(footer: pq.FileMetaData, part: int, leaves: list[int]) -> b
 
 
 def _mark(chunk: pq.ColumnChunkMetaData) -> bytes:
-    """Its two sizes, as the footer has them."""
+    """Gives a chunk's two sizes, as the footer has them."""
     sizes = chunk.total_uncompressed_size, chunk.total_compressed_size
     return b"".join(_NEXT_IS_I64 + thrift.encode(abs(size)) for size in sizes)
 
 
 def read_statistics(footer: bytes, chunks: list[pq.ColumnChunkMetaData]) -> list[pq.Statistics | None]:
-    """None where they are missing or damaged. Asking for ones whose least or largest value is cut short aborts."""
+    """Gives None for missing or damaged statistics. Asking Arrow for ones whose bounds are cut short aborts."""
     marks = list(map(_mark, chunks))
     wanted, shortest = set(marks), dict[bytes, int]()
     for found in _CODEC_AND_SIZES.finditer(footer):
@@ -100,7 +103,7 @@ def read_statistics(footer: bytes, chunks: list[pq.ColumnChunkMetaData]) -> list
 
 
 class DecodedSizes:
-    """Of column chunks of strings. A dictionary can hide gigabytes, so writers since 2024 record the true size."""
+    """Finds the true sizes of string columns, which writers record since 2024. A dictionary can hide gigabytes."""
 
     def __init__(self, footer: bytes) -> None:
         self._data, self._at = footer, 0

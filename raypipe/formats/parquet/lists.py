@@ -26,7 +26,7 @@ _STORED_TYPES = {"INT32": "<i4", "INT64": "<i8"}
 
 
 def read_lists(opened: OpenFile, footer: pq.FileMetaData, part: int, leaves: dict[str, int]) -> pa.Table | None:
-    """A row group's lists, with narrow items, and empty where they are null. `leaves` numbers the columns by name.
+    """Reads a row group's lists, with narrow items, and empty where they are null. `leaves` numbers the columns by name.
 
     None for whatever is small, unusual or damaged, which Arrow's own reader should then read or refuse.
     """
@@ -63,7 +63,7 @@ def _read_column(opened: OpenFile, footer: pq.FileMetaData, part: int, leaf: int
 
 
 def _look_up(dictionary: Page, pages: list[Page], physical_type: str, datatype: pa.DataType) -> Array:
-    """With the dictionary narrowed first, so that each id is written only once. A page starts with its bit width."""
+    """Narrows the dictionary first, so that each id is written only once. A page starts with its bit width."""
     from raypipe.formats.parquet.runs import look_up
 
     stored = np.frombuffer(dictionary.values, _STORED_TYPES[physical_type])
@@ -77,7 +77,7 @@ def _look_up(dictionary: Page, pages: list[Page], physical_type: str, datatype: 
 
 
 def _narrowed(batches: Iterable[Array], count: int, datatype: pa.DataType) -> Array:
-    """The batches end to end, as uint16 or int32 if that holds them."""
+    """Joins the batches, as uint16 or int32 if that holds them."""
     declared = np.dtype(np.uint8 if pa.types.is_boolean(datatype) else str(datatype))
     items, at, low, high = allocate(count, np.uint16), 0, 0, 0
     for stored in batches:

@@ -44,13 +44,13 @@ def require(condition: object) -> None:
 
 
 def first_page(chunk: pq.ColumnChunkMetaData) -> int:
-    """Where Arrow starts to read."""
+    """Gives the offset at which Arrow starts to read."""
     dictionary, data = chunk.dictionary_page_offset or 0, chunk.data_page_offset
     return int(dictionary if 0 < dictionary < data else data)
 
 
 def read_pages(opened: OpenFile, chunk: pq.ColumnChunkMetaData) -> tuple[Page | None, list[Page]]:
-    """The dictionary and the data pages. Anything unusual raises, and no size is believed beyond the footer's."""
+    """Reads the dictionary and the data pages. Anything unusual raises, and no size is believed beyond the footer's."""
     start = first_page(chunk)
     require(0 < start < start + chunk.total_compressed_size <= opened.file.size)
     require(chunk.compression in _CODECS and 0 < chunk.num_values <= _MOST_VALUES)
@@ -80,7 +80,7 @@ def read_pages(opened: OpenFile, chunk: pq.ColumnChunkMetaData) -> tuple[Page | 
 
 
 def _split_v1(details: thrift.Struct, stored: memoryview, size: int, codec: str) -> Page:
-    """All is compressed together, and each kind of level follows its size."""
+    """In version 1 the whole page is compressed together, and each kind of level follows its size."""
     count, encoding, *level_encodings = counts_in(details, 4)
     require(level_encodings == [RLE, RLE])
     rest, levels = _decompress(stored, size, codec), []

@@ -52,7 +52,7 @@ def string_sizes(dictionary: memoryview, count: int) -> Array:
 
 
 def count_uses(values: memoryview, count: int, entries: int) -> Array:
-    """Of each entry of the dictionary, by at most `count` indices. They lie in runs, as levels do."""
+    """Counts the uses of each entry of the dictionary by at most `count` indices, which lie in runs, as levels do."""
     uses, packed, reader = np.zeros(entries + 1), bytearray(), thrift.Reader(values, 1)
     width = values[0] if values else 0
     require(width <= 32)
@@ -74,7 +74,9 @@ def count_uses(values: memoryview, count: int, entries: int) -> Array:
 
 
 def prefix_bytes(values: memoryview, most: int) -> int:
-    """All that the strings of a page take over from the ones before them. The page starts with these lengths."""
+    """Gives the bytes that the strings of a page take over from the ones before them. The page starts with these
+    lengths.
+    """
     reader = thrift.Reader(values)
     _, _, count = (reader.varint() if values else 0 for _ in range(3))
     require(count <= most)

@@ -16,7 +16,7 @@ _MOST_BITS = 24
 _SLACK = bytes(4)
 """It follows the data, so that loading four bytes at any place stays inside the array."""
 _PACKED = -1
-"""For the number that a run repeats, if it is of the other kind."""
+"""This stands in for the repeated number of a run that is packed."""
 
 
 def look_up(runs: bytes | memoryview, width: int, table: Array, items: Array) -> None:
@@ -25,7 +25,7 @@ def look_up(runs: bytes | memoryview, width: int, table: Array, items: Array) ->
 
 
 def find_low(runs: bytes | memoryview, count: int, low: int, high: int, places: Array) -> Array:
-    """Where among `count` numbers those of `low` or less are, which must fit `places`. All others must be `high`."""
+    """Finds which of `count` numbers are `low` or less. Those must fit `places`, and all others must be `high`."""
     found = _find_low(_with_slack(runs), high.bit_length(), count, low, high, places)
     require(found >= 0)
     return places[:found]
@@ -81,7 +81,7 @@ def _find_low(data: Array, width: int, count: int, low: int, high: int, places: 
 
 @compiled
 def _read_run(data: Array, at: int, width: int) -> tuple[int, int | np.int64, int, int]:
-    """Its length, which is 0 if it is damaged, the number that it repeats, and where its numbers start and stop."""
+    """Gives a run's length (0 if it is damaged), the number that it repeats, and where its numbers start and stop."""
     header, has_more, end = 0, True, len(data) - len(_SLACK)
     for shift in range(0, 7 * _HEADER_BYTES, 7):
         if has_more and at < end:

@@ -22,7 +22,7 @@ from raypipe.util.arrays import Array
 _LEVEL_BYTES = 4
 _DICTIONARY_ENCODINGS, _DELTA_BYTE_ARRAY = (2, 8), 7
 _HEADER_BYTES = 2**12, 2**16, 2**24
-"""What is tried in turn. A header may hold long statistics."""
+"""These sizes are tried in turn, because a header may hold long statistics."""
 
 
 class _StoredPage(NamedTuple):
@@ -40,7 +40,7 @@ class _Chunk:
         self.values_left, self._is_text = chunk.num_values, column.physical_type == "BYTE_ARRAY"
         self._width = _LEVEL_BYTES + max(WIDTHS.get(column.physical_type, 8), column.length or 0)
         self.least = 0
-        """Its size without what strings repeat."""
+        """The chunk's size without what strings repeat."""
         self.largest_page = self._unopened_size = 0
         self._dictionary: _StoredPage | None = None
         self._unopened: list[_StoredPage] = []
@@ -175,7 +175,7 @@ class PageMeter:
             raise self._opened.file.fault(f"cannot be read: a page of row group {self._part} is damaged.") from None
 
     def _header_at(self, start: int) -> tuple[thrift.Struct, int]:
-        """And where the page's body starts."""
+        """Gives the header, and the offset at which the page's body starts."""
         at_hand = self._last_start + len(self._last) - start
         for size in [at_hand] * (0 < at_hand <= len(self._last)) + list(_HEADER_BYTES):
             reader = thrift.Reader(self._fetch(start, min(size, self._opened.file.size - start)))

@@ -12,7 +12,7 @@ FREE_BYTES = 2**30
 AT_ONCE_BYTES = 2**31
 """Any of its parts may decode to this much, if the file may."""
 ROW_BYTES = 64
-"""What a record costs a task, even if it is empty."""
+"""A record costs a task so many bytes, even if it is empty."""
 _USUAL, _HIGH, _EXTREME = 16, 100, 1000
 """Ratios of expansion."""
 _NULL_BYTES = 8
@@ -41,7 +41,7 @@ def too_large(file: File, limit: float) -> DataError:
 
 
 def expanded_size(batch: pa.RecordBatch) -> float:
-    """It needs only the quick validation, as the full one would itself go through every repeat."""
+    """The batch needs only the quick validation, as the full one would itself go through every repeat."""
     whole = np.array([0]), np.array([len(batch)])
     return ROW_BYTES * len(batch) + sum(float(_sizes(column, *whole)[0]) for column in batch.columns)
 

@@ -17,12 +17,12 @@ from raypipe.util.documents import Kept
 Values: TypeAlias = pa.ChunkedArray | list[Any]
 
 _HOLDS = {"b": "b", "i": "biu", "f": "biuf"}
-"""For each of NumPy's kinds of number, those that it can stand for."""
+"""For each of NumPy's kinds of number, this has the kinds that it can stand for."""
 _NAMES = {"b": "bools", "i": "64-bit integers", "f": "numbers"}
 
 
 def find_type(name: str, runs: Sequence[Values], per_token: bool) -> Kept | None:
-    """From some runs of a column's values. None if they do not tell, as when all are null and no schema types them."""
+    """Finds a column's type from some runs of its values. It gives None if all are null and no schema types them."""
     if per_token:
         found = [numbers for run in runs for numbers in _numbers_of_each(run) if numbers is not None and numbers.size]
         found = [numbers for numbers in found if numbers.ndim]
@@ -41,7 +41,7 @@ def find_type(name: str, runs: Sequence[Values], per_token: bool) -> Kept | None
 
 
 def to_array(kept: Kept, values: Values) -> Array:
-    """An entry for each record. In a column for each token, that is an array."""
+    """Gives an entry for each record. In a column for each token, that is an array."""
     if kept.shape is not None:
         arrays = _numbers_of_each(values)
         for index, numbers in enumerate(arrays):
@@ -89,7 +89,7 @@ def _listed(values: Values) -> list[Any]:
 
 
 def _numbers(values: Any) -> Array | None:
-    """None unless all are numbers or bools, or lists of those that are equally long."""
+    """Gives None unless all values are numbers or bools, or lists of those that are equally long."""
     if isinstance(values, pa.ChunkedArray):
         numbers = _from_arrow(single_chunk(values))
         return _numbers(to_python(values) if numbers is None else numbers)
@@ -120,7 +120,7 @@ def _numbers_of_each(values: Values) -> list[Array | None]:
 
 
 def _from_arrow(values: pa.Array) -> Array | None:
-    """Without making a Python object of each number. None where that is not possible."""
+    """Converts without making a Python object of each number, and gives None where that is not possible."""
     if values.null_count or not len(values):
         return None
     if is_list(values.type):

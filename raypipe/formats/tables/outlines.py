@@ -25,7 +25,7 @@ _KEYS = {"role": "content", "from": "value"}
 _LAYOUTS: dict[tuple[str, ...], tuple[str, str]] = {
     order: pair for pair in _KEYS.items() for order in (pair, pair[::-1])
 }
-"""By a message's keys in their stored order, which a template can see: its speaker's key and its content's."""
+"""This maps a message's keys in their stored order, which a template can see, to those of speaker and content."""
 _MOST_ESCAPED_BYTES = 6
 
 
@@ -125,7 +125,7 @@ def _outline(keys: tuple[str, ...], speakers: tuple[str, ...]) -> str:
 
 
 def _columns(outlines: pa.Array, contents: pa.Array, counts: Array | list[int]) -> dict[str, pa.Array]:
-    """None at all if a chat may be beyond the limit of a record, which is measured on its JSON."""
+    """Gives no columns if a chat may be beyond the limit of a record, which is measured on its JSON."""
     offsets = offsets_of(np.asarray(counts, np.int64))
     sizes = np.diff(string_bytes(outlines)[1]) + _MOST_ESCAPED_BYTES * np.diff(string_bytes(contents)[1][offsets])
     if sizes.max(initial=0) > shard.RECORD_LIMIT:

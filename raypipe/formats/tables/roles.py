@@ -12,7 +12,7 @@ Shape = Literal["list", "object", "scalar", "open chat"]
 """An open chat is a list of messages that does not end in a reply, in a record that has both sides of a pair."""
 
 PAIR_COLUMNS = {"chosen": "chosen", "rejected": "rejected"}
-"""Read by these names only where a table has none of the usual columns."""
+"""Pairs are read by these names only where a table has none of the usual columns."""
 USUAL_COLUMNS = [
     {"tokens": "input_ids"},
     {"messages": "messages"},
@@ -51,9 +51,9 @@ EXTRA_COLUMNS: dict[Kind, tuple[str, ...]] = {
     "chat_pairs": (*_BESIDE_EXAMPLES, "prompt"),
     "text": (),
 }
-"""Also read where a table has them, each in the role of its own name. Any other column is metadata."""
+"""These are also read where a table has them, each in the role of its own name. Any other column is metadata."""
 TURN_ROLES = ("prompt", "completion", *PAIR_COLUMNS)
-"""Those that hold a text, a message or a chat."""
+"""These roles hold a text, a message or a chat."""
 _JSON_ROLES = {"messages", "chat_template_kwargs", *TOOL_COLUMNS, *LABEL_COLUMNS, *UNREAD_COLUMNS} - {"instruction"}
 _CHAT_COLUMNS = ("messages", "conversations")
 _OTHER_CHAT_COLUMNS = ("conversation", "contents")
@@ -62,7 +62,7 @@ _OTHER_CHAT_COLUMNS = ("conversation", "contents")
 
 @dataclass(frozen=True)
 class Roles:
-    """Each maps roles to column names."""
+    """The fields `main` and `extra` map roles to column names."""
 
     kind: Kind
     main: dict[str, str]
@@ -82,7 +82,7 @@ class Roles:
 
 
 def named_columns(source: SourceConfig) -> dict[str, str]:
-    """Those that the settings name, with the usual names for the others that they need."""
+    """Gives the columns that the settings name, with the usual names for the others that they need."""
     named = {role: name for role in NAMED_ROLES if (name := getattr(source, role)) is not None}
     if named.keys() & {"labels", "mask"}:
         return {"tokens": "input_ids"} | named
@@ -96,7 +96,7 @@ def named_columns(source: SourceConfig) -> dict[str, str]:
 
 
 def choose_roles(source: SourceConfig, present: Mapping[str, Shape]) -> Roles | None:
-    """None if the table lacks the columns that are named, or all of the usual ones."""
+    """Gives None if the table lacks the columns that are named, or all of the usual ones."""
     named = named_columns(source)
     choices = [named] if named else [*USUAL_COLUMNS, PAIR_COLUMNS]
     if source.prompt and "completion" in named and not source.completion:

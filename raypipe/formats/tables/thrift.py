@@ -5,7 +5,7 @@ from typing import Any
 Struct = dict[int, Any]
 """Values by field number."""
 ERRORS = (ValueError, LookupError, TypeError, RecursionError)
-"""What reading damaged bytes, or using what they gave, can raise."""
+"""Reading damaged bytes, or using what they gave, can raise these errors."""
 
 _TRUE, _FALSE, _I32, _I64, _DOUBLE, _BINARY, _LIST, _STRUCT = 1, 2, 5, 6, 7, 8, 9, 12
 

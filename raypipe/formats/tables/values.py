@@ -61,7 +61,7 @@ def _as_text(value: Any, name: str, index: int) -> str | None:
 
 
 def type_fault(roles: Roles, role: str, datatype: pa.DataType) -> str | None:
-    """What the role needs, if this type cannot serve it."""
+    """Tells what the role needs, if this type cannot serve it."""
     if roles.kind == "tokens":
         return None if holds_integers(role, datatype) else "lists of integers"
     if pa.types.is_null(datatype) or is_string(datatype) or role in LABEL_COLUMNS:
