@@ -110,12 +110,11 @@ def _may_open_files(source: Source, config: Config) -> bool:
 def _sample_splits(source: Source) -> list[object]:
     """Gives the splits of some records. Tables are often sorted by split, so their ends are looked at too."""
     filled = [source.shards[number] for number in source.catalog.oldest if not source.shards[number].is_empty]
-    if (reader := filled[0].opened()) and not is_in_question(source, reader):
+    contents = filled[0].opened() or next((slice_.contents for _, slice_ in head(source, size=1)), None)
+    if not is_in_question(source, contents):
         return []
     firsts = (slice_ for _, slice_ in islice(head(source), HEAD_FILES))
-    if not (first := next(firsts, None)) or not is_in_question(source, reader or first.contents):
-        return []
-    slices = chain([first], firsts, *map(_later_slices, dict.fromkeys([filled[0], filled[-1]])))
+    slices = chain(firsts, *map(_later_slices, dict.fromkeys([filled[0], filled[-1]])))
 
     def work(slice_: Slice, records: Array) -> list[object]:
         return read_splits(source, slice_, apply_where(source, slice_, records)[1])

@@ -38,7 +38,7 @@ def test_pieces_read_together_are_the_pieces_read_apart(tmp_path, form, files):
             kept = np.unique(generator.integers(0, len(edges) - 1, 5))
             pieces += [(shard, edges[piece], edges[piece + 1]) for piece in kept]
         each, starts, stops = zip(*pieces)
-        together = each[0].read_pieces(each, np.array(starts), np.array(stops))
+        together = each[0].reader.read_pieces([shard.reader for shard in each], np.array(starts), np.array(stops))
         apart = Documents.join([shard.read(start, stop) for shard, start, stop in pieces])
         assert together.lengths.tolist() == apart.lengths.tolist()
         assert together.segment_column("next_label").tolist() == apart.segment_column("next_label").tolist()

@@ -26,7 +26,7 @@ _STORED_TYPES = {"INT32": "<i4", "INT64": "<i8"}
 
 
 def read_lists(opened: OpenFile, footer: pq.FileMetaData, part: int, leaves: dict[str, int]) -> pa.Table | None:
-    """Reads a row group's lists, with narrow items, and empty where they are null. `leaves` numbers the columns by name.
+    """Reads a row group's lists, with narrow items, and empty where null. `leaves` numbers the columns by name.
 
     None for whatever is small, unusual or damaged, which Arrow's own reader should then read or refuse.
     """

@@ -97,7 +97,7 @@ class ParquetReader(ColumnarReader):
         return super().stream(place, check_cancelled)
 
     def _stored_names(self) -> list[str]:
-        return list({".".join(field.names) for field in self.stored_fields})
+        return list(dict.fromkeys(".".join(field.names) for field in self.stored_fields))
 
     def _use_statistics(self, totals: Totals, statistics: dict[str, list[pq.Statistics | None]]) -> Totals:
         masks = statistics.get("attention_mask", [])
