@@ -55,7 +55,7 @@ def test_only_files_that_are_stored_alike_are_read_together(tmp_path, monkeypatc
         write_tokens(form, tmp_path / str(number), numbered(random_lengths(20, 9, number), first=500 * number))
     source = pipeline([tmp_path, tmp_path / "0.*[ns]"], labels="shifted", splits=splits)
     together = list(map(plain, run(source, splits)))
-    monkeypatch.setattr(reading._SourceReader, "_group", lambda _, pieces, opened: [[piece] for piece in pieces])
+    monkeypatch.setattr(reading._SourceReader, "_group", lambda _, pieces: [[piece] for piece in pieces])
     assert together == list(map(plain, run(source, splits)))
 
 
