@@ -99,7 +99,7 @@ class Catalog:
     def _as_they_were(self, history: History, generation: int, numbers: list[int]) -> list[Shard]:
         """A later file may have become the example, or have renamed the others in a manifest of version 1."""
         shards = [self.shards[number] for number in numbers]
-        example = not self.is_counted and history.examples[generation]
+        example = () if self.is_counted else history.examples[generation]
         if history.names or example:
             shards = list(map(copy.copy, shards))
         if history.names and generation < history.named_since:

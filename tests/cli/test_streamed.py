@@ -92,5 +92,8 @@ def test_a_report_draws_the_lanes_of_a_streamed_source(tmp_path):
     (when, _, planned), dealt = overview.order.T, overview.dealt[:, 2]
     assert set((planned[when < 0.02] * FILES).astype(int)) == set((dealt * FILES).astype(int))
     assert len(set((planned * FILES).astype(int))) == FILES
-    sources = [source | {"weight": 1}, {"path": writers.llmq(tmp_path / "b.bin", range(99)), "weight": 1}]
+    sources = [
+        source | {"weight": 1},
+        {"path": writers.llmq(tmp_path / "b.bin", range(99), vocab_size=259), "weight": 1},
+    ]
     command.text("report", command.config(tmp_path, sources, BYTES, epoch_steps=5), "-o", tmp_path / "report.html")

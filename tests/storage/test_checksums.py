@@ -51,7 +51,7 @@ def flipped(data, at, bit=0):
 
 def garbled_gzip(records):
     """Stored without compression, so that the flipped bit changes one letter and only the checksum can tell."""
-    data = gzip.compress(lines(records), 0)
+    data = gzip.compress(lines(records), 0, mtime=0)
     return flipped(data, data.index(b" the ", len(data) // 4) + 1)
 
 
@@ -99,7 +99,7 @@ def test_counts_from_a_manifest_do_not_vouch_for_the_bytes(tmp_path, monkeypatch
         writers.write(tmp_path / folder / "a.jsonl", lines(good))
         is_sound = is_damaged_later and folder == "indexed"
         data = garbled_gzip(records)
-        writers.write(tmp_path / folder / "b.jsonl.gz", gzip.compress(lines(records), 0) if is_sound else data)
+        writers.write(tmp_path / folder / "b.jsonl.gz", gzip.compress(lines(records), 0, mtime=0) if is_sound else data)
     index(source := {"path": tmp_path / "indexed", "manifest": tmp_path / "manifest"} | SKIP)
     assert texts(source | {"path": tmp_path / "copy"}) == good
 
