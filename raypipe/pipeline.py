@@ -27,6 +27,7 @@ from raypipe.sources.source import source_name
 from raypipe.stages.context import TaskContext
 from raypipe.stages.guarding import find_held_out_records
 from raypipe.stages.metadata import Metadata
+from raypipe.stages.open_pieces import LocalReaders
 from raypipe.stages.opening import open_sources, read_metadata
 from raypipe.stages.reading import read
 from raypipe.tokenize.base import Tokenizer
@@ -190,7 +191,8 @@ class Pipeline:
         metadata = replace(metadata, held_out=find_held_out_records(metadata))
         for number, source in enumerate(metadata.sources):
             if source.kind in PLAIN_KINDS:
-                for window in metadata.stored_order(number, self.config.order).windows(0):
+                plan = metadata.stored_order(number, self.config.order)
+                for window in plan.windows(0, readers=LocalReaders(metadata.shards)):
                     for task in window.tasks:
                         if isinstance(table := read(TaskContext(metadata, task), None)[number].content, pa.Table):
                             yield from _texts_in(table)

@@ -3,6 +3,7 @@
 import os
 import time
 from collections.abc import Iterator
+from concurrent.futures import wait
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from benchmarks.loaders import ours
 from benchmarks.loaders.nodes import bytes_stored, calls_taken, start_ranks, train, trainer_nodes
 from benchmarks.probes.mixtures import mixture
 from benchmarks.shape import Figures
+from raypipe.engine.ray_data.registry import Wanted
 from raypipe.engine.ray_data.tree import find_broker
 
 _STEP_ROWS, _WARM_STEPS, _STEPS = 1024, 16, 128
@@ -60,7 +62,7 @@ def rank_step(folder: Path, sources: int, balance: bool) -> Figures:
     options: Any = {"rank": _LARGE_STEP_ROWS // 2, "world_size": _LARGE_STEP_ROWS, "parallelism": _LARGE_PARALLELISM}
     with trainer_nodes(1, _LARGE_STORE_BYTES), source.loader(**options) as loader:
         engine: Any = loader._context.engine
-        engine.nodes = 2048  # For the cut alone. The actors were chosen for the real nodes.
+        engine._link.nodes = 2048  # For the cut alone. The actors were chosen for the real nodes.
         timed = list(islice(_timed_steps(loader), _WARM_STEPS, _WARM_STEPS + count))
     own, whole, waited = (1000 * sum(times) / count for times in zip(*timed))
     return {"ms": own, "process_ms": whole, "wall_ms": waited}
@@ -71,15 +73,21 @@ def call_cost(folder: Path, windows: int) -> Figures:
     calls = 4000
     with trainer_nodes(1), ours.pipeline(folder).loader(read_ahead=windows) as loader:
         next(batches := iter(loader))
-        assert loader._iterator
-        prefetcher: Any = loader._iterator._read_ahead.prefetchers[0]
-        hub, (planned, index) = find_broker(1, 1), prefetcher._places[0]
+        engine: Any = loader._context.engine
+        connection, hub = engine._link.connection, find_broker(1, 1)
         process = psutil.Process(ray.get(hub.__ray_call__.remote(lambda _: os.getpid())))
-        arguments = prefetcher._holder, planned.id, [planned.shared], 0, range(index, index + windows)
+        keys = ray.get(hub.__ray_call__.remote(lambda actor: list(actor._registry._offered)))[:windows]
+        parcel = ray.put(None)  # The hub has these windows, so it never looks into this.
+
+        def ask() -> Any:
+            tickets = [connection.want(Wanted(key, place, None)) for place, key in enumerate(keys)]
+            connection.released += tickets
+            return connection.send(parcel)
+
         time.sleep(2)  # The windows ahead are made.
         before = sum(process.cpu_times()[:2])
         for _ in range(calls // 50):
-            ray.get([hub.windows.remote(*arguments) for _ in range(50)])
+            wait([ask() for _ in range(50)])
         del batches
         return {"ms": 1000 * (sum(process.cpu_times()[:2]) - before) / calls}
 

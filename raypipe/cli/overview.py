@@ -96,7 +96,7 @@ def _sample_order(metadata: Metadata, counts: Array, plan: Plan, streams: int) -
     if isinstance(plan, StreamedPlan):
         return _sample_lanes(metadata, counts, plan, _ORDER_SAMPLES // streams)
     parts = []
-    for window in plan.some_windows(0, _ORDER_WINDOWS):
+    for window in plan.sample(0, _ORDER_WINDOWS).windows():
         stride = 1 + window.size * min(window.epoch_windows or 0, _ORDER_WINDOWS) * streams // _ORDER_SAMPLES
         resolved = [(task, task.wanted.resolve(task.pieces.counts)) for task in window.tasks]
         # An epoch may begin in the middle of a window.

@@ -14,7 +14,6 @@ from raypipe.loader.seeking import SAMPLED_WINDOWS
 from raypipe.pack.block import Block
 from raypipe.plan.orders import CountedPlan, Plan
 from raypipe.plan.permutation import slice_start
-from raypipe.plan.streamed import StreamedPlan
 from raypipe.plan.tasks import Repacking
 from raypipe.sources.shard import Shard
 from raypipe.util.arrays import Array
@@ -26,7 +25,7 @@ class EpochStats:
     """What the windows that were packed of one epoch hold."""
 
     size: int = 0
-    """In samples, or in a streamed plan stored bytes."""
+    """Their size, in the plan's unit."""
     rows: int = 0
     is_whole: bool = False
     windows: int = 0
@@ -46,14 +45,13 @@ class PassStats:
         self._source_tokens, self._left_out = np.zeros(len(metadata.sources)), Counter[str]()
         self.window_bytes = self.block_bytes = 0
         """The largest window as it is read, and as packed rows."""
-        self.open_bytes = sum(_open_bytes(lane[0][1]) for lane in plan.deal(0)) if isinstance(plan, StreamedPlan) else 0
+        self.open_bytes = sum(map(_open_bytes, plan.open_shards))
 
-        windows = plan.windows_of(range(splits)) if exact else plan.some_windows(0, SAMPLED_WINDOWS)
+        route = plan.epochs(0, splits, repacking) if exact else plan.sample(0, SAMPLED_WINDOWS, repacking)
         size, owners = dry_run.config.batch.global_size, np.array(metadata.source_numbers)
         step_rows = max(size.values()) if isinstance(size, dict) else size
-        prefetcher = dry_run.engine.prefetch(metadata, (window.repacked(repacking) for window in windows))
-        unit = "bytes" if isinstance(plan, StreamedPlan) else "samples"
-        with closing(prefetcher), progress_bar(f"Packing {unit}", plan.size, shown=exact) as report:
+        prefetcher = dry_run.engine.prefetch(metadata, route)
+        with closing(prefetcher), progress_bar(f"Packing {plan.unit}", plan.size, shown=exact) as report:
             for window, blocks in prefetcher:
                 seen, packed = self._seen[window.epoch], WindowRows(window, blocks)
                 seen.size, seen.rows = seen.size + window.size, seen.rows + packed.num_rows
@@ -64,7 +62,7 @@ class PassStats:
                 dry_run.log.tell_faults(packed.faults)
                 for block in cast(list[Block], blocks):  # The local engine gives them whole.
                     np.add.at(self._source_tokens, owners[block.segment_columns["shard"]], block.lengths)
-                self.window_bytes = max(self.window_bytes, sum(int(task.pieces.sizes.sum()) for task in window.tasks))
+                self.window_bytes = max(self.window_bytes, window.read_bytes)
                 self.block_bytes = max(self.block_bytes, len(pickle.dumps(blocks)))
                 report(sum(self._sizes[: window.epoch]) + seen.size)
 

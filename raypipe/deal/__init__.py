@@ -1,1 +1,1 @@
-"""Deal: blocks to steps and shares. Every rank works this out alone, and identically."""
+"""Dealing turns blocks into steps, and a step into each rank's share. Every rank works this out alone, and alike."""

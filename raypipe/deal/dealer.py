@@ -36,7 +36,7 @@ class Position(NamedTuple):
     cursors: tuple[Cursor, ...]
     accounts: tuple[Account, ...]
     tokens: int | None
-    """In all earlier steps. None after a state that did not hold it."""
+    """The tokens in all earlier steps. It is None after a state that did not hold it."""
 
     @staticmethod
     def first(streams: int) -> "Position":
@@ -50,16 +50,25 @@ class Steps(NamedTuple):
     """Neighbouring steps of one epoch, with equally many rows of one length."""
 
     rows: list[RowRange]
-    """Empty where an epoch ends without another step."""
+    """The list is empty where an epoch ends without another step."""
     order: Array | None
     """Where each row of the steps lies among those, if they are not in order."""
     size: int
     """The rows in a step, unless it is an epoch's short last one."""
     seq_len: int
     positions: list[Position]
-    """Before each step, and after the last."""
+    """The position before each step, and after the last."""
     left_out: Counter[str]
     """What the first step left out. The others enter no new window, so they leave out nothing."""
+
+
+class Outlook(NamedTuple):
+    """What the next steps will need. Each field has an entry for the streams that it concerns."""
+
+    step_rows: dict[int, float]
+    """About how many rows a stream gives to the next step."""
+    waits: dict[int, tuple[float, float]]
+    """In a mixture, the tokens until a stream needs a window, and the tokens between two such times."""
 
 
 class Dealer(ABC):
@@ -75,16 +84,8 @@ class Dealer(ABC):
         self._config, self._starts = config, stage_starts(config)
         self._sizes, self._lengths = Schedule(config.batch.global_size), Schedule(config.packing.seq_len)
 
-    @staticmethod
-    def of(config: Config, streams: list[Stream], position: Position) -> "Dealer":
-        if not config.is_mixture:
-            return EpochDealer(config, streams, position)
-        from raypipe.deal.mixture import MixtureDealer  # It loads Numba.
-
-        return MixtureDealer(config, streams, position)
-
     def deal(self, most_steps: int = 1, most_rows: int = 2**62) -> Steps:
-        """The next step, and further ones as long as they need no other window, so that none of them waits or fails."""
+        """Deal the next step, and further ones that need no other window, so that none of them waits or fails."""
         before = self.position
         size, seq_len = self._sizes.at(before.step), self._lengths.at(before.step)
         rows, order = self._step(size)
@@ -101,20 +102,15 @@ class Dealer(ABC):
         """The rows in the next step."""
         return self._sizes.at(self.position.step)
 
-    def rows_a_step(self) -> dict[int, float]:
-        """For each stream that is in use, about how many rows it gives to the next step."""
-        return {0: self.step_size}
-
-    def waits(self) -> dict[int, tuple[float, float]]:
-        """Where streams share their read-ahead, for each: the tokens until it needs a window, and between two such."""
-        return {}
+    def outlook(self) -> Outlook:
+        return Outlook({0: self.step_size}, {})
 
     @abstractmethod
     def skip(self, most_steps: int) -> None:
         """Move on by one step or more, as `deal` would and within an epoch. It is quicker, as it keeps no rows."""
 
     def _steps_alike(self, step: int, most: int) -> int:
-        """How many from this one on have its settings, and so has the step after each, which they may look at."""
+        """Count the steps from this one on that have its settings, as has the step after each, which it may look at."""
         later = self._starts[bisect_right(self._starts, step) :][:1]
         return min([most, *(start - step - 1 for start in later)])
 
@@ -122,7 +118,7 @@ class Dealer(ABC):
         stream.use_length(self._lengths.at(step), self._lengths.values[0])
 
     def _move(self, steps: int, tokens: int, progress: float | None, accounts: tuple[Account, ...]) -> None:
-        """To where the streams are. With no progress, the epoch is over."""
+        """Move the position to where the streams are. With no progress, the epoch is over."""
         step, epoch, epoch_step, *_ = before = self.position
         in_epoch = (epoch + 1, 0, 0.0) if progress is None else (epoch, epoch_step + steps, progress)
         cursors = tuple([stream.cursor for stream in self.streams])
@@ -134,7 +130,7 @@ class Dealer(ABC):
 
     @abstractmethod
     def _extend(self, steps: Steps, most: int) -> Steps:
-        """With further steps from within the windows that are in use."""
+        """Add further steps from within the windows that are in use."""
 
 
 class EpochDealer(Dealer):
@@ -189,7 +185,7 @@ class EpochDealer(Dealer):
         return steps
 
     def _steps_in_window(self, size: int) -> int:
-        """After each of which the epoch goes on."""
+        """Count the steps in the current window after which the epoch still goes on."""
         return (self.streams[0].rows_in_window - (size if self._config.batch.last == "drop" else 1)) // size
 
 

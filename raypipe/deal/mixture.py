@@ -7,7 +7,7 @@ from fractions import Fraction
 import numpy as np
 
 from raypipe.config import Config
-from raypipe.deal.dealer import Account, Dealer, Position, Steps, count_tokens, explain_loss
+from raypipe.deal.dealer import Account, Dealer, Outlook, Position, Steps, count_tokens, explain_loss
 from raypipe.deal.queueing import draw_rows
 from raypipe.deal.schedule import add_in_order, may_run_out, weight_schedules
 from raypipe.deal.stream import Stream
@@ -20,7 +20,7 @@ from raypipe.util import order_constants
 from raypipe.util.arrays import Array
 
 _KNOWN_ROWS = 2**14
-"""Of each source, at a time."""
+"""The rule knows the lengths of so many rows of each source at a time."""
 _SKIPPED_ROWS = 2**20
 
 
@@ -39,12 +39,16 @@ class MixtureDealer(Dealer):
         self._stage, self._window_tokens = -1, [0] * len(streams)
         self._sources, self._shares = np.zeros(0, np.int64), np.zeros(0)
 
-    def rows_a_step(self) -> dict[int, float]:
-        return dict(zip(self._sources.tolist(), (self._shares * self.step_size).tolist()))
+    def outlook(self) -> Outlook:
+        sources, shares, step = self._sources, self._shares, self.position.step
+        if self._stage != bisect_right(self._starts, step):
+            sources, shares = self._find_shares(step)
+        step_rows = dict(zip(sources.tolist(), (shares * self.step_size).tolist()))
+        return Outlook(step_rows, self._find_waits(sources, shares))
 
-    def waits(self) -> dict[int, tuple[float, float]]:
+    def _find_waits(self, sources: Array, shares: Array) -> dict[int, tuple[float, float]]:
         found, typical = {}, max(self._window_tokens) or np.inf
-        for source, share in zip(self._sources.tolist(), np.maximum(self._shares, 1e-99).tolist()):
+        for source, share in zip(sources.tolist(), np.maximum(shares, 1e-99).tolist()):
             stream, limit, left = self.streams[source], self._limits[source], 0.0
             if source in self.spent_at or (limit and stream.cursor.epoch >= limit):
                 continue
@@ -121,7 +125,7 @@ class MixtureDealer(Dealer):
     def _draw(
         self, step: int, wanted: int, keeps_rows: bool = True, trims: bool = True
     ) -> tuple[list[RowRange], Array]:
-        """So many rows, or as many as are left. They are listed by source, beside the source of each in turn."""
+        """Draw so many rows, or as many as are left. Give them listed by source, and the source of each in turn."""
         self._enter_stage(step)
         chosen, drawn, rows = np.empty(wanted, np.int32), 0, [list[RowRange]() for _ in self.streams]
         while drawn < wanted and len(self._sources):
@@ -166,15 +170,19 @@ class MixtureDealer(Dealer):
             self._stage = stage
 
     def _repack(self, source: int, step: int) -> None:
-        """Not once it has reached `max_passes`, or rounding at the new length might give it another row."""
+        """A source that has reached `max_passes` is left alone, as rounding at the new length might give it a row."""
         stream, limit = self.streams[source], self._limits[source]
         if not (limit and stream.cursor.row) or stream.available_before(limit, 1):
             self._use_length(stream, step)
 
     def _share_out(self, step: int) -> None:
+        self._sources, self._shares = self._find_shares(step)
+
+    def _find_shares(self, step: int) -> tuple[Array, Array]:
+        """Give the sources that are in use at a step, and the share of each."""
         weights = [0.0 if source in self.spent_at else its.at(step) for source, its in enumerate(self._weights)]
-        self._sources = np.flatnonzero(weights)
-        self._shares = np.array(weights, np.float64)[self._sources] / (add_in_order(weights) or 1)
+        sources = np.flatnonzero(weights)
+        return sources, np.array(weights, np.float64)[sources] / (add_in_order(weights) or 1)
 
     def _look_ahead(self, source: int, step: int) -> bool:
         """Learn a source's next rows, from its next pass if this one is over. False if it has reached `max_passes`."""
@@ -203,7 +211,7 @@ class MixtureDealer(Dealer):
         return not self._open_ended[bisect_right(self._starts, step) - 1]
 
     def _has_rows(self, step: int, wanted: int) -> bool:
-        """Whether the sources have so many for a step. One with a further pass ahead is taken to have enough."""
+        """Tell whether the sources have so many rows for a step. One with a further pass ahead has enough."""
         if not self._may_run_out(step):
             return True
         for source, (stream, limit) in enumerate(zip(self.streams, self._limits)):

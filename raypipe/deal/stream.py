@@ -12,7 +12,7 @@ from raypipe.plan.tasks import Cursor, Repacking
 from raypipe.util.arrays import Array
 
 Follow = Callable[[Cursor], Iterator[WindowSummary]]
-"""Gives the windows from a cursor's on, and gives up those of its call before. It does no work until one is needed."""
+"""A function that gives the windows from a cursor's on, in place of those of its last call. It works only on demand."""
 
 
 class Stream:
@@ -32,7 +32,7 @@ class Stream:
 
     @property
     def rows_in_window(self) -> int:
-        """How many are left in the cursor's window, once rows have been taken from it."""
+        """How many rows are left in the cursor's window, once rows have been taken from it."""
         return self.loaded[0].num_rows - self._row if self.loaded and self._row else 0
 
     def available(self, wanted: int) -> int:
@@ -42,23 +42,23 @@ class Stream:
         return min(self._rows_ahead, wanted)
 
     def available_before(self, passes: Fraction, wanted: int) -> int:
-        """The same, of the rows that start before so many passes are done."""
+        """Do as `available` does, for the rows that start before so many passes are done."""
         if self._epoch >= passes or not self.available(wanted):
             return 0
         return min(max(sum(self._rows_before(passes, summary) for summary in self.loaded) - self._row, 0), wanted)
 
     def load_ahead(self, most: int) -> Iterator[WindowSummary]:
-        """Further windows of the epoch, each loaded when it is asked for, until so many are held."""
+        """Load further windows of the epoch, each when it is asked for, until so many are held."""
         while len(self.loaded) < most and not self._has_last:
             yield self._load()
 
     def peek(self, passes: Fraction | None) -> Array:
-        """The lengths of the next rows of one window, up to so many passes. A row must be available."""
+        """Give the lengths of the next rows of one window, up to so many passes. A row must be available."""
         summary = next(summary for summary in self.loaded if summary.num_rows)
         return summary.row_tokens[self._row : passes and self._rows_before(passes, summary)]
 
     def take(self, wanted: int) -> list[RowRange]:
-        """The next rows, or as many as the epoch still has."""
+        """Take the next rows, or as many as the epoch still has."""
         taken, left = [], self.available(wanted)
         self._rows_ahead -= left
         takes_all = left < wanted
@@ -112,11 +112,8 @@ class Stream:
         return math.ceil(size * summary.num_rows / window.size) if size > 0 else 0
 
     def _load(self) -> WindowSummary:
-        summary = next(self._summaries)
-        place = summary.window.epoch, summary.window.index
-        if place != (self._epoch, self._window + len(self.loaded)) or (
-            self._rows_ahead + summary.num_rows <= 0 > self._rows_ahead
-        ):
+        summary = next(self._summaries, None)
+        if summary is None or self._rows_ahead + summary.num_rows <= 0 > self._rows_ahead:
             raise StateError(
                 f"The state points at row {self._row} of window {self._window} of epoch {self._epoch}, which this data "
                 "does not have. Has the data changed?"

@@ -7,15 +7,14 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
-from typing import Any, Self, TypeVar
+from itertools import islice
+from typing import Any, Generic, Protocol, Self, TypeVar
 
 from raypipe.config import Config
 from raypipe.pack.block import Block
 from raypipe.pack.slabs import SlabbedBlock
-from raypipe.plan.orders import Plan
-from raypipe.plan.streamed import StreamedPlan
-from raypipe.plan.tasks import Cursor, Window
+from raypipe.plan.orders import Route
+from raypipe.plan.tasks import PlannedWindow, Window
 from raypipe.stages.metadata import Metadata
 from raypipe.stages.opening import read_metadata
 from raypipe.util.order_constants import TASK_BYTES
@@ -27,107 +26,148 @@ PATIENCE_SECONDS = 30.0
 _RANK_MIXTURE_BYTES = 2**30
 """Where each rank has its own copy of a mixture's windows, it prepares only one at a time beyond this."""
 
-Result = TypeVar("Result")
 Blocks = Sequence[Block | SlabbedBlock]
 Packed = tuple[Window, Blocks]
 
 
+class WindowFuture(Protocol):
+    """A window that was submitted."""
+
+    def wait(self, timeout: float) -> bool:
+        """Tell whether it is done, after waiting for at most so many seconds."""
+
+    def result(self) -> Packed | None:
+        """Once it is done, give its blocks or raise its error. None means that its epoch ended before it."""
+
+
+Submitted = TypeVar("Submitted", bound=WindowFuture, covariant=True)
+
+
 @dataclass
-class Request:
-    window: Window
+class _Pending(Generic[Submitted]):
+    window: PlannedWindow
+    """It becomes a `Window` once reading has told what it is."""
+    future: Submitted
+    task_bytes: list[int]
     tasks_so_far: int
-    """A running count that includes its own. A window with none counts as one."""
-    handle: Any = None
-    """What the engine needs to collect or cancel the work. None until it starts, and again after a pause."""
+    """A running count that includes its own tasks. A window with none counts as one."""
 
 
-class Prefetcher(ABC):
-    """The blocks of some windows, in order."""
+class Prefetcher(ABC, Generic[Submitted]):
+    """The blocks of a route's windows, in order.
 
-    read_ahead: int | None
-    """Windows that it prepares beyond the one that is asked for. With None it decides."""
+    Where only reading a window tells whether it is its epoch's last, the later ones are submitted as if it were not.
+    If it is, they are withdrawn, and the next epoch's take their place.
+    """
+
     step_rows: float | None = None
-    """How many of its rows a step takes. Only with this may blocks come in slabs."""
+    """How many of its rows a step takes. Blocks may come in slabs only if this is set."""
+
+    def __init__(self, engine: "Engine", metadata: Metadata, route: Route) -> None:
+        self.read_ahead = engine.read_ahead
+        """How many windows it prepares beyond the one that is asked for. With None, it decides that itself."""
+        self._engine, self._metadata, self._route = engine, metadata, route
+        self._requests: deque[_Pending[Submitted]] = deque()
+        self._cursor = route.start
+        """Where the first window that was not handed over starts."""
+        self._frontier, self._unread = route.start, 0
+        """Where the last window with a known end ends, and how many requests follow that one."""
+        self._given_up = 0
+        self._plan_error: Exception | None = None
 
     def __iter__(self) -> Self:
         return self
 
-    @abstractmethod
-    def __next__(self) -> Packed: ...
+    def __next__(self) -> Packed:
+        self._request_until(self._has_enough)
+        if not self._requests:
+            raise self._plan_error or StopIteration
+        window, blocks = self._collect()
+        self.prepare(len(self._requests))  # The window may have ended its epoch.
+        self._pass(self._requests.popleft().future)
+        self._cursor = window.next_cursor
+        return window, blocks
 
     @property
-    @abstractmethod
     def under_way(self) -> int:
-        """Windows that were requested, and not yet handed over."""
+        """How many windows were submitted and not yet handed over."""
+        return len(self._requests)
 
     @property
-    @abstractmethod
     def ready(self) -> int:
-        """Those of them that are done."""
+        """How many of those are done."""
+        return sum(request.future.wait(0) for request in self._requests)
 
     def peek(self, skip: int) -> Iterator[Packed]:
-        """After the first few, the next windows as far as they are ready. Only an engine with slabs gives any."""
-        return iter(())
+        """Give the windows after the first few, as far as they are ready and sound."""
+        for request in islice(self._requests, skip, None):
+            if (packed := _if_ready(request.future)) is None:
+                return
+            yield packed
 
-    @abstractmethod
     def prepare(self, count: int) -> None:
-        """Have at least so many under way."""
+        """Have at least so many windows under way."""
+        self._request_until(lambda: len(self._requests) >= count)
+
+    def resume(self) -> None:
+        """Submit again the windows that were given up in a pause of the engine."""
+        count, self._given_up = self._given_up, 0
+        self.prepare(count)
 
     @abstractmethod
-    def resume(self) -> None:
-        """Start what is not started yet, or was given up in a pause of the engine."""
+    def submit(self, window: PlannedWindow) -> Submitted:
+        """Start on the window that follows those under way."""
 
     @abstractmethod
     def close(self) -> None:
         """Give up the windows that are under way."""
 
     @abstractmethod
-    def _is_ready(self, handle: Any) -> bool: ...
+    def _withdraw(self, future: Any) -> None:
+        """Take back the latest submission, which lies beyond the end of its epoch."""
 
+    def _send_due(self) -> None:
+        """Start on the windows that `submit` has only noted, unless they can wait for more."""
 
-class WindowPrefetcher(Prefetcher):
-    """For windows that are planned before they are read."""
-
-    def __init__(self, engine: "Engine", metadata: Metadata, windows: Iterator[Window]) -> None:
-        self._engine, self._metadata, self._windows = engine, metadata, windows
-        self._parallelism, self.read_ahead, self._room = engine.parallelism, engine.read_ahead, engine.room
-        self._requests: deque[Request] = deque()
-        self._plan_error: Exception | None = None
-
-    def __next__(self) -> Packed:
-        self._request_until(self._has_enough)
-        if not self._requests:
-            raise self._plan_error or StopIteration
-        blocks = wait_patiently(
-            partial(self._collect, self._requests[0]), lambda: f"{self._describe()}. {self._engine.explain_wait()}"
-        )
-        return self._requests.popleft().window, blocks
+    def _pass(self, future: Any) -> None:
+        """Note that a window is handed over."""
 
     @property
-    def under_way(self) -> int:
-        return len(self._requests)
+    def _tasks_ahead(self) -> int:
+        """How many tasks it has under way beyond the first window's, when `read_ahead` is None."""
+        return self._engine.parallelism
 
-    @property
-    def ready(self) -> int:
-        return sum(request.handle is not None and self._is_ready(request.handle) for request in self._requests)
-
-    def prepare(self, count: int) -> None:
-        self._request_until(lambda: len(self._requests) >= count)
+    def _give_up(self) -> None:
+        """Forget all submissions. The windows are planned again from the first that was not handed over."""
+        self._given_up = max(self._given_up, len(self._requests))
+        self._requests.clear()
+        self._frontier, self._unread, self._plan_error = self._cursor, 0, None
 
     def _request_until(self, is_enough: Callable[[], bool]) -> None:
+        self._learn_ends()
         while not self._plan_error and not is_enough():
             try:
-                self._add(next(self._windows))
-            except StopIteration:
-                break
+                if (window := self._route.at(self._frontier, self._unread)) is None:
+                    break
+                task_bytes = window.task_bytes
             except Exception as error:
-                # A user's sampler may fail for an epoch that the run never reaches.
-                self._plan_error = error
-        self.resume()
+                self._plan_error = error  # A user's sampler may fail for an epoch that the run never reaches.
+                break
+            tasks = max(len(task_bytes), 1) + (self._requests[-1].tasks_so_far if self._requests else 0)
+            self._requests.append(_Pending(window, self.submit(window), task_bytes, tasks))
+            if isinstance(window, Window):
+                self._frontier = window.next_cursor
+            else:
+                self._unread += 1
+        self._send_due()
 
-    def _add(self, window: Window) -> None:
-        before = self._requests[-1].tasks_so_far if self._requests else 0
-        self._requests.append(Request(window, before + max(len(window.tasks), 1)))
+    def _learn_ends(self) -> None:
+        while self._unread and (packed := _if_ready((request := self._requests[-self._unread]).future)):
+            request.window = window = packed[0]
+            self._frontier, self._unread = window.next_cursor, self._unread - 1
+            while window.is_last and self._unread:
+                self._withdraw(self._requests.pop().future)
+                self._unread -= 1
 
     def _has_enough(self) -> bool:
         if not self._requests:
@@ -135,83 +175,39 @@ class WindowPrefetcher(Prefetcher):
         first, last, ahead = self._requests[0], self._requests[-1], len(self._requests) - 1
         if self.read_ahead is not None:
             return ahead >= self.read_ahead
-        if last.window.epoch > first.window.epoch and last.window.is_last:
+        if last.window.epoch > first.window.epoch and self._frontier.epoch > last.window.epoch:
             return True  # With short epochs, or a validation set, work further ahead would be wasted.
-        if last.tasks_so_far - first.tasks_so_far >= self._parallelism:
+        if last.tasks_so_far - first.tasks_so_far >= self._tasks_ahead:
             return True
         # Three more must fit: the next request, the window in use, and the one before it until Ray frees that.
-        return ahead > 0 and (ahead + 3) * sum(task.pieces.sizes.sum() for task in last.window.tasks) > self._room
+        return ahead > 0 and (ahead + 3) * sum(last.task_bytes) > self._engine.room
 
-    @abstractmethod
-    def _collect(self, request: Request, timeout: float) -> Blocks | None:
-        """The window's blocks, or None if they are not ready in time."""
-
-    def _describe(self) -> str:
-        window = self._requests[0].window
-        shards = {int(shard) for task in window.tasks for shard in task.pieces.shards}
-        example = self._metadata.shards[min(shards)].file
-        return f"{window}, which reads {len(shards)} files such as {example}"
-
-
-class StreamedPrefetcher(Prefetcher):
-    """For the windows of a streamed plan, through all epochs. Only reading one tells where the next starts."""
-
-    def __init__(self, engine: "Engine", plan: StreamedPlan, cursor: Cursor, read_ahead: int) -> None:
-        self._engine, self._plan, self.read_ahead = engine, plan, read_ahead
-        self._cursor = cursor
-        """Of the first window that was not handed over."""
-        self._handles: deque[Any] = deque()
-        self._wanted = 0
-
-    def __next__(self) -> Packed:
-        self.prepare((self.read_ahead or 0) + 1)
-        window, blocks = wait_patiently(self._collect, self._describe_wait)
-        self._handles.popleft()
-        self._cursor, self._wanted = window.next_cursor, self._wanted - 1
-        return window, blocks
-
-    @property
-    def under_way(self) -> int:
-        return self._wanted
-
-    @property
-    def ready(self) -> int:
-        return sum(map(self._is_ready, self._handles))
-
-    def prepare(self, count: int) -> None:
-        self._wanted = max(self._wanted, count)
-        self.resume()
-
-    def resume(self) -> None:
-        while len(self._handles) < self._wanted:
-            self._handles.append(self._start())
-
-    @abstractmethod
-    def _start(self) -> Any:
-        """The window after those that are under way."""
-
-    @abstractmethod
-    def _collect(self, timeout: float) -> Packed | None:
-        """The first of them, or None if it is not ready in time."""
+    def _collect(self) -> Packed:
+        future = self._requests[0].future
+        wait_patiently(future.wait, lambda: f"{self._describe()}. {self._engine.explain_wait()}")
+        packed = future.result()
+        assert packed
+        return packed
 
     def _describe(self) -> str:
-        cursor = self._cursor
-        return f"window {cursor.window} of epoch {cursor.epoch}, which streams files such as {self._plan.example}"
-
-    def _describe_wait(self) -> str:
-        resume = "A resume first decodes the open files up to their places."
-        return f"{self._describe()}. {resume} {self._engine.explain_wait()}"
+        return self._requests[0].window.describe(self._metadata.shards)
 
 
-def wait_patiently(collect: Callable[[float], Result | None], describe: Callable[[], str]) -> Result:
+def _if_ready(future: WindowFuture) -> Packed | None:
+    try:
+        return future.result() if future.wait(0) else None
+    except Exception:
+        return None  # The error is raised when the window's turn comes.
+
+
+def wait_patiently(wait: Callable[[float], bool], describe: Callable[[], str]) -> None:
     since = time.monotonic()
-    while (result := collect(PATIENCE_SECONDS)) is None:
+    while not wait(PATIENCE_SECONDS):
         logger.warning("Waited %.0f s for %s", time.monotonic() - since, describe())
-    return result
 
 
 class Engine(ABC):
-    """Serves one loader. It can be used again after `pause` and after `close`."""
+    """An engine serves one loader. It can be used again after `pause` and after `close`."""
 
     parallelism: int
     read_ahead: int | None
@@ -229,31 +225,20 @@ class Engine(ABC):
         if self.read_ahead is not None:
             return self.read_ahead
         tasks = -(-max(window_bytes) // TASK_BYTES)
-        fitting = ((self.room if self.shares_memory else _RANK_MIXTURE_BYTES) - sum(window_bytes)) / max(
-            window_bytes
-        ) - 2
-        return max(int(min(self.parallelism // tasks, fitting)), 1)
+        spare = (self.room if self.shares_memory else _RANK_MIXTURE_BYTES) - sum(window_bytes)
+        return max(int(min(self.parallelism // tasks, spare / max(window_bytes) - 2)), 1)
 
     def read_metadata(self, config: Config) -> Metadata:
         return read_metadata(config)
 
-    def follow(self, metadata: Metadata, plan: Plan, cursor: Cursor) -> Prefetcher:
-        """A plan's windows from the cursor's on, through all epochs."""
-        if isinstance(plan, StreamedPlan):
-            return self.prefetch_streamed(metadata, plan, cursor)
-        return self.prefetch(metadata, plan.onwards(cursor))
-
     @abstractmethod
-    def prefetch(self, metadata: Metadata, windows: Iterator[Window]) -> Prefetcher: ...
-
-    @abstractmethod
-    def prefetch_streamed(self, metadata: Metadata, plan: StreamedPlan, cursor: Cursor) -> Prefetcher: ...
+    def prefetch(self, metadata: Metadata, route: Route) -> Prefetcher[WindowFuture]: ...
 
     @abstractmethod
     def explain_wait(self) -> str: ...
 
     def note_loss(self) -> None:  # noqa: B027
-        """A slab was lost, so work that is done already must not be shared again."""
+        """Note that a slab was lost, so that work which is done already is not shared again."""
 
     @abstractmethod
     def pause(self) -> None:
@@ -261,4 +246,4 @@ class Engine(ABC):
 
     @abstractmethod
     def close(self) -> None:
-        """Like `pause`, but no work is kept for a loop that may go on."""
+        """Do as `pause` does, but keep no work for a loop that may go on."""

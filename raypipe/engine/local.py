@@ -4,20 +4,27 @@ import os
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
 from functools import partial
 from threading import Event
 
-from raypipe.engine.base import Engine, Packed, Prefetcher, Request, Result, StreamedPrefetcher, WindowPrefetcher
+from raypipe.engine.base import Engine, Packed, Prefetcher
 from raypipe.pack.block import Block
-from raypipe.plan.streamed import StreamedPlan
-from raypipe.plan.tasks import Cursor, Task, Window
+from raypipe.plan.handover import Handover
+from raypipe.plan.orders import Route
+from raypipe.plan.tasks import PlannedWindow, Task, UnreadWindow, Window
 from raypipe.stages import run_stages
 from raypipe.stages.context import TaskContext
 from raypipe.stages.metadata import Metadata
-from raypipe.util.threads import cancellable, check_unset
+from raypipe.stages.open_pieces import LocalReaders
+from raypipe.util.threads import Check, cancellable, check_unset
 
 _MOST_DEFAULT_THREADS = 4
 """Every rank of a machine runs its own engine, and the tokenizer has threads of its own."""
+
+_AllCores = Callable[[], AbstractContextManager[None]]
+_Part = tuple[Window | None, list[Block]]
+"""What one thread makes: some blocks, and the window if it had to read that first."""
 
 
 class LocalEngine(Engine):
@@ -26,19 +33,13 @@ class LocalEngine(Engine):
         self.read_ahead = read_ahead
         self._pool: ThreadPoolExecutor | None = None
 
-    def prefetch(self, metadata: Metadata, windows: Iterator[Window]) -> Prefetcher:
-        return LocalPrefetcher(self, metadata, windows)
+    def prefetch(self, metadata: Metadata, route: Route) -> "LocalPrefetcher":
+        return LocalPrefetcher(self, metadata, route)
 
-    def prefetch_streamed(self, metadata: Metadata, plan: StreamedPlan, cursor: Cursor) -> Prefetcher:
-        return LocalStreamedPrefetcher(self, metadata, plan, cursor)
-
-    def submit(self, work: Callable[[], Result], *ended: Event) -> Future[Result]:
-        """The events are set however it ends."""
+    @property
+    def pool(self) -> ThreadPoolExecutor:
         self._pool = self._pool or ThreadPoolExecutor(self.parallelism, "raypipe")
-        future = self._pool.submit(work)
-        for event in ended:
-            future.add_done_callback(partial(_set, event))
-        return future
+        return self._pool
 
     def explain_wait(self) -> str:
         return f"It is read and tokenized in this process, on {self.parallelism} threads."
@@ -55,97 +56,79 @@ class LocalEngine(Engine):
         self._pool = None
 
 
-class _Turns:
-    """Lets tasks do something one at a time, in the order in which they were submitted."""
+@dataclass
+class _LocalFuture:
+    window: Window | None
+    """None where its one part reads it."""
+    parts: list[Future[_Part]]
+    before: Handover | None
 
-    def __init__(self, check_open: Callable[[], object]) -> None:
-        self._check_open = check_open
-        self._latest_over: Event | None = None
+    def wait(self, timeout: float) -> bool:
+        return not wait(self.parts, timeout).not_done
 
-    def add(self) -> tuple[Callable[[], AbstractContextManager[None]], Event]:
-        """The next turn, and what to set when its task ends, as that may fail or be cancelled before it."""
-        earlier, self._latest_over = self._latest_over, Event()
-        return partial(self._turn, earlier, self._latest_over), self._latest_over
-
-    @contextmanager
-    def _turn(self, earlier: Event | None, over: Event) -> Iterator[None]:
-        if earlier:
-            earlier.wait()
-        self._check_open()
-        yield
-        over.set()
+    def result(self) -> Packed | None:
+        parts = [part.result() for part in self.parts]
+        window = self.window or parts[0][0]
+        return (window, [block for _, blocks in parts for block in blocks]) if window else None
 
 
-def _set(event: Event, _: object) -> None:
-    event.set()
-
-
-class LocalPrefetcher(WindowPrefetcher):
+class LocalPrefetcher(Prefetcher[_LocalFuture]):
     """Its tasks use all the cores in turns, so that the first window is ready soonest."""
 
     _engine: LocalEngine
 
-    def __init__(self, engine: LocalEngine, metadata: Metadata, windows: Iterator[Window]) -> None:
-        super().__init__(engine, metadata, windows)
+    def __init__(self, engine: LocalEngine, metadata: Metadata, route: Route) -> None:
+        super().__init__(engine, metadata, route)
         self._closed = Event()
         """It ends tasks early, so that closing the loader does not wait for windows that nobody will read."""
         self._check_open = partial(check_unset, self._closed)
-        self._cores = _Turns(self._check_open)
+        self._readers = LocalReaders(metadata.shards, self._check_open)
+        self._latest_handover: Handover | None = None
+        self._latest_turn: Event | None = None
 
-    def resume(self) -> None:
-        for request in self._requests:
-            if request.handle is None:
-                request.handle = list(map(self._submit, request.window.tasks))
+    def submit(self, window: PlannedWindow) -> _LocalFuture:
+        before, run = self._latest_handover, partial(_run, self._metadata, self._check_open)
+        if isinstance(window, Window):
+            return _LocalFuture(window, [self._start(partial(run, None, [task])) for task in window.tasks], before)
+        # The thread that reads the window also packs it, so only a window that has a thread holds any records.
+        self._latest_handover = handover = Handover(before)
+        read = partial(self._route.plan.read, readers=self._readers)
 
-    def _submit(self, task: Task) -> Future[Block]:
-        all_cores, over = self._cores.add()
-        context = TaskContext(self._metadata, task, all_cores, self._check_open)
-        return self._engine.submit(cancellable(partial(run_stages, context), self._check_open), over)
+        def read_and_run(unread: UnreadWindow, all_cores: _AllCores) -> _Part:
+            found = handover.run(unread, read)
+            return run(found.without_tasks(), found.tasks, all_cores) if found else (None, [])
 
-    def _is_ready(self, handle: list[Future[Block]]) -> bool:
-        return all(future.done() for future in handle)
-
-    def _collect(self, request: Request, timeout: float) -> list[Block] | None:
-        return None if wait(request.handle, timeout).not_done else [future.result() for future in request.handle]
+        part = self._start(partial(read_and_run, window))
+        part.add_done_callback(lambda _: handover.abandon())
+        return _LocalFuture(None, [part], before)
 
     def close(self) -> None:
         self._closed.set()
+        self._latest_handover = None  # The files close as soon as no thread is reading them.
         while self._requests:
-            for future in self._requests.pop().handle or ():
-                future.cancel()
+            for part in self._requests.pop().future.parts:
+                part.cancel()
+
+    def _withdraw(self, future: _LocalFuture) -> None:
+        self._latest_handover = future.before
+
+    def _start(self, work: Callable[[_AllCores], _Part]) -> Future[_Part]:
+        earlier, over = self._latest_turn, Event()
+        self._latest_turn = over
+        all_cores = partial(_take_turn, earlier, over, self._check_open)
+        future = self._engine.pool.submit(cancellable(work, self._check_open), all_cores)
+        future.add_done_callback(lambda _: over.set())  # The work may fail or be cancelled before its turn.
+        return future
 
 
-class LocalStreamedPrefetcher(StreamedPrefetcher):
-    """Its tasks also take turns at the open files. So only a task that has a thread holds any records."""
+def _run(metadata: Metadata, check_open: Check, read: Window | None, tasks: list[Task], all_cores: _AllCores) -> _Part:
+    return read, [run_stages(TaskContext(metadata, task, all_cores, check_open)) for task in tasks]
 
-    _engine: LocalEngine
 
-    def __init__(self, engine: LocalEngine, metadata: Metadata, plan: StreamedPlan, cursor: Cursor) -> None:
-        super().__init__(engine, plan, cursor, engine.parallelism if engine.read_ahead is None else engine.read_ahead)
-        self._metadata, self._closed = metadata, Event()
-        self._check_open = partial(check_unset, self._closed)
-        self._files, self._cores = _Turns(self._check_open), _Turns(self._check_open)
-        self._windows = plan.onwards(cursor, self._check_open)
-
-    def _start(self) -> Future[Packed]:
-        (open_files, read), (all_cores, tokenized) = self._files.add(), self._cores.add()
-
-        def run() -> Packed:
-            with open_files():
-                window = next(self._windows)
-            contexts = (TaskContext(self._metadata, task, all_cores, self._check_open) for task in window.tasks)
-            return window.without_tasks(), list(map(run_stages, contexts))
-
-        return self._engine.submit(cancellable(run, self._check_open), read, tokenized)
-
-    def _is_ready(self, handle: Future[Packed]) -> bool:
-        return handle.done()
-
-    def _collect(self, timeout: float) -> Packed | None:
-        return None if wait([self._handles[0]], timeout).not_done else self._handles[0].result()
-
-    def close(self) -> None:
-        self._closed.set()
-        self._windows = iter(())  # The files close as soon as no task is reading them.
-        while self._handles:
-            self._handles.pop().cancel()
+@contextmanager
+def _take_turn(earlier: Event | None, over: Event, check_open: Check) -> Iterator[None]:
+    if earlier:
+        earlier.wait()
+    check_open()
+    yield
+    over.set()

@@ -6,16 +6,13 @@ import tempfile
 from collections import Counter
 from contextlib import closing
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any
 
-import pyarrow as pa
-
 from raypipe.config import OrderConfig
-from raypipe.engine.ray_data.dataset import SharedMetadata, build_dataset
+from raypipe.engine.ray_data.dataset import dataset_of, results_of, task_as_read
+from raypipe.engine.ray_data.shared_metadata import SharedMetadata
 from raypipe.engine.ray_data.start import init_ray
-from raypipe.engine.ray_data.task_result import TaskResult
 from raypipe.errors import ConfigError
 from raypipe.export.destination import Destination
 from raypipe.export.writers import SUFFIXES, ShardFormat, encode_shard
@@ -25,7 +22,7 @@ from raypipe.pack.fitting import split_packed
 from raypipe.plan.tasks import Task
 from raypipe.sources.discovery import UNFINISHED
 from raypipe.sources.source import Source
-from raypipe.stages import TO_DOCUMENTS
+from raypipe.stages import TO_DOCUMENTS, Stage
 from raypipe.stages.context import TaskContext
 from raypipe.stages.metadata import Metadata
 from raypipe.stages.skipping import limit_skipping
@@ -76,15 +73,12 @@ def prepare_shards(
             report(len(tasks) - len(missing))
             for first in range(0, len(missing), _TASKS_AT_ONCE):
                 names = missing[first : first + _TASKS_AT_ONCE]
-                write = partial(
-                    _write, metadata=shared, destination=destination, names=names, shard_format=shard_format
-                )
-                its_tasks = [tasks[name] for name in names]
-                dataset = build_dataset(shared, its_tasks, TO_DOCUMENTS, 1, parallelism or len(names), finish=write)
-                tables: Any = iter(dataset.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0))
-                with closing(tables):  # Or the execution would run on after an error.
-                    for table in tables:
-                        done = TaskResult.from_table(table).get()
+                reads = [
+                    task_as_read(shared, tasks[name], (*TO_DOCUMENTS, _writing(destination, name, shard_format)))
+                    for name in names
+                ]
+                with closing(results_of(dataset_of(reads, 1, parallelism or len(names)))) as results:
+                    for done in results:
                         written += done.left_out
                         log.tell_faults(done.faults)
                         report(len(tasks) - len(missing) + written["shards"])
@@ -98,9 +92,9 @@ def prepare_shards(
     return Prepared(sources, len(tasks), dict(written))
 
 
-def _write(
-    table: pa.Table, metadata: SharedMetadata, destination: Destination, names: list[str], shard_format: ShardFormat
-) -> pa.Table:
+def _writing(destination: Destination, name: str, shard_format: ShardFormat) -> Stage:
+    """Give the last stage of the task that makes the shard of this name."""
+
     def write_shard(context: TaskContext, by_source: dict[int, Documents]) -> Report:
         ((number, documents),) = by_source.items()
         source = context.metadata.sources[number]
@@ -109,11 +103,10 @@ def _write(
         with context.naming_records(documents.segment_columns):
             files = encode_shard(documents, shard_format, context.metadata.vocab_size, source.kept)
         for suffix, content in files.items():
-            destination.write(names[tokenized.number] + suffix, content)
+            destination.write(name + suffix, content)
         return documents.counting(shards=1, documents=len(documents), tokens=len(documents.tokens)).report
 
-    tokenized = TaskResult.from_table(table)
-    return metadata.run(write_shard, tokenized)
+    return write_shard
 
 
 def _choose_format(metadata: Metadata, wanted: ShardFormat | None) -> ShardFormat:
@@ -146,7 +139,7 @@ def _name_folders(sources: list[Source]) -> list[str]:
 
 
 def _manifest(metadata: Metadata, shard_format: ShardFormat, order: OrderConfig) -> dict[str, object]:
-    """All that the shards depend on."""
+    """Describe all that the shards depend on."""
     data = [[source.fingerprint, [shard.file.mtime_ns for shard in source.shards]] for source in metadata.sources]
     rules = [metadata.encoding_rules(source) for source in metadata.sources]
     tokenizer = digest(
@@ -167,7 +160,7 @@ def _manifest(metadata: Metadata, shard_format: ShardFormat, order: OrderConfig)
 
 
 def _save_tokenizer(metadata: Metadata, destination: Destination) -> None:
-    """Beside the shards, because one that a submitted job fitted would vanish with the job's folder."""
+    """Save it beside the shards, because one that a submitted job fitted would vanish with the job's folder."""
     if metadata.tokenizer:
         with tempfile.TemporaryDirectory() as folder:
             metadata.tokenizer.save(folder)

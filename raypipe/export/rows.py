@@ -7,23 +7,20 @@ from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import pyarrow as pa
 import ray
 from ray.data import Dataset
 
 from raypipe.batch.layout import lay_out, real_tokens
 from raypipe.batch.spec import BatchSpec
 from raypipe.config.settings import WIDEST_ROW
-from raypipe.engine.ray_data.dataset import SharedMetadata, build_dataset, build_streamed_dataset
+from raypipe.engine.ray_data.dataset import blocks_of_epochs
+from raypipe.engine.ray_data.shared_metadata import SharedMetadata
 from raypipe.engine.ray_data.start import init_ray
-from raypipe.engine.ray_data.task_result import TaskResult
 from raypipe.errors import ConfigError
 from raypipe.loader.context import find_device
 from raypipe.loader.notices import NoticeLog
 from raypipe.pack.block import Block
 from raypipe.plan.orders import Plan
-from raypipe.plan.streamed import StreamedPlan
-from raypipe.stages import TO_BLOCK
 from raypipe.stages.metadata import Metadata
 from raypipe.util.arrays import Array, gather, offsets_of
 from raypipe.util.documents import NO_TARGET, Documents
@@ -43,21 +40,14 @@ def rows_dataset(metadata: Metadata, plan: Plan, epochs: list[int], spec: BatchS
     spec = replace(spec, layout="packed", width=metadata.config.packing.first_len, padding_side="right")
     # Trainers start later and may take every CPU, so these tasks ask for none.
     parallelism = max(int(ray.cluster_resources().get("CPU", 1)), 1)
-    shared = SharedMetadata.of(metadata)
-    if isinstance(plan, StreamedPlan) and epochs:
-        finish = partial(_to_columns, spec=spec, epochs=np.array(epochs))
-        return build_streamed_dataset(shared, plan, epochs, parallelism, finish)
-    tasks = [(task, epoch) for epoch in epochs for window in plan.windows(epoch) for task in window.tasks]
-    if not tasks:
+    dataset = blocks_of_epochs(SharedMetadata.of(metadata), plan, epochs, parallelism, partial(_to_columns, spec=spec))
+    if dataset is None:
         raise ConfigError(f"epochs is {epochs}, which holds no samples. Name at least one epoch.")
-    finish = partial(_to_columns, spec=spec, epochs=np.array([epoch for _, epoch in tasks]))
-    return build_dataset(shared, [task for task, _ in tasks], TO_BLOCK, 0, parallelism, finish=finish)
+    return dataset
 
 
-def _to_columns(table: pa.Table, spec: BatchSpec, epochs: Array) -> Iterator[Mapping[str, Array]]:
-    """In slices, because short rows at full width are many times their block's size."""
-    result = TaskResult.from_table(table)
-    block: Block = result.get()
+def _to_columns(block: Block, epoch: int, spec: BatchSpec) -> Iterator[Mapping[str, Array]]:
+    """Give a few rows at a time, because short rows at full width are many times their block's size."""
     _log.tell_faults(block.report.faults)
     starts = range(0, len(block), max(_SLICE_TOKENS // (spec.width or 1), 1))
     edges = [*starts, len(block)]
@@ -70,7 +60,7 @@ def _to_columns(table: pa.Table, spec: BatchSpec, epochs: Array) -> Iterator[Map
             types = gather(block.token_columns["token_type_ids"], block.starts[segments], block.lengths[segments])
             columns["token_type_ids"] = np.zeros_like(ids)
             columns["token_type_ids"][real_tokens(columns["length"], ids.shape[1], "right")] = types
-        yield columns | {"epoch": np.full(len(ids), epochs[result.number])}
+        yield columns | {"epoch": np.full(len(ids), epoch)}
 
 
 @dataclass(frozen=True)

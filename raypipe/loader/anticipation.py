@@ -8,9 +8,9 @@ from weakref import WeakSet
 
 import numpy as np
 
-from raypipe.deal.dealer import Dealer
+from raypipe.deal.dealer import Dealer, Outlook
 from raypipe.deal.windows import WindowRows
-from raypipe.engine.base import Packed, Prefetcher
+from raypipe.engine.base import Packed, Prefetcher, WindowFuture
 from raypipe.plan.permutation import slice_start
 from raypipe.util.arrays import Array, ranges
 
@@ -26,11 +26,11 @@ class Anticipation:
         """For each stream, the first windows that are ready in its prefetcher."""
         self._requested: WeakSet[WindowRows] = WeakSet()
 
-    def request(self, dealer: Dealer, prefetchers: Mapping[int, Prefetcher]) -> None:
-        """Call it between steps."""
+    def request(self, dealer: Dealer, outlook: Outlook, prefetchers: Mapping[int, Prefetcher[WindowFuture]]) -> None:
+        """Start to fetch the slabs of the next steps. The loader calls this between steps."""
         size = dealer.step_size
         first, last = (slice_start(size, self._world_size, rank) / size for rank in (self._rank, self._rank + 1))
-        for number, step_rows in dealer.rows_a_step().items():
+        for number, step_rows in outlook.step_rows.items():
             stream, early = dealer.streams[number], self._early[number]
             _extend(early, prefetchers[number], step_rows)
             ahead = -stream.cursor.row
@@ -42,7 +42,7 @@ class Anticipation:
 
     def take_over(self, stream: int, packed: Packed) -> WindowRows:
         early = self._early[stream]
-        if early and early[0].blocks is packed[1]:
+        if early and early[0].window is packed[0]:
             return early.popleft()
         early.clear()  # The prefetcher has asked for them again.
         return WindowRows(*packed)
@@ -51,7 +51,7 @@ class Anticipation:
         self._early.clear()
 
 
-def _extend(early: deque[WindowRows], prefetcher: Prefetcher, step_rows: float) -> None:
+def _extend(early: deque[WindowRows], prefetcher: Prefetcher[WindowFuture], step_rows: float) -> None:
     ready, missing = prefetcher.peek(len(early)), _STEPS_AHEAD * step_rows - sum(rows.num_rows for rows in early)
     while (missing > 0 or len(early) < _WINDOWS_AHEAD) and (packed := next(ready, None)):
         early.append(WindowRows(*packed))

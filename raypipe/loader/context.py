@@ -22,7 +22,7 @@ _agreed: dict[str, str] = {}
 
 
 def find_rank() -> tuple[int, int]:
-    """The rank and world size: from Ray Train, else from `torch.distributed`, else 0 of 1."""
+    """Find the rank and world size: from Ray Train, else from `torch.distributed`, else 0 of 1."""
     if _in_train_worker():
         context = sys.modules["ray.train"].get_context()
         return context.get_world_rank(), context.get_world_size()
@@ -50,7 +50,7 @@ def make_engine(
     if read_ahead is not None:
         check_integer("read_ahead", read_ahead)
     if name == "ray" or (name == "auto" and "ray" in sys.modules and sys.modules["ray"].is_initialized()):
-        from raypipe.engine.ray_data.reader import RayEngine
+        from raypipe.engine.ray_data.engine import RayEngine
 
         return RayEngine(parallelism, read_ahead, world_size)
     return LocalEngine(parallelism, read_ahead)
@@ -71,7 +71,7 @@ def check_same_files(engine: Engine, metadata: Metadata, world_size: int) -> Non
 
 
 def advise_sharing(engine: Engine, metadata: Metadata, world_size: int) -> None:
-    """Said by the first rank alone, and only once."""
+    """Only the first rank gives this advice, and only once."""
     rank, ranks = find_rank() if in_process_group() else (0, 1)
     if isinstance(engine, LocalEngine) and metadata.tokenizer_name and min(world_size, ranks) > 1 and rank == 0:
         _say_what_sharing_saves(ranks)

@@ -1,4 +1,4 @@
-"""From which step on each streamed file was used. Its checksum comes last, so an error must say how far to go back."""
+"""From which step on each file was used. A checksum may be read last, so an error must say how far to go back."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -6,6 +6,7 @@ from contextlib import contextmanager
 
 from raypipe.deal.dealer import Steps
 from raypipe.errors import DataError, RecordError, UnavailableError
+from raypipe.plan.orders import Plan
 from raypipe.stages.metadata import Metadata
 from raypipe.storage import compression
 from raypipe.storage.files import File
@@ -20,7 +21,7 @@ _GO_BACK = (
 class FirstUses:
     def __init__(self) -> None:
         self._steps: dict[int, int] = {}
-        """By shard number, the step that entered the window with the file's first record."""
+        """For each shard's number, the step that entered the window with the file's first record."""
 
     def note(self, steps: Steps) -> None:
         step = steps.positions[0].step  # The other steps enter no new window.
@@ -28,13 +29,13 @@ class FirstUses:
             self._steps[shard] = min(self._steps.get(shard, step), step)
 
     @contextmanager
-    def explaining(self, metadata: Metadata, start: int) -> Iterator[None]:
-        """Add that step to an error that names a streamed file. This loader has dealt all steps from `start` on."""
+    def explaining(self, metadata: Metadata, plans: Sequence[Plan], start: int) -> Iterator[None]:
+        """Add that step to an error that names an unverified file. The loader has dealt all steps from `start` on."""
         try:
             yield
         except DataError as error:
             message, advice, rest = str(error).partition(_ADVICE)
-            named = _named_files(message, metadata)
+            named = _named_files(message, metadata, plans)
             if named and not isinstance(error, UnavailableError):
                 is_compressed = bool(re.search(f"{compression.SUFFIXES}$", next(iter(named.values())).name.lower()))
                 use = self._describe(list(named), start, _GO_BACK * is_compressed)
@@ -51,12 +52,7 @@ class FirstUses:
         return " None of its data was used."
 
 
-def _named_files(message: str, metadata: Metadata) -> dict[int, File]:
-    """The streamed shards whose file a message starts with. Several sources may have the same file."""
-    return {
-        number: shard.file
-        for source, numbers in zip(metadata.sources, metadata.shard_ranges)
-        if source.config.stream
-        for number, shard in zip(numbers, source.shards)
-        if message.startswith((f"{shard.file} ", f"{shard.file},"))
-    }
+def _named_files(message: str, metadata: Metadata, plans: Sequence[Plan]) -> dict[int, File]:
+    """Find the unverified shards whose file a message starts with. Several sources may have the same file."""
+    files = {number: metadata.shards[number].file for plan in plans for number in plan.unverified_shards}
+    return {number: file for number, file in files.items() if message.startswith((f"{file} ", f"{file},"))}

@@ -1,6 +1,5 @@
 """One rank's batches from a position onwards, each with the step that it belongs to."""
 
-import weakref
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -12,7 +11,8 @@ import numpy as np
 from raypipe.batch.batch import Batch
 from raypipe.batch.builder import BatchBuilder
 from raypipe.config import Config
-from raypipe.deal.dealer import Dealer, Position
+from raypipe.deal.choice import make_dealer
+from raypipe.deal.dealer import Position
 from raypipe.deal.schedule import Schedule
 from raypipe.deal.shares import Share
 from raypipe.deal.stream import Stream
@@ -20,11 +20,10 @@ from raypipe.deal.windows import WindowRows, WindowSummary
 from raypipe.engine.base import Engine
 from raypipe.loader.anticipation import Anticipation
 from raypipe.loader.first_uses import FirstUses
-from raypipe.loader.metrics import Tally
+from raypipe.loader.metrics import Counters
 from raypipe.loader.notices import NoticeLog
 from raypipe.loader.read_ahead import ReadAhead
 from raypipe.plan.orders import Plan
-from raypipe.plan.streamed import StreamedPlan
 from raypipe.stages.metadata import Metadata
 
 _MOST_STEPS, _MOST_ROWS, _MOST_COPIED_TOKENS = 2**10, 2**14, 2**21
@@ -54,28 +53,27 @@ An epoch may end without a batch.
 
 
 class BatchIterator:
-    def __init__(self, context: LoaderContext, position: Position, log: NoticeLog, tally: Tally) -> None:
+    def __init__(self, context: LoaderContext, position: Position, log: NoticeLog, tally: Counters) -> None:
         self._context, self._log = context, log
-        self._explaining = partial(context.first_uses.explaining, context.metadata, position.step)
+        self._explaining = partial(context.first_uses.explaining, context.metadata, context.plans, position.step)
         self._anticipation = Anticipation(context.rank, context.world_size, context.config.is_mixture)
         self._read_ahead = ReadAhead(context.engine, context.metadata, context.plans, log, tally, self._anticipation)
         streams = [
             Stream(plan, partial(self._read_ahead.follow, number), cursor)
             for number, (plan, cursor) in enumerate(zip(context.plans, position.cursors))
         ]
-        self._dealer = Dealer.of(context.config, streams, position)
-        self._read_ahead.dealer = weakref.proxy(self._dealer)
+        self._dealer = make_dealer(context.config, streams, position)
         self._lengths = Schedule(context.config.packing.seq_len)
         self._source_numbers = np.array(context.metadata.source_numbers, np.int64)
         self._files = [(source.name, shard.file.url) for source in context.metadata.sources for shard in source.shards]
         self._windows: list[WindowRows] = []
-        """Those of the steps under way."""
+        """The windows of the steps under way."""
         self._batches: Iterator[Batch] | None = None
-        """The rest of those steps. It refers to the windows' tokens."""
+        """The remaining batches of those steps. They refer to the windows' tokens."""
 
     @property
     def loaded(self) -> list[WindowRows]:
-        """Those of each stream are in order."""
+        """The windows that are in memory. Those of each stream are in order."""
         return [*self._windows, *(cast(WindowRows, rows) for stream in self._dealer.streams for rows in stream.loaded)]
 
     @property
@@ -83,10 +81,10 @@ class BatchIterator:
         return sum(prefetcher.ready for prefetcher in self._read_ahead.prefetchers.values())
 
     def look_ahead(self) -> Iterator[WindowSummary]:
-        """The loaded windows, and then the next few streamed ones, as reading those apart would cost a resume."""
+        """Give the loaded windows, and then load a few more where reading those apart would cost a resume."""
         yield from self.loaded
         for stream in self._dealer.streams:
-            if isinstance(stream.plan, StreamedPlan):
+            if stream.plan.keeps_pieces_open:
                 with self._explaining():
                     yield from stream.load_ahead(_MOST_LOADED)
 
@@ -106,15 +104,16 @@ class BatchIterator:
             prefetcher.close()
 
     def run(self) -> Iterator[Progress]:
-        """Endless. It can be called once."""
+        """Deal without end. This can be called only once."""
         context = self._context
+        self._read_ahead.expect(self._dealer.outlook())
         while True:
             with self._explaining():
                 steps = self._dealer.deal(_MOST_STEPS, self._most_rows())
             context.first_uses.note(steps)
-            self._read_ahead.spend()
+            self._read_ahead.expect(outlook := self._dealer.outlook())
             if context.engine.cuts_slabs and not context.config.batch.balance:
-                self._anticipation.request(self._dealer, self._read_ahead.prefetchers)
+                self._anticipation.request(self._dealer, outlook, self._read_ahead.prefetchers)
             self._log.tell(self._dealer.notices)
             if not steps.rows:
                 yield None, steps.positions[-1], steps.left_out, 0

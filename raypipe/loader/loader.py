@@ -13,7 +13,7 @@ from raypipe.deal.schedule import may_run_out
 from raypipe.deal.windows import WindowRows
 from raypipe.errors import DataError, StateError
 from raypipe.loader.iterator import BatchIterator, LoaderContext, Progress
-from raypipe.loader.metrics import Tally, source_metrics
+from raypipe.loader.metrics import Counters, source_metrics
 from raypipe.loader.notices import NoticeLog
 from raypipe.loader.seeking import StepFinder
 from raypipe.loader.state import Held, StateCodec
@@ -41,12 +41,12 @@ class Loader:
         self._held: Held = {}
         self._metadata, self._inherited = context.metadata, frozenset[str]()
         self._handed_out = 0
-        """Batches of the current step."""
+        """How many batches of the current step were handed out."""
         self._iterator: BatchIterator | None = None
         self._dealt: Iterator[Progress] = iter(())
         self._in_use_by: object = None
-        """Stands for the call of `__iter__` that last asked for a batch."""
-        self._tally = Tally()
+        """This stands for the call of `__iter__` that last asked for a batch."""
+        self._tally = Counters()
         self._log = NoticeLog()
         weakref.finalize(self, context.engine.pause).atexit = False
 
@@ -80,12 +80,12 @@ class Loader:
 
     @property
     def epoch(self) -> int:
-        """Of the next batch."""
+        """The epoch of the next batch."""
         return self._position.epoch
 
     @property
     def step(self) -> int:
-        """Of the next batch, counted from 0 across epochs."""
+        """The step of the next batch, counted from 0 across epochs."""
         return self._position.step
 
     @property
@@ -237,7 +237,8 @@ class Loader:
         if plan.is_chunked or not cursor.row:
             return cursor
         # Iterating will raise a fault in the data, as it does after any other state.
-        with suppress(DataError), closing(self._context.engine.follow(self._context.metadata, plan, cursor)) as windows:
+        context = self._context
+        with suppress(DataError), closing(context.engine.prefetch(context.metadata, plan.onwards(cursor))) as windows:
             windows.read_ahead = 0
             if cursor.row >= sum(map(len, next(windows)[1])):
                 return cursor._replace(row=0)

@@ -9,9 +9,7 @@ from typing import Any
 
 from raypipe.deal.dealer import Position
 from raypipe.deal.windows import WindowRows
-from raypipe.plan.lanes import Bookmark
 from raypipe.plan.orders import Plan
-from raypipe.plan.streamed import StreamedPlan
 from raypipe.plan.tasks import Cursor, Window
 from raypipe.stages import TO_BLOCK
 from raypipe.stages.context import Seconds
@@ -39,13 +37,13 @@ _LEFT_OUT = (
 
 
 @dataclass
-class Tally:
+class Counters:
     batches: int = 0
     tokens: int = 0
     padding: int = 0
     steps: int = 0
     all_tokens: int = 0
-    """Of those steps, over all ranks."""
+    """The tokens of those steps, over all ranks."""
     waited: float = 0.0
     since: float | None = None
     """When the first batch was asked for."""
@@ -82,7 +80,7 @@ class Tally:
 
 
 def source_metrics(
-    names: Sequence[str], plans: Sequence[Plan], position: Position, tally: Tally, is_mixture: bool
+    names: Sequence[str], plans: Sequence[Plan], position: Position, tally: Counters, is_mixture: bool
 ) -> dict[str, float]:
     metrics: dict[str, float] = {}
     for number, name in enumerate(names):
@@ -99,12 +97,11 @@ def source_metrics(
 
 
 def _progress(plan: Plan, cursor: Cursor, latest: Iterable[tuple[Window, int]]) -> float:
-    """Up to the cursor's row if its window was seen, and else up to that window."""
+    """Measure up to the cursor's row if its window was seen, and else up to that window."""
     for window, rows in latest:
         if (window.epoch, window.index, window.repacking) == (*cursor[:2], cursor.repacking):
             return (window.size_before + window.size * cursor.row / max(rows, 1)) / max(window.epoch_size, 1)
     done = cursor.repacking.done if cursor.repacking else 0
-    if isinstance(plan := plan.at(cursor.epoch), StreamedPlan):
-        return (done + (Bookmark.parse(cursor.bookmark).stored if cursor.bookmark else 0)) / max(plan.size, 1)
-    window = next(plan.windows(cursor.epoch, cursor.window))
-    return (done + window.size_before) / window.epoch_size
+    extent = plan.locate(cursor)
+    assert extent
+    return (done + extent.before) / max(extent.epoch_size, 1)

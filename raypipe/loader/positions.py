@@ -9,16 +9,11 @@ from raypipe.config import Config
 from raypipe.deal.dealer import Position
 from raypipe.errors import StateError
 from raypipe.formats.records import RECORD_LIMIT
-from raypipe.plan.lanes import Bookmark
 from raypipe.plan.orders import Plan
-from raypipe.plan.permutation import epoch_slice
-from raypipe.plan.streamed import StreamedPlan
 from raypipe.plan.tasks import Cursor
 
 _MOST_CREDIT_ROWS = 1000
 """A mixture keeps each source within about one row of its share."""
-_MOST_IN_A_FILE = 2**50
-"""Records, bytes or lines."""
 
 
 def check_position(position: Position, config: Config, plans: Sequence[Plan]) -> None:
@@ -51,7 +46,7 @@ def check_order(origin: Position, position: Position) -> None:
 
 
 def check_distance(origin: Position, position: Position, config: Config, plans: Sequence[Plan]) -> None:
-    """For an origin since which the settings have stayed as they are now."""
+    """Check a position against an origin since which the settings have stayed as they are now."""
     if isinstance(config.order.sampler, str):  # A user's sampler makes each epoch as long as it likes.
         epoch_steps = config.order.epoch_steps or _most_rows(plans[0], plans[0].size, config)
         most = (position.epoch - origin.epoch) * epoch_steps + position.epoch_step
@@ -78,39 +73,22 @@ def _is_one_row_each(plan: Plan, config: Config) -> bool:
 
 
 def _most_rows(plan: Plan, size: int, config: Config) -> int:
-    """That so much of a plan can make. A chunk is one row, and other samples have a token or more in each of theirs."""
+    """Bound the rows of so much of a plan. A chunk is one row, and other samples have a token in each of theirs."""
     return size if _is_one_row_each(plan, config) else (size + 1) * RECORD_LIMIT
 
 
 def _most_rows_before(plan: Plan, cursor: Cursor, config: Config) -> int:
-    """Within the cursor's epoch. Where only packing tells a window's rows, its `Stream` checks the cursor's row."""
-    if isinstance(plan, StreamedPlan):
-        _check_streamed(plan, cursor)
-        return _most_rows(plan, plan.size, config)
-    _require(not cursor.bookmark, "it has a bookmark, but its source is not streamed")
+    """Count within the cursor's epoch. Where only packing tells a window's rows, its `Stream` checks the row."""
+    plan.check(cursor)
     if not cursor.has_begun:  # A user's sampler may have no such epoch, and is not asked for it yet.
         return _most_rows(plan, 0, config)
-    window = next(plan.windows(cursor.epoch, cursor.window), None)
-    if window is None or cursor.row >= _most_rows(plan, window.size, config):
+    extent = plan.locate(cursor)
+    if extent is None or cursor.row >= _most_rows(plan, extent.size, config):
         raise StateError(
             f"The state points at row {cursor.row} of window {cursor.window} of epoch {cursor.epoch}, which this data "
             "does not have. Has the data changed?"
         )
-    return _most_rows(
-        plan, window.size_before + (cursor.row if _is_one_row_each(plan, config) else window.size), config
-    )
-
-
-def _check_streamed(plan: StreamedPlan, cursor: Cursor) -> None:
-    plan.check(cursor)
-    if cursor.bookmark:
-        bookmark = Bookmark.parse(cursor.bookmark)
-        _, start, stop = epoch_slice(plan.at(cursor.epoch).size, plan.order.splits, cursor.epoch)
-        # An epoch's first window may begin in the epoch before it.
-        is_in_epoch = start <= bookmark.stored <= stop if cursor.window else bookmark.stored <= start
-        largest = max(max(place) for _, place in bookmark.lanes)
-        fits = is_in_epoch and cursor.window <= bookmark.window and largest <= _MOST_IN_A_FILE
-        _require(fits, "its bookmark does not fit the streamed files")
+    return _most_rows(plan, extent.before + (cursor.row if _is_one_row_each(plan, config) else extent.size), config)
 
 
 def _unreachable(position: Position) -> str:

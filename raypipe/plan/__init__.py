@@ -1,1 +1,4 @@
-"""Plan: which samples go into which window, as a pure function of metadata and the seed."""
+"""Which samples go into which window, as a pure function of the catalog and the seed.
+
+Every order is a `Plan`. Nothing here reads data: an order that keeps files open is handed `Readers` that do.
+"""

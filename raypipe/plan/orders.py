@@ -1,18 +1,31 @@
 """Plans: the windows of every epoch, in the built-in orders or in a user's."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import lru_cache, partial
-from itertools import chain, count, pairwise, starmap
+from itertools import pairwise, starmap
+from typing import Literal, NamedTuple
 
 import numpy as np
 
 from raypipe.config import OrderConfig
-from raypipe.errors import ConfigError
+from raypipe.errors import ConfigError, StateError
+from raypipe.plan.handover import Handover
+from raypipe.plan.lanes import Readers
 from raypipe.plan.permutation import Permutation, epoch_slice, slice_holding, slice_start
 from raypipe.plan.pieces import Pieces, PieceTable
-from raypipe.plan.tasks import Cursor, SampleRange, SampleSelection, Task, Window, divide, seed_pass
+from raypipe.plan.tasks import (
+    Cursor,
+    PlannedWindow,
+    Repacking,
+    SampleRange,
+    SampleSelection,
+    Task,
+    Window,
+    divide,
+    seed_pass,
+)
 from raypipe.sources.shard import Shard
 from raypipe.util import order_constants
 from raypipe.util.arrays import Array, offsets_of, ranges, run_of
@@ -23,47 +36,110 @@ _LOOKED_UP_AT_ONCE = 2**12
 """About so many pieces are looked up for neighbouring windows together. Each lookup has a high fixed cost."""
 
 
+class Extent(NamedTuple):
+    """Where a window lies in its epoch, in the plan's unit."""
+
+    before: int
+    size: int
+    """If only reading tells the window's size, this is the most that it can be."""
+    epoch_size: int
+
+
+@dataclass(frozen=True)
+class Route:
+    """Some of a plan's windows, in the order in which they are visited."""
+
+    plan: "Plan"
+    start: Cursor
+    at: Callable[[Cursor, int], PlannedWindow | None]
+    """It is as `Plan.window_at`, for the start or the end of a visited window, and gives None where the route ends."""
+
+    def windows(self, readers: Readers | None = None) -> Iterator[Window]:
+        """Visit them without an engine. A plan that keeps pieces open needs `readers`."""
+
+        def read(start: Cursor) -> Iterator[Window]:
+            assert readers
+            return self.plan.read(start, readers)
+
+        cursor, handover = self.start, None
+        while planned := self.at(cursor, 0):
+            handover = Handover(handover)
+            window = handover.run(planned, read)
+            assert window
+            cursor = window.next_cursor
+            yield window
+
+
 class Plan(ABC):
     """The order of one stream: of all shards, or in a mixture of those `chosen` for one source."""
 
     order: OrderConfig
     size: int
-    """Of a pass: its samples, or in a streamed plan its stored bytes."""
+    """The size of a pass, in `unit`."""
+    unit: Literal["samples", "bytes"] = "samples"
     is_chunked = False
     """Whether every sample is one row, so that metadata tells the rows of each window."""
     tail_tokens = 0
-    most_windows: int | None = None
-    """In an epoch, where that is known and later epochs may be planned early."""
+    keeps_pieces_open = False
+    """Whether pieces stay open from window to window. To start in a second place then costs as much as a resume."""
+    unverified_shards: Sequence[int] = ()
+    """The shards whose first records are used before the rest was read, so that damage may show only afterwards."""
 
     @abstractmethod
-    def windows(self, epoch: int, first: int = 0) -> Iterator[Window]:
-        """An epoch's windows, from number `first`. Every epoch has at least one."""
+    def window_at(self, cursor: Cursor, ahead: int = 0) -> PlannedWindow | None:
+        """Give the cursor's window, or None if its epoch has no such window. Every epoch has at least one.
+
+        After unread windows there is no cursor yet. `ahead` then counts the unread windows from the cursor on.
+        """
+
+    @abstractmethod
+    def read(self, cursor: Cursor, readers: Readers) -> Iterator[Window]:
+        """Give the windows from the cursor's on, with their tasks, and at most to the end of its pass."""
+
+    @abstractmethod
+    def sample(self, epoch: int, most: int, repacking: Repacking | None = None) -> Route:
+        """Visit a few windows by which to estimate an epoch."""
 
     @abstractmethod
     def sampler_name(self, epoch: int) -> str:
         """What a loader state remembers of the sampler, as it is in this epoch."""
 
     @abstractmethod
-    def some_windows(self, epoch: int, most: int) -> Iterator[Window]:
-        """Windows to estimate an epoch by. All of them, if it has few."""
+    def check(self, cursor: Cursor) -> None:
+        """Refuse a cursor from a state, if its bookmark does not fit."""
+
+    @abstractmethod
+    def locate(self, cursor: Cursor) -> Extent | None:
+        """Tell where the cursor's window lies, as it was before any repacking. None means that there is no such."""
+
+    @property
+    def open_shards(self) -> list[Shard]:
+        """The shards that are open together at the start."""
+        return []
 
     def at(self, epoch: int) -> "Plan":
         """The plan of this epoch's files, where a source gains some on the way."""
         return self
 
-    def windows_of(self, epochs: Iterable[int]) -> Iterator[Window]:
-        return chain.from_iterable(map(self.windows, epochs))
+    def onwards(self, cursor: Cursor) -> Route:
+        """Visit the windows from the cursor's on, through all epochs."""
+        return Route(self, cursor, self.window_at)
 
-    def onwards(self, cursor: Cursor) -> Iterator[Window]:
-        """The windows from the cursor's on, through all epochs."""
-        repacking = cursor.repacking
-        for window in chain(self.windows(cursor.epoch, cursor.window), self.windows_of(count(cursor.epoch + 1))):
-            yield (window := window.repacked(repacking))
-            repacking = window.next_cursor.repacking
+    def epochs(self, first: int, stop: int, repacking: Repacking | None = None) -> Route:
+        """Visit all windows of these epochs."""
+
+        def at(cursor: Cursor, ahead: int) -> PlannedWindow | None:
+            return self.window_at(cursor, ahead) if cursor.epoch < stop else None
+
+        return Route(self, Cursor(first, repacking=repacking), at)
+
+    def windows(self, epoch: int, first: int = 0, readers: Readers | None = None) -> Iterator[Window]:
+        """Give an epoch's windows from number `first` on, as `Route.windows` does."""
+        return replace(self.epochs(epoch, epoch + 1), start=Cursor(epoch, first)).windows(readers)
 
 
 class CountedPlan(Plan):
-    """One that knows every file's samples, and so finds any window without reading."""
+    """A plan that knows every file's samples, and so finds any window without reading."""
 
     def __init__(self, shards: Sequence[Shard], chosen: Sequence[int], order: OrderConfig) -> None:
         self.order = order
@@ -75,10 +151,35 @@ class CountedPlan(Plan):
         self.is_chunked = all(shard.kind == "chunks" for shard in filled)
         self.tail_tokens = sum(shards[number].tail_tokens for number in chosen)
 
-    def some_windows(self, epoch: int, most: int) -> Iterator[Window]:
+    def window_at(self, cursor: Cursor, ahead: int = 0) -> Window | None:
+        window = self._window(cursor.epoch, cursor.window + ahead)
+        return window and window.repacked(cursor.repacking)
+
+    def read(self, cursor: Cursor, readers: Readers) -> Iterator[Window]:
+        """Its tasks read their pieces themselves, so nothing is kept open for a later window."""
+        return filter(None, [self.window_at(cursor)])
+
+    def sample(self, epoch: int, most: int, repacking: Repacking | None = None) -> Route:
+        """Visit windows that are spread evenly over the epoch, which are all of them if it has few."""
         total = next(self.windows(epoch)).epoch_windows or 0
-        for index in sorted({(2 * number + 1) * total // (2 * most) for number in range(most)}):
-            yield next(self.windows(epoch, index))
+        indices = sorted({(2 * number + 1) * total // (2 * most) for number in range(most)})
+
+        def at(cursor: Cursor, ahead: int) -> Window | None:
+            later = [index for index in indices if index >= cursor.window and cursor.epoch == epoch]
+            return self.window_at(cursor._replace(window=later[0])) if later else None
+
+        return Route(self, Cursor(epoch, repacking=repacking), at)
+
+    def check(self, cursor: Cursor) -> None:
+        if cursor.bookmark:
+            raise StateError("The state is damaged: it has a bookmark, but its source is not streamed.")
+
+    def locate(self, cursor: Cursor) -> Extent | None:
+        window = self._window(cursor.epoch, cursor.window)
+        return Extent(window.size_before, window.size, window.epoch_size) if window else None
+
+    @abstractmethod
+    def _window(self, epoch: int, index: int) -> Window | None: ...
 
 
 class PiecePlan(CountedPlan):
@@ -105,30 +206,30 @@ class PiecePlan(CountedPlan):
             firsts = table.holding_bytes(slice_start(table.num_bytes, windows, np.arange(windows)))
             self._piece_offsets = np.append(np.unique(firsts), len(table))
         self._pass = lru_cache(2)(partial(_lay_out_pass, table, self._piece_offsets, self._shuffled, self._seed))
-        self.most_windows = len(self._piece_offsets) - 1
-        self._neighbours = max(_LOOKED_UP_AT_ONCE * self.most_windows // len(table), 1)
+        self._neighbours = max(_LOOKED_UP_AT_ONCE * (len(self._piece_offsets) - 1) // len(table), 1)
         self._look_up = lru_cache(1)(partial(_look_up, table, self._piece_offsets, self._neighbours))
 
     def sampler_name(self, epoch: int) -> str:
         return self.order.sampler
 
-    def windows(self, epoch: int, first: int = 0) -> Iterator[Window]:
+    def _window(self, epoch: int, index: int) -> Window | None:
         pass_number, start, stop = epoch_slice(self.table.num_samples, self.order.splits, epoch)
         shuffle, offsets = self._pass(pass_number)
         opening, closing = run_of(offsets, [start, stop - 1]).tolist()
-        for number in range(opening + first, closing + 1):
-            base, end = offsets[number : number + 2].tolist()
-            low, high = max(start, base), min(stop, end)
-            yield Window(
-                id=f"{self._id} {pass_number} {low} {high}",
-                epoch=epoch,
-                index=number - opening,
-                epoch_windows=closing - opening + 1,
-                size_before=low - start,
-                size=high - low,
-                epoch_size=stop - start,
-                make_tasks=partial(self._tasks, shuffle, pass_number, number, low - base, high - base),
-            )
+        if (number := opening + index) > closing:
+            return None
+        base, end = offsets[number : number + 2].tolist()
+        low, high = max(start, base), min(stop, end)
+        return Window(
+            id=f"{self._id} {pass_number} {low} {high}",
+            epoch=epoch,
+            index=index,
+            epoch_windows=closing - opening + 1,
+            size_before=low - start,
+            size=high - low,
+            epoch_size=stop - start,
+            make_tasks=partial(self._tasks, shuffle, pass_number, number, low - base, high - base),
+        )
 
     def _tasks(self, shuffle: Permutation | None, pass_number: int, window: int, start: int, stop: int) -> list[Task]:
         group, place = divmod(window, self._neighbours)
@@ -199,21 +300,22 @@ class SamplerPlan(CountedPlan):
     def sampler_name(self, epoch: int) -> str:
         return self._names(epoch)
 
-    def windows(self, epoch: int, first: int = 0) -> Iterator[Window]:
+    def _window(self, epoch: int, index: int) -> Window | None:
         indices, pass_seed = self._indices(epoch), seed_pass(self.order, epoch)
         starts = range(0, max(len(indices), 1), self._window_samples)
-        for index in range(first, len(starts)):
-            samples = indices[starts[index] : starts[index] + self._window_samples]
-            yield Window(
-                id=digest(self.order.window_bytes, self._chosen_id, pass_seed, digest_bytes(samples.tobytes())),
-                epoch=epoch,
-                index=index,
-                epoch_windows=len(starts),
-                size_before=starts[index],
-                size=len(samples),
-                epoch_size=len(indices),
-                make_tasks=partial(self._tasks, samples, pass_seed),
-            )
+        if index >= len(starts):
+            return None
+        samples = indices[starts[index] : starts[index] + self._window_samples]
+        return Window(
+            id=digest(self.order.window_bytes, self._chosen_id, pass_seed, digest_bytes(samples.tobytes())),
+            epoch=epoch,
+            index=index,
+            epoch_windows=len(starts),
+            size_before=starts[index],
+            size=len(samples),
+            epoch_size=len(indices),
+            make_tasks=partial(self._tasks, samples, pass_seed),
+        )
 
     def _ask_sampler(self, epoch: int) -> Array:
         answer = self.order.sampler.indices(epoch)

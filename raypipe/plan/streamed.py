@@ -3,89 +3,105 @@
 import heapq
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
 from functools import partial
-from itertools import chain, islice, pairwise
+from typing import Any
 
 import numpy as np
 
 from raypipe.config import OrderConfig
 from raypipe.errors import ConfigError, StateError
 from raypipe.formats.slices import Place
-from raypipe.formats.tables import thrift
-from raypipe.plan.lanes import Bookmark, LaneFiles, Lanes, Slices
-from raypipe.plan.orders import Plan
+from raypipe.plan.lanes import Bookmark, Lane, OpenLanes, Readers
+from raypipe.plan.orders import Extent, Plan, Route
 from raypipe.plan.permutation import Permutation, epoch_slice
 from raypipe.plan.pieces import Pieces
-from raypipe.plan.tasks import Cursor, SampleRange, Task, Window, repacked_id, seed_pass
+from raypipe.plan.tasks import Cursor, Repacking, SampleRange, Task, UnreadWindow, Window, repacked_id, seed_pass
 from raypipe.sources.shard import Shard
 from raypipe.util.arrays import offsets_of
 from raypipe.util.digest import derive_key, digest
 
+_MOST_IN_A_FILE = 2**50
+"""No file has more records, bytes or lines than this."""
+_DAMAGED = "The state is damaged: its bookmark does not fit the streamed files."
+
+Dealt = list[list[tuple[int, Shard]]]
+"""The shards of each lane, with their numbers."""
+_Slices = list[tuple[tuple[int, int, int, int], Any]]
+"""Entries of `Taken.pieces`, each with its slice."""
+
 
 class StreamedPlan(Plan):
-    """Each pass permutes the files, and deals them to lanes. Iterating its windows reads them.
+    """Each pass permutes the files, and deals them to lanes. Only reading a window tells where the next one starts."""
 
-    A window is still a pure function of its cursor. Keeping the files open only saves decoding them again.
-    """
+    unit = "bytes"
+    keeps_pieces_open = True
 
     def __init__(
         self, shards: Sequence[Shard], chosen: Sequence[int], order: OrderConfig, open_files: int, salt: str = ""
     ) -> None:
         self.order, self._seed, self._shuffled = order, (order.seed, salt), order.sampler == "shuffle"
-        self.id = digest(order.sampler, self._seed, order.window_bytes, order.splits, open_files, list(chosen))
+        self._id = digest(order.sampler, self._seed, order.window_bytes, order.splits, open_files, list(chosen))
         self._files = [(number, shards[number]) for number in chosen]
         self._most_lanes = open_files if self._shuffled else 1
-        self.example = self._files[0][1].file
+        self.unverified_shards = chosen
         self.size = sum(shard.file.size for _, shard in self._files)
         if order.splits > max(self.size, 1):
             raise ConfigError(
                 f"order.splits is {order.splits}, but there are only {self.size} bytes. Use fewer splits."
             )
 
+    @property
+    def open_shards(self) -> list[Shard]:
+        return [lane[0][1] for lane in self.deal(0)]
+
     def sampler_name(self, epoch: int) -> str:
         return self.order.sampler
 
-    def window_id(self, cursor: Cursor) -> str:
-        return repacked_id(f"{self.id} {cursor.epoch} {cursor.window}", cursor.repacking)
+    def window_at(self, cursor: Cursor, ahead: int = 0) -> UnreadWindow:
+        index, repacking = cursor.window + ahead, cursor.repacking
+        if ahead and repacking:
+            repacking = Repacking(repacking.seq_len)
+        window_id = repacked_id(f"{self._id} {cursor.epoch} {index}", repacking)
+        start = None if ahead else cursor._replace(row=0)
+        return UnreadWindow(window_id, cursor.epoch, index, start, self.order.window_bytes, self._files[0][0])
 
-    def windows(self, epoch: int, first: int = 0) -> Iterator[Window]:
-        return islice(self.windows_of([epoch]), first, None)
+    def read(self, cursor: Cursor, readers: Readers) -> Iterator[Window]:
+        dealt = self.deal(cursor.epoch // self.order.splits)
+        at = self._find_start(cursor, dealt)
+        lanes = readers.open([Lane([number for number, _ in files], *place) for files, place in zip(dealt, at.lanes)])
+        while _count_live(dealt, at):
+            windows, at = self._take(lanes, dealt, at, cursor)
+            cursor = windows[-1].next_cursor if windows else cursor
+            while windows:  # A window that has been given is not held here, as it has its records.
+                yield windows.popleft()
 
-    def windows_of(self, epochs: Iterable[int]) -> Iterator[Window]:
-        """The files stay open from one epoch to the next, where that follows it."""
-        windows: Iterator[Window] = iter(())
-        for before, epoch in pairwise(chain([-2], epochs)):
-            if epoch != before + 1:
-                windows = self.onwards(Cursor(epoch))
-            while not (window := next(windows)).is_last:
-                yield window
-            yield window
+    def sample(self, epoch: int, most: int, repacking: Repacking | None = None) -> Route:
+        """Visit the first windows of the epoch's pass, as others are slow to reach. Their files are a random choice."""
+        first = epoch - epoch % self.order.splits
 
-    def some_windows(self, epoch: int, most: int) -> Iterator[Window]:
-        """The first, as no others can be reached. Their files are a random choice."""
-        for window in self.windows(epoch):
-            yield window
-            if window.index + 1 >= most and window.size_before + window.size:
-                return
+        def at(cursor: Cursor, ahead: int) -> UnreadWindow | None:
+            has_enough = cursor.window + ahead >= most and (ahead or self.locate(cursor).before)
+            return None if has_enough or cursor.epoch != first else self.window_at(cursor, ahead)
 
-    def onwards(self, cursor: Cursor, check_cancelled: Callable[[], object] = lambda: None) -> Iterator[Window]:
-        """`check_cancelled` is called now and then, and raises if the next window is no longer wanted."""
-        while True:
-            dealt = self.deal(cursor.epoch // self.order.splits)
-            lanes = Lanes(dealt, self._find_start(cursor, dealt), check_cancelled)
-            while not lanes.is_over:
-                windows = deque(self._read(lanes, cursor))
-                cursor = windows[-1].next_cursor if windows else cursor
-                while windows:  # So that their records are not held here.
-                    yield windows.popleft()
+        return Route(self, Cursor(first, repacking=repacking), at)
 
     def check(self, cursor: Cursor) -> None:
-        """Refuse one from a state, unless it fits."""
-        self._find_start(cursor, self.deal(cursor.epoch // self.order.splits))
+        bookmark = self._find_start(cursor, self.deal(cursor.epoch // self.order.splits))
+        _, start, stop = epoch_slice(self.size, self.order.splits, cursor.epoch)
+        # An epoch's first window may begin in the epoch before it.
+        is_in_epoch = start <= bookmark.stored <= stop if cursor.window else bookmark.stored <= start
+        largest = max(max(place) for _, place in bookmark.lanes)
+        if not (is_in_epoch and cursor.window <= bookmark.window and largest <= _MOST_IN_A_FILE):
+            raise StateError(_DAMAGED)
 
-    def deal(self, pass_number: int) -> Sequence[LaneFiles]:
+    def locate(self, cursor: Cursor) -> Extent:
+        _, start, stop = epoch_slice(self.size, self.order.splits, cursor.epoch)
+        bookmark = Bookmark.parse(cursor.bookmark)
+        before = max(bookmark.stored - start, 0) if bookmark else 0
+        return Extent(before, stop - start - before, stop - start)
+
+    def deal(self, pass_number: int) -> Dealt:
         """Each file goes to the lane with the fewest bytes so far, so that the lanes end at about the same time."""
         files = self._files
         if self._shuffled:
@@ -99,51 +115,61 @@ class StreamedPlan(Plan):
             heapq.heapreplace(loads, (load + file[1].file.size, lane))
         return lanes
 
-    def _find_start(self, cursor: Cursor, dealt: Sequence[LaneFiles]) -> Bookmark:
+    def _find_start(self, cursor: Cursor, dealt: Dealt) -> Bookmark:
         if not cursor.window and not cursor.bookmark:
             return Bookmark(0, 0, [(0, Place())] * len(dealt))
-        with suppress(*thrift.ERRORS):
-            start = Bookmark.parse(cursor.bookmark)
-            left = [len(files) - done for files, (done, _) in zip(dealt, start.lanes, strict=True)]
-            if min(left) >= 0 < max(left) and start.stored <= self.size:
+        start = Bookmark.parse(cursor.bookmark)
+        if start and len(start.lanes) == len(dealt) and start.stored <= self.size:
+            left = [len(files) - done for files, (done, _) in zip(dealt, start.lanes)]
+            if min(left) >= 0 < max(left):
                 return start
-        raise StateError("The state is damaged: its bookmark does not fit the streamed files.")
+        raise StateError(_DAMAGED)
 
-    def _read(self, lanes: Lanes, cursor: Cursor) -> Iterator[Window]:
-        """The lanes' next window, from the cursor's epoch on. Each epoch that it reaches has a share of its samples."""
+    def _take(self, lanes: OpenLanes, dealt: Dealt, before: Bookmark, cursor: Cursor) -> tuple[deque[Window], Bookmark]:
+        """Take the next slices, and give a window of them for each epoch that they reach, from the cursor's on."""
         started = time.perf_counter()
-        before, slices, after = lanes.bookmark, lanes.take(self.order.window_bytes), lanes.bookmark
+        taken = lanes.take(-(-self.order.window_bytes // _count_live(dealt, before)))
         seconds = time.perf_counter() - started
-        samples, size = sum(one.count for _, one in slices), after.stored - before.stored
+        after = Bookmark(before.window + 1, sum(one.stored for one in taken), [(one.done, one.place) for one in taken])
+        slices = sorted((pair for one in taken for pair in zip(one.pieces, one.slices)), key=lambda pair: pair[0][0])
+        samples, size = sum(count for (_, _, count, _), _ in slices), after.stored - before.stored
+        is_over, windows = not _count_live(dealt, after), deque[Window]()
         while True:
             pass_number, start, stop = epoch_slice(self.size, self.order.splits, cursor.epoch)
             if start and not cursor.window and after.stored <= start:
-                return  # With no bookmark, an epoch within a pass is reached by reading up to it.
+                return windows, after  # With no bookmark, an epoch within a pass is reached by reading up to it.
             low, high, is_cut = max(start, before.stored), min(stop, after.stored), after.stored > stop
             wanted = [samples * (at - before.stored) // size for at in (low, high)] if size else [0, samples]
             window = Window(
-                id=self.window_id(cursor._replace(repacking=None)),
+                id=self.window_at(cursor._replace(repacking=None)).id,
                 epoch=cursor.epoch,
                 index=cursor.window,
-                epoch_windows=cursor.window + 1 if is_cut or lanes.is_over else None,
+                epoch_windows=cursor.window + 1 if is_cut or is_over else None,
                 size_before=low - start,
                 size=high - low,
                 epoch_size=stop - start,
                 make_tasks=partial(self._tasks, slices, seconds, (pass_number, before.window), *wanted),
-                next_bookmark=str(before) if is_cut else "" if lanes.is_over else str(after),
-                begun_shards=tuple(number for number, one in slices if one.count and not one.first),
+                next_bookmark=str(before) if is_cut else "" if is_over else str(after),
+                begun_shards=tuple(shard for (shard, first, count, _), _ in slices if count and not first),
+                sliced_bytes=sum(piece[3] for piece, _ in slices),
             ).repacked(cursor.repacking)
-            yield window
+            windows.append(window)
             if not is_cut:
-                return
-            cursor, slices = window.next_cursor, [each for each in slices if each[1].count]  # Damage is told once.
+                return windows, after
+            # A slice of no records tells of damage, and only the first of these windows does so.
+            cursor, slices = window.next_cursor, [(piece, one) for piece, one in slices if piece[2]]
 
-    def _tasks(self, slices: Slices, seconds: float, place: tuple[int, int], start: int, stop: int) -> list[Task]:
-        if start == stop and all(one.count for _, one in slices):
+    def _tasks(self, slices: _Slices, seconds: float, place: tuple[int, int], start: int, stop: int) -> list[Task]:
+        if start == stop and all(count for (_, _, count, _), _ in slices):
             return []
-        pieces = Pieces(*np.array([(number, one.first, one.count, one.size) for number, one in slices]).T.copy())
+        pieces = Pieces(*np.array([piece for piece, _ in slices]).T.copy())
         offsets = offsets_of(pieces.counts)
         samples = Permutation(int(offsets[-1]), derive_key(self._seed, "samples", *place)) if self._shuffled else None
         row_seed = derive_key(self._seed, "rows", *place) if self._shuffled else None
         wanted = SampleRange(offsets[:-1], samples, start, stop)
         return [Task(pieces, wanted, row_seed, seed_pass(self.order, place[0]), [one for _, one in slices], seconds)]
+
+
+def _count_live(dealt: Dealt, at: Bookmark) -> int:
+    """Count the lanes that are not over. They share a window's size."""
+    return sum(done < len(files) for files, (done, _) in zip(dealt, at.lanes))

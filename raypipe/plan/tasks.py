@@ -25,7 +25,7 @@ class SampleSelection:
     """The samples that a task keeps, ordered by piece."""
 
     samples: Array
-    """Counted through the task's pieces, laid end to end."""
+    """They are counted through the task's pieces, laid end to end."""
     keys: Array
     """Where each stands in the window's order."""
 
@@ -57,15 +57,15 @@ class Task:
     pieces: Pieces
     wanted: SampleRange | SampleSelection
     row_seed: int | None
-    """Shuffles packed rows. With None, rows follow their first samples."""
+    """It shuffles the packed rows. With None, rows follow their first samples."""
     pass_seed: int
-    """From `seed_pass`."""
+    """It comes from `seed_pass`."""
     slices: list[Slice] | None = None
-    """In a streamed plan, the records of each piece. Otherwise the task reads them itself."""
+    """The records of each piece, if the pieces are kept open elsewhere. Otherwise the task reads them itself."""
     read_seconds: float = 0.0
-    """What reading those took."""
+    """How long it took to read those slices."""
     seq_len: int | None = None
-    """None for the config's first."""
+    """None stands for the config's first length."""
     used: tuple[tuple[int, int], ...] = ()
     """For each earlier length that it was packed for: that length, and how many of those rows were dealt."""
     lengths_only: bool = False
@@ -76,7 +76,7 @@ class Task:
         return (one.read() for one in self.slices if one.count) if self.slices else self.pieces.read_each(shards)
 
     def describe(self, shards: Sequence[Shard]) -> list[str]:
-        """Its files, each with the records of its pieces."""
+        """Name its files, each with the records of its pieces."""
         by_shard: dict[int, list[list[int]]] = {}
         pieces = self.pieces[np.flatnonzero(self.pieces.counts)]
         for shard, start, count in zip(pieces.shards.tolist(), pieces.starts.tolist(), pieces.counts.tolist()):
@@ -88,7 +88,7 @@ class Task:
         ]
 
     def locate(self, samples: Array) -> tuple[Array, Array]:
-        """The piece of each picked sample, and its record in that piece's file."""
+        """Find the piece of each picked sample, and its record in that piece's file."""
         offsets = offsets_of(self.pieces.counts)
         pieces = run_of(offsets, samples)
         return pieces, self.pieces.starts[pieces] + samples - offsets[pieces]
@@ -124,12 +124,12 @@ class Cursor(NamedTuple):
 @dataclass(frozen=True)
 class Window:
     id: str
-    """Equal for two windows only if their samples and order are."""
+    """Two windows have the same id only if they have the same samples in the same order."""
     epoch: int
     index: int
-    """Counted from the epoch's first window."""
+    """Its number, counted from the epoch's first window."""
     epoch_windows: int | None
-    """A streamed plan knows this only at the last."""
+    """A streamed plan knows this only at the epoch's last window."""
     size_before: int
     size: int
     epoch_size: int
@@ -138,9 +138,11 @@ class Window:
     next_bookmark: str = ""
     repacking: Repacking | None = None
     lengths_only: bool = False
-    """As in its tasks."""
+    """Whether its rows are only counted, so that its blocks need no tokens."""
     begun_shards: tuple[int, ...] = ()
-    """The streamed shards whose first record it holds."""
+    """The unverified shards whose first record it holds."""
+    sliced_bytes: int = 0
+    """The size of the slices that it took from open pieces."""
 
     @property
     def is_last(self) -> bool:
@@ -164,16 +166,60 @@ class Window:
         )
 
     def without_tasks(self) -> "Window":
-        """Those of a streamed window hold its records."""
+        """Give a copy that is small, as tasks may hold their records."""
         return replace(self, make_tasks=list)
+
+    def without_plan(self) -> "Window":
+        """Give a copy that can go to another process, as it has its tasks and not the plan that makes them."""
+        return replace(self, make_tasks=partial(list, self.tasks))
 
     @cached_property
     def tasks(self) -> list[Task]:
         tasks = self.make_tasks()
         return [replace(task, lengths_only=True) for task in tasks] if self.lengths_only else tasks
 
-    def __str__(self) -> str:
-        return f"window {self.index} of epoch {self.epoch}"
+    @property
+    def task_bytes(self) -> list[int]:
+        """About how much memory each of its tasks takes up until the window is used."""
+        return [int(task.pieces.sizes.sum()) for task in self.tasks]
+
+    @property
+    def read_bytes(self) -> int:
+        """About how large its records are once they are decoded."""
+        return self.sliced_bytes or sum(self.task_bytes)
+
+    def describe(self, shards: Sequence[Shard]) -> str:
+        numbers = {int(shard) for task in self.tasks for shard in task.pieces.shards}
+        files = f", which reads {len(numbers)} files such as {shards[min(numbers)].file}" if numbers else ""
+        return f"window {self.index} of epoch {self.epoch}{files}"
+
+
+@dataclass(frozen=True)
+class UnreadWindow:
+    """A window whose samples only reading will tell. A `Handover` makes a `Window` of it, with one task at most."""
+
+    id: str
+    epoch: int
+    index: int
+    cursor: Cursor | None
+    """Where it starts. None if the window before it is unread too, so that the epoch may even end before this one."""
+    window_bytes: int
+    example_shard: int
+    lengths_only: bool = False
+
+    @property
+    def task_bytes(self) -> list[int]:
+        """For a while, both its records and its block take up memory."""
+        return [2 * self.window_bytes]
+
+    def describe(self, shards: Sequence[Shard]) -> str:
+        return (
+            f"window {self.index} of epoch {self.epoch}, which streams files such as {shards[self.example_shard].file}."
+            " A resume first decodes the open files up to their places"
+        )
+
+
+PlannedWindow = Window | UnreadWindow
 
 
 def repacked_id(window_id: str, repacking: Repacking | None) -> str:
@@ -196,7 +242,7 @@ def seed_pass(order: OrderConfig, pass_number: int) -> int:
 
 
 def divide(sizes: Array, chunked: Array) -> list[Array]:
-    """The pieces of each task. Chunks are rows already, so they never share a task with documents."""
+    """Give the pieces of each task. Chunks are rows already, so they never share a task with documents."""
     tasks: list[Array] = []
     for group in np.flatnonzero(~chunked), np.flatnonzero(chunked):
         if len(group):

@@ -8,12 +8,12 @@ from functools import partial
 from typing import Any, TypeVar
 
 READ_THREADS = 16
-"""Requests in flight, where most of the time goes to waiting for storage."""
+"""How many requests are in flight, where most of the time goes to waiting for storage."""
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 Check = Callable[[], object]
-"""Raises if the work is no longer wanted."""
+"""A check raises if the work is no longer wanted."""
 
 
 def check_unset(cancelled: threading.Event) -> None:
@@ -21,19 +21,25 @@ def check_unset(cancelled: threading.Event) -> None:
         raise CancelledError
 
 
-_exiting = threading.Event()
-# `atexit` would be too late: Python first waits for every pool's threads.
-threading._register_atexit(_exiting.set)  # type: ignore[attr-defined]
-_checks = ContextVar[tuple[Check, ...]]("checks", default=(partial(check_unset, _exiting),))
+def _check_not_exiting() -> None:
+    """Python waits for every pool's threads before it runs `atexit`. By then, the pools refuse new work."""
+    try:
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(int)
+    except RuntimeError:
+        raise CancelledError from None
+
+
+_checks = ContextVar[tuple[Check, ...]]("checks", default=(_check_not_exiting,))
 
 
 def current_checks() -> tuple[Check, ...]:
-    """Those that apply to the caller. Code that waits long calls them now and then."""
+    """Give the checks that apply to the caller. Code that waits long calls them now and then."""
     return _checks.get()
 
 
 def cancellable(function: Callable[..., Result], check: Check) -> Callable[..., Result]:
-    """The same function, for any thread, under this check and the caller's own."""
+    """Give the same function, to run on any thread under this check and the caller's own."""
     checks = (*_checks.get(), check)
 
     def run(*arguments: Any) -> Result:
@@ -47,7 +53,7 @@ def cancellable(function: Callable[..., Result], check: Check) -> Callable[..., 
 
 
 def in_parallel(function: Callable[[Item], Result], items: Iterable[Item], threads: int = READ_THREADS) -> list[Result]:
-    """As `map`. The first error in the items' order is raised, and cancels the rest."""
+    """Do as `map` does. The first error in the items' order is raised, and cancels the rest."""
     if len(items := list(items)) <= 1 or threads == 1:
         return list(map(function, items))
     over = threading.Event()

@@ -8,7 +8,7 @@ from raypipe.engine.ray_data import broker, hub
 
 def test_an_error_in_one_tick_does_not_end_the_watching_and_no_task_is_left_pending(monkeypatch, caplog):
     monkeypatch.setattr(broker, "_TICK_SECONDS", 0.001)
-    monkeypatch.setattr(logging.getLogger("ray.data"), "handlers", [])  # The hub quietens them, and pytest's is one.
+    caplog.set_level(logging.WARNING, "ray.data")  # The hub changes the level, and pytest restores it.
 
     async def watch():
         actor, sweeps, swept_again = hub.Hub(), [], asyncio.Event()

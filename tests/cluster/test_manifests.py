@@ -5,7 +5,7 @@ import ray
 from ray.util import placement_group, remove_placement_group
 
 from tests import command, spy, writers
-from tests.cluster.test_engine import same_on_both_engines
+from tests.cluster.support import same_on_both_engines
 from tests.loader.test_growth import SMALL, add, pinned_source, trace
 from tests.sources.test_manifests import corpus
 from tests.support import pipeline, plain, run, steps

@@ -1,7 +1,7 @@
 import itertools
 
 from tests import spy
-from tests.cluster.test_engine import same_on_both_engines
+from tests.cluster.support import same_on_both_engines
 from tests.loader.test_length_schedule import write
 from tests.support import eventually, pipeline, plain, run
 

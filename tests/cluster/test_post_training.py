@@ -1,12 +1,8 @@
-import pytest
-
 from tests import writers
-from tests.cluster.test_engine import same_on_both_engines, warm_hub  # noqa: F401
+from tests.cluster.support import same_on_both_engines
 from tests.stages import test_keeping, test_pairs
 from tests.stages.test_keeping import KEPT, check_columns
 from tests.support import pipeline, run
-
-pytestmark = pytest.mark.usefixtures("warm_hub")
 
 
 def test_pairs_from_a_manifest_equal_the_local_engine(tmp_path):

@@ -3,11 +3,9 @@ import os
 import pytest
 
 from raypipe import ConfigError, DataError
-from tests.cluster.test_engine import same_on_both_engines, warm_hub  # noqa: F401
+from tests.cluster.support import same_on_both_engines
 from tests.stages.test_selecting import BYTES, delivered, fussy, make, numbers, salted, scored
 from tests.support import documents, left_out, pipeline, run
-
-pytestmark = pytest.mark.usefixtures("warm_hub")
 
 SELECTED = {"where": "score != 4", "fraction": 0.95, "holdout": 10, "transform": fussy, "on_error": "skip"}
 

@@ -25,4 +25,4 @@ def test_a_gigabyte_passes_a_small_object_store_and_a_slow_consumer_without_spil
                 store = get_memory_info_reply(state).store_stats
                 used.append(store.object_store_bytes_used)
     assert (tokens, store.spilled_bytes_total, store.object_store_bytes_fallback) == (2**29, 0, 0)
-    assert 2**25 < max(used) < 5.5 * 2**25  # Windows of 32 MiB: one in use, two ahead, and some on their way out.
+    assert 2**25 < max(used) < 0.8 * megabytes * 10**6  # A window has 32 MiB, and Ray spills from there on.

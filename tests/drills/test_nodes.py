@@ -9,7 +9,7 @@ import ray
 import ray.train
 
 from raypipe.engine import base
-from raypipe.engine.ray_data import handles
+from raypipe.engine.ray_data import remote_window
 from tests import spy, training, writers
 from tests.support import eventually, pipeline, plain, run, steps
 
@@ -34,6 +34,7 @@ def test_data_tasks_use_a_cpu_node_and_survive_its_loss_when_trainers_hold_the_r
 
 def test_an_elastic_run_goes_from_three_workers_to_two_and_back(start_cluster, tmp_path, monkeypatch):
     monkeypatch.setenv("RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S", "20")
+    monkeypatch.setenv("RAY_TRAIN_HEALTH_CHECK_INTERVAL_S", "0.2")
     cluster = start_cluster({"num_cpus": 2}, {"num_cpus": 1})
     source = pipeline(spy.corpus(tmp_path / "data", 24), **WINDOWS, global_size=5, micro_size=1)
     for name in "hold 4 3", "hold 9 2":
@@ -82,12 +83,22 @@ def test_a_streamed_source_survives_the_loss_of_the_node_that_packs_it(start_clu
 def test_finished_blocks_are_made_again_when_the_last_cpus_go_with_them(start_cluster, tmp_path, monkeypatch, stream):
     cluster = start_cluster({"num_cpus": 0}, {"num_cpus": 2})
     source, finished = with_large_blocks(tmp_path, stream), []
-    monkeypatch.setattr(handles, "_pull", lambda _, answer: finished.append(answer))  # No copy comes early.
+    set_answer = remote_window.RemoteWindow.set_answer
+
+    def hold_back(window, answer):
+        """Otherwise the blocks of the second and third windows would be copied here in good time."""
+        finished.append((window, answer)) if window.ticket in (1, 2) and len(finished) < 2 else set_answer(
+            window, answer
+        )
+
+    monkeypatch.setattr(remote_window.RemoteWindow, "set_answer", hold_back)
     monkeypatch.setattr(base, "PATIENCE_SECONDS", 3)
     with source.loader(read_ahead=2) as loader:
         seen = [next(batches := iter(loader))]
-        eventually(lambda: len(finished) >= 3, 120)
+        eventually(lambda: len(finished) == 2, 120)
         cluster.remove_node(cluster.nodes[0], allow_graceful=False)
+        for window, answer in finished:
+            set_answer(window, answer)
         seen += batches
     assert list(map(plain, seen)) == list(map(plain, run(source)))
 

@@ -46,5 +46,5 @@ def test_the_node_that_holds_a_slab_may_be_lost(start_cluster, tmp_path, monkeyp
         assert {node for place in places.values() for node in place["node_ids"]} == {cluster.nodes[0].node_id}
         cluster.remove_node(cluster.nodes[0], allow_graceful=False)
         seen += batches
-        assert loader._context.engine._lost_at[-1] > 0
+        assert loader._context.engine._link._lost_at[-1] > 0
     assert list(map(plain, seen)) == list(map(plain, run(source, rank=1, world_size=2)))

@@ -4,7 +4,8 @@ from contextlib import closing
 from functools import partial
 from itertools import starmap
 
-from raypipe.deal.dealer import Dealer, Position
+from raypipe.deal.choice import make_dealer
+from raypipe.deal.dealer import Position
 from raypipe.deal.shares import Share
 from raypipe.deal.stream import Stream
 from raypipe.deal.windows import WindowRows
@@ -12,7 +13,7 @@ from raypipe.engine.local import LocalEngine
 
 
 def _follow(engine, metadata, plan, cursor):
-    return starmap(WindowRows, engine.follow(metadata, plan, cursor))
+    return starmap(WindowRows, engine.prefetch(metadata, plan.onwards(cursor)))
 
 
 def dealt_steps(pipeline):
@@ -21,7 +22,7 @@ def dealt_steps(pipeline):
     names, start = [shard.file.basename for shard in metadata.shards], Position.first(len(plans))
     with closing(LocalEngine(None, read_ahead=0)) as engine:
         windows = [partial(_follow, engine, metadata, plan) for plan in plans]
-        dealer = Dealer.of(config, list(map(Stream, plans, windows, start.cursors)), start)
+        dealer = make_dealer(config, list(map(Stream, plans, windows, start.cursors)), start)
         while not dealer.position.epoch:
             block = Share(dealer.deal(), 0, 1, config.batch).block()
             shards, *others = (block.segment_columns[name].tolist() for name in ("shard", "record", "offset"))

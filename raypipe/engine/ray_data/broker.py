@@ -1,6 +1,6 @@
-"""What the hub and its relays have in common: they share work among readers, and exit when none is left.
+"""What the hub and its relays have in common: they share work among clients, and exit when none is left.
 
-A broker holds nothing that a reader cannot ask for again, so losing it costs time and nothing else.
+A broker holds nothing that a client cannot ask for again, so losing it costs time and nothing else.
 """
 
 import asyncio
@@ -15,7 +15,8 @@ from typing import Any, NamedTuple
 import ray
 
 from raypipe.config import Config
-from raypipe.engine.ray_data.registry import Holder, Registry
+from raypipe.engine.ray_data.protocol import Answer, LostError
+from raypipe.engine.ray_data.registry import Registry, Request, Wanted
 from raypipe.sources.estimate import Status
 
 logger = logging.getLogger(__name__)
@@ -23,11 +24,12 @@ logger = logging.getLogger(__name__)
 _METADATA_SECONDS = 120.0
 """How long metadata is offered to ranks that have not seen it."""
 _TICK_SECONDS = 0.5
+_TURN_SECONDS = 0.005
 
 
 class MetadataAnswer(NamedTuple):
     id: str
-    """Of the read that it comes from."""
+    """It tells which read the answer comes from."""
     pickled: bytes | None
 
 
@@ -49,28 +51,34 @@ class Broker(ABC):
         self._handle: Any = None
 
     async def start(self, handle: Any) -> None:
-        """With a handle to itself it outlives the reader that made it, though not that reader's process."""
+        """With a handle to itself it outlives the client that made it, though not that client's process."""
         self._handle = handle
         self._tick()
 
-    async def join(self, reader: str, sign_of_life: list[Any]) -> None:
-        """`sign_of_life` holds an object that the reader owns, and which is therefore lost if the reader dies."""
-        self._registry.join(reader, sign_of_life[0])
+    async def join(self, client: str, sign_of_life: list[Any]) -> None:
+        """`sign_of_life` holds an object that the client owns, and which is therefore lost if the client dies."""
+        self._registry.join(client, sign_of_life[0])
 
-    async def leave(self, reader: str, linger: bool) -> None:
-        self._registry.leave(reader, linger)
+    async def leave(self, client: str, linger: bool) -> None:
+        self._registry.leave(client, linger)
 
-    async def retire(self, reader: str) -> None:
-        self._registry.retire(reader)
+    async def retire(self, client: str) -> None:
+        self._registry.retire(client)
 
-    async def reach(self, holder: Holder, range_id: str, index: int) -> None:
-        self._registry.reach(holder, range_id, index)
+    async def windows(self, request: Request) -> list[Answer]:
+        """Answer for each window that is wanted, once all of them are made."""
 
-    async def release(self, holder: Holder, range_id: str) -> None:
-        self._registry.release(holder, range_id)
+        def add(wanted: Wanted, before: Any) -> Any:
+            added.append(self._add(wanted, before))
+            return added[-1]
 
-    async def release_all(self, holder: Holder) -> None:
-        self._registry.release_all(holder)
+        while self._registry.is_early(request):
+            await asyncio.sleep(_TURN_SECONDS)
+        added: list[Any] = []
+        if (works := self._registry.request(request, add)) is None:
+            return [LostError("The client has left.")] * len(request.windows)
+        self._start(added, request)
+        return [await self._answer(work) for work in works]
 
     async def metadata(self, process: str, key: str, config: Config, seen: str | None) -> MetadataAnswer:
         """Read it once for all ranks. A process that names the answer it has `seen` gets a fresh look."""
@@ -82,33 +90,21 @@ class Broker(ABC):
                 return answer
 
     async def counting(self, process: str, key: str) -> list[Status] | None:
-        """The news of a read, for the one rank that shows it. None tells the others not to ask again."""
+        """Give the news of a read, for the one rank that shows it. None tells the others not to ask again."""
         if (read := self._reads.get(key)) is None:
             return []
         return await self._counting(process, key) if read.first_asker == process else None
 
-    async def reach_and_ask(self, holder: Holder, range_id: str, index: int, *asked: Any) -> list[Any] | None:
-        """`reach` and `windows`, at the cost of one call."""
-        self._registry.reach(holder, range_id, index)
-        return await self.windows(holder, *asked)
+    @abstractmethod
+    def _add(self, wanted: Wanted, before: Any) -> Any:
+        """Give the `Work` for a window that is new to this broker."""
 
     @abstractmethod
-    async def windows(
-        self, holder: Holder, range_id: str, window_range: list[Any], first: int, wanted: range
-    ) -> list[Any] | None:
-        """For each wanted window, the number and block reference of each of its tasks. None means: ask again."""
+    def _start(self, added: list[Any], request: Request) -> None:
+        """Start on all the windows that one request has added."""
 
     @abstractmethod
-    async def read_streamed(self, holder: Holder, data_id: str, job: list[Any], cut: Any, before: Any) -> Any:
-        """A streamed window without its tasks, as soon as it is read, or the error that reading it gave.
-
-        `before` is its cursor, or this call's answer for the window before. Ray holds a call back until that is there,
-        so a reader can ask for several windows without knowing where they start. None means that it should ask again.
-        """
-
-    @abstractmethod
-    async def streamed_blocks(self, data_id: str, read: Any) -> list[Any] | None:
-        """As `windows`, for the one that `read_streamed` answered."""
+    async def _answer(self, work: Any) -> Answer: ...
 
     @abstractmethod
     def _read_metadata(self, process: str, key: str, config: Config, seen: str | None) -> Awaitable[MetadataAnswer]: ...
@@ -120,26 +116,26 @@ class Broker(ABC):
         ray.kill(ray.get_runtime_context().current_actor)  # A call may overtake `start`.
 
     def _tick(self) -> None:
-        """A timer and not a task, which would be left pending when the job ends."""
+        """This is a timer and not a task, which would be left pending when the job ends."""
         asyncio.get_running_loop().call_later(_TICK_SECONDS, self._tick)
         try:
             self._watch()
         except Exception:
-            logger.exception("A raypipe actor could not check on its readers and tasks. It will try again.")
+            logger.exception("A raypipe actor could not check on its clients and tasks. It will try again.")
 
     def _watch(self) -> None:
         if self._registry.is_idle:
             self._exit()
         self._registry.sweep()
-        if checked := self._registry.next_to_check():  # One reader a tick, which keeps this cheap.
-            reader, sign_of_life = checked
-            asyncio.wrap_future(sign_of_life.future()).add_done_callback(partial(self._leave_if_dead, reader))
+        if checked := self._registry.next_to_check():  # One client a tick, which keeps this cheap.
+            client, sign_of_life = checked
+            asyncio.wrap_future(sign_of_life.future()).add_done_callback(partial(self._leave_if_dead, client))
 
-    def _leave_if_dead(self, reader: str, sign_of_life: "asyncio.Future[Any]") -> None:
+    def _leave_if_dead(self, client: str, sign_of_life: "asyncio.Future[Any]") -> None:
         if sign_of_life.exception():
-            self._registry.leave(reader, linger=False)
+            self._registry.leave(client, linger=False)
 
 
 async def await_shared(result: Future[Any]) -> Any:
-    """Other readers wait for it too, so a call that is cancelled must leave it be."""
+    """Other clients wait for it too, so a call that is cancelled must leave it be."""
     return result.result() if result.done() else await asyncio.shield(asyncio.wrap_future(result))

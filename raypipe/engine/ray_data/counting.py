@@ -8,7 +8,7 @@ import ray
 from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from raypipe.engine.ray_data.attempts import refuse_if_deadly
+from raypipe.engine.ray_data.attempts import attempts_actor, count_deaths, refuse_if_deadly
 from raypipe.errors import DataError
 from raypipe.sources.counting import TICK_SECONDS, Batch, Counts
 
@@ -16,7 +16,7 @@ _MOST_TASKS = 256
 
 
 class RayTasks:
-    """One task for each CPU, and none reserves it: trainers may hold them all, and are idle until the count is done."""
+    """There is a task for each CPU, and none reserves it: trainers may hold them all, and are idle meanwhile."""
 
     @property
     def size(self) -> int:
@@ -30,7 +30,10 @@ class RayTasks:
                 while waiting and free:
                     batch, node = waiting.pop(), free.pop()
                     place = NodeAffinitySchedulingStrategy(node, soft=True)
-                    running[_count.options(scheduling_strategy=place).remote(count, batch)] = batch, node
+                    running[_count.options(scheduling_strategy=place).remote(count, batch, attempts_actor())] = (
+                        batch,
+                        node,
+                    )
                 ready, _ = ray.wait(list(running), timeout=TICK_SECONDS)
                 if not ready:
                     yield {}
@@ -50,15 +53,15 @@ class RayTasks:
 
 
 def _find_slots() -> list[str]:
-    """A node's id for each of its CPUs. The nodes take turns, so that a few tasks are spread too."""
+    """List a node's id for each of its CPUs. The nodes take turns, so that a few tasks are spread too."""
     nodes = [[node["NodeID"]] * int(node["Resources"].get("CPU", 0)) for node in ray.nodes() if node["Alive"]]
     return list(filter(None, chain.from_iterable(zip_longest(*nodes))))[:_MOST_TASKS]
 
 
-def count_in_task(count: Callable[[Batch], Counts], batch: Batch) -> Counts | DataError:
+def count_in_task(count: Callable[[Batch], Counts], batch: Batch, attempts: Any) -> Counts | DataError:
     """The error is one that must not be met again in the asker's process: it would wait as long there, or die."""
     try:
-        refuse_if_deadly(lambda: list(map(str, batch.values())))
+        refuse_if_deadly(count_deaths(attempts), lambda: list(map(str, batch.values())))
         return count(batch)
     except DataError as error:
         return error

@@ -23,21 +23,25 @@ class CpuMonitor:
     def note_use(self) -> None:
         self._used_at = time.monotonic()
 
+    def note_starvation(self) -> None:
+        """The CPUs that are taken are not held by our own tasks after all."""
+        self._used_at = -_SETTLING_SECONDS
+
     def has_spare(self) -> bool:
         were_ours = time.monotonic() - self._used_at < _SETTLING_SECONDS
         return _count_free() >= 1 or (were_ours and _count_unreserved() >= 1)
 
     def is_starved(self, waited: float) -> bool:
-        """Whether a task that has not started after so many seconds should go without."""
+        """Tell whether a task that has not started after so many seconds should go without."""
         return waited > 1 and _count_free() < 1 and (waited > _PATIENCE_SECONDS or _count_unreserved() < 1)
 
 
 monitor = CpuMonitor()
-"""One for all executions of the hub."""
+"""All executions of the hub share this one."""
 
 
 def placement(num_cpus: int) -> dict[str, Any]:
-    """A data task's options. One that reserves no CPU still keeps off a head that was given none, if it can."""
+    """Give a data task's options. One that reserves no CPU still keeps off a head that was given none, if it can."""
     nodes = [node for node in ray.nodes() if node["Alive"]] if not num_cpus else []
     closed = [node["NodeID"] for node in nodes if not node["Resources"].get("CPU")]
     if not 0 < len(closed) < len(nodes):
@@ -51,7 +55,7 @@ def _count_free() -> float:
 
 
 def _count_unreserved() -> float:
-    """CPUs outside placement groups, which is where trainers live."""
+    """Count the CPUs outside placement groups, which is where trainers live."""
     groups = [group for group in placement_group_table().values() if group["state"] == "CREATED"]
     reserved = sum(bundle.get("CPU", 0) for group in groups for bundle in group["bundles"].values())
     return ray.cluster_resources().get("CPU", 0) - reserved

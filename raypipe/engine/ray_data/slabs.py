@@ -5,8 +5,7 @@ so the hub would otherwise hear from every node for every window. The price is t
 """
 
 import pickle
-from concurrent.futures import Future
-from dataclasses import replace
+from concurrent.futures import Future, wait
 from typing import Any
 
 import ray
@@ -49,21 +48,20 @@ class StoredSlabs:
 
     def get(self, number: int) -> Block:
         self.request(number)
-
-        def collect(timeout: float) -> Block | None:
-            try:
-                return self._pulls[number].result(timeout)
-            except TimeoutError:
-                return None
-            except RayError as error:
-                raise SlabLostError from error
-
-        return wait_patiently(collect, lambda: "some rows to come from the node that packed them.")
+        pull = self._pulls[number]
+        wait_patiently(
+            lambda timeout: not wait([pull], timeout).not_done,
+            lambda: "some rows to come from the node that packed them.",
+        )
+        try:
+            return pull.result()
+        except RayError as error:
+            raise SlabLostError from error
 
 
 def store_in_slabs(result: TaskResult, cut: Cut) -> Any:
-    """A reference to the same result, with a `SlabbedBlock` for its block. Every node reads it, so it has no task."""
-    return ray.put(replace(result.then(lambda block: cut_block(block, cut, StoredSlabs)), task=None))
+    """Give a reference to the same result, with a `SlabbedBlock` in place of its block."""
+    return ray.put(result.then(lambda block: cut_block(block, cut, StoredSlabs)))
 
 
 def cut_for(cut: Cut, task: Task, window: list[Task]) -> Cut:

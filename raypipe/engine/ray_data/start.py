@@ -7,7 +7,7 @@ import socket
 import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -27,9 +27,9 @@ _DRIVER_OPTIONS = {
     *("configure_logging", "log_to_driver", "logging_config", "logging_format", "logging_level"),
     *("ignore_reinit_error", "job_config", "namespace", "runtime_env"),
 }
-"""Those of `ray.init` that are for the process that connects. The others are for the Ray that it starts."""
+"""The options of `ray.init` that are for the process that connects. The others are for the Ray that it starts."""
 _job_names: dict[str, str] = {}
-"""By worker id. Under torchrun each rank is a Ray job of its own, so they need a name in common."""
+"""The job's name for each worker id. Under torchrun each rank is a Ray job of its own, so they need a name in common."""
 
 
 def init_ray(**options: Any) -> None:
@@ -52,19 +52,22 @@ def init_ray(**options: Any) -> None:
 
 
 def job_name() -> str:
-    """Equal for the processes whose loaders share their work."""
+    """Give a name that is equal for the processes whose loaders share their work."""
     context = ray.get_runtime_context()
     return _job_names.get(context.get_worker_id()) or context.get_job_id()
 
 
 def keep_ray() -> None:
-    """All that the keeper of `machine.py` does."""
+    """This is all that the keeper of `machine.py` does."""
     folder, options = pickle.load(sys.stdin.buffer)
     _init_private("local", options | {"log_to_driver": False})
     try:
         machine.serve(folder, str(ray.get_runtime_context().gcs_address), os.environ["RAY_AUTH_TOKEN"])
     finally:
-        ray.shutdown(wait_for_processes=True)
+        ray.shutdown()
+        with suppress(ChildProcessError):  # Ray's processes are the keeper's only children, and must have ended.
+            while True:
+                os.wait()
 
 
 def _join_machine(options: dict[str, Any]) -> None:

@@ -1,18 +1,18 @@
-"""A stage's result as a Ray Data block: a table of one row, which Ray cannot split."""
+"""A task's result as a Ray Data block: a table of one row, which Ray cannot split."""
 
 import pickle
 import traceback
-from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from concurrent.futures import CancelledError
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+from ray.exceptions import RayError, RayTaskError
 
+from raypipe.engine.ray_data.protocol import LostError
 from raypipe.errors import RaypipeError
-from raypipe.plan.tasks import Task
-from raypipe.stages.context import Seconds
 from raypipe.util.arrays import single_chunk, string_bytes
 
 _LEAST_COLUMN_BYTES = 2**20
@@ -22,18 +22,16 @@ _LEAST_COLUMN_BYTES = 2**20
 @dataclass(frozen=True)
 class TaskResult:
     number: int
-    """Of the task, within its dataset."""
-    task: Task | None
+    """It tells which task this is the result of."""
     value: Any = None
     error: Exception | None = None
     """Raised in the task, it would end the whole execution, and earlier windows with it. So it travels as a result."""
-    seconds: Seconds = field(default_factory=lambda: defaultdict(float))
 
     @staticmethod
     def from_table(table: pa.Table) -> "TaskResult":
         if len(table) != 1:
             raise RuntimeError(f"Ray Data merged or dropped the results of tasks: a block has {len(table)} rows.")
-        # Not through a scalar, which would be a copy.
+        # The buffers are not taken through a scalar, which would copy them.
         head, *buffers = (string_bytes(single_chunk(column))[0].data for column in table.columns)
         return pickle.loads(head, buffers=buffers)
 
@@ -54,7 +52,7 @@ class TaskResult:
         return pa.table(columns)
 
     def then(self, function: Callable[[Any], Any]) -> "TaskResult":
-        """The function's result or error. After an error, nothing more is run."""
+        """Give the function's result or error. After an error, nothing more is run."""
         try:
             return self if self.error else replace(self, value=function(self.value))
         except Exception as error:
@@ -67,11 +65,13 @@ class TaskResult:
 
 
 def portable(error: Exception) -> Exception:
-    """The error as another process will get it. Pickling drops a traceback, so that becomes a note."""
+    """Give the error as another process will get it. Pickling drops a traceback, so that becomes a note."""
+    if isinstance(error, RayError | CancelledError) and not isinstance(error, RayTaskError):
+        return LostError(str(error))
     try:
         copy = pickle.loads(pickle.dumps(error))
     except Exception:  # It holds a lock, say, or its constructor does not take its own `args`.
         copy = RuntimeError(f"{type(error).__name__}: {error}")
-    if not isinstance(error, RaypipeError):
+    if not isinstance(error, RaypipeError | LostError):
         copy.add_note(f"In a Ray task:\n{''.join(traceback.format_exception(error))}")
     return copy

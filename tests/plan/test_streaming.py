@@ -23,6 +23,7 @@ from raypipe.formats import slices
 from raypipe.formats.json_records import JsonLines
 from raypipe.plan.lanes import Bookmark
 from raypipe.stages import tokenizing
+from raypipe.stages.open_pieces import LocalReaders
 from raypipe.storage import compression
 from raypipe.util import order_constants
 from tests import spy, writers
@@ -49,6 +50,11 @@ def corpus(folder, counts=(60,) * 8, form="jsonl.zst"):
 
 def places(batches):
     return [tuple(map(int, bytes(ids).split()[:2])) for batch in batches for ids in segments_of(batch)]
+
+
+def windows_of(source, epoch=0):
+    metadata, (plan,) = source._plan()
+    return plan.windows(epoch, readers=LocalReaders(metadata.shards))
 
 
 def state_after(source, step):
@@ -88,7 +94,7 @@ def test_text_files_are_one_document_each_and_many_fill_a_window(tmp_path):
     writers.write(tmp_path / "empty.txt", "")
     source = streamed(tmp_path, window_bytes=60)
     assert sorted(places(run(source))) == [(number, 0) for number in range(40)]
-    assert len(list(source._plan()[1][0].windows(0))) < 5
+    assert len(list(windows_of(source))) < 5
     assert left_out(source) == {"empty_records": 1}
 
 
@@ -97,17 +103,17 @@ def test_files_of_any_sizes_give_each_record_once_in_windows_of_one_size(folder,
     source = streamed(corpus(folder(), counts), open_files)
     assert sorted(places(run(source))) == [(file, n) for file, count in enumerate(counts) for n in range(count)]
     longest = len('{"text": "8 149 "}') + 20
-    for window in source._plan()[1][0].windows(0):
+    for window in windows_of(source):
         assert sum(task.pieces.sizes.sum() for task in window.tasks) <= 1000 + open_files * longest
 
 
 def test_a_window_takes_the_next_slice_of_each_open_file_and_passes_differ(tmp_path):
-    plan = streamed(corpus(tmp_path))._plan()[1][0]
-    (first,), (second,) = (window.tasks for window in itertools.islice(plan.windows(0), 2))
+    source = streamed(corpus(tmp_path))
+    (first,), (second,) = (window.tasks for window in itertools.islice(windows_of(source), 2))
     assert len(first.pieces) == 4
     assert (second.pieces.shards == first.pieces.shards).all()
     assert (second.pieces.starts == first.pieces.counts).all()
-    assert len({tuple(next(plan.windows(epoch)).tasks[0].pieces.shards) for epoch in range(5)}) > 2
+    assert len({tuple(next(windows_of(source, epoch)).tasks[0].pieces.shards) for epoch in range(5)}) > 2
 
 
 def test_the_order_does_not_depend_on_how_the_lines_were_saved(tmp_path):
@@ -130,6 +136,7 @@ def test_a_pass_decodes_every_byte_once_also_if_the_loop_is_left_and_asks_for_mo
     source = streamed(corpus(tmp_path, [600] * 6), splits=3)
     stored = sum(len(pa.input_stream(path).read()) for path in tmp_path.iterdir())
     with source.loader(engine="local", read_ahead=0) as loader:
+        decoded.clear()  # Opening the source has looked at its first records.
         while loader.epoch < 3:
             assert loader.has_next()
             next(iter(loader))
@@ -158,13 +165,13 @@ def test_a_task_carries_its_own_records_alone(tmp_path, form, datatype):
     table = pa.table({"page": pa.StructArray.from_arrays([pa.array(stored, datatype)], ["text"])})
     (pq.write_table if form == "parquet" else feather.write_feather)(table, tmp_path / f"a.{form}")
     source = {"path": tmp_path, "stream": True, "text": "page.text"}
-    assert len(pickle.dumps(next(pipeline(source, BYTES, window_bytes=999)._plan()[1][0].windows(0)).tasks)) < 9999
+    assert len(pickle.dumps(next(windows_of(pipeline(source, BYTES, window_bytes=999))).tasks)) < 9999
     assert texts(source) == stored
 
 
 def test_opening_parquet_files_keeps_none_of_their_records_alive(tmp_path):
-    plan = streamed(corpus(tmp_path, form="parquet"))._plan()[1][0]
-    slices = [weakref.ref(one) for window in plan.windows(0) for one in window.tasks[0].slices]
+    source = streamed(corpus(tmp_path, form="parquet"))
+    slices = [weakref.ref(one) for window in windows_of(source) for one in window.tasks[0].slices]
     gc.collect()
     assert not any(one() for one in slices)
 
@@ -176,7 +183,7 @@ def test_one_huge_row_group_is_read_in_bounded_memory(tmp_path, datatype):
     stored = [noise.randbytes(500).hex() for _ in range(80_000)]
     path = writers.parquet(tmp_path / "a.parquet", 10**6, text=pa.chunked_array([stored[:500], stored[500:]], datatype))
     before, most = pa.total_allocated_bytes(), 0
-    for _ in streamed(path, window_bytes=2**20)._plan()[1][0].windows(0):
+    for _ in windows_of(streamed(path, window_bytes=2**20)):
         most = max(most, pa.total_allocated_bytes() - before)
     assert 2**20 < most < path.stat().st_size / 3
 
@@ -225,6 +232,17 @@ def test_seeking_and_setting_an_epoch_give_what_streaming_does(tmp_path, decoded
         assert not decoded  # The windows on the way were counted before.
         loader.set_epoch(2)
         assert places(loader) == places(batch for batch in whole if batch.epoch == 2)
+
+
+@pytest.mark.parametrize("read_ahead", [None, 1, 40])
+def test_reading_ahead_beyond_an_epochs_end_changes_no_batch_and_decodes_nothing_twice(tmp_path, decoded, read_ahead):
+    source = streamed(corpus(tmp_path, [600] * 2), splits=4, window_bytes=5000)
+    expected = list(map(plain, run(source, epochs=5, read_ahead=0)))
+    with source.loader(engine="local", read_ahead=read_ahead, parallelism=3) as loader:
+        decoded.clear()
+        assert [plain(batch) for _ in range(5) for batch in loader] == expected
+    windows_a_pass, stored = 10, sum(len(pa.input_stream(path).read()) for path in tmp_path.iterdir())
+    assert sum(decoded) < stored * (2 + (read_ahead or 3) / windows_a_pass)
 
 
 def test_a_mixture_resumes_exactly_through_its_sources_passes(tmp_path):
@@ -369,7 +387,7 @@ def test_closing_the_loader_closes_the_files_and_ends_a_long_resume(tmp_path, de
     with source.loader(engine="local") as loader:
         loader.load_state_dict(state)
         context = loader._context
-        prefetcher = context.engine.follow(context.metadata, context.plans[0], loader._position.cursors[0])
+        prefetcher = context.engine.prefetch(context.metadata, context.plans[0].onwards(loader._position.cursors[0]))
         prefetcher.prepare(1)
         assert is_skipping.wait(60)
         prefetcher.close()
