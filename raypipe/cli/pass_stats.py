@@ -15,7 +15,6 @@ from raypipe.pack.block import Block
 from raypipe.plan.orders import CountedPlan, Plan
 from raypipe.plan.permutation import slice_start
 from raypipe.plan.tasks import Repacking
-from raypipe.sources.shard import Shard
 from raypipe.util.arrays import Array
 from raypipe.util.progress import progress_bar
 
@@ -45,7 +44,7 @@ class PassStats:
         self._source_tokens, self._left_out = np.zeros(len(metadata.sources)), Counter[str]()
         self.window_bytes = self.block_bytes = 0
         """The largest window as it is read, and as packed rows."""
-        self.open_bytes = sum(map(_open_bytes, plan.open_shards))
+        self.open_bytes = sum(shard.reader_class.open_bytes(shard.file) for shard in plan.open_shards)
 
         route = plan.epochs(0, splits, repacking) if exact else plan.sample(0, SAMPLED_WINDOWS, repacking)
         size, owners = dry_run.config.batch.global_size, np.array(metadata.source_numbers)
@@ -95,8 +94,3 @@ class PassStats:
         if self.saw_all(epoch):
             return int(self._seen[epoch].last_rows[::-1][:rows].sum())
         return rows * self.tokens / max(self.rows, 1)
-
-
-def _open_bytes(shard: Shard) -> int:
-    """About what a streamed file takes while it is open. A record batch of Arrow may be all of its file."""
-    return min(shard.file.size, 2**27) if shard.format == "arrow" else 2**24 if shard.format == "parquet" else 2**23
