@@ -29,7 +29,7 @@ _DRIVER_OPTIONS = {
 }
 """The options of `ray.init` that are for the process that connects. The others are for the Ray that it starts."""
 _job_names: dict[str, str] = {}
-"""The job's name for each worker id. Under torchrun each rank is a Ray job of its own, so they need a name in common."""
+"""The names by worker id. Under torchrun each rank is a Ray job of its own, so they need a common one."""
 
 
 def init_ray(**options: Any) -> None:
