@@ -1,13 +1,14 @@
 from tests import writers
 from tests.cluster.support import same_on_both_engines
-from tests.stages import test_keeping, test_pairs
+from tests.objectives import test_preference
+from tests.stages import test_keeping
 from tests.stages.test_keeping import KEPT, check_columns
 from tests.support import pipeline, run
 
 
 def test_pairs_from_a_manifest_equal_the_local_engine(tmp_path):
-    source = {"path": writers.jsonl(tmp_path / "a.jsonl", test_pairs.RECORDS), "manifest": tmp_path / "a.manifest"}
-    pairs = pipeline(source | {"keep": "id"}, test_pairs.BYTES, seq_len=32)
+    source = {"path": writers.jsonl(tmp_path / "a.jsonl", test_preference.RECORDS), "manifest": tmp_path / "a.manifest"}
+    pairs = pipeline(source | {"keep": "id"}, test_preference.BYTES, seq_len=32)
     pairs.index()
     same_on_both_engines(pairs, rank=1, world_size=2)
     batches = run(pairs, engine="ray")

@@ -18,7 +18,8 @@ from raypipe.util import order_constants
 from tests import spy, writers
 from tests.cluster.support import brokers, pretend_two_nodes, same_on_both_engines
 from tests.loader.test_length_schedule import write
-from tests.stages import test_keeping, test_pairs
+from tests.objectives import test_preference
+from tests.stages import test_keeping
 from tests.support import eventually, numbered, pipeline, plain, random_lengths, run, segments_of
 
 WINDOWS = {"window_bytes": 1, "seq_len": 16, "global_size": 8}
@@ -93,7 +94,7 @@ def test_a_mixture_with_a_streamed_source_resumes_and_seeks(tmp_path, fetches):
 
 
 def test_pairs_and_kept_columns(tmp_path, fetches):
-    pairs = pipeline(writers.jsonl(tmp_path / "a.jsonl", test_pairs.RECORDS), test_pairs.BYTES, seq_len=32)
+    pairs = pipeline(writers.jsonl(tmp_path / "a.jsonl", test_preference.RECORDS), test_preference.BYTES, seq_len=32)
     same_on_both_engines(pairs, rank=1, world_size=2)
     kept = pipeline({"path": writers.jsonl(tmp_path / "b.jsonl", test_keeping.RECORDS)} | test_keeping.KEPT)
     for batch in (batches := run(kept, engine="ray", rank=1, world_size=2)):
