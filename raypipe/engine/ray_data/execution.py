@@ -32,7 +32,7 @@ executions: dict[str, "Execution"] = {}
 
 
 @dataclass(frozen=True)
-class Job:
+class TaskJob:
     """A task, with all that the hub needs to run it."""
 
     metadata: SharedMetadata
@@ -48,17 +48,17 @@ class JobQueue:
     """The jobs of one stream. The next execution starts while the one before it is on its last tasks."""
 
     def __init__(self) -> None:
-        self._waiting: deque[Job] = deque()
+        self._waiting: deque[TaskJob] = deque()
         self._unfinished = 0
         self._lock = threading.Lock()
 
-    def add(self, jobs: list[Job], parallelism: int, hub: Any) -> None:
+    def add(self, jobs: list[TaskJob], parallelism: int, hub: Any) -> None:
         with self._lock:
             self._waiting += jobs
         self._start_due(parallelism, hub, finished=0)
 
     def _start_due(self, parallelism: int, hub: Any, finished: int = 1) -> None:
-        jobs = list[Job]()
+        jobs = list[TaskJob]()
         with self._lock:
             self._unfinished -= finished
             while self._waiting and self._unfinished <= parallelism and len(jobs) < _MOST_JOBS:
@@ -75,7 +75,7 @@ class Execution:
     """Turns some jobs into block references, on a thread of its own."""
 
     def __init__(
-        self, jobs: list[Job], parallelism: int, hub: Any, on_result: Callable[[], object], may_reserve: bool = True
+        self, jobs: list[TaskJob], parallelism: int, hub: Any, on_result: Callable[[], object], may_reserve: bool = True
     ) -> None:
         self._id, self._parallelism, self._hub, self._on_result = uuid.uuid4().hex, parallelism, hub, on_result
         self._jobs = dict(enumerate(jobs))
@@ -138,13 +138,13 @@ class Execution:
             if job:
                 self._finish(job, (number, self._summaries.pop(number, block)))
 
-    def _take_jobs(self) -> list[Job]:
+    def _take_jobs(self) -> list[TaskJob]:
         with self._lock:
             executions.pop(self._id, None)
             jobs, self._jobs = list(self._jobs.values()), {}
         return jobs
 
-    def _finish(self, job: Job, result: tuple[int, Any] | Exception) -> None:
+    def _finish(self, job: TaskJob, result: tuple[int, Any] | Exception) -> None:
         job.result.set_result(result)
         self._on_result()
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import ray
 
-from raypipe.engine.ray_data.execution import Job, JobQueue
+from raypipe.engine.ray_data.execution import JobQueue, TaskJob
 from raypipe.engine.ray_data.protocol import Parcel
 from raypipe.engine.ray_data.readers import RayReaders, ReaderPool
 from raypipe.engine.ray_data.slabs import cut_for
@@ -45,7 +45,7 @@ def produce(productions: list[Production], parcel: Any, pool: ReaderPool, hub: A
     productions[0].queue.add(jobs, fetched.parallelism, hub)
 
 
-def _plan_jobs(production: Production, parcel: Parcel, pool: ReaderPool) -> list[Job]:
+def _plan_jobs(production: Production, parcel: Parcel, pool: ReaderPool) -> list[TaskJob]:
     def read(cursor: Cursor) -> Iterator[Window]:
         return ray.get(parcel.plan).read(cursor, RayReaders(pool, parcel.metadata, parcel.parallelism))
 
@@ -56,7 +56,7 @@ def _plan_jobs(production: Production, parcel: Parcel, pool: ReaderPool) -> list
     except Exception as error:
         production.started.set_result(portable(error))
         return []
-    jobs = [Job(parcel.metadata, task, cut and cut_for(cut, task, tasks), production.closed) for task in tasks]
+    jobs = [TaskJob(parcel.metadata, task, cut and cut_for(cut, task, tasks), production.closed) for task in tasks]
     told = window.without_tasks() if window and not isinstance(planned, Window) else None
     production.started.set_result((told, [job.result for job in jobs]))
     return jobs
