@@ -199,7 +199,7 @@ class PipelineTrainer(Trainer):
         epochs, config = self.args.num_train_epochs, self.pipeline.config
         whole = int(epochs) if epochs == int(epochs) else None
         # An exact count may read all the data. Streaming is chosen to avoid that, and a resume should not repeat it.
-        exact = not config.is_mixture and not any(source.stream for source in config.sources)
+        exact = not config.is_mixture and self.pipeline.num_samples is not None
         if exact and whole and checkpoint and (saved := trainer_state(checkpoint)) and saved.num_train_epochs == whole:
             return saved.max_steps, whole
         counts = (self.pipeline.num_steps(epoch, exact) * min(epochs - epoch, 1) for epoch in range(math.ceil(epochs)))
