@@ -65,7 +65,7 @@ class Bookmark(NamedTuple):
     def parse(text: str) -> "Bookmark | None":
         """Give None if the text is no bookmark."""
         try:
-            reader, lanes = thrift.Reader(data := base64.b85decode(text)), []
+            reader, lanes = thrift.Parser(data := base64.b85decode(text)), []
             window, stored = reader.varint(), reader.varint()
             while reader.at < len(data):
                 lanes.append((reader.varint(), Place(*(reader.varint() for _ in Place._fields))))

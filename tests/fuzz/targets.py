@@ -56,7 +56,7 @@ def thrift_structs(folder):
     sound = {1: 5, 2: thrift.I64(2**40), 3: b"name", 5: [{1: [1, 2, 3]}, {2: {4: b""}}], 9: {1: 0}}
 
     def attempt(rng):
-        reader = thrift.Reader(data := mutate_bytes(rng, thrift.encode(sound)))
+        reader = thrift.Parser(data := mutate_bytes(rng, thrift.encode(sound)))
         with suppress(*thrift.ERRORS):
             found = reader.struct()
             assert reader.at <= len(data)

@@ -91,7 +91,7 @@ def read_statistics(footer: bytes, chunks: list[pq.ColumnChunkMetaData]) -> list
     for found in _CODEC_AND_SIZES.finditer(footer):
         if (mark := found[1]) in wanted:
             try:
-                fields = thrift.Reader(footer, found.end()).struct(_TOTAL_COMPRESSED_SIZE, _STATISTICS)
+                fields = thrift.Parser(footer, found.end()).struct(_TOTAL_COMPRESSED_SIZE, _STATISTICS)
                 sizes = [len(fields[_STATISTICS][bound]) for bound in _BOUNDS if bound in fields.get(_STATISTICS, ())]
             except thrift.ERRORS:
                 sizes = [0]
@@ -113,7 +113,7 @@ class DecodedSizes:
         stored, mark = chunk.total_uncompressed_size, _mark(chunk)
         if chunk.physical_type != "BYTE_ARRAY" or (found := self._data.find(mark, self._at)) < 0:
             return stored
-        reader = thrift.Reader(self._data, found + len(mark))
+        reader = thrift.Parser(self._data, found + len(mark))
         try:
             size = max(reader.struct(_TOTAL_COMPRESSED_SIZE)[_SIZE_STATISTICS][1], stored)
         except thrift.ERRORS:  # The field is missing, or the mark was part of something else.

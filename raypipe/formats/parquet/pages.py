@@ -56,7 +56,7 @@ def read_pages(opened: OpenFile, chunk: pq.ColumnChunkMetaData) -> tuple[Page | 
     require(chunk.compression in _CODECS and 0 < chunk.num_values <= _MOST_VALUES)
     with opened.file.naming_errors():  # A failure of storage is final: Arrow would only meet it again.
         data = opened.array(start, chunk.total_compressed_size, "u1").data
-    reader, dictionary, pages = thrift.Reader(data), None, list[Page]()
+    reader, dictionary, pages = thrift.Parser(data), None, list[Page]()
     values_left = chunk.num_values
     bytes_left = min(chunk.total_uncompressed_size, _MOST_BYTES_A_VALUE * values_left, FREE_BYTES)
     while values_left:
@@ -113,5 +113,5 @@ def _decompress(stored: memoryview, size: int, codec: str) -> memoryview:
     if codec == "UNCOMPRESSED":
         require(len(stored) == size)
         return stored
-    require(codec != "SNAPPY" or thrift.Reader(stored).varint() == size)  # Arrow checks this for zstd.
+    require(codec != "SNAPPY" or thrift.Parser(stored).varint() == size)  # Arrow checks this for zstd.
     return memoryview(pa.decompress(stored, size, codec)).cast("B")

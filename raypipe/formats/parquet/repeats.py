@@ -53,7 +53,7 @@ def string_sizes(dictionary: memoryview, count: int) -> Array:
 
 def count_uses(values: memoryview, count: int, entries: int) -> Array:
     """Counts the uses of each entry of the dictionary by at most `count` indices, which lie in runs, as levels do."""
-    uses, packed, reader = np.zeros(entries + 1), bytearray(), thrift.Reader(values, 1)
+    uses, packed, reader = np.zeros(entries + 1), bytearray(), thrift.Parser(values, 1)
     width = values[0] if values else 0
     require(width <= 32)
     # A header of 0 is padding.
@@ -77,7 +77,7 @@ def prefix_bytes(values: memoryview, most: int) -> int:
     """Gives the bytes that the strings of a page take over from the ones before them. The page starts with these
     lengths.
     """
-    reader = thrift.Reader(values)
+    reader = thrift.Parser(values)
     _, _, count = (reader.varint() if values else 0 for _ in range(3))
     require(count <= most)
     batches = decode(None, [Page(count, _DELTA_BINARY_PACKED, values)], "INT32") if count else ()

@@ -178,7 +178,7 @@ class PageMeter:
         """Gives the header, and the offset at which the page's body starts."""
         at_hand = self._last_start + len(self._last) - start
         for size in [at_hand] * (0 < at_hand <= len(self._last)) + list(_HEADER_BYTES):
-            reader = thrift.Reader(self._fetch(start, min(size, self._opened.file.size - start)))
+            reader = thrift.Parser(self._fetch(start, min(size, self._opened.file.size - start)))
             with suppress(IndexError):
                 return reader.struct(), start + reader.at
         raise ValueError("The header has no end.")

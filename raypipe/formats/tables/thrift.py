@@ -42,7 +42,7 @@ def varint(number: int) -> bytes:
     return bytes(data)
 
 
-class Reader:
+class Parser:
     """Every step moves forward within the data, so damage cannot make it hang."""
 
     def __init__(self, data: bytes | memoryview, at: int = 0) -> None:
