@@ -217,7 +217,9 @@ def large_windows(tmp_path):
     path = writers.raw(tmp_path / "a.bin", np.zeros(16 * WINDOW_BYTES // 2, "<u2"))
     source = pipeline({"path": path, "dtype": "uint16"}, seq_len=2048, global_size=1, window_bytes=WINDOW_BYTES)
     with source.loader(engine="local") as loader:
-        next(iter(loader))  # The imports are made before memory is counted.
+        # The imports are made before memory is counted. With the iterator held, closing waits for the loader's threads.
+        next(batches := iter(loader))
+    del batches, loader
     gc.collect()
     before = pa.total_allocated_bytes()
     tracemalloc.start()
@@ -271,10 +273,10 @@ def test_a_loader_that_is_dropped_frees_its_window_without_the_garbage_collector
     source, windows_held = large_windows
     loader = source.loader(engine="local", read_ahead=0)
     next(iter(loader))
-    assert windows_held() > 0.9
+    held = windows_held()
     gc.disable()
     try:
         del loader
-        eventually(lambda: windows_held() < 0.5, 10)  # The thread that read the window may still be ending.
+        eventually(lambda: windows_held() < held - 0.9, 10)  # The thread that read the window may still be ending.
     finally:
         gc.enable()

@@ -318,6 +318,6 @@ def test_swapping_files_of_one_name_and_size_is_other_data(tmp_path):
         run(pipeline({"path": paths[::-1]}), state=state_after(pipeline({"path": paths}), 1))
 
 
-def test_shards_of_a_far_other_vocabulary_than_the_tokenizers_get_a_warning(tmp_path, caplog):
-    pipeline(writers.llmq(tmp_path / "a.bin", [1], vocab_size=50257), {"type": "byte"}).loader()
-    assert "a vocabulary of 50257, but the tokenizer has 259" in caplog.text
+def test_shards_of_a_far_other_vocabulary_than_the_tokenizers_are_refused(tmp_path):
+    with pytest.raises(DataError, match="a vocabulary of 50257, but the tokenizer has 259"):
+        pipeline(writers.llmq(tmp_path / "a.bin", [1], vocab_size=50257), {"type": "byte"}).loader()
