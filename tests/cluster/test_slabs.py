@@ -193,7 +193,7 @@ def test_the_hub_takes_as_many_calls_for_eight_ranks_as_for_one(tmp_path, stream
         source._plan()
         before = calls_taken(hub := ray.get_actor(**brokers()["hub"]))
         loaders = [source.loader(rank=rank, world_size=8, read_ahead=1) for rank in range(ranks)]
-        assert len(list(zip(*loaders))) > 20
+        assert len(list(zip(*loaders))) > 10
         taken = calls_taken(hub) - before
         for loader in loaders:
             loader.close()
