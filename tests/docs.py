@@ -17,7 +17,8 @@ def examples(page):
 def lay_out(folder):
     writers.parquet(folder / "data/a.parquet", text=real_texts(40))
     writers.table(folder / "shards/a.jsonl.zst", [{"text": text} for text in real_texts(40)])
-    scored = [{"text": text, "score": n % 5, "metadata": {"language": "en"}} for n, text in enumerate(real_texts(100))]
+    distinct = list(dict.fromkeys(real_texts()))[:100]  # A copy of a held-out text would be left out too.
+    scored = [{"text": text, "score": n % 5, "metadata": {"language": "en"}} for n, text in enumerate(distinct)]
     writers.table(folder / "scored/a.parquet", scored)
     chat = [{"role": "user", "content": "The capital of France?"}, {"role": "assistant", "content": "Paris."}]
     writers.jsonl(folder / "chats.jsonl", [{"messages": chat}])

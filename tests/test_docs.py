@@ -82,8 +82,8 @@ if plain["loader"].rank == 0:
 
 
 def test_the_manual_names_every_setting_and_public_name_and_its_links_lead_somewhere():
-    pages = {path: path.read_text() for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")]}
-    text = "".join(pages.values())
+    pages = {path: path.read_text() for path in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]}
+    text = "".join(page for path, page in pages.items() if path.name != "CHANGELOG.md")
     keys = [key for section in config.Section.__subclasses__() if section.prefix for key in section.model_fields]
     assert [name for name in [*map("`{}`".format, keys), *raypipe.__all__] if name not in text] == []
     for path, page in pages.items():
