@@ -1,7 +1,6 @@
 import gc
 import os
 import re
-from importlib.util import find_spec
 
 # Before anything imports Ray or an S3 client: no test may reach outside this machine for either.
 os.environ.pop("RAY_ADDRESS", None)
@@ -29,8 +28,6 @@ def private_cache(tmp_path_factory):
 @pytest.fixture(autouse=True, scope="session")
 def ask_the_hub_once():
     """Remembers what the real hub says of each file. Each load of a tokenizer by name would wait for seven answers."""
-    if not find_spec("huggingface_hub"):  # The environment of `make test-order` lacks it.
-        return
     from huggingface_hub import constants, errors, file_download
 
     ask, real_hub, answers = file_download.get_hf_file_metadata, f"{constants.ENDPOINT}/", {}
