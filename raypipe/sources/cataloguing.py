@@ -1,6 +1,6 @@
 """Opening a source's catalog, from a listing or from a manifest.
 
-This module alone acts on the setting `stream`: such a source's files are listed, and not counted.
+A streamed source's files are listed, and not counted.
 """
 
 import logging
