@@ -23,7 +23,6 @@ spec:
       - filelock==4.7.0
       - huggingface_hub==2.8.0
       - jinja2==3.1.6
-      - llvmlite==0.50.0
       - numba==0.68.1
       - numpy==2.4.6
       - pyarrow==27.0.0
