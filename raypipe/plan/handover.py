@@ -1,5 +1,6 @@
 """How the pieces that one window leaves open pass to the next, on any engine."""
 
+import traceback
 from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError, Future
 from dataclasses import replace
@@ -25,6 +26,7 @@ class Handover:
         try:
             window = planned if isinstance(planned, Window) else self._read(before, planned.cursor, read)
         except BaseException as error:
+            traceback.clear_frames(error.__traceback__)  # The frames that have ended would keep the pieces open.
             self._window.set_exception(error)
             raise
         self._window.set_result(window and window.without_tasks())

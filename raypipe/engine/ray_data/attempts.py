@@ -48,7 +48,7 @@ def attempts_actor() -> Any:
 
 @cache
 def _start_actor(worker: str) -> Any:
-    return ray.remote(Attempts).options(**on_this_node()).remote()
+    return ray.remote(Attempts).options(max_restarts=-1, max_task_retries=-1, **on_this_node()).remote()
 
 
 def count_deaths(actor: Any, *details: object) -> Any:

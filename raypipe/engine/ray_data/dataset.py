@@ -75,11 +75,17 @@ def results_of(dataset: Dataset) -> Generator[Any, None, None]:
             yield TaskResult.from_table(table).get()
 
 
-def run_task(metadata: SharedMetadata, task: Task, deaths: int, stages: Sequence[Stage] = TO_BLOCK) -> Any:
-    """Run the stages in a Ray task whose earlier attempts have killed so many workers."""
+def run_task(
+    metadata: SharedMetadata,
+    task: Task,
+    deaths: int,
+    stages: Sequence[Stage] = TO_BLOCK,
+    fetch: Callable[[Task], Task] | None = None,
+) -> Any:
+    """Run the stages in a Ray task whose earlier attempts have killed so many workers. `fetch` gets its slices."""
     logging.getLogger("ray.data").setLevel(logging.WARNING)  # Otherwise every execution leaves a log file on the node.
     refuse_if_deadly(deaths, lambda: task.describe(metadata.get().shards))
-    return run_stages(TaskContext(metadata.get(), task), stages)
+    return run_stages(TaskContext(metadata.get(), fetch(task) if fetch else task), stages)
 
 
 def task_as_read(metadata: SharedMetadata, task: Task, stages: Sequence[Stage], number: int = 0) -> Read:

@@ -155,7 +155,7 @@ def _run_job(
     def make_block(_: None) -> Any:
         if (deaths := count_deaths(hub, execution, number)) is None:
             raise LostError("The window was given up.")
-        return run_task(metadata, fetch_slices(task), deaths)
+        return run_task(metadata, task, deaths, fetch=fetch_slices)
 
     result = TaskResult(number).then(make_block)
     if not cut or result.error:

@@ -99,9 +99,17 @@ class _SpreadLanes:
     def __init__(self, pool: ReaderPool, readers: list[Any], metadata: SharedMetadata, lanes: Sequence[Lane]) -> None:
         self._pool, self._readers, self._name, self._count = pool, readers, uuid.uuid4().hex, len(lanes)
         self._openings = {n: (metadata, list(lanes[n :: len(readers)])) for n in range(len(readers))}
-        weakref.finalize(self, _close, readers, self._name).atexit = False
+        self._close = weakref.finalize(self, _close, readers, self._name)
+        self._close.atexit = False
 
     def take(self, size: int) -> list[Taken]:
+        try:
+            return self._take(size)
+        except BaseException:
+            self._close()  # The readers must stop now, though the error's traceback may keep this object for long.
+            raise
+
+    def _take(self, size: int) -> list[Taken]:
         calls = [
             reader.take.options(num_returns=2).remote(self._name, size, self._openings.pop(number, None))
             for number, reader in enumerate(self._readers)
