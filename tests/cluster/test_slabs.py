@@ -188,12 +188,12 @@ def test_an_error_comes_at_its_step_and_a_second_try_is_fresh(tmp_path):
 @pytest.mark.parametrize("stream", [False, True])
 def test_the_hub_takes_as_many_calls_for_eight_ranks_as_for_one(tmp_path, stream):
     def calls(ranks):
-        url = spy.corpus(tmp_path / str(ranks), 32)
+        url = spy.corpus(tmp_path / str(ranks), 96)
         source = pipeline({"path": url, "stream": stream}, **WINDOWS | {"window_bytes": 1000})
         source._plan()
         before = calls_taken(hub := ray.get_actor(**brokers()["hub"]))
         loaders = [source.loader(rank=rank, world_size=8, read_ahead=1) for rank in range(ranks)]
-        assert len(list(zip(*loaders))) > 10
+        assert len(list(zip(*loaders))) > 20
         taken = calls_taken(hub) - before
         for loader in loaders:
             loader.close()
