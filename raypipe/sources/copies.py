@@ -103,7 +103,8 @@ def _refuse_conversions(files: list[File], where: str) -> None:
     for first, other in pairs[:_PEEKED_GROUPS]:
         ours, theirs = _first_values(first), _first_values(other)
         if 2 * len(set(ours) & set(theirs)) > min(len(ours), len(theirs)):
-            raise _refusal(where, first, other, "one shard in two formats", _globs([copy for _, copy in pairs], files))
+            copies = [copy for _, copy in pairs if suffix_of(copy.name) == suffix_of(other.name)]
+            raise _refusal(where, first, other, "one shard in two formats", _globs(copies, files))
 
 
 def _first_values(file: File) -> list[str]:

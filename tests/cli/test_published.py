@@ -120,9 +120,7 @@ SIDES = {"chosen": "chosen", "rejected": "rejected", "overlong": "drop"}
         ({"prompt": "Two and two?", "chosen": "Four.", "rejected": "Five."}, {"prompt": "prompt"}),
         ({"question": "Two and two?", "chosen": "Four.", "rejected": "Five."}, {"prompt": "question"}),
         pytest.param(
-            {"messages": CHAT, "chosen": CHAT, "rejected": [CHAT[0], CHAT[1] | {"content": "Five."}]},
-            {},
-            marks=pytest.mark.model,
+            {"chosen": CHAT, "rejected": [CHAT[0], CHAT[1] | {"content": "Five."}]}, {}, marks=pytest.mark.model
         ),
         pytest.param(
             {"conversations": CHAT[:1], "chosen": CHAT[1], "rejected": CHAT[1] | {"content": "Five."}},
@@ -140,6 +138,13 @@ def test_inspect_recognises_pairs_and_show_prints_their_sides_together(tmp_path,
         assert f"record 0, {side}," in shown
         assert shown.count("Two and two?") == 1
         assert f"  trained │{reply}" in shown
+
+
+def test_inspect_reads_chats_as_the_loader_does_and_tells_of_the_pairs_beside_them(tmp_path):
+    record = {"messages": CHAT, "chosen": CHAT, "rejected": [CHAT[0], CHAT[1] | {"content": "Five."}]}
+    found = command.data("inspect", writers.jsonl(tmp_path / "a.jsonl", [record]))
+    assert found["kind"] == "messages"
+    assert any("`chosen: chosen`, `rejected: rejected`" in note for note in found["notes"])
 
 
 def test_plan_and_check_count_both_rows_of_a_padded_pair(tmp_path):

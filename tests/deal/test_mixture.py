@@ -81,7 +81,7 @@ def test_sources_of_any_kind_mix_into_one_stream_that_resumes_anywhere(tmp_path)
     writers.parquet(tmp_path / "here/web.parquet", text=real_texts(30))
     writers.megatron(tmp_path / "here/code.bin", numbered(random_lengths(30, 99)))
     writers.jsonl(tmp_path / "here/chat.jsonl", chats)
-    writers.llmq(tmp_path / "here/flat.bin", range(700))
+    writers.llmq(tmp_path / "here/flat.bin", range(700), vocab_size=49152)
     shutil.copytree(tmp_path / "here", tmp_path / "there")
 
     def mixture(mount):

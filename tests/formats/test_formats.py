@@ -278,8 +278,8 @@ def test_a_nested_column_in_a_row_group_too_large_to_hold_repeats_no_row(tmp_pat
     monkeypatch.setattr(order_constants, "UNCUT_BYTES", 800)
     monkeypatch.setattr(order_constants, "CUT_PIECE_BYTES", 800 // 2)
     chats = [[{"role": "assistant", "content": f"{number:0200}"}] for number in range(50)]
-    tokenizer = {"path": GPT2, "chat_template": "{% for m in messages %}{{ m.content }}{% endfor %}"}
+    tokenizer = {"path": GPT2, "chat_template": "{% for m in messages %}{{ m.content }}<|endoftext|>{% endfor %}"}
     source = pipeline(writers.parquet(tmp_path / "a.parquet", 50, messages=chats), tokenizer)
     assert len(source._plan()[0].shards[0].groups) > 20
     found = documents(tmp_path, tokenizer, window_bytes=500)
-    assert [int(source.tokenizer.decode(ids)) for ids in found] == list(range(50))
+    assert [int(source.tokenizer.decode(ids[:-1])) for ids in found] == list(range(50))

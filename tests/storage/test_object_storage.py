@@ -26,8 +26,9 @@ def test_every_format_reads_from_s3(s3, tmp_path):
         (tmp_path / f"é {number}").mkdir()
         write(tmp_path / f"é {number}")
     url = s3.upload(tmp_path)
-    assert documents(url) == STORED * len(writes)
-    assert steps(pipeline(url, window_bytes=999)) == steps(pipeline(tmp_path, window_bytes=999))
+    remote, local = ({"path": path, "read_copies": True} for path in (url, tmp_path))
+    assert documents(remote) == STORED * len(writes)
+    assert steps(pipeline(remote, window_bytes=999)) == steps(pipeline(local, window_bytes=999))
     assert documents(f"{url}/é ?/*.parquet?endpoint_override={s3.endpoint}&scheme=http") == STORED
 
 
