@@ -14,6 +14,7 @@ from typing import Any
 from raypipe.errors import DataError
 from raypipe.formats.records import OVER_LIMIT, RECORD_LIMIT
 from raypipe.formats.strings import explain_not_utf8
+from raypipe.formats.tables.columns import SPLIT_COLUMN
 from raypipe.formats.tables.finder import RawRecord, RecordFinder
 from raypipe.formats.tables.roles import EXTRA_COLUMNS, USUAL_COLUMNS, Shape
 from raypipe.formats.tables.sequential import HEAD_BYTES, SequentialReader
@@ -23,6 +24,7 @@ from raypipe.storage.files import File
 _BOM = codecs.BOM_UTF8.decode("latin-1")
 _ESCAPE = re.compile(r'\\(["\\])')
 _USUAL_NAMES = {name for names in [*map(dict.values, USUAL_COLUMNS), *EXTRA_COLUMNS.values()] for name in names}
+_USUAL_NAMES.add(SPLIT_COLUMN)
 
 
 class CsvReader(SequentialReader):

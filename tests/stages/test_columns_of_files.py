@@ -75,6 +75,11 @@ def test_a_column_of_training_and_test_rows_is_refused(tmp_path, form, stream):
     assert len(texts(source | {"split": "all"})) == 3
 
 
+def test_a_spreadsheets_column_of_splits_may_have_capitals(tmp_path):
+    path = writers.write(tmp_path / "a.csv", "Text,Split\na,train\nb,test\n")
+    assert texts({"path": path} | remedy(refusal(path), "where")) == ["a"]
+
+
 def test_test_rows_at_the_end_of_a_large_table_are_refused_before_the_first_step(tmp_path):
     records = [{"text": "x" * 1000, "split": "train" if n < 2990 else "validation"} for n in range(3000)]
     assert "`where: " in refusal(writers.table(tmp_path / "a.jsonl", records))
