@@ -121,7 +121,7 @@ def test_slabs_are_asked_for_before_they_are_needed_and_only_the_ranks_own(tmp_p
 
 def test_slabs_last_as_long_as_a_rank_has_their_block_and_no_longer(tmp_path, monkeypatch):
     def count_stored():
-        return sum(slab in memory_summary() for slab in names)
+        return sum(slab in memory_summary(ray.get_runtime_context().gcs_address) for slab in names)
 
     monkeypatch.setattr(SlabbedBlock, "request", lambda block, rows: None)
     source = pipeline(writers.llmq(tmp_path / "a.bin", range(10_000)), window_bytes=5000, global_size=8)
