@@ -123,11 +123,12 @@ def test_the_work_grows_in_proportion_to_the_turns(chat, monkeypatch, template, 
     sizes, run = [], ChatTemplate._run
     monkeypatch.setattr(ChatTemplate, "_run", lambda *given: sizes.append(len(given[1])) or run(*given))
     work = []
-    for count in 20, 80:
+    for count in 60, 240:
         sizes.clear()
         assert chat(opening + turns * count, template).texts[0].count(expected) >= count - 1
         work.append(sum(sizes))
-    assert work[1] < 5 * work[0]
+    # Four times the turns would take sixteen times the work if the whole chat were rendered for each reply.
+    assert work[1] < 8 * work[0]
 
 
 def test_a_long_chat_is_right_where_the_template_numbers_its_turns(chat):
