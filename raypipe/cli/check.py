@@ -20,7 +20,7 @@ from raypipe.errors import DataError, RaypipeError, RecordError, StorageError, U
 from raypipe.formats.records import ReadSettings
 from raypipe.plan.pieces import PieceTable
 from raypipe.plan.tasks import Task
-from raypipe.sources.cataloguing import needs_counts, skips_files
+from raypipe.sources.cataloguing import is_as_in_a_run, skips_files
 from raypipe.sources.source import Source, open_source, source_name
 from raypipe.stages import TO_DOCUMENTS, run_stages
 from raypipe.stages.columns import as_dicts
@@ -100,7 +100,8 @@ def check_data(config: Config, parallelism: int | None = None) -> CheckResult:
     metadata = complete_metadata(checked, sources, lambda error, file: note(owners[file], error, file))
     dry_run = None
     if all(fault.skipped for fault in faults):  # Before the long part, as it checks the settings.
-        dry_run = DryRun(config, metadata if all(map(needs_counts, config.sources)) else None)
+        is_reusable = all(is_as_in_a_run(source.catalog, source.config) for source in sources)
+        dry_run = DryRun(config, metadata if is_reusable else None)
 
     tokens = [0] * len(sources)
     left_out = Counter(tail_tokens=sum(shard.tail_tokens for shard in metadata.shards))

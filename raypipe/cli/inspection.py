@@ -120,7 +120,7 @@ def inspect(path: str, format_name: str, dtype: str | None, tokenizer: str | Non
 
 
 def _sample_tokens(config: Config, source: Source, sample: Sample) -> Figure:
-    task, share = sample
+    task, share, _ = sample
     if config.tokenizer or source.kind == "tokens":
         return Figure.count(sample_lengths(complete_metadata(config, [source]), 0, sample).sum() / share, share < 1)
     size = 0

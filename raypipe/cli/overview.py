@@ -8,19 +8,17 @@ import numpy as np
 from raypipe.cli.decoding import Decoder
 from raypipe.cli.dry_run import DryRun
 from raypipe.cli.forecast import Forecast, forecast
-from raypipe.cli.sampling import Sample, sample_lengths, take_sample
+from raypipe.cli.sampling import sample_lengths, take_sample
 from raypipe.cli.steps import ShownStep, each_step, next_step, row_by_row, show_step
 from raypipe.config import Config
 from raypipe.plan.orders import Plan
-from raypipe.plan.streamed import StreamedPlan
-from raypipe.sources.source import Source
+from raypipe.plan.sketch import sketch_order
 from raypipe.stages.metadata import Metadata
-from raypipe.util.arrays import Array, offsets_of, run_of
+from raypipe.util.arrays import Array, offsets_of
 
 _SHOWN_ROWS = 32
 _DEALT_STEPS = 100
 _DEALT_TOKENS = 2**25
-_ORDER_WINDOWS = 100
 _ORDER_SAMPLES = 12_000
 
 SourceFile = tuple[str | None, str | None]
@@ -62,7 +60,7 @@ def take_overview(config: Config, step: int, steps: int | None, run_tokens: int 
             loader.seek(step)
             shown = next_step(loader)
     samples = list(map(take_sample, metadata.sources))
-    counts = np.concatenate(list(map(_count_samples, metadata.sources, samples)))
+    counts = np.concatenate([sample.counts for sample in samples])
     steps_dealt, numbers, records, lengths = np.array(segments).T
     return Overview(
         config=config,
@@ -75,14 +73,6 @@ def take_overview(config: Config, step: int, steps: int | None, run_tokens: int 
     )
 
 
-def _count_samples(source: Source, sample: Sample) -> Array:
-    """Gives the samples in each file. Where the files were not counted, that is estimated from their sizes."""
-    if source.catalog.is_counted:
-        return np.array([shard.num_samples for shard in source.shards])
-    sizes = np.array([shard.file.size + 1 for shard in source.shards])
-    return np.ceil(sizes / sizes.sum() * sample.task.pieces.counts.sum() / sample.share).astype(np.int64)
-
-
 def _locate(metadata: Metadata, counts: Array, shards: Array, records: Array) -> tuple[Array, Array]:
     """Gives each sample's source, and its place: how far into that source it is stored, from 0 to 1."""
     offsets, records = offsets_of(counts), np.minimum(records, counts[shards] - 1)
@@ -92,32 +82,5 @@ def _locate(metadata: Metadata, counts: Array, shards: Array, records: Array) ->
 
 
 def _sample_order(metadata: Metadata, counts: Array, plan: Plan, streams: int) -> Array:
-    """Samples the order from the plan alone, without reading any data."""
-    if isinstance(plan, StreamedPlan):
-        return _sample_lanes(metadata, counts, plan, _ORDER_SAMPLES // streams)
-    parts = []
-    for window in plan.sample(0, _ORDER_WINDOWS).windows():
-        stride = 1 + window.size * min(window.epoch_windows or 0, _ORDER_WINDOWS) * streams // _ORDER_SAMPLES
-        resolved = [(task, task.wanted.resolve(task.pieces.counts)) for task in window.tasks]
-        # An epoch may begin in the middle of a window.
-        first = min(selection.keys.min() for _, selection in resolved if len(selection.keys))
-        for task, selection in resolved:
-            pieces, records = task.locate(selection.samples[::stride])
-            when = (window.size_before + selection.keys[::stride] - first + 0.5) / window.epoch_size
-            parts.append(np.column_stack([when, *_locate(metadata, counts, task.pieces.shards[pieces], records)]))
-    return np.concatenate(parts)
-
-
-def _sample_lanes(metadata: Metadata, counts: Array, plan: StreamedPlan, most: int) -> Array:
-    """All lanes advance alike, so a sample comes when each has given as many as lie before it in its own."""
-    lanes = [np.array([number for number, _ in files]) for files in plan.deal(0)]
-    loads = np.array([counts[lane].sum() for lane in lanes])
-    epoch_samples, parts = loads.sum() / plan.order.splits, []
-    for lane, load in zip(lanes, loads.tolist()):
-        samples, offsets = np.arange(0, load, 1 + int(epoch_samples) // most), offsets_of(counts[lane])
-        when = np.minimum(samples[:, None], loads).sum(axis=1) / epoch_samples
-        files = run_of(offsets, samples := samples[when < 1])
-        parts.append(
-            np.column_stack([when[when < 1], *_locate(metadata, counts, lane[files], samples - offsets[files])])
-        )
-    return np.concatenate(parts)
+    when, shards, records = sketch_order(plan, counts, _ORDER_SAMPLES // streams)
+    return np.column_stack([when, *_locate(metadata, counts, shards, records)])

@@ -8,10 +8,10 @@ import numpy as np
 
 from raypipe.config import Config, OrderConfig, SourceConfig
 from raypipe.formats.registry import likely_reader
-from raypipe.plan.pieces import Pieces, PieceTable
+from raypipe.plan.pieces import Pieces
+from raypipe.plan.sketch import spread_pieces
 from raypipe.plan.tasks import SampleSelection, Task, seed_pass
-from raypipe.sources.cataloguing import needs_counts
-from raypipe.sources.discovery import find_data
+from raypipe.sources.cataloguing import files_to_count
 from raypipe.sources.estimate import counting_seconds
 from raypipe.sources.source import HEAD_FILES, Source, head, source_name
 from raypipe.stages import TO_DOCUMENTS, run_stages
@@ -38,16 +38,16 @@ class Sample(NamedTuple):
     """The task's shards are numbered within the source."""
     share: float
     """The share of the source's bytes that the task holds."""
+    counts: Array
+    """The samples in each file of the source. Where the files were not counted, this is estimated from their sizes."""
 
 
 def take_sample(source: Source) -> Sample:
     """Takes pieces that are spread evenly over a source. Where no count tells of pieces, the source's head serves."""
-    if not source.catalog.is_counted:
+    if not (spread := spread_pieces(source.catalog, _SAMPLE_BYTES, _SAMPLE_PIECES)):
         return _sample_head(source)
-    table = PieceTable(source.shards, range(len(source.shards)), _SAMPLE_BYTES)
-    count = min(max(_SAMPLE_BYTES * len(table) // table.num_bytes, 1), _SAMPLE_PIECES, len(table))
-    pieces = table[(2 * np.arange(count) + 1) * len(table) // (2 * count)]
-    return Sample(task_of(pieces, OrderConfig()), int(pieces.sizes.sum()) / table.num_bytes)
+    pieces, share = spread
+    return Sample(task_of(pieces, OrderConfig()), share, np.array([shard.num_samples for shard in source.shards]))
 
 
 def _sample_head(source: Source) -> Sample:
@@ -60,7 +60,9 @@ def _sample_head(source: Source) -> Sample:
     taken.sort(key=lambda each: each[0])
     pieces = Pieces(*np.array([(number, 0, one.count, one.size) for number, one in taken]).T.copy())
     stored = sum(one.stored for _, one in taken) / max(sum(shard.file.size for shard in source.shards), 1)
-    return Sample(replace(task_of(pieces, OrderConfig()), slices=[one for _, one in taken]), stored or 1)
+    sizes, share = np.array([shard.file.size + 1 for shard in source.shards]), stored or 1
+    counts = np.ceil(sizes / sizes.sum() * pieces.counts.sum() / share).astype(np.int64)
+    return Sample(replace(task_of(pieces, OrderConfig()), slices=[one for _, one in taken]), share, counts)
 
 
 def sample_lengths(metadata: Metadata, source: int, sample: Sample) -> Array:
@@ -78,16 +80,11 @@ def seconds_to_count(files: list[File], source: SourceConfig) -> float:
 
 def streaming_the_slow(config: Config) -> tuple[Config, list[str]]:
     """Gives a config that streams the sources which would take too long to count, and the names of those."""
-    seconds = [
-        None
-        if source.manifest or not needs_counts(source)
-        else seconds_to_count(find_data(source, config.storage).files, source)
-        for source in config.sources
-    ]
+    seconds = [seconds_to_count(files_to_count(source, config.storage), source) for source in config.sources]
     if config.is_mixture:
-        slow = [(its or 0) > PATIENCE_SECONDS for its in seconds]
+        slow = [its > PATIENCE_SECONDS for its in seconds]
     else:  # All are streamed, or none.
-        slow = [all(seconds) and sum(filter(None, seconds)) > PATIENCE_SECONDS] * len(seconds)
+        slow = [all(seconds) and sum(seconds) > PATIENCE_SECONDS] * len(seconds)
     sources = [_as_if_streamed(one) if is_slow else one for one, is_slow in zip(config.sources, slow)]
     return config.model_copy(update={"sources": tuple(sources)}), list(map(source_name, compress(sources, slow)))
 

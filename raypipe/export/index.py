@@ -13,7 +13,7 @@ from raypipe.errors import ConfigError, DataError
 from raypipe.export.destination import Destination
 from raypipe.formats.records import ReadSettings
 from raypipe.sources.carrying import Listed, refuse_faults
-from raypipe.sources.cataloguing import complete_manifest, needs_counts
+from raypipe.sources.cataloguing import complete_manifest, entries_to_count
 from raypipe.sources.counted import Count
 from raypipe.sources.counting import Counting, Workers
 from raypipe.sources.discovery import find_data
@@ -78,7 +78,7 @@ class _Indexer:
                 zip(listed.manifest.entries, listed.keep_names(kept if is_grown else {}))
             )
         ]
-        counted = self._count(listed, entries, start_workers) if needs_counts(self._source) else 0
+        counted = self._count(listed, entries, start_workers) if entries_to_count(self._source, entries) else 0
 
         examples = [*(old.examples if old else []), *[None] * generation][:generation]
         contents = dict(old.contents) if old and is_grown else {}
@@ -87,7 +87,7 @@ class _Indexer:
         check_catalog(source := Source(self._source, complete_manifest(manifest, self._settings)))
         if (content := manifest.encode()) != stored:
             self._destination.write(self._name, content)
-        if needs_counts(self._source):
+        if all(entry.counted for entry in entries):
             self._destination.delete_folder(self._parts)
         return IndexedSource(source.name, shown(self._url), len(entries), source.num_samples, added, counted)
 
@@ -95,7 +95,7 @@ class _Indexer:
         """Fills in the entries that have no count. Gives the number of files that it had to open for that."""
         for number, done in self._recover(listed).items():
             entries[number] = entries[number]._replace(counted=entries[number].counted or done.counted)
-        missing = {number: listed.files[number] for number, entry in enumerate(entries) if not entry.counted}
+        missing = {number: listed.files[number] for number in entries_to_count(self._source, entries)}
         if not missing:
             return 0
         counting, finished = Counting(workers=start_workers()), len(entries) - len(missing)

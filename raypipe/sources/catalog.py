@@ -1,11 +1,15 @@
 """A catalog lists a source's files in a fixed order, with their counts where those are known."""
 
 import copy
+from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from raypipe.sources.discovery import name_apart
+from raypipe.sources.holdout import HeldOut, hold_out_firsts, hold_out_runs
 from raypipe.sources.shard import Example, Shard
 from raypipe.storage.files import File
 from raypipe.util import order_constants
@@ -41,19 +45,33 @@ class Generation(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Catalog:
+class Catalog(ABC):
     """A file's id is its `File.name`, which stays the same when the data moves or a manifest gains files."""
 
     shards: list[Shard]
-    is_counted: bool
-    """Whether the files were counted. Otherwise they can only be read from the front."""
     contents: str
     """A digest of a few samples of the files' bytes. Token shards of other data often have the same names and sizes."""
     history: History | None = None
 
     @property
     def num_samples(self) -> int | None:
-        return sum(shard.num_samples for shard in self.shards) if self.is_counted else None
+        return self._count(self.shards)
+
+    @abstractmethod
+    def hold_out(self, name: str, amount: float) -> HeldOut:
+        """Chooses the held-out samples from the oldest files. `amount` is a count, or below 1 a share."""
+
+    @abstractmethod
+    def reaching(self, held: HeldOut) -> tuple["Catalog", HeldOut]:
+        """Gives a catalog in which the held-out samples can be read by number, and their places in it."""
+
+    @abstractmethod
+    def _count(self, shards: list[Shard]) -> int | None:
+        """Gives the samples in some of the shards, if that is known."""
+
+    @abstractmethod
+    def _example_of(self, history: History, generation: int) -> Any:
+        """Gives the example whose columns stood for those of all files in this generation, if one did."""
 
     @property
     def example(self) -> Shard:
@@ -90,7 +108,7 @@ class Catalog:
             return None
         for generation in sorted(set(history.generations), reverse=True)[1:]:
             numbers = [number for number, joined in enumerate(history.generations) if joined <= generation]
-            if not self.is_counted or samples == sum(self.shards[number].num_samples for number in numbers):
+            if self._count([self.shards[number] for number in numbers]) in (None, samples):
                 shards = self._as_they_were(history, generation, numbers)
                 if _fingerprint(shards) == fingerprint:
                     return Generation(numbers, fingerprint, sample_contents(shards, history.contents))
@@ -99,7 +117,7 @@ class Catalog:
     def _as_they_were(self, history: History, generation: int, numbers: list[int]) -> list[Shard]:
         """A later file may have become the example, or have renamed the others in a manifest of version 1."""
         shards = [self.shards[number] for number in numbers]
-        example = () if self.is_counted else history.examples[generation]
+        example = self._example_of(history, generation)
         if history.names or example:
             shards = list(map(copy.copy, shards))
         if history.names and generation < history.named_since:
@@ -109,6 +127,40 @@ class Catalog:
         for shard in shards if example else ():
             shard.columns = Example(*example).columns
         return shards
+
+
+class CountedCatalog(Catalog):
+    """Every file was counted, so any sample can be reached by its number."""
+
+    def hold_out(self, name: str, amount: float) -> HeldOut:
+        return hold_out_runs(name, amount, self.shards, self.oldest)
+
+    def reaching(self, held: HeldOut) -> tuple[Catalog, HeldOut]:
+        return self, held
+
+    def _count(self, shards: list[Shard]) -> int:
+        return sum(shard.num_samples for shard in shards)
+
+    def _example_of(self, history: History, generation: int) -> None:
+        return None
+
+
+class ListedCatalog(Catalog):
+    """The files were only listed, so each can only be read from its front."""
+
+    def hold_out(self, name: str, amount: float) -> HeldOut:
+        return hold_out_firsts(name, int(amount), self.shards, self.oldest)
+
+    def reaching(self, held: HeldOut) -> tuple[Catalog, HeldOut]:
+        runs = zip(held.shards.tolist(), held.counts.tolist())
+        firsts = [self.shards[number].first(count, held.sizes[number]) for number, count in runs]
+        return replace(self, shards=firsts, history=None), replace(held, shards=np.arange(len(firsts)))
+
+    def _count(self, shards: list[Shard]) -> None:
+        return None
+
+    def _example_of(self, history: History, generation: int) -> Any:
+        return history.examples[generation]
 
 
 @collector_paused()

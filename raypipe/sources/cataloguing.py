@@ -1,6 +1,6 @@
 """Opening a source's catalog, from a listing or from a manifest.
 
-A streamed source's files are listed, and not counted.
+A streamed source's files are listed, and not counted. Outside `plan/`, only this module acts on `sources.stream`.
 """
 
 import logging
@@ -10,16 +10,16 @@ from statistics import mode
 
 import numpy as np
 
-from raypipe.config import SourceConfig
+from raypipe.config import SourceConfig, StorageConfig
 from raypipe.errors import ConfigError, DataError, OnFault, RaypipeError, UnavailableError, refuse
 from raypipe.formats.records import ReadSettings, explain_other_kind
 from raypipe.formats.registry import reader_by_suffix
 from raypipe.formats.slices import Place
-from raypipe.sources.catalog import Catalog, History, sample_contents
+from raypipe.sources.catalog import Catalog, CountedCatalog, History, ListedCatalog, sample_contents
 from raypipe.sources.counting import Counting
 from raypipe.sources.discovery import find_data, source_name
-from raypipe.sources.holdout import HeldOut, hold_out
-from raypipe.sources.manifest import Manifest, read_manifest
+from raypipe.sources.holdout import HeldOut
+from raypipe.sources.manifest import Entry, Manifest, read_manifest
 from raypipe.sources.shard import Example, Shard, open_slices
 from raypipe.storage.files import File
 from raypipe.storage.listing import shown
@@ -28,8 +28,19 @@ from raypipe.util.collector import collector_paused
 logger = logging.getLogger(__name__)
 
 
-def needs_counts(source: SourceConfig) -> bool:
-    return not source.stream
+def files_to_count(source: SourceConfig, storage: StorageConfig) -> list[File]:
+    """Lists the files that a run counts at its start."""
+    return [] if source.stream or source.manifest else find_data(source, storage).files
+
+
+def entries_to_count(source: SourceConfig, entries: Sequence[Entry]) -> list[int]:
+    """Gives the numbers of a manifest's entries that lack a count which the source needs."""
+    return [] if source.stream else [number for number, entry in enumerate(entries) if not entry.counted]
+
+
+def is_as_in_a_run(catalog: Catalog, source: SourceConfig) -> bool:
+    """Tells whether a run would open this catalog. One that was opened with `count_all` may be another."""
+    return isinstance(catalog, ListedCatalog) == source.stream
 
 
 def skips_files(source: SourceConfig) -> bool:
@@ -42,7 +53,7 @@ def open_catalog(
 ) -> Catalog:
     """With `count_all` the files of a streamed source are counted too, for work that reads all data in no order."""
     source = settings.source
-    is_counted = needs_counts(source) or (count_all and not source.is_validation)
+    is_counted = not source.stream or (count_all and not source.is_validation)
     if source.manifest:
         manifest = read_manifest(source, settings.storage)
         return _catalog(manifest.files(source, settings.storage), manifest, settings, is_counted, on_fault, counting)
@@ -53,7 +64,7 @@ def open_catalog(
 def complete_manifest(manifest: Manifest, settings: ReadSettings) -> Catalog:
     """Checks a new manifest by opening it in each way that loaders may, and notes in it what they would read."""
     files = manifest.files(settings.source, settings.storage)
-    counted = _catalog(files, manifest, settings, True) if needs_counts(settings.source) else None
+    counted = None if settings.source.stream else _catalog(files, manifest, settings, True)
     if counted and any(shard.reader_class.holds == "ids" for shard in counted.shards):
         return counted
     manifest.examples[-1] = _find_example(files, settings)
@@ -67,12 +78,25 @@ def complete_manifest(manifest: Manifest, settings: ReadSettings) -> Catalog:
 def choose_holdout(catalog: Catalog, settings: ReadSettings) -> HeldOut:
     """A streamed source holds out the same records when it is counted, although it may then lack damaged files."""
     source = settings.source
-    usual = catalog if catalog.is_counted == needs_counts(source) else open_catalog(settings, lambda error, file: None)
-    held = hold_out(source_name(source), source.holdout, usual)
+    usual = catalog if is_as_in_a_run(catalog, source) else open_catalog(settings, lambda error, file: None)
+    held = usual.hold_out(source_name(source), source.holdout)
     if usual is catalog:
         return held
     numbers = {shard.file.url: number for number, shard in enumerate(catalog.shards)}
     return held.moved(np.array([numbers.get(usual.shards[number].file.url, -1) for number in held.shards.tolist()]))
+
+
+def warn_of_large_parts(catalog: Catalog, source: SourceConfig) -> None:
+    """Warns of files that will be slow to shuffle, unless they are streamed."""
+    if source.stream:
+        return
+    if large := [shard for shard in catalog.shards if shard.is_cut and not shard.is_empty] or catalog.large_parts:
+        logger.warning(
+            "%d files, such as %s, have large parts that cannot be read in pieces, so they mix poorly and take "
+            "much memory.%s %s `raypipe prepare` once.",
+            *(len(large), large[0].file, " Each is decoded several times, which is slow." * large[0].is_cut),
+            "Run" if large[0].reader_class.streams_whole_groups else "Set `stream: true` on the source, or run",
+        )
 
 
 def _catalog(
@@ -99,7 +123,8 @@ def _catalog(
         names = [entry.name for entry in kept] if len(source.paths) > 1 and manifest.named_since else None
         generations = [entry.generation for entry in kept]
         history = History(generations, names, manifest.named_since, manifest.examples, manifest.contents)
-    return Catalog(shards, is_counted, sample_contents(shards, manifest.contents if manifest else {}), history)
+    kind = CountedCatalog if is_counted else ListedCatalog
+    return kind(shards, sample_contents(shards, manifest.contents if manifest else {}), history)
 
 
 def _counted(
@@ -111,14 +136,14 @@ def _counted(
             Shard(file, settings, count) if count and count.layout else None for file, count in zip(files, counts)
         ]
     uncounted = {number: files[number] for number, count in enumerate(counts) if not count}
-    if manifest and uncounted and needs_counts(settings.source):
+    if manifest and uncounted and not settings.source.stream:
         raise ConfigError(
             f"The manifest {shown(settings.source.manifest or '')} was written for a streamed source, so it has no "
             f"counts for {len(uncounted)} files. Run `raypipe index` again, or set `stream: true`."
         )
     if uncounted:
         # The warning of a long start would advise a streamed source to be streamed.
-        counting = counting if needs_counts(settings.source) else replace(counting, may_warn=False)
+        counting = replace(counting, may_warn=False) if settings.source.stream else counting
         for number, shard in counting.count(uncounted, settings, on_fault).items():
             shards[number] = shard
     return shards

@@ -11,7 +11,6 @@ import numpy as np
 
 from raypipe.errors import ConfigError
 from raypipe.formats.slices import Place
-from raypipe.sources.catalog import Catalog
 from raypipe.sources.shard import Shard
 from raypipe.util import order_constants
 from raypipe.util.arrays import Array, offsets_of, ranges, run_of
@@ -53,13 +52,10 @@ class HeldOut:
         return ranges(shard_offsets[self.shards] + self.starts, self.counts)
 
 
-def hold_out(name: str, amount: float, catalog: Catalog) -> HeldOut:
-    """`amount` is a count, or below 1 a share. Only the catalog's oldest files are drawn on."""
-    numbers = np.array(catalog.oldest)
-    chosen = [catalog.shards[number] for number in numbers.tolist()]
-    if not catalog.is_counted:
-        return _of_uncounted(name, int(amount), numbers, chosen)
-    offsets = offsets_of(np.array([shard.num_samples for shard in chosen]))
+def hold_out_runs(name: str, amount: float, counted: list[Shard], drawn_on: list[int]) -> HeldOut:
+    """Takes runs that are spread evenly over the shards with the numbers `drawn_on`."""
+    numbers = np.array(drawn_on)
+    offsets = offsets_of(np.array([counted[number].num_samples for number in drawn_on]))
     total = int(offsets[-1])
     count = int(amount) if amount >= 1 else max(min(round(amount * total), total // 2), 1)
     _check_half(name, count, total)
@@ -75,8 +71,9 @@ def hold_out(name: str, amount: float, catalog: Catalog) -> HeldOut:
     return HeldOut(numbers[files], firsts - offsets[files], counts, f"{count} of {total}", {})
 
 
-def _of_uncounted(name: str, count: int, numbers: Array, shards: list[Shard]) -> HeldOut:
+def hold_out_firsts(name: str, count: int, listed: list[Shard], drawn_on: list[int]) -> HeldOut:
     """Takes the first records of some files, as no others are cheap to reach. No file loses much over half."""
+    numbers, shards = np.array(drawn_on), [listed[number] for number in drawn_on]
     # Multiples of the golden ratio spread evenly, so however many of the files are needed, they do too.
     order = np.argsort(np.arange(len(shards), dtype=np.uint64) * np.uint64(order_constants.HASH_MULTIPLIERS[0]))
     runs = min(_count_runs(count), len(shards))

@@ -1,11 +1,8 @@
 """A source is its settings, its catalog, and what its first records showed."""
 
-import logging
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-
-import numpy as np
 
 from raypipe.config import SourceConfig
 from raypipe.config.source import NAMED_ROLES
@@ -13,15 +10,13 @@ from raypipe.errors import ConfigError, DataError, OnFault, UnavailableError, re
 from raypipe.formats.records import KIND_NAMES, Contents, Kind, ReadSettings, Slice
 from raypipe.sources.catalog import Catalog
 from raypipe.sources.catalog import Generation as Generation
-from raypipe.sources.cataloguing import needs_counts, open_catalog
+from raypipe.sources.cataloguing import open_catalog, warn_of_large_parts
 from raypipe.sources.counting import Counting
 from raypipe.sources.discovery import source_name as source_name
 from raypipe.sources.holdout import HeldOut
 from raypipe.sources.shard import Shard
 from raypipe.sources.where import Condition
 from raypipe.util.documents import Kept
-
-logger = logging.getLogger(__name__)
 
 HEAD_FILES = 8
 """The head of a source starts with about so many files that are spread over it."""
@@ -73,15 +68,10 @@ class Source:
         return self.catalog.find_earlier(fingerprint, samples)
 
     def validation(self) -> "Source":
-        """Gives the source that reads this one's held-out samples. Of uncounted files, those are the first records."""
-        source, held = replace(self, config=self.config.validation()), self.held_out
-        assert held
-        if self.catalog.is_counted:
-            return source
-        runs = zip(held.shards.tolist(), held.counts.tolist())
-        firsts = [self.shards[number].first(count, held.sizes[number]) for number, count in runs]
-        catalog = replace(self.catalog, shards=firsts, history=None)
-        return replace(source, catalog=catalog, held_out=replace(held, shards=np.arange(len(firsts))))
+        """Gives the source that reads this one's held-out samples."""
+        assert self.held_out
+        catalog, held_out = self.catalog.reaching(self.held_out)
+        return replace(self, config=self.config.validation(), catalog=catalog, held_out=held_out)
 
 
 def open_source(
@@ -114,15 +104,7 @@ def head(source: Source, size: int = _HEAD_BYTES, most: int = 8 * HEAD_FILES) ->
 def check_catalog(source: Source) -> None:
     """Refuses settings that do not apply to the source's files, and warns of files that will be slow to shuffle."""
     _check_settings_apply(source, source.catalog.example)
-    if needs_counts(source.config):
-        cut = [shard for shard in source.shards if shard.is_cut and not shard.is_empty]
-        if large := cut or source.catalog.large_parts:
-            logger.warning(
-                "%d files, such as %s, have large parts that cannot be read in pieces, so they mix poorly and take "
-                "much memory.%s %s `raypipe prepare` once.",
-                *(len(large), large[0].file, " Each is decoded several times, which is slow." * large[0].is_cut),
-                "Run" if large[0].reader_class.streams_whole_groups else "Set `stream: true` on the source, or run",
-            )
+    warn_of_large_parts(source.catalog, source.config)
 
 
 def _check_settings_apply(source: Source, example: Shard) -> None:

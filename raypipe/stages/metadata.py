@@ -5,8 +5,6 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import accumulate, pairwise
 
-import numpy as np
-
 from raypipe import __version__
 from raypipe.chat.encoder import ChatEncoder
 from raypipe.config import Config, OrderConfig, Overlong
@@ -14,16 +12,14 @@ from raypipe.errors import ConfigError
 from raypipe.objectives import choose_objective
 from raypipe.objectives.base import Objective
 from raypipe.objectives.encoders import RecordEncoder
-from raypipe.plan.orders import PiecePlan, Plan, SamplerPlan
-from raypipe.plan.samplers import ListedSampler, Sampler
-from raypipe.plan.streamed import StreamedPlan
+from raypipe.plan.choosing import choose_plan, order_rules
+from raypipe.plan.orders import Plan
 from raypipe.sources.shard import Shard
 from raypipe.sources.source import Generation, Source
 from raypipe.stages.held_out import HeldOutSamples
 from raypipe.stages.trial import selection_rules
 from raypipe.tokenize.base import Tokenizer
 from raypipe.tokenize.huggingface import HuggingFaceTokenizer
-from raypipe.util.arrays import offsets_of
 from raypipe.util.digest import digest
 from raypipe.util.documents import Kept
 
@@ -133,8 +129,7 @@ class Metadata:
         rules = {"overlong": self.overlong(source), **self.encoding_rules(source)}
         if self.objective.sides > 1:
             rules["layout"] = self.config.layout  # It decides which pairs are too long.
-        if not source.catalog.is_counted:
-            rules |= {"stream": True, "open_files": source.config.open_files}
+        rules |= order_rules(source)
         return rules | {"chat_template": self.chat.fingerprint} if self.chat and self.encoder(source).is_chat else rules
 
     def encoding_rules(self, source: Source) -> dict[str, object]:
@@ -188,26 +183,7 @@ class Metadata:
         return self._make_plan([self.sources[source]], self.shard_ranges[source], sequential, "")
 
     def _make_plan(self, sources: list[Source], chosen: Sequence[int], order: OrderConfig, salt: str) -> Plan:
-        plan: Plan
-        if sources[0].config.is_validation:
-            plan = SamplerPlan(self.shards, order.model_copy(update={"sampler": _held_out(sources)}), chosen)
-            plan.tail_tokens = 0
-        elif not isinstance(order.sampler, str):
-            plan = SamplerPlan(self.shards, order, chosen)
-        elif not sources[0].catalog.is_counted:
-            plan = StreamedPlan(self.shards, chosen, order, max(source.config.open_files for source in sources), salt)
-        else:
-            plan = PiecePlan(self.shards, chosen, order, salt)
+        plan = choose_plan(self.shards, sources, chosen, order, salt)
         may_lose = {*self.held_out.compared, *self.held_out.elsewhere} & {self.source_numbers[n] for n in chosen}
         plan.is_chunked &= not (may_lose or any(source.config.selects for source in sources))
         return plan
-
-
-def _held_out(sources: list[Source]) -> Sampler:
-    first, samples = 0, []
-    for source in sources:
-        assert source.held_out
-        offsets = first + offsets_of(np.array([shard.num_samples for shard in source.shards]))
-        first = int(offsets[-1])
-        samples.append(source.held_out.numbered(offsets))
-    return ListedSampler(np.concatenate(samples))
