@@ -1,1 +1,4 @@
-"""Adapters for training frameworks. Each imports its framework, so `import raypipe` loads none of them."""
+"""Adapters for training frameworks. Each imports its framework, so `import raypipe` loads none of them.
+
+The adapters share `feeding`, which resumes exactly and scales losses, and `setup`, which checks what they are given.
+"""

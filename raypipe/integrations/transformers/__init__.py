@@ -1,12 +1,9 @@
 """transformers' `Trainer`, fed by a pipeline."""
 
-from importlib.util import find_spec
+from raypipe.integrations.setup import require
 
-if _missing := [name for name in ("transformers", "accelerate") if find_spec(name) is None]:
-    raise ModuleNotFoundError(
-        f"PipelineTrainer needs {' and '.join(_missing)}. Run `pip install {' '.join(_missing)}`.", name=_missing[0]
-    )
+require("PipelineTrainer", "transformers", "accelerate")
 
-from raypipe.integrations.transformers.trainer import PipelineTrainer
+from raypipe.integrations.transformers.trainer import PipelineTrainer  # noqa: E402
 
 __all__ = ["PipelineTrainer"]

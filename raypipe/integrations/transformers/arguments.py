@@ -7,7 +7,8 @@ from collections.abc import Sequence
 
 from transformers import Trainer, TrainingArguments
 
-from raypipe.errors import ConfigError
+from raypipe.integrations.feeding import StepCut, list_cuts
+from raypipe.integrations.setup import refuse_broken
 from raypipe.pipeline import Pipeline
 
 logger = logging.getLogger(__name__)
@@ -18,16 +19,15 @@ _OF_DATA_LOADERS = "dataloader_drop_last", "dataloader_num_workers", "data_seed"
 
 def step_rows(pipeline: Pipeline) -> int:
     """The rows in a step over all ranks; with a schedule, in the largest step."""
-    sizes = pipeline.config.batch.global_size
-    return max(sizes.values()) if isinstance(sizes, dict) else sizes
+    return _largest_cut(pipeline, 1).step_rows
 
 
 def fit_arguments(given: TrainingArguments, pipeline: Pipeline, evaluated: Sequence[Pipeline]) -> TrainingArguments:
     """A copy that suits the pipeline. One line tells what is overridden."""
-    batch_rows, batches = _cut(pipeline, given.world_size)
+    rows, batch_rows, batches = _largest_cut(pipeline, given.world_size)
     decided = {"per_device_train_batch_size": batch_rows, "gradient_accumulation_steps": batches}
     if evaluated:
-        decided["per_device_eval_batch_size"] = _cut(evaluated[0], given.world_size)[0]
+        decided["per_device_eval_batch_size"] = _largest_cut(evaluated[0], given.world_size).batch_rows
     usual = {name: getattr(TrainingArguments, name, None) for name in _OF_DATA_LOADERS}
     overridden = [
         f"{name}={getattr(given, name)!r}"
@@ -38,7 +38,7 @@ def fit_arguments(given: TrainingArguments, pipeline: Pipeline, evaluated: Seque
         logger.warning(
             "The pipeline decides the batches (rows in a step: up to %d, ranks: %d, batches of each: %d), "
             "which overrides %s.",
-            *(step_rows(pipeline), given.world_size, batches, ", ".join(overridden)),
+            *(rows, given.world_size, batches, ", ".join(overridden)),
         )
     args = copy.copy(given)
     vars(args).update(decided)
@@ -84,13 +84,8 @@ def check_trainer(trainer: Trainer, pipeline: Pipeline, evaluated: Sequence[Pipe
             trainer.is_deepspeed_enabled or trainer.get_tp_size() * trainer.get_cp_size() * trainer.get_sp_size() > 1
         ),
     }
-    for message, broken in rules.items():
-        if broken:
-            raise ConfigError(message)
+    refuse_broken(rules)
 
 
-def _cut(pipeline: Pipeline, world_size: int) -> tuple[int, int]:
-    """The most rows in a batch, and the most batches that a rank has in a step."""
-    rank_rows = -(-step_rows(pipeline) // world_size)
-    batch_rows = pipeline.config.batch.micro_size or rank_rows
-    return batch_rows, -(-rank_rows // batch_rows)
+def _largest_cut(pipeline: Pipeline, world_size: int) -> StepCut:
+    return StepCut(*map(max, zip(*list_cuts(pipeline.config.batch, world_size))))

@@ -14,6 +14,7 @@ from transformers.trainer_utils import EvalLoopOutput, TrainOutput
 
 from raypipe.batch.batch import Batch
 from raypipe.errors import ConfigError
+from raypipe.integrations.setup import EvalPipelines, ModelCheck, list_pipelines
 from raypipe.integrations.transformers.arguments import check_trainer, fit_arguments, step_rows
 from raypipe.integrations.transformers.checkpoints import (
     find_checkpoint,
@@ -31,6 +32,8 @@ class PipelineTrainer(Trainer):
 
     `eval_pipeline` is one pipeline, or several by name. `check_model=False` skips `Pipeline.check_model`, for a
     `compute_loss` that does not give the model its batch as it is. The other arguments are `Trainer`'s.
+
+    A subclass may name another subclass of `Trainer` as its second base, as the trainers for TRL do.
     """
 
     loader: Loader | None = None
@@ -44,27 +47,21 @@ class PipelineTrainer(Trainer):
         args: TrainingArguments | None = None,
         *,
         pipeline: Pipeline,
-        eval_pipeline: Pipeline | Mapping[str, Pipeline] | None = None,
+        eval_pipeline: EvalPipelines = None,
         check_model: bool = True,
         **options: Any,
     ) -> None:
-        evaluated: list[Pipeline] = []
+        _, *evaluated = pipelines = list_pipelines(pipeline, eval_pipeline)
         if eval_pipeline is not None:
             if options.get("eval_dataset") is not None:
                 raise ConfigError("Pass eval_pipeline or eval_dataset, not both.")
-            options["eval_dataset"] = held = (
-                dict(eval_pipeline) if isinstance(eval_pipeline, Mapping) else eval_pipeline
-            )
-            evaluated = list(held.values()) if isinstance(held, dict) else [held]
-        for given in pipeline, *evaluated:
-            if not isinstance(given, Pipeline):
-                raise ConfigError(f"pipeline and eval_pipeline take a raypipe.Pipeline, not a {type(given).__name__}.")
+            options["eval_dataset"] = dict(eval_pipeline) if isinstance(eval_pipeline, Mapping) else eval_pipeline
         if options.get("data_collator") and (evaluated or options.get("eval_dataset") is None):
             raise ConfigError("A pipeline makes its own batches. Remove data_collator.")
         self.pipeline, self.eval_pipeline = pipeline, eval_pipeline
-        super().__init__(model, fit_arguments(args or TrainingArguments(), pipeline, evaluated), **options)
+        super().__init__(model=model, args=fit_arguments(args or TrainingArguments(), pipeline, evaluated), **options)
         check_trainer(self, pipeline, evaluated)
-        self._unchecked = [pipeline, *evaluated] if check_model else []
+        self._model_check = ModelCheck(pipelines, check_model)
         if not self.is_fsdp_enabled:  # FSDP gives the model its weights and its device only when training begins.
             self._check_model(self.model)
 
@@ -104,7 +101,8 @@ class PipelineTrainer(Trainer):
         else:
             # Some models divide by the count that they are given, and some by their own. This count suits both.
             targets = torch.tensor(max(_counts(inputs)[0], 1))
-            loss, outputs = super().compute_loss(model, dict(inputs), True, targets)
+            given: Any = super().compute_loss(model, dict(inputs), return_outputs, targets)
+            loss, outputs = given if return_outputs else (given, None)
         return (inputs.scale(loss), outputs) if return_outputs else inputs.scale(loss)
 
     def training_step(self, model: torch.nn.Module, inputs: Any, num_items_in_batch: Any = None) -> torch.Tensor:
@@ -130,7 +128,7 @@ class PipelineTrainer(Trainer):
         super().save_model(output_dir, _internal_call)
         # This call begins a checkpoint. `on_save` would be too late: by then the older ones may have been deleted.
         if self._steps and output_dir and _internal_call and self.args.should_save:
-            write_loader_state(Path(output_dir), self._steps.loader_state)
+            write_loader_state(Path(output_dir), self._steps.queue.loader_state)
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
         given: Any = self.eval_dataset
@@ -183,11 +181,8 @@ class PipelineTrainer(Trainer):
         return inputs if isinstance(inputs, Batch) else super()._prepare_inputs(inputs)
 
     def _check_model(self, model: Any) -> None:
-        """Checks the model against each pipeline once."""
-        for pipeline in self._unchecked:
-            with self.accelerator.autocast():
-                pipeline.check_model(model)
-        self._unchecked = []
+        with self.accelerator.autocast():
+            self._model_check(model)
 
     def _open(self, pipeline: Pipeline) -> Loader:
         return pipeline.loader(rank=self.args.process_index, world_size=self.args.world_size, device=self.args.device)

@@ -1,0 +1,49 @@
+"""What an integration checks before training: its packages, the pipelines that it was given, and the model."""
+
+from collections.abc import Mapping
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+
+from raypipe.errors import ConfigError
+from raypipe.pipeline import Pipeline
+
+EvalPipelines = Pipeline | Mapping[str, Pipeline] | None
+"""One pipeline to evaluate on, several by name, or none."""
+
+
+def require(integration: str, *packages: str) -> None:
+    if missing := [name for name in packages if find_spec(name) is None]:
+        raise ModuleNotFoundError(
+            f"{integration} needs {' and '.join(missing)}. Run `pip install {' '.join(missing)}`.", name=missing[0]
+        )
+
+
+def list_pipelines(pipeline: Pipeline, eval_pipeline: EvalPipelines) -> list[Pipeline]:
+    """Gives the pipeline to train on, and then those to evaluate on."""
+    evaluated: Any = eval_pipeline.values() if isinstance(eval_pipeline, Mapping) else [eval_pipeline]
+    pipelines = [pipeline] if eval_pipeline is None else [pipeline, *evaluated]
+    for given in pipelines:
+        if not isinstance(given, Pipeline):
+            raise ConfigError(f"pipeline and eval_pipeline take a raypipe.Pipeline, not a {type(given).__name__}.")
+    return pipelines
+
+
+def refuse_broken(rules: Mapping[str, object]) -> None:
+    """`rules` has each error's message, and whether its rule is broken."""
+    for message, is_broken in rules.items():
+        if is_broken:
+            raise ConfigError(message)
+
+
+class ModelCheck:
+    """Checks a model against each pipeline once. A trainer may call it at every step, as soon as the model can run."""
+
+    def __init__(self, pipelines: list[Pipeline], check_model: bool) -> None:
+        self._unchecked = pipelines if check_model else []
+
+    def __call__(self, model: torch.nn.Module) -> None:
+        for pipeline in self._unchecked:
+            pipeline.check_model(model)
+        self._unchecked = []
