@@ -18,6 +18,7 @@ from raypipe.engine.base import Engine
 from raypipe.errors import ConfigError
 from raypipe.formats.registry import check_format
 from raypipe.loader.context import EngineName, advise_sharing, check_same_files, find_device, find_rank, make_engine
+from raypipe.loader.mesh import rank_in_mesh
 from raypipe.loader.seeking import StepFinder
 from raypipe.objectives.encoders import PLAIN_KINDS
 from raypipe.objectives.preference import Preference
@@ -37,6 +38,7 @@ from raypipe.util.arguments import check_integer
 if TYPE_CHECKING:
     import ray.data
     import torch
+    from torch.distributed.device_mesh import DeviceMesh
 
     from raypipe.batch.batch import Batch
     from raypipe.export.index import Indexed
@@ -100,19 +102,22 @@ class Pipeline:
         parallelism: int | None = None,
         read_ahead: int | None = None,
         model: "torch.nn.Module | None" = None,
+        mesh: "DeviceMesh | None" = None,
     ) -> "Loader":
         """One rank's loader. None of the arguments changes which rows a step has.
 
         `rank`, `world_size` and `device` default to Ray Train's, else to `torch.distributed`'s, else to 0 of 1 on the
         CPU. Tensor-parallel peers pass the same `rank`. Engine `auto` is `ray` where Ray is initialised, else `local`.
         `parallelism` is the most tasks at once, and `read_ahead` the windows prepared beyond the one in use.
-        `model` is given to `check_model`.
+        `model` is given to `check_model`. A `mesh` gives `rank` and `world_size`, from its data-parallel dimensions.
         """
         from raypipe.batch.builder import BatchBuilder
         from raypipe.loader.iterator import LoaderContext
         from raypipe.loader.loader import Loader
 
-        usual_rank, usual_size = find_rank()
+        if mesh is not None and (rank, world_size) != (None, None):
+            raise ConfigError("The mesh gives rank and world_size. Pass either it or them.")
+        usual_rank, usual_size = find_rank() if mesh is None else rank_in_mesh(mesh)
         rank = check_integer("rank", usual_rank if rank is None else rank)
         world_size = check_integer("world_size", usual_size if world_size is None else world_size, least=1)
         if rank >= world_size:

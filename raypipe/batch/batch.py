@@ -1,13 +1,14 @@
 """A batch: the model's arguments as a mapping, and what a training loop needs to know as attributes."""
 
 import copy
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
 import torch
 
+from raypipe.batch.arguments import ModelArguments
 from raypipe.batch.layout import number_sequences, real_tokens
 from raypipe.batch.spec import BatchSpec
 from raypipe.config import Alignment
@@ -19,6 +20,7 @@ from raypipe.util.documents import Kept
 
 Reduction = Literal["mean", "sum"]
 Per = Literal["token", "example"]
+Gradients = Literal["mean", "sum"]
 
 
 class Segment(NamedTuple):
@@ -32,17 +34,24 @@ class Segment(NamedTuple):
     length: int
 
 
-class Batch(Mapping[str, Any]):
-    """One rank's micro-batch. `model(**batch)` is right for transformers. A batch that is kept never changes."""
+class Batch(ModelArguments):
+    """One rank's micro-batch. `model(**batch)` is right for transformers. The loader never reuses a batch's memory."""
 
-    step = 0
-    epoch = 0
-    ends_step = True
-    ends_epoch = False
-    supervised_tokens = 0
+    step: int
+    epoch: int
+    ends_step: bool
+    ends_epoch: bool
+    supervised_tokens: int
     """Targets in this batch."""
-    step_supervised_tokens = 0
+    step_supervised_tokens: int
     """Targets in the whole step, over all ranks."""
+    _spec: BatchSpec
+    _block: Block
+    _segments: slice
+    _line_tokens: list[int]
+    _labels: Array
+    _num_tokens: int
+    _num_padding: int
     _step_segments = 0
     _world_size = 1
     _files: Sequence[tuple[str | None, str | None]] = ((None, None),)
@@ -52,38 +61,34 @@ class Batch(Mapping[str, Any]):
     _per_token: Mapping[str, torch.Tensor] = {}
     _resume_at: Any = None
 
-    def __init__(
-        self,
+    @classmethod
+    def of(
+        cls,
         arguments: dict[str, Any],
         spec: BatchSpec,
         block: Block,
         segments: slice,
         line_tokens: list[int],
         labels: Array,
-    ) -> None:
+    ) -> Self:
         """`segments` are this batch's among the block's. `labels` are on the host, so counting them needs no GPU."""
-        self._arguments, self._spec, self._block, self._segments = arguments, spec, block, segments
-        self._line_tokens, self._num_tokens = line_tokens, sum(line_tokens)
-        self._labels, self._num_padding = labels, labels.size - self._num_tokens
-
-    def __getitem__(self, key: str) -> Any:
-        return self._arguments[key]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._arguments)
-
-    def __len__(self) -> int:
-        return len(self._arguments)
+        batch = cls.__new__(cls)
+        batch._hold(arguments)
+        batch._spec, batch._block, batch._segments = spec, block, segments
+        batch._line_tokens, batch._num_tokens = line_tokens, sum(line_tokens)
+        batch._labels, batch._num_padding = labels, labels.size - batch._num_tokens
+        batch.step = batch.epoch = batch.supervised_tokens = batch.step_supervised_tokens = 0
+        batch.ends_step, batch.ends_epoch = True, False
+        return batch
 
     def __repr__(self) -> str:
-        return f"Batch(step={self.step}, epoch={self.epoch}, shape={list(self['input_ids'].shape)}, keys={list(self)})"
+        place = f"step={self.step}, epoch={self.epoch}, shape={list(self._labels.shape)}, " if vars(self) else ""
+        return f"Batch({place}keys={list(self)})"
 
     @property
     def attention_mask(self) -> torch.Tensor:
         """Bool, shaped like `input_ids`, true at real tokens."""
-        return self._on_device(
-            real_tokens(np.array(self._line_tokens), self["input_ids"].shape[1], self._spec.padding_side)
-        )
+        return self._on_device(real_tokens(np.array(self._line_tokens), self._labels.shape[1], self._spec.padding_side))
 
     @property
     def lengths(self) -> torch.Tensor:
@@ -145,12 +150,19 @@ class Batch(Mapping[str, Any]):
     def alignment(self) -> Alignment:
         return self._spec.alignment
 
-    def scale(self, loss: torch.Tensor, reduction: Reduction = "mean", per: Per | None = None) -> torch.Tensor:
+    def scale(
+        self, loss: torch.Tensor, reduction: Reduction = "mean", per: Per | None = None, gradients: Gradients = "mean"
+    ) -> torch.Tensor:
         """Weigh this batch's mean or summed loss, so that accumulation and DDP give the step's true mean.
 
         `per` tells what that is a mean over: targets, or examples. The default is targets if the batch has labels.
+        `gradients` tells how the trainer combines the ranks' gradients: DDP takes their mean, and torchtitan their sum.
         """
         check_choice("reduction", reduction, Reduction)
+        ranks = self._world_size
+        if gradients != "mean":
+            check_choice("gradients", gradients, Gradients)
+            ranks = 1
         if per is None:
             per = "example" if self._spec.alignment == "none" else "token"
         elif per == "token" and self._spec.alignment == "none":
@@ -165,7 +177,7 @@ class Batch(Mapping[str, Any]):
         if not count:
             # The mean over nothing is NaN, and this rank must still join the all-reduce in the backward pass.
             return torch.nan_to_num(loss) * 0
-        return loss * ((count if reduction == "mean" else 1) * self._world_size / in_step)
+        return loss * ((count if reduction == "mean" else 1) * ranks / in_step)
 
     def split_sequence(self, rank: int, size: int, zigzag: bool = False) -> "SequenceSlice":
         """One of `size` context-parallel ranks' columns, with shifted labels and the whole rows' `position_ids`.
@@ -173,7 +185,9 @@ class Batch(Mapping[str, Any]):
         Its `scale` is right when gradients are averaged over `world_size * size` ranks. `zigzag` gives parts `rank` and
         `2 * size - 1 - rank` of `2 * size`, which evens out the work of causal attention.
         """
-        return SequenceSlice(self, rank, size, zigzag)
+        part = SequenceSlice.__new__(SequenceSlice)
+        part._take(self, rank, size, zigzag)
+        return part
 
     def segments(self) -> list[Segment]:
         """Where each real segment came from, in order."""
@@ -194,8 +208,9 @@ class Batch(Mapping[str, Any]):
         # A tensor that stands under two keys is moved once, and stays one.
         tensors = {id(value): value for value in self.values() if isinstance(value, torch.Tensor)}
         tensors = {key: move(tensor) for key, tensor in tensors.items()}
-        moved._arguments = {key: tensors.get(id(value), value) for key, value in self.items()}
-        moved._per_token = {name: move(its) for name, its in self._per_token.items()}
+        moved._hold({key: tensors.get(id(value), value) for key, value in self.items()})
+        if self._per_token:
+            moved._per_token = {name: move(its) for name, its in self._per_token.items()}
         return moved
 
     def _kept(self, kept: Kept) -> torch.Tensor | list[Any]:
@@ -219,19 +234,20 @@ class Batch(Mapping[str, Any]):
         return ids
 
     def _on_device(self, array: Array) -> torch.Tensor:
-        return to_device(array, self["input_ids"].device)
+        return to_device(array, self._first.device)
 
 
 class SequenceSlice(Batch):
     """One context-parallel rank's columns of a batch. Its segments and `cu_seq_lens` are still those of whole rows."""
 
-    def __init__(self, batch: Batch, rank: int, size: int, zigzag: bool) -> None:
+    def _take(self, batch: Batch, rank: int, size: int, zigzag: bool) -> None:
         size = check_integer("size", size, least=1)
         if check_integer("rank", rank) >= size:
             raise ConfigError(f"rank is {rank}, but ranks count from 0 and size is {size}.")
         if isinstance(batch, SequenceSlice):
             raise ConfigError("This batch is one rank's slice already. Split the whole batch.")
         vars(self).update(vars(batch))
+        self._arguments = batch._arguments
         parts = 2 * size if zigzag else size
         width = batch._labels.shape[1]
         self._whole_width = -(-width // parts) * parts
@@ -243,7 +259,7 @@ class SequenceSlice(Batch):
             labels = np.column_stack([labels[:, 1:], np.full(len(labels), spec.ignore_index)])
             self._spec = replace(spec, alignment="shifted")
         self._labels = labels.take(self._indices, axis=1)
-        self._arguments = {key: self._slice(key, value, width) for key, value in batch.items()}
+        self._hold({key: self._slice(key, value, width) for key, value in batch.items()})
         self._per_token = {name: self._slice("columns", value, width) for name, value in batch._per_token.items()}
         if "labels" in batch:
             self._arguments["labels"] = self._on_device(self._labels)

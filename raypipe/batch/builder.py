@@ -58,7 +58,7 @@ class BatchBuilder:
             for kept in per_token
         }
         if "token_type_ids" in block.token_columns:
-            batch._arguments["token_type_ids"] = fill(np.zeros(is_real.shape, np.int64), "token_type_ids")
+            batch["token_type_ids"] = fill(np.zeros(is_real.shape, np.int64), "token_type_ids")
         return batch
 
     def _build(self, arrays: BatchArrays, block: Block, segments: slice) -> Batch:
@@ -83,4 +83,4 @@ class BatchBuilder:
                 inputs["position_ids"], inputs["attention_mask"] = to_tensor(position_ids), to_tensor(mask)
         targets = None if spec.alignment == "none" else to_tensor(labels)
         arguments = spec.objective.arguments(LaidOut(inputs, targets, spec.alignment, block.segment_columns, segments))
-        return Batch(arguments, spec, block, segments, line_tokens, labels)
+        return Batch.of(arguments, spec, block, segments, line_tokens, labels)

@@ -21,7 +21,7 @@ from raypipe.util.documents import NO_TARGET, Documents
 def collate(
     examples: Iterable[Mapping[str, Any]],
     *,
-    layout: Layout,
+    layout: Layout = "packed",
     labels: Alignment = "next_token",
     ignore_index: int = -100,
     pad_id: int | None = None,

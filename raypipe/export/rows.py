@@ -87,6 +87,6 @@ class RowCollator:
         if "token_type_ids" in columns:
             documents = documents.with_token_columns(token_type_ids=np.asarray(columns["token_type_ids"])[real])
         batch = collate_rows(documents, np.searchsorted(starts, offsets_of(filled)), self.spec, find_device())
-        batch._arguments["use_cache"] = False  # Ray would turn a mapping of tensors alone into a plain dict.
+        batch["use_cache"] = False  # Ray would turn a mapping of tensors alone into a plain dict.
         batch.epoch = int(columns["epoch"][0])
         return batch

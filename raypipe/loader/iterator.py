@@ -77,6 +77,10 @@ class BatchIterator:
         return [*self._windows, *(cast(WindowRows, rows) for stream in self._dealer.streams for rows in stream.loaded)]
 
     @property
+    def has_run_out(self) -> bool:
+        return self._dealer.has_run_out
+
+    @property
     def windows_ready(self) -> int:
         return sum(prefetcher.ready for prefetcher in self._read_ahead.prefetchers.values())
 

@@ -45,7 +45,7 @@ class Loader:
         self._iterator: BatchIterator | None = None
         self._dealt: Iterator[Progress] = iter(())
         self._in_use_by: object = None
-        """This stands for the call of `__iter__` that last asked for a batch."""
+        """This stands for the call of `__iter__` that last asked for a batch. It is None after `__next__`."""
         self._tally = Counters()
         self._log = NoticeLog()
         weakref.finalize(self, context.engine.pause).atexit = False
@@ -72,6 +72,16 @@ class Loader:
                     self._iterator.pause()
                 self._context.engine.pause()
             raise
+
+    def __next__(self) -> Batch:
+        """The next batch, going on into the next epoch. It stops only when a mixture has run out."""
+        if self._iterator and self._in_use_by is not None:
+            self._iterator.resume()
+        self._in_use_by = None
+        while (batch := self._next()) is None:
+            if self._iterator and self._iterator.has_run_out:
+                raise StopIteration
+        return batch
 
     def close(self) -> None:
         """Release threads, actors and memory. The position is kept, and iterating again starts the work again."""

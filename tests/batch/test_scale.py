@@ -48,3 +48,17 @@ def test_without_labels_the_default_is_a_mean_over_examples(tmp_path):
     assert sum(batch.scale(batch.lengths.float().mean()) for batch in batches) == pytest.approx(8 / 3)
     with pytest.raises(raypipe.ConfigError, match="no targets"):
         batches[0].scale(torch.ones(()), per="token")
+
+
+@pytest.mark.parametrize("world_size", [1, 2, 5])
+def test_ranks_whose_gradients_are_summed_give_the_steps_mean(tmp_path, world_size):
+    source = pipeline(writers.megatron(tmp_path / "a.bin", numbered(random_lengths(21, 8))), micro_size=1)
+
+    def targets(batch):
+        return batch["labels"][batch["labels"] != -100].double()
+
+    found = steps(source, world_size, lambda batch: [batch.scale(targets(batch).mean(), gradients="sum").item()])
+    expected = [float(sum(labels)) / len(labels) for labels in steps(source, view=targets).values()]
+    assert list(map(sum, found.values())) == pytest.approx(expected)
+    with pytest.raises(raypipe.ConfigError, match="gradients"):
+        run(source)[0].scale(torch.ones(()), gradients="add")
