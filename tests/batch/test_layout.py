@@ -65,7 +65,7 @@ print(layout.__file__, next(layout.lay_out(block, [0, 1], layout.BatchSpec("pack
 """
     printed = python("-c", script, cwd=tmp_path, env=environment | {"HOME": str(home), "XDG_CACHE_HOME": str(home)})
     assert printed.strip() == f"{tmp_path}/raypipe/batch/layout.py [[6, -1, -1]]"
-    assert bool(list(tmp_path.glob("home/**/*.nbi"))) == has_home
+    assert bool(list(tmp_path.glob("home/**/*.nbc"))) == has_home
 
 
 @pytest.mark.parametrize("settings", [{}, {"shape": "tight"}, {"first_position": 2}])
