@@ -105,6 +105,7 @@ def train_epoch(
     loss_sum, mean_loss = torch.zeros((), device=loader.device), math.nan
     names = job.training.source_names
     by_source = torch.zeros(2, len(names), device=loader.device)
+    announced = None
     for batch in loader:
         # Gradients are exchanged once a step, with its last batch.
         with nullcontext() if batch.ends_step or loader.world_size == 1 else model.no_sync():
@@ -119,7 +120,11 @@ def train_epoch(
             torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
             optimizer.step()
             optimizer.zero_grad()
-            if job.checkpoint_every and loader.step % job.checkpoint_every == 0 and not is_last:
+            is_due = job.checkpoint_every and loader.step % job.checkpoint_every == 0
+            if (preemption := find_preemption()) and preemption != announced:
+                say(loader, f"saving at step {loader.step}, as a node is about to be pre-empted")
+                is_due, announced = True, preemption
+            if is_due and not is_last:
                 checkpoint({"epoch": batch.epoch})
         if is_last or (batch.ends_step and loader.step % LOG_EVERY == 0):
             now, seconds = loader.stats(), time.perf_counter() - started
@@ -138,6 +143,11 @@ def train_epoch(
             if loader.step % REPORT_EVERY == 0:
                 ray.train.report(loader.metrics() | {"loss": mean_loss} | source_losses)
     return {"loss": mean_loss}
+
+
+def find_preemption() -> object:
+    """Gives Ray Train's latest notice that a node will be taken away, if any. Every rank must call it, at each step."""
+    return ray.train.get_preemption_info() if hasattr(ray.train, "get_preemption_info") else None
 
 
 @torch.no_grad()
