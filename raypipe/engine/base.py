@@ -2,6 +2,7 @@
 
 import logging
 import math
+import os
 import time
 from abc import ABC, abstractmethod
 from collections import deque
@@ -11,6 +12,7 @@ from itertools import islice
 from typing import Any, Generic, Protocol, Self, TypeVar
 
 from raypipe.config import Config
+from raypipe.errors import ConfigError
 from raypipe.pack.block import Block
 from raypipe.pack.slabs import SlabbedBlock
 from raypipe.plan.orders import Route
@@ -64,6 +66,7 @@ class Prefetcher(ABC, Generic[Submitted]):
     """How many of its rows a step takes. Blocks may come in slabs only if this is set."""
 
     def __init__(self, engine: "Engine", metadata: Metadata, route: Route) -> None:
+        engine.claim()
         self.read_ahead = engine.read_ahead
         """How many windows it prepares beyond the one that is asked for. With None, it decides that itself."""
         self._engine, self._metadata, self._route = engine, metadata, route
@@ -95,8 +98,8 @@ class Prefetcher(ABC, Generic[Submitted]):
 
     @property
     def ready(self) -> int:
-        """How many of those are done."""
-        return sum(request.future.wait(0) for request in self._requests)
+        """How many of those are done. Any thread may ask."""
+        return sum(request.future.wait(0) for request in tuple(self._requests))
 
     def peek(self, skip: int) -> Iterator[Packed]:
         """Give the windows after the first few, as far as they are ready and sound."""
@@ -147,12 +150,14 @@ class Prefetcher(ABC, Generic[Submitted]):
         self._learn_ends()
         while not self._plan_error and not is_enough():
             try:
-                if (window := self._route.at(self._frontier, self._unread)) is None:
+                if (planned := self._plan_next()) is None:
                     break
-                task_bytes = window.task_bytes
             except Exception as error:
+                if not _fails_again(self._plan_next):
+                    raise
                 self._plan_error = error  # A user's sampler may fail for an epoch that the run never reaches.
                 break
+            window, task_bytes = planned
             tasks = max(len(task_bytes), 1) + (self._requests[-1].tasks_so_far if self._requests else 0)
             self._requests.append(_Pending(window, self.submit(window), task_bytes, tasks))
             if isinstance(window, Window):
@@ -160,6 +165,10 @@ class Prefetcher(ABC, Generic[Submitted]):
             else:
                 self._unread += 1
         self._send_due()
+
+    def _plan_next(self) -> tuple[PlannedWindow, list[int]] | None:
+        window = self._route.at(self._frontier, self._unread)
+        return None if window is None else (window, window.task_bytes)
 
     def _learn_ends(self) -> None:
         while self._unread and (packed := _if_ready((request := self._requests[-self._unread]).future)):
@@ -194,10 +203,23 @@ class Prefetcher(ABC, Generic[Submitted]):
 
 
 def _if_ready(future: WindowFuture) -> Packed | None:
+    if not future.wait(0):
+        return None
     try:
-        return future.result() if future.wait(0) else None
+        return future.result()
     except Exception:
+        if not _fails_again(future.result):
+            raise
         return None  # The error is raised when the window's turn comes.
+
+
+def _fails_again(work: Callable[[], object]) -> bool:
+    """An error that does not come again was raised by a signal handler, and must not be put off."""
+    try:
+        work()
+    except Exception:
+        return True
+    return False
 
 
 def wait_patiently(wait: Callable[[float], bool], describe: Callable[[], str]) -> None:
@@ -214,6 +236,22 @@ class Engine(ABC):
     shares_memory = False
     """Whether blocks lie in Ray's object store, which a paused loader should give back."""
     cuts_slabs = False
+    _process: int | None = None
+    """The process that has its threads or its connection to Ray."""
+
+    @property
+    def is_inherited(self) -> bool:
+        """Whether this process was forked from the one that uses the engine."""
+        return self._process not in (None, os.getpid())
+
+    def claim(self) -> None:
+        """Tie the engine to this process. A fork copies no threads, so a child would wait for them for ever."""
+        if self.is_inherited:
+            raise ConfigError(
+                "This loader was in use before its process was forked, and its threads stayed in the parent. Iterate "
+                "it there. Or start the child with the `spawn` method, and load the state into a new loader."
+            )
+        self._process = os.getpid()
 
     @property
     def room(self) -> float:

@@ -2,11 +2,9 @@
 
 import os
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import partial
-from threading import Event
 
 from raypipe.engine.base import Engine, Packed, Prefetcher
 from raypipe.pack.block import Block
@@ -17,6 +15,7 @@ from raypipe.stages import run_stages
 from raypipe.stages.context import TaskContext
 from raypipe.stages.metadata import Metadata
 from raypipe.stages.open_pieces import LocalReaders
+from raypipe.util.pool import Call, Latch, Pool
 from raypipe.util.threads import Check, cancellable, check_unset
 
 _MOST_DEFAULT_THREADS = 4
@@ -31,14 +30,14 @@ class LocalEngine(Engine):
     def __init__(self, parallelism: int | None, read_ahead: int | None) -> None:
         self.parallelism = parallelism or min(os.cpu_count() or 1, _MOST_DEFAULT_THREADS)
         self.read_ahead = read_ahead
-        self._pool: ThreadPoolExecutor | None = None
+        self._pool: Pool | None = None
 
     def prefetch(self, metadata: Metadata, route: Route) -> "LocalPrefetcher":
         return LocalPrefetcher(self, metadata, route)
 
     @property
-    def pool(self) -> ThreadPoolExecutor:
-        self._pool = self._pool or ThreadPoolExecutor(self.parallelism, "raypipe")
+    def pool(self) -> Pool:
+        self._pool = self._pool or Pool(self.parallelism, "raypipe")
         return self._pool
 
     def explain_wait(self) -> str:
@@ -46,25 +45,25 @@ class LocalEngine(Engine):
 
     def pause(self) -> None:
         # The threads finish what they were given, so that a loop that goes on finds its next windows ready.
-        if self._pool:
-            self._pool.shutdown(wait=False)
-        self._pool = None
+        pool, self._pool = self._pool, None
+        if pool:
+            pool.release()
 
     def close(self) -> None:
-        if self._pool:
-            self._pool.shutdown(cancel_futures=True)
-        self._pool = None
+        pool, self._pool = self._pool, None
+        if pool:
+            pool.close()
 
 
 @dataclass
 class _LocalFuture:
     window: Window | None
     """None where its one part reads it."""
-    parts: list[Future[_Part]]
+    parts: list[Call[_Part]]
     before: Handover | None
 
     def wait(self, timeout: float) -> bool:
-        return not wait(self.parts, timeout).not_done
+        return all(part.ended.wait(timeout) for part in self.parts)
 
     def result(self) -> Packed | None:
         parts = [part.result() for part in self.parts]
@@ -79,12 +78,12 @@ class LocalPrefetcher(Prefetcher[_LocalFuture]):
 
     def __init__(self, engine: LocalEngine, metadata: Metadata, route: Route) -> None:
         super().__init__(engine, metadata, route)
-        self._closed = Event()
+        self._closed = Latch()
         """It ends tasks early, so that closing the loader does not wait for windows that nobody will read."""
         self._check_open = partial(check_unset, self._closed)
         self._readers = LocalReaders(metadata.shards, self._check_open)
         self._latest_handover: Handover | None = None
-        self._latest_turn: Event | None = None
+        self._latest_turn: Latch | None = None
 
     def submit(self, window: PlannedWindow) -> _LocalFuture:
         before, run = self._latest_handover, partial(_run, self._metadata, self._check_open)
@@ -98,27 +97,31 @@ class LocalPrefetcher(Prefetcher[_LocalFuture]):
             found = handover.run(unread, read)
             return run(found.without_tasks(), found.tasks, all_cores) if found else (None, [])
 
-        part = self._start(partial(read_and_run, window))
-        part.add_done_callback(lambda _: handover.abandon())
-        return _LocalFuture(None, [part], before)
+        return _LocalFuture(None, [self._start(partial(read_and_run, window), handover)], before)
 
     def close(self) -> None:
         self._closed.set()
         self._latest_handover = None  # The files close as soon as no thread is reading them.
-        while self._requests:
-            for part in self._requests.pop().future.parts:
-                part.cancel()
+        self._requests.clear()
 
     def _withdraw(self, future: _LocalFuture) -> None:
         self._latest_handover = future.before
 
-    def _start(self, work: Callable[[_AllCores], _Part]) -> Future[_Part]:
-        earlier, over = self._latest_turn, Event()
+    def _start(self, work: Callable[[_AllCores], _Part], handover: Handover | None = None) -> Call[_Part]:
+        earlier, over, check_open = self._latest_turn, Latch(), self._check_open
         self._latest_turn = over
-        all_cores = partial(_take_turn, earlier, over, self._check_open)
-        future = self._engine.pool.submit(cancellable(work, self._check_open), all_cores)
-        future.add_done_callback(lambda _: over.set())  # The work may fail or be cancelled before its turn.
-        return future
+
+        def run() -> _Part:
+            check_open()
+            return work(partial(_take_turn, earlier, over, check_open))
+
+        def end_turns() -> None:
+            """The work may fail or be cancelled before its turns, and later work waits for those."""
+            over.set()
+            if handover:
+                handover.abandon()
+
+        return self._engine.pool.submit(cancellable(run, check_open), end_turns)
 
 
 def _run(metadata: Metadata, check_open: Check, read: Window | None, tasks: list[Task], all_cores: _AllCores) -> _Part:
@@ -126,7 +129,7 @@ def _run(metadata: Metadata, check_open: Check, read: Window | None, tasks: list
 
 
 @contextmanager
-def _take_turn(earlier: Event | None, over: Event, check_open: Check) -> Iterator[None]:
+def _take_turn(earlier: Latch | None, over: Latch, check_open: Check) -> Iterator[None]:
     if earlier:
         earlier.wait()
     check_open()

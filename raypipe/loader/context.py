@@ -7,7 +7,7 @@ from typing import Literal
 
 from raypipe.engine.base import Engine
 from raypipe.engine.local import LocalEngine
-from raypipe.errors import DataError
+from raypipe.errors import ConfigError, DataError
 from raypipe.stages.metadata import Metadata
 from raypipe.util.arguments import check_choice, check_integer
 from raypipe.util.digest import digest
@@ -54,6 +54,16 @@ def make_engine(
 
         return RayEngine(parallelism, read_ahead, world_size)
     return LocalEngine(parallelism, read_ahead)
+
+
+def check_outside_workers() -> None:
+    """A `DataLoader` gives each of its workers a copy of the data set, and makes new copies for each epoch."""
+    if (data := sys.modules.get("torch.utils.data")) and data.get_worker_info():
+        raise ConfigError(
+            "A loader cannot run in a DataLoader's worker, because each worker would deliver the whole stream. "
+            "raypipe needs no workers, as it prepares batches in the background. Iterate the loader itself, or set "
+            "num_workers=0."
+        )
 
 
 def check_same_files(engine: Engine, metadata: Metadata, world_size: int) -> None:

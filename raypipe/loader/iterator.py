@@ -82,7 +82,7 @@ class BatchIterator:
 
     @property
     def windows_ready(self) -> int:
-        return sum(prefetcher.ready for prefetcher in self._read_ahead.prefetchers.values())
+        return sum(prefetcher.ready for prefetcher in tuple(self._read_ahead.prefetchers.values()))
 
     def look_ahead(self) -> Iterator[WindowSummary]:
         """Give the loaded windows, and then load a few more where reading those apart would cost a resume."""

@@ -3,7 +3,7 @@
 import time
 import weakref
 from collections.abc import Iterator
-from contextlib import closing, suppress
+from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 from typing import Any, Self
 
@@ -11,7 +11,9 @@ from raypipe.batch.batch import Batch
 from raypipe.deal.dealer import Position
 from raypipe.deal.schedule import may_run_out
 from raypipe.deal.windows import WindowRows
+from raypipe.engine.base import Engine
 from raypipe.errors import DataError, StateError
+from raypipe.loader.context import check_outside_workers
 from raypipe.loader.iterator import BatchIterator, LoaderContext, Progress
 from raypipe.loader.metrics import Counters, source_metrics
 from raypipe.loader.notices import NoticeLog
@@ -44,11 +46,13 @@ class Loader:
         """How many batches of the current step were handed out."""
         self._iterator: BatchIterator | None = None
         self._dealt: Iterator[Progress] = iter(())
+        self._is_intact = False
+        """Whether the iterator stands at the position. It is false while the iterator works, and after any error."""
         self._in_use_by: object = None
         """This stands for the call of `__iter__` that last asked for a batch. It is None after `__next__`."""
         self._tally = Counters()
         self._log = NoticeLog()
-        weakref.finalize(self, context.engine.pause).atexit = False
+        weakref.finalize(self, _pause, context.engine).atexit = False
 
     def __enter__(self) -> Self:
         return self
@@ -57,8 +61,9 @@ class Loader:
         self.close()
 
     def __iter__(self) -> Iterator[Batch]:
-        if self._iterator:
-            self._iterator.resume()
+        with self._using_iterator() as iterator:
+            if iterator:
+                iterator.resume()
         epoch, token = self.epoch, object()
         try:
             while self._position.epoch == epoch:
@@ -67,9 +72,10 @@ class Loader:
                     yield batch
         except GeneratorExit:
             # An iterator that was dropped halfway may be collected long after, while a newer one is running.
-            if self._in_use_by is token:
-                if self._iterator:
-                    self._iterator.pause()
+            if self._in_use_by is token and not self._context.engine.is_inherited:
+                with self._using_iterator() as iterator:
+                    if iterator:
+                        iterator.pause()
                 self._context.engine.pause()
             raise
 
@@ -85,8 +91,9 @@ class Loader:
 
     def close(self) -> None:
         """Release threads, actors and memory. The position is kept, and iterating again starts the work again."""
-        self._drop_iterator()
-        self._context.engine.close()
+        if not self._context.engine.is_inherited:
+            self._drop_iterator()
+            self._context.engine.close()
 
     @property
     def epoch(self) -> int:
@@ -113,12 +120,13 @@ class Loader:
         position, left = self._position, check_integer("n", n)
         if (epoch_steps := self._context.config.order.epoch_steps) and not may_run_out(self._context.config):
             return position.epoch_step + left <= epoch_steps or not left
-        known = self._loaded if epoch_steps or not self._iterator else self._iterator.look_ahead()
-        with self._finder.dealer(position, known) as dealer:
-            while left and dealer.position.epoch == position.epoch:
-                step = dealer.position.step
-                dealer.skip(left)
-                left -= dealer.position.step - step
+        with self._using_iterator() as iterator:
+            known = self._loaded if epoch_steps or not iterator else iterator.look_ahead()
+            with self._finder.dealer(position, known) as dealer:
+                while left and dealer.position.epoch == position.epoch:
+                    step = dealer.position.step
+                    dealer.skip(left)
+                    left -= dealer.position.step - step
         return not left
 
     def state_dict(self, after: Batch | None = None) -> dict[str, Any]:
@@ -180,18 +188,18 @@ class Loader:
         `batches`, `tokens`, `padding` and `wait_seconds` are this rank's. `left_out` is the whole stream's, and so is
         `sources`, which a mixture counts from the start of the run.
         """
-        stats = self._tally.stats()
+        stats, position = self._tally.stats(), self._position
         if self._context.config.is_mixture:
-            standings = zip(self._context.metadata.sources, self._position.cursors, self._position.accounts)
+            standings = zip(self._context.metadata.sources, position.cursors, position.accounts)
             stats["sources"] = {source.name: {"tokens": a.tokens, "passes": c.epoch} for source, c, a in standings}
         return stats
 
     def metrics(self) -> dict[str, float]:
         """Numbers to log, under flat names. Rates and times count from this loader's first batch. It never waits."""
-        context, position = self._context, self._position
+        context, position, iterator = self._context, self._position, self._iterator
         metrics: dict[str, float] = {"step": position.step, "epoch": position.epoch, "progress": position.progress}
         metrics |= {} if position.tokens is None else {"tokens_seen": position.tokens}
-        metrics |= self._tally.metrics() | {"windows_ready": self._iterator.windows_ready if self._iterator else 0}
+        metrics |= self._tally.metrics() | {"windows_ready": iterator.windows_ready if iterator else 0}
         names = [source.name for source in context.metadata.sources]
         return metrics | source_metrics(names, context.plans, position, self._tally, context.config.is_mixture)
 
@@ -199,34 +207,54 @@ class Loader:
     def _loaded(self) -> list[WindowRows]:
         return self._iterator.loaded if self._iterator else []
 
+    @contextmanager
+    def _using_iterator(self) -> Iterator[BatchIterator | None]:
+        """Give the iterator, if there is one. After an error or an interrupt inside, the next step makes a new one."""
+        was_intact, self._is_intact = self._is_intact, False
+        yield self._iterator if was_intact and not self._context.engine.is_inherited else None
+        self._is_intact = was_intact
+
     def _next(self) -> Batch | None:
+        """Move on by one batch. After an error, or an interrupt at any point, the loader stays where it was.
+
+        Python runs signal handlers only at calls and at the ends of loops. So the loader moves last, and nothing may be
+        called from then until the caller has the batch.
+        """
         tally, since = self._tally, time.perf_counter()
         tally.since = tally.since or since
+        if not self._is_intact or self._context.engine.is_inherited:
+            self._drop_iterator()
+        self._is_intact = False
         try:
             batch, after, left_out, step_tokens = self._deal()
         except BaseException:
-            # The dealer may have stopped halfway. The position has not moved, so a retry starts cleanly from it.
             self._drop_iterator()
-            self._context.engine.pause()
+            _pause(self._context.engine)
             raise
-        self._handed_out = 0 if after else self._handed_out + 1
-        self._position = after or self._position
+        position, tokens, padding, all_left_out = after or self._position, 0, 0, tally.left_out
         if left_out:
-            tally.left_out.update(left_out)
+            (all_left_out := all_left_out.copy()).update(left_out)
         if batch is not None:
-            batch._resume_at = self._position, self._origin, self._held, self._inherited
-            tally.batches += 1
-            tally.tokens += batch._num_tokens
-            tally.padding += batch._num_padding
-            tally.steps += batch.ends_step
-            tally.all_tokens += step_tokens
+            batch._resume_at = position, self._origin, self._held, self._inherited
+            tokens, padding = batch._num_tokens, batch._num_padding
         tally.waited += time.perf_counter() - since
+
+        self._position, self._handed_out, self._is_intact = position, 0 if after else self._handed_out + 1, True
+        tally.left_out = all_left_out
+        if batch is not None:
+            tally.batches += 1
+            tally.tokens += tokens
+            tally.padding += padding
+            tally.steps += after is not None
+            tally.all_tokens += step_tokens
         return batch
 
     def _deal(self, losses: int = 0) -> Progress:
         """When a slab is lost, the work starts again from the position, as on a resume."""
         try:
             if self._iterator is None:
+                check_outside_workers()
+                self._context.engine.claim()
                 self._iterator = BatchIterator(self._context, self._position, self._log, self._tally)
                 self._dealt = self._iterator.run()
                 for _ in range(self._handed_out):
@@ -259,6 +287,11 @@ class Loader:
         self._position, self._handed_out = position, 0
 
     def _drop_iterator(self) -> None:
-        if self._iterator:
-            self._iterator.close()
-        self._iterator, self._dealt = None, iter(())
+        iterator, self._iterator, self._dealt = self._iterator, None, iter(())
+        if iterator and not self._context.engine.is_inherited:
+            iterator.close()
+
+
+def _pause(engine: Engine) -> None:
+    if not engine.is_inherited:  # The work belongs to the parent process, which goes on with it.
+        engine.pause()

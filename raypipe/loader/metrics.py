@@ -86,7 +86,7 @@ def source_metrics(
     for number, name in enumerate(names):
         if is_mixture:
             cursor, tokens = position.cursors[number], position.accounts[number].tokens
-            passes = cursor.epoch + _progress(plans[number], cursor, tally.latest[number])
+            passes = cursor.epoch + _progress(plans[number], cursor, tuple(tally.latest[number]))
             metrics[f"sources/{name}/tokens"] = tokens
         else:
             passes = (position.epoch + position.progress) / plans[0].order.splits
@@ -103,5 +103,5 @@ def _progress(plan: Plan, cursor: Cursor, latest: Iterable[tuple[Window, int]]) 
             return (window.size_before + window.size * cursor.row / max(rows, 1)) / max(window.epoch_size, 1)
     done = cursor.repacking.done if cursor.repacking else 0
     extent = plan.locate(cursor)
-    assert extent
-    return (done + extent.before) / max(extent.epoch_size, 1)
+    # Another thread may be loading a state, and the plan is then not yet the cursor's.
+    return (done + extent.before) / max(extent.epoch_size, 1) if extent else 0.0

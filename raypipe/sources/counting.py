@@ -3,7 +3,7 @@
 import json
 import time
 from collections.abc import Callable, Generator, Iterable
-from concurrent.futures import CancelledError, ThreadPoolExecutor, wait
+from concurrent.futures import CancelledError
 from contextlib import closing
 from dataclasses import dataclass, field
 from functools import cached_property, partial
@@ -21,6 +21,7 @@ from raypipe.sources.shard import Shard
 from raypipe.storage.files import File
 from raypipe.storage.pinned import PinnedFile
 from raypipe.util.cache import recall, remember
+from raypipe.util.pool import Pool
 from raypipe.util.progress import Report
 from raypipe.util.threads import READ_THREADS, cancellable, in_parallel
 
@@ -112,10 +113,10 @@ class _Job:
                 except BaseException as error:
                     errors[number], limit = error, min(limit, number)
 
-        pool = ThreadPoolExecutor(READ_THREADS, "raypipe-open")
+        pool = Pool(READ_THREADS, "raypipe-open")
         try:
             threads = [pool.submit(work) for _ in numbers[:READ_THREADS]]
-            while wait(threads, TICK_SECONDS).not_done:
+            while not all(thread.ended.wait(TICK_SECONDS) for thread in threads):
                 left = self._seconds_left()
                 if may_give_up and not errors and left and (ways := self._ways_to_share(left)):
                     self._tell(left / ways)
@@ -123,7 +124,7 @@ class _Job:
                 self._tell(left if len(numbers) == len(self._files) else None)
         finally:
             limit = -1
-            pool.shutdown()
+            pool.close()
         if errors:
             raise errors[min(errors)]
         return True

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from functools import cached_property, lru_cache, partial
 from itertools import chain
 from typing import Any
@@ -18,6 +18,7 @@ from raypipe.tokenize.model_files import TOKENIZER
 from raypipe.tokenize.specs import continuing, digest_options, with_parsed
 from raypipe.tokenize.words.recipe import Recipe, find_recipe
 from raypipe.util.digest import digest
+from raypipe.util.pool import Pool
 
 
 class Encoder:
@@ -25,7 +26,7 @@ class Encoder:
 
     def __init__(self, content: bytes | str, name: str) -> None:
         # fastokens takes longer to load than all the rest, and does not hold the GIL.
-        with ThreadPoolExecutor(1) as pool:
+        with closing(Pool(1, "raypipe-load")) as pool:
             try:
                 spec = json.loads(content)
                 self.saved_padding = spec.get("padding") or {}
@@ -52,6 +53,8 @@ class Encoder:
             self.special_entries = [entry for entry, _ in entries if entry in self.specials]
             """Special tokens that the model itself would find in text, as a Unigram model does."""
             del spec, vocabulary, entries  # They are large, and the backends can use their memory.
+            if loading:
+                loading.ended.wait()
 
             sought = [token for token in added if not token["special"]]
             all_spelt, sought_spelt = ([token["content"] for token in tokens] for tokens in (added, sought))

@@ -3,9 +3,12 @@
 import threading
 from collections.abc import Callable, Iterable
 from concurrent.futures import CancelledError, ThreadPoolExecutor
+from contextlib import closing
 from contextvars import ContextVar
 from functools import partial
 from typing import Any, TypeVar
+
+from raypipe.util.pool import Latch, Pool
 
 READ_THREADS = 16
 """How many requests are in flight, where most of the time goes to waiting for storage."""
@@ -16,7 +19,7 @@ Check = Callable[[], object]
 """A check raises if the work is no longer wanted."""
 
 
-def check_unset(cancelled: threading.Event) -> None:
+def check_unset(cancelled: threading.Event | Latch) -> None:
     if cancelled.is_set():
         raise CancelledError
 
@@ -56,10 +59,11 @@ def in_parallel(function: Callable[[Item], Result], items: Iterable[Item], threa
     """Do as `map` does. The first error in the items' order is raised, and cancels the rest."""
     if len(items := list(items)) <= 1 or threads == 1:
         return list(map(function, items))
-    over = threading.Event()
-    with ThreadPoolExecutor(threads, "raypipe-read") as pool:
+    over = Latch()
+    work = cancellable(function, partial(check_unset, over))
+    with closing(Pool(threads, "raypipe-read")) as pool:
         try:
-            return list(pool.map(cancellable(function, partial(check_unset, over)), items))
-        except BaseException:
+            calls = [pool.submit(partial(work, item)) for item in items]
+            return [call.result() for call in calls]
+        finally:
             over.set()
-            raise

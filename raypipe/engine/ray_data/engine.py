@@ -33,6 +33,7 @@ class RayEngine(Engine):
 
     def __init__(self, parallelism: int | None, read_ahead: int | None, world_size: int) -> None:
         init_ray(include_dashboard=False)
+        self.claim()
         cpus = int(ray.cluster_resources().get("CPU", 1))
         self.parallelism = parallelism or max(min(cpus, max(4, world_size // 4), _MOST_DEFAULT_TASKS), 1)
         self.read_ahead = read_ahead

@@ -1,8 +1,7 @@
 """From a broker's answer to a window's blocks. They are brought to the rank's node before it needs them."""
 
-import threading
 import weakref
-from concurrent.futures import Future, wait
+from concurrent.futures import Future
 from functools import partial
 from typing import Any, cast
 
@@ -14,6 +13,7 @@ from raypipe.engine.ray_data.slabs import StoredSlabs
 from raypipe.engine.ray_data.task_result import TaskResult
 from raypipe.pack.slabs import SlabbedBlock
 from raypipe.plan.tasks import PlannedWindow, Window
+from raypipe.util.pool import Latch
 
 
 class RemoteWindow:
@@ -23,9 +23,10 @@ class RemoteWindow:
         self.planned = planned
         self.ticket: int | None = None
         """It is None until the window is asked for."""
-        self._answered = threading.Event()
+        self._answered = Latch()
         self._answer: Made | BaseException = LostError("The window was never asked for.")
         self._pulls: list[Future[Any]] = []
+        self._arrivals: list[Latch] = []
         self._packed: Packed | None = None
 
     def wait(self, timeout: float) -> bool:
@@ -35,10 +36,10 @@ class RemoteWindow:
         """
         if not self._answered.wait(timeout):
             return False
-        if wait(self._pulls, timeout).not_done:
+        if not all(arrival.wait(timeout) for arrival in self._arrivals):
             if not timeout:
                 return False
-            self._answer, self._pulls = LostError("The window's blocks did not come."), []
+            self._answer, self._pulls, self._arrivals = LostError("The window's blocks did not come."), [], []
         return True
 
     def result(self) -> Packed | None:
@@ -53,6 +54,7 @@ class RemoteWindow:
         self._answer = answer
         if isinstance(answer, Made):
             self._pulls = [reference.future() for _, reference in answer.results]
+            self._arrivals = list(map(_watch, self._pulls))
         self._answered.set()
 
 
@@ -65,6 +67,13 @@ def _deliver(futures: list[weakref.ref[RemoteWindow]], answers: Future[list[Answ
     for place, reference in enumerate(futures):
         if (future := reference()) and ray.is_initialized():
             future.set_answer(answers.exception() or answers.result()[place])
+
+
+def _watch(pull: Future[Any]) -> Latch:
+    """An interrupt in a wait for the future itself could leave it locked, and Ray's thread would hang on it."""
+    arrival = Latch()
+    pull.add_done_callback(lambda _: arrival.set())
+    return arrival
 
 
 def _open(pull: Future[Any], number: int, reference: Any) -> Any:
