@@ -11,11 +11,14 @@ from raypipe.batch.builder import BatchBuilder
 from raypipe.batch.spec import BatchSpec
 from raypipe.config import Alignment, Layout, Side
 from raypipe.errors import ConfigError, DataError
+from raypipe.formats.tables.roles import LOSS_MASKS
 from raypipe.pack.block import Block
 from raypipe.pack.fitting import hide_ignored
 from raypipe.util.arguments import check_choice, check_integer
 from raypipe.util.arrays import Array
 from raypipe.util.documents import NO_TARGET, Documents
+
+_PER_TOKEN = "labels", "attention_mask", *LOSS_MASKS
 
 
 def collate(
@@ -30,7 +33,8 @@ def collate(
 ) -> Batch:
     """A tight batch on the CPU. Each example has `input_ids`, and perhaps as many unshifted `labels`.
 
-    Nothing is added to an example or cut from it: one longer than `max_length` is refused.
+    An `attention_mask` removes an example's padding, and a loss mask its targets. Nothing else is added or cut: an
+    example longer than `max_length` is refused.
     """
     check_choice("layout", layout, Layout)
     check_choice("labels", labels, Alignment)
@@ -67,13 +71,21 @@ def _check(example: Mapping[str, Any], index: int, ignore_index: int, max_length
     if not isinstance(example, Mapping) or example.get("input_ids") is None:
         raise DataError(f"Example {index} is not a mapping with input_ids.")
     ids = _integers(example["input_ids"], index, "input_ids")
-    labels = ids if example.get("labels") is None else _integers(example["labels"], index, "labels")
+    given = {name: _integers(example[name], index, name) for name in _PER_TOKEN if example.get(name) is not None}
+    for name, values in given.items():
+        if len(values) != len(ids):
+            raise DataError(
+                f"Example {index} has {len(ids)} input_ids but {len(values)} {name}. They must match one to one."
+            )
+    if example.get("seq_lengths") is not None and len(example["seq_lengths"]) > 1:
+        raise DataError(f"Example {index} is packed already, as its seq_lengths show. Give each document on its own.")
+    labels = given.get("labels", ids)
+    for name in given.keys() & LOSS_MASKS:
+        labels = np.where(given[name], labels, ignore_index)
+    if "attention_mask" in given:
+        ids, labels = ids[given["attention_mask"] != 0], labels[given["attention_mask"] != 0]
     if not len(ids):
         raise DataError(f"Example {index} is empty.")
-    if len(labels) != len(ids):
-        raise DataError(
-            f"Example {index} has {len(ids)} input_ids but {len(labels)} labels. They must match one to one."
-        )
     if max_length and len(ids) > max_length:
         raise DataError(
             f"Example {index} has {len(ids)} tokens, more than max_length ({max_length}). Split or cut it first."
@@ -93,6 +105,7 @@ def _integers(values: Any, index: int, name: str) -> Array:
         array = np.asarray(values.cpu() if isinstance(values, torch.Tensor) else values)
     except (ValueError, TypeError):
         array = np.asarray(None)
-    if array.ndim != 1 or (array.size and (array.dtype.kind not in "iu" or int(array.max()) >= 2**63)):
+    kinds = "iu" if name in ("input_ids", "labels") else "iubf"
+    if array.ndim != 1 or (array.size and (array.dtype.kind not in kinds or array.max().item() >= 2**63)):
         raise DataError(f"Example {index} has {name} that are not one flat list of 64-bit integers.")
-    return array.astype(np.int64)
+    return array.astype(np.int64 if kinds == "iu" else bool)

@@ -90,6 +90,14 @@ def test_it_serves_as_a_collate_fn_for_tensors_and_arrays():
     assert plain(pickle.loads(pickle.dumps(batch)))["input_ids"] == [[1, 2, 3]]
 
 
+@pytest.mark.parametrize("name", ["completion_mask", "assistant_masks", "loss_mask"])
+def test_padding_is_removed_and_a_loss_mask_hides_targets(name):
+    padded = {"input_ids": [0, 5, 6, 7, 0], "attention_mask": [False, True, True, True, False], name: [0, 0, 0, 0.5, 1]}
+    batch = collate([padded, {"input_ids": [8, 9], "seq_lengths": [2]}])
+    assert batch["input_ids"].tolist() == [[5, 6, 7, 8, 9]]
+    assert batch["labels"].tolist() == [[-100, -100, 7, -100, 9]]
+
+
 def test_a_data_loaders_pinning_keeps_a_batch_whole(monkeypatch):
     monkeypatch.setattr(torch.Tensor, "pin_memory", torch.Tensor.clone)  # Real pinning needs a GPU.
     batch = collate([{"input_ids": [1, 2, 3]}], layout="packed", labels="shifted")
@@ -119,6 +127,9 @@ def test_to_moves_every_tensor_and_leaves_the_rest():
         ({"input_ids": [[1], [2, 3]]}, "integers"),
         ({"input_ids": [2**63]}, "integers"),
         ({"ids": [1]}, "input_ids"),
+        ({"input_ids": [1, 2], "loss_mask": [1]}, "2 input_ids but 1 loss_mask"),
+        ({"input_ids": [1], "attention_mask": [0]}, "is empty"),
+        ({"input_ids": [1, 2], "seq_lengths": [1, 1]}, "packed already"),
     ],
 )
 def test_a_bad_example_is_refused_by_its_index(example, message):
