@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import pyarrow as pa
 
-from raypipe.batch.families import check_family, first_position
+from raypipe.batch.families import check_family, first_position, shares_lines
 from raypipe.batch.spec import BatchSpec
 from raypipe.config import BatchConfig, Config, OrderConfig, PackingConfig, SourceConfig, StorageConfig
 from raypipe.config.file import read_config
@@ -232,6 +232,8 @@ class Pipeline:
         """Makes batches of the rows of `dataset`, on the worker's device. Give it to `iter_torch_batches`."""
         from raypipe.export.rows import RowCollator
 
+        if self.config.batch.shape == "static":
+            raise ConfigError("Ray decides the rows of these batches, so they cannot be static. Use pipeline.loader().")
         return RowCollator(self._checked_spec())
 
     def prepare(
@@ -288,6 +290,7 @@ class Pipeline:
         metadata, batch = self._plan()[0], self.config.batch
         width = None if self.config.is_tight else self.config.packing.first_len
         is_bert = bool(metadata.tokenizer and metadata.tokenizer.is_bert)
+        is_one_a_row = not shares_lines(metadata) and len(set(self.config.packing.lengths)) == 1
         return BatchSpec(
             self.config.layout,
             width,
@@ -299,6 +302,8 @@ class Pipeline:
             metadata.kept,
             metadata.objective,
             first_position(metadata),
+            is_static=batch.shape == "static",
+            row_segments=batch.row_segments or (1 if is_one_a_row else None),
         )
 
 

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from raypipe.batch.arguments import ModelArguments
-from raypipe.batch.layout import number_sequences, real_tokens
+from raypipe.batch.layout import number_sequences, real_tokens, with_empty_sequences
 from raypipe.batch.spec import BatchSpec
 from raypipe.config import Alignment
 from raypipe.errors import ConfigError
@@ -316,8 +316,11 @@ class SequenceSlice(Batch):
         starts[:, 1:] = ids[:, 1:] != ids[:, :-1]
         starts[:, self._batch_width] = True
         offsets = np.append(np.flatnonzero(starts), ids.size).astype(np.int32)
+        longest = int(np.diff(offsets).max())
+        if self._spec.is_static:
+            offsets, longest = with_empty_sequences(offsets, len(self["cu_seq_lens_q"]) - 1 + len(ids)), ids.shape[1]
         self._arguments["cu_seq_lens_q"] = self._arguments["cu_seq_lens_k"] = self._on_device(offsets)
-        self._arguments["max_length_q"] = self._arguments["max_length_k"] = int(np.diff(offsets).max())
+        self._arguments["max_length_q"] = self._arguments["max_length_k"] = longest
         self._arguments["seq_idx"] = self._on_device(number_sequences(offsets, *ids.shape).take(self._indices, axis=1))
 
 

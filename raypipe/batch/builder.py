@@ -1,5 +1,6 @@
 """Building batches on a device."""
 
+import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -10,7 +11,7 @@ import numpy as np
 import torch
 
 from raypipe.batch.batch import Batch, to_device
-from raypipe.batch.layout import BatchArrays, lay_out, number_sequences, real_tokens
+from raypipe.batch.layout import BatchArrays, lay_out, number_sequences, real_tokens, with_empty_sequences
 from raypipe.batch.spec import BatchSpec
 from raypipe.errors import ConfigError
 from raypipe.objectives.base import LaidOut
@@ -19,6 +20,8 @@ from raypipe.pack.sides import sides_as_rows
 from raypipe.util.arrays import Array, gather
 from raypipe.util.documents import Kept
 
+logger = logging.getLogger(__name__)
+
 
 class BatchBuilder:
     def __init__(self, spec: BatchSpec, device: torch.device | str | int) -> None:
@@ -26,18 +29,24 @@ class BatchBuilder:
             self.device = torch.empty(0, device=device).device
         except (RuntimeError, AssertionError) as error:  # A build without CUDA asserts.
             raise ConfigError(f"device is {device!r}, which torch cannot use here: {error}") from None
-        self.spec = spec
+        self.spec, self._row_segments = spec, spec.row_segments
         self._to_tensor = torch.from_numpy if self.device.type == "cpu" else partial(to_device, device=self.device)
 
-    def build_each(self, block: Block, batch_offsets: Sequence[int], seq_len: int | None = None) -> Iterator[Batch]:
-        """Gives a batch for each run of the block's rows. `seq_len` replaces a fixed width."""
+    def build_each(
+        self, block: Block, batch_offsets: Sequence[int], seq_len: int | None = None, batch_rows: int = 1
+    ) -> Iterator[Batch]:
+        """Gives a batch for each run of the block's rows. `seq_len` replaces a fixed width.
+
+        A static batch is filled up to `batch_rows` rows.
+        """
         spec = replace(self.spec, width=seq_len) if seq_len and self.spec.width not in (None, seq_len) else self.spec
         if (sides := spec.objective.sides) > 1 and spec.layout == "padded":
             block = sides_as_rows(block, np.array(batch_offsets), sides)
             batch_offsets = [sides * row for row in batch_offsets]
+            batch_rows *= sides
         rows = replace(block, token_columns={})  # A batch keeps this, and must not keep the window's tokens alive.
         segments = starmap(slice, pairwise(block.row_offsets[list(batch_offsets)].tolist()))
-        arrays = lay_out(block, batch_offsets, spec)
+        arrays = lay_out(block, batch_offsets, spec, batch_rows if spec.is_static else 1)
         batches = map(self._build, arrays, repeat(rows), segments)
         per_token = [kept for kept in spec.kept if kept.shape is not None]
         if per_token or "token_type_ids" in block.token_columns:
@@ -61,6 +70,18 @@ class BatchBuilder:
             batch["token_type_ids"] = fill(np.zeros(is_real.shape, np.int64), "token_type_ids")
         return batch
 
+    def _make_static(self, cu_seq_lens: Array, height: int, width: int) -> Array:
+        """A line's padding is a sequence too. The room grows for good when a batch needs more, so that runs go on."""
+        needed = -(-(len(cu_seq_lens) - 1) // height) - 1
+        if self._row_segments and needed > self._row_segments:
+            self._row_segments = max(2 * self._row_segments, needed)
+            logger.warning(
+                "A batch has more segments than batch.row_segments has room for, so cu_seq_lens is longer from here "
+                "on, and a compiled model is compiled again. Set it to %d to avoid that.",
+                self._row_segments,
+            )
+        return with_empty_sequences(cu_seq_lens, height * min((self._row_segments or width) + 1, width))
+
     def _build(self, arrays: BatchArrays, block: Block, segments: slice) -> Batch:
         ids, labels, position_ids, cu_seq_lens, max_length, line_tokens = arrays
         spec, to_tensor = self.spec, self._to_tensor
@@ -69,9 +90,12 @@ class BatchBuilder:
             position_ids += spec.first_position
         if spec.layout == "packed":
             inputs["position_ids"] = to_tensor(position_ids)
+            seq_idx = number_sequences(cu_seq_lens, *ids.shape)
+            if spec.is_static:
+                cu_seq_lens, max_length = self._make_static(cu_seq_lens, *ids.shape), ids.shape[1]
             inputs["cu_seq_lens_q"] = inputs["cu_seq_lens_k"] = to_tensor(cu_seq_lens)
             inputs["max_length_q"] = inputs["max_length_k"] = max_length
-            inputs["seq_idx"] = to_tensor(number_sequences(cu_seq_lens, *ids.shape))
+            inputs["seq_idx"] = to_tensor(seq_idx)
             inputs["use_cache"] = False  # With a cache, transformers lets documents see each other.
         else:
             # Attention kernels fail on a batch with nothing to attend to, so filler shows the model one position.

@@ -21,8 +21,8 @@ BatchArrays = tuple[Array, Array, Array, Array, int, list[int]]
 """Ids, labels, position ids, `cu_seq_lens`, the length of its longest sequence, and the real tokens in each line."""
 
 
-def lay_out(block: Block, batch_offsets: Sequence[int], spec: BatchSpec) -> Iterator[BatchArrays]:
-    """Gives the arrays of a batch for each run of the block's rows. A run of no rows gives one line of padding."""
+def lay_out(block: Block, batch_offsets: Sequence[int], spec: BatchSpec, height: int = 1) -> Iterator[BatchArrays]:
+    """Gives the arrays of a batch for each run of the block's rows. Lines of padding bring it up to `height`."""
     tokens = block.token_columns["input_ids"]
     labels = block.token_columns.get("labels", tokens)
     if (
@@ -39,7 +39,8 @@ def lay_out(block: Block, batch_offsets: Sequence[int], spec: BatchSpec) -> Iter
     row_tokens = block.count_tokens().tolist()
     is_one_line, least_width = spec.layout == "packed" and not spec.width, spec.width or 1
     for first, stop in pairwise(batch_offsets):
-        line_tokens = [sum(row_tokens[first:stop])] if is_one_line or first == stop else row_tokens[first:stop]
+        line_tokens = [sum(row_tokens[first:stop])] if is_one_line else row_tokens[first:stop]
+        line_tokens += [0] * (height - len(line_tokens))
         width = max(least_width, *line_tokens)
         if len(line_tokens) * width >= 2**31:  # `cu_seq_lens` has 32 bits.
             raise ConfigError(f"A batch of {len(line_tokens)} x {width} has over 2^31 places. Set batch.micro_size.")
@@ -57,6 +58,13 @@ def number_sequences(cu_seq_lens: Array, height: int, width: int) -> Array:
     """Gives `seq_idx`: for each place of a packed batch, the number of the sequence in `cu_seq_lens` that covers it."""
     lengths = cu_seq_lens[1:] - cu_seq_lens[:-1]
     return np.arange(len(lengths), dtype=np.int32).repeat(lengths).reshape(height, width)
+
+
+def with_empty_sequences(cu_seq_lens: Array, sequences: int) -> Array:
+    """Repeats the last offset until there are so many sequences."""
+    filled = np.full(sequences + 1, cu_seq_lens[-1])
+    filled[: len(cu_seq_lens)] = cu_seq_lens
+    return filled
 
 
 def _read_only(array: Array) -> Array:
@@ -94,7 +102,8 @@ def _fill(
     cu_seq_lens = np.empty(num_segments + height + 1, np.int32)
     sequences = max_length = cu_seq_lens[0] = 0
     for line in range(height):
-        first, stop = row_offsets[first_row + line], row_offsets[stop_row if height == 1 else first_row + line + 1]
+        row = min(first_row + line, stop_row)
+        first, stop = row_offsets[row], row_offsets[stop_row if height == 1 else min(row + 1, stop_row)]
         padding = width
         for segment in range(first, stop):
             padding -= lengths[segment]

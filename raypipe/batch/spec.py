@@ -21,3 +21,7 @@ class BatchSpec:
     kept: tuple[Kept, ...] = ()
     objective: Objective = field(default_factory=Causal)
     first_position: int = 0
+    is_static: bool = False
+    """Whether a loader's batches all have one shape, as blank lines and empty sequences fill them up."""
+    row_segments: int | None = None
+    """For how many segments a line a static batch's `cu_seq_lens` has room. With None, each token may be one."""

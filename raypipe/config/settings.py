@@ -80,9 +80,10 @@ class BatchConfig(Section):
     prefix = "batch."
 
     global_size: Positive | dict[Natural, Positive]
-    micro_size: Positive | None = None
+    micro_size: Positive | dict[Natural, Positive] | None = None
     layout: Layout | None = None
-    shape: Literal["fixed", "tight"] | None = None
+    shape: Literal["fixed", "tight", "static"] | None = None
+    row_segments: Positive | None = None
     labels: Alignment = "next_token"
     ignore_index: Integer = -100
     pad_id: Natural | None = None
@@ -91,7 +92,7 @@ class BatchConfig(Section):
     last: Literal["pad", "drop"] = "pad"
     balance: bool = False
 
-    _size_schedule = field_validator("global_size")(check_schedule)
+    _size_schedules = field_validator("global_size", "micro_size")(check_schedule)
 
 
 class StorageConfig(Section):
@@ -145,6 +146,9 @@ class Config(Section):
             ),
             f"packing.seq_len is over {WIDEST_ROW:,}, the most that rows are padded to. Lower it.": (
                 not self.is_tight and max(self.packing.lengths) > WIDEST_ROW
+            ),
+            "batch.row_segments sizes the cu_seq_lens of static packed batches. Remove it, or set shape to static.": (
+                self.batch.row_segments is not None and (padded or self.batch.shape != "static")
             ),
             "batch.padding_side left needs batch.layout padded.": not padded and self.batch.padding_side == "left",
             "order.splits cannot be used with a Sampler, which has its own epochs. Use SplitSampler.": (
@@ -202,10 +206,8 @@ class Config(Section):
     def validation(self, sources: Sequence[SourceConfig]) -> Self:
         """Gives a config that reads all held-out samples of these sources, in stored order, in steps like the first."""
         order = OrderConfig(sampler="sequential", seed=self.order.seed, window_bytes=self.order.window_bytes)
-        sizes = self.batch.global_size
-        batch = self.batch.model_copy(
-            update={"global_size": sizes[0] if isinstance(sizes, dict) else sizes, "last": "pad"}
-        )
+        first_sizes = {name: sizes[0] for name, sizes in self.batch if isinstance(sizes, dict)}
+        batch = self.batch.model_copy(update=first_sizes | {"last": "pad"})
         held = tuple(source.validation() for source in sources)
         packing = self.packing.model_copy(update={"seq_len": self.packing.first_len})
         return self.model_copy(update={"sources": held, "order": order, "packing": packing, "batch": batch})

@@ -82,6 +82,8 @@ class Dealer(ABC):
         self.spent_at: dict[int, int] = {}
         """For each source that was found to have reached `max_passes`, in which step."""
         self._config, self._starts = config, stage_starts(config)
+        self._changes = sorted({*self._starts, *Schedule(config.batch.micro_size or 0).starts})
+        """The steps at which the rows change, or the way in which they are cut into batches."""
         self._sizes, self._lengths = Schedule(config.batch.global_size), Schedule(config.packing.seq_len)
 
     def deal(self, most_steps: int = 1, most_rows: int = 2**62) -> Steps:
@@ -111,7 +113,7 @@ class Dealer(ABC):
 
     def _steps_alike(self, step: int, most: int) -> int:
         """Count the steps from this one on that have its settings, as has the step after each, which it may look at."""
-        later = self._starts[bisect_right(self._starts, step) :][:1]
+        later = self._changes[bisect_right(self._changes, step) :][:1]
         return min([most, *(start - step - 1 for start in later)])
 
     def _use_length(self, stream: Stream, step: int) -> None:

@@ -24,7 +24,7 @@ class Schedule(Generic[Value]):
 
 
 def stage_starts(config: Config) -> list[int]:
-    """The steps at which any setting changes, and 0."""
+    """The steps at which any setting that decides a step's rows changes, and 0."""
     settings = config.batch.global_size, config.packing.seq_len, *(source.weight for source in config.sources)
     return sorted({0, *(step for setting in settings if isinstance(setting, dict) for step in setting)})
 

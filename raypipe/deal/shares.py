@@ -7,6 +7,7 @@ import numpy as np
 
 from raypipe.config import BatchConfig
 from raypipe.deal.dealer import Steps
+from raypipe.deal.schedule import Schedule
 from raypipe.deal.windows import WindowRows
 from raypipe.pack.block import Block, interleave
 from raypipe.plan.permutation import slice_start
@@ -33,8 +34,10 @@ class Share:
             chosen = np.stack([balanced_rows(step_costs, rank, world_size) for step_costs in costs])
         self._mine = (np.arange(num_steps)[:, None] * step_rows + chosen).ravel()
 
-        micro_size = settings.micro_size
-        self.batches_a_step = each = -(-steps.size // (world_size * micro_size)) if micro_size else 1
+        rank_rows = -(-steps.size // world_size)
+        self.batch_rows = min(Schedule(settings.micro_size or rank_rows).at(steps.positions[0].step), rank_rows)
+        """The most rows that a batch may have."""
+        self.batches_a_step = each = -(-rank_rows // self.batch_rows)
         """The same on every rank, however few rows it has."""
         sizes = np.diff(slice_start(last - first, each, np.arange(each + 1)))
         self.batch_offsets: list[int] = offsets_of(np.tile(sizes, num_steps)).tolist()
