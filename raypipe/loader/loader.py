@@ -42,6 +42,7 @@ class Loader:
         self._position = self._origin = Position.first(len(context.plans))
         self._held: Held = {}
         self._metadata, self._inherited = context.metadata, frozenset[str]()
+        self._shuffles = [plan.shuffle for plan in context.plans]
         self._handed_out = 0
         """How many batches of the current step were handed out."""
         self._iterator: BatchIterator | None = None
@@ -135,7 +136,7 @@ class Loader:
         A framework that fetches batches ahead of training passes the last one it trained on as `after`.
         """
         if after is None:
-            return self._codec.write(self._position, self._origin, self._held, self._inherited)
+            return self._codec.write(self._position, self._origin, self._held, self._inherited, self._shuffles)
         if getattr(after, "_resume_at", None) is None:
             raise StateError("`after` must be a batch as a loader gave it, not a copy in a plain dict.")
         return self._codec.write(*after._resume_at)
@@ -147,6 +148,7 @@ class Loader:
         metadata = self._metadata.inheriting(self._inherited)
         self._context = context = replace(self._context, metadata=metadata, plans=plans)
         self._finder = StepFinder(context.config, metadata, plans, context.engine)
+        self._shuffles = [plan.shuffle for plan in plans]
         if may_differ and (cursors := tuple(map(self._within_window, plans, position.cursors))) != position.cursors:
             position = self._origin = position._replace(cursors=cursors)
         self._move_to(position)
@@ -235,7 +237,7 @@ class Loader:
         if left_out:
             (all_left_out := all_left_out.copy()).update(left_out)
         if batch is not None:
-            batch._resume_at = position, self._origin, self._held, self._inherited
+            batch._resume_at = position, self._origin, self._held, self._inherited, self._shuffles
             tokens, padding = batch._num_tokens, batch._num_padding
         tally.waited += time.perf_counter() - since
 

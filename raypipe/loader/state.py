@@ -29,6 +29,7 @@ from raypipe.loader.state_format import (
 from raypipe.loader.upgrade import upgrade
 from raypipe.plan.growth import grow
 from raypipe.plan.orders import Plan
+from raypipe.plan.shuffle import Shuffle
 from raypipe.sources.discovery import EVERY_FILE
 from raypipe.sources.source import Generation, Source
 from raypipe.stages.metadata import MEANING, Metadata
@@ -100,7 +101,9 @@ class StateCodec:
         )
         self._lengths = Schedule(config.packing.seq_len)
 
-    def write(self, position: Position, origin: Position, held: Held, inherited: frozenset[str]) -> dict[str, Any]:
+    def write(
+        self, position: Position, origin: Position, held: Held, inherited: frozenset[str], shuffles: list[Shuffle]
+    ) -> dict[str, Any]:
         sources = self._sources_at(position, held)
         if sources != self._sources_at(origin, held):
             origin = position  # A state knows one list of files, so steps that had another cannot be worked out.
@@ -109,7 +112,10 @@ class StateCodec:
         state = State(
             version=VERSION,
             settings=self._settings_at(position),
-            sources=[one.model_copy(update={"inherited": sorted(inherited)}) for one in sources],
+            sources=[
+                one.model_copy(update={"inherited": sorted(inherited), "shuffle": shuffles[self._stream_of(number)]})
+                for number, one in enumerate(sources)
+            ],
             dealing=" ".join(
                 [self._dealing, *("-" if at.tokens is None else str(at.tokens) for at in (position, origin))]
             ),
@@ -152,7 +158,7 @@ class StateCodec:
         position, origin = map(restore_position, (saved.position, saved.origin), (streams, streams), tokens)
         check_order(origin, position)
         origin = position if store_position(origin) == without_bookmarks(position) else origin
-        held, plans = self._hold(earlier, matched, position)
+        held, plans = self._hold(earlier, matched, position, self._plans_after(matched))
         inherited = frozenset(
             name
             for name, corrected in _CORRECTIONS.items()
@@ -175,15 +181,26 @@ class StateCodec:
         is_newest = old.data == self._sources[number].data
         return None if is_newest else self._metadata.sources[number].find_earlier(old.data, old.samples)
 
-    def _hold(self, earlier: dict[int, Generation], saved: Held, position: Position) -> tuple[Held, list[Plan]]:
+    def _plans_after(self, matched: Held) -> list[Plan]:
+        """A source keeps the shuffle with which it joined the run, whatever the config would give it now."""
+        kept = {self._stream_of(number): old.shuffle for number, old in matched.items()}
+        return [
+            plan if plan.shuffle == shuffle else self._metadata.plan(self._order, stream, {}, shuffle)
+            for stream, (plan, shuffle) in enumerate(zip(self._plans, self._metadata.shuffles(self._order, kept)))
+        ]
+
+    def _hold(
+        self, earlier: dict[int, Generation], saved: Held, position: Position, plans: list[Plan]
+    ) -> tuple[Held, list[Plan]]:
         """A pass that is under way keeps its files. One that has not begun takes the new ones at once."""
-        held, plans = {}, list(self._plans)
+        held = {}
         for stream, cursor in enumerate(position.cursors):
             grown = {number: found for number, found in earlier.items() if self._stream_of(number) == stream}
             splits, begun = plans[stream].order.splits, cursor.epoch + cursor.has_begun
             until = max([-(-begun // splits) * splits, *(saved[number].until_epoch or 0 for number in grown)])
             if grown and cursor.epoch < until:
-                plans[stream] = grow(self._metadata.plan(self._order, stream, grown), plans[stream], until)
+                before = self._metadata.plan(self._order, stream, grown, plans[stream].shuffle)
+                plans[stream] = grow(before, plans[stream], until)
                 for number, generation in grown.items():
                     then = {"data": generation.fingerprint, "contents": generation.contents, "until_epoch": until}
                     held[number] = self._sources[number].model_copy(update=then | {"samples": saved[number].samples})

@@ -4,11 +4,21 @@ from collections.abc import Sequence
 from itertools import starmap
 from typing import Annotated, Any
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_serializer, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    model_serializer,
+    model_validator,
+)
 
 from raypipe.config.section import brief
 from raypipe.deal.dealer import Account, Position
 from raypipe.errors import StateError
+from raypipe.plan.shuffle import Shuffle
 from raypipe.plan.tasks import Cursor, Repacking
 from raypipe.util.digest import digest
 
@@ -25,6 +35,12 @@ def _refuse_lookalikes(value: object) -> object:
     if isinstance(value, bool | str | bytes):
         raise ValueError("it should be a number")
     return value
+
+
+def _check_shuffle(shuffle: Shuffle) -> Shuffle:
+    if not all(0 <= number < 2**63 for number in shuffle):
+        raise ValueError("it is out of range")
+    return shuffle
 
 
 Count = Annotated[int, Field(ge=0, le=2**64), BeforeValidator(_refuse_lookalikes)]
@@ -55,6 +71,8 @@ class StoredSource(_Stored):
     """For each setting that says what the records mean, a digest of each of its items. A resume may add to them."""
     inherited: list[str] = []
     """The settings for which the run keeps the way of the earlier release in which it began."""
+    shuffle: Annotated[Shuffle, AfterValidator(_check_shuffle)] = Shuffle()
+    """That of its stream, as it was worked out when the source joined the run."""
 
     @model_validator(mode="before")
     @classmethod
@@ -63,7 +81,8 @@ class StoredSource(_Stored):
             return fields
         words = fields["data"].split()
         named = {name: items.split(",") for name, _, items in (word.partition("=") for word in words if "=" in word)}
-        more = {"inherited": named.pop("inherited", []), "meaning": named} if named else {}
+        more: dict[str, Any] = {name: named.pop(name) for name in ("inherited", "shuffle") if name in named}
+        more |= {"meaning": named} if named else {}
         return fields | dict(zip(_DATA_WORDS, (word for word in words if "=" not in word))) | more
 
     @model_serializer
@@ -71,6 +90,7 @@ class StoredSource(_Stored):
         words = [str(word) for name in _DATA_WORDS if (word := getattr(self, name)) is not None]
         words += [f"{name}={','.join(items)}" for name, items in self.meaning.items()]
         words += [f"inherited={','.join(self.inherited)}"] if self.inherited else []
+        words += [f"shuffle={','.join(map(str, self.shuffle))}"] if any(self.shuffle) else []
         return {"name": self.name, "data": " ".join(words), "samples": self.samples, "rules": dict(self.rules)}
 
 

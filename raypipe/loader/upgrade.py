@@ -6,6 +6,7 @@ from itertools import combinations
 from typing import Any
 
 from raypipe.loader.state_format import VERSION, State, digest_rules
+from raypipe.plan.shuffle import Shuffle
 
 logger = logging.getLogger(__name__)
 
@@ -21,6 +22,7 @@ def upgrade(saved: State, meanings: Mapping[int, Mapping[str, Any]]) -> None:
     logger.warning("The state is from an earlier release of raypipe. CHANGELOG.md tells what may differ from here on.")
     for number, meaning in meanings.items():
         source = saved.sources[number]
+        source.shuffle = Shuffle(salt=1 if saved.settings.get("mixture") else 0)
         source.inherited = [name for name, rule in _INHERITED.items() if rule in source.rules]
         # Some of these settings used to be keys of the rules. A distributed checkpoint has dropped such keys by now,
         # so only the digest tells whether the rules had any others.

@@ -1,17 +1,31 @@
 """Choosing the plan that suits a stream's sources."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from itertools import count
 
 import numpy as np
 
-from raypipe.config import OrderConfig
+from raypipe.config import Config, OrderConfig
 from raypipe.plan.orders import PiecePlan, Plan, SamplerPlan
 from raypipe.plan.samplers import ListedSampler, Sampler
+from raypipe.plan.shuffle import Shuffle
 from raypipe.plan.streamed import StreamedPlan
 from raypipe.sources.catalog import ListedCatalog
 from raypipe.sources.shard import Shard
 from raypipe.sources.source import Source
 from raypipe.util.arrays import offsets_of
+
+
+def choose_shuffles(config: Config, sources: list[Source], kept: Mapping[int, Shuffle]) -> list[Shuffle]:
+    """Gives one for each stream. `kept` has those of the streams, by number, that go on from a state."""
+    if not config.is_mixture:
+        return [kept.get(0, Shuffle())]
+    shuffles = dict(kept)
+    for stream, source in enumerate(sources):
+        if stream not in shuffles:
+            used = {its.salt for other, its in shuffles.items() if sources[other].fingerprint == source.fingerprint}
+            shuffles[stream] = Shuffle(salt=next(salt for salt in count(1) if salt not in used))
+    return [shuffles[stream] for stream in range(len(sources))]
 
 
 def choose_plan(

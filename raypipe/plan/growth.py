@@ -16,7 +16,7 @@ class _GrownPlan(Plan):
     def __init__(self, before: Plan, after: Plan, epoch: int) -> None:
         self._before, self._after, self._epoch = before, after, epoch
         self.order, self.size, self.unit, self.tail_tokens = after.order, after.size, after.unit, after.tail_tokens
-        self.is_chunked = before.is_chunked and after.is_chunked
+        self.is_chunked, self.shuffle = before.is_chunked and after.is_chunked, after.shuffle
         self.keeps_pieces_open, self.unverified_shards = after.keeps_pieces_open, after.unverified_shards
 
     def at(self, epoch: int) -> Plan:

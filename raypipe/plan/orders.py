@@ -15,6 +15,7 @@ from raypipe.plan.handover import Handover
 from raypipe.plan.lanes import Readers
 from raypipe.plan.permutation import Permutation, epoch_slice, slice_holding, slice_start
 from raypipe.plan.pieces import Pieces, PieceTable
+from raypipe.plan.shuffle import Shuffle
 from raypipe.plan.tasks import (
     Cursor,
     PlannedWindow,
@@ -74,6 +75,7 @@ class Plan(ABC):
     """The order of one stream: of all shards, or in a mixture of those `chosen` for one source."""
 
     order: OrderConfig
+    shuffle = Shuffle()
     size: int
     """The size of a pass, in `unit`."""
     unit: Literal["samples", "bytes"] = "samples"

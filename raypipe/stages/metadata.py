@@ -12,8 +12,9 @@ from raypipe.errors import ConfigError
 from raypipe.objectives import choose_objective
 from raypipe.objectives.base import Objective
 from raypipe.objectives.encoders import RecordEncoder
-from raypipe.plan.choosing import choose_plan, order_rules
+from raypipe.plan.choosing import choose_plan, choose_shuffles, order_rules
 from raypipe.plan.orders import Plan
+from raypipe.plan.shuffle import Shuffle
 from raypipe.sources.shard import Shard
 from raypipe.sources.source import Generation, Source
 from raypipe.stages.held_out import HeldOutSamples
@@ -161,21 +162,26 @@ class Metadata:
 
     def plans(self, order: OrderConfig) -> list[Plan]:
         """One for each stream: for each source of a mixture, or else for all sources together."""
-        return [self.plan(order, stream, {}) for stream in range(len(self.sources) if self.config.is_mixture else 1)]
+        return [self.plan(order, stream, {}, shuffle) for stream, shuffle in enumerate(self.shuffles(order, {}))]
 
-    def plan(self, order: OrderConfig, stream: int, earlier: Mapping[int, Generation]) -> Plan:
+    def shuffles(self, order: OrderConfig, kept: Mapping[int, Shuffle]) -> list[Shuffle]:
+        """One for each stream. `kept` has those of the streams, by number, that go on from a state."""
+        return choose_shuffles(self.config, self.sources, kept)
+
+    def plan(self, order: OrderConfig, stream: int, earlier: Mapping[int, Generation], shuffle: Shuffle) -> Plan:
         """`earlier` has the sources, by number, that are to be as they once were."""
-        sources, salt = self.sources, ""
+        sources, salt = self.sources, shuffle.seed_word(earlier.get(stream, self.sources[stream]).fingerprint)
         chosen: Sequence[int] = range(len(self.shards))
         if self.config.is_mixture:
             sources, chosen = [source := self.sources[stream]], self.shard_ranges[stream]
             order = order.model_copy(update={"window_bytes": source.config.window_bytes or order.window_bytes})
-            salt = earlier.get(stream, source).fingerprint
         if earlier:
             ranges = self.shard_ranges
             had = {ranges[source][shard] for source, generation in earlier.items() for shard in generation.shards}
             chosen = [number for number in chosen if number in had or self.source_numbers[number] not in earlier]
-        return self._make_plan(sources, chosen, order, salt)
+        plan = self._make_plan(sources, chosen, order, salt)
+        plan.shuffle = shuffle
+        return plan
 
     def stored_order(self, source: int, order: OrderConfig) -> Plan:
         """One source alone, from front to back, with this order's window size and seed."""
