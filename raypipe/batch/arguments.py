@@ -1,27 +1,28 @@
 """A mapping of tensors whose attributes outlast the copies that trainers make of it."""
 
+import threading
 import weakref
 from collections.abc import Iterable, Iterator, Mapping, MutableMapping
-from functools import partial
-from typing import TYPE_CHECKING, Any
+from itertools import islice
+from typing import TYPE_CHECKING, Any, Self
 
 import torch
 
-_described: dict[int, tuple[dict[str, Any], object]] = {}
-"""By the id of a batch's first tensor: the batch's attributes, and the weak reference that removes the entry."""
+_last_read = threading.local()
+"""Its `batch` is a weak reference to the batch whose keys this thread went through last."""
 
 
 class ModelArguments(MutableMapping[str, Any]):
-    """Trainers rebuild a batch as `type(batch)(mapping)`, which finds the attributes through the first tensor."""
-
-    __slots__ = "__dict__", "__weakref__", "_arguments"  # The attributes must not keep that tensor alive.
-    _arguments: dict[str, Any]
-
     def __init__(self, arguments: Mapping[str, Any] | Iterable[tuple[str, Any]]) -> None:
-        """Has the attributes of the batch whose first tensor is among the arguments, and without one has none."""
+        """Trainers go through a batch, and call `type(batch)(mapping)` with what they made of its values.
+
+        That call does not name the old batch. So the new one takes the attributes of the batch that was read last, if
+        it holds the same ids, and otherwise has none.
+        """
         self._arguments = dict(arguments)
-        if known := next(filter(None, map(_described.get, map(id, self._arguments.values()))), None):
-            vars(self).update(known[0])
+        old = _last_read.batch() if vars(_last_read) else None
+        if old is not None and any(_is_same(self.get(key), old[key]) for key in islice(old._arguments, 1)):
+            vars(self).update(vars(old), _arguments=self._arguments)
 
     def __getitem__(self, key: str) -> Any:
         return self._arguments[key]
@@ -33,26 +34,26 @@ class ModelArguments(MutableMapping[str, Any]):
         del self._arguments[key]
 
     def __iter__(self) -> Iterator[str]:
+        if not torch.compiler.is_compiling():
+            _last_read.batch = weakref.ref(self)
         return iter(self._arguments)
 
     def __len__(self) -> int:
         return len(self._arguments)
 
-    def __getstate__(self) -> tuple[dict[str, Any], dict[str, Any]]:
-        return vars(self), self._arguments
-
-    def __setstate__(self, state: tuple[dict[str, Any], dict[str, Any]]) -> None:
-        vars(self).update(state[0])
-        self._hold(dict(state[1]))
+    def __copy__(self) -> Self:
+        copied = self.__new__(type(self))
+        vars(copied).update(vars(self), _arguments=dict(self._arguments))
+        return copied
 
     if not TYPE_CHECKING:
 
         def __getattr__(self, name: str) -> Any:
-            if vars(self):
+            if len(vars(self)) > 1:
                 raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
             raise AttributeError(
-                "This batch was rebuilt from copies of its tensors, so it has keys but no attributes. Move a batch "
-                "with `batch.to(device)`, or give the loader the model's device."
+                "This batch was rebuilt from other ids than those of the batch that was read last, so it has keys "
+                "but no attributes. To change a batch, assign to the keys of `copy.copy(batch)`."
             )
 
     def numpy(self) -> dict[str, Any]:
@@ -63,9 +64,9 @@ class ModelArguments(MutableMapping[str, Any]):
     def _first(self) -> torch.Tensor:
         return next(iter(self._arguments.values()))
 
-    def _hold(self, arguments: dict[str, Any]) -> None:
-        """Takes these arguments, and lets any mapping that is rebuilt from them find this one's attributes."""
-        self._arguments = arguments
-        first = next(iter(arguments.values()), None)
-        if (key := id(first)) not in _described and isinstance(first, torch.Tensor):
-            _described[key] = vars(self), weakref.ref(first, partial(_described.pop, key))
+
+def _is_same(new: Any, old: Any) -> bool:
+    if new is old:
+        return True
+    are_readable = all(isinstance(one, torch.Tensor) and not one.is_meta for one in (new, old))
+    return are_readable and torch.equal(new.cpu(), old.cpu())

@@ -73,7 +73,7 @@ class Batch(ModelArguments):
     ) -> Self:
         """`segments` are this batch's among the block's. `labels` are on the host, so counting them needs no GPU."""
         batch = cls.__new__(cls)
-        batch._hold(arguments)
+        batch._arguments = arguments
         batch._spec, batch._block, batch._segments = spec, block, segments
         batch._line_tokens, batch._num_tokens = line_tokens, sum(line_tokens)
         batch._labels, batch._num_padding = labels, labels.size - batch._num_tokens
@@ -82,8 +82,9 @@ class Batch(ModelArguments):
         return batch
 
     def __repr__(self) -> str:
-        place = f"step={self.step}, epoch={self.epoch}, shape={list(self._labels.shape)}, " if vars(self) else ""
-        return f"Batch({place}keys={list(self)})"
+        if not hasattr(self, "step"):
+            return f"Batch(keys={list(self)})"
+        return f"Batch(step={self.step}, epoch={self.epoch}, shape={list(self._labels.shape)}, keys={list(self)})"
 
     @property
     def attention_mask(self) -> torch.Tensor:
@@ -208,14 +209,13 @@ class Batch(ModelArguments):
         # A tensor that stands under two keys is moved once, and stays one.
         tensors = {id(value): value for value in self.values() if isinstance(value, torch.Tensor)}
         tensors = {key: move(tensor) for key, tensor in tensors.items()}
-        moved._hold({key: tensors.get(id(value), value) for key, value in self.items()})
-        if self._per_token:
-            moved._per_token = {name: move(its) for name, its in self._per_token.items()}
+        moved._arguments = {key: tensors.get(id(value), value) for key, value in self.items()}
+        moved._per_token = {name: move(its) for name, its in self._per_token.items()}
         return moved
 
     def _kept(self, kept: Kept) -> torch.Tensor | list[Any]:
         if kept.shape is not None:
-            return self._per_token[kept.name]
+            return self._per_token[kept.name].to(self._first.device)
         values = self._block.segment_columns.get(kept.column, kept.blank(0))[self._segments]
         is_list = kept.dtype == "object" or (values.dtype == object and any(value is None for value in values))
         # Copied, so that changing a list or a dict in one batch cannot change it in another.
@@ -247,7 +247,6 @@ class SequenceSlice(Batch):
         if isinstance(batch, SequenceSlice):
             raise ConfigError("This batch is one rank's slice already. Split the whole batch.")
         vars(self).update(vars(batch))
-        self._arguments = batch._arguments
         parts = 2 * size if zigzag else size
         width = batch._labels.shape[1]
         self._whole_width = -(-width // parts) * parts
@@ -259,7 +258,7 @@ class SequenceSlice(Batch):
             labels = np.column_stack([labels[:, 1:], np.full(len(labels), spec.ignore_index)])
             self._spec = replace(spec, alignment="shifted")
         self._labels = labels.take(self._indices, axis=1)
-        self._hold({key: self._slice(key, value, width) for key, value in batch.items()})
+        self._arguments = {key: self._slice(key, value, width) for key, value in batch.items()}
         self._per_token = {name: self._slice("columns", value, width) for name, value in batch._per_token.items()}
         if "labels" in batch:
             self._arguments["labels"] = self._on_device(self._labels)

@@ -82,9 +82,11 @@ class Loader:
 
     def __next__(self) -> Batch:
         """The next batch, going on into the next epoch. It stops only when a mixture has run out."""
-        if self._iterator and self._in_use_by is not None:
-            self._iterator.resume()
-        self._in_use_by = None
+        if self._in_use_by is not None:
+            with self._using_iterator() as iterator:
+                if iterator:
+                    iterator.resume()
+            self._in_use_by = None
         while (batch := self._next()) is None:
             if self._iterator and self._iterator.has_run_out:
                 raise StopIteration

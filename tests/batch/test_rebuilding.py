@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import raypipe
+from raypipe import Batch
 from tests import writers
 from tests.support import gradients, numbered, pipeline, plain, random_lengths, run, tiny_llama
 
@@ -29,7 +30,7 @@ def source(tmp_path):
         copy.deepcopy,
     ],
 )
-@pytest.mark.parametrize("to_mapping", [dict, lambda batch: dict(sorted(batch.items())), lambda batch: batch.items()])
+@pytest.mark.parametrize("to_mapping", [dict, lambda batch: copy.deepcopy(dict(sorted(batch.items()))), Batch.items])
 def test_a_rebuilt_batch_has_its_keys_and_attributes(source, change, to_mapping):
     with source.loader(engine="local", rank=1, world_size=2) as loader:
         for batch in map(change, loader):
@@ -40,13 +41,14 @@ def test_a_rebuilt_batch_has_its_keys_and_attributes(source, change, to_mapping)
             assert loader.state_dict(after=again) == loader.state_dict()
 
 
-def test_a_batch_rebuilt_from_copies_has_its_keys_and_refuses_to_guess_the_rest(source):
-    batch = run(source)[1]
-    rebuilt = type(batch)(copy.deepcopy(dict(batch)))
-    assert torch.equal(rebuilt.to("cpu")["labels"], batch["labels"])
+def test_a_batch_rebuilt_from_other_ids_has_its_keys_and_refuses_to_guess_the_rest(source):
+    batches = run(source)
+    earlier, _ = map(dict, batches[:2])
+    rebuilt = Batch(earlier)
+    assert torch.equal(rebuilt.to("cpu")["labels"], batches[0]["labels"])
     assert "input_ids" in repr(pickle.loads(pickle.dumps(rebuilt)))
     for ask in lambda: rebuilt.step, lambda: rebuilt.lengths, lambda: rebuilt.scale(torch.ones(())):
-        with pytest.raises(AttributeError, match="rebuilt from copies"):
+        with pytest.raises(AttributeError, match="rebuilt from other ids"):
             ask()
 
 
@@ -69,6 +71,17 @@ def test_a_dropped_batch_is_freed_at_once():
         assert [each() for each in held] == [None, None]
     finally:
         gc.enable()
+
+
+@pytest.mark.slow
+def test_compiled_code_can_go_through_a_batch():
+    batch = raypipe.collate([{"input_ids": [1, 2, 3]}])
+    total = torch.compile(
+        lambda batch: sum(value.sum() for _, value in batch.items() if torch.is_tensor(value)),
+        backend="eager",
+        fullgraph=True,
+    )
+    assert total(batch) == 6 - 95 + 3 + 2 * 3
 
 
 def test_numpy_gives_the_same_keys_as_arrays(source):
