@@ -14,6 +14,7 @@ from raypipe.batch.families import check_family, first_position, shares_lines
 from raypipe.batch.spec import BatchSpec
 from raypipe.config import BatchConfig, Config, OrderConfig, PackingConfig, SourceConfig, StorageConfig
 from raypipe.config.file import read_config
+from raypipe.config.hub import Commits
 from raypipe.engine.base import Engine
 from raypipe.errors import ConfigError
 from raypipe.formats.registry import check_format
@@ -82,6 +83,8 @@ class Pipeline:
         self.config = Config.of({"packing": {}, "batch": {}} | given | unknown).anchored(Path.cwd())
         for source in self.config.sources:
             check_format(source)
+        self._commits: Commits = {}
+        """The commits that were listed, or that a resume went back to. Its validation pipelines share them."""
 
     @classmethod
     def from_yaml(cls, path: str | os.PathLike[str]) -> Self:
@@ -130,7 +133,9 @@ class Pipeline:
             check_same_files(running, metadata, world_size)
             advise_sharing(running, metadata, world_size)
             builder = BatchBuilder(self._checked_spec(), find_device() if device is None else device)
-            return Loader(LoaderContext(self.config, metadata, plans, running, builder, rank, world_size))
+            return Loader(
+                LoaderContext(self.config, metadata, plans, running, builder, rank, world_size, self._commits)
+            )
         except BaseException:
             running.close()
             raise
@@ -192,7 +197,8 @@ class Pipeline:
 
     def texts(self) -> Iterator[str]:
         """The text that is trained on, in stored order and a window at a time, as `fit_tokenizer` takes it."""
-        metadata = Metadata(self.config, open_sources(self.config, _find_workers()), tokenizer=None, chat=None)
+        config = self.config.at_commits(self._commits)
+        metadata = Metadata(config, open_sources(config, _find_workers()), tokenizer=None, chat=None)
         metadata = replace(metadata, held_out=find_held_out_records(metadata))
         for number, source in enumerate(metadata.sources):
             if source.kind in PLAIN_KINDS:
@@ -211,7 +217,9 @@ class Pipeline:
             raise ConfigError(
                 f"No source called {source!r} has a holdout. Those that do: {list(map(source_name, held))}."
             )
-        return Pipeline(**dict(self.config.validation(chosen)))
+        validation = Pipeline(**dict(self.config.validation(chosen)))
+        validation._commits = self._commits
+        return validation
 
     def dataset(self, epochs: Iterable[int] = range(1)) -> "ray.data.Dataset":
         """Rows as a Ray dataset, for `TorchTrainer(datasets=…)`. One stream and exact resume need the loader."""
@@ -252,7 +260,7 @@ class Pipeline:
                     "The tokenizer is not fitted yet. Prepare the training pipeline first, which fits it."
                 )
             fit_tokenizer(self.config.tokenizer, self.texts())
-        metadata = read_metadata(self.config, _find_workers(), count_all=True)
+        metadata = read_metadata(self.config.at_commits(self._commits), _find_workers(), count_all=True)
         return prepare_shards(metadata, self.config.order, os.fspath(out), format, parallelism)
 
     def index(self, parallelism: int | None = None) -> "Indexed":
@@ -273,11 +281,13 @@ class Pipeline:
         return index_sources(self.config, start_job)
 
     def _plan(self, engine: Engine | None = None) -> tuple[Metadata, list[Plan]]:
-        if self._planned is None:
+        if self._planned is None or not self._planned[0].commits.items() <= self._commits.items():
             if engine is None and (world_size := find_rank()[1]) > 1:
                 with closing(make_engine("auto", world_size)) as own:
                     return self._plan(own)
-            metadata = engine.read_metadata(self.config) if engine else read_metadata(self.config, _find_workers())
+            config = self.config.at_commits(self._commits)
+            metadata = engine.read_metadata(config) if engine else read_metadata(config, _find_workers())
+            self._commits.update(metadata.commits)
             self._planned = metadata, metadata.plans(self.config.order)
         return self._planned
 

@@ -5,6 +5,9 @@ import re
 # Before anything imports Ray or an S3 client: no test may reach outside this machine for either.
 os.environ.pop("RAY_ADDRESS", None)
 os.environ |= {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "AWS_EC2_METADATA_DISABLED": "true"}
+# Nor may any process of a test ask the real hub for a data set, as a mistyped path would. `tests/hub.py` lifts this
+# only while its own server is the endpoint. `datasets` would also report each load to a counter of downloads.
+os.environ |= {"HF_DATASETS_OFFLINE": "1", "HF_UPDATE_DOWNLOAD_COUNTS": "0"}
 if "PYTEST_XDIST_WORKER" in os.environ:  # Idle threads of torch and NumPy would spin on the other process's core.
     os.environ |= {"MKL_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
 
@@ -60,6 +63,14 @@ def s3(monkeypatch):
     from tests.s3 import serve
 
     with serve(monkeypatch) as server:
+        yield server
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path_factory):
+    from tests.hub import serve
+
+    with serve(monkeypatch, tmp_path_factory.mktemp("hub")) as server:
         yield server
 
 

@@ -2,36 +2,37 @@
 
 import hashlib
 import json
+import math
 import posixpath
 import re
-import threading
+import time
+import uuid
 from contextlib import contextmanager
+from functools import lru_cache
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import parse_qs, unquote, urlsplit
+from pathlib import Path
+from urllib.parse import parse_qs, quote, unquote, urlsplit
 
-from huggingface_hub import constants, hf_hub_url
+from huggingface_hub import HfApi, constants, hf_hub_url
+
+from tests.serving import in_background
 
 
 class Server:
-    """`answer(path, query)` gives a reply's status, headers and body."""
+    """`answer(path, query, token)` gives a reply's status, headers and body."""
 
     def __init__(self):
-        self.requests = []
+        self.requests, self.sent, self.tokens = [], 0, set()
+        """Each request's path and query, the bytes of all bodies, and the tokens that were shown."""
         self.failure = lambda url: None
         """Is given each request's path and query. A status that it returns is the reply."""
 
     @contextmanager
     def running(self):
-        server = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
+        server = _Listener(("127.0.0.1", 0), _Handler)
         server.owner, self.url = self, f"http://127.0.0.1:{server.server_port}"
-        thread = threading.Thread(target=server.serve_forever, args=[0.01])
-        thread.start()
-        try:
+        with in_background(server):
             yield self
-        finally:
-            server.shutdown()
-            server.server_close()
-            thread.join()
 
     def fail(self, pattern, status, times=10**9):
         """The next requests whose URL matches get this status."""
@@ -39,16 +40,21 @@ class Server:
         self.failure = lambda url: re.search(pattern, url) and next(left, None) is not None and status
 
 
+class _Listener(ThreadingHTTPServer):
+    request_queue_size = 128
+
+
 class _Handler(BaseHTTPRequestHandler):
     def do_HEAD(self):
         owner, parts = self.server.owner, urlsplit(self.path)
         owner.requests.append(url := unquote(self.path))
+        owner.tokens.add(token := self.headers.get("Authorization", "").removeprefix("Bearer "))
         if status := owner.failure(url):
             headers, body = {}, b""
         else:
-            status, headers, body = owner.answer(parts.path, parse_qs(parts.query))
-        if status == 200 and (asked := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))):
-            status, body = 206, body[int(asked[1]) : int(asked[2]) + 1]
+            status, headers, body = owner.answer(parts.path, parse_qs(parts.query), token)
+        if status == 200 and (asked := re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", ""))):
+            status, body = 206, body[int(asked[1]) : int(asked[2] or len(body)) + 1]
         self.send_response(status)
         for name, value in (headers | {"Content-Length": len(body)}).items():
             self.send_header(name, value)
@@ -56,7 +62,9 @@ class _Handler(BaseHTTPRequestHandler):
         return body
 
     def do_GET(self):
-        self.wfile.write(self.do_HEAD())
+        body = self.do_HEAD()
+        self.server.owner.sent += len(body)
+        self.wfile.write(body)
 
     def log_message(self, *details):
         pass
@@ -69,7 +77,7 @@ class Site(Server):
         super().__init__()
         self.folder, self.has_etags = folder, has_etags
 
-    def answer(self, path, query):
+    def answer(self, path, query, token):
         found = self.folder / unquote(path).lstrip("/")
         if found.is_file():
             data = found.read_bytes()
@@ -83,22 +91,38 @@ class Site(Server):
 
 
 class Hub(Server):
-    """Has repositories of data sets, with their commits, branches and listings in pages."""
+    """Has repositories of data sets, with their commits, branches and listings in pages.
+
+    As on the real one, the contents of Parquet and compressed files lie on another server, `cdn`, behind signed links.
+    """
 
     page_size = 1000
 
     def __init__(self):
         super().__init__()
-        self.commits, self.branches = {}, {}
+        self.commits, self.branches, self._listings = {}, {}, {}
+        self.gated = {}
+        """For each gated repository, the token that opens its files."""
+        self.signature = "first"
+        """Links with any other have expired."""
+        self.closed_until, self.refused = 0, 0
+        """The time until which it answers 429, and how often it has."""
 
     def push(self, repo, files, branch="main"):
         """Commit files, given as bytes by their paths, on top of a branch. None deletes one. Gives the commit."""
         merged = self.commits.get((repo, self.branches.get((repo, branch))), {}) | files
-        commit = self.branches[repo, branch] = _hash(f"commit {len(self.commits)}".encode())
+        commit = self.branches[repo, branch] = _hash(uuid.uuid4().bytes)
         self.commits[repo, commit] = {path: data for path, data in merged.items() if data is not None}
         return commit
 
-    def answer(self, path, query):
+    def answer_link(self, path, query, token):
+        repo, commit, inner = (query[name][0] for name in ("repo", "commit", "path"))
+        return (200, {}, self.commits[repo, commit][inner]) if path == f"/{self.signature}" else (403, {}, b"")
+
+    def answer(self, path, query, token):
+        if (seconds := self.closed_until - time.monotonic()) > 0:
+            self.refused += 1
+            return 429, {"RateLimit": f'"resolvers";r=0;t={math.ceil(seconds)}'}, b""
         route = r"(?:/api)?/datasets/([^/]+/[^/]+)(?:/(revision|tree|resolve)/([^/]+)/?(.*))?"
         found = re.fullmatch(route, path)
         repo, action, revision, inner = map(unquote, found.groups("")) if found else [""] * 4
@@ -109,20 +133,39 @@ class Hub(Server):
             return 404, {"X-Error-Code": "RevisionNotFound"}, b""
         if action in ("", "revision"):
             return 200, {}, json.dumps({"id": repo, "sha": commit}).encode()
+        if action == "resolve" and self.gated.get(repo, token) != token:
+            return 401, {"X-Error-Code": "GatedRepo"}, b""
         if action == "resolve" and inner in files:
-            return 200, {"ETag": f'"{_hash(files[inner])}"', "X-Repo-Commit": commit}, files[inner]
+            entry, headers = _describe(inner, files[inner]), {"X-Repo-Commit": commit}
+            if "lfs" not in entry:
+                return 200, headers | {"ETag": f'"{entry["oid"]}"'}, files[inner]
+            link = f"{self.cdn.url}/{self.signature}?repo={repo}&commit={commit}&path={quote(inner)}"
+            linked = {"X-Linked-ETag": f'"{entry["lfs"]["oid"]}"', "X-Linked-Size": entry["size"], "Location": link}
+            return 302, headers | linked, b""
         is_recursive = query.get("recursive", [""])[0].lower() == "true"
-        if action == "tree" and (entries := _tree(files, inner, is_recursive)):
+        if action == "tree" and (entries := self._list(repo, commit, inner, is_recursive)):
             stop = (start := int(query.get("cursor", [0])[0])) + self.page_size
             link = {"Link": f'<{self.url}{path}?recursive={is_recursive}&cursor={stop}>; rel="next"'}
             return 200, link if stop < len(entries) else {}, json.dumps(entries[start:stop]).encode()
         return 404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit}, b""
 
+    def _list(self, repo, commit, folder, is_recursive):
+        if (key := (commit, folder, is_recursive)) not in self._listings:
+            self._listings[key] = _tree(self.commits[repo, commit], folder, is_recursive)
+        return self._listings[key]
+
+
+@lru_cache(1024)
+def _describe(path, data):
+    entry = {"type": "file", "path": path, "size": len(data), "oid": _hash(data)}
+    large = {"oid": hashlib.sha256(data).hexdigest(), "size": len(data), "pointerSize": 130}
+    return entry | {"lfs": large} if path.endswith((".parquet", ".gz", ".zst")) else entry
+
 
 def _tree(files, folder, is_recursive):
     entries = {}
     for path, data in files.items():
-        entries[path] = {"type": "file", "path": path, "size": len(data), "oid": _hash(data)}
+        entries[path] = _describe(path, data)
         while path := posixpath.dirname(path):
             entries[path] = {"type": "directory", "path": path, "oid": _hash(path.encode())}
     inside = sorted(path for path in entries if path.startswith(posixpath.join(folder, "")))
@@ -134,14 +177,48 @@ def _hash(data):
 
 
 @contextmanager
-def serve(monkeypatch):
-    """A hub that `hf://datasets/...` paths lead to, in this process and in those that it starts."""
-    with Hub().running() as hub:
-        monkeypatch.setenv("HF_ENDPOINT", hub.url)
-        monkeypatch.setattr(constants, "ENDPOINT", hub.url)
-        template = hub.url + "/{repo_id}/resolve/{revision}/{filename}"
-        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-        assert hf_hub_url("a/b", "c", repo_type="dataset", endpoint=hub.url).startswith(hub.url)
-        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+def serve(patch, home):
+    """A hub that names and `hf://` paths lead to, in this process and in those that it starts. Its caches are empty."""
+    with Hub().running() as hub, Server().running() as hub.cdn:
+        hub.cdn.answer = hub.answer_link
+        variables = {"HF_ENDPOINT": hub.url, "HF_HOME": home, "HF_HUB_CACHE": home / "hub", "HF_HUB_DISABLE_XET": 1}
+        for name, value in (variables | {"RAYPIPE_CACHE_DIR": home / "raypipe"}).items():
+            patch.setenv(name, str(value))
+        values = {
+            "ENDPOINT": hub.url,
+            "HUGGINGFACE_CO_URL_TEMPLATE": hub.url + "/{repo_id}/resolve/{revision}/{filename}",
+            "HF_HUB_CACHE": str(home / "hub"),
+            "HF_TOKEN_PATH": str(home / "token"),
+            "HF_HUB_DISABLE_XET": True,
+            "HF_HUB_OFFLINE": False,
+        }
+        for name, value in values.items():
+            patch.setattr(constants, name, value)
+        assert_on_loopback()
+        for name in "HF_DATASETS_OFFLINE", "HF_HUB_OFFLINE", "HF_TOKEN", "HUGGING_FACE_HUB_TOKEN":
+            patch.delenv(name, raising=False)
+        hub.patch = patch
         yield hub
+
+
+def assert_on_loopback():
+    """Any process that is to ask for a data set calls this first, as the libraries read their endpoint at import."""
+    for url in constants.ENDPOINT, HfApi().endpoint, hf_hub_url("a/b", "c", repo_type="dataset"):
+        assert urlsplit(url).hostname == "127.0.0.1", url
+
+
+def datasets_library(hub):
+    """Gives `datasets`, set to ask this hub and nothing else. It would also ask the hub's viewer, on another host."""
+    import datasets
+
+    values = {
+        "HF_ENDPOINT": hub.url,
+        "HUB_DATASETS_URL": hub.url + "/datasets/{repo_id}/resolve/{revision}/{path}",
+        "HF_DATASETS_CACHE": Path(constants.HF_HUB_CACHE).with_name("datasets"),
+        "DOWNLOADED_DATASETS_PATH": Path(constants.HF_HUB_CACHE).with_name("downloads"),
+    }
+    off = ["HF_HUB_OFFLINE", "HF_DATASETS_OFFLINE", "HF_UPDATE_DOWNLOAD_COUNTS", "USE_PARQUET_EXPORT"]
+    assert_on_loopback()
+    for name, value in (values | dict.fromkeys(off, False)).items():
+        hub.patch.setattr(datasets.config, name, value)
+    return datasets

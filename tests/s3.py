@@ -4,7 +4,6 @@ import itertools
 import logging
 import socket
 import struct
-import threading
 import uuid
 from collections import Counter
 from contextlib import contextmanager
@@ -12,6 +11,8 @@ from contextlib import contextmanager
 import boto3
 from moto.server import DomainDispatcherApplication, create_backend_app
 from werkzeug.serving import make_server
+
+from tests.serving import in_background
 
 CREDENTIALS = {"AWS_ACCESS_KEY_ID": "key", "AWS_SECRET_ACCESS_KEY": "secret", "AWS_DEFAULT_REGION": "us-east-1"}
 
@@ -108,10 +109,5 @@ def serve(monkeypatch):
     for name, value in (CREDENTIALS | {"AWS_ENDPOINT_URL": f"http://{s3.endpoint}"}).items():
         monkeypatch.setenv(name, value)
     s3.client = boto3.client("s3", endpoint_url=f"http://{s3.endpoint}")
-    thread = threading.Thread(target=server.serve_forever, args=[0.01])
-    thread.start()
-    try:
+    with in_background(server):
         yield s3
-    finally:
-        server.shutdown()
-        thread.join()

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, Field, field_validator, model_validator
+from pydantic import AfterValidator, Field, PrivateAttr, field_validator, model_validator
 
+from raypipe.config.hub import SCHEME, Commits, HubAccess
 from raypipe.config.section import Integer, Natural, Overlong, Positive, Section, Weight, check_schedule
 from raypipe.config.source import SourceConfig
 from raypipe.config.tokenizer import TokenizerConfig
@@ -101,7 +102,24 @@ class StorageConfig(Section):
     prefix = "storage."
 
     retry_seconds: Weight = 900
-    cache_bytes: Natural = 0
+    cache_bytes: Natural | None = None
+    """With None, only the hub's files are cached."""
+    _access: HubAccess | None = PrivateAttr(None)
+    _commits: Commits = PrivateAttr({})
+    """`Config.at_commits` sets these two. They are no settings, and so never written out."""
+
+    @property
+    def hub_access(self) -> HubAccess:
+        return self._access or HubAccess.find()
+
+    @property
+    def commits(self) -> Commits:
+        return self._commits
+
+    def at_commits(self, commits: Commits) -> Self:
+        pinned = self.model_copy()
+        pinned._access, pinned._commits = HubAccess.find(), dict(commits)
+        return pinned
 
     def uncached(self) -> Self:
         return self.model_copy(update={"cache_bytes": 0})
@@ -211,6 +229,11 @@ class Config(Section):
         held = tuple(source.validation() for source in sources)
         packing = self.packing.model_copy(update={"seq_len": self.packing.first_len})
         return self.model_copy(update={"sources": held, "order": order, "packing": packing, "batch": batch})
+
+    def at_commits(self, commits: Commits) -> Self:
+        """Gives a config that reads the hub at these commits, and as this process would, wherever it is opened."""
+        is_on_hub = any(path.startswith(SCHEME) for source in self.sources for path in source.paths)
+        return self.model_copy(update={"storage": self.storage.at_commits(commits)}) if is_on_hub else self
 
     def anchored(self, base: Path) -> Self:
         """Makes local paths absolute, since workers run in other folders."""

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, Field, PlainSerializer, field_validator, model_validator
 
 from raypipe.config.condition import check_condition
+from raypipe.config.hub import as_hub_url, at_revision
 from raypipe.config.section import Natural, Overlong, PathText, Positive, Section, Weight, anchor, check_schedule
 from raypipe.config.transform import Transform
 from raypipe.errors import ConfigError
@@ -31,6 +32,8 @@ class SourceConfig(Section):
     """A `Pipeline` checks this name against the registered formats."""
     config: Annotated[str, Field(min_length=1)] | None = None
     """One of the configs that the folder's README declares."""
+    revision: Annotated[str, Field(min_length=1)] | None = None
+    """A branch, tag or commit of a repository on the hub."""
     split: Annotated[str, Field(min_length=1)] | None = None
     exclude: tuple[PathText, ...] | None = None
     """An empty one says that links and leftovers are meant to be read."""
@@ -154,6 +157,11 @@ class SourceConfig(Section):
 
     @property
     def paths(self) -> tuple[str, ...]:
+        """The paths to read. Those on the hub hold the revision."""
+        return tuple(at_revision(path, self.revision) for path in self.given_paths)
+
+    @property
+    def given_paths(self) -> tuple[str, ...]:
         return (self.path,) if isinstance(self.path, str) else self.path
 
     @property
@@ -176,7 +184,12 @@ class SourceConfig(Section):
         return self.model_copy(update=unweighted | {"is_validation": True})
 
     def anchored(self, base: Path) -> Self:
-        paths = tuple(anchor(path, base) for path in self.paths)
+        paths = tuple(as_hub_url(path, base) or anchor(path, base) for path in self.given_paths)
+        if self.revision and any(at_revision(path, self.revision) == path for path in paths):
+            raise ConfigError(
+                "sources.revision applies to a repository on the hub, but the source has a path that lies elsewhere, "
+                "or that has an @revision of its own. Remove the setting."
+            )
         found = {
             "path": paths[0] if isinstance(self.path, str) else paths,
             "manifest": self.manifest and anchor(self.manifest, base),

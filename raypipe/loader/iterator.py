@@ -11,6 +11,7 @@ import numpy as np
 from raypipe.batch.batch import Batch
 from raypipe.batch.builder import BatchBuilder
 from raypipe.config import Config
+from raypipe.config.hub import Commits
 from raypipe.deal.choice import make_dealer
 from raypipe.deal.dealer import Position
 from raypipe.deal.schedule import Schedule
@@ -42,6 +43,8 @@ class LoaderContext:
     builder: BatchBuilder
     rank: int
     world_size: int
+    commits: Commits
+    """The pipeline's own, which a resume changes."""
     first_uses: FirstUses = field(default_factory=FirstUses)
 
 

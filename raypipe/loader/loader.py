@@ -8,20 +8,24 @@ from dataclasses import replace
 from typing import Any, Self
 
 from raypipe.batch.batch import Batch
+from raypipe.config.hub import Commits
 from raypipe.deal.dealer import Position
 from raypipe.deal.schedule import may_run_out
 from raypipe.deal.windows import WindowRows
 from raypipe.engine.base import Engine
 from raypipe.errors import DataError, StateError
+from raypipe.loader.commits import open_at_commits
 from raypipe.loader.context import check_outside_workers
 from raypipe.loader.iterator import BatchIterator, LoaderContext, Progress
 from raypipe.loader.metrics import Counters, source_metrics
 from raypipe.loader.notices import NoticeLog
 from raypipe.loader.seeking import StepFinder
 from raypipe.loader.state import Held, StateCodec
+from raypipe.loader.state_format import parse_state
 from raypipe.pack.slabs import SlabLostError
 from raypipe.plan.orders import Plan
 from raypipe.plan.tasks import Cursor
+from raypipe.stages.metadata import Metadata
 from raypipe.util.arguments import check_integer
 
 _MOST_LOSSES = 8
@@ -62,6 +66,7 @@ class Loader:
         self.close()
 
     def __iter__(self) -> Iterator[Batch]:
+        self._follow_training()
         with self._using_iterator() as iterator:
             if iterator:
                 iterator.resume()
@@ -82,6 +87,7 @@ class Loader:
 
     def __next__(self) -> Batch:
         """The next batch, going on into the next epoch. It stops only when a mixture has run out."""
+        self._follow_training()
         if self._in_use_by is not None:
             with self._using_iterator() as iterator:
                 if iterator:
@@ -145,7 +151,12 @@ class Loader:
 
     def load_state_dict(self, state: dict[str, Any], allow_source_changes: bool = False) -> None:
         """Go on from a state, at any world size. A state of another stream is refused, and nothing changes."""
-        resumed = self._codec.read(state, allow_source_changes)
+        opened = open_at_commits(parse_state(state), self._metadata, self._read_at, allow_source_changes)
+        config = self._context.config
+        codec = self._codec if opened is self._metadata else StateCodec(config, opened, opened.plans(config.order))
+        resumed = codec.read(state, allow_source_changes)
+        self._metadata, self._codec = opened, codec
+        self._context.commits.update(opened.commits)
         position, self._origin, self._held, plans, self._inherited, may_differ = resumed
         metadata = self._metadata.inheriting(self._inherited)
         self._context = context = replace(self._context, metadata=metadata, plans=plans)
@@ -217,6 +228,20 @@ class Loader:
         was_intact, self._is_intact = self._is_intact, False
         yield self._iterator if was_intact and not self._context.engine.is_inherited else None
         self._is_intact = was_intact
+
+    def _read_at(self, commits: Commits) -> Metadata:
+        return self._context.engine.read_metadata(self._context.config.at_commits(commits))
+
+    def _follow_training(self) -> None:
+        """A validation loader follows a resume to its commits. At others, it might hold out what was trained on."""
+        context = self._context
+        is_between_passes = context.config.sources[0].is_validation and not self._position.epoch_step
+        if is_between_passes and not self._metadata.commits.items() <= context.commits.items():
+            self._metadata = metadata = self._read_at(context.commits)
+            self._context = context = replace(context, metadata=metadata, plans=metadata.plans(context.config.order))
+            self._codec = StateCodec(context.config, metadata, context.plans)
+            self._finder = StepFinder(context.config, metadata, context.plans, context.engine)
+            self._move_to(self._position)
 
     def _next(self) -> Batch | None:
         """Move on by one batch. After an error, or an interrupt at any point, the loader stays where it was.

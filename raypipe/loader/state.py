@@ -12,6 +12,7 @@ from raypipe.config.section import brief
 from raypipe.deal.dealer import Position
 from raypipe.deal.schedule import Schedule, weight_schedules
 from raypipe.errors import ConfigError, StateError
+from raypipe.loader.commits import store_commits
 from raypipe.loader.positions import check_distance, check_order, check_position
 from raypipe.loader.state_format import (
     VERSION,
@@ -88,6 +89,7 @@ class StateCodec:
                 rules=rules,
                 rules_digest=digest_rules(rules),
                 meaning={name: digest_items(setting) for name, setting in meaning.items()},
+                commits=store_commits(source),
             )
             self._sources.append(stored)
             self._meanings.append(meaning)

@@ -73,6 +73,8 @@ class StoredSource(_Stored):
     """The settings for which the run keeps the way of the earlier release in which it began."""
     shuffle: Annotated[Shuffle, AfterValidator(_check_shuffle)] = Shuffle()
     """That of its stream, as it was worked out when the source joined the run."""
+    commits: list[str] = []
+    """For each repository on the hub, what `store_commits` gives."""
 
     @model_validator(mode="before")
     @classmethod
@@ -81,7 +83,7 @@ class StoredSource(_Stored):
             return fields
         words = fields["data"].split()
         named = {name: items.split(",") for name, _, items in (word.partition("=") for word in words if "=" in word)}
-        more: dict[str, Any] = {name: named.pop(name) for name in ("inherited", "shuffle") if name in named}
+        more: dict[str, Any] = {name: named.pop(name) for name in ("inherited", "shuffle", "commits") if name in named}
         more |= {"meaning": named} if named else {}
         return fields | dict(zip(_DATA_WORDS, (word for word in words if "=" not in word))) | more
 
@@ -91,6 +93,7 @@ class StoredSource(_Stored):
         words += [f"{name}={','.join(items)}" for name, items in self.meaning.items()]
         words += [f"inherited={','.join(self.inherited)}"] if self.inherited else []
         words += [f"shuffle={','.join(map(str, self.shuffle))}"] if any(self.shuffle) else []
+        words += [f"commits={','.join(self.commits)}"] if self.commits else []
         return {"name": self.name, "data": " ".join(words), "samples": self.samples, "rules": dict(self.rules)}
 
 

@@ -4,17 +4,22 @@ import posixpath
 import re
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import compress
 from typing import Any
 
 import yaml
+from fsspec.utils import glob_translate
 from pydantic import BaseModel, ValidationError
 
+from raypipe.config import SourceConfig
 from raypipe.errors import ConfigError, StorageError, UnavailableError, UnclearError, printable
 from raypipe.storage.files import File
-from raypipe.storage.listing import Listing, below, matches_glob
+from raypipe.storage.listing import Listing, below
 
 CARD_NAME = "README.md"
 _HEADER = re.compile(r"\s*---[ \t]*\r?\n(.*?)\r?\n---[ \t]*(\r?\n|$)", re.DOTALL)
+_ATTACHED_STARS = re.compile(r"(?<=[^/])\*\*+|\*\*+(?=[^/])")
+"""fsspec refuses two stars that are only a part of a name, as in `**.json`."""
 _MOST_BYTES, _MOST_CARDS, _LEVELS = 2**24, 64, 4
 
 Declared = dict[File, str | None]
@@ -26,45 +31,50 @@ class _SplitFiles(BaseModel):
     path: str | list[str]
 
 
-class _CardConfig(BaseModel):
+class CardConfig(BaseModel):
     config_name: str = "default"
     default: bool = False
     data_dir: str = ""
-    data_files: str | list[str | _SplitFiles] = "**"
+    data_files: str | list[str | _SplitFiles] = []
 
-    def among(self, files: list[File], folder: str) -> Declared:
-        """Gives the config's files. Its globs start at the folder of its card."""
-        names = {file: below(file.path, folder) for file in files}
-        found: Declared = {}
-        for entry in _as_list(self.data_files):
-            split, patterns = (None, [entry]) if isinstance(entry, str) else (entry.split, _as_list(entry.path))
+    def splits(self, files: list[File], folder: str, unnamed: str) -> dict[str, list[File]]:
+        """Gives the files of each split that has any. The config's globs start at the folder of its card."""
+        names = [below(file.path, folder) for file in files]
+        found: dict[str, list[File]] = {}
+        for entry in _as_list(self.data_files or "**"):
+            split, patterns = (unnamed, [entry]) if isinstance(entry, str) else (entry.split, _as_list(entry.path))
             for pattern in patterns:
-                glob = f"./{posixpath.normpath(posixpath.join(self.data_dir, pattern))}"
-                # The plain start of a glob rules out most files at once, and a card may have hundreds of configs.
-                start = re.split(r"[*?\[]", glob)[0].removeprefix("./")
-                matches = (file for file in files if names[file].startswith(start) and matches_glob(names[file], glob))
-                found = dict.fromkeys(matches, split) | found
+                glob = posixpath.normpath(posixpath.join(self.data_dir, pattern))
+                matches = re.compile(glob_translate(_ATTACHED_STARS.sub("*", glob))).match
+                found.setdefault(split, []).extend(compress(files, map(matches, names)))
+        return {split: its for split, its in found.items() if its}
+
+    def among(self, files: list[File], folder: str, wanted_split: str | None = None) -> Declared:
+        """Gives the config's files. One that is in several splits counts for the wanted one, or else the first."""
+        splits = self.splits(files, folder, "")
+        ranked = sorted(splits, key=lambda split: split != wanted_split)
+        found = {file: split or None for split in reversed(ranked) for file in splits[split]}
         return {file: found[file] for file in files if file in found}
 
 
 class _Card(BaseModel):
-    configs: list[_CardConfig | str] = []
+    configs: list[CardConfig | str] = []
     """Old cards list bare names, which say nothing of the files."""
 
 
-def choose_configs(files: list[File], listing: Listing, wanted: str | None, where: str) -> Declared:
+def choose_configs(files: list[File], listing: Listing, source: SourceConfig, where: str) -> Declared:
     """Gives the files of the config that the source names, or else of the default one, with their declared splits.
 
     Each file belongs to the nearest card above it that declares configs, so a folder may hold several data sets.
     """
     chosen: Declared = {}
-    rest, has_card = files, False
+    rest, has_card, wanted = files, False, source.config
     for card in _find_cards(listing):
         folder = posixpath.dirname(card.path)
         own = [file for file in rest if file.path.startswith(f"{folder}/")]
-        if own and (configs := _read_configs(card, wanted)):
+        if own and (configs := read_configs(card, wanted)):
             is_part = bool(listing.pattern) or listing.root.startswith(f"{folder}/")
-            chosen |= _choose_config(own, card, configs, wanted, where, is_part)
+            chosen |= _choose_config(own, card, configs, source, where, is_part)
             rest, has_card = [file for file in rest if not file.path.startswith(f"{folder}/")], True
         if not rest:
             break
@@ -95,7 +105,7 @@ def _find_cards(listing: Listing) -> Iterator[File]:
 
 
 def _choose_config(
-    files: list[File], card: File, listed: list[_CardConfig], wanted: str | None, where: str, is_part: bool
+    files: list[File], card: File, listed: list[CardConfig], source: SourceConfig, where: str, is_part: bool
 ) -> Declared:
     """`is_part` is whether the source's path names only a part of the card's folder, as a glob does.
 
@@ -103,16 +113,17 @@ def _choose_config(
     """
     configs, folder = {config.config_name: config for config in listed}, posixpath.dirname(card.path)
     everything: Declared = dict.fromkeys(files)
+    wanted = source.config
     if wanted in configs:
-        if found := configs[wanted].among(files, folder):
+        if found := configs[wanted].among(files, folder, source.split):
             return found
         raise ConfigError(f"sources.config is {wanted!r}, but {where} has none of the files that {card} gives it.")
     if wanted == "all":
         return everything
     if wanted:
         raise ConfigError(f"sources.config is {wanted!r}, but {card} declares only {list(configs)!s:.2000}.")
-    defaults = [name for name, config in configs.items() if config.default or name == "default"]
-    if len(defaults) == 1 and (found := configs[defaults[0]].among(files, folder)):
+    defaults = default_configs(configs)
+    if len(defaults) == 1 and (found := configs[defaults[0]].among(files, folder, source.split)):
         if is_part and len(found) < len(files):
             other = next(file for file in files if file not in found)
             raise UnclearError(
@@ -122,7 +133,7 @@ def _choose_config(
                 config=defaults[0],
             )
         return found
-    present = {name: found for name, config in configs.items() if (found := config.among(files, folder))}
+    present = {name: found for name, config in configs.items() if (found := config.among(files, folder, source.split))}
     if not present:
         return everything
     if len({tuple(found.items()) for found in present.values()}) == 1:
@@ -136,14 +147,18 @@ def _choose_config(
     )
 
 
-def _read_configs(card: File, wanted: str | None) -> list[_CardConfig]:
+def default_configs(configs: dict[str, CardConfig]) -> list[str]:
+    return [name for name, config in configs.items() if config.default or name == "default"]
+
+
+def read_configs(card: File, wanted: str | None) -> list[CardConfig]:
     header = _HEADER.match(card.head(_MOST_BYTES).decode("utf-8-sig", "replace"))
     if not (header and re.search(r"(?m)^configs\s*:", header[1])):
         return []
     try:
         # This loader makes every value a string, so that the config `no`, for Norwegian, does not become False.
         configs = _Card.model_validate(yaml.load(header[1], yaml.CBaseLoader)).configs
-        return [config for config in configs if isinstance(config, _CardConfig)]
+        return [config for config in configs if isinstance(config, CardConfig)]
     except (yaml.YAMLError, ValidationError, RecursionError) as error:
         if wanted == "all":
             return []

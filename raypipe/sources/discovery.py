@@ -16,6 +16,7 @@ from raypipe.sources.candidates import choose_data
 from raypipe.sources.cards import choose_configs
 from raypipe.sources.copies import real_paths, without_copies, without_links
 from raypipe.sources.leftovers import find_leftovers, follow_saved_datasets, read_list
+from raypipe.sources.repositories import choose_in_repository
 from raypipe.sources.splits import (
     Splits,
     is_held_out,
@@ -53,7 +54,7 @@ class DataFiles(NamedTuple):
 
 def source_name(config: SourceConfig) -> str:
     """Gives the name that is set, or else the last part of the path before any glob, without suffixes."""
-    fixed = [part for part in shown(config.paths[0]).split("/") if part and not re.search(r"[*?\[]", part)]
+    fixed = [part for part in shown(config.given_paths[0]).split("/") if part and not re.search(r"[*?\[]", part)]
     return config.name or posixpath.basename(fixed[-1] if fixed else "").partition(".")[0] or "data"
 
 
@@ -127,22 +128,27 @@ def _find_in(listing: Listing, where: str, source: SourceConfig, on_fault: OnFau
             files = follow_saved_datasets(files, listing, on_fault)
         leftovers = find_leftovers(listing, {file.path for file in files}, on_fault)
         files = [file for file in files if file.path not in leftovers]
-    if not (files := choose_data(files, source, where)):
+    settled = choose_in_repository(files, listing, source, where)
+    if not (files := choose_data(files, source, where) if settled is None else settled):
         raise DataError(
             f"{where} holds no data files{' that exclude leaves' * bool(source.exclude)}, only "
             f"{[file.name for file in listing.files[:5]]}. Name the files themselves, or set the source's format."
         )
-    return _narrow(files, listing, where, source)
+    return _each_once(files, where, source) if settled else _narrow(files, listing, where, source)
 
 
 def _narrow(files: list[File], listing: Listing, where: str, source: SourceConfig) -> list[File]:
     """Of a folder's data files, keeps those of one config and one split, and each record once."""
-    declared = choose_configs(files, listing, source.config, where)
+    declared = choose_configs(files, listing, source, where)
     declared |= _saved_splits(list(declared), listing)
     if source.split is None and not _chooses_by_partition(source, files):
         files = _default_split(declared, where, source)
     else:
         files = list(declared) if source.split in (None, "all") else keep_split(declared, str(source.split), where)
+    return _each_once(files, where, source)
+
+
+def _each_once(files: list[File], where: str, source: SourceConfig) -> list[File]:
     return files if _reads_copies(source) else without_copies(without_links(files), where)
 
 

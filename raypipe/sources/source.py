@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from raypipe.config import SourceConfig
+from raypipe.config.hub import Commits
 from raypipe.config.source import NAMED_ROLES
 from raypipe.errors import ConfigError, DataError, OnFault, UnavailableError, refuse
 from raypipe.formats.records import KIND_NAMES, Contents, Kind, ReadSettings, Slice
@@ -63,6 +64,12 @@ class Source:
     @property
     def contents(self) -> str:
         return self.catalog.contents
+
+    @cached_property
+    def commits(self) -> Commits:
+        """The commits at which its files on the hub were listed. A source with a manifest leaves them to that."""
+        files = () if self.config.manifest else (shard.file for shard in self.shards)
+        return {file.repository: file.commit for file in files if file.commit and file.repository}
 
     def find_earlier(self, fingerprint: str, samples: int | None) -> Generation | None:
         return self.catalog.find_earlier(fingerprint, samples)

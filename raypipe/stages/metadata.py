@@ -8,6 +8,7 @@ from itertools import accumulate, pairwise
 from raypipe import __version__
 from raypipe.chat.encoder import ChatEncoder
 from raypipe.config import Config, OrderConfig, Overlong
+from raypipe.config.hub import Commits
 from raypipe.errors import ConfigError
 from raypipe.objectives import choose_objective
 from raypipe.objectives.base import Objective
@@ -56,6 +57,10 @@ class Metadata:
         """For each source, the numbers of its shards."""
         offsets = accumulate((len(source.shards) for source in self.sources), initial=0)
         return [range(start, stop) for start, stop in pairwise(offsets)]
+
+    @cached_property
+    def commits(self) -> Commits:
+        return {repository: commit for source in self.sources for repository, commit in source.commits.items()}
 
     @cached_property
     def id(self) -> str:

@@ -41,9 +41,9 @@ Bytes = bytes | memoryview
 class CachedReads(io.RawIOBase):
     """A file whose bytes come from the cache, or else from `fetch(offset, size)`. `key` names this version of it."""
 
-    def __init__(self, key: str, size: int, fetch: Callable[[int, int], memoryview], cache_bytes: int) -> None:
+    def __init__(self, key: str, size: int, fetch: Callable[[int, int], memoryview], folder: str, limit: int) -> None:
         self._key, self._size, self._fetch = key, size, fetch
-        self._cache = DiskCache(f"{cache_folder()}/reads", cache_bytes)
+        self._cache = DiskCache(f"{cache_folder()}/{folder}", limit)
         self._position = 0
         self._last: dict[int, Bytes] = {}
         """The block that the last read ended in, where the next is likely to start."""

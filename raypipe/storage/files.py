@@ -17,6 +17,7 @@ import pyarrow as pa
 from pyarrow import fs
 
 from raypipe.config import StorageConfig
+from raypipe.config.hub import Repository
 from raypipe.errors import DataError, StorageError, UnavailableError, printable
 from raypipe.storage.disk_cache import CachedReads, warn_once
 from raypipe.storage.handlers import look_up, tag_of
@@ -27,6 +28,8 @@ from raypipe.util.threads import READ_THREADS, Check, Result, current_checks, in
 
 _MOST_TARGETS = 1024
 """The system fills at most so many buffers in one read."""
+HUB_CACHE_BYTES = 2**32
+"""The hub limits requests, so its files are cached unasked. In a folder apart, this limit shrinks no larger cache."""
 
 
 @dataclass(frozen=True)
@@ -83,6 +86,10 @@ class File:
         return self.filesystem.handler.commit if self.scheme == "hf://" else None
 
     @property
+    def repository(self) -> Repository | None:
+        return self.filesystem.handler.repository if self.commit else None
+
+    @property
     def basename(self) -> str:
         return self.path.rpartition("/")[2]
 
@@ -108,9 +115,13 @@ class File:
         return None
 
     def open(self) -> AbstractContextManager["OpenFile"]:
+        if self.commit and (copy := self.filesystem.handler.find_copy(self.path, self.tag, self.size)):
+            return self._open_directly(copy)
+        if self.commit and self.storage.cache_bytes is None:
+            return self._open_cached("hub", HUB_CACHE_BYTES)
         if self.scheme and self.storage.cache_bytes:
             if self.mtime_ns or self.tag:
-                return self._open_cached()
+                return self._open_cached("reads", self.storage.cache_bytes)
             warn_once(
                 f"storage.cache_bytes does not apply to these {self.scheme} files. They have no modification time "
                 "and no ETag, so a changed one would go unnoticed. Copy them to a local disk to fetch them only once."
@@ -118,15 +129,15 @@ class File:
         return self._open_directly()
 
     @contextmanager
-    def _open_directly(self) -> Iterator["OpenFile"]:
+    def _open_directly(self, local_copy: str | None = None) -> Iterator["OpenFile"]:
         request = partial(self._request, checks=current_checks())  # Arrow may read on threads of its own.
         reads = (
             RemoteReads(self.filesystem, self.path, self.size, self, request, self.compare_info)
-            if self.scheme
+            if self.scheme and not local_copy
             else None
         )
         with self.reaching():
-            handle = pa.PythonFile(reads, "r") if reads else pa.OSFile(self.path)
+            handle = pa.PythonFile(reads, "r") if reads else pa.OSFile(local_copy or self.path)
         try:
             with self.naming_errors(), handle:
                 yield OpenFile(self, handle)
@@ -137,7 +148,7 @@ class File:
             raise
 
     @contextmanager
-    def _open_cached(self) -> Iterator["OpenFile"]:
+    def _open_cached(self, folder: str, cache_bytes: int) -> Iterator["OpenFile"]:
         with self.naming_errors(), ExitStack() as stack:
 
             @cache
@@ -150,7 +161,7 @@ class File:
                 return data
 
             key = repr(self.version)
-            yield OpenFile(self, pa.PythonFile(CachedReads(key, self.size, fetch, self.storage.cache_bytes), "r"))
+            yield OpenFile(self, pa.PythonFile(CachedReads(key, self.size, fetch, folder, cache_bytes), "r"))
 
     @contextmanager
     def naming_errors(self) -> Iterator[None]:

@@ -37,6 +37,12 @@ class Listing(NamedTuple):
     """The last part of a glob."""
     is_one_file: bool = False
 
+    @property
+    def is_repository(self) -> bool:
+        """Whether the path names the whole of a repository on the hub."""
+        repository = self.files[0].repository
+        return bool(repository and repository.root == self.root and not (self.pattern or self.is_one_file))
+
 
 def shown(path: str) -> str:
     """A path for messages, without the credentials that a URL may hold."""
@@ -92,7 +98,9 @@ def open_data(url: str, storage: StorageConfig, commit: str | None = None) -> tu
     if scheme == "hf://":
         failure = f"{shown(url)} cannot be listed"
         try:
-            filesystem = with_retries(partial(hub.pin, filesystem, path, commit), failure, storage.retry_seconds)
+            filesystem = with_retries(
+                partial(hub.pin, filesystem, path, storage, commit), failure, storage.retry_seconds
+            )
         except OSError as error:
             raise DataError(f"{failure}: {printable(str(error))}") from error
     return filesystem, scheme, path
@@ -116,9 +124,12 @@ def open_filesystem(url: str, storage: StorageConfig | None = None) -> tuple[fs.
         return copy.copy(filesystem), scheme, (root.rstrip("/") + inner).rstrip("/")
     import fsspec
 
+    settings = {}
+    if scheme == "hf://":  # The hub's shared instance would carry its listings into every task.
+        access = (storage or StorageConfig()).hub_access
+        settings = {"endpoint": access.endpoint, "token": access.token, "skip_instance_cache": True}
     try:
-        # The hub's shared instance would keep its first endpoint, and carry its listings into every task.
-        handler, path = fsspec.url_to_fs(url, **({"skip_instance_cache": True} if scheme == "hf://" else {}))
+        handler, path = fsspec.url_to_fs(url, **settings)
     except (ImportError, ValueError) as error:
         raise ConfigError(f"{shown(url)} needs a file system that is not installed: {error}") from error
     return fs.PyFileSystem(FsspecHandler(handler)), scheme, path.rstrip("/")

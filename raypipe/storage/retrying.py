@@ -56,7 +56,8 @@ def with_retries(
 
     def pause(state: tenacity.RetryCallState) -> float:
         backoff = tenacity.wait_random_exponential(multiplier=FIRST_PAUSE_SECONDS, max=LONGEST_PAUSE_SECONDS)
-        return min(backoff(state), max(seconds - (state.seconds_since_start or 0), 0))
+        asked = _asked_pause(state.outcome.exception() if state.outcome else None)
+        return min(asked + backoff(state), max(seconds - (state.seconds_since_start or 0), 0))
 
     def describe(state: tenacity.RetryCallState) -> str:
         assert state.outcome
@@ -104,6 +105,16 @@ def status_of(error: BaseException) -> int | None:
     reply = getattr(error, "response", error)
     status = getattr(reply, "status_code", getattr(reply, "status", None))
     return status if isinstance(status, int) else None
+
+
+def _asked_pause(error: BaseException | None) -> float:
+    """The seconds that a reply asks its client to wait. The hub tells them in `RateLimit` once no requests remain."""
+    if error is None:
+        return 0
+    headers = getattr(getattr(error, "response", error), "headers", None) or {}
+    limit = re.search(r"\br\s*=\s*0\s*;\s*t\s*=\s*(\d+)", headers.get("RateLimit", ""))
+    asked = limit or re.fullmatch(r"(\d+)", headers.get("Retry-After", ""))
+    return float(asked[1]) if asked else _asked_pause(error.__cause__)
 
 
 def _sleep(checks: Sequence[Check], seconds: float) -> None:

@@ -18,12 +18,6 @@ REPO, URL = "some/data", "hf://datasets/some/data"
 
 
 @pytest.fixture
-def hub(monkeypatch):
-    with hub_server.serve(monkeypatch) as server:
-        yield server
-
-
-@pytest.fixture
 def site(tmp_path):
     with hub_server.Site(tmp_path).running() as server:
         yield server
@@ -134,7 +128,7 @@ def test_a_mask_that_cannot_be_reached_is_not_taken_for_none(request, tmp_path, 
     for status, error in (503, StorageError), (403, DataError), (401, DataError):
         server.fail("label_mask", status)
         with pytest.raises(error, match=f"(?s)cannot be read.*{status}"):
-            run(with_storage(pipeline(source), retry_seconds=0.01))
+            run(with_storage(pipeline(source), retry_seconds=0.01, cache_bytes=0))
 
 
 def test_over_http_a_file_that_is_not_found_is_missing(site, tmp_path):

@@ -56,7 +56,8 @@ class RayEngine(Engine):
 
     def _ask_for_metadata(self, config: Config) -> bytes | None:
         """The hub's own output may never reach the user, so a rank shows how its counting goes."""
-        key = digest(config.model_dump_json(), [source.identity for source in config.sources])
+        commits = sorted(config.storage.commits.items())
+        key = digest(config.model_dump_json(), [source.identity for source in config.sources], commits)
         broker, worker = self._link.connection.broker, ray.get_runtime_context().get_worker_id()
         answer = broker.metadata.remote(worker, key, config, _seen_metadata.get(key))
         with show_counting() as show:

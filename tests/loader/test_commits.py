@@ -1,0 +1,116 @@
+"""A state holds the commits that it read, and a resume goes back to them whatever was pushed since."""
+
+import itertools
+import json
+
+import pytest
+from torch.distributed import checkpoint
+
+from raypipe import StateError
+from tests.support import pipeline, plain, run, segments_of
+
+REPO = "some/data"
+
+
+def lines(ids):
+    return "".join(json.dumps({"input_ids": [one] * 8}) + "\n" for one in ids).encode()
+
+
+def push(hub, first, branch="main"):
+    return hub.push(REPO, {f"{n}.jsonl": lines(range(first + 20 * n, first + 20 * n + 20)) for n in range(2)}, branch)
+
+
+def interrupted(source):
+    """Gives the state after two steps, and the rest of the epoch."""
+    with source.loader(engine="local") as loader:
+        list(itertools.islice(loader, 2))
+        return loader.state_dict(), list(map(plain, loader))
+
+
+MAKERS = {
+    "counted": lambda: pipeline(REPO),
+    "streamed": lambda: pipeline({"path": REPO, "stream": True, "revision": "main"}),
+    "mixture": lambda: pipeline(
+        [{"path": REPO, "weight": 1, "name": "new"}, {"path": REPO, "revision": "old", "weight": 1}], epoch_steps=8
+    ),
+}
+
+
+@pytest.mark.parametrize("kind", MAKERS)
+def test_a_resume_reads_the_states_commit(hub, kind):
+    push(hub, 300, "old")
+    push(hub, 100)
+    state, rest = interrupted(MAKERS[kind]())
+    for branch in "main", "old":
+        push(hub, 500, branch)
+        hub.push(REPO, {"1.jsonl": None, "more.jsonl": lines([7])}, branch)
+    with (source := MAKERS[kind]()).loader(engine="local") as loader:
+        loader.load_state_dict(state)
+        assert loader.state_dict() == state
+        assert list(map(plain, loader)) == rest
+    assert not any("more" in file.path for file in source.files)
+    assert any("more" in file.path for file in MAKERS[kind]().files)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_the_commit_survives_a_distributed_checkpoint(hub, tmp_path):
+    push(hub, 100)
+    state, rest = interrupted(pipeline(REPO))
+    checkpoint.save({"loader": state}, checkpoint_id=tmp_path)
+    push(hub, 500)
+    with pipeline(REPO).loader(engine="local") as loader:
+        checkpoint.load({"loader": loader}, checkpoint_id=tmp_path)
+        assert list(map(plain, loader)) == rest
+
+
+def test_validation_follows_a_resume_to_its_commit(hub):
+    def held_out(loader):
+        return [ids[0] for batch in loader for ids in segments_of(batch)]
+
+    push(hub, 100)
+    state, _ = interrupted(first := pipeline({"path": REPO, "holdout": 4}))
+    push(hub, 500)
+    expected = held_out(run(first.validation()))
+    assert len(expected) == 4
+    assert max(expected) < 500
+    source = pipeline({"path": REPO, "holdout": 4})
+    with source.validation().loader(engine="local") as early, source.loader(engine="local") as loader:
+        loader.load_state_dict(state)
+        assert held_out(early) == held_out(run(source.validation())) == expected
+
+
+def test_a_revision_that_names_another_commit_is_refused(hub):
+    first = push(hub, 100)
+    state, rest = interrupted(pipeline(REPO))
+    second = hub.push(REPO, {"notes.md": b"The data is the same."})
+    assert list(map(plain, run(pipeline({"path": REPO, "revision": first}), state=state))) == rest
+    with pipeline({"path": REPO, "revision": second}).loader(engine="local") as loader:
+        with pytest.raises(StateError, match=f"saved at the commit {first} of {REPO}, but the revision '{second}'"):
+            loader.load_state_dict(state)
+        loader.load_state_dict(state, allow_source_changes=True)
+        assert list(map(plain, loader)) == rest
+        assert second in json.dumps(loader.state_dict())
+
+
+def test_a_commit_that_is_gone_is_refused_and_nothing_changes(hub):
+    first = push(hub, 100)
+    state, rest = interrupted(pipeline(REPO))
+    push(hub, 100)  # The history is squashed.
+    del hub.commits[REPO, first]
+    with pipeline(REPO).loader(engine="local") as loader:
+        before = loader.state_dict()
+        with pytest.raises(StateError, match=f"commit {first} of {REPO}, which can no longer be read.*no such"):
+            loader.load_state_dict(state)
+        assert loader.state_dict() == before
+        loader.load_state_dict(state, allow_source_changes=True)
+        assert list(map(plain, loader)) == rest
+
+
+def test_a_state_that_is_refused_for_another_reason_leaves_the_commit_alone(hub):
+    push(hub, 100)
+    state, _ = interrupted(pipeline(REPO))
+    push(hub, 500)
+    with (source := pipeline(REPO, seed=1)).loader(engine="local") as loader:
+        with pytest.raises(StateError, match="order.seed"):
+            loader.load_state_dict(state)
+        assert min(ids[0] for batch in [*loader, *run(source)] for ids in segments_of(batch)) == 500
