@@ -29,6 +29,18 @@ def private_cache(tmp_path_factory):
 
 
 @pytest.fixture(autouse=True, scope="session")
+def stopped_requests():
+    """Stops requests for data sets that would leave this machine. `huggingface_hub` ignores HF_DATASETS_OFFLINE."""
+    from httpx2 import HTTPTransport
+
+    from tests.hub import keeping_data_sets_on_loopback
+
+    HTTPTransport.handle_request = keeping_data_sets_on_loopback(HTTPTransport.handle_request, stopped := [])
+    yield
+    assert not stopped
+
+
+@pytest.fixture(autouse=True, scope="session")
 def ask_the_hub_once():
     """Remembers what the real hub says of each file. Each load of a tokenizer by name would wait for seven answers."""
     from huggingface_hub import constants, errors, file_download

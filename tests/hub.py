@@ -13,7 +13,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import parse_qs, quote, unquote, urlsplit
 
-from huggingface_hub import HfApi, constants, hf_hub_url
+from huggingface_hub import HfApi, constants, hf_api, hf_hub_url
 
 from tests.serving import in_background
 
@@ -194,6 +194,7 @@ def serve(patch, home):
         }
         for name, value in values.items():
             patch.setattr(constants, name, value)
+        patch.setattr(hf_api.api, "endpoint", hub.url)  # Functions such as `list_repo_files` are its methods.
         assert_on_loopback()
         for name in "HF_DATASETS_OFFLINE", "HF_HUB_OFFLINE", "HF_TOKEN", "HUGGING_FACE_HUB_TOKEN":
             patch.delenv(name, raising=False)
@@ -203,8 +204,21 @@ def serve(patch, home):
 
 def assert_on_loopback():
     """Any process that is to ask for a data set calls this first, as the libraries read their endpoint at import."""
-    for url in constants.ENDPOINT, HfApi().endpoint, hf_hub_url("a/b", "c", repo_type="dataset"):
+    for url in constants.ENDPOINT, HfApi().endpoint, hf_api.api.endpoint, hf_hub_url("a/b", "c", repo_type="dataset"):
         assert urlsplit(url).hostname == "127.0.0.1", url
+
+
+def keeping_data_sets_on_loopback(send, stopped):
+    """Wraps the method that sends each HTTP request. `stopped` gains the URLs, since a library may hide the error."""
+
+    def guarded(transport, request):
+        url = urlsplit(str(request.url))
+        if url.hostname != "127.0.0.1" and "datasets" in f"{url.hostname}{url.path}":
+            stopped.append(url.geturl())
+            raise AssertionError(f"A test asked for {url.geturl()}.")
+        return send(transport, request)
+
+    return guarded
 
 
 def datasets_library(hub):

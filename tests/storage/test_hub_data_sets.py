@@ -8,15 +8,16 @@ import shutil
 import socket
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import yaml
-from huggingface_hub import constants, hf_hub_download, list_repo_files, snapshot_download
+from huggingface_hub import constants, hf_hub_download, snapshot_download
 
 import raypipe
 from raypipe import ConfigError, DataError, StorageError
 from tests import writers
-from tests.hub import assert_on_loopback
+from tests.hub import assert_on_loopback, keeping_data_sets_on_loopback
 from tests.outages import with_storage
 from tests.support import pipeline, python, refusal, run, texts
 
@@ -58,6 +59,19 @@ def test_no_process_of_a_test_asks_for_a_data_set_unless_it_has_a_hub_of_its_own
     assert os.environ["HF_DATASETS_OFFLINE"] == "1"
     assert python("-c", "import os; print(os.environ['HF_DATASETS_OFFLINE'])") == "1\n"
     assert "the hub is offline" in refusal("mistyped/folder")
+
+
+def test_the_suites_guard_passes_on_only_models_and_loopback():
+    sent, stopped = [], []
+    send = keeping_data_sets_on_loopback(lambda _, request: sent.append(request.url), stopped)  # It sends nothing.
+    allowed = ["http://127.0.0.1:1/api/datasets/a/b", "https://hub.invalid/a/b/resolve/main/config.json"]
+    forbidden = ["https://hub.invalid/api/datasets/a/b", "https://datasets-server.hub.invalid/info"]
+    for url in allowed:
+        send(None, SimpleNamespace(url=url))
+    for url in forbidden:
+        with pytest.raises(AssertionError):
+            send(None, SimpleNamespace(url=url))
+    assert (sent, stopped) == (allowed, forbidden)
 
 
 def test_a_name_means_the_hub_only_where_no_local_path_has_it(hub, tmp_path, monkeypatch):
@@ -184,7 +198,7 @@ def test_files_in_the_hubs_own_cache_are_read_from_there_also_offline(hub, tmp_p
         snapshot = Path(snapshot_download(REPO, repo_type="dataset"))
     else:  # `datasets` downloads one file at a time, which leaves no list of them.
         copies = [
-            hf_hub_download(REPO, name, repo_type="dataset") for name in list_repo_files(REPO, repo_type="dataset")
+            hf_hub_download(REPO, name, repo_type="dataset") for name in hub.commits[REPO, hub.branches[REPO, "main"]]
         ]
         snapshot = Path(copies[0]).parents[1]
     hub.push(REPO, {"notes.md": b"A later commit."})
