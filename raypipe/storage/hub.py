@@ -51,9 +51,10 @@ def _find_commit(hub: Any, repository: Repository, revision: str, is_offline: bo
     try:
         if not is_offline:
             api, seconds = HfApi(hub.endpoint, hub.token), constants.HF_HUB_ETAG_TIMEOUT
+            fields: Any = ["sha"]  # Otherwise the reply names every file.
             with _advising():
                 found = api.repo_info(
-                    repository.id, repo_type=repository.type, revision=revision, timeout=seconds, expand=["sha"]
+                    repository.id, repo_type=repository.type, revision=revision, timeout=seconds, expand=fields
                 )
             if not found.sha:
                 raise OSError(f"{hub.endpoint} does not tell the commit of {revision}")
