@@ -1,11 +1,12 @@
 """The settings of a tokenizer."""
 
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, JsonValue, model_validator
+from pydantic import Field, JsonValue, field_validator, model_validator
 
 from raypipe.config.section import Integer, Natural, PathText, Positive, Section, anchor
+from raypipe.config.tokenizer_object import TokenizerSnapshot, is_tokenizer_object, take_snapshot
 from raypipe.errors import ConfigError
 
 _SPECIAL_IDS = {"bos_id", "eos_id", "pad_id", "unk_id"}
@@ -30,6 +31,7 @@ class TokenizerConfig(Section):
 
     type: Literal["huggingface", "bpe", "char", "byte", "pretokenized"] = "huggingface"
     path: PathText | None = None
+    """A tokenizer object that is given here becomes a `TokenizerSnapshot`."""
     revision: Annotated[str, Field(min_length=1)] | None = None
     add_bos: bool | None = None
     """If it is not set, BOS is added where the model's files show that the model needs it."""
@@ -48,6 +50,17 @@ class TokenizerConfig(Section):
     pad_id: Natural | None = None
     unk_id: Natural | None = None
 
+    @classmethod
+    def of(cls, value: object) -> Self:
+        return super().of({"path": value} if is_tokenizer_object(value) else value)
+
+    @field_validator("path", mode="wrap")
+    @staticmethod
+    def _take_object(value: object, check_path: Any) -> object:
+        if isinstance(value, TokenizerSnapshot):
+            return value
+        return take_snapshot(value) if is_tokenizer_object(value) else check_path(value)
+
     @model_validator(mode="after")
     def _check_keys(self) -> Self:
         needed, optional = _TOKENIZER_KEYS[self.type]
@@ -59,6 +72,9 @@ class TokenizerConfig(Section):
                 f"tokenizer.{min(foreign)} does not apply to type {self.type}, "
                 f"which takes {', '.join(sorted(needed | optional))}."
             )
+        if isinstance(self.path, TokenizerSnapshot) and (self.revision or self.type != "huggingface"):
+            name = "revision" if self.revision else "type"
+            raise ConfigError(f"tokenizer.{name} does not apply to a tokenizer object. Remove it.")
         if self.chat_template is not None and self.chat_template_file is not None:
             raise ConfigError(
                 "tokenizer.chat_template and tokenizer.chat_template_file are both set. Keep one of them."
@@ -78,5 +94,6 @@ class TokenizerConfig(Section):
             return self
         path = anchor(self.path, base)
         is_hub_name = self.type == "huggingface" and not self.path.startswith((".", "~")) and not Path(path).exists()
+        is_kept = is_hub_name or isinstance(self.path, TokenizerSnapshot)
         template = self.chat_template_file and anchor(self.chat_template_file, base)
-        return self.model_copy(update={"path": self.path if is_hub_name else path, "chat_template_file": template})
+        return self.model_copy(update={"path": self.path if is_kept else path, "chat_template_file": template})

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from raypipe.tokenize.encoder import Encoder, load_encoder
-from raypipe.tokenize.model_files import ModelFiles
+from raypipe.tokenize.model_files import TOKENIZER, ModelFiles
 
 
 class InferenceTokenizer(NamedTuple):
@@ -24,6 +24,9 @@ class InferenceTokenizer(NamedTuple):
 
 def build_with_transformers(files: ModelFiles) -> InferenceTokenizer | None:
     """Gives None if the files name no class of tokenizer, or one that needs other code or files."""
+    if files.is_object:
+        encoder, names = load_encoder(files.contents[TOKENIZER], files.name), files.parsed("special_tokens_map.json")
+        return InferenceTokenizer(encoder, names, files.settings.get("tokenizer_class"))
     if not files.settings.keys() & {"tokenizer_class", "model_type"}:
         return None
     return _build(files.name, *files.contents.items())

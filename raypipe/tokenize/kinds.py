@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from raypipe.config import TokenizerConfig
 from raypipe.config.tokenizer import is_jinja
@@ -16,16 +16,23 @@ from raypipe.tokenize.huggingface import HuggingFaceTokenizer
 from raypipe.tokenize.model_files import ModelFiles
 from raypipe.tokenize.pretokenized import PretokenizedTokenizer
 
-TokenizerLike = TokenizerConfig | Mapping[str, Any] | str | PathLike[str]
+
+class TokenizerObject(Protocol):
+    """A tokenizer of transformers or of `tokenizers`."""
+
+    def get_vocab(self) -> dict[str, int]: ...
+
+
+TokenizerLike = TokenizerConfig | Mapping[str, Any] | str | PathLike[str] | TokenizerObject
 
 
 def load_tokenizer(config: TokenizerLike) -> Tokenizer:
-    """The tokenizer of a config, or of a bare hub name or path."""
+    """The tokenizer of a config, or of a bare hub name, path or tokenizer object."""
     config = TokenizerConfig.of(config)
     match config.type:
         case "huggingface":
             template = _read_template(config.chat_template_file) if config.chat_template_file else config.chat_template
-            files = ModelFiles.find(str(config.path), config.revision)
+            files = ModelFiles.find(config.path or "", config.revision)
             return HuggingFaceTokenizer(files, config.eos_token, template, config.add_bos)
         case "bpe":
             return BpeTokenizer.load(config)

@@ -9,6 +9,7 @@ from typing import Any
 
 from tokenizers import AddedToken
 
+from raypipe.config.tokenizer_object import TokenizerSnapshot
 from raypipe.errors import ConfigError, DataError
 
 TOKENIZER = "tokenizer.json"
@@ -25,10 +26,14 @@ class ModelFiles:
     name: str
     contents: Mapping[str, bytes]
     """By file name. Real folders lack any of them but `tokenizer.json`."""
+    is_object: bool = False
+    """Whether they describe a tokenizer object. That is final: no class and no config of a model changes its ids."""
 
     @staticmethod
     def find(name: str, revision: str | None = None) -> "ModelFiles":
         """Reads them from a folder, from a file and those beside it, or from the hub."""
+        if isinstance(name, TokenizerSnapshot):
+            return ModelFiles(str(name), name.contents, is_object=True)
         path = Path(name).expanduser()
         if path.exists():
             if revision:
@@ -48,7 +53,8 @@ class ModelFiles:
     @cached_property
     def settings(self) -> dict[str, Any]:
         """The keys of all the config files. The tokenizer's own file has the last word."""
-        return {key: value for name in _CONFIGS for key, value in self.parsed(name).items() if value is not None}
+        names = [name for name in _CONFIGS if not (self.is_object and name == "config.json")]
+        return {key: value for name in names for key, value in self.parsed(name).items() if value is not None}
 
     def parsed(self, name: str) -> dict[str, Any]:
         """The keys of one JSON file, or none if the model lacks that file."""
