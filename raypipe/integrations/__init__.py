@@ -1,4 +1,4 @@
 """Adapters for training frameworks. Each imports its framework, so `import raypipe` loads none of them.
 
-The adapters share `feeding`, which resumes exactly and scales losses, and `setup`, which checks what they are given.
+The adapters share `feeding`, which resumes exactly and scales losses, and `checks` of what they are given.
 """

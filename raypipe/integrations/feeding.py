@@ -1,6 +1,5 @@
 """Feeding a trainer that fetches batches ahead of training, and has its own idea of accumulation."""
 
-import copy
 from collections import deque
 from collections.abc import Iterator
 from itertools import islice
@@ -35,13 +34,6 @@ def list_cuts(settings: BatchConfig, world_size: int) -> list[StepCut]:
     return cuts
 
 
-def undivided(batch: Batch, divisor: int) -> Batch:
-    """Gives a batch whose `scale` makes up for a trainer that divides each loss by `divisor`."""
-    batch = copy.copy(batch)
-    batch._world_size *= divisor  # A mean over more batches weighs each as a mean over more ranks does.
-    return batch
-
-
 class Step(NamedTuple):
     batches: list[Batch]
     """This rank's batches."""
@@ -57,12 +49,17 @@ class Step(NamedTuple):
 class StepQueue:
     """A loader's steps that are not trained on yet. Looking at them leaves `loader_state` where training stands."""
 
-    def __init__(self, loader: Loader, is_mixture: bool, epochs: int | None = None, steps: int | None = None) -> None:
-        """The queue ends when the loader reaches `epochs` or `steps`, or when a mixture runs out."""
+    def __init__(
+        self, loader: Loader, is_mixture: bool, epochs: int | None = None, steps: int | None = None, divisor: int = 1
+    ) -> None:
+        """The queue ends when the loader reaches `epochs` or `steps`, or when a mixture runs out.
+
+        `divisor` is what the trainer divides each loss by. The batches' `scale` makes up for it.
+        """
         self.loader_state = loader.state_dict()
         """The state after the last step that was trained on."""
         left = None if steps is None else max(steps - loader.step, 0)
-        self._unread = islice(_read_steps(loader, is_mixture, epochs), left)
+        self._unread = islice(_read_steps(loader, is_mixture, epochs, divisor), left)
         self._untrained: deque[Step] = deque()
 
     def peek(self, ahead: int = 0) -> Step | None:
@@ -77,7 +74,7 @@ class StepQueue:
         return step
 
 
-def _read_steps(loader: Loader, is_mixture: bool, epochs: int | None) -> Iterator[Step]:
+def _read_steps(loader: Loader, is_mixture: bool, epochs: int | None, divisor: int) -> Iterator[Step]:
     empty_epochs = 0
     # One empty epoch may be the rest of a resumed one. A second means that a mixture has run out. Other pipelines
     # can have several, and raise if a whole pass is empty.
@@ -85,6 +82,7 @@ def _read_steps(loader: Loader, is_mixture: bool, epochs: int | None) -> Iterato
         empty_epochs += 1
         batches = []
         for batch in loader:
+            batch._world_size *= divisor  # To `scale`, a mean over batches is like one over ranks.
             batches.append(batch)
             if batch.ends_step:
                 yield Step(batches, loader.epoch + loader.progress, loader.state_dict())

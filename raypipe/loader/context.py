@@ -1,7 +1,9 @@
 """Where this process stands: its rank, its device and its engine. Ray is looked at only if it is imported already."""
 
+import inspect
 import logging
 import sys
+import traceback
 from functools import cache
 from typing import Literal
 
@@ -94,6 +96,17 @@ def _say_what_sharing_saves(ranks: int) -> None:
         "raypipe.init_ray() on every rank after init_process_group, and leave `engine` at auto.",
         ranks,
     )
+
+
+def refuse_lightning() -> None:
+    """Lightning saves a bare loader's state after it has fetched ahead, and has no hook that would tell the loader."""
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    callers = [name for name in modules if not name.startswith("raypipe.loader.")]
+    if any(name.endswith(".loops.fit_loop") for name in callers) and callers[0].endswith(".utilities.combined_loader"):
+        raise ConfigError(
+            "Lightning fetches ahead, so with a bare loader it would skip a step on each resume. Pass "
+            "datamodule=PipelineDataModule(pipeline, eval_pipeline), from raypipe.integrations.lightning."
+        )
 
 
 def _in_train_worker() -> bool:

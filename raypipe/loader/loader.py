@@ -15,7 +15,7 @@ from raypipe.deal.windows import WindowRows
 from raypipe.engine.base import Engine
 from raypipe.errors import DataError, StateError
 from raypipe.loader.commits import open_at_commits
-from raypipe.loader.context import check_outside_workers
+from raypipe.loader.context import check_outside_workers, refuse_lightning
 from raypipe.loader.iterator import BatchIterator, LoaderContext, Progress
 from raypipe.loader.metrics import Counters, source_metrics
 from raypipe.loader.notices import NoticeLog
@@ -67,6 +67,7 @@ class Loader:
 
     def __iter__(self) -> Iterator[Batch]:
         self._follow_training()
+        refuse_lightning()
         with self._using_iterator() as iterator:
             if iterator:
                 iterator.resume()

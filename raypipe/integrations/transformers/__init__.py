@@ -1,9 +1,9 @@
 """transformers' `Trainer`, fed by a pipeline."""
 
-from raypipe.integrations.setup import require
+from raypipe.integrations.checks import require
 
 require("PipelineTrainer", "transformers", "accelerate")
 
-from raypipe.integrations.transformers.trainer import PipelineTrainer  # noqa: E402
+from raypipe.integrations.transformers.trainer import PipelineTrainer
 
 __all__ = ["PipelineTrainer"]

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 
 from transformers import Trainer, TrainingArguments
 
+from raypipe.integrations.checks import refuse_broken
 from raypipe.integrations.feeding import StepCut, list_cuts
-from raypipe.integrations.setup import refuse_broken
 from raypipe.pipeline import Pipeline
 
 logger = logging.getLogger(__name__)

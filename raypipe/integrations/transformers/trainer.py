@@ -14,7 +14,7 @@ from transformers.trainer_utils import EvalLoopOutput, TrainOutput
 
 from raypipe.batch.batch import Batch
 from raypipe.errors import ConfigError
-from raypipe.integrations.setup import EvalPipelines, ModelCheck, list_pipelines
+from raypipe.integrations.checks import EvalPipelines, ModelCheck, list_pipelines
 from raypipe.integrations.transformers.arguments import check_trainer, fit_arguments, step_rows
 from raypipe.integrations.transformers.checkpoints import (
     find_checkpoint,

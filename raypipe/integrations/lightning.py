@@ -1,0 +1,205 @@
+"""Lightning's `Trainer`, fed by a pipeline."""
+
+import inspect
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from raypipe.batch.batch import Batch
+from raypipe.errors import StateError
+from raypipe.integrations.checks import EvalPipelines, ModelCheck, list_pipelines, refuse_broken, require
+from raypipe.integrations.feeding import StepQueue, list_cuts
+from raypipe.loader.loader import Loader
+from raypipe.pipeline import Pipeline
+
+require("PipelineDataModule", "lightning")
+
+from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
+from lightning.pytorch.callbacks import GradientAccumulationScheduler
+from lightning.pytorch.strategies import FSDPStrategy, ModelParallelStrategy
+
+__all__ = ["PipelineDataModule"]
+
+
+class PipelineDataModule(LightningDataModule):
+    """Gives Lightning a pipeline's batches, and keeps the loader's state in Lightning's checkpoints.
+
+    It sets `accumulate_grad_batches`, and `training_step` returns `batch.scale(loss)`. `eval_pipeline` is one pipeline,
+    or several by name. `check_model=False` skips `Pipeline.check_model`.
+    """
+
+    trainer: Trainer
+    loader: Loader | None = None
+    """The loader of the latest `fit`. It is up to two steps ahead of the model."""
+
+    def __init__(self, pipeline: Pipeline, eval_pipeline: EvalPipelines = None, *, check_model: bool = True) -> None:
+        super().__init__()
+        self.pipeline, self.eval_pipeline = pipeline, eval_pipeline
+        self._model_check = ModelCheck(list_pipelines(pipeline, eval_pipeline), check_model)
+        self._feeder = EpochFeeder()
+        if eval_pipeline is not None:  # Lightning validates if a data module has this hook of its own.
+            self.val_dataloader = self._validation_epochs  # type: ignore[method-assign]
+
+    def setup(self, stage: str) -> None:
+        if stage != "fit":
+            return
+        trainer, module = self.trainer, self.trainer.lightning_module
+        counts = {cut.batches for cut in list_cuts(self.pipeline.config.batch, self._place()[1])}
+        counts = counts if module.automatic_optimization else {1}
+        _check_trainer(trainer, counts)
+        (trainer.accumulate_grad_batches,) = counts
+        # A trainer that has trained before goes on where it stopped. A checkpoint is loaded after this.
+        self._feeder = EpochFeeder(self.state_dict() if trainer.global_step else None)
+        # The feeder goes first, so that a step counts as trained before another callback saves it.
+        trainer.callbacks = [self._feeder, *(one for one in trainer.callbacks if not isinstance(one, EpochFeeder))]  # type: ignore[attr-defined]
+
+    def train_dataloader(self) -> "EpochFeeder":
+        state = self.state_dict()
+        self.teardown("fit")
+        self.loader = self._open(self.pipeline)
+        if state:
+            self.loader.load_state_dict(state["loader"])
+        queue = StepQueue(self.loader, self.pipeline.config.is_mixture, divisor=self.trainer.accumulate_grad_batches)
+        self._feeder.start(queue, self.trainer)
+        return self._feeder
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._feeder.saved
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if self.trainer is None or self.trainer.state.fn == "fit":  # Validating a checkpoint does not move the data.
+            self._feeder.restore(state_dict)
+
+    def teardown(self, stage: str) -> None:
+        if self.loader:
+            self.loader.close()
+
+    def on_exception(self, exception: BaseException) -> None:
+        self.teardown("fit")
+
+    def _validation_epochs(self) -> Any:
+        if isinstance(given := self.eval_pipeline, Mapping):
+            return {name: FirstEpoch(self, pipeline) for name, pipeline in given.items()}
+        return given and FirstEpoch(self, given)
+
+    def _open(self, pipeline: Pipeline) -> Loader:
+        trainer = self.trainer
+        # A part of a sharded module cannot be run alone.
+        if not isinstance(trainer.strategy, FSDPStrategy | ModelParallelStrategy):
+            module = trainer.lightning_module
+            trained = [child for child in module.children() if any(one.requires_grad for one in child.parameters())]
+            with trainer.precision_plugin.forward_context():
+                self._model_check(trained[0] if len(trained) == 1 else module)
+        rank, world_size = self._place()
+        return pipeline.loader(rank=rank, world_size=world_size, device=trainer.strategy.root_device)
+
+    def _place(self) -> tuple[int, int]:
+        """Gives the data-parallel rank and world size."""
+        place = self.trainer.distributed_sampler_kwargs
+        return (place["rank"], place["num_replicas"]) if place else (0, 1)
+
+
+class FirstEpoch:
+    """Gives the same batches each time that it is iterated, however much of them was read before."""
+
+    def __init__(self, data: PipelineDataModule, pipeline: Pipeline) -> None:
+        self._data, self._pipeline = data, pipeline
+
+    def __iter__(self) -> Iterator[Batch]:
+        with self._data._open(self._pipeline) as loader:
+            yield from loader
+
+
+class EpochFeeder(Callback):
+    """Lightning's data loader, and the callback that tells which of its batches were trained on."""
+
+    def __init__(self, saved: dict[str, Any] | None = None) -> None:
+        self.saved = saved or {}
+        """The loader's state after the last step that was trained on, and the batches that Lightning had in a step."""
+        self._is_restored = False
+
+    def restore(self, saved: dict[str, Any]) -> None:
+        self.saved, self._is_restored = saved, True
+
+    def start(self, queue: StepQueue, trainer: Trainer) -> None:
+        self._queue, self._trainer = queue, trainer
+        self._note_state()
+
+    def __iter__(self) -> Iterator[Batch]:
+        """Gives the rest of an epoch. Lightning may have dropped batches that it fetched, and those come again."""
+        self._handed_out = self._trained_batches = 0
+        if (first := self._queue.peek()) is None:  # A mixture has run out.
+            self._trainer.should_stop = True
+            return
+        while (step := self._queue.peek(self._handed_out)) and step.epoch == first.epoch:
+            self._handed_out += 1
+            yield from step.batches
+
+    def on_train_batch_end(self, *_: Any, **__: Any) -> None:
+        self._trained_batches += 1
+        if (step := self._queue.peek()) and self._trained_batches == len(step.batches):
+            self._queue.pop()
+            self._handed_out, self._trained_batches = self._handed_out - 1, 0
+            self._note_state()
+
+    def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        if self._is_restored:
+            _recount(checkpoint["loops"]["fit_loop"], self.saved["accumulated"], trainer)
+        elif checkpoint["global_step"]:
+            raise StateError(
+                "The checkpoint has no state of this data module, so its place in the data is unknown. To start a new "
+                "run from its weights, load them into the module, and do not pass ckpt_path."
+            )
+
+    def _note_state(self) -> None:
+        self.saved = {"loader": self._queue.loader_state, "accumulated": self._trainer.accumulate_grad_batches}
+
+
+def _check_trainer(trainer: Trainer, counts: set[int]) -> None:
+    """`counts` has each number of batches that Lightning would have to accumulate."""
+    count, limit = max(counts), trainer.limit_train_batches
+    callbacks: list[Callback] = trainer.callbacks  # type: ignore[attr-defined]
+    rules = {
+        "Lightning accumulates a fixed number of batches, but the schedules give a rank "
+        f"{' or '.join(map(str, sorted(counts)))} in a step. Let batch.micro_size grow with batch.global_size, or "
+        "remove it, or use manual optimization and step at batch.ends_step.": len(counts) > 1,
+        f"The pipeline gives each rank {count} batches in a step. Remove accumulate_grad_batches, and set "
+        "batch.global_size and batch.micro_size.": trainer.accumulate_grad_batches not in (1, count),
+        "The pipeline decides accumulation. Remove GradientAccumulationScheduler.": any(
+            isinstance(one, GradientAccumulationScheduler) for one in callbacks
+        ),
+        f"limit_train_batches would end an epoch within a step. Make it a multiple of {count}.": (
+            isinstance(limit, int) and limit % count and not trainer.fast_dev_run  # type: ignore[attr-defined]
+        ),
+        "PipelineDataModule does not support DeepSpeed.": trainer.strategy.handles_gradient_accumulation,
+        "PipelineDataModule counts one batch for each training_step. Take `batch`, and not `dataloader_iter`.": (
+            "dataloader_iter" in inspect.signature(trainer.lightning_module.training_step).parameters
+        ),
+    }
+    refuse_broken(rules)
+
+
+def _recount(fit_loop: dict[str, Any], accumulated: int, trainer: Trainer) -> None:
+    """Makes a checkpoint's counts of batches and epochs agree with the loader's state.
+
+    Lightning steps the optimizer whenever its count of batches is a multiple of `accumulate_grad_batches`. That would
+    be within a step if the checkpoint was saved within one, or by another number of ranks.
+    """
+    batches, epochs = fit_loop["epoch_loop.batch_progress"], fit_loop["epoch_progress"]
+    batch, epoch = batches["current"], epochs["current"]
+    is_within_step = batch["ready"] > batch["processed"] or batch["processed"] % accumulated > 0
+    batches["is_last_batch"] &= not is_within_step
+    # Lightning counts a batch as completed only after the hook in which it saves checkpoints.
+    uncompleted = 0 if is_within_step else batch["processed"] - batch["completed"]
+    if epoch["started"] == epoch["processed"]:
+        # Lightning has ended an epoch. If `max_steps` ended it, its rest is still to come.
+        has_rest = epoch["ready"] == epoch["started"] > 0 and not batches["is_last_batch"]
+        has_rest &= isinstance(trainer.limit_train_batches, float)
+        for counts in epochs.values():
+            counts["processed"] = counts["completed"] = counts["started"] - has_rest
+        if not has_rest:  # With the counts of the epoch before, Lightning would end the next one at once.
+            batch["processed"], batches["is_last_batch"] = 0, False
+    elif batches["is_last_batch"] and uncompleted:  # Lightning will begin the next epoch, but not count from 0.
+        batch["processed"] = 0
+    for counts in batch, batches["total"]:
+        done = counts["processed"] // accumulated * trainer.accumulate_grad_batches
+        counts.update(ready=done, started=done, processed=done, completed=done - uncompleted)

@@ -1,0 +1,115 @@
+"""TRL's trainers on a pipeline, against the same trainers on TRL's own data path."""
+
+import json
+import math
+from functools import cache
+
+import pytest
+from datasets import Dataset
+
+from raypipe import ConfigError
+from raypipe.integrations.trl import PipelineDPOTrainer, PipelineSFTTrainer
+from tests import writers
+from tests.integrations import tuning
+from tests.integrations.tuning import assert_same_log, history, lora, ours, source, theirs
+from tests.support import run, torchrun
+
+pytestmark = pytest.mark.model
+
+
+@pytest.fixture(scope="module")
+def files(tmp_path_factory):
+    return tuning.lay_out(tmp_path_factory.mktemp("tuning"))
+
+
+@cache
+def expected(files, kind, has_lora=False):
+    return history(theirs(files, kind, files / "theirs", lora() if has_lora else None))
+
+
+@pytest.mark.parametrize("kind", ["sft", "dpo"])
+def test_the_same_batches_give_all_of_trls_own_metrics(files, tmp_path, kind):
+    keys = expected(files, kind)[0].keys() - {"epoch"}
+    assert {"loss", "mean_token_accuracy", "num_tokens"} <= keys
+    assert_same_log(history(ours(files, kind, tmp_path)), expected(files, kind), [*keys, "eval_loss"])
+
+
+@pytest.mark.parametrize("kind", ["sft", "dpo"])
+@pytest.mark.parametrize("has_lora", [False, True])
+def test_uneven_packed_batches_give_trls_losses_and_so_does_a_resume(files, tmp_path, kind, has_lora):
+    def made(name):
+        batch = {"layout": "packed", "strategy": "none", "micro_size": 3 if has_lora else 1}
+        return ours(files, kind, tmp_path / name, lora() if has_lora else None, **batch)
+
+    whole = history(made("whole"))
+    assert_same_log(whole, expected(files, kind, has_lora))
+    assert all(math.isfinite(value) for entry in whole for value in entry.values())
+    assert_same_log(history(made("resumed"), tmp_path / "whole/checkpoint-2"), whole)
+
+
+@pytest.mark.parametrize(
+    ("kind", "loss"), [("sft", {"loss_type": "dft"}), ("dpo", {"loss_type": ["ipo", "hinge"], "ld_alpha": 0.5})]
+)
+def test_rows_of_several_examples_give_trls_other_losses(files, tmp_path, kind, loss):
+    packed = {"layout": "packed", "seq_len": 128, "global_size": 12, "micro_size": 2}
+    assert max(batch.num_examples for batch in run(source(files, kind, **packed))) > 2
+    reference = theirs(files, kind, tmp_path, per_device_train_batch_size=11, **loss)
+    assert_same_log(history(ours(files, kind, tmp_path, settings=loss, **packed)), history(reference))
+
+
+def test_a_model_that_is_tuned_on_chats_stops_generating_at_the_end_of_its_turn(files, tmp_path):
+    made = ours(files, "sft", tmp_path, settings={"assistant_only_loss": True, "packing": True})
+    assert made.model.generation_config.eos_token_id == [259, 258]
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings", "batch", "message"),
+    [
+        ("sft", {"max_length": 32}, {}, "Remove max_length"),
+        ("dpo", {"max_length": 32}, {}, "Remove max_length"),
+        ("sft", {"eos_token": "<|end|>"}, {}, "set tokenizer.eos_token"),
+        ("sft", {"completion_only_loss": False}, {}, "set `train_on: all`"),
+        ("sft", {}, {"labels": "none"}, "Remove batch.labels"),
+        ("dpo", {}, {"labels": "shifted"}, "Remove batch.labels"),
+        ("dpo", {"precompute_ref_log_probs": True}, {}, "Remove precompute_ref_log_probs"),
+    ],
+)
+def test_arguments_that_contradict_the_pipeline_are_refused(files, tmp_path, kind, settings, batch, message):
+    with pytest.raises(ConfigError, match=message):
+        ours(files, kind, tmp_path, settings=settings, **batch)
+
+
+def test_data_of_the_wrong_kind_is_refused(files, tmp_path):
+    model, records = str(files / "model"), Dataset.from_list([{"text": "A text."}])
+    with pytest.raises(ConfigError, match="Use PipelineDPOTrainer"):
+        PipelineSFTTrainer(model, tuning.arguments("sft", tmp_path), pipeline=source(files, "dpo"))
+    with pytest.raises(ConfigError, match="DPO needs preference pairs"):
+        PipelineDPOTrainer(model, args=tuning.arguments("dpo", tmp_path), pipeline=source(files, "sft"))
+    args = tuning.arguments("sft", tmp_path, eval_strategy="no")
+    for name, message in ("train_dataset", "place of train_dataset"), ("eval_dataset", "Pass an eval_pipeline"):
+        with pytest.raises(ConfigError, match=message):
+            PipelineSFTTrainer(model, args, pipeline=source(files, "sft"), **{name: records})
+
+
+SCRIPT = """
+import json, os, pathlib, sys
+from tests.integrations.tuning import history, lora, ours
+
+files = pathlib.Path(sys.argv[1])
+logs = {kind: history(ours(files, kind, kind, lora(), micro_size=1)) for kind in ("sft", "dpo")}
+logs["whole"] = history(ours(files, "dpo", "whole", lora()))
+pathlib.Path("rank " + os.environ["RANK"]).write_text(json.dumps(logs))
+"""
+
+
+def test_two_ranks_with_unequal_shares_give_trls_losses_and_one_resumes_them(files, tmp_path):
+    assert any(batch.is_filler for batch in run(source(files, "dpo", micro_size=1), rank=1, world_size=2))
+    torchrun(writers.write(tmp_path / "two.py", SCRIPT), files, cwd=tmp_path)
+    for rank in 0, 1:
+        logs = json.loads((tmp_path / f"rank {rank}").read_text())
+        assert_same_log(logs["whole"], expected(files, "dpo", True), ["loss", "rewards/margins", "logps/chosen"])
+        for kind in "sft", "dpo":
+            assert_same_log(logs[kind], expected(files, kind, True))
+    for kind in "sft", "dpo":
+        resumed = history(ours(files, kind, tmp_path / "one", lora()), tmp_path / kind / "checkpoint-2")
+        assert_same_log(resumed, expected(files, kind, True))
