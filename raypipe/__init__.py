@@ -11,6 +11,7 @@ __version__ = "0.2.0"
 
 _NAMES = {
     "config": ["BatchConfig", "OrderConfig", "PackingConfig", "SourceConfig", "StorageConfig", "TokenizerConfig"],
+    "config.objective": ["ObjectiveConfig"],
     "engine.ray_data.start": ["init_ray"],
     "errors": ["ConfigError", "DataError", "RaypipeError", "StateError", "StorageError"],
     "loader.loader": ["Loader"],
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
     from raypipe.batch.batch import Batch as Batch
     from raypipe.batch.collate import collate as collate
     from raypipe.config import BatchConfig as BatchConfig
+    from raypipe.config import ObjectiveConfig as ObjectiveConfig
     from raypipe.config import OrderConfig as OrderConfig
     from raypipe.config import PackingConfig as PackingConfig
     from raypipe.config import SourceConfig as SourceConfig

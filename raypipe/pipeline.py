@@ -10,14 +10,17 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import pyarrow as pa
 
-from raypipe.batch.families import check_family, first_position, shares_lines
+from raypipe.batch.families import check_family, find_masks, first_position, shares_lines
+from raypipe.batch.masks import read_model_config
 from raypipe.batch.spec import BatchSpec
-from raypipe.config import BatchConfig, Config, OrderConfig, PackingConfig, SourceConfig, StorageConfig
+from raypipe.chat.stored import decoded, strings_in
+from raypipe.config import BatchConfig, Config, ObjectiveConfig, OrderConfig, PackingConfig, SourceConfig, StorageConfig
 from raypipe.config.file import read_config
 from raypipe.config.hub import Commits
 from raypipe.engine.base import Engine
 from raypipe.errors import ConfigError
 from raypipe.formats.registry import check_format
+from raypipe.formats.tables.roles import TEXT_LIST
 from raypipe.loader.context import EngineName, advise_sharing, check_same_files, find_device, find_rank, make_engine
 from raypipe.loader.mesh import rank_in_mesh
 from raypipe.loader.seeking import StepFinder
@@ -47,7 +50,18 @@ if TYPE_CHECKING:
     from raypipe.export.writers import ShardFormat
     from raypipe.loader.loader import Loader
 
-_TEXT_ROLES = "text", "prompt", "completion", "chosen", "rejected", "system", "instruction", "input", "output"
+_TEXT_ROLES = (
+    "text",
+    "text_pair",
+    "prompt",
+    "completion",
+    "chosen",
+    "rejected",
+    "system",
+    "instruction",
+    "input",
+    "output",
+)
 
 SourceLike = SourceConfig | Mapping[str, Any] | str | os.PathLike[str]
 
@@ -66,6 +80,8 @@ class Pipeline:
     _planned: tuple[Metadata, list[Plan]] | None = None
     _has_sound_model = False
     """Whether `check_model` has seen a model keep packed documents apart. That overrules the tokenizer's family."""
+    _model_config: dict[str, Any] | None = None
+    """What the batches must know of the model that `check_model` has last seen."""
 
     def __init__(
         self,
@@ -75,10 +91,13 @@ class Pipeline:
         packing: PackingConfig | Mapping[str, Any] | None = None,
         batch: BatchConfig | Mapping[str, Any] | None = None,
         storage: StorageConfig | Mapping[str, Any] | None = None,
+        objective: ObjectiveConfig | Mapping[str, Any] | str | None = None,
         **unknown: Any,
     ) -> None:
         """Each is a config object or a dict with the same keys. `sources`, `packing` and `batch` are required."""
-        sections = zip(Config.model_fields, (sources, tokenizer, order, packing, batch, storage), strict=True)
+        sections = zip(
+            Config.model_fields, (sources, tokenizer, order, packing, batch, storage, objective), strict=True
+        )
         given: dict[str, Any] = {name: section for name, section in sections if section is not None}
         self.config = Config.of({"packing": {}, "batch": {}} | given | unknown).anchored(Path.cwd())
         for source in self.config.sources:
@@ -148,6 +167,7 @@ class Pipeline:
         """
         from raypipe.batch.agreement import check_agreement
 
+        self._model_config = read_model_config(model)
         self._has_sound_model = check_agreement(model, self._plan()[0], self._batch_spec())
 
     @property
@@ -232,8 +252,8 @@ class Pipeline:
         if any(source.kept_names for source in self.config.sources):
             raise ConfigError("A dataset's rows have no kept columns. Use pipeline.loader(), or remove sources.keep.")
         metadata, (plan,) = self._plan()
-        if metadata.objective.sides > 1:
-            raise ConfigError("A dataset's rows do not show which segments are a pair. Use pipeline.loader().")
+        if held := metadata.objective.holds:
+            raise ConfigError(f"A dataset's rows cannot hold {held}. Use pipeline.loader().")
         return rows_dataset(metadata, plan, [check_integer("epoch", epoch) for epoch in epochs], self._checked_spec())
 
     def collate_fn(self) -> "Callable[[Mapping[str, Any]], Batch]":
@@ -314,6 +334,7 @@ class Pipeline:
             first_position(metadata),
             is_static=batch.shape == "static",
             row_segments=batch.row_segments or (1 if is_one_a_row else None),
+            masks=find_masks(metadata, self._model_config),
         )
 
 
@@ -328,5 +349,8 @@ def _find_workers() -> Workers | None:
 
 def _texts_in(table: pa.Table) -> Iterator[str]:
     for batch in table.to_batches():
-        columns = (batch[role].to_pylist() for role in _TEXT_ROLES if role in batch.column_names)
+        roles = [role for role in _TEXT_ROLES if role in batch.column_names]
+        columns = [batch[role].to_pylist() for role in roles + [its for its in batch.column_names if "texts[" in its]]
+        if TEXT_LIST in batch.column_names:
+            columns.append(["\n".join(strings_in(decoded(texts))) for texts in batch[TEXT_LIST].to_pylist()])
         yield from (text for record in zip(*columns) for text in record if text)

@@ -34,8 +34,9 @@ def pipeline(sources, tokenizer=None, **settings):
         name: {key: settings.pop(key) for key in section.model_fields if key in settings}
         for name, section in [("order", OrderConfig), ("packing", PackingConfig), ("batch", BatchConfig)]
     }
+    objective = settings.pop("objective", None)
     assert not settings
-    return raypipe.Pipeline(sources=sources, tokenizer=tokenizer, **sections)
+    return raypipe.Pipeline(sources=sources, tokenizer=tokenizer, objective=objective, **sections)
 
 
 def numbered(lengths, first=1):

@@ -5,7 +5,7 @@ A sound model then repeats the same arithmetic, so these checks work at any prec
 """
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
@@ -15,9 +15,10 @@ import numpy as np
 import torch
 
 from raypipe.batch.families import advise_padding, shares_lines
-from raypipe.batch.probe import Lookups, Output, Probe, ProbeError
+from raypipe.batch.probe import Lookups, Output, Probe, ProbeError, is_sentence_model
 from raypipe.batch.spec import BatchSpec
 from raypipe.errors import ConfigError, printable
+from raypipe.objectives.base import ModelKind
 from raypipe.objectives.causal import Causal
 from raypipe.stages.metadata import Metadata
 from raypipe.tokenize.huggingface import HuggingFaceTokenizer
@@ -31,6 +32,13 @@ _LEAST_CHANGE, _NOISE_FACTOR = 1e-5, 4
 """A relative change of outputs counts if it is over the first, and over the second times the model's own noise."""
 _ROUNDING = 0.1
 """Where two batches differ in shape, rounding in bf16 may change outputs by a few percent."""
+_KINDS: dict[ModelKind, tuple[str, str]] = {
+    "causal": ("predicts the next token", "causal, or to generation for prompts"),
+    "masked": ("predicts tokens from both sides", "masked"),
+    "classifier": ("gives scores for a whole text", "classification"),
+    "embedder": ("gives embeddings, and has no head", "contrastive"),
+}
+"""What each kind of model does, and the objective that suits it."""
 
 
 def check_agreement(model: torch.nn.Module, metadata: Metadata, spec: BatchSpec) -> bool:
@@ -39,7 +47,7 @@ def check_agreement(model: torch.nn.Module, metadata: Metadata, spec: BatchSpec)
         raise ConfigError(f"model should be a torch.nn.Module, not a {type(model).__name__}.")
     probe = Probe(model)
     checks = _Checks(probe, metadata, spec)
-    steps: list[Callable[[], None]] = [checks.tables, checks.labels, checks.positions, checks.documents, checks.padding]
+    steps = [checks.tables, checks.kind, checks.labels, checks.positions, checks.documents, checks.padding]
     failures = []
     with probe.undisturbed():
         for step in steps:
@@ -90,6 +98,34 @@ class _Checks:
                     f"Set packing.seq_len to {room} or less."
                 )
 
+    def kind(self) -> None:
+        """The model must be of the objective's kind. What a causal batch can serve is left to `labels`."""
+        name, objective = self.metadata.config.objective.type, self.metadata.objective
+        if name == "causal":
+            return
+        if self.is_transformers and getattr(self.config, "is_encoder_decoder", False) and name != "classification":
+            raise ConfigError(f"The model is a sequence-to-sequence model, which objective {name} cannot feed.")
+        output = self.alone(self.texts[0])
+        if objective.model not in (kinds := self.possible_kinds(output)):
+            does, suited = _KINDS[kinds[0]]
+            raise ConfigError(
+                f"The model {does}, but objective {name} is for one that {_KINDS[objective.model][0]}. "
+                f"Use such a model, or set objective to {suited}."
+            )
+        if output.values.dim() == 2:
+            objective.check_outputs(output.values.shape[1])
+
+    def possible_kinds(self, output: Output) -> list[ModelKind]:
+        """The likeliest comes first. A plain module does not name its outputs, and a loop may hold its head."""
+        if output.values.dim() == 2:
+            if output.has_logits or is_sentence_model(self.probe.model):
+                return ["classifier" if output.has_logits else "embedder"]
+            return ["classifier", "embedder"]
+        if self.is_transformers and not output.has_logits:
+            return ["embedder"]
+        predicts: ModelKind = "masked" if self.sees_ahead else "causal"
+        return [predicts] if output.values.shape[2] > self.texts.max() else ["embedder", "classifier", predicts]
+
     def labels(self) -> None:
         """The model must not see the token that it is to predict, and its loss must pair each output with it."""
         alignment, text = self.spec.alignment, self.texts[0]
@@ -104,11 +140,13 @@ class _Checks:
         if first.values.dim() == 2:
             raise ConfigError(
                 "The model gives one output for each row, but these batches have a label for each token. Set "
-                "batch.labels to none, and take each example's label from a column that sources.keep names."
+                "batch.labels to none, and take each example's label from a column that sources.keep names. For "
+                "labels of whole texts, `objective: classification` does all that."
             )
         if self.sees_ahead and not self.has_own_labels:
             raise ConfigError(
                 "The model sees the tokens that it is to predict, as BERT does, and these batches mask nothing. "
+                "`objective: masked` does that. To choose the masks yourself: "
                 "Set batch.labels to none and mask tokens in your loop, or store masked ids with their labels and set "
                 "batch.labels to same_position. To predict the next token, use a causal language model."
             )
@@ -197,10 +235,16 @@ class _Checks:
 
     def padding(self) -> None:
         """A padded document's outputs must not depend on its padding."""
-        if self.spec.layout != "padded" or self.spec.padding_side == "right":
+        if self.spec.layout != "padded":
             return
         text, other, *_ = self.texts
+        if self.spec.padding_side == "right":
+            if self.metadata.objective.model == "classifier":
+                self.last_token(text)
+            return
         arguments = self.probe.batch([[text]], replace(self.spec, width=2 * self.length))
+        if self.metadata.objective.model == "embedder":  # Its batches have no positions.
+            arguments.pop("position_ids", None)
         padded = self.probe.run(arguments).values
         if "position_ids" in arguments:  # Without them, RoBERTa tells its positions from the pad ids.
             arguments["input_ids"][0, : self.length] = torch.from_numpy(other)
@@ -209,6 +253,16 @@ class _Checks:
             padded, refilled = padded[:, self.length :], refilled[:, self.length :]
         if self.has_moved(padded, refilled) or _change(alone, padded) > max(_ROUNDING, self.least_change):
             raise ConfigError("Padding before a document changes the model's outputs. Set batch.padding_side to right.")
+
+    def last_token(self, text: Array) -> None:
+        """A causal model with a classifier's head scores a text at its last token, which it finds by the pad id."""
+        if self.is_transformers and getattr(self.config, "pad_token_id", self.spec.pad_id) != self.spec.pad_id:
+            padded = self.probe.run(self.probe.batch([[text]], replace(self.spec, width=2 * self.length))).values
+            if _change(self.alone(text).values, padded) > max(_ROUNDING, self.least_change):
+                raise ConfigError(
+                    f"The model would take padding for a part of the text. Set model.config.pad_token_id to "
+                    f"{self.spec.pad_id}, with which the batches are padded."
+                )
 
     def loss_shifts(self, text: Array, logits: torch.Tensor) -> bool | None:
         """Whether the loss pairs each output with the next place's label. None if there is no loss, or it is unclear.
@@ -274,7 +328,7 @@ class _Checks:
     def has_own_labels(self) -> bool:
         """Whether labels are stored, and so may differ from the ids."""
         stored = all("labels" in shard.columns for shard in self.metadata.shards if not shard.is_empty)
-        return stored and self.spec.alignment == "same_position"
+        return (stored or self.metadata.objective.model == "masked") and self.spec.alignment == "same_position"
 
 
 def _change(before: torch.Tensor, after: torch.Tensor) -> float:

@@ -58,7 +58,7 @@ class ModelArguments(MutableMapping[str, Any]):
 
     def numpy(self) -> dict[str, Any]:
         """The same keys in a plain dict, with NumPy arrays for the tensors. On the CPU they share its memory."""
-        return {key: value.numpy(force=True) if torch.is_tensor(value) else value for key, value in self.items()}
+        return _as_numpy(self)
 
     @property
     def _first(self) -> torch.Tensor:
@@ -70,3 +70,9 @@ def _is_same(new: Any, old: Any) -> bool:
         return True
     are_readable = all(isinstance(one, torch.Tensor) and not one.is_meta for one in (new, old))
     return are_readable and torch.equal(new.cpu(), old.cpu())
+
+
+def _as_numpy(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _as_numpy(item) for key, item in value.items()}
+    return value.numpy(force=True) if torch.is_tensor(value) else value

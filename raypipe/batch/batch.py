@@ -11,8 +11,10 @@ import torch
 from raypipe.batch.arguments import ModelArguments
 from raypipe.batch.layout import number_sequences, real_tokens, with_empty_sequences
 from raypipe.batch.spec import BatchSpec
+from raypipe.chat.encoder import REFERENCE
 from raypipe.config import Alignment
 from raypipe.errors import ConfigError
+from raypipe.objectives.contrastive import TEXT_ID
 from raypipe.pack.block import Block
 from raypipe.util.arguments import check_choice, check_integer
 from raypipe.util.arrays import Array, offsets_of
@@ -124,9 +126,19 @@ class Batch(ModelArguments):
         return self._on_device(places.reshape(count, 2, order="F" if self._spec.layout == "padded" else "C").copy())
 
     @property
+    def text_ids(self) -> torch.Tensor:
+        """int64, for the contrastive objective: a number for each segment, equal for equal texts on every rank."""
+        return self._on_device(self._objective_column(TEXT_ID).astype(np.int64))
+
+    @property
+    def references(self) -> list[Any]:
+        """For the objective of generation: the reply that was taken off each prompt, or None where it had none."""
+        return copy.deepcopy(self._objective_column(REFERENCE).tolist())
+
+    @property
     def num_examples(self) -> int:
-        """Segments, or pairs where it has those."""
-        return len(self._block.lengths[self._segments]) // self._spec.objective.sides
+        """Segments, or whole examples where those have several, as pairs do."""
+        return self._spec.objective.count_examples(self._block.segment_columns, self._segments)
 
     @property
     def step_examples(self) -> int:
@@ -211,7 +223,13 @@ class Batch(ModelArguments):
         tensors = {key: move(tensor) for key, tensor in tensors.items()}
         moved._arguments = {key: tensors.get(id(value), value) for key, value in self.items()}
         moved._per_token = {name: move(its) for name, its in self._per_token.items()}
+        if isinstance(masks := self.get("attention_mask"), dict):
+            moved["attention_mask"] = {kind: move(mask) for kind, mask in masks.items()}
         return moved
+
+    def _objective_column(self, name: str) -> Array:
+        """It is empty under an objective that has no such column."""
+        return self._block.segment_columns.get(name, np.zeros(0))[self._segments]
 
     def _kept(self, kept: Kept) -> torch.Tensor | list[Any]:
         if kept.shape is not None:
@@ -244,6 +262,8 @@ class SequenceSlice(Batch):
         size = check_integer("size", size, least=1)
         if check_integer("rank", rank) >= size:
             raise ConfigError(f"rank is {rank}, but ranks count from 0 and size is {size}.")
+        if batch._spec.masks or batch._spec.objective.model in ("classifier", "embedder"):
+            raise ConfigError("This batch has keys that are not shaped like `input_ids`, so it cannot be split.")
         if isinstance(batch, SequenceSlice):
             raise ConfigError("This batch is one rank's slice already. Split the whole batch.")
         vars(self).update(vars(batch))

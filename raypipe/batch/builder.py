@@ -16,7 +16,6 @@ from raypipe.batch.spec import BatchSpec
 from raypipe.errors import ConfigError
 from raypipe.objectives.base import LaidOut
 from raypipe.pack.block import Block
-from raypipe.pack.sides import sides_as_rows
 from raypipe.util.arrays import Array, gather
 from raypipe.util.documents import Kept
 
@@ -33,21 +32,30 @@ class BatchBuilder:
         self._to_tensor = torch.from_numpy if self.device.type == "cpu" else partial(to_device, device=self.device)
 
     def build_each(
-        self, block: Block, batch_offsets: Sequence[int], seq_len: int | None = None, batch_rows: int = 1
+        self,
+        block: Block,
+        batch_offsets: Sequence[int],
+        seq_len: int | None = None,
+        batch_rows: int = 1,
+        source: int = 0,
     ) -> Iterator[Batch]:
         """Gives a batch for each run of the block's rows. `seq_len` replaces a fixed width.
 
-        A static batch is filled up to `batch_rows` rows.
+        A static batch is filled up to `batch_rows` rows. `source` is as in `LaidOut`.
         """
         spec = replace(self.spec, width=seq_len) if seq_len and self.spec.width not in (None, seq_len) else self.spec
-        if (sides := spec.objective.sides) > 1 and spec.layout == "padded":
-            block = sides_as_rows(block, np.array(batch_offsets), sides)
-            batch_offsets = [sides * row for row in batch_offsets]
-            batch_rows *= sides
+        if spec.is_static and not spec.objective.takes_blank_lines and (np.diff(batch_offsets) < batch_rows).any():
+            raise ConfigError(
+                "batch.shape static would fill a batch with blank examples, which this objective's loss would count. "
+                "Make batch.global_size a multiple of the ranks times micro_size, or set shape to fixed."
+            )
+        if spec.layout == "padded":
+            block, line_offsets = spec.objective.as_lines(block, np.array(batch_offsets))
+            batch_offsets, batch_rows = line_offsets.tolist(), batch_rows * spec.objective.sides
         rows = replace(block, token_columns={})  # A batch keeps this, and must not keep the window's tokens alive.
         segments = starmap(slice, pairwise(block.row_offsets[list(batch_offsets)].tolist()))
         arrays = lay_out(block, batch_offsets, spec, batch_rows if spec.is_static else 1)
-        batches = map(self._build, arrays, repeat(rows), segments)
+        batches = map(self._build, arrays, repeat(rows), segments, repeat(source))
         per_token = [kept for kept in spec.kept if kept.shape is not None]
         if per_token or "token_type_ids" in block.token_columns:
             return map(partial(self._add_per_token, block, per_token), batches)
@@ -82,7 +90,7 @@ class BatchBuilder:
             )
         return with_empty_sequences(cu_seq_lens, height * min((self._row_segments or width) + 1, width))
 
-    def _build(self, arrays: BatchArrays, block: Block, segments: slice) -> Batch:
+    def _build(self, arrays: BatchArrays, block: Block, segments: slice, source: int) -> Batch:
         ids, labels, position_ids, cu_seq_lens, max_length, line_tokens = arrays
         spec, to_tensor = self.spec, self._to_tensor
         inputs: dict[str, Any] = {"input_ids": to_tensor(ids)}
@@ -97,6 +105,8 @@ class BatchBuilder:
             inputs["max_length_q"] = inputs["max_length_k"] = max_length
             inputs["seq_idx"] = to_tensor(seq_idx)
             inputs["use_cache"] = False  # With a cache, transformers lets documents see each other.
+            if spec.masks:
+                inputs["attention_mask"] = spec.masks.build(inputs["seq_idx"])
         else:
             # Attention kernels fail on a batch with nothing to attend to, so filler shows the model one position.
             mask = real_tokens(np.maximum(line_tokens, 1), ids.shape[1], spec.padding_side)
@@ -106,5 +116,7 @@ class BatchBuilder:
             else:
                 inputs["position_ids"], inputs["attention_mask"] = to_tensor(position_ids), to_tensor(mask)
         targets = None if spec.alignment == "none" else to_tensor(labels)
-        arguments = spec.objective.arguments(LaidOut(inputs, targets, spec.alignment, block.segment_columns, segments))
-        return Batch.of(arguments, spec, block, segments, line_tokens, labels)
+        laid_out = LaidOut(
+            inputs, targets, spec.alignment, block.segment_columns, segments, line_tokens, source, to_tensor
+        )
+        return Batch.of(spec.objective.arguments(laid_out), spec, block, segments, line_tokens, labels)

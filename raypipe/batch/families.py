@@ -3,6 +3,7 @@
 import re
 from typing import Any
 
+from raypipe.batch.masks import DocumentMasks
 from raypipe.errors import ConfigError, printable
 from raypipe.stages.metadata import Metadata
 from raypipe.tokenize.huggingface import HuggingFaceTokenizer
@@ -43,12 +44,20 @@ def first_position(metadata: Metadata) -> int:
     return (1 if tokenizer.pad_id is None else tokenizer.pad_id) + 1 if is_roberta else 0
 
 
+def find_masks(metadata: Metadata, model_config: dict[str, Any] | None) -> DocumentMasks | None:
+    """`model_config` is that of a model that has been shown. Without one, the tokenizer's family tells."""
+    if model_config is None and isinstance(metadata.tokenizer, HuggingFaceTokenizer):
+        model_config = metadata.tokenizer.model_config
+    is_needed = metadata.objective.model == "masked" and metadata.config.layout == "packed"
+    return DocumentMasks.needed_by(model_config or {}) if is_needed else None
+
+
 def check_family(metadata: Metadata) -> None:
     """Refuse to pack by default for a model that is known to let packed documents see each other."""
     tokenizer = metadata.tokenizer
     if metadata.config.batch.layout or not isinstance(tokenizer, HuggingFaceTokenizer) or not shares_lines(metadata):
         return
-    if family := _leaking_family(tokenizer.model_config):
+    if (family := _leaking_family(tokenizer.model_config)) and not find_masks(metadata, None):
         raise ConfigError(
             f"batch.layout must be given. The tokenizer belongs to a model of type {printable(family)}, which is known "
             f"to let packed documents see each other. {advise_padding(metadata)} If your model does keep them apart, "

@@ -29,6 +29,8 @@ class Output(NamedTuple):
     values: torch.Tensor
     """The logits or hidden states as `[lines, width, features]`, or as `[lines, features]` if they are pooled."""
     loss: float | None
+    has_logits: bool = False
+    """Whether the model calls those values its logits."""
 
 
 class Lookups(TorchFunctionMode):
@@ -109,6 +111,8 @@ class Probe:
         """A plain module may name just a few of a batch's keys, or take the ids under a name of its own."""
         parameters = list(inspect.signature(self.model.forward).parameters.values())
         named, ids = {parameter.name for parameter in parameters}, arguments["input_ids"]
+        if is_sentence_model(self.model):
+            return self.model({"input_ids": ids, "attention_mask": arguments["attention_mask"]})["sentence_embedding"]
         if _takes_ids_first(parameters):
             # nanoGPT gives only the last place's logits unless it is given targets.
             offered = {**arguments, "targets": arguments.get("labels", ids)}
@@ -116,6 +120,11 @@ class Probe:
         if named <= {*arguments, "labels", "shift_labels"}:
             arguments = {key: value for key, value in arguments.items() if key in named}
         return self.model(**arguments)
+
+
+def is_sentence_model(model: torch.nn.Module) -> bool:
+    """A model of sentence-transformers takes one dict, and does its own pooling."""
+    return any(kind.__name__ == "SentenceTransformer" for kind in type(model).__mro__)
 
 
 def _takes_ids_first(parameters: list[inspect.Parameter]) -> bool:
@@ -156,4 +165,5 @@ def _read_output(output: Any, height: int, width: int) -> Output:
         raise ValueError(f"the model's output of shape {list(values.shape)} does not have a place for each token")
     if values.dim() > 2:
         values = values[:, -width:].flatten(2)  # Prompt tuning puts virtual tokens in front.
-    return Output(values.detach().float().cpu(), float(loss.mean()) if isinstance(loss, torch.Tensor) else None)
+    loss = float(loss.mean()) if isinstance(loss, torch.Tensor) else None
+    return Output(values.detach().float().cpu(), loss, named.get("logits") is not None)

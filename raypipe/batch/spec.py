@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from raypipe.batch.masks import DocumentMasks
 from raypipe.config import Alignment, Layout, Side
 from raypipe.objectives.base import Objective
 from raypipe.objectives.causal import Causal
@@ -25,3 +26,4 @@ class BatchSpec:
     """Whether a loader's batches all have one shape, as blank lines and empty sequences fill them up."""
     row_segments: int | None = None
     """For how many segments a line a static batch's `cu_seq_lens` has room. With None, each token may be one."""
+    masks: DocumentMasks | None = None

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import pyarrow as pa
@@ -18,11 +18,16 @@ from raypipe.errors import ConfigError
 from raypipe.formats.records import pick
 from raypipe.formats.tables.outlines import CONTENTS, with_messages
 from raypipe.tokenize.huggingface import HuggingFaceTokenizer
+from raypipe.util.arrays import Array, objects, take_rows, to_numpy
 from raypipe.util.digest import digest
 from raypipe.util.documents import Documents
 
 RECORD_INDEX = "record_index"
 """A segment column: the place in the batch of the record that each segment came from."""
+REFERENCE = "reference"
+"""A segment column: the reply that was taken off each prompt, or None."""
+Form = Literal["replies", "whole", "prompt"]
+"""What a chat is rendered for: to train its replies, to be read whole, or to be gone on from."""
 _CHATS_AT_ONCE = 256
 _SAMPLE_TOOL = {
     "type": "function",
@@ -60,26 +65,33 @@ class ChatEncoder:
         source = self._tokenizer.tool_template
         return self._make_renderer(source, tools=[_SAMPLE_TOOL]) if source else self._renderer
 
-    def encode(self, batch: pa.RecordBatch, source: SourceConfig) -> Documents:
+    def encode(self, batch: pa.RecordBatch, source: SourceConfig, form: Form = "replies") -> Documents:
         """The batch has the columns that `read_chat` takes. Each chat gives one segment or more. It may be empty."""
         for name in self._unread_variables if len(batch) else ():
             with naming_sample(0):
                 reason = f"is rendered by a chat template that never reads {name!r} of tokenizer.chat_template_kwargs."
                 refuse_unless_ignored(source, f"{reason} Correct the name, or remove it.", name)
-        render = partial(self._render, source, self._tokenizer.parsed_tokens(source.special_tokens, in_examples=True))
-        settings = repr([source.train_on, source.special_tokens, source.ignore, source.roles, source.empty_replies])
+        parsed = self._tokenizer.parsed_tokens(source.special_tokens, in_examples=True)
+        render = partial(self._render, source, parsed, form)
+        settings = repr(
+            [form, source.train_on, source.special_tokens, source.ignore, source.roles, source.empty_replies]
+        )
         starts = range(0, max(len(batch), 1), _CHATS_AT_ONCE)
-        return Documents.join([self._encode(batch.slice(at, _CHATS_AT_ONCE), at, settings, render) for at in starts])
+        return Documents.join(
+            [self._encode(batch.slice(at, _CHATS_AT_ONCE), at, settings, render, form) for at in starts]
+        )
 
-    def _encode(self, batch: pa.RecordBatch, first: int, settings: str, render: Render) -> Documents:
+    def _encode(self, batch: pa.RecordBatch, first: int, settings: str, render: Render, form: Form) -> Documents:
         stencils, filled = self._encode_plain(batch, settings, render)
         others = np.flatnonzero([stencil is None for stencil in stencils])
         rendered, counts = [], np.ones(len(batch), np.int64)
+        references = _last_contents(batch, [bool(one and one.has_reference) for one in stencils])
         for index, record in zip(others.tolist(), pick(batch, others).to_pylist()):
             with naming_sample(first + index):
-                segments = [rendering[:2] for rendering in render(with_messages(record))] or [("", [])]
-            rendered += segments
-            counts[index] = len(segments)
+                renderings = render(with_messages(record))
+            rendered += [rendering[:2] for rendering in renderings] or [("", [])]
+            if renderings:
+                counts[index], references[index] = len(renderings), renderings[0].reference
         records = np.arange(len(batch)).repeat(counts)
         if filled is None:
             documents = self._vocabulary.encode(rendered)
@@ -88,7 +100,9 @@ class ChatEncoder:
             documents = replaced(filled.take(records), places, self._vocabulary.encode(rendered))
         else:
             documents = filled
-        return documents.with_segment_columns(**{RECORD_INDEX: first + records})
+        if form == "replies":  # Only then may a chat give several segments.
+            return documents.with_segment_columns(**{RECORD_INDEX: first + records})
+        return documents.with_segment_columns(**{REFERENCE: references}) if form == "prompt" else documents
 
     def _encode_plain(
         self, batch: pa.RecordBatch, settings: str, render: Render
@@ -102,8 +116,20 @@ class ChatEncoder:
         documents, is_sure = passages.encode(fill(stencils, batch[CONTENTS]))
         return [stencil if sure else None for stencil, sure in zip(stencils, is_sure.tolist())], documents
 
-    def _render(self, source: SourceConfig, parsed: frozenset[str], record: Record) -> list[Rendering]:
+    def _render(self, source: SourceConfig, parsed: frozenset[str], form: Form, record: Record) -> list[Rendering]:
         chat = read_chat(record, source)
         if not chat.messages:
             return []
-        return (self._tool_renderer if chat.tools else self._renderer).render(chat, source, parsed)
+        renderer = self._tool_renderer if chat.tools else self._renderer
+        if form == "replies":
+            return renderer.render(chat, source, parsed)
+        return renderer.render_input(chat, source, parsed, as_prompt=form == "prompt")
+
+
+def _last_contents(batch: pa.RecordBatch, is_wanted: list[bool]) -> Array:
+    """Gives the last content of each plain chat that is wanted, and None for the others."""
+    contents, wanted = np.full(len(batch), None), np.flatnonzero(is_wanted)
+    if len(wanted):
+        lasts = to_numpy(batch[CONTENTS].offsets)[wanted + 1] - 1
+        contents[wanted] = objects(take_rows(batch[CONTENTS].values, lasts).to_pylist())
+    return contents

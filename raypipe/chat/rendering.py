@@ -3,6 +3,7 @@
 import re
 from bisect import bisect_left
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 from itertools import chain
 from typing import Any, NamedTuple
@@ -15,7 +16,7 @@ from raypipe.chat.parts import text_of
 from raypipe.chat.reasoning import THINK_TAGS, split_inline
 from raypipe.chat.records import Chat
 from raypipe.chat.replies import REMEDY, Reply, ReplyFinder, shared_length
-from raypipe.chat.segments import is_ignored, plan_segments, refuse_lost
+from raypipe.chat.segments import ChatSegment, is_ignored, plan_segments, refuse_lost
 from raypipe.chat.template import CLOSE, ChatTemplate, Span, turn
 from raypipe.chat.unusable import refuse_unless_ignored, unclear, unusable
 from raypipe.config import SourceConfig
@@ -36,6 +37,10 @@ class Rendering(NamedTuple):
     messages: list[Message]
     variables: Variables
     renderer: "ChatRenderer"
+    is_prompt: bool = False
+    """Whether the text ends in the header of a reply that is to follow."""
+    reference: Any = None
+    """The reply that was taken off a prompt: its text, or the whole message if it calls tools."""
 
 
 class ChatRenderer:
@@ -95,22 +100,14 @@ class ChatRenderer:
 
     def render(self, chat: Chat, source: SourceConfig, parsed: frozenset[str]) -> list[Rendering]:
         """Renders each segment. `parsed` has the special tokens that get their ids where the chat spells them."""
-        if reserved := RESERVED_TEMPLATE_VARIABLES & chat.variables.keys():
-            raise unusable(f"has chat_template_kwargs that set {min(reserved)}, which raypipe sets. Remove it.")
-        check_speakers(chat.messages, self.template.source)
-        messages, variables = self._prepare(chat.messages, chat.tools, chat.variables, parsed)
+        messages, variables = self._admit(chat, parsed)
         text, marks = self.template.render_marked(messages, variables)
 
         numbers = [number for number, message in enumerate(messages) if message["role"] == "assistant"]
         allowed = {number for number in numbers if _may_train(chat.messages[number], source)}
         first = max([chat.prompt_length, *(numbers[-1:] if source.train_on == "last" else [])])
         wanted = {number for number in allowed if number >= first or source.train_on == "all"}
-        inventory = Inventory(chat.messages, chat.tools, self.template.source)
-        if len(self._shown) >= _MOST_KEPT:
-            self._shown = {}
-        known = self._shown.setdefault(repr([inventory.messages, inventory.tools, chat.variables]), {})
-        shown = partial(self._find_markers, known, inventory, chat.variables)
-        segments, printed = plan_segments(chat.messages, inventory.items, wanted, shown, source)
+        segments, printed = self._plan(chat, wanted, source)
 
         renderings: list[Rendering] = []
         trained = set().union(*(segment.replies for segment in segments))
@@ -130,6 +127,34 @@ class ChatRenderer:
 
         self._check_printed(printed, text, renderings, trained, source, parsed)
         return renderings
+
+    def render_input(
+        self, chat: Chat, source: SourceConfig, parsed: frozenset[str], as_prompt: bool
+    ) -> list[Rendering]:
+        """Renders a chat of which no token is trained. As a prompt it loses its last reply, if it ends in one."""
+        reference = None
+        if as_prompt and (last := chat.messages[-1])["role"] == "assistant":
+            reference = last if "tool_calls" in last else text_of(last["content"])
+            if not (chat := replace(chat, messages=chat.messages[:-1])).messages:
+                return []
+        messages, variables = self._admit(chat, parsed)
+        text = self.template.render(messages, variables, as_prompt)
+        self._check_printed(self._plan(chat, set(), source)[1], text, [], set(), source, parsed)
+        return [Rendering(text, [], messages, variables, self, as_prompt, reference)]
+
+    def _admit(self, chat: Chat, parsed: frozenset[str]) -> tuple[list[Message], Variables]:
+        if reserved := RESERVED_TEMPLATE_VARIABLES & chat.variables.keys():
+            raise unusable(f"has chat_template_kwargs that set {min(reserved)}, which raypipe sets. Remove it.")
+        check_speakers(chat.messages, self.template.source)
+        return self._prepare(chat.messages, chat.tools, chat.variables, parsed)
+
+    def _plan(self, chat: Chat, wanted: set[int], source: SourceConfig) -> tuple[list[ChatSegment], list[Item]]:
+        inventory = Inventory(chat.messages, chat.tools, self.template.source)
+        if len(self._shown) >= _MOST_KEPT:
+            self._shown = {}
+        known = self._shown.setdefault(repr([inventory.messages, inventory.tools, chat.variables]), {})
+        shown = partial(self._find_markers, known, inventory, chat.variables)
+        return plan_segments(chat.messages, inventory.items, wanted, shown, source)
 
     def _check_printed(
         self,
@@ -191,7 +216,7 @@ class ChatRenderer:
 
         If that prompt starts with the last of the `earlier` segments, this one takes that segment's place.
         """
-        text, spans, messages, variables, _ = rendering
+        text, spans, messages, variables, *_ = rendering
         prompt = self.template.render(messages[:-1], variables, prompt=True)
         asked, bare = (self.template.render(_SAMPLE[:1], variables, flag) for flag in (True, False))
         header = asked[shared_length(asked, bare) :]

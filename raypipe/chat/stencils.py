@@ -35,6 +35,8 @@ class Stencil:
     """Each fragment's line has the number of the message that fills it, and whether that content is stripped."""
     excluded: str
     """A regular expression for the contents that it does not hold for."""
+    has_reference: bool
+    """Whether the last message was taken off, to leave a prompt."""
 
 
 class Stencils:
@@ -78,11 +80,13 @@ class Stencils:
             renderings = render(with_messages({**record, CONTENTS: list(map(hole, range(len(turns))))}))
         except SampleError:
             return None
-        text, spans, messages, variables, renderer = renderings[0]
-        trace, fragments = renderer.template.trace(messages, variables), cut(text, spans, controls)
+        if not renderings:
+            return None
+        text, spans, messages, variables, renderer, is_prompt, reference = renderings[0]
+        trace, fragments = renderer.template.trace(messages, variables, is_prompt), cut(text, spans, controls)
         if len(renderings) > 1 or not trace or trace.text != text or not fragments:
             return None
-        if renderer.finder and not renderer.finder.holds_for_any_contents(messages, variables, text):
+        if spans and renderer.finder and not renderer.finder.holds_for_any_contents(messages, variables, text):
             return None
         places = [place for place, fragment in enumerate(fragments) if HOLE.fullmatch(fragment[0])]
         if [fragments[place][0] for place in places] != [hole(number) for number, _ in trace.holes]:
@@ -93,7 +97,7 @@ class Stencils:
         excluded += [f"^[{_escaped(sorted(trace.not_first))}]"] if trace.not_first else []
         excluded += [f"[{_escaped(sorted(trace.not_last))}]$"] if trace.not_last else []
         excluded += [_escaped(CLOSING)] if renderer.adapter.reasoning.moves_inline else []
-        return Stencil(Fragments.of([fragments]), holes, "|".join(excluded))
+        return Stencil(Fragments.of([fragments]), holes, "|".join(excluded), reference is not None)
 
 
 def fill(stencils: list[Stencil | None], contents: pa.Array) -> Fragments:

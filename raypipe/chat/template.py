@@ -102,7 +102,7 @@ class ChatTemplate:
         except SampleError:
             return None
 
-    def trace(self, messages: list[Message], variables: Mapping[str, Any]) -> Trace | None:
+    def trace(self, messages: list[Message], variables: Mapping[str, Any], prompt: bool = False) -> Trace | None:
         """Renders messages whose contents are holes. Gives None if the template does more than print a content."""
         from raypipe.chat.tracing import Assumptions, Hole, Unknown, UntraceableError, parts_of
 
@@ -114,7 +114,7 @@ class ChatTemplate:
             for message in messages
         ]
         try:
-            parts = parts_of(self._call(self._traced, messages, variables, False))
+            parts = parts_of(self._call(self._traced, messages, variables, prompt))
         except (SampleError, UntraceableError):
             return None
         raw = "".join(part if isinstance(part, str) else hole(part.number) for part in parts)

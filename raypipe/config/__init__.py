@@ -1,5 +1,6 @@
 """The settings of a pipeline, and every check of them that needs neither the data nor its formats."""
 
+from raypipe.config.objective import ObjectiveConfig
 from raypipe.config.section import Overlong, Section
 from raypipe.config.settings import (
     Alignment,

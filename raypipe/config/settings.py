@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, Field, PrivateAttr, field_validator, model_validator
 
 from raypipe.config.hub import SCHEME, Commits, HubAccess
+from raypipe.config.objective import ObjectiveConfig
 from raypipe.config.section import Integer, Natural, Overlong, Positive, Section, Weight, check_schedule
 from raypipe.config.source import SourceConfig
 from raypipe.config.tokenizer import TokenizerConfig
@@ -134,6 +135,7 @@ class Config(Section):
     packing: PackingConfig
     batch: BatchConfig
     storage: StorageConfig = StorageConfig()
+    objective: ObjectiveConfig = ObjectiveConfig()
 
     @field_validator("sources", mode="before")
     @staticmethod
@@ -145,11 +147,19 @@ class Config(Section):
     def _read_tokenizer(value: Any) -> TokenizerConfig | None:
         return None if value is None else TokenizerConfig.of(value)
 
-    @field_validator("order", "packing", "batch", "storage", mode="before")
+    @field_validator("order", "packing", "batch", "storage", "objective", mode="before")
     @classmethod
     def _read_section(cls, value: Any, info: Any) -> Any:
         section: Any = cls.model_fields[info.field_name].annotation
         return section.of({} if value is None else value)
+
+    @model_validator(mode="after")
+    def _suit_objective(self) -> Self:
+        """The config is not yet frozen in anyone's hands, so its sections can still take the objective's defaults."""
+        sections = {name: its for name in ("tokenizer", "packing", "batch") if (its := getattr(self, name))}
+        vars(self).update({name: self.objective.suit(section) for name, section in sections.items()})
+        vars(self).update(sources=tuple(map(self.objective.suit_source, self.sources)))
+        return self
 
     @model_validator(mode="after")
     def _check_together(self) -> Self:

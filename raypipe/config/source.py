@@ -15,7 +15,7 @@ from raypipe.util.digest import digest_bytes
 
 NAMED_ROLES = (
     *("text", "tokens", "labels", "mask", "messages", "prompt", "completion", "instruction", "input", "output"),
-    *("chosen", "rejected"),
+    *("chosen", "rejected", "text_pair", "label", "texts"),
 )
 """The settings that name a column to train on."""
 ColumnName = Annotated[str, Field(min_length=1)]
@@ -67,6 +67,11 @@ class SourceConfig(Section):
     instruction: str | None = None
     input: str | None = None
     output: str | None = None
+    text_pair: str | None = None
+    label: str | None = None
+    texts: Annotated[tuple[ColumnName, ...], Field(min_length=2, max_length=255)] | None = None
+    reads_prompts: bool = False
+    """Whether a prompt is read even without a reply. The objective sets it."""
     train_on: Literal["replies", "last", "all"] = "replies"
     empty_replies: Literal["mask", "train"] | None = None
     """Whether an empty reply teaches the model to stop at once. None masks it, except in a run that began otherwise."""
@@ -110,7 +115,7 @@ class SourceConfig(Section):
 
     @model_validator(mode="after")
     def _check_columns(self) -> Self:
-        kinds = [self.text, self.tokens or self.labels or self.mask, self.messages]
+        kinds = [self.text or self.text_pair, self.tokens or self.labels or self.mask, self.messages, self.texts]
         pair = self.chosen or self.rejected
         kinds += [
             pair,
@@ -120,8 +125,10 @@ class SourceConfig(Section):
         if sum(kind is not None for kind in kinds) > 1:
             raise ConfigError(
                 "A source reads one kind of column: text, messages, prompt with completion, instruction with output, "
-                "chosen with rejected (and prompt), or tokens (with labels or mask). Name the columns of one kind."
+                "chosen with rejected (and prompt), texts, or tokens (with labels or mask). Name those of one kind."
             )
+        if self.texts and len(set(self.texts)) < len(self.texts):
+            raise ConfigError("sources.texts names a column twice. Name each once.")
         for first, second in ("labels", "mask"), ("eos_id", "bos_id"):
             if getattr(self, first) is not None and getattr(self, second) is not None:
                 raise ConfigError(f"sources.{first} and sources.{second} are both set. Keep one of them.")

@@ -60,6 +60,8 @@ class Steps(NamedTuple):
     """The position before each step, and after the last."""
     left_out: Counter[str]
     """What the first step left out. The others enter no new window, so they leave out nothing."""
+    source: int = 0
+    """Where sources take turns, the one that gave the rows. A rank that gets none of them cannot tell otherwise."""
 
 
 class Outlook(NamedTuple):

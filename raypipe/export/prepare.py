@@ -110,8 +110,8 @@ def _writing(destination: Destination, name: str, shard_format: ShardFormat) -> 
 
 
 def _choose_format(metadata: Metadata, wanted: ShardFormat | None) -> ShardFormat:
-    if metadata.objective.sides > 1:
-        raise ConfigError("Prepared shards cannot hold preference pairs. Train on them as they are.")
+    if held := metadata.objective.holds:
+        raise ConfigError(f"Prepared shards cannot hold {held}. Use the records as they are.")
     filled = ([source.output or shard for shard in source.shards if not shard.is_empty] for source in metadata.sources)
     labelled = next((contents for its in filled for contents in its if contents.has_labels), None)
     shard_format = wanted or ("parquet" if labelled or metadata.kept else "megatron")

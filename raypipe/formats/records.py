@@ -14,7 +14,9 @@ from raypipe.storage.files import File
 from raypipe.util.arrays import Array, take_rows
 from raypipe.util.documents import Documents
 
-Kind = Literal["text", "messages", "completions", "alpaca", "pairs", "chat_pairs", "tokens", "chunks"]
+Kind = Literal[
+    "text", "messages", "completions", "alpaca", "pairs", "chat_pairs", "texts", "text_lists", "tokens", "chunks"
+]
 PAIR_KINDS = ("pairs", "chat_pairs")
 KIND_NAMES: dict[Kind, str] = {
     "text": "text",
@@ -23,6 +25,8 @@ KIND_NAMES: dict[Kind, str] = {
     "alpaca": "instructions with outputs",
     "pairs": "preference pairs of text",
     "chat_pairs": "preference pairs of chats",
+    "texts": "texts that belong together",
+    "text_lists": "texts that belong together, with lists of further ones",
     "tokens": "documents of token ids",
     "chunks": "token ids with no document index",
 }

@@ -130,7 +130,7 @@ class BatchIterator:
             for number, targets in enumerate(share.targets):
                 if self._batches is None:
                     self._batches = context.builder.build_each(
-                        share.block(), share.batch_offsets[number:], steps.seq_len, share.batch_rows
+                        share.block(), share.batch_offsets[number:], steps.seq_len, share.batch_rows, steps.source
                     )
                 batch, step = next(self._batches), number // share.batches_a_step
                 before, after = steps.positions[step], steps.positions[step + 1]

@@ -69,6 +69,7 @@ class StateCodec:
         self._config, self._is_mixture = config, config.is_mixture
         self._metadata, self._plans, self._order, order = metadata, plans, config.order, config.order
         is_seeded = order.sampler == "shuffle" or any(source.transform for source in config.sources)
+        is_seeded |= metadata.objective.is_seeded
         self._settings = {
             "tokenizer": metadata.tokenizer_name,
             **{f"packing.{key}": value for key, value in metadata.packing.items()},

@@ -1,13 +1,20 @@
 """The interface of an objective. Its methods are listed in the order in which a record meets them."""
 
 from abc import ABC, abstractmethod
-from typing import Any, ClassVar, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 from raypipe.config import Alignment, Config, Overlong
+from raypipe.errors import ConfigError
+from raypipe.formats.records import KIND_NAMES
 from raypipe.objectives.encoders import RecordEncoder
+from raypipe.pack.block import Block
 from raypipe.sources.source import Source
 from raypipe.tokenize.base import Tokenizer
+from raypipe.util.arrays import Array
 from raypipe.util.documents import Columns, Documents
+
+ModelKind = Literal["causal", "masked", "classifier", "embedder"]
 
 
 class LaidOut(NamedTuple):
@@ -22,11 +29,41 @@ class LaidOut(NamedTuple):
     """The segment columns of the batch's block."""
     segments: slice
     """This batch's segments among those of the block."""
+    line_tokens: list[int]
+    """The real tokens in each line of the tensors."""
+    source: int
+    """Where sources take turns, the one whose step it is. Otherwise it is 0."""
+    to_tensor: Callable[[Array], Any]
 
 
 class Objective(ABC):
+    """It travels with every batch, so it holds a few settings and no tokenizer or source."""
+
+    model: ClassVar[ModelKind] = "causal"
+    """The kind of model that its batches are for."""
+    holds: ClassVar[str | None] = None
+    """What its examples hold beyond tokens and their labels, in words. Plain rows and shards have no place for that."""
     sides: ClassVar[int] = 1
-    """How many segments make one example. `pack/sides.py` keeps them in one row, and so in one batch."""
+    """How many of a block's segments make one example. `pack/sides.py` keeps them in one row, and so in one batch."""
+    is_seeded: ClassVar[bool] = False
+    """Whether it has a use for `perturb`."""
+    pad_id: int | None = None
+    """What pads its batches if neither the config nor the tokenizer tells."""
+
+    @classmethod
+    def of(cls, config: Config, sources: Sequence[Source], tokenizer: Tokenizer | None) -> Self:
+        """It refuses nothing, as some callers have no tokenizer yet. That is left to `check`."""
+        return cls()
+
+    @property
+    def most_lines(self) -> int:
+        """The most lines that one example takes in a padded batch."""
+        return self.sides
+
+    @property
+    def takes_blank_lines(self) -> bool:
+        """Whether its loss passes over the blank lines that fill up a static batch."""
+        return True
 
     @abstractmethod
     def choose_encoder(self, source: Source, tokenizer: Tokenizer | None) -> type[RecordEncoder]:
@@ -36,18 +73,65 @@ class Objective(ABC):
     def check(self, config: Config, encoder: RecordEncoder, overlong: Overlong) -> None:
         """Raises a `ConfigError` for settings that cannot work with this objective and the encoder's source."""
 
-    @abstractmethod
+    def perturb(self, documents: Documents, seeds: Array) -> Documents:
+        """Changes whole documents by chance. Each has a seed that depends only on the run's seed, pass and record."""
+        return documents
+
     def examples(self, documents: Documents, encoder: RecordEncoder) -> Documents:
         """Gives the examples that one source's documents hold, whatever their lengths."""
+        return documents
+
+    def widths(self, examples: Documents, is_padded: bool) -> Array:
+        """Gives the `seq_len` that each example needs."""
+        return examples.lengths
 
     @abstractmethod
     def truncate(self, examples: Documents, encoder: RecordEncoder, seq_len: int, is_padded: bool) -> Documents:
         """Cuts the examples that do not fit a row, for `overlong: truncate`."""
 
-    @abstractmethod
     def trainable(self, examples: Documents, encoder: RecordEncoder) -> Documents:
         """Leaves out and counts the examples that would teach nothing. The others go into rows."""
+        return examples
+
+    def arrange(self, examples: Documents, seq_len: int) -> Documents:
+        """Has the last word on the examples of all of a task's sources, and on their keys, before they are packed."""
+        return examples
+
+    def as_lines(self, block: Block, batch_offsets: Array) -> tuple[Block, Array]:
+        """Gives a rank's rows as the lines of padded batches, and where each batch starts among those."""
+        return block, batch_offsets
 
     @abstractmethod
     def arguments(self, batch: LaidOut) -> dict[str, Any]:
         """Gives what a batch holds as a mapping, which is what the model is called with."""
+
+    def count_examples(self, columns: Columns, segments: slice) -> int:
+        """Counts the examples among these segments of a batch's block."""
+        return (segments.stop - segments.start) // self.sides
+
+    def check_outputs(self, count: int) -> None:  # noqa: B027
+        """Raises a `ConfigError` if a model that gives so many outputs for each example cannot learn the labels."""
+
+
+def unsuited(source: Source, name: str, needs: str) -> ConfigError:
+    """Makes the error for a source whose records the objective of this name cannot read."""
+    return ConfigError(f"Source {source.name!r} holds {KIND_NAMES[source.kind]}, but objective {name} needs {needs}.")
+
+
+def check_whole_examples(objective: Objective, config: Config, encoder: RecordEncoder, overlong: Overlong) -> None:
+    """Refuses what cannot apply where an example is a whole record, and no token is a target."""
+    source, name = encoder.source, config.objective.type
+    if config.batch.shape == "static" and config.batch.last == "pad" and not objective.takes_blank_lines:
+        raise ConfigError(
+            "batch.shape static would fill the last step with blank examples, which this objective's loss would "
+            "count. Set batch.last to drop, or shape to fixed."
+        )
+    idle = {
+        "overlong to split": overlong == "split" or config.packing.overlong == "split",
+        "train_on": source.config.train_on != "replies",
+        "empty_replies": source.config.empty_replies,
+    }
+    for setting in filter(idle.get, idle):
+        raise ConfigError(
+            f"Source {source.name!r} sets {setting}, which does not apply to objective {name}. Remove it."
+        )

@@ -7,24 +7,19 @@ import numpy as np
 from raypipe.config import Config, Overlong
 from raypipe.errors import ConfigError
 from raypipe.objectives.base import LaidOut, Objective
-from raypipe.objectives.encoders import Chats, Chunks, Completions, RecordEncoder, StoredIds, Texts
+from raypipe.objectives.encoders import Chats, Chunks, Completions, RecordEncoder, StoredIds, Texts, is_chat
 from raypipe.pack.fitting import split_packed, truncate
 from raypipe.sources.source import Source
 from raypipe.tokenize.base import Tokenizer
 from raypipe.util.arrays import run_sums
 from raypipe.util.documents import NO_TARGET, Documents
 
-_ENCODERS: dict[str, type[RecordEncoder]] = {"chunks": Chunks, "tokens": StoredIds, "text": Texts, "messages": Chats}
+_ENCODERS: dict[str, type[RecordEncoder]] = {"chunks": Chunks, "tokens": StoredIds, "text": Texts}
 
 
 class Causal(Objective):
     def choose_encoder(self, source: Source, tokenizer: Tokenizer | None) -> type[RecordEncoder]:
-        if source.kind in _ENCODERS:
-            return _ENCODERS[source.kind]
-        is_chat = source.config.chat
-        if is_chat is None:  # Alpaca's records use a template wherever there is one.
-            is_chat = source.kind == "alpaca" and bool(tokenizer and tokenizer.chat_template)
-        return Chats if is_chat else Completions
+        return _ENCODERS.get(source.kind, Chats if is_chat(source, tokenizer) else Completions)
 
     def check(self, config: Config, encoder: RecordEncoder, overlong: Overlong) -> None:
         if encoder.has_examples and config.strategy == "concat" and overlong != "split":

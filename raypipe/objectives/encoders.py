@@ -1,22 +1,25 @@
 """One encoder for each form of record. It turns a source's records into documents, and tells what they are like."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import ClassVar
 
 import pyarrow as pa
 
-from raypipe.chat.encoder import ChatEncoder
+from raypipe.chat.encoder import ChatEncoder, Form
 from raypipe.chat.messages import check_speakers
 from raypipe.chat.records import as_turns, columns_to_encode, plain_prompts, read_chat
 from raypipe.chat.unusable import naming_sample
-from raypipe.config import TokenizerConfig
+from raypipe.config import Config, ObjectiveConfig, TokenizerConfig
+from raypipe.errors import ConfigError
 from raypipe.formats.tables.outlines import with_messages
 from raypipe.sources.source import Source
 from raypipe.tokenize.base import Tokenizer
+from raypipe.tokenize.inputs import InputEncoder
 from raypipe.tokenize.texts import TextEncoder
 from raypipe.util.documents import NO_TARGET, Documents
 
-PLAIN_KINDS = ("text", "completions", "alpaca", "pairs")
+PLAIN_KINDS = ("text", "completions", "alpaca", "pairs", "texts", "text_lists")
 """The kinds of source whose columns hold plain text, and not JSON or ids."""
 _MAIN_COLUMNS = {
     "messages": ("messages",),
@@ -34,13 +37,14 @@ class RecordEncoder:
     tokenizer: Tokenizer | None
     config: TokenizerConfig | None
     chat: ChatEncoder | None
+    objective: ObjectiveConfig
 
     tokenizes: ClassVar[bool] = True
     """Whether the records hold text. Otherwise they are documents as soon as they are read."""
     is_chunks: ClassVar[bool] = False
     """Whether the records are arbitrary cuts of a token file, each of which fills a row."""
     has_examples: ClassVar[bool] = False
-    """Whether only a part of each record is trained. Such a record is split between rows only on request."""
+    """Whether each record is an example, and no mere run of text. It is split between rows only on request."""
     is_chat: ClassVar[bool] = False
     """Whether the records go through the chat template."""
 
@@ -65,6 +69,12 @@ class RecordEncoder:
             return NO_TARGET
         before, after = self.tokenizer.affixes(self.tokenizer.adds_bos(self.config.add_bos), self.config.add_eos)
         return before[0] if before[:1] == [self.tokenizer.bos_id] and not after else NO_TARGET
+
+    @cached_property
+    def inputs(self) -> InputEncoder:
+        assert self.tokenizer
+        assert self.config
+        return InputEncoder(self.tokenizer, self.config, self.source.config)
 
     @property
     def _texts(self) -> TextEncoder:
@@ -93,6 +103,18 @@ class Texts(RecordEncoder):
         return len(self.tokenizer.closing) if self.tokenizer else 0
 
 
+class Inputs(RecordEncoder):
+    """Texts that a model reads whole, encoded as transformers encodes them."""
+
+    has_examples = True
+
+    def check_room(self, config: Config, texts: int) -> None:
+        if min(config.packing.lengths) < (needed := self.inputs.template(texts).size + texts):
+            raise ConfigError(
+                f"packing.seq_len leaves no room beside the tokenizer's own tokens. Set {needed} or more."
+            )
+
+
 class Completions(RecordEncoder):
     """Prompts with completions, and Alpaca's records, where no chat template renders them."""
 
@@ -109,10 +131,11 @@ class Completions(RecordEncoder):
 
 class Chats(RecordEncoder):
     has_examples = is_chat = True
+    form: ClassVar[Form] = "replies"
 
     def encode(self, batch: pa.RecordBatch) -> Documents:
         assert self.chat
-        return self.chat.encode(self._columns(batch), self.source.config)
+        return self.chat.encode(self._columns(batch), self.source.config, self.form)
 
     def check(self, batch: pa.RecordBatch) -> None:
         for index, record in enumerate(self._columns(batch).to_pylist()):
@@ -123,3 +146,10 @@ class Chats(RecordEncoder):
     def _columns(self, batch: pa.RecordBatch) -> pa.RecordBatch:
         columns = super()._columns(batch)
         return as_turns(columns) if self.source.kind in PLAIN_KINDS else columns
+
+
+def is_chat(source: Source, tokenizer: Tokenizer | None) -> bool:
+    """Tells whether a source's examples go through the chat template. Alpaca's do wherever there is one."""
+    if source.kind == "messages" or source.config.chat is not None:
+        return source.kind == "messages" or bool(source.config.chat)
+    return source.kind == "alpaca" and bool(tokenizer and tokenizer.chat_template)

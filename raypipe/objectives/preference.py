@@ -15,7 +15,8 @@ from raypipe.errors import ConfigError, DoubtError
 from raypipe.formats.tables.roles import PAIR_COLUMNS
 from raypipe.objectives.causal import Causal
 from raypipe.objectives.encoders import PLAIN_KINDS, Chats, Completions, RecordEncoder
-from raypipe.pack.sides import SIDE_LENGTHS, join_sides, locate_sides
+from raypipe.pack.block import Block
+from raypipe.pack.sides import SIDE_LENGTHS, join_sides, locate_sides, sides_as_rows
 from raypipe.sources.source import Source
 from raypipe.tokenize.base import Tokenizer, to_strings
 from raypipe.util.arrays import Array, gather, offsets_of, ranges, string_bytes
@@ -25,6 +26,7 @@ from raypipe.util.documents import NO_TARGET, Documents, gather_columns
 class Preference(Causal):
     """The batch holds the same keys as a causal one, and `Batch.pairs` tells which segments belong together."""
 
+    holds = "preference pairs"
     sides = 2
 
     def choose_encoder(self, source: Source, tokenizer: Tokenizer | None) -> type[RecordEncoder]:
@@ -42,6 +44,10 @@ class Preference(Causal):
     def examples(self, documents: Documents, encoder: RecordEncoder) -> Documents:
         return _without_equal(documents)
 
+    def widths(self, examples: Documents, is_padded: bool) -> Array:
+        """In a padded batch, each side has a line to itself."""
+        return locate_sides(examples, 2)[1].max(axis=1) if is_padded else examples.lengths
+
     def truncate(self, examples: Documents, encoder: RecordEncoder, seq_len: int, is_padded: bool) -> Documents:
         """Sides that share a row may each take half of it, and whatever the other leaves."""
         starts, lengths = locate_sides(examples, 2)
@@ -56,6 +62,9 @@ class Preference(Causal):
         trained = np.flatnonzero(examples.token_column("labels") != NO_TARGET)
         has_target = trained.searchsorted(starts + lengths) > trained.searchsorted(starts + 1)
         return _without_equal(examples.without(~(has_target[:, 0] & has_target[:, 1]), "no_target"))
+
+    def as_lines(self, block: Block, batch_offsets: Array) -> tuple[Block, Array]:
+        return sides_as_rows(block, batch_offsets, 2), 2 * batch_offsets
 
 
 class TextPairs(Completions):

@@ -14,13 +14,20 @@ from raypipe.util.documents import NO_TARGET, Documents, gather_columns, masked
 def truncate(documents: Documents, seq_len: int, closing: int) -> Documents:
     """Cuts documents down to a row. Each keeps its last `closing` tokens, such as [SEP]."""
     overlong = documents.lengths > seq_len
-    lengths, closings = np.minimum(documents.lengths, seq_len), overlong * min(closing, seq_len)
-    starts = np.column_stack([documents.offsets[:-1], documents.offsets[1:] - closings]).ravel()
-    kept = gather_columns(documents.token_columns, starts, np.column_stack([lengths - closings, closings]).ravel())
-    lost = int((documents.lengths - lengths).sum())
     if "next_label" in documents.segment_columns:
         documents = documents.with_segment_columns(next_label=masked(documents.segment_column("next_label"), ~overlong))
-    return replace(documents, lengths=lengths, token_columns=kept).counting(truncated_tokens=lost)
+    skips = overlong[:, None] * max(seq_len - closing, 0)
+    return without_spans(documents, skips, (documents.lengths[:, None] - seq_len).clip(0))
+
+
+def without_spans(documents: Documents, skips: Array, counts: Array) -> Documents:
+    """Truncates by taking spans out. Each document has a line of spans, which are `counts` tokens after `skips`."""
+    cuts = documents.offsets[:-1, None] + skips
+    starts = np.column_stack([documents.offsets[:-1], cuts + counts])
+    lengths = np.column_stack([cuts, documents.offsets[1:]]) - starts
+    kept = gather_columns(documents.token_columns, starts.ravel(), lengths.ravel())
+    cut = replace(documents, lengths=lengths.sum(axis=1), token_columns=kept)
+    return cut.counting(truncated_tokens=int(counts.sum()))
 
 
 def split_at_delimiters(chunks: Documents, eos_id: int | None, bos_id: int | None) -> Documents:

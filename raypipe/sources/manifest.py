@@ -27,7 +27,7 @@ from raypipe.storage.pinned import PinnedFile
 from raypipe.util.collector import collector_paused
 
 VERSION = 2
-READING = ("format", "dtype", "separator", "transform", *NAMED_ROLES)
+READING = ("format", "dtype", "separator", "transform", "reads_prompts", *NAMED_ROLES)
 """The settings that a file's count depends on."""
 CHOOSING = ("path", "split", "config", "exclude", "read_copies", "format", "dtype")
 """The settings that decide which files are listed."""

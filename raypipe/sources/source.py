@@ -36,6 +36,8 @@ class Source:
     kept: tuple[Kept, ...] = ()
     partitions: Mapping[str, str] = field(default_factory=dict)
     """The type of each column that its Hive partitions give."""
+    first_labels: tuple[str, ...] = ()
+    """The distinct values that its first records have under `label`, as JSON."""
     has_training_rows: bool = True
     """This is False where the column `split` marks all of the first records as held out, as in a set for evaluation."""
 

@@ -2,7 +2,7 @@
 
 from raypipe.errors import ConfigError
 from raypipe.formats.records import KIND_NAMES
-from raypipe.objectives.encoders import RecordEncoder
+from raypipe.objectives.encoders import Inputs, RecordEncoder
 from raypipe.sources.source import Source
 from raypipe.stages.doubts import try_first_records
 from raypipe.stages.metadata import Metadata
@@ -21,6 +21,7 @@ def check_source(metadata: Metadata, source: Source) -> None:
 def _refuse_idle_settings(encoder: RecordEncoder) -> None:
     """A setting that cannot apply to what a source holds shows that the user expects other data."""
     source, config, tokenizer = encoder.source, encoder.source.config, encoder.tokenizer
+    has_turns = encoder.has_examples and not isinstance(encoder, Inputs)
     held, parses = f"but holds {KIND_NAMES[source.kind]}", config.special_tokens not in (None, "text")
     is_unlabelled = config.shifted_labels is not None and all(
         "labels" not in (source.output or shard).columns for shard in source.shards
@@ -32,8 +33,8 @@ def _refuse_idle_settings(encoder: RecordEncoder) -> None:
         "special_tokens to parse some, but only a tokenizer of type huggingface can spell its special tokens": (
             parses and not isinstance(tokenizer, HuggingFaceTokenizer)
         ),
-        f"ignore, {held}, of which nothing is left out": config.ignore and not encoder.has_examples,
-        f"chat, {held} and no prompts": config.chat is not None and not encoder.has_examples,
+        f"ignore, {held}, of which nothing is left out": config.ignore and not has_turns,
+        f"chat, {held} and no prompts": config.chat is not None and not has_turns,
         f"chat to false, {held}, which need a template": config.chat is False and encoder.is_chat,
         f"empty_replies, {held} and no chats": config.empty_replies and not encoder.is_chat,
         f"roles, {held}, which have no speakers": config.roles and (source.kind == "alpaca" or not encoder.is_chat),

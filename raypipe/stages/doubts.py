@@ -72,7 +72,7 @@ def _may_raise_doubts(encoder: RecordEncoder) -> bool:
     if isinstance(encoder, Texts):
         is_stated = source.config.special_tokens and (source.config.text or source.config.manifest)
         return isinstance(encoder.tokenizer, HuggingFaceTokenizer) and not is_stated
-    return example.reader_class.holds != "ids" and (source.output or example).has_labels
+    return example.reader_class.holds != "ids" and (encoder.has_examples or (source.output or example).has_labels)
 
 
 def _first_runs(metadata: Metadata, source: Source, faults: Faults) -> Iterator[Tried]:

@@ -102,23 +102,25 @@ class Metadata:
         pad_id = self.config.batch.pad_id
         if pad_id is None and self.tokenizer:
             pad_id = self.tokenizer.pad_id
+        if pad_id is None:
+            pad_id = self.objective.pad_id
         if pad_id is None and self.config.batch.layout == "padded":
             raise ConfigError("batch.layout padded needs a pad id, and no tokenizer gives one. Set batch.pad_id.")
         return pad_id or 0
 
     @cached_property
     def objective(self) -> Objective:
-        return choose_objective(self.sources)
+        return choose_objective(self.config, self.sources, self.tokenizer)
 
     def encoder(self, source: Source) -> RecordEncoder:
         """Gives what turns a source's records into documents. Other code asks it, and not the source's `kind`."""
         kind = self.objective.choose_encoder(source, self.tokenizer)
-        return kind(source, self.tokenizer, self.config.tokenizer, self.chat)
+        return kind(source, self.tokenizer, self.config.tokenizer, self.chat, self.config.objective)
 
     @property
     def lines_a_row(self) -> int:
-        """Padded, an example is one of a step's rows, but each of its sides is a line of up to `seq_len` tokens."""
-        return self.objective.sides if self.config.batch.layout == "padded" else 1
+        """Padded, an example is one of a step's rows, but it may take so many lines of up to `seq_len` tokens."""
+        return self.objective.most_lines if self.config.batch.layout == "padded" else 1
 
     def overlong(self, source: Source) -> Overlong:
         """An example is split only where its own source asks, or where no source holds anything else."""
@@ -130,9 +132,10 @@ class Metadata:
 
     def rules(self, source: Source) -> dict[str, object]:
         """The resolved settings, beside `packing`, that decide how a source's samples become rows."""
+        rules = self.encoding_rules(source) | self.config.objective.rules
         if self.encoder(source).is_chunks:
-            return source.config.model_dump(include={"eos_id", "bos_id", "tail"}) | self.encoding_rules(source)
-        rules = {"overlong": self.overlong(source), **self.encoding_rules(source)}
+            return source.config.model_dump(include={"eos_id", "bos_id", "tail"}) | rules
+        rules = {"overlong": self.overlong(source), **rules}
         if self.objective.sides > 1:
             rules["layout"] = self.config.layout  # It decides which pairs are too long.
         rules |= order_rules(source)

@@ -10,11 +10,14 @@ from raypipe.pack.block import Block
 from raypipe.pack.fitting import hide_ignored, split_at_delimiters, split_packed, train_on_bos
 from raypipe.pack.packer import pack_rows
 from raypipe.pack.repacking import rechunk, rejoin, unused
-from raypipe.pack.sides import locate_sides, part_sides
+from raypipe.pack.sides import part_sides
+from raypipe.plan.permutation import scramble
+from raypipe.plan.tasks import seed_pass
 from raypipe.sources.source import Source
 from raypipe.stages.context import TaskContext
 from raypipe.stages.skipping import Faults, limit_skipping
 from raypipe.util.arrays import Array
+from raypipe.util.digest import derive_key
 from raypipe.util.documents import NO_TARGET, Documents
 from raypipe.util.report import Report
 
@@ -46,6 +49,8 @@ def _to_block(context: TaskContext, documents: Documents) -> Block:
         if task.used or context.seq_len != config.packing.first_len:
             documents = rechunk(documents, config.packing.first_len, context.seq_len, config.strategy)
         documents = documents if task.lengths_only else _split_documents(context, documents)
+    else:
+        documents = context.metadata.objective.arrange(documents, context.seq_len)
     documents = hide_ignored(documents, config.batch.ignore_index)
     return pack_rows(
         documents, context.seq_len * context.metadata.lines_a_row, config.strategy, is_chunks, task.row_seed
@@ -116,11 +121,12 @@ def _fit(context: TaskContext, source: Source, documents: Documents) -> Document
     """Makes one source's documents examples, and applies its `overlong` policy. Rows split what is still too long."""
     metadata = context.metadata
     objective, encoder, is_padded = metadata.objective, metadata.encoder(source), metadata.lines_a_row > 1
+    if objective.is_seeded:
+        documents = objective.perturb(documents, _seed_records(context, source, documents))
     if encoder.is_chunks:
         return documents
     examples = objective.examples(documents, encoder)
-    # In a padded batch, each of an example's sides has a line to itself.
-    needed = locate_sides(examples, objective.sides)[1].max(axis=1) if is_padded else examples.lengths
+    needed = objective.widths(examples, is_padded)
     if (overlong := needed > context.seq_len).any():
         match metadata.overlong(source):
             case "truncate":
@@ -132,13 +138,21 @@ def _fit(context: TaskContext, source: Source, documents: Documents) -> Document
     return objective.trainable(examples, encoder)
 
 
+def _seed_records(context: TaskContext, source: Source, documents: Documents) -> Array:
+    """Gives each document a seed from the pass, its file and its record. Validation always has the first pass's."""
+    metadata = context.metadata
+    seed = seed_pass(metadata.config.order, 0) if source.config.is_validation else context.task.pass_seed
+    shards, owners = np.unique(documents.segment_column("shard"), return_inverse=True)
+    keys = [derive_key(seed, "objective", metadata.shards[shard].file.name) for shard in shards.tolist()]
+    return scramble(documents.segment_column("record").astype(np.uint64) + np.array(keys, np.uint64)[owners], 0)
+
+
 def _refuse_overlong(context: TaskContext, source: Source, examples: Documents, lengths: Array) -> Documents:
     """Raises an error for the first example that is too long, unless the source skips bad records."""
     faults, overlong = Faults(source.config), lengths > context.seq_len
-    where, policies = "", "split, truncate or drop"
+    where, policies = "", "truncate or drop" if context.metadata.objective.holds else "split, truncate or drop"
     if context.metadata.objective.sides > 1:
         where = " in one side" if context.metadata.lines_a_row > 1 else " in its two sides"
-        policies = "truncate or drop"
     for index in np.flatnonzero(overlong):
         shard, record = (int(examples.segment_columns[name][index]) for name in ("shard", "record"))
         reason = (

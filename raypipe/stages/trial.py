@@ -8,6 +8,7 @@ from itertools import chain, islice
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from raypipe.config import Config
 from raypipe.errors import ConfigError, DataError, RecordError, SampleError, StorageError, UnavailableError
@@ -64,6 +65,8 @@ def try_selection(source: Source, config: Config) -> Source:
         source = replace(source, output=_try_transform(source, config, example))
     if source.config.kept_names:
         source = replace(source, kept=_try_keeping(source, config))
+    if source.config.label:
+        source = replace(source, first_labels=_find_first_labels(source, config))
     return source.validation() if source.config.is_validation else source
 
 
@@ -241,6 +244,17 @@ def _try_keeping(source: Source, config: Config) -> tuple[Kept, ...]:
     for name in own.keep if not own.transform else ():
         runs[name] += [[None]] * _foresees_nulls(source, name)
     return tuple(find_type(name, its, name in own.keep_per_token) or Kept(name, "object") for name, its in runs.items())
+
+
+def _find_first_labels(source: Source, config: Config) -> tuple[str, ...]:
+    """Held-out records count too, so that training and validation agree on the type of the labels."""
+    labels = dict[str | None, None]()
+    tried = try_records(replace(_unselected(source), condition=source.condition), config, lenient(source))
+    for slice_, _, parsed in islice(tried, HEAD_FILES * _FILE_RECORDS // _RESULTS):
+        with suppress(SampleError):
+            if len(parsed) and isinstance(table := (source.output or slice_.contents).convert(parsed), pa.Table):
+                labels |= dict.fromkeys(table["label"].to_pylist() if "label" in table.column_names else ())
+    return tuple(filter(None, labels))
 
 
 def _foresees_nulls(source: Source, name: str) -> bool:

@@ -106,6 +106,12 @@ class HuggingFaceTokenizer(Tokenizer):
         return {f"{role}_token": self.spell(token) for role, token in ids.items() if token is not None}
 
     @property
+    def mask_id(self) -> int | None:
+        """Many tokenizers have a mask token that none of their files names."""
+        named, specials = self.files.token("mask"), self.encoder.specials
+        return self.encoder.reference.token_to_id(named) if named else specials.get("[MASK]", specials.get("<mask>"))
+
+    @property
     def model_config(self) -> dict[str, Any]:
         """The `config.json` beside the tokenizer. It is empty if there is none."""
         return self.files.parsed("config.json")
@@ -114,6 +120,8 @@ class HuggingFaceTokenizer(Tokenizer):
     def inference(self) -> InferenceTokenizer:
         """What encodes chats, completions and pairs. Plain text never needs it, and so never imports transformers."""
         built = build_with_transformers(self.files) or InferenceTokenizer(self.encoder, {})
+        if not built.class_name:  # Without transformers' word, BERT's own template shows that the model takes them.
+            built = built._replace(takes_token_types=self.is_bert and self.spell(self.closing[-1]) == "[SEP]")
         return built._replace(named_tokens=built.named_tokens | self.named_tokens)
 
     def parsed_tokens(self, setting: str | tuple[str, ...] | None, in_examples: bool) -> frozenset[str]:

@@ -20,6 +20,8 @@ class InferenceTokenizer(NamedTuple):
     """The special tokens by the names that chat templates use, such as `eos_token`."""
     class_name: str | None = None
     """The class that transformers chose, or None if transformers cannot build this tokenizer."""
+    takes_token_types: bool = False
+    """Whether `token_type_ids` are among the model's inputs."""
 
 
 def build_with_transformers(files: ModelFiles) -> InferenceTokenizer | None:
@@ -47,7 +49,9 @@ def _build(name: str, *files: tuple[str, bytes]) -> InferenceTokenizer | None:
     if not hasattr(built, "backend_tokenizer"):
         return None
     encoder = load_encoder(built.backend_tokenizer.to_str(), name)
-    return InferenceTokenizer(encoder, built.special_tokens_map, type(built).__name__)
+    return InferenceTokenizer(
+        encoder, built.special_tokens_map, type(built).__name__, "token_type_ids" in built.model_input_names
+    )
 
 
 def _named_config(folder: str, name: str) -> Mapping[str, Any]:

@@ -40,6 +40,14 @@ class TextEncoder:
             labels[ranges(examples.offsets[:-1], opened - completions.lengths)] = NO_TARGET
         return _emptied(examples.with_token_columns(labels=labels), completions.lengths == 0)
 
+    def encode_prompts(self, texts: pa.Array) -> Documents:
+        """Gives each prompt as `encode_completions` has it before its completion."""
+        plain, setting = self._variant(in_examples=True).encode_plain(texts), self._source.special_tokens
+        unclosed = None if setting in (None, "text") else np.zeros(len(plain), bool)
+        framed = self._tokenizer.frame(plain, self._add_bos, False, unclosed)
+        lengths = np.where(plain.lengths > 0, framed.lengths - len(self._tokenizer.closing), 0)
+        return Documents(lengths, gather_columns(framed.token_columns, framed.offsets[:-1], lengths))
+
     def _variant(self, in_examples: bool) -> Tokenizer:
         if not isinstance(tokenizer := self._tokenizer, HuggingFaceTokenizer):
             return tokenizer

@@ -181,7 +181,7 @@ def test_what_would_part_a_pair_is_refused(tmp_path):
             in_order(tmp_path, [RECORDS[0] | {"w": [1]}], own, **settings).loader(engine="local")
     with pytest.raises(ConfigError, match="pairs alone"):
         run(pipeline([writers.jsonl(tmp_path / "b.jsonl", [{"text": "a"}]), tmp_path / "a.jsonl"], BYTES))
-    with pytest.raises(ConfigError, match="which segments are a pair"):
+    with pytest.raises(ConfigError, match="cannot hold preference pairs"):
         in_order(tmp_path, RECORDS).dataset()
     with pytest.raises(ConfigError, match="cannot hold preference pairs"):
         in_order(tmp_path, RECORDS).prepare(tmp_path / "out")

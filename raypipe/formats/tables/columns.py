@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import pyarrow as pa
 
+from raypipe.config import SourceConfig
 from raypipe.errors import ConfigError
 from raypipe.formats.records import Contents, ReadSettings
 from raypipe.formats.strings import to_strings
@@ -35,7 +36,7 @@ class Table(Contents):
         source = self.settings.source
         roles = None if self.settings.reads_all_columns else choose_roles(source, present)
         if roles is None and has_records and not self.settings.reads_all_columns:
-            raise self.file.fault(_explain_missing(named_columns(source), present) + self.explain_columns(present))
+            raise self.file.fault(_explain_missing(source, present) + self.explain_columns(present))
         self.has_split_column = present.get(SPLIT_COLUMN) == "scalar" and source.split != "all"
         self.roles = roles or Roles("text", {}, {}, is_guess=False)
         self.kind, self.columns = self.roles.kind, self.roles.main
@@ -57,16 +58,25 @@ class Table(Contents):
         # Every file of a source gives the same columns, so that their tables can be joined.
         count = len(next(iter(strings.values())))
         nulls = dict.fromkeys(EXTRA_COLUMNS[self.kind], blank := pa.nulls(count, pa.large_string()))
+        if self.kind == "text" and self.settings.source.label:
+            nulls["text_pair"] = blank
+        if self.settings.source.reads_prompts:
+            nulls["output" if self.kind == "alpaca" else "completion"] = blank
         if self.kind == "messages":
             nulls |= dict.fromkeys(["messages", "prompt", "completion", OUTLINE], blank)
             nulls[CONTENTS] = pa.nulls(count, CONTENTS_TYPE)
         return pa.table(dict(sorted({**nulls, **strings, **plain_chats}.items())))
 
 
-def _explain_missing(named: dict[str, str], present: Mapping[str, Shape]) -> str:
-    missing = " or ".join(repr(name) for name in named.values() if name not in present)
+def _explain_missing(source: SourceConfig, present: Mapping[str, Shape]) -> str:
+    lacking = {role: name for role, name in named_columns(source).items() if name not in present}
+    missing, example = " or ".join(map(repr, lacking.values())), "text: content"
     usual = "input_ids, messages, prompt and completion, text, instruction and output, or chosen and rejected"
-    remedy = "Name the right one in the source, as in `text: content`."
+    if source.reads_prompts:
+        usual, example = "messages, prompt or instruction", "prompt: question"
+    elif source.texts or "label" in lacking:
+        example = "texts: [query, positive]" if source.texts else "label: sentiment"
+    remedy = f"Name the right one in the source, as in `{example}`."
     return f"has no column {missing or usual}. Its columns are {list(present)!s:.2000}. {remedy}"
 
 

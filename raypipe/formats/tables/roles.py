@@ -22,6 +22,10 @@ USUAL_COLUMNS = [
     {"instruction": "instruction", "output": "output"},
 ]
 """With no setting, the first of these that a table has is read."""
+_PROMPT_COLUMNS = [{"prompt": "prompt"}, {"instruction": "instruction"}]
+"""Where a prompt needs no reply, these serve too."""
+TEXT_LIST = "text list"
+"""The role of the last of a source's `texts`, where that column holds lists."""
 LOSS_MASKS = ("completion_mask", "assistant_masks", "loss_mask")
 TOKEN_COLUMNS = ("attention_mask", "seq_lengths", "position_ids", "token_type_ids")
 SYSTEM_COLUMNS = ("system", "system_prompt", "system_message", "system_instruction", "systemInstruction")
@@ -29,10 +33,8 @@ CONTEXT_COLUMNS = ("input", "context")
 TOOL_COLUMNS = ("tools", "functions", "toolConfig")
 LABEL_COLUMNS = ("label", "kto_tag")
 MEDIA_COLUMNS = ("images", "image", "image_url", "audios", "audio", "videos", "video")
-UNREAD_COLUMNS = (
-    *("instruction", "history", "documents", "reasoning", "reasoning_content", "thinking", "chain_of_thought"),
-    *MEDIA_COLUMNS,
-)
+REASONING_COLUMNS = ("reasoning", "reasoning_content", "thinking", "chain_of_thought")
+UNREAD_COLUMNS = ("instruction", "history", "documents", *REASONING_COLUMNS, *MEDIA_COLUMNS)
 """These usually hold content, but it has no certain place in the example. They are read only to be checked."""
 INSTRUCTED = "instruction as prompt"
 """A second role for the `instruction` that is the prompt of a pair. It tells the encoder to use Alpaca's layout."""
@@ -50,11 +52,14 @@ EXTRA_COLUMNS: dict[Kind, tuple[str, ...]] = {
     "pairs": (*_BESIDE_EXAMPLES, "prompt", "instruction", INSTRUCTED),
     "chat_pairs": (*_BESIDE_EXAMPLES, "prompt"),
     "text": (),
+    "texts": (),
+    "text_lists": (),
 }
 """These are also read where a table has them, each in the role of its own name. Any other column is metadata."""
 TURN_ROLES = ("prompt", "completion", *PAIR_COLUMNS)
 """These roles hold a text, a message or a chat."""
 _JSON_ROLES = {"messages", "chat_template_kwargs", *TOOL_COLUMNS, *LABEL_COLUMNS, *UNREAD_COLUMNS} - {"instruction"}
+_JSON_ROLES.add(TEXT_LIST)
 _CHAT_COLUMNS = ("messages", "conversations")
 _OTHER_CHAT_COLUMNS = ("conversation", "contents")
 """WildChat's and Gemini's. One is read where it holds lists, and the table has nothing else to read."""
@@ -83,7 +88,11 @@ class Roles:
 
 def named_columns(source: SourceConfig) -> dict[str, str]:
     """Gives the columns that the settings name, with the usual names for the others that they need."""
+    if source.texts:
+        return dict(zip(text_roles(source, ends_in_list=False), source.texts))
     named = {role: name for role in NAMED_ROLES if (name := getattr(source, role)) is not None}
+    if "text_pair" in named:
+        return {"text": "text"} | named
     if named.keys() & {"labels", "mask"}:
         return {"tokens": "input_ids"} | named
     if named.keys() & PAIR_COLUMNS:
@@ -95,20 +104,40 @@ def named_columns(source: SourceConfig) -> dict[str, str]:
     return named
 
 
+def text_roles(source: SourceConfig, ends_in_list: bool) -> list[str]:
+    """Gives the role of each of a source's `texts`."""
+    *others, last = (f"texts[{number}]" for number in range(len(source.texts or ())))
+    return [*others, TEXT_LIST if ends_in_list else last]
+
+
 def choose_roles(source: SourceConfig, present: Mapping[str, Shape]) -> Roles | None:
     """Gives None if the table lacks the columns that are named, or all of the usual ones."""
     named = named_columns(source)
+    if source.texts:
+        ends_in_list = present.get(source.texts[-1]) == "list"
+        texts = dict(zip(text_roles(source, ends_in_list), source.texts))
+        is_found = present.keys() >= set(source.texts)
+        return Roles("text_lists" if ends_in_list else "texts", texts, {}, is_guess=False) if is_found else None
+    label = {"label": named.pop("label")} if source.label else {}
     choices = [named] if named else [*USUAL_COLUMNS, PAIR_COLUMNS]
-    if source.prompt and "completion" in named and not source.completion:
+    if label and not named:
+        choices = [choice for choice in choices if "tokens" not in choice]
+    if source.reads_prompts:
+        choices = _prompt_choices(source, named)
+    elif source.prompt and "completion" in named and not source.completion:
         choices.append(PAIR_COLUMNS | {"prompt": source.prompt})
     if not named:
         choices.append({side: f"{side}_messages" for side in PAIR_COLUMNS})
         choices += [{"messages": name} for name in _OTHER_CHAT_COLUMNS if present.get(name) == "list"]
-    if chat := _chat_before_sides(named, present):
+    if not source.reads_prompts and (chat := _chat_before_sides(named, present)):
         choices.insert(1 if "input_ids" in present and not named else 0, PAIR_COLUMNS | named | {"prompt": chat})
     main = next((dict(choice) for choice in choices if present.keys() >= set(choice.values())), None)
-    if main is None:
+    if main is None or not present.keys() >= set(label.values()):
         return None
+    if label and "text" in main and "text_pair" in present:
+        main.setdefault("text_pair", "text_pair")
+    if main.keys() == {"prompt"} and present[main["prompt"]] == "list":
+        main = {"messages": main["prompt"]}
     kind: Kind = "text"
     if "tokens" in main:
         kind = "tokens"
@@ -127,6 +156,7 @@ def choose_roles(source: SourceConfig, present: Mapping[str, Shape]) -> Roles | 
         kind = "completions" if all(present[name] == "scalar" for name in main.values()) else "messages"
     elif "instruction" in main:
         kind = "alpaca"
+    main |= label
     if kind == "tokens":
         # A mask or labels that are named are all that decides the loss.
         roles = [*TOKEN_COLUMNS, *(() if named.keys() & {"mask", "labels"} else LOSS_MASKS)]
@@ -146,7 +176,17 @@ def choose_roles(source: SourceConfig, present: Mapping[str, Shape]) -> Roles | 
                 extra = {role: its for role, its in extra.items() if its != name} | {"prompt": name}
                 extra = {INSTRUCTED: name} | extra if (kind, name) == ("pairs", "instruction") else extra
     rivals = [name for name in _rival_columns(kind, present) if name not in {*main.values(), *extra, *source.ignore}]
-    return Roles(kind, main, extra, not named, () if named else tuple(rivals))
+    return Roles(kind, main, extra, not named, () if named or source.reads_prompts else tuple(rivals))
+
+
+def _prompt_choices(source: SourceConfig, named: dict[str, str]) -> list[dict[str, str]]:
+    """The columns that prompts may be read from. A reply is read with its prompt where the table has one."""
+    if not named:
+        return [*(choice for choice in USUAL_COLUMNS if choice.keys().isdisjoint({"tokens", "text"})), *_PROMPT_COLUMNS]
+    return [
+        named,
+        {role: name for role, name in named.items() if role not in ("completion", "output") or getattr(source, role)},
+    ]
 
 
 def _rival_columns(kind: Kind, present: Mapping[str, Shape]) -> list[str]:

@@ -8,7 +8,7 @@ import pyarrow as pa
 from raypipe.errors import DoubtError, SampleError
 from raypipe.formats.strings import is_string
 from raypipe.formats.tables.id_lists import holds_integers
-from raypipe.formats.tables.roles import CONTEXT_COLUMNS, LABEL_COLUMNS, SYSTEM_COLUMNS, TURN_ROLES, Roles
+from raypipe.formats.tables.roles import CONTEXT_COLUMNS, LABEL_COLUMNS, SYSTEM_COLUMNS, TEXT_LIST, TURN_ROLES, Roles
 
 
 def look_up(record: Any, path: str) -> Any:
@@ -28,7 +28,7 @@ def to_column(roles: Roles, role: str, values: list[Any]) -> pa.ChunkedArray:
         values = [_as_text(value, role, index) for index, value in enumerate(values)]
     if roles.is_json(role):
         # A string is JSON text already, except where it is a turn of a chat or a label.
-        as_it_is = type(None) if role in (*TURN_ROLES, *LABEL_COLUMNS) else str | None
+        as_it_is = type(None) if role in (*TURN_ROLES, *LABEL_COLUMNS, TEXT_LIST) else str | None
         values = [value if isinstance(value, as_it_is) else json.dumps(value, default=str) for value in values]
     if "mask" in role:
         values = [

@@ -1,0 +1,126 @@
+import pytest
+import torch
+
+import raypipe
+from tests import writers
+from tests.objectives.cases import BYTES, lines_of
+from tests.support import BERT, GPT2, ROBERTA, SMOL, left_out, pipeline, real_texts, remedy, run
+from tests.tokenize.tiny import reply, user
+
+
+def classify(source, tokenizer=BYTES, classes=None, **settings):
+    settings = {"sampler": "sequential", "seq_len": 64, "global_size": 1000} | settings
+    return pipeline(source, tokenizer, objective={"type": "classification", "classes": classes}, **settings)
+
+
+def labelled(path, labels):
+    return writers.table(path, [{"text": f"text {number}", "label": label} for number, label in enumerate(labels)])
+
+
+@pytest.mark.model
+@pytest.mark.parametrize("name", [BERT, ROBERTA, GPT2, SMOL])
+@pytest.mark.parametrize("has_pairs", [False, True])
+def test_texts_and_pairs_are_encoded_and_truncated_as_by_transformers(tmp_path, name, has_pairs):
+    from transformers import AutoTokenizer
+
+    reference = AutoTokenizer.from_pretrained(name)
+    reference.pad_token = reference.pad_token or reference.eos_token
+    texts = [f"{text[: 1 + number * 37 % 150]} 2024" for number, text in enumerate(real_texts(200))]
+    columns = {"text": texts[:100]} | ({"text_pair": texts[100:]} if has_pairs else {})
+    path = writers.parquet(tmp_path / "a.parquet", label=[0, 1] * 50, **columns)
+    for seq_len in 24, 25, 512:
+        (batch,) = run(classify(path, name, seq_len=seq_len))
+        wanted = reference(*columns.values(), truncation=True, max_length=seq_len, padding=True)
+        assert {key: value.tolist() for key, value in batch.items()} == {**wanted, "labels": [0, 1] * 50}
+        assert {value.dtype for value in batch.values()} == {torch.int64}
+
+
+@pytest.mark.model
+def test_a_tokenizer_that_truncates_on_the_left_is_followed(tmp_path):
+    from transformers import AutoTokenizer
+
+    AutoTokenizer.from_pretrained(BERT, truncation_side="left").save_pretrained(tmp_path)
+    reference, pairs = (
+        AutoTokenizer.from_pretrained(tmp_path),
+        [("a b c d e f g", "h i j k"), ("l m n o p q r s", None)],
+    )
+    records = [{"premise": first, "hypothesis": second, "label": 1} for first, second in pairs]
+    source = {"path": writers.jsonl(tmp_path / "a.jsonl", records), "text": "premise", "text_pair": "hypothesis"}
+    (batch,) = run(classify(source, tmp_path, seq_len=8))
+    assert lines_of(batch) == [reference(*pair, truncation=True, max_length=8)["input_ids"] for pair in pairs]
+
+
+@pytest.mark.model
+def test_chats_with_a_label_are_rendered_whole(tmp_path):
+    from transformers import AutoTokenizer
+
+    chats = [[user(text), reply("Yes.")][: 1 + number % 2] for number, text in enumerate(real_texts(12))]
+    path = writers.jsonl(tmp_path / "a.jsonl", [{"messages": chat, "label": n % 2} for n, chat in enumerate(chats)])
+    (batch,) = run(classify(path, SMOL, seq_len=100))
+    wanted = AutoTokenizer.from_pretrained(SMOL).apply_chat_template(chats, truncation=True, max_length=100)
+    assert (lines_of(batch), batch["labels"].tolist()) == (wanted["input_ids"], [0, 1] * 6)
+    path = writers.jsonl(tmp_path / "b.jsonl", [{"prompt": "Q", "completion": "A", "label": False}])
+    (batch,) = run(classify({"path": path, "chat": True}, SMOL))
+    wanted = AutoTokenizer.from_pretrained(SMOL).apply_chat_template([[user(), reply()]])
+    assert (lines_of(batch), batch["labels"].tolist()) == (wanted["input_ids"], [0])
+
+
+@pytest.mark.parametrize("form", ["jsonl", "csv", "parquet", "arrow"])
+@pytest.mark.parametrize(
+    ("stored", "classes", "wanted"),
+    [
+        ([2, 0, 1], None, torch.tensor([2, 0, 1])),
+        ([True, False], None, torch.tensor([1, 0])),
+        ([1, -0.5, 3], None, torch.tensor([1, -0.5, 3])),
+        ([1.0, -1.0], None, torch.tensor([1.0, -1.0])),
+        (["good", "bad"], ["bad", "fair", "good"], torch.tensor([2, 0])),
+        (["good", "fine", "bad"], {"bad": 0, "fine": 1, "good": 1}, torch.tensor([1, 1, 0])),
+        ([1, -1], [-1, 1], torch.tensor([1, 0])),
+        ([1.0, 0.0], ["bad", "good"], torch.tensor([1, 0])),
+    ],
+)
+def test_labels_become_integers_or_floats(tmp_path, form, stored, classes, wanted):
+    batches = run(classify(labelled(tmp_path / f"a.{form}", stored), classes=classes, global_size=1))
+    assert {batch["labels"].dtype for batch in batches} == {wanted.dtype}
+    assert torch.equal(torch.cat([batch["labels"] for batch in batches]), wanted)
+
+
+@pytest.mark.parametrize(("odd", "form"), [(None, "jsonl"), (None, "csv"), (-1, "parquet"), (-1, "csv")])
+def test_records_without_a_label_are_refused_with_a_remedy_that_works(tmp_path, odd, form):
+    path = labelled(tmp_path / f"a.{form}", [0, odd, 1])
+    with pytest.raises(raypipe.ConfigError, match="record 1") as caught:
+        run(classify(path))
+    (batch,) = run(classify({"path": path} | remedy(str(caught.value), "where")))
+    assert batch["labels"].tolist() == [0, 1]
+
+
+def test_strings_need_classes_and_the_error_lists_those_it_saw(tmp_path):
+    path = labelled(tmp_path / "a.jsonl", ["yes", "no", "yes"])
+    with pytest.raises(raypipe.ConfigError, match="are strings") as caught:
+        run(classify(path))
+    (batch,) = run(classify(path, **remedy(str(caught.value), "classes")))
+    assert batch["labels"].tolist() == [1, 0, 1]
+    with pytest.raises(raypipe.ConfigError, match="'no', which is not among objective.classes"):
+        run(classify(path, classes=["yes", "maybe"]))
+
+
+def test_a_late_odd_label_is_left_out_and_never_rounded(tmp_path):
+    source = classify(labelled(tmp_path / "a.jsonl", [1] * 1500 + [0.5]))
+    assert left_out(source) == {"doubtful_records": 1}
+
+
+@pytest.mark.parametrize(
+    ("record", "source", "message"),
+    [
+        ({"text": "a", "stars": 1}, {}, "no column 'label'.*`label: sentiment`"),
+        ({"text": "a", "label": [1, 2]}, {}, "one string or one number"),
+        ({"input_ids": [1], "label": 1}, {"tokens": "input_ids"}, "label|a text or a chat"),
+        ({"chosen": "a", "rejected": "b", "label": 1}, {}, "a text or a chat"),
+        ({"text": "a", "label": 1}, {"overlong": "split"}, "does not apply"),
+        ({"text": "a", "label": 1}, {"train_on": "all"}, "does not apply"),
+        ({"text": "a", "label": 1}, {"chat": True}, "Remove it"),
+    ],
+)
+def test_other_records_and_idle_settings_are_refused(tmp_path, record, source, message):
+    with pytest.raises(raypipe.RaypipeError, match=message):
+        run(classify({"path": writers.jsonl(tmp_path / "a.jsonl", [record])} | source))
