@@ -219,6 +219,10 @@ class Config(Section):
     def is_mixture(self) -> bool:
         return any(source.weight is not None for source in self.sources)
 
+    def stream_of(self, source: int) -> int:
+        """Each source of a mixture has a stream of its own. Sources without weights share one."""
+        return source if self.is_mixture else 0
+
     @property
     def layout(self) -> Layout:
         return self.batch.layout or "packed"

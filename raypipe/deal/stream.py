@@ -23,7 +23,7 @@ class Stream:
         """What the windows entered so far left out. Whoever takes rows empties it."""
         self.progress = 0.0
         self._epoch, self._window, self._row, self._bookmark, self._repacking = cursor
-        self._has_last = False
+        self._has_last, self._rows_ahead = False, 0
         self.unload()
 
     @property
@@ -76,6 +76,12 @@ class Stream:
                 self._window += 1
         return taken
 
+    def rewind(self, cursor: Cursor) -> bool:
+        """Go back to a cursor, if it lies in the window that is open. Tell whether it does."""
+        if is_open := cursor == self.cursor._replace(row=cursor.row):
+            self._rows_ahead, self._row = self._rows_ahead + self._row - cursor.row, cursor.row
+        return is_open
+
     def end_epoch(self) -> None:
         """Move on, once all of the epoch's rows are taken."""
         self.take(1)
@@ -116,7 +122,7 @@ class Stream:
         if summary is None or self._rows_ahead + summary.num_rows <= 0 > self._rows_ahead:
             raise StateError(
                 f"The state points at row {self._row} of window {self._window} of epoch {self._epoch}, which this data "
-                "does not have. Has the data changed?"
+                "does not have. Have a file's contents, or the code of a transform, changed since?"
             )
         self.loaded.append(summary)
         self._rows_ahead += summary.num_rows

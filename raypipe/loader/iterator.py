@@ -1,9 +1,9 @@
 """One rank's batches from a position onwards, each with the step that it belongs to."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from typing import cast
 
 import numpy as np
@@ -24,6 +24,7 @@ from raypipe.loader.first_uses import FirstUses
 from raypipe.loader.metrics import Counters
 from raypipe.loader.notices import NoticeLog
 from raypipe.loader.read_ahead import ReadAhead
+from raypipe.loader.weights import NewWeights, reweighted
 from raypipe.plan.orders import Plan
 from raypipe.stages.metadata import Metadata
 
@@ -46,6 +47,12 @@ class LoaderContext:
     commits: Commits
     """The pipeline's own, which a resume changes."""
     first_uses: FirstUses = field(default_factory=FirstUses)
+    weights: Sequence[NewWeights] = ()
+
+    @cached_property
+    def reweighted(self) -> Config:
+        """The config by which steps are dealt, whose schedules include the calls of `set_weights`."""
+        return reweighted(self.config, self.weights)
 
 
 Progress = tuple[Batch | None, Position | None, Counter[str] | None, int]
@@ -65,7 +72,7 @@ class BatchIterator:
             Stream(plan, partial(self._read_ahead.follow, number), cursor)
             for number, (plan, cursor) in enumerate(zip(context.plans, position.cursors))
         ]
-        self._dealer = make_dealer(context.config, streams, position)
+        self._dealer = make_dealer(context.reweighted, streams, position)
         self._lengths = Schedule(context.config.packing.seq_len)
         self._source_numbers = np.array(context.metadata.source_numbers, np.int64)
         self._files = [(source.name, shard.file.url) for source in context.metadata.sources for shard in source.shards]
@@ -110,8 +117,16 @@ class BatchIterator:
         for prefetcher in self._read_ahead.prefetchers.values():
             prefetcher.close()
 
+    def redeal(self, config: Config, position: Position) -> bool:
+        """Take back the steps that were dealt beyond a position, and keep their windows. False if those are gone."""
+        streams = self._dealer.streams
+        if not all(stream.rewind(cursor) for stream, cursor in zip(streams, position.cursors)):
+            return False
+        self._dealer, self._windows, self._batches = make_dealer(config, streams, position), [], None
+        return True
+
     def run(self) -> Iterator[Progress]:
-        """Deal without end. This can be called only once."""
+        """Deal without end. This can be called only once, and again after each `redeal`."""
         context = self._context
         self._read_ahead.expect(self._dealer.outlook())
         while True:

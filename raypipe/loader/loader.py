@@ -2,7 +2,7 @@
 
 import time
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 from typing import Any, Self
@@ -20,8 +20,9 @@ from raypipe.loader.iterator import BatchIterator, LoaderContext, Progress
 from raypipe.loader.metrics import Counters, source_metrics
 from raypipe.loader.notices import NoticeLog
 from raypipe.loader.seeking import StepFinder
-from raypipe.loader.state import Held, StateCodec
+from raypipe.loader.state import StateCodec
 from raypipe.loader.state_format import parse_state
+from raypipe.loader.weights import in_force, read_call
 from raypipe.pack.slabs import SlabLostError
 from raypipe.plan.orders import Plan
 from raypipe.plan.tasks import Cursor
@@ -44,9 +45,7 @@ class Loader:
         self._codec = StateCodec(context.config, context.metadata, context.plans)
         self._finder = StepFinder(context.config, context.metadata, context.plans, context.engine)
         self._position = self._origin = Position.first(len(context.plans))
-        self._held: Held = {}
-        self._metadata, self._inherited = context.metadata, frozenset[str]()
-        self._shuffles = [plan.shuffle for plan in context.plans]
+        self._metadata, self._course = context.metadata, self._codec.start()
         self._handed_out = 0
         """How many batches of the current step were handed out."""
         self._iterator: BatchIterator | None = None
@@ -128,7 +127,7 @@ class Loader:
     def has_next(self, n: int = 1) -> bool:
         """Whether the epoch has `n` more steps, the current one included. It may wait while windows are counted."""
         position, left = self._position, check_integer("n", n)
-        if (epoch_steps := self._context.config.order.epoch_steps) and not may_run_out(self._context.config):
+        if (epoch_steps := self._context.config.order.epoch_steps) and not may_run_out(self._context.reweighted):
             return position.epoch_step + left <= epoch_steps or not left
         with self._using_iterator() as iterator:
             known = self._loaded if epoch_steps or not iterator else iterator.look_ahead()
@@ -145,7 +144,7 @@ class Loader:
         A framework that fetches batches ahead of training passes the last one it trained on as `after`.
         """
         if after is None:
-            return self._codec.write(self._position, self._origin, self._held, self._inherited, self._shuffles)
+            return self._codec.write(self._position, self._origin, self._course)
         if getattr(after, "_resume_at", None) is None:
             raise StateError("`after` must be a batch as a loader gave it, not a copy in a plain dict.")
         return self._codec.write(*after._resume_at)
@@ -155,14 +154,10 @@ class Loader:
         opened = open_at_commits(parse_state(state), self._metadata, self._read_at, allow_source_changes)
         config = self._context.config
         codec = self._codec if opened is self._metadata else StateCodec(config, opened, opened.plans(config.order))
-        resumed = codec.read(state, allow_source_changes)
+        position, self._origin, self._course, metadata, plans, may_differ = codec.read(state, allow_source_changes)
         self._metadata, self._codec = opened, codec
         self._context.commits.update(opened.commits)
-        position, self._origin, self._held, plans, self._inherited, may_differ = resumed
-        metadata = self._metadata.inheriting(self._inherited)
-        self._context = context = replace(self._context, metadata=metadata, plans=plans)
-        self._finder = StepFinder(context.config, metadata, plans, context.engine)
-        self._shuffles = [plan.shuffle for plan in plans]
+        self._use(replace(self._context, metadata=metadata, plans=plans))
         if may_differ and (cursors := tuple(map(self._within_window, plans, position.cursors))) != position.cursors:
             position = self._origin = position._replace(cursors=cursors)
         self._move_to(position)
@@ -189,14 +184,36 @@ class Loader:
         step = check_integer("step", step)
         if step < self._origin.step:
             raise StateError(
-                f"Cannot seek to step {step}: the stream was changed or jumped at step {self._origin.step}. "
+                f"Cannot seek to step {step}: the stream is known only from step {self._origin.step} on. There it was "
+                "changed by a resume, set_weights, set_epoch or skip, or its state had no room for an earlier place. "
                 "Load a state from before then, with the settings of that time."
             )
-        start = self._position if self.step <= step else self._origin
-        found = self._finder.advance(start, "step", step, self._loaded, shown=self.rank == 0)
-        if found.step < step:
-            raise StateError(f"Cannot seek to step {step}: every source has reached max_passes by step {found.step}.")
-        self._move_to(found)
+        self._move_to(self._find(step))
+
+    def skip(self, n: int) -> None:
+        """Pass over `n` steps, the current one included. Unlike `seek`, it leaves them out of every count of tokens."""
+        if check_integer("n", n):
+            before, found = self._position, self._find(self.step + n)
+            accounts = tuple(now._replace(tokens=then.tokens) for now, then in zip(found.accounts, before.accounts))
+            self._origin = found._replace(tokens=before.tokens, accounts=accounts)
+            self._move_to(self._origin)
+
+    def set_weights(self, weights: Mapping[str, float]) -> None:
+        """Change a mixture from the next step on. Every rank must call it at the same step.
+
+        A source that is not named keeps its weight. The weights hold until the next call, or until the next entry of
+        a schedule of weights in the config. A state keeps them.
+        """
+        calls, step = self._course.weights, self.step + bool(self._handed_out)
+        call = read_call(self._context.reweighted, step, weights)
+        with self._using_iterator() as iterator:
+            calls[:] = [*(earlier for earlier in calls if earlier.step < step), call]
+            self._origin = self._position
+            self._use(self._context)
+            if iterator and not self._handed_out and iterator.redeal(self._context.reweighted, self._position):
+                self._dealt = iterator.run()
+            else:
+                self._drop_iterator()
 
     def stats(self) -> dict[str, Any]:
         """What this loader has done since it was made.
@@ -223,6 +240,17 @@ class Loader:
     def _loaded(self) -> list[WindowRows]:
         return self._iterator.loaded if self._iterator else []
 
+    def _use(self, context: LoaderContext) -> None:
+        self._context = context = replace(context, weights=in_force(self._course.weights, self._origin.step))
+        self._finder = StepFinder(context.reweighted, context.metadata, context.plans, context.engine)
+
+    def _find(self, step: int) -> Position:
+        start = self._position if self.step <= step else self._origin
+        found = self._finder.advance(start, "step", step, self._loaded, shown=self.rank == 0)
+        if found.step < step:
+            raise StateError(f"Cannot reach step {step}: every source has reached max_passes by step {found.step}.")
+        return found
+
     @contextmanager
     def _using_iterator(self) -> Iterator[BatchIterator | None]:
         """Give the iterator, if there is one. After an error or an interrupt inside, the next step makes a new one."""
@@ -239,9 +267,9 @@ class Loader:
         is_between_passes = context.config.sources[0].is_validation and not self._position.epoch_step
         if is_between_passes and not self._metadata.commits.items() <= context.commits.items():
             self._metadata = metadata = self._read_at(context.commits)
-            self._context = context = replace(context, metadata=metadata, plans=metadata.plans(context.config.order))
+            self._use(context := replace(context, metadata=metadata, plans=metadata.plans(context.config.order)))
             self._codec = StateCodec(context.config, metadata, context.plans)
-            self._finder = StepFinder(context.config, metadata, context.plans, context.engine)
+            self._course = self._codec.start()
             self._move_to(self._position)
 
     def _next(self) -> Batch | None:
@@ -265,7 +293,7 @@ class Loader:
         if left_out:
             (all_left_out := all_left_out.copy()).update(left_out)
         if batch is not None:
-            batch._resume_at = position, self._origin, self._held, self._inherited, self._shuffles
+            batch._resume_at = position, self._origin, self._course
             tokens, padding = batch._num_tokens, batch._num_padding
         tally.waited += time.perf_counter() - since
 

@@ -16,7 +16,8 @@ _MOST_CREDIT_ROWS = 1000
 """A mixture keeps each source within about one row of its share."""
 
 
-def check_position(position: Position, config: Config, plans: Sequence[Plan]) -> None:
+def check_position(position: Position, config: Config, plans: Sequence[Plan], was_changed: bool) -> None:
+    """A run that `was_changed` may have dealt rows twice, so its cursors set no limit to its steps and tokens."""
     seq_len = max(config.packing.lengths)
     counts = position.step, position.epoch, *(n for each in position.cursors for n in each[:3])
     tokens = position.tokens or 0, sum(account.tokens for account in position.accounts)
@@ -27,13 +28,19 @@ def check_position(position: Position, config: Config, plans: Sequence[Plan]) ->
         rows = _most_rows_before(plan, cursor, config)
         if config.is_mixture:
             rows += cursor.epoch * _most_rows(plan, plan.size, config)
-            _require(account.tokens <= rows * seq_len, "a source has given more tokens than lie before its cursor")
+            is_possible = was_changed or account.tokens <= rows * seq_len
+            _require(is_possible, "a source has given more tokens than lie before its cursor")
             is_near = abs(account.credit) <= _MOST_CREDIT_ROWS * seq_len
             _require(is_near, f"a source is over {_MOST_CREDIT_ROWS:,} rows from its share")
         else:
             _require(cursor.epoch == position.epoch, "its cursor is in another epoch than its step")
-            _require(position.epoch_step <= rows, "its epoch has had more steps than rows")
+            _require(was_changed or position.epoch_step <= rows, "its epoch has had more steps than rows")
             _require(not any(account), "it has accounts, but the sources have no weights")
+
+
+def check_cursor(plan: Plan, cursor: Cursor, config: Config) -> None:
+    _require(max(cursor[:3]) <= 2**63, "a count is too large")
+    _most_rows_before(plan, cursor, config)
 
 
 def check_order(origin: Position, position: Position) -> None:
@@ -86,7 +93,7 @@ def _most_rows_before(plan: Plan, cursor: Cursor, config: Config) -> int:
     if extent is None or cursor.row >= _most_rows(plan, extent.size, config):
         raise StateError(
             f"The state points at row {cursor.row} of window {cursor.window} of epoch {cursor.epoch}, which this data "
-            "does not have. Has the data changed?"
+            "does not have. The files agree with the state, so the state is damaged."
         )
     return _most_rows(plan, extent.before + (cursor.row if _is_one_row_each(plan, config) else extent.size), config)
 

@@ -1,18 +1,20 @@
 """The loader's state: a position, and enough about the data and settings to refuse a different stream."""
 
 import logging
-import re
 from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from typing import Any, NamedTuple
 
 from raypipe.config import Config
-from raypipe.config.condition import paths_of
-from raypipe.config.section import brief
 from raypipe.deal.dealer import Position
 from raypipe.deal.schedule import Schedule, weight_schedules
-from raypipe.errors import ConfigError, StateError
+from raypipe.errors import ConfigError
+from raypipe.formats.records import ReadSettings
+from raypipe.loader import differences
 from raypipe.loader.commits import store_commits
+from raypipe.loader.matching import match_sources, tell_renamed
+from raypipe.loader.moving import Continued, Mover
 from raypipe.loader.positions import check_distance, check_order, check_position
 from raypipe.loader.state_format import (
     VERSION,
@@ -28,38 +30,37 @@ from raypipe.loader.state_format import (
     without_bookmarks,
 )
 from raypipe.loader.upgrade import upgrade
-from raypipe.plan.growth import grow
+from raypipe.loader.weights import NewWeights, in_force, restore_weights, store_weights
 from raypipe.plan.orders import Plan
-from raypipe.plan.shuffle import Shuffle
-from raypipe.sources.discovery import EVERY_FILE
+from raypipe.sources.cataloguing import count_otherwise
 from raypipe.sources.source import Generation, Source
 from raypipe.stages.metadata import MEANING, Metadata
-from raypipe.util.digest import digest, shortened
+from raypipe.util.digest import digest
 
 logger = logging.getLogger(__name__)
 
 _NAME_LENGTH, _MOST_CHANGES = 40, 4
 _CORRECTIONS = {"holdout_copies": "remove", "empty_replies": "mask"}
 """The settings that an upgraded run inherits, each with the value by which a config ends that."""
-_MARKING_COLUMNS = {"split", "label", "kto_tag"}
-"""A `where` that reads only these columns answers a refusal of records that are marked as held out or as bad."""
-_NARROWED = re.compile(r"(?is)\((?P<first>.*)\) and (?P<after>[^()]*)|(?P<before>[^()]*) and \((?P<last>.*)\)")
-_OLD_FILES = (
-    f"The state is from an earlier release. If that read other splits, configs, links or copies too, set {EVERY_FILE} "
-    "on the source. If it passed over JSON or CSV files that are now read, exclude them."
-)
 
-Held = Mapping[int, StoredSource]
-"""The sources, by number, that are without their newest files for now."""
+
+@dataclass(frozen=True)
+class Course:
+    """What a run has been through, as far as that still decides its stream. No config tells it."""
+
+    sources: list[StoredSource]
+    held: Mapping[int, StoredSource] = field(default_factory=dict)
+    """The sources, by number, that are without their newest files for now."""
+    weights: list[NewWeights] = field(default_factory=list)
+    """The calls of `set_weights`. Batches share this list, so a state after one of them has later calls too."""
 
 
 class Resumed(NamedTuple):
     position: Position
     origin: Position
-    held: Held
+    course: Course
+    metadata: Metadata
     plans: list[Plan]
-    inherited: frozenset[str]
-    """The settings for which the run keeps the way of the earlier release in which it began."""
     may_differ: bool
     """Whether its open windows may now have other rows than when the state was saved."""
 
@@ -67,7 +68,7 @@ class Resumed(NamedTuple):
 class StateCodec:
     def __init__(self, config: Config, metadata: Metadata, plans: list[Plan]) -> None:
         self._config, self._is_mixture = config, config.is_mixture
-        self._metadata, self._plans, self._order, order = metadata, plans, config.order, config.order
+        self._metadata, self._plans, order = metadata, plans, config.order
         is_seeded = order.sampler == "shuffle" or any(source.transform for source in config.sources)
         is_seeded |= metadata.objective.is_seeded
         self._settings = {
@@ -91,6 +92,7 @@ class StateCodec:
                 rules_digest=digest_rules(rules),
                 meaning={name: digest_items(setting) for name, setting in meaning.items()},
                 commits=store_commits(source),
+                shuffle=plans[config.stream_of(number)].shuffle,
             )
             self._sources.append(stored)
             self._meanings.append(meaning)
@@ -104,20 +106,23 @@ class StateCodec:
         )
         self._lengths = Schedule(config.packing.seq_len)
 
-    def write(
-        self, position: Position, origin: Position, held: Held, inherited: frozenset[str], shuffles: list[Shuffle]
-    ) -> dict[str, Any]:
-        sources = self._sources_at(position, held)
-        if sources != self._sources_at(origin, held):
+    def start(self) -> Course:
+        """Gives the course of a new run."""
+        return Course(self._sources)
+
+    def write(self, position: Position, origin: Position, course: Course) -> dict[str, Any]:
+        sources = self._sources_at(position, course)
+        if sources != self._sources_at(origin, course):
             origin = position  # A state knows one list of files, so steps that had another cannot be worked out.
         if any(cursor.bookmark for cursor in origin.cursors):
             origin = position  # Nor has it room for two sets of bookmarks.
+        calls = in_force(course.weights, origin.step)
         state = State(
             version=VERSION,
             settings=self._settings_at(position),
             sources=[
-                one.model_copy(update={"inherited": sorted(inherited), "shuffle": shuffles[self._stream_of(number)]})
-                for number, one in enumerate(sources)
+                source.model_copy(update={"weights": store_weights(self._config, number, calls)})
+                for number, source in enumerate(sources)
             ],
             dealing=" ".join(
                 [self._dealing, *("-" if at.tokens is None else str(at.tokens) for at in (position, origin))]
@@ -128,96 +133,124 @@ class StateCodec:
         return state.model_dump(mode="json")
 
     def read(self, state: Any, allow_source_changes: bool) -> Resumed:
-        saved = parse_state(state)
-        for name, before, now in _differences(saved.settings, self._settings_at(saved.position)):
-            if not _may_differ(name, before, now):
-                raise _differs(name, before, now)
-        matches = self._match_mixture(saved, allow_source_changes) if self._is_mixture else self._match_list(saved)
+        saved, config = parse_state(state), self._config
+        matches = match_sources(saved, self._sources, config.is_mixture, self._find_earlier, allow_source_changes)
+        was_mixture = bool(saved.settings.get("mixture"))
+        # A mixture's windows are compared for each source, and its epochs are not cut from passes.
+        free = {
+            "mixture": True,
+            "order.window_bytes": was_mixture or config.is_mixture,
+            "order.splits": config.is_mixture,
+        }
+        differences.check_settings(saved.settings, self._settings_at(saved.position), list(filter(free.get, free)))
         tokens, is_old = count_tokens(saved), saved.version < VERSION
         if is_old:
             upgrade(saved, {match: its for match, its in zip(matches, self._meanings) if match is not None})
-        matched = {number: saved.sources[match] for number, match in enumerate(matches) if match is not None}
-        narrowed = [
-            _accept_narrowing(old, self._sources[n], self._config.sources[n].where) for n, old in matched.items()
-        ]
-        earlier: dict[int, Generation] = {}
-        for number, (source, match) in enumerate(zip(self._sources, matches)):
-            if match is not None:
-                if generation := self._find_earlier(old := saved.sources[match], number):
-                    earlier[number] = generation
-                    source = source.model_copy(update={"data": old.data, "contents": generation.contents})
-                _check_source(old, source, is_old)
-        for source, match in zip(self._sources, matches):
-            if match is not None and (old := saved.sources[match]).name != source.name:
-                doubt = (
-                    ""
-                    if old.contents
-                    else " Make sure that it is the same data: this state has no sample of its bytes."
-                )
-                logger.warning(
-                    "Source %r goes on from where %.99r was, as their files are alike.%s", source.name, old.name, doubt
-                )
-        streams = matches if self._is_mixture else [0]
-        position, origin = map(restore_position, (saved.position, saved.origin), (streams, streams), tokens)
-        check_order(origin, position)
-        origin = position if store_position(origin) == without_bookmarks(position) else origin
-        held, plans = self._hold(earlier, matched, position, self._plans_after(matched))
-        inherited = frozenset(
-            name
-            for name, corrected in _CORRECTIONS.items()
-            if any(name in old.inherited for old in matched.values())
-            and not any(getattr(source, name) == corrected for source in self._config.sources)
+        continued: dict[int, Continued] = {}
+        for number, match in enumerate(matches):
+            if match is not None and (found := self._continue(saved, match, number, allow_source_changes, is_old)):
+                continued[number] = found
+        matches = [match if number in continued else None for number, match in enumerate(matches)]
+
+        streams = matches if self._has_own_streams else [0]
+        stood, origin = map(restore_position, (saved.position, saved.origin), (streams, streams), tokens)
+        check_order(origin, stood)
+        position, plans = Mover(config, self._metadata, self._plans, continued).move(saved, stood)
+        changes = saved.sources[0].changes
+        is_changed = (
+            position != stood or was_mixture != config.is_mixture or any(its.restarts for its in continued.values())
         )
-        has_new_meaning = any(narrowed) or any(old.meaning != self._sources[n].meaning for n, old in matched.items())
+        if is_changed:
+            changes = [digest(changes, stood.step, stood.cursors)[:8]]
+        course = self._course(continued, plans, changes, restore_weights(config, saved, matches))
+
+        has_new_meaning = any(
+            (one.old.meaning, one.old.rules.get("where")) != (one.stored.meaning, one.stored.rules.get("where"))
+            for one in continued.values()
+            if not one.restarts
+        )
         if saved.dealing.split()[0] != self._dealing or matches != list(range(len(saved.sources))):
             logger.warning("Sources, weights or step sizes differ from the state's, as of step %d.", position.step)
+            is_changed = True
+        is_changed |= any(one.earlier and not one.until_epoch for one in continued.values())
+        is_changed |= self._changes_length_now(position) or (has_new_meaning and not is_old)
+        check_position(position, config, plans, bool(changes))
+        if is_changed or store_position(origin) == without_bookmarks(position):
             origin = position
-        elif held.keys() != earlier.keys() or self._changes_length_now(position) or (has_new_meaning and not is_old):
-            origin = position
-        check_position(position, self._config, plans)
-        if origin is not position:
-            check_position(origin, self._config, plans)
-            check_distance(origin, position, self._config, plans)
-        return Resumed(position, origin, held, plans, inherited, is_old or has_new_meaning)
+        else:
+            check_position(origin, config, plans, bool(changes))
+            check_distance(origin, position, config, plans)
+        metadata = self._metadata.inheriting(course.sources[0].inherited)
+        metadata = replace(metadata, changes=tuple(changes)) if changes else metadata
+        return Resumed(position, origin, course, metadata, plans, is_old or has_new_meaning)
+
+    def _continue(self, saved: State, match: int, number: int, allow_changes: bool, is_old: bool) -> Continued | None:
+        """Compares a source with its match in the state. It gives None if the source is to start from its beginning."""
+        old, source, config = saved.sources[match], self._sources[number], self._config.sources[number]
+        found = Continued(old, source, self._metadata.sources[number].catalog, self._find_earlier(old, number))
+        if found.earlier:
+            source = source.model_copy(update={"data": old.data, "contents": found.earlier.contents})
+        elif old.data != source.data:
+            differences.check_counting(old, source, config, allow_changes)
+            # A transform is given every column, so with one the same files have other sizes, and other windows.
+            counted_as = old.counted_as or ["transformed" if "transform" in old.rules else "plain"]
+            if (counted_as == ["plain"]) == bool(config.transform) and old.has_bytes_of(source):
+                found.catalog = count_otherwise(found.catalog, ReadSettings.of(self._config, config))
+                update = {"data": found.catalog.fingerprint, "counted_as": counted_as}
+                found.stored = source = source.model_copy(update=update)
+        if not old.has_data_of(source):
+            cause = differences.describe_other_data(old, source)
+            if not (allow_changes and self._has_own_streams):
+                raise differences.refuse_other_data(source.name, cause, is_old, self._has_own_streams)
+            logger.warning("Source %r is a new source, and starts from its beginning, as %s.", source.name, cause)
+            return None
+
+        before = old.rules.get("window_bytes", saved.settings.get("order.window_bytes"))
+        if before != (now := config.window_bytes or self._config.order.window_bytes):
+            name = "window_bytes" if config.window_bytes else "order.window_bytes"
+            raise differences.differs(f"{name} of source {source.name!r}", before, now)
+        found.restarts = differences.check_rules(old, source, config, allow_changes)
+        tell_renamed(old, source)
+        if found.restarts:
+            logger.warning("Source %r selects other records now, so its open window starts again.", source.name)
+        return found
+
+    @property
+    def _has_own_streams(self) -> bool:
+        """Several sources without weights share one."""
+        return self._config.is_mixture or len(self._sources) == 1
 
     def _find_earlier(self, old: StoredSource, number: int) -> Generation | None:
         is_newest = old.data == self._sources[number].data
         return None if is_newest else self._metadata.sources[number].find_earlier(old.data, old.samples)
 
-    def _plans_after(self, matched: Held) -> list[Plan]:
-        """A source keeps the shuffle with which it joined the run, whatever the config would give it now."""
-        kept = {self._stream_of(number): old.shuffle for number, old in matched.items()}
-        return [
-            plan if plan.shuffle == shuffle else self._metadata.plan(self._order, stream, {}, shuffle)
-            for stream, (plan, shuffle) in enumerate(zip(self._plans, self._metadata.shuffles(self._order, kept)))
-        ]
+    def _course(
+        self, continued: Mapping[int, Continued], plans: list[Plan], changes: list[str], weights: list[NewWeights]
+    ) -> Course:
+        inherited = sorted(
+            name
+            for name, corrected in _CORRECTIONS.items()
+            if any(name in one.old.inherited for one in continued.values())
+            and not any(getattr(source, name) == corrected for source in self._config.sources)
+        )
+        sources, held = [], {}
+        for number, new in enumerate(self._sources):
+            one = continued.get(number)
+            past = {
+                "inherited": inherited,
+                "changes": changes,
+                "shuffle": plans[self._config.stream_of(number)].shuffle,
+            }
+            sources.append((one.stored if one else new).model_copy(update=past))
+            if one and one.earlier and one.until_epoch:
+                then = {"data": one.earlier.fingerprint, "contents": one.earlier.contents, "samples": one.old.samples}
+                held[number] = sources[-1].model_copy(update=then | {"until_epoch": one.until_epoch})
+        return Course(sources, held, weights)
 
-    def _hold(
-        self, earlier: dict[int, Generation], saved: Held, position: Position, plans: list[Plan]
-    ) -> tuple[Held, list[Plan]]:
-        """A pass that is under way keeps its files. One that has not begun takes the new ones at once."""
-        held = {}
-        for stream, cursor in enumerate(position.cursors):
-            grown = {number: found for number, found in earlier.items() if self._stream_of(number) == stream}
-            splits, begun = plans[stream].order.splits, cursor.epoch + cursor.has_begun
-            until = max([-(-begun // splits) * splits, *(saved[number].until_epoch or 0 for number in grown)])
-            if grown and cursor.epoch < until:
-                before = self._metadata.plan(self._order, stream, grown, plans[stream].shuffle)
-                plans[stream] = grow(before, plans[stream], until)
-                for number, generation in grown.items():
-                    then = {"data": generation.fingerprint, "contents": generation.contents, "until_epoch": until}
-                    held[number] = self._sources[number].model_copy(update=then | {"samples": saved[number].samples})
-        return held, plans
-
-    def _sources_at(self, position: Position, held: Held) -> list[StoredSource]:
-        epochs = {number: position.cursors[self._stream_of(number)].epoch for number in held}
-        return [
-            held[number] if number in held and epochs[number] < (held[number].until_epoch or 0) else source
-            for number, source in enumerate(self._sources)
-        ]
-
-    def _stream_of(self, source: int) -> int:
-        return source if self._is_mixture else 0
+    def _sources_at(self, position: Position, course: Course) -> list[StoredSource]:
+        epochs = {number: position.cursors[self._config.stream_of(number)].epoch for number in course.held}
+        held = {number: source for number, source in course.held.items() if epochs[number] < (source.until_epoch or 0)}
+        return [held.get(number, source) for number, source in enumerate(course.sources)]
 
     def _settings_at(self, position: Position | StoredPosition) -> dict[str, Any]:
         """A user's sampler is known by the epoch under way. Between epochs by its first, as there may be no next."""
@@ -241,127 +274,13 @@ class StateCodec:
         seq_len, *_ = position.cursors[0].repacking or self._lengths.values
         return not self._is_mixture and seq_len != self._lengths.at(position.step)
 
-    def _match_list(self, saved: State) -> list[int | None]:
-        if len(saved.sources) != len(self._sources):
-            raise StateError(
-                f"The state was saved with the sources {[source.name for source in saved.sources]!s:.999}, not "
-                f"{[source.name for source in self._sources]}. Only a mixture, with weights, can gain or lose a source."
-            )
-        return list(range(len(self._sources)))
-
-    def _match_mixture(self, saved: State, allow_changes: bool) -> list[int | None]:
-        """For each source, its number in the state. A name may have come from a mount point, so data counts too."""
-        unmatched = dict(enumerate(saved.sources))
-        matches: list[int | None] = [None] * len(self._sources)
-        for is_match in (
-            lambda old, new: old.name == new.name and _is_same_data(old, new),
-            _is_same_data,
-            lambda old, new: old.name == new.name,
-            lambda old, new: self._find_earlier(old, self._sources.index(new)),
-        ):
-            for number, source in enumerate(self._sources):
-                if matches[number] is None and (alike := [n for n, old in unmatched.items() if is_match(old, source)]):
-                    matches[number] = alike[0]
-                    del unmatched[alike[0]]
-        added = [source.name for source, match in zip(self._sources, matches) if match is None]
-        if added or unmatched:
-            removed = [source.name for source in unmatched.values()]
-            change = f"Sources added: {added}. Sources removed: {removed!s:.999}."
-            if not allow_changes:
-                raise StateError(
-                    f"The mixture differs from the state's. {change} Pass allow_source_changes=True to go on."
-                )
-            logger.warning("%s The others go on from where they were.", change)
-        return matches
-
 
 def _divide_rules(metadata: Metadata, source: Source) -> tuple[dict[str, Any], dict[str, Any]]:
     """Gives a source's rules that must stay as they are, and those that say what is meant and so may be added."""
     rules, where, names = metadata.rules(source), source.config.where, set(MEANING)
-    if where and _reads_only_marks(where):
+    if where and differences.reads_only_marks(where):
         names.add("where")
     if source.config.chat and source.kind in ("completions", "pairs"):
         names |= {"chat_template", "chat_template_kwargs"}
     meaning = {name: rules.pop(name) for name in list(rules) if name in names}
     return rules, meaning
-
-
-def _reads_only_marks(where: str) -> bool:
-    return {path[0] for path in paths_of(where)} <= _MARKING_COLUMNS
-
-
-def _accept_narrowing(saved: StoredSource, source: StoredSource, where: str | None) -> bool:
-    """Makes the state agree with a `where` that is the saved one joined to a condition on marks, as remedies are."""
-    found = _NARROWED.fullmatch(where or "")
-    if not (found and "where" in source.rules and _reads_only_marks(found["after"] or found["before"])):
-        return False
-    if saved.rules.get("where") != shortened(found["first"] or found["last"]):
-        return False
-    was_whole = saved.rules_digest == digest_rules(saved.rules)
-    saved.rules["where"] = source.rules["where"]
-    saved.rules_digest = digest_rules(saved.rules) if was_whole else saved.rules_digest
-    return True
-
-
-def _may_differ(name: str, before: Any, now: Any) -> bool:
-    """A mixture that gains its first text, or loses its last, has no tokenizer to compare, or only some of its parts.
-
-    Likewise, a mixture in stored order has a seed only while it has a transform.
-    """
-    if name == "tokenizer" and isinstance(before, str) and isinstance(now, str):
-        return all(then == part for then, part in zip(before.split("."), now.split(".")))
-    return name in ("tokenizer", "order.seed") and None in (before, now)
-
-
-def _check_source(saved: StoredSource, source: StoredSource, is_old: bool) -> None:
-    if saved.data != source.data:
-        # Counts depend on these rules, so a change of one is the better explanation.
-        if saved.rules.get("stream") != source.rules.get("stream"):
-            raise _differs(f"stream of source {source.name!r}", "stream" in saved.rules, "stream" in source.rules)
-        if saved.rules.get("transform") != source.rules.get("transform"):
-            raise _differs(f"transform of source {source.name!r}", *(s.rules.get("transform") for s in (saved, source)))
-        if saved.rules.get("tail") != source.rules.get("tail") and "tail" in saved.rules.keys() & source.rules.keys():
-            raise _differs("tail", saved.rules["tail"], source.rules["tail"])
-        counts = f" ({saved.samples} samples then, {source.samples} now)" if source.samples else ""
-        raise StateError(
-            f"The data of source {source.name!r} is not what the state was saved with: its files' names, sizes, counts "
-            f"or columns differ{counts}. "
-            + (_OLD_FILES if is_old else "Restore it, with its split, config and exclude, or start a new run.")
-        )
-    if not _is_same_data(saved, source):
-        raise StateError(
-            f"The data of source {source.name!r} is not what the state was saved with: its files have the same names "
-            "and sizes, but other contents. Restore it, or start a new run."
-        )
-    for name, before, now in _differences(saved.rules, source.rules):
-        section = {"overlong": "packing.", "chat_template": "tokenizer.", "chat_template_kwargs": "tokenizer."}.get(
-            name, ""
-        )
-        raise _differs(f"{section}{name} of source {source.name!r}", before, now)
-    for name, items in saved.meaning.items():
-        if not set(items) <= set(source.meaning.get(name, ())):
-            raise StateError(
-                f"{name:.200} of source {source.name!r} has lost or changed a value that it had when the state was "
-                "saved. That would give another stream. Set it back, or start a new run."
-            )
-    if saved.rules_digest not in (None, source.rules_digest):
-        raise StateError(
-            f"Source {source.name!r} had a setting when the state was saved that it lacks now, and that the state lost "
-            "in being loaded. That would give another stream. Set it back, or start a new run."
-        )
-
-
-def _is_same_data(saved: StoredSource, source: StoredSource) -> bool:
-    return saved.data == source.data and saved.contents in (None, source.contents)
-
-
-def _differences(before: dict[str, Any], now: dict[str, Any]) -> list[tuple[str, Any, Any]]:
-    """Names with both their values. A setting that only one side has counts as None on the other."""
-    return [(name, before.get(name), now.get(name)) for name in now | before if before.get(name) != now.get(name)]
-
-
-def _differs(name: str, before: object, now: object) -> StateError:
-    return StateError(
-        f"{name:.200} was {brief(before)} when the state was saved, and is {brief(now)} now. "
-        "That would give another stream. Set it back, or start a new run."
-    )

@@ -20,6 +20,7 @@ from raypipe.deal.dealer import Account, Position
 from raypipe.errors import StateError
 from raypipe.plan.shuffle import Shuffle
 from raypipe.plan.tasks import Cursor, Repacking
+from raypipe.sources.catalog import UNSAMPLED
 from raypipe.util.digest import digest
 
 VERSION = 3
@@ -29,6 +30,8 @@ It also adds no key to the states of earlier settings, but extends a value. `tor
 the keys that a new loader's state has: it fails on one that was not saved, and drops any other in silence.
 """
 _DATA_WORDS = "data", "contents", "rules_digest", "until_epoch"
+_NAMED_WORDS = "inherited", "shuffle", "commits", "changes", "counted_as", "weights"
+"""The fields that are lists of words without spaces or commas. A new one needs only its field and its name here."""
 
 
 def _refuse_lookalikes(value: object) -> object:
@@ -75,6 +78,19 @@ class StoredSource(_Stored):
     """That of its stream, as it was worked out when the source joined the run."""
     commits: list[str] = []
     """For each repository on the hub, what `store_commits` gives."""
+    changes: list[str] = []
+    """A digest of the changes for which the run has started a window again or moved a source."""
+    counted_as: list[str] = []
+    """`plain` or `transformed`, as it was when its order was settled, if it has since gained or lost a transform."""
+    weights: list[str] = []
+    """After `set_weights`: a digest of the config's weight, and then `step:weight` for each call that still matters."""
+
+    def has_bytes_of(self, other: "StoredSource") -> bool:
+        """Tells whether the samples of their files' bytes agree, as far as both have such."""
+        return self.contents == other.contents or not {self.contents, other.contents}.isdisjoint((None, UNSAMPLED))
+
+    def has_data_of(self, other: "StoredSource") -> bool:
+        return self.data == other.data and self.has_bytes_of(other)
 
     @model_validator(mode="before")
     @classmethod
@@ -83,7 +99,7 @@ class StoredSource(_Stored):
             return fields
         words = fields["data"].split()
         named = {name: items.split(",") for name, _, items in (word.partition("=") for word in words if "=" in word)}
-        more: dict[str, Any] = {name: named.pop(name) for name in ("inherited", "shuffle", "commits") if name in named}
+        more: dict[str, Any] = {name: named.pop(name) for name in _NAMED_WORDS if name in named}
         more |= {"meaning": named} if named else {}
         return fields | dict(zip(_DATA_WORDS, (word for word in words if "=" not in word))) | more
 
@@ -91,9 +107,8 @@ class StoredSource(_Stored):
     def _join_data(self) -> dict[str, Any]:
         words = [str(word) for name in _DATA_WORDS if (word := getattr(self, name)) is not None]
         words += [f"{name}={','.join(items)}" for name, items in self.meaning.items()]
-        words += [f"inherited={','.join(self.inherited)}"] if self.inherited else []
-        words += [f"shuffle={','.join(map(str, self.shuffle))}"] if any(self.shuffle) else []
-        words += [f"commits={','.join(self.commits)}"] if self.commits else []
+        named = {name: getattr(self, name) for name in _NAMED_WORDS}
+        words += [f"{name}={','.join(map(str, items))}" for name, items in named.items() if any(items)]
         return {"name": self.name, "data": " ".join(words), "samples": self.samples, "rules": dict(self.rules)}
 
 
@@ -113,7 +128,7 @@ class StoredPosition(_Stored):
 class State(_Stored):
     version: Annotated[Count, Field(ge=1, le=VERSION)]
     settings: dict[str, Any]
-    sources: list[StoredSource]
+    sources: Annotated[list[StoredSource], Field(min_length=1)]
     dealing: Annotated[str, Field(pattern=r"^\w+( (\d{1,19}|-)){0,2}$")]
     """Stands for the settings that may change on resume and that move the steps.
 

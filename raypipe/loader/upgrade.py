@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from itertools import combinations
 from typing import Any
 
-from raypipe.loader.state_format import VERSION, State, digest_rules
+from raypipe.loader.state_format import VERSION, State, digest_items, digest_rules
 from raypipe.plan.shuffle import Shuffle
 
 logger = logging.getLogger(__name__)
@@ -26,7 +26,8 @@ def upgrade(saved: State, meanings: Mapping[int, Mapping[str, Any]]) -> None:
         source.inherited = [name for name, rule in _INHERITED.items() if rule in source.rules]
         # Some of these settings used to be keys of the rules. A distributed checkpoint has dropped such keys by now,
         # so only the digest tells whether the rules had any others.
-        source.rules = {name: rule for name, rule in source.rules.items() if meaning.get(name) != rule}
+        moved = [name for name, rule in source.rules.items() if name in meaning and meaning[name] == rule]
+        source.meaning |= {name: digest_items(source.rules.pop(name)) for name in moved}
         subsets = (dict(some) for count in range(len(meaning) + 1) for some in combinations(meaning.items(), count))
         if any(digest_rules(source.rules | some) == source.rules_digest for some in subsets):
             source.rules_digest = digest_rules(source.rules)

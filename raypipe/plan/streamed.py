@@ -130,7 +130,8 @@ class StreamedPlan(Plan):
         started = time.perf_counter()
         taken = lanes.take(-(-self.order.window_bytes // _count_live(dealt, before)))
         seconds = time.perf_counter() - started
-        after = Bookmark(before.window + 1, sum(one.stored for one in taken), [(one.done, one.place) for one in taken])
+        stored = max(sum(one.stored for one in taken), before.stored)  # A restarted window may have been moved on.
+        after = Bookmark(before.window + 1, stored, [(one.done, one.place) for one in taken])
         slices = sorted((pair for one in taken for pair in zip(one.pieces, one.slices)), key=lambda pair: pair[0][0])
         samples, size = sum(count for (_, _, count, _), _ in slices), after.stored - before.stored
         is_over, windows = not _count_live(dealt, after), deque[Window]()

@@ -19,6 +19,8 @@ from raypipe.util.threads import in_parallel
 
 _SAMPLES, _SAMPLE_BYTES = 4, 4096
 """States store a digest of these samples, so the numbers must never change."""
+UNSAMPLED = "-"
+"""This stands for that digest where a sample lies in a blocked file."""
 
 LARGE_PART_BYTES = 2**25
 """A window holds at least eight groups, so with larger ones it is many times its default size."""

@@ -11,7 +11,17 @@ from statistics import mode
 import numpy as np
 
 from raypipe.config import SourceConfig, StorageConfig
-from raypipe.errors import ConfigError, DataError, OnFault, RaypipeError, UnavailableError, refuse
+from raypipe.config.transform import Transform
+from raypipe.errors import (
+    ConfigError,
+    DataError,
+    OnFault,
+    RaypipeError,
+    StateError,
+    StorageError,
+    UnavailableError,
+    refuse,
+)
 from raypipe.formats.records import ReadSettings, explain_other_kind
 from raypipe.formats.registry import reader_by_suffix
 from raypipe.formats.slices import Place
@@ -26,6 +36,9 @@ from raypipe.storage.listing import shown
 from raypipe.util.collector import collector_paused
 
 logger = logging.getLogger(__name__)
+
+_ANY_TRANSFORM = Transform.of(len)
+"""Counting asks only whether a source has a transform, and never calls it."""
 
 
 def files_to_count(source: SourceConfig, storage: StorageConfig) -> list[File]:
@@ -73,6 +86,21 @@ def complete_manifest(manifest: Manifest, settings: ReadSettings) -> Catalog:
         raise DataError(f"{now.name!r} {explain_other_kind(now.kind, before.kind, repr(before.name))}")
     listed = _catalog(files, manifest, settings, False)
     return counted or listed
+
+
+def count_otherwise(catalog: Catalog, settings: ReadSettings) -> Catalog:
+    """Opens the same files as they would be without the source's transform, or with one if it has none."""
+    source = settings.source.model_copy(update={"transform": None if settings.source.transform else _ANY_TRANSFORM})
+    files = [shard.file for shard in catalog.shards]
+    try:
+        return _catalog(files, None, replace(settings, source=source), not source.stream)
+    except (ConfigError, DataError) as error:
+        if isinstance(error, StorageError):
+            raise
+        raise StateError(
+            f"Source {source_name(source)!r} has {'lost' if source.transform else 'gained'} a transform, and its "
+            f"files cannot be counted as they were before, which its order needs: {error}"
+        ) from error
 
 
 def choose_holdout(catalog: Catalog, settings: ReadSettings) -> HeldOut:

@@ -42,6 +42,8 @@ class Metadata:
     """The columns that any source keeps."""
     held_out: HeldOutSamples = field(default_factory=HeldOutSamples)
     """What no source may deliver, beside its own held-out records."""
+    changes: tuple[str, ...] = ()
+    """These stand for the changes that a resumed run has had, after which its windows may differ from a new run's."""
 
     @cached_property
     def shards(self) -> list[Shard]:
@@ -73,6 +75,7 @@ class Metadata:
         ]
         rules = [self.packing, [self.rules(source) for source in self.sources], self.tokenizer and len(self.tokenizer)]
         batch, rules = self.config.batch, [*rules, bool(self.held_out)]
+        files += [[change] for change in self.changes]
         return digest(__version__, files, sources, self.tokenizer_name, rules, batch.labels, batch.ignore_index)
 
     @cached_property

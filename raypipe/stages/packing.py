@@ -76,7 +76,10 @@ def _pack_rest(context: TaskContext, by_source: BySource) -> Block:
     for stage, (length, rows) in enumerate(task.used):
         block = _to_block(at(length, stage), _with_rests(fit(at(length, stage), whole), rests))
         if rows > len(block):
-            raise StateError(f"The state has used {rows} rows of a window that has {len(block)}. Has the data changed?")
+            raise StateError(
+                f"The state has used {rows} rows of a window that has {len(block)}. Have a file's contents, or the "
+                "code of a transform, changed since?"
+            )
         samples = block.segment_columns["sample"]
         begun = np.union1d(samples[: block.row_offsets[rows]], rests.segment_column("sample"))
         if _holds_chunks(context):  # They are never left out, and several may have become one.

@@ -70,13 +70,13 @@ def test_seeking_to_before_a_change_or_a_jump_is_refused(data):
         loader.load_state_dict(jumped[1])
         loader.seek(5)
         assert plain(next(iter(loader))) == jumped[0][0]
-        with pytest.raises(StateError, match="changed or jumped at step 5"):
+        with pytest.raises(StateError, match="known only from step 5 on"):
             loader.seek(4)
         loader.load_state_dict(state)
         loader.seek(0)
     with pipeline(data["documents"], global_size=9).loader(engine="local") as loader:
         loader.load_state_dict(state)
-        with pytest.raises(StateError, match="changed or jumped at step 5"):
+        with pytest.raises(StateError, match="known only from step 5 on"):
             loader.seek(4)
 
 

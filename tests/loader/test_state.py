@@ -69,5 +69,5 @@ def test_each_cursor_follows_its_data_when_names_are_exchanged(shards):
 def test_a_setting_that_only_the_state_has_is_refused(shards, section):
     state, _ = broken_off(source := pipeline(shards / "web"))
     section(state)["newer"] = 3
-    with pytest.raises(StateError, match="newer.* was 3 when the state was saved, and is None now"):
+    with pytest.raises(StateError, match="newer.* was 3 when the state was saved, and is not set now"):
         run(source, state=state)
