@@ -17,6 +17,7 @@ from raypipe.chat.stored import decoded, strings_in
 from raypipe.config import BatchConfig, Config, ObjectiveConfig, OrderConfig, PackingConfig, SourceConfig, StorageConfig
 from raypipe.config.file import read_config
 from raypipe.config.hub import Commits
+from raypipe.config.source import is_list_of_rows
 from raypipe.engine.base import Engine
 from raypipe.errors import ConfigError
 from raypipe.formats.registry import check_format
@@ -28,6 +29,7 @@ from raypipe.objectives.encoders import PLAIN_KINDS
 from raypipe.objectives.preference import Preference
 from raypipe.plan.orders import Plan
 from raypipe.sources.counting import Workers
+from raypipe.sources.objects import settle_objects
 from raypipe.sources.source import source_name
 from raypipe.stages.context import TaskContext
 from raypipe.stages.guarding import find_held_out_records
@@ -63,7 +65,8 @@ _TEXT_ROLES = (
     "output",
 )
 
-SourceLike = SourceConfig | Mapping[str, Any] | str | os.PathLike[str]
+SourceLike = SourceConfig | Mapping[str, Any] | str | os.PathLike[str] | Any
+"""Beside settings and paths, a source may be an object that has rows, such as a `datasets.Dataset`."""
 
 
 class FileInfo(NamedTuple):
@@ -95,11 +98,13 @@ class Pipeline:
         **unknown: Any,
     ) -> None:
         """Each is a config object or a dict with the same keys. `sources`, `packing` and `batch` are required."""
+        sources = {"data": sources} if is_list_of_rows(sources) else sources
         sections = zip(
             Config.model_fields, (sources, tokenizer, order, packing, batch, storage, objective), strict=True
         )
         given: dict[str, Any] = {name: section for name, section in sections if section is not None}
-        self.config = Config.of({"packing": {}, "batch": {}} | given | unknown).anchored(Path.cwd())
+        config = Config.of({"packing": {}, "batch": {}} | given | unknown).anchored(Path.cwd())
+        self.config = settle_objects(config)
         for source in self.config.sources:
             check_format(source)
         self._commits: Commits = {}
@@ -111,7 +116,11 @@ class Pipeline:
         return cls(**dict(read_config(Path(path))))
 
     def __getstate__(self) -> dict[str, Any]:
-        """The config alone, so that it travels small."""
+        """The config alone, so that it travels small. While Ray is running, a source's object stays where it is."""
+        if any(source.data for source in self.config.sources) and _find_workers():
+            from raypipe.engine.ray_data.holder import share_objects_for_good
+
+            share_objects_for_good(self.config)
         return vars(self) | {"_planned": None}
 
     def loader(

@@ -1,15 +1,18 @@
 """The settings of one source."""
 
+import difflib
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, Field, PlainSerializer, field_validator, model_validator
+from pydantic import AfterValidator, Field, InstanceOf, PlainSerializer, field_validator, model_validator
 
 from raypipe.config.condition import check_condition
 from raypipe.config.hub import as_hub_url, at_revision
 from raypipe.config.section import Natural, Overlong, PathText, Positive, Section, Weight, anchor, check_schedule
 from raypipe.config.transform import Transform
 from raypipe.errors import ConfigError
+from raypipe.objects.data import Data, is_object
 from raypipe.util import order_constants
 from raypipe.util.digest import digest_bytes
 
@@ -18,15 +21,20 @@ NAMED_ROLES = (
     *("chosen", "rejected", "text_pair", "label", "texts"),
 )
 """The settings that name a column to train on."""
+_FILE_SETTINGS = ("path", "format", "config", "revision", "exclude", "read_copies", "separator", "manifest", "dtype")
+_MOST_PATHLESS_SOURCES = 8
+"""A longer list of dicts that have no path holds records, even if all of their keys are also names of settings."""
 ColumnName = Annotated[str, Field(min_length=1)]
 
 
 class SourceConfig(Section):
-    """Files of one kind."""
+    """Files of one kind, or the rows of an object."""
 
     prefix = "sources."
 
-    path: PathText | Annotated[tuple[PathText, ...], Field(min_length=1)]
+    path: PathText | Annotated[tuple[PathText, ...], Field(min_length=1)] = ()
+    data: Annotated[InstanceOf[Data] | None, PlainSerializer(repr, when_used="unless-none")] = None
+    """An object whose rows are read in place of files."""
     name: str | None = None
     format: str = "auto"
     """A `Pipeline` checks this name against the registered formats."""
@@ -96,6 +104,17 @@ class SourceConfig(Section):
 
     _weight_schedule = field_validator("weight")(check_schedule)
 
+    @classmethod
+    def of(cls, value: object) -> Self:
+        """A bare object is the source's `data`, and so is a list of dicts."""
+        are_rows = isinstance(value, list) and value and isinstance(value[0], Mapping)
+        return super().of({"data": value} if are_rows or is_object(value) else value)
+
+    @field_validator("data", mode="before")
+    @staticmethod
+    def _read_data(value: object) -> Data | None:
+        return None if value is None else Data.of(value)
+
     @field_validator("exclude", "ignore", "keep", "keep_per_token", mode="before")
     @staticmethod
     def _list_one(value: object) -> object:
@@ -112,6 +131,15 @@ class SourceConfig(Section):
     @staticmethod
     def _read_transform(value: object) -> Transform | None:
         return None if value is None else Transform.of(value)
+
+    @model_validator(mode="after")
+    def _check_origin(self) -> Self:
+        if not (self.path or self.data):
+            raise ConfigError('sources.path is required. In Python, rows may be given in its place, as {"data": rows}.')
+        given = self.model_dump(include=set(_FILE_SETTINGS), exclude_defaults=True)
+        if self.data and given:
+            raise ConfigError(f"sources.{next(iter(given))} applies to files, but the source has `data`. Remove one.")
+        return self
 
     @model_validator(mode="after")
     def _check_columns(self) -> Self:
@@ -183,7 +211,7 @@ class SourceConfig(Section):
     @property
     def identity(self) -> list[object]:
         """What a dump of the settings leaves out. Two functions may have one name, as in a notebook."""
-        return [self.transform and digest_bytes(self.transform.pickled)]
+        return [self.transform and digest_bytes(self.transform.pickled), self.data and self.data.digests]
 
     def validation(self) -> Self:
         """Gives the settings that read this source's held-out samples, and no others."""
@@ -203,3 +231,14 @@ class SourceConfig(Section):
             "transform": self.transform and self.transform.found(base),
         }
         return self.model_copy(update=found)
+
+
+def is_list_of_rows(value: object) -> bool:
+    """Tells a list of dicts that are records from one of dicts that are sources, where a path may be misspelt."""
+    if not (isinstance(value, list) and value and all(isinstance(item, Mapping) for item in value)):
+        return False
+    keys = {str(key) for item in value for key in item}
+    if "data" in keys or difflib.get_close_matches("path", keys, cutoff=0.75):
+        return False
+    are_settings = keys <= SourceConfig.model_fields.keys() and not keys <= {*NAMED_ROLES, "split"}
+    return not are_settings or len(value) > _MOST_PATHLESS_SOURCES

@@ -194,7 +194,8 @@ class MixtureDealer(Dealer):
         if not is_spent() and not stream.available(1):
             stream.end_epoch()
             if not (is_spent() and self._tokens[source]) and not stream.available(1):
-                raise DataError(f"The source at {config.path!r} has no rows. {explain_loss(stream.left_out)}")
+                place = config.data or config.path
+                raise DataError(f"The source at {place!r} has no rows. {explain_loss(stream.left_out)}")
         if is_spent() or not len(lengths := stream.peek(limit)[:_KNOWN_ROWS]):
             self.spent_at.setdefault(source, step)
             stream.unload()

@@ -12,6 +12,7 @@ from raypipe.formats.json_records import JsonReader
 from raypipe.formats.llmc import LlmcReader
 from raypipe.formats.llmq import LlmqReader
 from raypipe.formats.megatron import MegatronReader
+from raypipe.formats.objects import ObjectReader
 from raypipe.formats.other_files import SIGNATURE_BYTES, refuse_other_files
 from raypipe.formats.parquet.reader import ParquetReader
 from raypipe.formats.raw import RawReader
@@ -25,6 +26,7 @@ from raypipe.storage.names import suffix_of
 READERS: list[type[Reader]] = [
     ParquetReader,
     ArrowReader,
+    ObjectReader,
     JsonReader,
     CsvReader,
     TextReader,
@@ -38,7 +40,7 @@ READERS: list[type[Reader]] = [
 
 
 def format_names() -> list[str]:
-    return [name for reader in READERS for name in reader.names]
+    return [name for reader in READERS if reader is not ObjectReader for name in reader.names]
 
 
 def reader_named(name: str) -> type[Reader]:

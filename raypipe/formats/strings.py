@@ -87,18 +87,22 @@ def explain_not_utf8(error: UnicodeDecodeError) -> str:
 
 def copy_alone(batch: pa.RecordBatch) -> pa.RecordBatch:
     """Makes a copy that holds nothing of the larger batch that it was cut from, as dictionaries and views would."""
-    plain = pa.schema([(field.name, _unshared(field.type)) for field in batch.schema])  # With nulls allowed.
-    return pa.concat_batches([batch]).cast(plain)
+    batch = pa.concat_batches([batch])
+    for keeps_dictionaries in True, False:  # Arrow cannot decode a dictionary of views, such as Polars makes.
+        types = [_unshared(datatype, keeps_dictionaries) for datatype in batch.schema.types]
+        batch = batch.cast(pa.schema(zip(batch.schema.names, types)))  # With nulls allowed.
+    return batch
 
 
-def _unshared(datatype: pa.DataType) -> pa.DataType:
+def _unshared(datatype: pa.DataType, keeps_dictionaries: bool) -> pa.DataType:
     if pa.types.is_dictionary(datatype):
-        return _unshared(datatype.value_type)
+        values = _unshared(datatype.value_type, keeps_dictionaries)
+        return pa.dictionary(datatype.index_type, values, datatype.ordered) if keeps_dictionaries else values
     if pa.types.is_struct(datatype):
-        return pa.struct([field.with_type(_unshared(field.type)) for field in datatype])
+        return pa.struct([field.with_type(_unshared(field.type, keeps_dictionaries)) for field in datatype])
     if (
         isinstance(datatype, pa.ListType | pa.LargeListType)
-        and (item := _unshared(datatype.value_type)) != datatype.value_type
+        and (item := _unshared(datatype.value_type, keeps_dictionaries)) != datatype.value_type
     ):
         return pa.large_list(item)
     return {pa.string_view(): pa.large_string(), pa.binary_view(): pa.large_binary()}.get(datatype, datatype)

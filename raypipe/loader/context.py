@@ -19,8 +19,8 @@ logger = logging.getLogger(__name__)
 
 EngineName = Literal["auto", "ray", "local"]
 
-_agreed: dict[str, str] = {}
-"""For each config, the digest of the files that this process last shared with the other ranks."""
+_agreed: dict[str, list[str]] = {}
+"""For each config, the digests of the files that this process has shared with the other ranks, in order."""
 
 
 def find_rank() -> tuple[int, int]:
@@ -69,17 +69,28 @@ def check_outside_workers() -> None:
 
 
 def check_same_files(engine: Engine, metadata: Metadata, world_size: int) -> None:
-    """On the local engine each rank lists the files itself. With different lists, ranks would repeat and miss rows."""
-    if not (isinstance(engine, LocalEngine) and in_process_group() and 1 < world_size == find_rank()[1]):
+    """On the local engine each rank lists the files itself, and on both it may make its own objects.
+
+    With different ones, ranks would repeat and miss rows.
+    """
+    has_objects = any(source.data for source in metadata.config.sources)
+    if not (
+        (has_objects or isinstance(engine, LocalEngine)) and in_process_group() and 1 < world_size == find_rank()[1]
+    ):
         return
     config = digest(metadata.config.model_dump_json())
-    before, files = _agreed.get(config), digest([source.fingerprint for source in metadata.sources])
-    if files != before and agree(f"files {config} after {before}", files) != files:
+    seen, files = _agreed.setdefault(config, []), digest([source.fingerprint for source in metadata.sources])
+    if files in seen[-1:]:
+        return
+    if agree(f"files {config} after {digest(seen)}", files) != files:
         raise DataError(
-            "This rank found other files than another rank did. Either the data or its manifest changed while the run "
-            "was starting, or the nodes hold different copies. Start again once all ranks see the same files."
+            "This rank's object has other rows than another rank's, or has them in another order. Give every rank the "
+            "whole of it, as the loader takes each rank's share, and give a seed to whatever shuffles it."
+            if has_objects
+            else "This rank found other files than another rank did. Either the data or its manifest changed while the "
+            "run was starting, or the nodes hold different copies. Start again once all ranks see the same files."
         )
-    _agreed[config] = files
+    seen.append(files)
 
 
 def advise_sharing(engine: Engine, metadata: Metadata, world_size: int) -> None:

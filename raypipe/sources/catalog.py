@@ -184,5 +184,4 @@ def sample_contents(shards: list[Shard], known: dict[str, str]) -> str:
 
 def _sample_bytes(file: File, number: int) -> bytes:
     size = min(_SAMPLE_BYTES, file.size)
-    with file.open() as opened:
-        return opened.array((file.size - size) * (2 * number + 1) // (2 * _SAMPLES), size, "u1").tobytes()
+    return file.read_at((file.size - size) * (2 * number + 1) // (2 * _SAMPLES), size)

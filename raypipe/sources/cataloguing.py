@@ -144,7 +144,8 @@ def _catalog(
     shards = list(filter(None, found))
     if all(shard.is_empty for shard in shards):
         tails = " No file fills one row, and tail is drop." if any(shard.tail_tokens for shard in shards) else ""
-        raise DataError(f"Source {source_name(source)!r} ({shown(source.paths[0])}) holds no samples.{tails}")
+        where = source.data or shown(source.paths[0])
+        raise DataError(f"Source {source_name(source)!r} ({where}) holds no samples.{tails}")
     history = None
     if manifest and len(manifest.examples) > 1:
         kept = [entry for entry, shard in zip(manifest.entries, found) if shard]

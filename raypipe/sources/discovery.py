@@ -10,6 +10,7 @@ import pyarrow as pa
 from raypipe.config import SourceConfig, StorageConfig
 from raypipe.config.condition import paths_of
 from raypipe.errors import ConfigError, DataError, OnFault, StorageError, UnclearError, printable, refuse
+from raypipe.formats.objects import ObjectFile
 from raypipe.formats.other_files import MANIFEST_MAGIC
 from raypipe.formats.registry import READERS, likely_reader, reader_by_suffix
 from raypipe.sources.candidates import choose_data
@@ -54,11 +55,15 @@ class DataFiles(NamedTuple):
 
 def source_name(config: SourceConfig) -> str:
     """Gives the name that is set, or else the last part of the path before any glob, without suffixes."""
+    if config.data:
+        return config.name or "data"
     fixed = [part for part in shown(config.given_paths[0]).split("/") if part and not re.search(r"[*?\[]", part)]
     return config.name or posixpath.basename(fixed[-1] if fixed else "").partition(".")[0] or "data"
 
 
 def find_data(source: SourceConfig, storage: StorageConfig, on_fault: OnFault = refuse) -> DataFiles:
+    if data := source.data:
+        return DataFiles([ObjectFile.of(data, split, source_name(source)) for split in data.splits], [])
     places, listed = [], list[File]()
     for path in source.paths:
         try:

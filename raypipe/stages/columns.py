@@ -8,7 +8,7 @@ import pyarrow as pa
 from raypipe.formats.partitions import partition_value
 from raypipe.formats.records import Parsed, Slice
 from raypipe.formats.strings import to_python
-from raypipe.formats.tables.columnar import ColumnarReader
+from raypipe.formats.tables.columnar import TypedReader
 from raypipe.formats.tables.id_lists import USUAL_IGNORE_INDEX
 from raypipe.formats.tables.kept import Values
 from raypipe.formats.tables.values import look_up
@@ -21,7 +21,7 @@ def column_values(source: Source, slice_: Slice, parsed: Parsed, name: str, as_t
     table, shared = slice_.contents, None
     if name in source.partitions:
         shared = partition_value(table.file, name, "text" if as_text else source.partitions[name])
-    if isinstance(parsed, pa.Table) and isinstance(table, ColumnarReader):
+    if isinstance(parsed, pa.Table) and isinstance(table, TypedReader):
         if name in table.other_fields:
             return table.values_at(parsed, name)
         return pa.chunked_array([pa.repeat(shared, len(parsed))])

@@ -14,7 +14,7 @@ from raypipe.config import Config
 from raypipe.errors import ConfigError, DataError, RecordError, SampleError, StorageError, UnavailableError
 from raypipe.formats.partitions import find_partition_types
 from raypipe.formats.records import KIND_NAMES, Contents, Parsed, ReadSettings, Slice, pick
-from raypipe.formats.tables.columnar import ColumnarReader
+from raypipe.formats.tables.columnar import TypedReader
 from raypipe.formats.tables.columns import unknown_column
 from raypipe.formats.tables.dicts import DictTable
 from raypipe.formats.tables.kept import Values, find_type
@@ -143,7 +143,7 @@ def _try_condition(source: Source, condition: Condition) -> Condition:
     has_worked, missing = False, missing.difference(source.partitions)
     for _, slice_ in islice(head(source), HEAD_FILES):
         parsed = _parse_sound(source, slice_)
-        if isinstance(slice_.contents, ColumnarReader):  # Its schema was checked as it was opened.
+        if isinstance(slice_.contents, TypedReader):  # Its schema was checked as it was opened.
             missing.clear()
         else:
             names |= dict.fromkeys(name for record in as_dicts(parsed) for name in _dotted_names(record))
@@ -172,7 +172,7 @@ def _is_null(values: Any) -> bool:
 
 def _parse_sound(source: Source, slice_: Slice) -> Parsed:
     """Parses a slice's first records, without those that are not valid."""
-    if isinstance(slice_.contents, ColumnarReader):
+    if isinstance(slice_.contents, TypedReader):
         return slice_.loaded
     records = np.arange(min(slice_.count, _FILE_RECORDS))
     parts = lenient(source).around(lambda some: slice_.contents.parse(pick(slice_.loaded, some)), records, lambda _: 0)

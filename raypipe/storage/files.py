@@ -183,8 +183,11 @@ class File:
 
     def head(self, size: int) -> bytes:
         """Reads the first bytes, or all of a shorter file."""
+        return self.read_at(0, min(size, self.size))
+
+    def read_at(self, offset: int, size: int) -> bytes:
         with self.open() as opened:
-            return opened.array(0, min(size, self.size), np.uint8).tobytes()
+            return opened.array(offset, size, np.uint8).tobytes()
 
     def check_holds(self, offset: int, size: int) -> None:
         if offset < 0 or size < 0 or offset + size > self.size:

@@ -18,6 +18,8 @@ CUT_PIECE_BYTES = 2**27
 """About what each piece of it then holds."""
 PARQUET_ID_BYTES = 4
 """What an id in Parquet counts as. Ids are usually dictionary-encoded, so their stored size says little."""
+MEASURED_RUNS, MEASURED_RUN_ROWS = 32, 8
+"""The mean size of the rows of an object or a Lance table is that of so many runs of so many rows."""
 
 MIN_WINDOW_PIECES = 8
 """A shuffled window has at least this many, and small windows get pieces that are small enough for it."""

@@ -10,6 +10,7 @@ import ray
 from raypipe.config import Config
 from raypipe.engine.base import Engine
 from raypipe.engine.ray_data.counting import RayTasks
+from raypipe.engine.ray_data.holder import share_objects
 from raypipe.engine.ray_data.link import BROKER_LOST, RETRY_SECONDS, Link
 from raypipe.engine.ray_data.prefetcher import RayPrefetcher
 from raypipe.engine.ray_data.start import init_ray
@@ -56,6 +57,7 @@ class RayEngine(Engine):
 
     def _ask_for_metadata(self, config: Config) -> bytes | None:
         """The hub's own output may never reach the user, so a rank shows how its counting goes."""
+        share_objects(config)
         commits = sorted(config.storage.commits.items())
         key = digest(config.model_dump_json(), [source.identity for source in config.sources], commits)
         broker, worker = self._link.connection.broker, ray.get_runtime_context().get_worker_id()

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import ray
 
+from raypipe.engine.ray_data.holder import share_objects
 from raypipe.stages.metadata import Metadata
 
 _MOST_KEPT = 4
@@ -20,6 +21,7 @@ class SharedMetadata:
 
     @staticmethod
     def of(metadata: Metadata) -> "SharedMetadata":
+        share_objects(metadata.config)
         return SharedMetadata(metadata.id, ray.put(pickle.dumps(metadata)))
 
     def get(self) -> Metadata:

@@ -60,36 +60,8 @@ def _dotted_names(fields: Iterable[pa.Field], prefix: str = "") -> Iterator[str]
             yield from _dotted_names(field.type, f"{prefix}{field.name}.")
 
 
-class ColumnarReader(Reader, Table):
-    """A part is what the format decodes in one go: a row group, or a record batch."""
-
-    group_bytes = 0.0
-    """The mean size of a group, once the file is counted."""
-    _is_measured = False
-
-    @abstractmethod
-    def read_part(self, part: int, skip: int, count: int) -> pa.Table:
-        """Gives some of one part's records, with the columns in `stored_fields`."""
-
-    @abstractmethod
-    def measure_parts(self) -> Iterator[tuple[float, int]]:
-        """Reads the file, and gives the size that each part decodes to and the size that it is planned by."""
-
-    def check_expansion(self, decoded: float, planned: int, share: float) -> None:
-        """Checks a part that is this share of the file. If it expands beyond its share, the whole file is measured."""
-        if decoded > (most := expansion.part_limit(self.file.size * share, planned)):
-            raise expansion.too_large(self.file, most)
-        if decoded > expansion.file_limit(self.file.size, planned, share) and not self._is_measured:
-            decoded = planned = 0
-            for its_decoded, its_planned in self.measure_parts():
-                decoded, planned = decoded + its_decoded, planned + its_planned
-                self.check_total(decoded)
-            self.check_total(decoded, planned)
-            self._is_measured = True
-
-    def check_total(self, decoded: float, planned: float = np.inf) -> None:
-        if decoded > (limit := expansion.file_limit(self.file.size, planned)):
-            raise expansion.too_large(self.file, limit)
+class TypedReader(Reader, Table):
+    """A table with a schema, whose records are read as Arrow tables."""
 
     def use_schema(self, schema: pa.Schema, has_records: bool) -> None:
         """Chooses the columns, and checks their types."""
@@ -150,6 +122,38 @@ class ColumnarReader(Reader, Table):
                 column = to_column(self.roles, role, values)
             columns[role] = column
         return self.from_columns(columns, plain_chats)
+
+
+class ColumnarReader(TypedReader):
+    """A part is what the format decodes in one go: a row group, or a record batch."""
+
+    group_bytes = 0.0
+    """The mean size of a group, once the file is counted."""
+    _is_measured = False
+
+    @abstractmethod
+    def read_part(self, part: int, skip: int, count: int) -> pa.Table:
+        """Gives some of one part's records, with the columns in `stored_fields`."""
+
+    @abstractmethod
+    def measure_parts(self) -> Iterator[tuple[float, int]]:
+        """Reads the file, and gives the size that each part decodes to and the size that it is planned by."""
+
+    def check_expansion(self, decoded: float, planned: int, share: float) -> None:
+        """Checks a part that is this share of the file. If it expands beyond its share, the whole file is measured."""
+        if decoded > (most := expansion.part_limit(self.file.size * share, planned)):
+            raise expansion.too_large(self.file, most)
+        if decoded > expansion.file_limit(self.file.size, planned, share) and not self._is_measured:
+            decoded = planned = 0
+            for its_decoded, its_planned in self.measure_parts():
+                decoded, planned = decoded + its_decoded, planned + its_planned
+                self.check_total(decoded)
+            self.check_total(decoded, planned)
+            self._is_measured = True
+
+    def check_total(self, decoded: float, planned: float = np.inf) -> None:
+        if decoded > (limit := expansion.file_limit(self.file.size, planned)):
+            raise expansion.too_large(self.file, limit)
 
     def set_parts(self, parts: list[tuple[int, int]]) -> Totals:
         """Takes each part's records and bytes. A part is one group, unless it is too large to hold in memory."""

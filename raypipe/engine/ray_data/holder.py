@@ -1,0 +1,124 @@
+"""How other processes read a source's object: from an actor on the node of a process that has it.
+
+So the files of a `Dataset` need only be on that node, and a table is copied once, into that node's object store.
+The actor is named by the object's content. If it is lost with its owner, any rank that has the object starts another.
+"""
+
+import copy
+import weakref
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import cached_property
+from typing import Any
+
+import pyarrow as pa
+import ray
+from ray.exceptions import ActorAlreadyExistsError, ActorDiedError, RayActorError, RayTaskError
+
+from raypipe.config import Config
+from raypipe.engine.ray_data.attempts import on_this_node
+from raypipe.engine.ray_data.start import job_name
+from raypipe.errors import UnavailableError, printable
+from raypipe.formats.tables.seekable import copy_rows
+from raypipe.objects.rows import Description, Rows
+
+_NAMESPACE = "raypipe"
+_THREADS, _RETRIES = 4, 3
+_OUT_OF_REACH = (
+    "A source's object is held by the process that made the pipeline, which has ended or is not on this Ray cluster. "
+    "Keep that process running, or make the pipeline where it is used."
+)
+
+_by_name: "weakref.WeakValueDictionary[str, SharedRows]" = weakref.WeakValueDictionary()
+_sent: set[Rows] = set()
+"""The rows of pipelines that were pickled. Nothing tells when their copies are done with them."""
+
+
+class Holder:
+    def __init__(self, parcel: list[Any]) -> None:
+        (self._pickled,) = parcel
+
+    @cached_property
+    def _rows(self) -> Rows:
+        return ray.get(self._pickled)
+
+    def take(self, start: int, stop: int, names: Sequence[str]) -> pa.Table:
+        return copy_rows(self._rows.take(start, stop, names))
+
+
+class SharedRows(Rows):
+    """Rows that are pickled as their holder's name."""
+
+    own: Rows | None = None
+    """The object's rows, if this process has them."""
+    _holder: Any = None
+
+    def __init__(self, name: str, description: Description) -> None:
+        self._name, self._description = name, description
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self.own and not ray.is_initialized():
+            return copy.copy, (self.own,)
+        return _find, (self._name, self._description)
+
+    def describe(self) -> Description:
+        return self._description
+
+    def take(self, start: int, stop: int, names: Sequence[str]) -> pa.Table:
+        if self.own:
+            return self.own.take(start, stop, names)
+        if not ray.is_initialized():
+            raise UnavailableError(_OUT_OF_REACH)
+        if not (holder := self._holder or self._look_up()):
+            raise ActorDiedError  # The loader treats it as any loss, and asks again.
+        try:
+            return ray.get(holder.take.remote(start, stop, names))
+        except RayTaskError as error:
+            cause = printable(str(error.cause).strip().splitlines()[-1])
+            raise UnavailableError(f"A source's object cannot be read on the node that holds it: {cause}") from None
+        except RayActorError:
+            self._holder = None
+            raise
+
+    def ensure_holder(self) -> None:
+        if self._look_up():
+            return
+        if not self.own:
+            raise UnavailableError(_OUT_OF_REACH)
+        options = on_this_node() | {"name": self._name, "namespace": _NAMESPACE, "max_concurrency": _THREADS}
+        options |= {"max_restarts": -1, "max_task_retries": _RETRIES, "enable_task_events": False}
+        parcel = [ray.put(self.own)]
+        with suppress(ActorAlreadyExistsError):  # Another rank was quicker.
+            self._owned = parcel, ray.remote(Holder).options(**options).remote(parcel)
+
+    def _look_up(self) -> Any:
+        try:
+            self._holder = ray.get_actor(self._name, _NAMESPACE)
+        except ValueError:
+            self._holder = None
+        return self._holder
+
+
+def share_objects(config: Config) -> list[Rows]:
+    """Makes sure that each of the sources' objects has a holder, and is pickled as its name from now on."""
+    shared = list[Rows]()
+    for splits in (source.data.splits for source in config.sources if source.data):
+        for split, rows in splits.items():
+            if own := (rows.own if isinstance(rows, SharedRows) else rows):
+                rows = splits[split] = _find(f"holder-{job_name()}-{own.description.digest}", own.description)
+                rows.own = rows.own or own
+            assert isinstance(rows, SharedRows)
+            rows.ensure_holder()
+            shared.append(rows)
+    return shared
+
+
+def share_objects_for_good(config: Config) -> None:
+    """Ray may be pickling the pipeline on this thread, and its serialiser must not be entered twice."""
+    with ThreadPoolExecutor(1) as pool:
+        _sent.update(pool.submit(share_objects, config).result())
+
+
+def _find(name: str, description: Description) -> SharedRows:
+    return _by_name.setdefault(name, SharedRows(name, description))
