@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
+from raypipe.config.source import NAMED_ROLES
 from raypipe.formats.records import ReadSettings
-from raypipe.formats.tables.roles import named_columns
 from raypipe.storage.files import File
 from raypipe.util.cache import cached
 from raypipe.util.progress import Report
@@ -17,7 +17,7 @@ Scanner = Callable[[Scan], Any]
 
 def scan_key(file: File, settings: ReadSettings) -> object:
     """Gives the key of a file's scan in the local cache, without opening the file."""
-    nested = [name for name in named_columns(settings.source).values() if "." in name]
+    nested = [named for role in NAMED_ROLES if "." in str(named := getattr(settings.source, role))]
     syntax = [settings.source.format, settings.source.separator]
     return ["scan", syntax, file.version, settings.skips, nested]
 
