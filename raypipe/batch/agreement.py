@@ -103,7 +103,8 @@ class _Checks:
         name, objective = self.metadata.config.objective.type, self.metadata.objective
         if name == "causal":
             return
-        if self.is_transformers and getattr(self.config, "is_encoder_decoder", False) and name != "classification":
+        is_classifier = name == "classification" and not hasattr(self.probe.model, "generate")  # BART may be one.
+        if self.is_transformers and getattr(self.config, "is_encoder_decoder", False) and not is_classifier:
             raise ConfigError(f"The model is a sequence-to-sequence model, which objective {name} cannot feed.")
         output = self.alone(self.texts[0])
         if objective.model not in (kinds := self.possible_kinds(output)):

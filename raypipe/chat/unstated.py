@@ -26,7 +26,7 @@ def layout_doubt(records: list[dict[str, Any]], roles: Roles) -> DoubtError | No
     """
     chat = roles.main.get("messages")
     answers = [name for name in ANSWER_COLUMNS if name in roles.rivals and chat]
-    if answers and _most([_awaits_reply(decoded(record.get(chat or ""))) for record in records]):
+    if answers and _most([awaits_reply(decoded(record.get(chat or ""))) for record in records]):
         if {*PAIR_COLUMNS} <= {*answers}:
             reason = "beside the columns 'chosen' and 'rejected'. They look like preference pairs."
             return unclear(f"has chats that end before their reply, {reason}", **PAIR_COLUMNS, prompt=chat)
@@ -91,7 +91,7 @@ def _most(values: list[Any]) -> bool:
     return 2 * sum(map(bool, values)) > len(values)
 
 
-def _awaits_reply(chat: Any) -> bool:
+def awaits_reply(chat: Any) -> bool:
     last = decoded(chat[-1]) if isinstance(chat, list) and chat else {}
     return is_message(last) and usual_role(str(first_of(last, *SPELLINGS["speaker"]))) in ("user", "tool")
 

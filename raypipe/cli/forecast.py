@@ -116,7 +116,9 @@ def forecast(dry_run: DryRun, steps: int | None = None, exact: bool = False, tok
         run_tokens=run_tokens,
         pass_rows=Figure(rows, estimated),
         pass_tokens=Figure.count(pass_tokens, estimated),
-        fill=Figure(pass_tokens / max(rows * dry_run.metadata.lines_a_row * config.packing.first_len, 1), estimated),
+        fill=Figure(
+            pass_tokens / max(sum(stats.lines for stats in all_stats) * config.packing.first_len, 1), estimated
+        ),
         left_out=left_out,
         sources=sources,
         stages=stages,

@@ -26,6 +26,10 @@ from raypipe.util.documents import Documents
 _SIZES = {"packing": {"seq_len": SEQ_LEN}, "batch": {"global_size": 64}}
 _TEXT_TOKENIZER = "openai-community/gpt2"
 _CHAT_TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_ENCODER_TOKENIZERS = {
+    "classification": "google-bert/bert-base-uncased",
+    "contrastive": "sentence-transformers/all-MiniLM-L6-v2",
+}
 _BYTES_A_TOKEN = 4
 
 
@@ -69,7 +73,8 @@ def inspect(path: str, format_name: str, dtype: str | None, tokenizer: str | Non
     check_format(config.sources[0])
     starter = Starter(config)
     source, columns, notes = starter.source, starter.columns, starter.notes
-    settings = starter.settings
+    settings, config = starter.settings, starter.config
+    objective = config.objective
     dtype_is_guess = source.config.dtype != dtype
     filled = [shard for shard in source.shards if not shard.is_empty]
     encoder = Metadata(config, [source], None, None).encoder(source)
@@ -89,13 +94,13 @@ def inspect(path: str, format_name: str, dtype: str | None, tokenizer: str | Non
         named = config.tokenizer.path or named
     elif encoder.tokenizes:
         needs_template = encoder.is_chat or source.kind == "alpaca" or source.config.special_tokens
-        named = _CHAT_TOKENIZER if needs_template else _TEXT_TOKENIZER
+        named = _ENCODER_TOKENIZERS.get(objective.type, _CHAT_TOKENIZER if needs_template else _TEXT_TOKENIZER)
         notes.append(f"Tokens are reckoned at {_BYTES_A_TOKEN} bytes each. Give your model's --tokenizer to do better.")
-        if encoder.has_examples:
+        if encoder.has_examples and objective.type not in _ENCODER_TOKENIZERS:
             notes.append("With --tokenizer, the records are also checked against your model's chat template.")
     if not has_documents:
         notes.append("There is no document index. If an id ends each document, set it as the source's eos_id.")
-    if encoder.has_examples:
+    if encoder.has_examples and not config.packing.overlong:
         settings["overlong"] = "drop"
         notes.append("The config drops examples longer than seq_len. `raypipe plan` tells how many those are.")
 
@@ -106,6 +111,11 @@ def inspect(path: str, format_name: str, dtype: str | None, tokenizer: str | Non
 
     read = table.roles.columns if isinstance(table, Table) else {}
     roles = {name: role for role, name in read.items() if role not in UNREAD_COLUMNS or source.kind == "alpaca"}
+    sections: dict[str, Any] = {"sources": [settings]} | ({"tokenizer": named} if named else {})
+    if objective.classes:
+        sections["objective"] = {"type": objective.type, "classes": list(objective.classes)}
+    elif objective.type != "causal":
+        sections["objective"] = objective.type
     return Inspection(
         formats=sorted({shard.format for shard in source.shards}),
         kind=source.kind,
@@ -115,7 +125,7 @@ def inspect(path: str, format_name: str, dtype: str | None, tokenizer: str | Non
         documents_estimated=is_estimate,
         tokens=tokens,
         notes=notes,
-        config={"sources": [settings]} | ({"tokenizer": named} if named else {}) | _SIZES,
+        config=sections | _SIZES | {"packing": {"seq_len": config.packing.seq_len}},
     )
 
 

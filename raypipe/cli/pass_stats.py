@@ -42,6 +42,7 @@ class PassStats:
         self._sizes = np.diff(slice_start(plan.size, splits, np.arange(splits + 1))).tolist()
         self._seen = [EpochStats() for _ in self._sizes]
         self._source_tokens, self._left_out = np.zeros(len(metadata.sources)), Counter[str]()
+        lines = 0
         self.window_bytes = self.block_bytes = 0
         """The largest window as it is read, and as packed rows."""
         self.open_bytes = sum(shard.reader_class.open_bytes(shard.file) for shard in plan.open_shards)
@@ -61,6 +62,8 @@ class PassStats:
                 dry_run.log.tell_faults(packed.faults)
                 for block in cast(list[Block], blocks):  # The local engine gives them whole.
                     np.add.at(self._source_tokens, owners[block.segment_columns["shard"]], block.lengths)
+                    is_parted = metadata.lines_a_row > 1
+                    lines += len(metadata.objective.as_lines(block, np.zeros(1, int))[0] if is_parted else block)
                 self.window_bytes = max(self.window_bytes, window.read_bytes)
                 self.block_bytes = max(self.block_bytes, len(pickle.dumps(blocks)))
                 report(sum(self._sizes[: window.epoch]) + seen.size)
@@ -75,6 +78,8 @@ class PassStats:
             self.source_tokens = np.bincount(owners, stated * in_plan, len(metadata.sources))
         self.tokens = float(self.source_tokens.sum())
         self.rows = sum(self.epoch_rows(epoch) for epoch in range(splits))
+        self.lines = self.rows * (lines / max(sum(seen.rows for seen in self._seen), 1))
+        """The lines that those rows take in batches, where a padded example may have several."""
         self.left_out = {reason: count * scale for reason, count in self._left_out.items()}
 
     def epoch_rows(self, epoch: int) -> int:

@@ -7,12 +7,14 @@ from typing import Any
 from raypipe.chat.records import SPELLS_MESSAGES
 from raypipe.cli.guessing import Columns, guess_columns, guess_dtype, guess_pair, is_rendered, peek_columns, type_name
 from raypipe.cli.sampling import PATIENCE_SECONDS, Sample, seconds_to_count, take_sample
-from raypipe.config import Config, StorageConfig
+from raypipe.cli.suggesting import Suggestion, is_encoder, suggest_objective
+from raypipe.config import Config, ObjectiveConfig, StorageConfig
 from raypipe.errors import ConfigError, UnclearError
 from raypipe.formats.records import PAIR_KINDS, ReadSettings
 from raypipe.formats.tables.columnar import ColumnarReader
 from raypipe.formats.tables.id_lists import USUAL_IGNORE_INDEX
 from raypipe.formats.tables.roles import CONTEXT_COLUMNS, SYSTEM_COLUMNS
+from raypipe.objectives.classification import find_class_names
 from raypipe.sources.catalog import LARGE_PART_BYTES
 from raypipe.sources.discovery import find_data
 from raypipe.sources.estimate import LONG_START_SECONDS
@@ -25,8 +27,10 @@ from raypipe.stages.skipping import merged
 from raypipe.stages.trial import try_selection
 from raypipe.storage.files import File
 from raypipe.storage.names import is_compressed
+from raypipe.tokenize.base import Tokenizer
+from raypipe.tokenize.kinds import load_tokenizer
 
-SEQ_LEN = 2048
+SEQ_LEN, _ENCODER_SEQ_LEN = 2048, 512
 _PEEKED_FILES = 8
 """Spark leaves parts with no rows, which tell nothing."""
 
@@ -38,7 +42,13 @@ class Starter:
         files = self._choose_files()
         peeks = (peek_columns(file, given.format) for file in files[:_PEEKED_FILES])
         self.columns: Columns = next(filter(None, peeks), {})
-        self._choose_columns()
+        self.config = config
+        """The config as it was given, with the objective that is guessed."""
+        tokenizer = load_tokenizer(config.tokenizer) if config.tokenizer else None
+        if suggestion := suggest_objective(self.columns, tokenizer):
+            self._take_objective(suggestion, tokenizer)
+        else:
+            self._choose_columns()
         seconds = 0 if given.dtype else seconds_to_count(files, given)
         self._is_sampled = seconds > PATIENCE_SECONDS
         try:
@@ -48,9 +58,14 @@ class Starter:
             dtype = guess_dtype(max(files, key=lambda file: file.size))
             self._set(f"There is no header, so dtype {dtype} is a guess. Give --dtype if it is another.", dtype=dtype)
             self.source = self._open()
-        main = self.source.catalog.example.columns
+        example = self.source.catalog.example
+        if not suggestion and is_encoder(tokenizer) and not example.has_labels:
+            self._take_objective(Suggestion("masked", {}, "The tokenizer is an encoder's"), tokenizer)
+        elif not suggestion and "label" in self.columns and self.source.kind in ("text", "messages"):
+            self.notes.append("To predict the column 'label' instead, set `objective: classification`.")
+        main = example.columns
         self._guess_encoding(main, config.tokenizer is not None)
-        self._answer_doubts(config)
+        self._answer_doubts()
         if self.source.kind not in PAIR_KINDS and (pair := guess_pair(self.columns)):
             settings = ", ".join(f"`{role}: {name}`" for role, name in pair.items())
             self.notes.append(f"It also holds preference pairs. To read those instead, set {settings}.")
@@ -59,11 +74,19 @@ class Starter:
 
     @property
     def settings(self) -> dict[str, Any]:
-        return self._config.model_dump(mode="json", exclude_defaults=True)
+        return self._config.model_dump(mode="json", exclude_defaults=True, exclude={"reads_prompts"})
 
     def _set(self, note: str, **settings: object) -> None:
         self.notes.append(note)
         self._config = self._config.model_copy(update=settings)
+
+    def _take_objective(self, suggestion: Suggestion, tokenizer: Tokenizer | None) -> None:
+        name, settings, reason = suggestion
+        self._set(f"{reason}, so `objective: {name}` is a guess.", **settings)
+        is_short = is_encoder(tokenizer) or (not tokenizer and name != "generation")
+        packing = {"seq_len": _ENCODER_SEQ_LEN if is_short else SEQ_LEN}
+        self.config = Config.of(dict(self.config) | {"sources": self._config, "packing": packing, "objective": name})
+        (self._config,) = self.config.sources
 
     def _open(self, stream: bool = False) -> Source:
         config = self._config.model_copy(update={"stream": stream or self._is_sampled})
@@ -138,12 +161,16 @@ class Starter:
             return
         self.source = self._open()
 
-    def _answer_doubts(self, config: Config) -> None:
+    def _answer_doubts(self) -> None:
         """Try the first records as the loader does, and take the settings that each of its refusals names."""
         while True:
-            config = config.model_copy(update={"sources": (self.source.config,)})
+            config = self.config.model_copy(update={"sources": (self.source.config,)})
             try:
                 self.source = source = try_selection(self.source, config)
+                if not config.objective.classes and (names := find_class_names(source)):
+                    self.notes.append("objective.classes has the labels of the first records. Add any others.")
+                    objective = ObjectiveConfig.of({"type": "classification", "classes": names})
+                    self.config = config = config.model_copy(update={"objective": objective})
                 if config.tokenizer:
                     complete_metadata(config, [source])
                 else:

@@ -1,8 +1,8 @@
 """`raypipe show`: a step as text, taken from the batches of a real loader."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
-from itertools import accumulate, groupby, islice
+from dataclasses import dataclass, replace
+from itertools import accumulate, chain, groupby, islice
 from typing import TYPE_CHECKING
 
 from raypipe.cli.decoding import Decoder
@@ -42,7 +42,13 @@ class ShownSegment:
     labels: list[int] | None
     """The ids and the labels are as the batch has them."""
     side: str | None
-    """`chosen` or `rejected`, in a preference pair."""
+    """`chosen` or `rejected` in a preference pair, and the text's column in a contrastive example."""
+    label: float | None = None
+    """The label of the whole example, in a classification."""
+    reference: object = None
+    """The reply that was taken off a prompt."""
+    original_text: str | None = None
+    """The text before it was masked."""
 
 
 @dataclass(frozen=True)
@@ -61,6 +67,7 @@ class ShownStep:
     tokens: int
     supervised_tokens: int
     rows: list[Row]
+    objective: str
 
 
 def row_by_row(config: Config) -> Pipeline:
@@ -103,21 +110,27 @@ def show_step(
         tokens=sum(batch.num_tokens for batch in rows),
         supervised_tokens=sum(batch.supervised_tokens for batch in rows),
         rows=[Row(list(_show_segments(batch, decoder, edges))) for batch in rows[:most_rows]],
+        objective=loader._context.config.objective.type,
     )
 
 
 def _show_segments(batch: "Batch", decoder: Decoder, edges: bool) -> Iterator[ShownSegment]:
-    real = {key: iter(batch[key][batch.attention_mask].tolist()) for key in ("input_ids", "labels") if key in batch}
-    sides = {place: side for pair in batch.pairs.tolist() for place, side in zip(pair, ("chosen", "rejected"))}
+    """The keys of a contrastive batch start with the names of its columns, and each line of theirs is a segment."""
+    prefixes = [key.removesuffix("input_ids") for key in batch if key.endswith("input_ids")]
+    masks = [batch[f"{prefix}attention_mask"].bool() if prefix else batch.attention_mask for prefix in prefixes]
+    tokens = chain.from_iterable(batch[f"{prefix}input_ids"][mask].tolist() for prefix, mask in zip(prefixes, masks))
+    token_labels = iter(batch["labels"][masks[0]].tolist()) if batch.alignment != "none" else None
+    sides = dict(enumerate(prefix[:-1] for prefix, mask in zip(prefixes, masks) if prefix for _ in mask))
+    sides |= {place: side for pair in batch.pairs.tolist() for place, side in zip(pair, ("chosen", "rejected"))}
     for place, segment in enumerate(batch.segments()):
-        ids = list(islice(real["input_ids"], segment.length))
-        labels = list(islice(real["labels"], segment.length)) if "labels" in real else None
+        ids = list(islice(tokens, segment.length))
+        labels = list(islice(token_labels, segment.length)) if token_labels else None
         *targets, next_label = _unshift(labels or [batch.ignore_index] * len(ids), batch.alignment, batch.ignore_index)
         runs = [(trained, len(list(run))) for trained, run in groupby(target is not None for target in targets)]
         texts = decoder.decode_apart(ids, list(accumulate(length for _, length in runs))[:-1])
         each = iter(decoder.decode_each(ids) if edges else [])
         differ = any(target not in (None, token) for target, token in zip(targets, ids))
-        yield ShownSegment(
+        shown = ShownSegment(
             *segment,
             runs=[
                 Run(trained, length, text, list(islice(each, length)) or None)
@@ -128,7 +141,17 @@ def _show_segments(batch: "Batch", decoder: Decoder, edges: bool) -> Iterator[Sh
             input_ids=ids,
             labels=labels,
             side=sides.get(place),
+            label=batch["labels"][place].item() if "labels" in batch and not token_labels else None,
+            reference=batch.references[place] if batch.references else None,
         )
+        yield _with_original(shown, targets, decoder) if batch._spec.objective.model == "masked" else shown
+
+
+def _with_original(masked: ShownSegment, targets: list[int | None], decoder: Decoder) -> ShownSegment:
+    """The targets lie apart in the text, so they are shown apart."""
+    original = [token if target is None else target for token, target in zip(masked.input_ids, targets)]
+    chosen = "¦".join(decoder.decode([target]) for target in targets if target is not None)
+    return replace(masked, target_text=chosen or None, original_text=decoder.decode(original))
 
 
 def _unshift(labels: list[int], alignment: Alignment, ignore_index: int) -> list[int | None]:

@@ -101,28 +101,33 @@ def forecast_tables(found: Forecast) -> Iterator[Grid]:
 
 def step(shown: ShownStep) -> Output:
     share = f", rank {shown.rank} of {shown.world_size}" if shown.world_size > 1 else ""
-    counts = (
-        f"{_many(shown.num_rows, 'row')}, {_many(shown.tokens, 'token')}, {_many(shown.supervised_tokens, 'target')}"
-    )
+    counts = f"{_many(shown.num_rows, 'row')}, {_many(shown.tokens, 'token')}"
+    if shown.objective in ("causal", "masked"):
+        counts += f", {_many(shown.supervised_tokens, 'target')}"
     yield Styled(f"Step {shown.step}, epoch {shown.epoch}{share}: {counts}", "bold")
     for number, row in enumerate(shown.rows):
         yield ""
         yield Styled(f"═══ Row {number}: {_many(sum(s.length for s in row.segments), 'token')}", "bold")
         for segment in row.segments:
-            yield from _segment(segment)
+            yield from _segment(segment, shown.objective)
     if more := shown.num_rows - len(shown.rows):
         yield from ["", f"and {_many(more, 'more row')}"]
 
 
-def _segment(segment: ShownSegment) -> Iterator[Styled]:
+def _segment(segment: ShownSegment, objective: str) -> Iterator[Styled]:
     """Every line of data has a margin, so none can pass for a heading or for another kind of token."""
     place = f"record {segment.record}, {segment.side or f'offset {segment.offset}'}, {_many(segment.length, 'token')}"
     yield Styled(f"─── {segment.source}: {segment.file}, {place}", "cyan")
     parts = [("trained" if run.trained else "untrained", _marked(run)) for run in segment.runs]
-    for margin, text in [*parts, ("following", segment.following_text), ("targets", segment.target_text)]:
+    if objective != "causal":
+        parts = [("prompt" if objective == "generation" else "input", "".join(text for _, text in parts))]
+    others = {"following": segment.following_text, "targets": segment.target_text, "original": segment.original_text}
+    others["label"] = None if segment.label is None else f"{segment.label:.7g}"
+    others["reference"] = None if segment.reference is None else str(segment.reference)
+    for margin, text in [*parts, *others.items()]:
         if text is not None:
             for line in text.replace("\n", "↵\n").removesuffix("\n").split("\n"):
-                yield Styled(f"{margin:>9} │{line}", "dim" if margin == "untrained" else "")
+                yield Styled(f"{margin:>9} │{line}", "dim" if margin in ("untrained", "original", "reference") else "")
 
 
 def _marked(run: Run) -> str:

@@ -67,8 +67,7 @@ class Classification(Objective):
     def check(self, config: Config, encoder: RecordEncoder, overlong: Overlong) -> None:
         check_whole_examples(self, config, encoder, overlong)
         source = encoder.source
-        names = sorted(label for label in map(_read, source.first_labels) if isinstance(label, str))
-        if names and not config.objective.classes:
+        if (names := find_class_names(source)) and not config.objective.classes:
             raise ConfigError(
                 f"The labels of source {source.name!r} are strings, so objective.classes must list them all, in the "
                 f"order of their numbers. Its first records have `classes: {json.dumps(names[:100])}`."
@@ -130,6 +129,7 @@ class Labelled(RecordEncoder):
         return replace(documents, segment_columns=columns)
 
     def check(self, batch: pa.RecordBatch) -> None:
+        self._labels(batch)
         super().check(batch.drop_columns(_LABEL))
 
     def _encode_input(self, batch: pa.RecordBatch) -> Documents:
@@ -198,6 +198,12 @@ class LabelledCompletions(Labelled, Completions):
 
 class LabelledChats(Labelled, Chats):
     form = "whole"
+
+
+def find_class_names(source: Source) -> list[str]:
+    """Gives the labels of a source's first records if any of them is a string, and else none."""
+    labels = [label for label in map(_read, source.first_labels) if isinstance(label, str | int)]
+    return sorted(set(map(str, labels))) if any(isinstance(label, str) for label in labels) else []
 
 
 def _read(text: str) -> Any:
