@@ -79,6 +79,16 @@ class Data:
 
         return self._files(f"pairs-{every}", write)
 
+    def made_of_text(self, name: str, every: int, make: Callable[[list[str]], tuple[pa.Table, int]]) -> Files:
+        """`make` gives a table and its tokens, from a sample of the documents."""
+
+        def write(folder: Path) -> int:
+            table, tokens = make(self._texts[::every])
+            writers.write_table(folder, table)
+            return tokens
+
+        return self._files(name, write)
+
     def wide_arrow(self) -> Path:
         def write(folder: Path) -> None:
             table = pa.table({"text": self._texts, "html": self._texts})

@@ -49,6 +49,8 @@ ENTRANTS = {
     "zephon.ids_as_usual": Entrant("Zephon", "its default shuffle, inline runner, wrap"),
     "zephon.ids": Entrant("Zephon", "inline runner, row-group cache, wrap"),
     "zephon.text": Entrant("Zephon", "inline runner, row-group cache, wrap, encode_batch_fast"),
+    "our_objectives.batches": Entrant("raypipe", "the objective's defaults, local engine", "raypipe"),
+    "collators.batches": Entrant("datasets", "a batched map, then the usual collator, no workers"),
     "our_chats.chats": Entrant("raypipe", "local engine, overlong: split, with the loss mask", "raypipe"),
     "chat_template.chats": Entrant("transformers", "apply_chat_template on whole files, no loss mask"),
 }

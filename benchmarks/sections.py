@@ -8,6 +8,7 @@ from benchmarks.contest import Contender, Contest, Role
 from benchmarks.data import NUM_SOURCES, Data, Files
 from benchmarks.encoder_sections import encoders, vocabulary
 from benchmarks.entrants import ENTRANTS
+from benchmarks.objective_sections import objectives
 from benchmarks.process import in_fresh_process, named
 from benchmarks.scale_sections import scale
 from benchmarks.shape import GPT2, SMOLLM2
@@ -286,6 +287,7 @@ SECTIONS: dict[str, Section] = {
         selection,
         holdout,
         pairs,
+        objectives,
         columns,
         shuffle,
         streaming,

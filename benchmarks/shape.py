@@ -1,6 +1,6 @@
 """What is the same for every loader: the tokenizers, and the size and content of a batch."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 if TYPE_CHECKING:
@@ -10,6 +10,14 @@ GPT2 = "openai-community/gpt2"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ROWS, SEQ_LEN = 16, 2048
 IGNORE_INDEX = -100
+OBJECTIVE_ROWS = 32
+OBJECTIVE_SHAPES = {
+    "masked": ("google-bert/bert-base-uncased", 512),
+    "classification": ("google-bert/bert-base-uncased", 128),
+    "contrastive": ("sentence-transformers/all-MiniLM-L6-v2", 256),
+    "generation": (SMOLLM2, 2048),
+}
+"""The tokenizer and the `seq_len` of each objective."""
 
 
 class Batch(NamedTuple):
@@ -23,6 +31,14 @@ class Batch(NamedTuple):
 
 class TightBatch(Batch):
     """One that is only as wide as its longest row."""
+
+    @classmethod
+    def of(cls, arguments: "Mapping[str, Tensor]", num_tokens: int) -> "TightBatch":
+        """Where a batch has several columns of ids, they are joined, so that the fill counts them all."""
+        import torch
+
+        ids = torch.cat([its.flatten() for key, its in arguments.items() if key.endswith("input_ids")])
+        return cls(num_tokens, ids, arguments.get("labels", ids))
 
 
 Batches: TypeAlias = Iterator[Batch]

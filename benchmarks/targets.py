@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Final, Literal, NamedTuple
 
 from benchmarks.contest import Entry, Result
+from benchmarks.objective_sections import OBJECTIVE_WORKS
 from benchmarks.text_sections import CHAT_WORKS
 
 Results = Mapping[str, Result]
@@ -133,6 +134,10 @@ TARGETS = [
     *(Target(f"{work}: over transformers", _ratio(key, "peer"), "at least", 8) for key, work in CHAT_WORKS.items()),
     Target("JSON Lines: over Parquet", _ratio("jsonl", "Parquet"), "at least", 0.8),
     Target("Packed pairs: over TRL", _ratio("pairs", "peer"), "at least", 3),
+    *(
+        Target(f"Objective {name}: over datasets", _ratio(f"objective-{name}", "peer"), "at least", 5)
+        for name in OBJECTIVE_WORKS
+    ),
     Target("Two kept columns: their cost", _cost("keep", "columns"), "at most", 0.1, "{:.1%}"),
     *(
         Target(
