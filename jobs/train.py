@@ -155,7 +155,7 @@ def add_source_losses(sums: torch.Tensor, logits: torch.Tensor, batch: raypipe.B
     """To the first row each source's summed loss, and to the second its targets."""
     if batch.supervised_tokens:
         labels = batch["labels"].flatten()
-        labels = labels if batch.alignment == "shifted" else labels.roll(-1)
+        labels = labels.roll(-1) if batch.alignment == "next_token" else labels
         losses = torch.nn.functional.cross_entropy(
             logits.flatten(0, 1).float(), labels, ignore_index=batch.ignore_index, reduction="none"
         )

@@ -18,6 +18,7 @@ _NAMES = {
     "pipeline": ["Pipeline"],
     "batch.batch": ["Batch"],
     "batch.collate": ["collate"],
+    "batch.contrast": ["contrastive_loss"],
     "plan.samplers": ["RandomSampler", "Sampler", "SequentialSampler", "SplitSampler"],
     "tokenize.base": ["Tokenizer"],
     "tokenize.bert": ["BertTokenizer"],
@@ -28,6 +29,7 @@ _MODULES = {name: module for module, names in _NAMES.items() for name in names}
 if TYPE_CHECKING:
     from raypipe.batch.batch import Batch as Batch
     from raypipe.batch.collate import collate as collate
+    from raypipe.batch.contrast import contrastive_loss as contrastive_loss
     from raypipe.config import BatchConfig as BatchConfig
     from raypipe.config import ObjectiveConfig as ObjectiveConfig
     from raypipe.config import OrderConfig as OrderConfig

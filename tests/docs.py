@@ -23,6 +23,8 @@ def lay_out(folder):
     chat = [{"role": "user", "content": "The capital of France?"}, {"role": "assistant", "content": "Paris."}]
     writers.jsonl(folder / "chats.jsonl", [{"messages": chat}])
     writers.jsonl(folder / "pairs.jsonl", [{"prompt": "Two and two?", "chosen": " Four.", "rejected": " Five."}])
+    writers.jsonl(folder / "nli.jsonl", [{"premise": "It rains.", "hypothesis": "It is wet.", "verdict": "entailment"}])
+    writers.jsonl(folder / "retrieval.jsonl", [{"query": "Capital?", "positive": "Paris.", "negatives": ["Lyon."]}])
     writers.write(folder / "pipeline.yaml", CONFIG)
 
 

@@ -31,6 +31,11 @@ def test_a_pages_examples_run_and_their_own_assertions_hold(page):
     docs.run_examples(sources, docs.given_names())
 
 
+def test_the_examples_of_the_objectives_run():
+    names = docs.run_examples(docs.examples("docs/objectives.md"), docs.given_names(49152))
+    assert all(next(names[model].parameters()).grad.any() for model in ("encoder", "classifier", "embedder"))
+
+
 def test_the_readmes_example_trains():
     names = docs.run_examples(docs.examples("README.md"), docs.given_names(50257))
     assert not torch.equal(weights(names["model"]), weights(tiny_llama(50257)))

@@ -138,6 +138,21 @@ def test_dpo_on_two_workers_starts_at_its_reference_and_learns(shared, model, tm
     assert second < first == pytest.approx(math.log(2), abs=1e-3)
 
 
+def test_a_masked_model_learns_from_raw_text_on_two_workers(shared, tmp_path):
+    data = writers.parquet(tmp_path / "a.parquet", text=[text[:200] for text in real_texts(60)])
+    options = "--seq-len", 64, "--global-size", 4, "--holdout", 10, "--epochs", 2, "--storage", tmp_path
+    log = python("jobs/masked.py", data, *options, env=shared.env)
+    first, second = map(float, re.findall(r"validation_loss ([\d.]+)", log))
+    assert second < first < math.log(30522)
+
+
+def test_an_embedding_model_learns_on_two_workers(shared, tmp_path):
+    data = writers.jsonl(tmp_path / "a.jsonl", [{"query": f"{n}?", "positive": f"{n * 7 % 17}."} for n in range(17)])
+    options = "--global-size", 16, "--epochs", 3, "--workers", 2, "--learning-rate", 1e-4, "--storage", tmp_path
+    first, *_, last = epoch_losses(python("jobs/embed.py", data, *options, env=shared.env))
+    assert last < first
+
+
 def test_a_mixture_trains_to_a_count_of_tokens_with_each_sources_loss_and_holdout(shared, tmp_path):
     config = yaml.safe_load(write_config(tmp_path, epoch_steps=3).read_text())
     writers.table(tmp_path / "logs.jsonl.gz", [{"text": f"line {number}"} for number in range(99)])

@@ -5,7 +5,7 @@ import torch
 
 import raypipe
 from tests import writers
-from tests.objectives.cases import BYTES, lines_of, pipeline_of, records, source_of
+from tests.objectives.cases import BYTES, lines_of, pipeline_of, records, source_of, tiny
 from tests.support import MINILM, left_out, pipeline, real_texts, run, steps
 
 
@@ -33,6 +33,16 @@ def test_sentence_transformers_loss_is_the_same_on_our_batch_as_on_its_own(tmp_p
     with torch.no_grad():
         theirs = loss([model.preprocess(column) for column in columns], None)
         assert loss(features, None).item() == pytest.approx(theirs.item(), rel=1e-4)
+        for ours in model, model[0].auto_model:
+            assert raypipe.contrastive_loss(ours, batch).item() == pytest.approx(theirs.item(), rel=1e-4)
+
+
+@pytest.mark.model
+def test_the_loss_takes_no_right_answer_for_a_negative(tmp_path):
+    its = [{"query": "a", "positive": "b", "wrong": "c"}, {"query": "a", "positive": "c", "wrong": "a"}]
+    source = contrast(tmp_path / "a.jsonl", its, ["query", "positive", "wrong"])
+    (batch,), (filler,) = run(source), run(source, rank=2, world_size=3)
+    assert [raypipe.contrastive_loss(tiny("bert"), its).item() for its in (batch, filler)] == [0, 0]
 
 
 @pytest.mark.parametrize("form", ["jsonl", "parquet"])
