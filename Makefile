@@ -5,6 +5,7 @@ PEERS := .venv-peers
 APART := .venv-peers-apart
 NEWER := .venv-3.13
 OLDEST := .venv-oldest-ray
+DEEPSPEED := .venv-deepspeed
 SITE_PACKAGES := -c 'import site; print(site.getsitepackages()[0])'
 # Each process takes a long run of neighbouring tests, so it builds a module's fixtures once. Only at the end does an
 # idle process take over some of the other's tests.
@@ -64,8 +65,14 @@ $(OLDEST)/.installed: $(INSTALLED)
 	echo "import site; site.addsitedir('$$($(BIN)/python $(SITE_PACKAGES))')" > "$$($(OLDEST)/bin/python $(SITE_PACKAGES))/project.pth"
 	touch $@
 
-drills: $(INSTALLED)
+drills: $(INSTALLED) $(DEEPSPEED)/.installed
 	$(BIN)/pytest tests/drills
+
+# accelerate imports DeepSpeed wherever it finds it, which takes seconds, so only one drill has this folder on its path.
+$(DEEPSPEED)/.installed: $(INSTALLED)
+	$(BIN)/pip install --quiet --constraint constraints.txt --no-deps --no-build-isolation --upgrade --target $(DEEPSPEED) \
+		deepspeed einops hjson ninja py-cpuinfo
+	touch $@
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -4,11 +4,13 @@ import copy
 import logging
 import os
 from collections.abc import Sequence
+from typing import Any
 
 from transformers import Trainer, TrainingArguments
 
 from raypipe.integrations.checks import refuse_broken
 from raypipe.integrations.feeding import StepCut, list_cuts
+from raypipe.objectives.base import Objective
 from raypipe.pipeline import Pipeline
 
 logger = logging.getLogger(__name__)
@@ -51,9 +53,18 @@ def fit_arguments(given: TrainingArguments, pipeline: Pipeline, evaluated: Seque
     return args
 
 
+def fit_deepspeed(settings: dict[str, Any], pipeline: Pipeline, world_size: int) -> None:
+    """Tells DeepSpeed the sizes that it would otherwise ask a data loader for. `training_step` ends each step."""
+    _, batch_rows, batches = _largest_cut(pipeline, world_size)
+    settings.update(train_micro_batch_size_per_gpu=batch_rows, gradient_accumulation_steps=batches)
+    settings.update(train_batch_size=batch_rows * batches * world_size)
+
+
 def check_trainer(trainer: Trainer, pipeline: Pipeline, evaluated: Sequence[Pipeline]) -> None:
     """Refuse what would otherwise train on other batches than the pipeline's, or with a wrong loss."""
     args, batches = trainer.args, [one.config.batch for one in (pipeline, *evaluated)]
+    sharding = getattr(getattr(trainer.model, "config", None), "distributed_config", None)
+    stages = getattr(sharding, "pp_size", None) or 1
     rules = {
         "The pipeline takes the place of train_dataset. Remove that.": trainer.train_dataset is not None,
         "auto_find_batch_size cannot change a pipeline's batches. Lower batch.micro_size instead.": (
@@ -61,9 +72,6 @@ def check_trainer(trainer: Trainer, pipeline: Pipeline, evaluated: Sequence[Pipe
         ),
         "The pipeline decides accumulation. Remove num_steps from accelerator_config, and set batch.micro_size.": (
             args.gradient_accumulation_steps != 1
-        ),
-        "An eval_pipeline gives a loss and no predictions. For compute_metrics, pass an eval_dataset instead.": (
-            evaluated and trainer.compute_metrics
         ),
         "transformers leaves only -100 out of a loss. Remove batch.ignore_index.": any(
             batch.ignore_index != -100 for batch in batches
@@ -80,8 +88,27 @@ def check_trainer(trainer: Trainer, pipeline: Pipeline, evaluated: Sequence[Pipe
         "DataParallel cannot split a pipeline's batch. Use torchrun, or show one GPU with CUDA_VISIBLE_DEVICES.": (
             args.n_gpu > 1
         ),
-        "PipelineTrainer does not support DeepSpeed, or tensor, context or sequence parallelism.": (
-            trainer.is_deepspeed_enabled or trainer.get_tp_size() * trainer.get_cp_size() * trainer.get_sp_size() > 1
+        "PipelineTrainer has data parallelism alone. For other kinds, write a loop over pipeline.loader(mesh=mesh).": (
+            trainer.get_tp_size() * trainer.get_cp_size() * trainer.get_sp_size() * stages > 1
+        ),
+    }
+    refuse_broken(rules)
+    for one in evaluated if trainer.compute_metrics else ():
+        check_predicting(args, one._plan()[0].objective)
+
+
+def check_predicting(args: TrainingArguments, objective: Objective) -> None:
+    """Refuse to collect a pipeline's predictions in a form that they do not have."""
+    rules = {
+        "Predictions have one row for each record, which preference pairs do not fit. Remove compute_metrics.": (
+            objective.sides > 1
+        ),
+        "A pipeline's predictions are joined, and given to compute_metrics at once. Remove batch_eval_metrics and "
+        "eval_do_concat_batches. To save memory, pass preprocess_logits_for_metrics.": (
+            args.batch_eval_metrics or not args.eval_do_concat_batches
+        ),
+        "A pipeline's batch has one loss for all its documents. Remove 'loss' from include_for_metrics.": (
+            "loss" in args.include_for_metrics
         ),
     }
     refuse_broken(rules)

@@ -2,26 +2,33 @@
 
 import math
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
 import torch
-from accelerate.utils import gather_object  # type: ignore[import-untyped]
 from transformers import Trainer, TrainingArguments
-from transformers.trainer_utils import EvalLoopOutput, TrainOutput
+from transformers.trainer_utils import EvalLoopOutput, TrainOutput, denumpify_detensorize
 
-from raypipe.batch.batch import Batch
+from raypipe.batch.batch import Batch, Segment
 from raypipe.errors import ConfigError
 from raypipe.integrations.checks import EvalPipelines, ModelCheck, list_pipelines
-from raypipe.integrations.transformers.arguments import check_trainer, fit_arguments, step_rows
+from raypipe.integrations.transformers.arguments import (
+    check_predicting,
+    check_trainer,
+    fit_arguments,
+    fit_deepspeed,
+    step_rows,
+)
 from raypipe.integrations.transformers.checkpoints import (
     find_checkpoint,
     read_loader_state,
     trainer_state,
     write_loader_state,
 )
+from raypipe.integrations.transformers.evaluation import Evaluation
+from raypipe.integrations.transformers.saving import save_tokenizer
 from raypipe.integrations.transformers.steps import StepFeeder
 from raypipe.loader.loader import Loader
 from raypipe.pipeline import Pipeline
@@ -40,6 +47,10 @@ class PipelineTrainer(Trainer):
     """That of the latest `train`. It is one step ahead of the model."""
     _steps: StepFeeder | None = None
     """While training."""
+    predicted_segments: Sequence[Segment] = ()
+    """Where each row of the latest predictions on a pipeline came from. `compute_metrics` may read it."""
+    _evaluation: Evaluation | None = None
+    """While evaluating a pipeline."""
 
     def __init__(
         self,
@@ -62,7 +73,9 @@ class PipelineTrainer(Trainer):
         super().__init__(model=model, args=fit_arguments(args or TrainingArguments(), pipeline, evaluated), **options)
         check_trainer(self, pipeline, evaluated)
         self._model_check = ModelCheck(pipelines, check_model)
-        if not self.is_fsdp_enabled:  # FSDP gives the model its weights and its device only when training begins.
+        if self.is_deepspeed_enabled:
+            fit_deepspeed(self.accelerator.state.deepspeed_plugin.deepspeed_config, pipeline, self.args.world_size)
+        elif not self.is_fsdp_enabled:  # Both give the model its weights and its device only when training begins.
             self._check_model(self.model)
 
     def train(self, resume_from_checkpoint: str | bool | None = None, *more: Any, **options: Any) -> TrainOutput:
@@ -107,10 +120,11 @@ class PipelineTrainer(Trainer):
 
     def training_step(self, model: torch.nn.Module, inputs: Any, num_items_in_batch: Any = None) -> torch.Tensor:
         """`inputs` is the list of this rank's batches in a step. Ranks exchange gradients after the last."""
-        self._check_model(model)
-        always_sync = self.accelerator.gradient_state.plugin_kwargs.get("sync_each_batch")
+        self._check_model(self.model)
+        always_sync = self.is_deepspeed_enabled or self.accelerator.gradient_state.plugin_kwargs.get("sync_each_batch")
         losses = []
         for batch in inputs:
+            self.accelerator.sync_gradients = batch.ends_step  # DeepSpeed takes its step within that backward pass.
             with nullcontext() if batch.ends_step or always_sync else self.accelerator.no_sync(model):
                 losses.append(super().training_step(model, batch, batch.step_supervised_tokens))
         return torch.stack(losses).sum()
@@ -126,6 +140,8 @@ class PipelineTrainer(Trainer):
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         super().save_model(output_dir, _internal_call)
+        if self.args.should_save and (folder := Path(output_dir or self.args.output_dir or "")).is_dir():
+            save_tokenizer(self.pipeline, folder, has_own=self.processing_class is not None)
         # This call begins a checkpoint. `on_save` would be too late: by then the older ones may have been deleted.
         if self._steps and output_dir and _internal_call and self.args.should_save:
             write_loader_state(Path(output_dir), self._steps.queue.loader_state)
@@ -136,6 +152,10 @@ class PipelineTrainer(Trainer):
             given[eval_dataset] if isinstance(eval_dataset, str) else given if eval_dataset is None else eval_dataset
         )
         return self._open(chosen) if isinstance(chosen, Pipeline) else super().get_eval_dataloader(eval_dataset)
+
+    def get_test_dataloader(self, test_dataset: Any) -> Any:
+        is_pipeline = isinstance(test_dataset, Pipeline)
+        return self._open(test_dataset) if is_pipeline else super().get_test_dataloader(test_dataset)
 
     def evaluation_loop(
         self,
@@ -150,21 +170,46 @@ class PipelineTrainer(Trainer):
             return super().evaluation_loop(
                 dataloader, description, prediction_loss_only, ignore_keys, metric_key_prefix
             )
-        self._evaluated: list[tuple[float, int, int]] = []
-        """For each batch: its summed loss, the targets or examples that it is a sum over, and its examples."""
-        with dataloader:
-            output = super().evaluation_loop(dataloader, description, True, ignore_keys, metric_key_prefix)  # type: ignore[arg-type]
-        loss, targets, examples = map(sum, zip((0.0, 0, 0), *gather_object(self._evaluated)))
-        metrics = {f"{metric_key_prefix}_loss": loss / targets if targets else math.nan} | (output.metrics or {})
-        return output._replace(metrics=metrics, num_samples=examples)
+        loss_only = self.args.prediction_loss_only if prediction_loss_only is None else prediction_loss_only
+        if not loss_only:
+            check_predicting(self.args, dataloader._context.metadata.objective)
+        self._evaluation = evaluation = Evaluation(self.preprocess_logits_for_metrics)
+        # Trainer would gather the inputs of each batch, whose shapes differ between ranks.
+        included, self.args.include_for_metrics = self.args.include_for_metrics, []
+        try:
+            with dataloader:
+                output = super().evaluation_loop(dataloader, description, loss_only, ignore_keys, metric_key_prefix)  # type: ignore[arg-type]
+        finally:
+            self._evaluation, self.args.include_for_metrics = None, included
+        (loss, examples), metrics = evaluation.gather_loss(), {}
+        if not loss_only:
+            found, self.predicted_segments = evaluation.gather_predictions("inputs" in included)
+            output = output._replace(predictions=found.predictions, label_ids=found.label_ids)
+            if self.compute_metrics and examples and (found.label_ids is not None or description != "Prediction"):
+                metrics = denumpify_detensorize(self.compute_metrics(found))
+        metrics |= {} if loss is None else {"loss": loss}
+        prefix = f"{metric_key_prefix}_"
+        named = {prefix + name.removeprefix(prefix): value for name, value in metrics.items()}
+        return output._replace(metrics=named | (output.metrics or {}), num_samples=examples)
 
-    def prediction_step(self, model: torch.nn.Module, inputs: Any, *more: Any, **options: Any) -> Any:
-        if not isinstance(inputs, Batch):
-            return super().prediction_step(model, inputs, *more, **options)
-        with torch.no_grad(), self.compute_loss_context_manager():
-            scaled = self.compute_loss(model, inputs, num_items_in_batch=inputs.step_supervised_tokens)
+    def prediction_step(
+        self, model: Any, inputs: Any, prediction_loss_only: bool, ignore_keys: list[str] | None = None
+    ) -> Any:
+        """What is found in a pipeline's batch is noted, and not given to Trainer, which expects equal shapes."""
+        if self._evaluation is None:
+            return super().prediction_step(model, inputs, prediction_loss_only, ignore_keys)
         count, in_step = (inputs.num_examples, inputs.step_examples) if _has_sides(inputs) else _counts(inputs)
-        self._evaluated.append((scaled.item() * in_step / self.args.world_size, count, inputs.num_examples))
+        with torch.no_grad(), self.compute_loss_context_manager():
+            if prediction_loss_only:
+                scaled = self.compute_loss(model, inputs, num_items_in_batch=inputs.step_supervised_tokens)
+            elif "labels" in inputs:
+                scaled, outputs = self.compute_loss(model, inputs, True, inputs.step_supervised_tokens)
+            else:
+                scaled, outputs = None, model(**inputs)
+            if not prediction_loss_only:
+                self._evaluation.add_outputs(inputs, outputs)
+        total = None if scaled is None else scaled.item() * in_step / self.args.world_size
+        self._evaluation.add_loss(inputs, total, count)
         return None, None, None
 
     def floating_point_ops(self, inputs: Any) -> int:
@@ -177,7 +222,7 @@ class PipelineTrainer(Trainer):
                 super()._track_num_input_tokens(masked)  # type: ignore[no-untyped-call]
 
     def _prepare_inputs(self, inputs: Any) -> Any:
-        """A batch is on its device already, and Trainer's copy of it would lose the attributes."""
+        """A batch is on its device already, so it needs no copy."""
         return inputs if isinstance(inputs, Batch) else super()._prepare_inputs(inputs)
 
     def _check_model(self, model: Any) -> None:
