@@ -10,8 +10,11 @@ from tests.support import ROOT, real_texts, tiny_llama
 CONFIG = "sources: data/\ntokenizer: {type: byte}\npacking: {seq_len: 64}\nbatch: {global_size: 16, micro_size: 4}\n"
 
 
-def examples(page):
-    return re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+def examples(page, *sections):
+    """Those of a whole page, or of its sections with these headings."""
+    text = (ROOT / page).read_text()
+    chosen = "".join(text.split(f"\n## {heading}\n")[1].split("\n## ")[0] for heading in sections)
+    return re.findall(r"```python\n(.*?)```", chosen or text, re.DOTALL)
 
 
 def lay_out(folder):

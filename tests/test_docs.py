@@ -11,7 +11,10 @@ from tests.support import ROOT, tiny_llama, torchrun
 
 pytestmark = pytest.mark.model
 
-TORCHRUN, TRAINER, OWN_LOSS, *OTHER_RECIPES = docs.examples("docs/recipes.md")
+TORCHRUN, TRAINER, OWN_LOSS, METRICS = docs.examples("docs/recipes.md", "torchrun", "transformers' Trainer")
+OTHER_RECIPES = docs.examples(
+    "docs/recipes.md", "Shifted labels", "A document mask for flex attention", "torch.distributed.checkpoint"
+)
 
 
 @pytest.fixture(autouse=True)
@@ -61,6 +64,7 @@ def test_the_trainer_recipes_train_evaluate_and_save(tmp_path):
     after = weights(docs.run_examples([OWN_LOSS], names)["model"])
     assert after.isfinite().all()
     assert not torch.equal(after, before)
+    assert 0 < docs.run_examples([METRICS], names)["metrics"]["eval_accuracy"] < 1
 
 
 def test_two_ranks_under_torchrun_train_as_one_does(tmp_path):
