@@ -81,9 +81,10 @@ def s3(monkeypatch):
 
 @pytest.fixture
 def hub(monkeypatch, tmp_path_factory):
-    from tests.hub import serve
+    from tests.hub import Hub, lead_to
 
-    with serve(monkeypatch, tmp_path_factory.mktemp("hub")) as server:
+    with Hub().running() as server:
+        lead_to(server.url, tmp_path_factory.mktemp("hub"), monkeypatch)
         yield server
 
 

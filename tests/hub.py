@@ -91,7 +91,7 @@ class Site(Server):
 
 
 class Hub(Server):
-    """Has repositories of data sets, with their commits, branches and listings in pages.
+    """Has repositories of data sets or models, with their commits, branches and listings in pages.
 
     As on the real one, the contents of Parquet and compressed files lie on another server, `cdn`, behind signed links.
     """
@@ -108,6 +108,12 @@ class Hub(Server):
         self.closed_until, self.refused = 0, 0
         """The time until which it answers 429, and how often it has."""
 
+    @contextmanager
+    def running(self):
+        with super().running(), Server().running() as self.cdn:
+            self.cdn.answer = self.answer_link
+            yield self
+
     def push(self, repo, files, branch="main"):
         """Commit files, given as bytes by their paths, on top of a branch. None deletes one. Gives the commit."""
         merged = self.commits.get((repo, self.branches.get((repo, branch))), {}) | files
@@ -123,7 +129,7 @@ class Hub(Server):
         if (seconds := self.closed_until - time.monotonic()) > 0:
             self.refused += 1
             return 429, {"RateLimit": f'"resolvers";r=0;t={math.ceil(seconds)}'}, b""
-        route = r"(?:/api)?/datasets/([^/]+/[^/]+)(?:/(revision|tree|resolve)/([^/]+)/?(.*))?"
+        route = r"(?:/api)?(?:/datasets|/models)?/([^/]+/[^/]+)(?:/(revision|tree|resolve)/([^/]+)/?(.*))?"
         found = re.fullmatch(route, path)
         repo, action, revision, inner = map(unquote, found.groups("")) if found else [""] * 4
         if repo not in {name for name, _ in self.commits}:
@@ -155,10 +161,9 @@ class Hub(Server):
         return self._listings[key]
 
 
-@lru_cache(1024)
 def _describe(path, data):
     entry = {"type": "file", "path": path, "size": len(data), "oid": _hash(data)}
-    large = {"oid": hashlib.sha256(data).hexdigest(), "size": len(data), "pointerSize": 130}
+    large = {"oid": _hash(data, "sha256"), "size": len(data), "pointerSize": 130}
     return entry | {"lfs": large} if path.endswith((".parquet", ".gz", ".zst")) else entry
 
 
@@ -172,34 +177,30 @@ def _tree(files, folder, is_recursive):
     return [entries[path] for path in inside if is_recursive or posixpath.dirname(path) == folder]
 
 
-def _hash(data):
-    return hashlib.sha1(data).hexdigest()
+@lru_cache(64)
+def _hash(data, name="sha1"):
+    return hashlib.new(name, data).hexdigest()
 
 
-@contextmanager
-def serve(patch, home):
-    """A hub that names and `hf://` paths lead to, in this process and in those that it starts. Its caches are empty."""
-    with Hub().running() as hub, Server().running() as hub.cdn:
-        hub.cdn.answer = hub.answer_link
-        variables = {"HF_ENDPOINT": hub.url, "HF_HOME": home, "HF_HUB_CACHE": home / "hub", "HF_HUB_DISABLE_XET": 1}
-        for name, value in (variables | {"RAYPIPE_CACHE_DIR": home / "raypipe"}).items():
-            patch.setenv(name, str(value))
-        values = {
-            "ENDPOINT": hub.url,
-            "HUGGINGFACE_CO_URL_TEMPLATE": hub.url + "/{repo_id}/resolve/{revision}/{filename}",
-            "HF_HUB_CACHE": str(home / "hub"),
-            "HF_TOKEN_PATH": str(home / "token"),
-            "HF_HUB_DISABLE_XET": True,
-            "HF_HUB_OFFLINE": False,
-        }
-        for name, value in values.items():
-            patch.setattr(constants, name, value)
-        patch.setattr(hf_api.api, "endpoint", hub.url)  # Functions such as `list_repo_files` are its methods.
-        assert_on_loopback()
-        for name in "HF_DATASETS_OFFLINE", "HF_HUB_OFFLINE", "HF_TOKEN", "HUGGING_FACE_HUB_TOKEN":
-            patch.delenv(name, raising=False)
-        hub.patch = patch
-        yield hub
+def lead_to(url, home, patch):
+    """Makes names and `hf://` paths lead to a hub, in this process and in those that it starts, with empty caches."""
+    variables = {"HF_ENDPOINT": url, "HF_HOME": home, "HF_HUB_CACHE": home / "hub", "HF_HUB_DISABLE_XET": 1}
+    for name, value in (variables | {"RAYPIPE_CACHE_DIR": home / "raypipe"}).items():
+        patch.setenv(name, str(value))
+    values = {
+        "ENDPOINT": url,
+        "HUGGINGFACE_CO_URL_TEMPLATE": url + "/{repo_id}/resolve/{revision}/{filename}",
+        "HF_HUB_CACHE": str(home / "hub"),
+        "HF_TOKEN_PATH": str(home / "token"),
+        "HF_HUB_DISABLE_XET": True,
+        "HF_HUB_OFFLINE": False,
+    }
+    for name, value in values.items():
+        patch.setattr(constants, name, value)
+    patch.setattr(hf_api.api, "endpoint", url)  # Functions such as `list_repo_files` are its methods.
+    assert_on_loopback()
+    for name in "HF_DATASETS_OFFLINE", "HF_HUB_OFFLINE", "HF_TOKEN", "HUGGING_FACE_HUB_TOKEN":
+        patch.delenv(name, raising=False)
 
 
 def assert_on_loopback():
@@ -221,18 +222,18 @@ def keeping_data_sets_on_loopback(send, stopped):
     return guarded
 
 
-def datasets_library(hub):
-    """Gives `datasets`, set to ask this hub and nothing else. It would also ask the hub's viewer, on another host."""
+def datasets_library(patch):
+    """Gives `datasets`, set to ask the hub on loopback and nothing else. It would ask other hosts too."""
     import datasets
 
     values = {
-        "HF_ENDPOINT": hub.url,
-        "HUB_DATASETS_URL": hub.url + "/datasets/{repo_id}/resolve/{revision}/{path}",
+        "HF_ENDPOINT": constants.ENDPOINT,
+        "HUB_DATASETS_URL": constants.ENDPOINT + "/datasets/{repo_id}/resolve/{revision}/{path}",
         "HF_DATASETS_CACHE": Path(constants.HF_HUB_CACHE).with_name("datasets"),
         "DOWNLOADED_DATASETS_PATH": Path(constants.HF_HUB_CACHE).with_name("downloads"),
     }
     off = ["HF_HUB_OFFLINE", "HF_DATASETS_OFFLINE", "HF_UPDATE_DOWNLOAD_COUNTS", "USE_PARQUET_EXPORT"]
     assert_on_loopback()
     for name, value in (values | dict.fromkeys(off, False)).items():
-        hub.patch.setattr(datasets.config, name, value)
+        patch.setattr(datasets.config, name, value)
     return datasets

@@ -50,12 +50,21 @@ def _as_usual(folder: Path, to_documents: Callable[[dict[str, Any]], list[np.nda
             yield packed_batch(rows[start : start + ROWS], positions[start : start + ROWS])
 
 
+def text_on_hub(name: str, encode: encoders.Encoder) -> Batches:
+    stream = datasets.load_dataset(name, split="train", streaming=True)
+    return _batches(stream, lambda table: encode(table["text"].to_pylist()))
+
+
 def _one_pass(folder: Path, to_documents: Callable[[pa.Table], list[np.ndarray]]) -> Batches:
+    files = [str(file) for file in sorted(folder.iterdir())]
+    yield from _batches(datasets.IterableDataset.from_parquet(files), to_documents)
+
+
+def _batches(stream: Any, to_documents: Callable[[pa.Table], list[np.ndarray]]) -> Batches:
     def to_rows(table: pa.Table) -> pa.Table:
         rows = join_and_cut(to_documents(table))
         return pa.table({name: pa.FixedSizeListArray.from_arrays(rows[name].ravel(), SEQ_LEN) for name in rows})
 
-    stream = datasets.IterableDataset.from_parquet([str(file) for file in sorted(folder.iterdir())])
     # In Arrow throughout, so that no token becomes a Python integer on the way.
     stream = stream.with_format("arrow").shuffle(seed=0, buffer_size=_SHUFFLE_BUFFER)
     for table in stream.map(to_rows, batched=True, batch_size=_DOCUMENTS_AT_ONCE).iter(ROWS):

@@ -110,7 +110,7 @@ class Starter:
         if is_large and not reader.streams_whole_groups:
             note = "Its files or row groups are large and cannot be read in pieces, so the config streams them."
             self._set(f"{note} That mixes them better, in less memory.", stream=True)
-        elif seconds > LONG_START_SECONDS and not reader.has_footer:
+        elif seconds > LONG_START_SECONDS and (streamed.commits or not reader.has_footer):
             self._set("Counting its records would take minutes or more, so the config streams it.", stream=True)
         elif seconds > LONG_START_SECONDS:
             self.notes.append(

@@ -17,6 +17,8 @@ LONG_START_SECONDS = 60.0
 _SCANNED_BYTES_A_SECOND, _COMPRESSION_RATIO = 250e6, 3.5
 _OPENING_SECONDS = 0.001, 0.01
 """Opening a local file takes the first. One of many remote files that are opened at once takes the second."""
+_HUB_OPENING_SECONDS = 0.05
+"""The hub limits requests, so that opening more than about a thousand files makes for a long start."""
 
 
 class Status(NamedTuple):
@@ -32,7 +34,8 @@ def counting_seconds(file: File, source: SourceConfig) -> float:
     reader = likely_reader(file, source)
     scanned = reader.scanned_bytes(file, source) if reader else 0
     decoded = scanned * _COMPRESSION_RATIO if scanned and is_compressed(file.name) else scanned
-    return _OPENING_SECONDS[bool(file.scheme)] + decoded / _SCANNED_BYTES_A_SECOND
+    opening = _HUB_OPENING_SECONDS if file.commit else _OPENING_SECONDS[bool(file.scheme)]
+    return opening + decoded / _SCANNED_BYTES_A_SECOND
 
 
 @contextmanager

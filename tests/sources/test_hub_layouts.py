@@ -101,10 +101,10 @@ LAYOUTS = {
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_every_config_and_split_has_the_records_that_datasets_finds(hub, layout):
+def test_every_config_and_split_has_the_records_that_datasets_finds(hub, monkeypatch, layout):
     names, configs = LAYOUTS[layout]
     push(hub, names, configs)
-    datasets = datasets_library(hub)
+    datasets = datasets_library(monkeypatch)
     for name in [None, *(one["config_name"] for one in configs)]:
         try:
             theirs = datasets.load_dataset(REPO, name)
