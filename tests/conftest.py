@@ -7,7 +7,7 @@ os.environ.pop("RAY_ADDRESS", None)
 os.environ |= {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "AWS_EC2_METADATA_DISABLED": "true"}
 # Nor may any process of a test ask the real hub for a data set, as a mistyped path would. `tests/hub.py` lifts this
 # only while its own server is the endpoint. `datasets` would also report each load to a counter of downloads.
-os.environ |= {"HF_DATASETS_OFFLINE": "1", "HF_UPDATE_DOWNLOAD_COUNTS": "0"}
+os.environ |= {"HF_DATASETS_OFFLINE": "1", "HF_UPDATE_DOWNLOAD_COUNTS": "0", "HF_HUB_DISABLE_TELEMETRY": "1"}
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # TRL would report each trainer that is made.
 if "PYTEST_XDIST_WORKER" in os.environ:  # Idle threads of torch and NumPy would spin on the other process's core.
     os.environ |= {"MKL_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}

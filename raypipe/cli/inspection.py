@@ -65,8 +65,9 @@ class Inspection:
     config: dict[str, Any]
 
 
-def inspect(path: str, format_name: str, dtype: str | None, tokenizer: str | None) -> Inspection:
-    given = {"path": path, "format": format_name, "dtype": dtype}
+def inspect(path: str, format_name: str, dtype: str | None, tokenizer: str | None, **choice: str | None) -> Inspection:
+    """`choice` holds the source's settings that choose among its files."""
+    given = {"path": path, "format": format_name, "dtype": dtype} | choice
     named: Any = {"type": "byte"} if tokenizer == "byte" else tokenizer
     # Anchored, so that the starter loads wherever it is saved.
     config = Config.of({"sources": given, "tokenizer": named, **_SIZES}).anchored(Path.cwd())

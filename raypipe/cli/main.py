@@ -58,13 +58,16 @@ def describe(
 
 @app.command()
 def inspect(
-    path: Annotated[str, typer.Argument(metavar="PATH", help="A file, a folder, a quoted glob or a URL.")],
+    path: Annotated[str, typer.Argument(metavar="PATH", help="A file, folder, quoted glob, URL or hub data set.")],
     tokenizer: Annotated[
         str | None,
         typer.Option(help="A hub name, a path or byte, to count tokens with and to put in the config."),
     ] = None,
     format: Annotated[str, typer.Option(help="As a source's format, for files whose names do not tell.")] = "auto",
     dtype: Annotated[str | None, typer.Option(help="Such as uint16, for token files with no header.")] = None,
+    config: Annotated[str | None, typer.Option(help="One of the configs that the README declares.")] = None,
+    split: Annotated[str | None, typer.Option(help="By default, the training split.")] = None,
+    revision: Annotated[str | None, typer.Option(help="A branch, tag or commit of a hub data set.")] = None,
     output: Annotated[
         Path | None, typer.Option("--output", "-o", metavar="FILE", help="Save the starter config as this new file.")
     ] = None,
@@ -76,7 +79,7 @@ def inspect(
     """
     from raypipe.cli import inspection, terminal, views
 
-    found = inspection.inspect(path, format, dtype, tokenizer)
+    found = inspection.inspect(path, format, dtype, tokenizer, config=config, split=split, revision=revision)
     if output:
         _save(output, terminal.as_yaml(found.config), "x")
     terminal.present(found, views.inspection, as_json)

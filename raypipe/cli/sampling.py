@@ -22,6 +22,8 @@ from raypipe.util.arrays import Array
 
 _SAMPLE_BYTES = 2**24
 _SAMPLE_PIECES = 1000
+_SAMPLE_HUB_FILES = 64
+"""The hub limits requests, so a sample of small files stops at about so many."""
 
 PATIENCE_SECONDS = 8
 """A command counts for at most so long. Beyond that, a sample serves."""
@@ -51,8 +53,8 @@ def take_sample(source: Source) -> Sample:
 
 
 def _sample_head(source: Source) -> Sample:
-    taken, size = [], 0
-    for number, slice_ in head(source, _SAMPLE_BYTES // min(len(source.shards), HEAD_FILES), len(source.shards)):
+    taken, size, most = [], 0, _SAMPLE_HUB_FILES if source.commits else len(source.shards)
+    for number, slice_ in head(source, _SAMPLE_BYTES // min(len(source.shards), HEAD_FILES), most):
         if slice_.contents.kind == source.shards[number].kind:
             taken.append((number, slice_))
         if (size := size + slice_.size) >= _SAMPLE_BYTES:

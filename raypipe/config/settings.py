@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, PrivateAttr, field_validator, model_validator
 
-from raypipe.config.hub import SCHEME, Commits, HubAccess
+from raypipe.config.hub import SCHEME, Commits, HubAccess, Repository
 from raypipe.config.objective import ObjectiveConfig
 from raypipe.config.section import Integer, Natural, Overlong, Positive, Section, Weight, check_schedule
 from raypipe.config.source import SourceConfig
@@ -116,6 +116,11 @@ class StorageConfig(Section):
     @property
     def commits(self) -> Commits:
         return self._commits
+
+    def note_commit(self, repository: Repository, commit: str) -> None:
+        """Later sources of the same opening then get this commit too. Settings that are not pinned keep nothing."""
+        if self._access:
+            self._commits[repository] = commit
 
     def at_commits(self, commits: Commits) -> Self:
         pinned = self.model_copy()

@@ -40,6 +40,7 @@ def pin(filesystem: fs.FileSystem, path: str, storage: StorageConfig, commit: st
         commit = _find_commit(hub, repository, wanted or repository.revision, is_offline)
         if not wanted and in_process_group():  # A push may fall between the starts of two ranks.
             commit = agree(f"commit of {hub.endpoint} {repository.root}", commit)
+        storage.note_commit(repository, commit)
     return fs.PyFileSystem(HubHandler(hub, repository, commit, is_offline))
 
 

@@ -7,7 +7,8 @@ import pytest
 from torch.distributed import checkpoint
 
 from raypipe import StateError
-from tests.support import pipeline, plain, run, segments_of
+from tests import writers
+from tests.support import pipeline, plain, run, segments_of, torchrun
 
 REPO = "some/data"
 
@@ -114,3 +115,41 @@ def test_a_state_that_is_refused_for_another_reason_leaves_the_commit_alone(hub)
         with pytest.raises(StateError, match="order.seed"):
             loader.load_state_dict(state)
         assert min(ids[0] for batch in [*loader, *run(source)] for ids in segments_of(batch)) == 500
+
+
+def push_after_the_first_listing(hub):
+    def on_request(url):
+        if "/tree/" in url and len(hub.commits) == 1:
+            push(hub, 500)
+
+    hub.failure = on_request
+
+
+def test_sources_in_one_repository_share_a_commit(hub):
+    push(hub, 100)
+    push_after_the_first_listing(hub)
+    batches = run(pipeline([f"hf://datasets/{REPO}/{n}.jsonl" for n in range(2)]))
+    assert sorted(ids[0] for batch in batches for ids in segments_of(batch)) == list(range(100, 140))
+
+
+RANK = """
+import torch.distributed as dist
+from tests.hub import assert_on_loopback
+from tests.support import pipeline
+
+assert_on_loopback()
+dist.init_process_group("gloo")
+for turn in range(2):
+    if turn == dist.get_rank():
+        with pipeline("some/data").loader(engine="local") as loader:
+            print(loader.state_dict()["sources"][0]["data"], flush=True)
+    dist.barrier()
+"""
+
+
+@pytest.mark.slow
+def test_ranks_on_the_local_engine_share_a_commit_and_its_listing_and_reads(hub, tmp_path):
+    first = push(hub, 100)
+    push_after_the_first_listing(hub)
+    assert torchrun(writers.write(tmp_path / "rank.py", RANK)).count(first) == 2
+    assert [sum(kind in url for url in hub.requests) for kind in ("/tree/", "/resolve/")] == [1, 2]
