@@ -38,7 +38,7 @@ class CardConfig(BaseModel):
     data_files: str | list[str | _SplitFiles] = []
 
     def splits(self, files: list[File], folder: str, unnamed: str) -> dict[str, list[File]]:
-        """Gives the files of each split that has any. The config's globs start at the folder of its card."""
+        """Gives the files of each split. The config's globs start at the folder of its card."""
         names = [below(file.path, folder) for file in files]
         found: dict[str, list[File]] = {}
         for entry in _as_list(self.data_files or "**"):
@@ -47,7 +47,7 @@ class CardConfig(BaseModel):
                 glob = posixpath.normpath(posixpath.join(self.data_dir, pattern))
                 matches = re.compile(glob_translate(_ATTACHED_STARS.sub("*", glob))).match
                 found.setdefault(split, []).extend(compress(files, map(matches, names)))
-        return {split: its for split, its in found.items() if its}
+        return found
 
     def among(self, files: list[File], folder: str, wanted_split: str | None = None) -> Declared:
         """Gives the config's files. One that is in several splits counts for the wanted one, or else the first."""

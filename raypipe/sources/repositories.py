@@ -70,10 +70,12 @@ def _choose_config(listing: Listing, wanted: str | None, where: str) -> CardConf
             f"`config: {printable(next(iter(configs)))}`, or set `config: all` to read every file.",
             config=next(iter(configs)),
         )
-    if not (config := configs[names[0]]).among(listing.files, listing.root):
+    config = configs[names[0]]
+    splits = config.splits(listing.files, listing.root, "train")
+    if lost := [name for name, files in splits.items() if not files and is_training(name)]:
         raise ConfigError(
-            f"{where} has none of the files that its {CARD_NAME} gives the config {names[0]!r}. Offline, it has only "
-            "those that were downloaded. Download them, or set sources.config to another."
+            f"{where} has none of the files that its {CARD_NAME} gives the split {lost[0]!r} of the config "
+            f"{names[0]!r}. Offline, it has only those that were downloaded. Download them, or set another config."
         )
     return config
 

@@ -139,3 +139,13 @@ def test_files_of_other_configs_are_never_opened(hub):
     assert {url.rpartition("/")[2] for url in hub.requests if "/resolve/" in url} == {"README.md", "1.jsonl"}
     assert "has only ['a', 'b']" in refusal({"path": REPO, "config": "c"})
     assert "The splits there are ['train']" in refusal({"path": REPO, "split": "test"})
+
+
+def test_nothing_else_stands_in_for_training_files_that_are_missing(hub):
+    push(
+        hub,
+        "a/test.jsonl b/train.jsonl",
+        [config("a", True, train="a/train*", test="a/test*"), config("b", train="b/*")],
+    )
+    assert "none of the files that its README.md gives the split 'train'" in refusal(REPO)
+    assert "holds no data files that exclude leaves" in refusal({"path": REPO, "config": "b", "exclude": ["b/"]})
