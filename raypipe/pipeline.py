@@ -30,7 +30,7 @@ from raypipe.objectives.preference import Preference
 from raypipe.plan.orders import Plan
 from raypipe.sources.counting import Workers
 from raypipe.sources.objects import settle_objects
-from raypipe.sources.source import source_name
+from raypipe.sources.source import has_old_blocklist, source_name
 from raypipe.stages.context import TaskContext
 from raypipe.stages.guarding import find_held_out_records
 from raypipe.stages.metadata import Metadata
@@ -153,6 +153,8 @@ class Pipeline:
         world_size = check_integer("world_size", usual_size if world_size is None else world_size, least=1)
         if rank >= world_size:
             raise ConfigError(f"rank is {rank}, but ranks count from 0 and world_size is {world_size}.")
+        if self._planned and any(has_old_blocklist(source, self.config.storage) for source in self._planned[0].sources):
+            self._planned = None
         running = make_engine(engine, world_size, parallelism, read_ahead)
         try:
             metadata, plans = self._plan(running)

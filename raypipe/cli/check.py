@@ -21,7 +21,7 @@ from raypipe.formats.records import ReadSettings
 from raypipe.plan.pieces import PieceTable
 from raypipe.plan.tasks import Task
 from raypipe.sources.cataloguing import is_as_in_a_run, skips_files
-from raypipe.sources.source import Source, open_source, source_name
+from raypipe.sources.source import Source, check_blocklists, open_source, source_name
 from raypipe.stages import TO_DOCUMENTS, run_stages
 from raypipe.stages.columns import as_dicts
 from raypipe.stages.context import TaskContext
@@ -93,6 +93,8 @@ def check_data(config: Config, parallelism: int | None = None) -> CheckResult:
         except RaypipeError as error:
             if len(faults) == before or not isinstance(error, DataError):  # Bad files explain a lack of samples.
                 note_here(error, None)
+    if all(fault.skipped for fault in faults):  # Or the file that an entry names may be among those that failed.
+        check_blocklists(sources)
     for source in sources:
         faults.update(_find_unsteady(source, config))
     owners = {shard.file.url: source.name for source in sources for shard in source.shards}

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, InstanceOf, PlainSerializer, field_validator, model_validator
 
+from raypipe.config.blocklist import read_entry
 from raypipe.config.condition import check_condition
 from raypipe.config.hub import as_hub_url, at_revision
 from raypipe.config.section import Natural, Overlong, PathText, Positive, Section, Weight, anchor, check_schedule
@@ -52,6 +53,8 @@ class SourceConfig(Section):
     manifest: PathText | None = None
     stream: bool = False
     open_files: Annotated[Positive, Field(le=1024)] = order_constants.DEFAULT_OPEN_FILES
+    blocklist: PathText | tuple[dict[str, Any], ...] | None = None
+    """The files and records that are never trained on, or the path of a file that lists them."""
     where: Annotated[str, Field(max_length=10_000), AfterValidator(check_condition)] | None = None
     fraction: Annotated[Weight, Field(gt=0, le=1)] = 1.0
     holdout: Natural | Weight = 0
@@ -119,6 +122,13 @@ class SourceConfig(Section):
     @staticmethod
     def _list_one(value: object) -> object:
         return [value] if isinstance(value, str) else value
+
+    @field_validator("blocklist", mode="before")
+    @staticmethod
+    def _read_blocklist(value: Any) -> object:
+        if isinstance(value, Mapping) or hasattr(value, "_asdict"):
+            return [read_entry(value)]
+        return list(map(read_entry, value)) if isinstance(value, list | tuple | set) else value
 
     @field_validator("holdout")
     @staticmethod
@@ -206,7 +216,8 @@ class SourceConfig(Section):
     @property
     def selects(self) -> bool:
         """Whether metadata may not tell which of its samples are delivered, or what they hold."""
-        return bool(self.where or self.fraction < 1 or self.holdout or self.transform or self.on_error == "skip")
+        leaves_out = self.blocklist or self.where or self.fraction < 1 or self.holdout
+        return bool(leaves_out or self.transform or self.on_error == "skip")
 
     @property
     def identity(self) -> list[object]:
@@ -228,6 +239,7 @@ class SourceConfig(Section):
         found = {
             "path": paths[0] if isinstance(self.path, str) else paths,
             "manifest": self.manifest and anchor(self.manifest, base),
+            "blocklist": anchor(self.blocklist, base) if isinstance(self.blocklist, str) else self.blocklist,
             "transform": self.transform and self.transform.found(base),
         }
         return self.model_copy(update=found)

@@ -199,6 +199,6 @@ def count_tokens(rows: list[RowRange]) -> int:
 
 def explain_loss(left_out: Mapping[str, float]) -> str:
     settings = {"filtered_records": "sources.where or transform", "unsampled_records": "sources.fraction"}
-    settings["held_out_copy_records"] = "sources.holdout_copies"
+    settings |= {"held_out_copy_records": "sources.holdout_copies", "blocked_records": "sources.blocklist"}
     causes = [f" {setting} leaves nothing." for reason, setting in settings.items() if left_out.get(reason)]
     return f"Left out: {dict(left_out)}.{''.join(causes[:1])}"

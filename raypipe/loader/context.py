@@ -79,7 +79,8 @@ def check_same_files(engine: Engine, metadata: Metadata, world_size: int) -> Non
     ):
         return
     config = digest(metadata.config.model_dump_json())
-    seen, files = _agreed.setdefault(config, []), digest([source.fingerprint for source in metadata.sources])
+    found = [(source.fingerprint, source.catalog.blocked_digest) for source in metadata.sources]
+    seen, files = _agreed.setdefault(config, []), digest(found)
     if files in seen[-1:]:
         return
     if agree(f"files {config} after {digest(seen)}", files) != files:
@@ -87,8 +88,9 @@ def check_same_files(engine: Engine, metadata: Metadata, world_size: int) -> Non
             "This rank's object has other rows than another rank's, or has them in another order. Give every rank the "
             "whole of it, as the loader takes each rank's share, and give a seed to whatever shuffles it."
             if has_objects
-            else "This rank found other files than another rank did. Either the data or its manifest changed while the "
-            "run was starting, or the nodes hold different copies. Start again once all ranks see the same files."
+            else "This rank found other files than another rank did. Either the data, its manifest or its blocklist "
+            "changed while the run was starting, or the nodes hold different copies. Start again once all ranks see "
+            "the same files."
         )
     seen.append(files)
 

@@ -72,7 +72,7 @@ def check_settings(saved: Mapping[str, Any], settings: Mapping[str, Any], free: 
 
 
 def check_rules(saved: StoredSource, source: StoredSource, config: SourceConfig, allow_changes: bool) -> bool:
-    """Refuses a change of a source's own settings. Tells whether it has other records now, which was allowed."""
+    """Refuses a change of a source's own settings. Tells whether it selects other records now."""
     rules = dict(saved.rules) | (_narrowed(saved, source, config.where) if not allow_changes else {})
     # Where `stream` differs, so do the rules that come with it.
     changes = sorted(_differences(rules, source.rules), key=lambda change: change[0] != "stream")
@@ -90,8 +90,15 @@ def check_rules(saved: StoredSource, source: StoredSource, config: SourceConfig,
             f"Source {source.name!r} had a setting when the state was saved that it lacks now, and that the state lost "
             f"in being loaded. {_SET_BACK}"
         )
+    if saved.held_out not in ([], source.held_out):
+        raise StateError(
+            f"Source {source.name!r} would hold out other samples than when the state was saved. It holds out the "
+            "first records of some files, and one of those is damaged, or is blocked and unknown to this machine's "
+            "cache. Restore it, or block it and resume on a machine that has run this config before."
+        )
     has_other_marks = saved.meaning.get("where") != source.meaning.get("where")
-    return allow_changes and (has_other_marks or any(name in SELECTING for name, _, _ in changes))
+    is_allowed_change = allow_changes and (has_other_marks or any(name in SELECTING for name, _, _ in changes))
+    return is_allowed_change or saved.blocked != source.blocked
 
 
 def check_counting(saved: StoredSource, source: StoredSource, config: SourceConfig, allow_changes: bool) -> None:

@@ -16,6 +16,7 @@ from raypipe.stages.context import Seconds
 
 _WINDOWS_KEPT = 32
 _LEFT_OUT = (
+    "blocked_records",
     "held_out_records",
     "held_out_copy_records",
     "unsampled_records",

@@ -33,6 +33,7 @@ from raypipe.loader.upgrade import upgrade
 from raypipe.loader.weights import NewWeights, in_force, restore_weights, store_weights
 from raypipe.plan.orders import Plan
 from raypipe.sources.cataloguing import count_otherwise
+from raypipe.sources.remembered import describe_changes, prefer_catalog
 from raypipe.sources.source import Generation, Source
 from raypipe.stages.metadata import MEANING, Metadata
 from raypipe.util.digest import digest
@@ -91,6 +92,8 @@ class StateCodec:
                 rules=rules,
                 rules_digest=digest_rules(rules),
                 meaning={name: digest_items(setting) for name, setting in meaning.items()},
+                blocked=list(filter(None, [source.catalog.blocked_digest])),
+                held_out=[digest(held.starts.tolist(), held.counts.tolist())[:4]] if (held := source.held_out) else [],
                 commits=store_commits(source),
                 shuffle=plans[config.stream_of(number)].shuffle,
             )
@@ -104,13 +107,17 @@ class StateCodec:
         self._dealing = digest(
             list(map(vars, schedules)), config.batch.last, order.epoch_steps, *(limits if any(limits) else ())
         )
-        self._lengths = Schedule(config.packing.seq_len)
+        self._lengths, self._has_written = Schedule(config.packing.seq_len), False
 
     def start(self) -> Course:
         """Gives the course of a new run."""
         return Course(self._sources)
 
     def write(self, position: Position, origin: Position, course: Course) -> dict[str, Any]:
+        if position.step and not self._has_written:
+            self._has_written = True
+            for source in self._metadata.sources:
+                prefer_catalog(source.config, source.fingerprint)
         sources = self._sources_at(position, course)
         if sources != self._sources_at(origin, course):
             origin = position  # A state knows one list of files, so steps that had another cannot be worked out.
@@ -199,7 +206,7 @@ class StateCodec:
                 update = {"data": found.catalog.fingerprint, "counted_as": counted_as}
                 found.stored = source = source.model_copy(update=update)
         if not old.has_data_of(source):
-            cause = differences.describe_other_data(old, source)
+            cause = describe_changes(config, old.data, found.catalog) or differences.describe_other_data(old, source)
             if not (allow_changes and self._has_own_streams):
                 raise differences.refuse_other_data(source.name, cause, is_old, self._has_own_streams)
             logger.warning("Source %r is a new source, and starts from its beginning, as %s.", source.name, cause)

@@ -30,7 +30,7 @@ It also adds no key to the states of earlier settings, but extends a value. `tor
 the keys that a new loader's state has: it fails on one that was not saved, and drops any other in silence.
 """
 _DATA_WORDS = "data", "contents", "rules_digest", "until_epoch"
-_NAMED_WORDS = "inherited", "shuffle", "commits", "changes", "counted_as", "weights"
+_NAMED_WORDS = "inherited", "shuffle", "commits", "blocked", "held_out", "changes", "counted_as", "weights"
 """The fields that are lists of words without spaces or commas. A new one needs only its field and its name here."""
 
 
@@ -78,6 +78,10 @@ class StoredSource(_Stored):
     """That of its stream, as it was worked out when the source joined the run."""
     commits: list[str] = []
     """For each repository on the hub, what `store_commits` gives."""
+    blocked: list[str] = []
+    """A digest of the files and records that are blocked."""
+    held_out: list[str] = []
+    """A digest of the runs that are held out."""
     changes: list[str] = []
     """A digest of the changes for which the run has started a window again or moved a source."""
     counted_as: list[str] = []

@@ -4,7 +4,7 @@ import copy
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from raypipe.sources.holdout import HeldOut, hold_out_firsts, hold_out_runs
 from raypipe.sources.shard import Example, Shard
 from raypipe.storage.files import File
 from raypipe.util import order_constants
+from raypipe.util.arrays import Array
 from raypipe.util.collector import collector_paused
 from raypipe.util.digest import digest, digest_bytes
 from raypipe.util.threads import in_parallel
@@ -54,6 +55,9 @@ class Catalog(ABC):
     contents: str
     """A digest of a few samples of the files' bytes. Token shards of other data often have the same names and sizes."""
     history: History | None = None
+    unmatched: frozenset[str] = frozenset()
+    """The entries of the blocklist that name none of its files."""
+    blocklist_version: object = None
 
     @property
     def num_samples(self) -> int | None:
@@ -81,6 +85,13 @@ class Catalog(ABC):
         return next(shard for shard in self.shards if not shard.is_empty)
 
     @property
+    def readable(self) -> list[int]:
+        """The numbers of the oldest shards that are neither empty nor blocked. They show what a source holds."""
+        return [
+            number for number in self.oldest if not (self.shards[number].is_empty or self.shards[number].is_blocked)
+        ]
+
+    @property
     def oldest(self) -> list[int]:
         """The numbers of the shards that the catalog had at first. Later files must not change what those settled."""
         generations = self.history.generations if self.history else [0] * len(self.shards)
@@ -103,6 +114,16 @@ class Catalog(ABC):
     def fingerprint(self) -> str:
         """A digest of the files' names, sizes, counts and columns. A mixture's shuffle rests on it."""
         return _fingerprint(self.shards)
+
+    @cached_property
+    def blocked_digest(self) -> str:
+        """It is empty if nothing is blocked, and does not depend on how the blocklist spells what is."""
+        blocked = [
+            (shard.file.name, shard.is_blocked or digest_bytes(cast(Array, shard.blocked_records).tobytes()))
+            for shard in self.shards
+            if shard.is_blocked or shard.blocked_records is not None
+        ]
+        return digest(blocked)[:8] if blocked else ""
 
     def find_earlier(self, fingerprint: str, samples: int | None) -> Generation | None:
         """Finds the generation that had this fingerprint. The number of samples only spares hashing the others."""
@@ -174,9 +195,12 @@ def _fingerprint(shards: list[Shard]) -> str:
 
 def sample_contents(shards: list[Shard], known: dict[str, str]) -> str:
     """Digests samples that are spread over the files and over the places in a file. `known` is a cache of that."""
-    filled = [shard.file for shard in shards if not shard.is_empty]
-    files = [filled[(2 * number + 1) * len(filled) // (2 * _SAMPLES)] for number in range(_SAMPLES if filled else 0)]
+    filled = [shard for shard in shards if not shard.is_empty]
+    chosen = [filled[(2 * number + 1) * len(filled) // (2 * _SAMPLES)] for number in range(_SAMPLES if filled else 0)]
+    files = [shard.file for shard in chosen]
     if (key := digest([(file.name, file.size) for file in files])) not in known:
+        if any(shard.is_blocked for shard in chosen):
+            return UNSAMPLED
         samples = in_parallel(lambda number: _sample_bytes(files[number], number), range(len(files)))
         known[key] = digest_bytes(b"".join(samples))[:8]
     return known[key]

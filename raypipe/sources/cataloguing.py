@@ -4,8 +4,9 @@ A streamed source's files are listed, and not counted. Outside `plan/`, only thi
 """
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
+from functools import partial
 from statistics import mode
 
 import numpy as np
@@ -25,11 +26,14 @@ from raypipe.errors import (
 from raypipe.formats.records import ReadSettings, explain_other_kind
 from raypipe.formats.registry import reader_by_suffix
 from raypipe.formats.slices import Place
+from raypipe.sources.blocklist import Blocked, read_blocklist
 from raypipe.sources.catalog import Catalog, CountedCatalog, History, ListedCatalog, sample_contents
+from raypipe.sources.counted import Count
 from raypipe.sources.counting import Counting
 from raypipe.sources.discovery import find_data, source_name
 from raypipe.sources.holdout import HeldOut
 from raypipe.sources.manifest import Entry, Manifest, read_manifest
+from raypipe.sources.remembered import as_they_were, is_remembered, recall_blocked, remember_catalog
 from raypipe.sources.shard import Example, Shard, open_slices
 from raypipe.storage.files import File
 from raypipe.storage.listing import shown
@@ -70,8 +74,18 @@ def open_catalog(
     if source.manifest:
         manifest = read_manifest(source, settings.storage)
         return _catalog(manifest.files(source, settings.storage), manifest, settings, is_counted, on_fault, counting)
-    files = find_data(source, settings.storage, on_fault).files
-    return _catalog(files, None, settings, is_counted, on_fault, counting)
+    earlier = recall_blocked(source, read_blocklist(source, settings.storage))
+    excused = {url for known in earlier for one in known if one.is_blocked for url in one.urls}
+
+    def unless_blocked(error: RaypipeError, file: str) -> None:
+        if file not in excused:
+            on_fault(error, file)
+
+    files, counts = as_they_were(find_data(source, settings.storage, unless_blocked).files, earlier)
+    catalog = _catalog(files, None, settings, is_counted, on_fault, counting, counts)
+    if on_fault is refuse and is_as_in_a_run(catalog, source):
+        remember_catalog(source, files, catalog)
+    return catalog
 
 
 def complete_manifest(manifest: Manifest, settings: ReadSettings) -> Catalog:
@@ -80,7 +94,8 @@ def complete_manifest(manifest: Manifest, settings: ReadSettings) -> Catalog:
     counted = None if settings.source.stream else _catalog(files, manifest, settings, True)
     if counted and any(shard.reader_class.holds == "ids" for shard in counted.shards):
         return counted
-    manifest.examples[-1] = _find_example(files, settings)
+    blocked = read_blocklist(settings.source, settings.storage).whole_files(files)
+    manifest.examples[-1] = _find_example(files, settings, blocked)
     before, now = (example and Example(*example) for example in [None, *manifest.examples][-2:])
     if before and now and now.kind != before.kind:
         raise DataError(f"{now.name!r} {explain_other_kind(now.kind, before.kind, repr(before.name))}")
@@ -90,10 +105,12 @@ def complete_manifest(manifest: Manifest, settings: ReadSettings) -> Catalog:
 
 def count_otherwise(catalog: Catalog, settings: ReadSettings) -> Catalog:
     """Opens the same files as they would be without the source's transform, or with one if it has none."""
-    source = settings.source.model_copy(update={"transform": None if settings.source.transform else _ANY_TRANSFORM})
-    files = [shard.file for shard in catalog.shards]
+    transform = None if settings.source.transform else _ANY_TRANSFORM
+    source = settings.source.model_copy(update={"transform": transform, "manifest": None})
+    earlier = recall_blocked(source, read_blocklist(source, settings.storage))
+    files, counts = as_they_were([shard.file for shard in catalog.shards], earlier)
     try:
-        return _catalog(files, None, replace(settings, source=source), not source.stream)
+        return _catalog(files, None, replace(settings, source=source), not source.stream, counts=counts)
     except (ConfigError, DataError) as error:
         if isinstance(error, StorageError):
             raise
@@ -134,13 +151,21 @@ def _catalog(
     is_counted: bool,
     on_fault: OnFault = refuse,
     counting: Counting | None = None,
+    counts: Sequence[Count | None] = (),
 ) -> Catalog:
-    source = settings.source
+    """`counts` are those that the cache has of blocked files, where there is no manifest."""
+    source, blocklist = settings.source, read_blocklist(settings.source, settings.storage)
+    blocked = blocklist.match(files)
     if is_counted:
         on_fault = _leave_out if on_fault is refuse and skips_files(source) else on_fault
-        found = _keep_alike(_counted(files, manifest, settings, on_fault, counting or Counting()), on_fault)
+        counts = [entry.counted for entry in manifest.entries] if manifest else counts or [None] * len(files)
+        if source.stream:  # These counts give no order, so a blocked file needs none.
+            counts = [Count("") if number in blocked.files else count for number, count in enumerate(counts)]
+        on_fault = partial(_advise_blocking, on_fault, source, {files[number].url for number in blocked.files})
+        found = _keep_alike(_counted(files, counts, settings, on_fault, counting or Counting()), on_fault)
     else:
-        found = _listed(files, manifest, settings)
+        found = _listed(files, manifest, settings, blocked.files)
+    _block(found, blocked)
     shards = list(filter(None, found))
     if all(shard.is_empty for shard in shards):
         tails = " No file fills one row, and tail is drop." if any(shard.tail_tokens for shard in shards) else ""
@@ -153,19 +178,48 @@ def _catalog(
         generations = [entry.generation for entry in kept]
         history = History(generations, names, manifest.named_since, manifest.examples, manifest.contents)
     kind = CountedCatalog if is_counted else ListedCatalog
-    return kind(shards, sample_contents(shards, manifest.contents if manifest else {}), history)
+    contents = sample_contents(shards, manifest.contents if manifest else {})
+    return kind(shards, contents, history, blocked.unmatched, blocklist.version)
+
+
+def _block(shards: list[Shard | None], blocked: Blocked) -> None:
+    for number in blocked.files | blocked.records.keys() if shards else ():
+        if shard := shards[number]:
+            shard.is_blocked, shard.blocked_records = number in blocked.files, blocked.records.get(number)
+            last = -1 if shard.blocked_records is None else shard.blocked_records[-1]
+            if shard.num_samples is not None and last >= shard.num_samples:
+                raise ConfigError(
+                    f"sources.blocklist has record {last} of {shard.file}, which has {shard.num_samples} records, "
+                    "counted from 0. Correct the entry, or remove it."
+                )
+
+
+def _advise_blocking(
+    on_fault: OnFault, source: SourceConfig, blocked: set[str], error: RaypipeError, file: str
+) -> None:
+    """Adds the way to go on to the error of a file that cannot be counted."""
+    if file in blocked:
+        advice = (
+            "It is on the blocklist, but it keeps its place in the order, and neither a manifest nor this machine's "
+            "cache has its counts. Restore it for one start, or for a new run leave it out with `exclude`."
+        )
+    elif not source.manifest and is_remembered(source, file):
+        advice = "It was sound before. To go on without it, put it on the source's `blocklist`."
+    else:
+        return on_fault(error, file)
+    error.args = f"{str(error).removesuffix('.')}. {advice}", *error.args[1:]
+    return on_fault(error, file)
 
 
 def _counted(
-    files: Sequence[File], manifest: Manifest | None, settings: ReadSettings, on_fault: OnFault, counting: Counting
+    files: Sequence[File], counts: Sequence[Count | None], settings: ReadSettings, on_fault: OnFault, counting: Counting
 ) -> list[Shard | None]:
-    counts = [entry.counted for entry in manifest.entries] if manifest else [None] * len(files)
     with collector_paused():
         shards = [
             Shard(file, settings, count) if count and count.layout else None for file, count in zip(files, counts)
         ]
     uncounted = {number: files[number] for number, count in enumerate(counts) if not count}
-    if manifest and uncounted and not settings.source.stream:
+    if settings.source.manifest and uncounted and not settings.source.stream:
         raise ConfigError(
             f"The manifest {shown(settings.source.manifest or '')} was written for a streamed source, so it has no "
             f"counts for {len(uncounted)} files. Run `raypipe index` again, or set `stream: true`."
@@ -179,17 +233,19 @@ def _counted(
 
 
 @collector_paused()
-def _listed(files: Sequence[File], manifest: Manifest | None, settings: ReadSettings) -> list[Shard | None]:
+def _listed(
+    files: Sequence[File], manifest: Manifest | None, settings: ReadSettings, blocked: frozenset[int]
+) -> list[Shard | None]:
     stored = manifest and manifest.examples[-1]
-    if not (example := Example(*stored) if stored else _find_example(files, settings)):
+    if not (example := Example(*stored) if stored else _find_example(files, settings, blocked)):
         return []
     return [Shard(file, settings, None, example) if _may_have_records(file) else None for file in files]
 
 
-def _find_example(files: Sequence[File], settings: ReadSettings) -> Example | None:
+def _find_example(files: Sequence[File], settings: ReadSettings, blocked: Collection[int]) -> Example | None:
     """Opens the files up to the first that has a record. It gives None if no file has one."""
     damage = None
-    for file in filter(_may_have_records, files):
+    for file in filter(_may_have_records, [file for n, file in enumerate(files) if n not in blocked] or files):
         slices = open_slices(file, settings, Place())
         if first := slices.take(1):
             table = first.contents

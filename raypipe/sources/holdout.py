@@ -3,21 +3,23 @@
 The choice is part of the order: it rests on the files alone, and must never change.
 """
 
+import copy
 from dataclasses import dataclass, replace
 from functools import partial
 from math import isqrt
 
 import numpy as np
 
-from raypipe.errors import ConfigError
+from raypipe.config.blocklist import RECORD_BITS
+from raypipe.errors import ConfigError, DataError, StorageError
 from raypipe.formats.slices import Place
 from raypipe.sources.shard import Shard
 from raypipe.util import order_constants
 from raypipe.util.arrays import Array, offsets_of, ranges, run_of
+from raypipe.util.cache import cached, recall
 from raypipe.util.digest import derive_key
 from raypipe.util.threads import in_parallel
 
-_RECORD_BITS = 40
 _LOOK_BYTES = 2**16
 
 
@@ -37,9 +39,9 @@ class HeldOut:
         return int(self.counts.sum())
 
     def holds(self, shards: Array, records: Array) -> Array:
-        firsts = (self.shards << _RECORD_BITS) + self.starts
+        firsts = (self.shards << RECORD_BITS) + self.starts
         bounds = np.column_stack([firsts, firsts + self.counts]).ravel()
-        return bounds.searchsorted((shards << _RECORD_BITS) + records, "right") % 2 == 1
+        return bounds.searchsorted((shards << RECORD_BITS) + records, "right") % 2 == 1
 
     def moved(self, shards: Array) -> "HeldOut":
         """Gives the same runs in another list of the files, from each run's shard there. A run at -1 is left out."""
@@ -94,11 +96,33 @@ def hold_out_firsts(name: str, count: int, listed: list[Shard], drawn_on: list[i
 
 
 def _look_ahead(shard: Shard, most: int) -> tuple[int, int]:
-    """Tells how many records a file has, up to so many, and the size of a slice that holds those."""
+    """Tells how many records a file has, up to so many, and the size of a slice that holds those.
+
+    A blocked file counts as it did before, so that the holdout of the others stays. If neither the cache nor the file
+    tells that, it is taken to have enough records, as most files do. A state refuses a holdout that has moved.
+    """
+    key = ["first records", shard.file.url, shard.file.size, most]
+    if not shard.is_blocked:
+        found = _read_ahead(shard, most)[:2]
+        cached(key, lambda: found)
+        return found
+    if known := recall(key):
+        return known[0], known[1]
+    (readable := copy.copy(shard)).is_blocked = False
+    try:
+        records, size, is_sound = _read_ahead(readable, most)
+    except StorageError:
+        raise
+    except DataError:
+        is_sound = False
+    return (records, size) if is_sound else (most, 1)
+
+
+def _read_ahead(shard: Shard, most: int) -> tuple[int, int, bool]:
     slices, records, size = shard.open(Place()), 0, 0
     while records < most and (taken := shard.take(slices, _LOOK_BYTES)) and taken[0].count:
         records, size = records + taken[0].count, size + taken[0].size
-    return min(records, most), size
+    return min(records, most), size, not slices.damage
 
 
 def _count_runs(count: int) -> int:

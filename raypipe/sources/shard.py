@@ -16,7 +16,7 @@ from raypipe.formats.registry import open_reader, reader_named
 from raypipe.formats.scans import through_cache
 from raypipe.formats.slices import EndedSliceReader, Place, SliceReader, as_damage
 from raypipe.formats.tokens.chunks import count_chunks
-from raypipe.sources.counted import Count, count_reader, parse_layout, sidecars_of
+from raypipe.sources.counted import Count, as_json, count_reader, parse_layout, sidecar_row, sidecars_of
 from raypipe.storage.files import File, unchanged
 from raypipe.storage.pinned import REMEDY, PinnedFile
 from raypipe.util.arrays import Array
@@ -52,6 +52,10 @@ class Shard:
     groups: Array | None = None
     tail_tokens = 0
     """The tokens that belong to no sample, because of `tail: drop`."""
+    is_blocked = False
+    """A blocked file keeps its place in the order, and is never read. As an open piece, it ends at once."""
+    blocked_records: Array | None = None
+    """The sorted numbers of those that the blocklist names."""
 
     def __init__(
         self,
@@ -78,7 +82,19 @@ class Shard:
                 self.groups = np.ndarray((len(groups) // 16, 2), "<i8", groups)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Shard, (self.file, self._settings, self._count, self._example, self._counter)
+        return Shard, (self.file, self._settings, self._count, self._example, self._counter), self._blocking or None
+
+    @property
+    def _blocking(self) -> dict[str, Any]:
+        return {
+            name: value for name in ("is_blocked", "blocked_records") if (value := vars(self).get(name)) is not None
+        }
+
+    @property
+    def portable_count(self) -> Count | None:
+        """Its count as plain values, with the sizes of its sidecars and without the scan that only reading needs."""
+        rows = [sidecar_row(sidecar, None) for sidecar in self.sidecars]
+        return self._count and self._count._replace(scan=None, sidecars=as_json(rows) if rows else None)
 
     @property
     def is_empty(self) -> bool:
@@ -108,7 +124,9 @@ class Shard:
     def first(self, count: int, size: int) -> "Shard":
         """Gives a counted shard of this file's first records, which a slice of that size must hold."""
         groups = np.array([count, size], "<i8").tobytes()
-        return Shard(self.file, self._settings, Count("", count, size, groups=groups), self._example)
+        shard = Shard(self.file, self._settings, Count("", count, size, groups=groups), self._example)
+        vars(shard).update(self._blocking)
+        return shard
 
     def opened(self) -> Reader | None:
         """Gives the file's reader, unless the file was never counted. Threads that race here make equal readers."""
@@ -142,6 +160,8 @@ class Shard:
         return replace(taken, stored=self.file.size if taken.size < size and not slices.damage else slices.stored)
 
     def open(self, place: Place, check_cancelled: Check = lambda: None) -> SliceReader:
+        if self.is_blocked:
+            return EndedSliceReader()
         try:
             return open_slices(self.file.current(), self._settings, place, check_cancelled)
         except ConfigError as error:  # The settings suit the files that were tried at the start.
@@ -149,7 +169,7 @@ class Shard:
 
     def take(self, slices: SliceReader, size: int) -> list[Slice]:
         """Gives the next slice, if there is one. If damage ends the file, a slice of no records follows to say so."""
-        with unchanged([self.file]):
+        with unchanged([] if self.is_blocked else [self.file]):
             taken = slices.take(size)
         damage = slices.damage
         if taken and (kind := taken.contents.kind) != self.kind:

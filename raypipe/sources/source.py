@@ -1,14 +1,19 @@
 """A source is its settings, its catalog, and what its first records showed."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import pairwise
 
-from raypipe.config import SourceConfig
+import numpy as np
+
+from raypipe.config import SourceConfig, StorageConfig
 from raypipe.config.hub import Commits
+from raypipe.config.section import brief
 from raypipe.config.source import NAMED_ROLES
 from raypipe.errors import ConfigError, DataError, OnFault, UnavailableError, refuse
 from raypipe.formats.records import KIND_NAMES, Contents, Kind, ReadSettings, Slice
+from raypipe.sources.blocklist import was_edited
 from raypipe.sources.catalog import Catalog
 from raypipe.sources.catalog import Generation as Generation
 from raypipe.sources.cataloguing import open_catalog, warn_of_large_parts
@@ -17,6 +22,7 @@ from raypipe.sources.discovery import source_name as source_name
 from raypipe.sources.holdout import HeldOut
 from raypipe.sources.shard import Shard
 from raypipe.sources.where import Condition
+from raypipe.util.arrays import Array, offsets_of_equal, ranges
 from raypipe.util.documents import Kept
 
 HEAD_FILES = 8
@@ -52,7 +58,8 @@ class Source:
     @property
     def num_samples(self) -> int | None:
         if self.config.is_validation and self.held_out:
-            return len(self.held_out)
+            held = self.held_out
+            return len(held) - int(self.blocks(held.shards.repeat(held.counts), ranges(held.starts, held.counts)).sum())
         return self.catalog.num_samples
 
     @property
@@ -73,6 +80,20 @@ class Source:
         files = () if self.config.manifest else (shard.file for shard in self.shards)
         return {file.repository: file.commit for file in files if file.commit and file.repository}
 
+    def blocks(self, shards: Array, records: Array) -> Array:
+        """Tells of each record whether it is blocked. The shards are numbered within the source, and come in runs."""
+        is_blocked = np.zeros(len(records), bool)
+        for start, stop in (
+            pairwise(offsets_of_equal(shards).tolist()) if self.catalog.blocked_digest and len(shards) else ()
+        ):
+            if (shard := self.shards[shards[start]]).is_blocked:
+                is_blocked[start:stop] = True
+            elif (listed := shard.blocked_records) is not None and self.config.blocklist:
+                own = records[start:stop]
+                places = listed.searchsorted(np.minimum(own, listed[-1], dtype=np.int64).astype(listed.dtype))
+                is_blocked[start:stop] = listed[places] == own
+        return is_blocked
+
     def find_earlier(self, fingerprint: str, samples: int | None) -> Generation | None:
         return self.catalog.find_earlier(fingerprint, samples)
 
@@ -91,13 +112,34 @@ def open_source(
     return source
 
 
+def check_blocklists(sources: Sequence[Source]) -> None:
+    """Refuses an entry that names no file. Sources may share a blocklist, and then one of them must have the file."""
+    for source in sources:
+        # A validation pipeline lacks the sources that hold nothing out.
+        if source.catalog.unmatched and not source.config.is_validation:
+            sharing = [other for other in sources if other.config.blocklist == source.config.blocklist]
+            if unmatched := source.catalog.unmatched.intersection(*(other.catalog.unmatched for other in sharing)):
+                file, more = source.catalog.example.file, f" and {len(unmatched) - 1:,} more" * (len(unmatched) > 1)
+                raise ConfigError(
+                    f"sources.blocklist has {brief(min(unmatched))}{more}, which matches no file of the sources that "
+                    f"use it, {[other.name for other in sharing]}, and so blocks nothing. Correct it, remove it, or "
+                    f"give the blocklist to the file's source too. It is matched against names such as {file.name!r} "
+                    f"and {file.url!r}. A file that is gone is known only to a manifest, or to this machine's cache."
+                )
+
+
+def has_old_blocklist(source: Source, storage: StorageConfig) -> bool:
+    """Validation keeps the blocklist that it began with, as an edit that is under way must not stop a running job."""
+    return not source.config.is_validation and was_edited(source.config, storage, source.catalog.blocklist_version)
+
+
 def head(source: Source, size: int = _HEAD_BYTES, most: int = 8 * HEAD_FILES) -> Iterator[tuple[int, Slice]]:
     """Gives the first records of some files, each with its shard's number. A file is opened only when it is reached.
 
     Files that are spread over the source come first, and then its first `most` files. A damaged file is left for the
     step that needs it.
     """
-    filled = [number for number in source.catalog.oldest if not source.shards[number].is_empty]
+    filled = source.catalog.readable
     for number in dict.fromkeys([*filled[:: len(filled) // (HEAD_FILES + 1) + 1], *filled[:most]]):
         if (shard := source.shards[number]).reader_class.holds == "ids":
             try:

@@ -72,8 +72,12 @@ def find_held_out_records(metadata: Metadata) -> HeldOutSamples:
 
 
 def _reading_held_out(metadata: Metadata, sources: list[Source]) -> Metadata:
-    """A bad record among the held-out samples is skipped here, and left for the validation that needs it."""
-    skipping = [replace(one, config=one.config.model_copy(update={"on_error": "skip"})) for one in sources]
+    """A bad record among the held-out samples is skipped here, and left for the validation that needs it.
+
+    A blocked record is read, so that blocking it does not let its copies into training and move the other rows.
+    """
+    update = {"on_error": "skip", "blocklist": None}
+    skipping = [replace(one, config=one.config.model_copy(update=update)) for one in sources]
     return replace(metadata, sources=[source.validation() for source in skipping])
 
 
@@ -132,6 +136,8 @@ def _stored_digests(held: Metadata, task: Task) -> Iterator[int]:
     for piece in np.unique(pieces).tolist():
         shard, start, count = (int(its[piece]) for its in (task.pieces.shards, task.pieces.starts, task.pieces.counts))
         source = held.sources[held.source_numbers[shard]]
+        if held.shards[shard].is_blocked:
+            continue
         with _unless_damaged():
             loaded = held.shards[shard].slice(start, start + count)
             for record in records[pieces == piece].tolist():

@@ -68,10 +68,11 @@ class Metadata:
     def id(self) -> str:
         """Equal for two of these only if the same task gives the same block with both."""
         files = [[file.name, file.version] for shard in self.shards for file in (shard.file, *shard.sidecars)]
-        files += [[source.contents] for source in self.sources]
+        files += [[source.contents, source.catalog.blocked_digest] for source in self.sources]
         configs = [source.config for source in self.sources]
         sources = [
-            [one.model_dump(exclude={"weight", "max_passes", "name", "manifest"}), one.identity] for one in configs
+            [one.model_dump(exclude={"weight", "max_passes", "name", "manifest", "blocklist"}), one.identity]
+            for one in configs
         ]
         rules = [self.packing, [self.rules(source) for source in self.sources], self.tokenizer and len(self.tokenizer)]
         batch, rules = self.config.batch, [*rules, bool(self.held_out)]

@@ -10,7 +10,7 @@ from raypipe.errors import ConfigError, OnFault, refuse
 from raypipe.formats.records import ReadSettings
 from raypipe.sources.counting import Counting, Workers
 from raypipe.sources.estimate import Status, show_counting
-from raypipe.sources.source import Source, open_source
+from raypipe.sources.source import Source, check_blocklists, open_source
 from raypipe.stages.checks import check_source
 from raypipe.stages.guarding import find_held_out
 from raypipe.stages.keeping import merge_kept
@@ -40,6 +40,7 @@ def open_sources(
         sources = [
             open_source(ReadSettings.of(config, source), refuse, counting, count_all) for source in config.sources
         ]
+    check_blocklists(sources)
     return [try_selection(source, config) for source in sources]
 
 
@@ -73,7 +74,7 @@ def complete_metadata(config: Config, sources: list[Source], on_fault: OnFault =
 
 
 def _check_vocabularies(metadata: Metadata, on_fault: OnFault) -> None:
-    stated = [shard for shard in metadata.shards if shard.vocab_size and shard.num_samples]
+    stated = [shard for shard in metadata.shards if shard.vocab_size and shard.num_samples and not shard.is_blocked]
     commonest = mode([shard.vocab_size for shard in stated] or [None])
     stated.sort(key=lambda shard: shard.vocab_size != commonest)
     for shard in stated:

@@ -1,4 +1,4 @@
-"""Which of a source's records are kept, and what they become: `holdout`, `fraction`, `where` and `transform`."""
+"""Which of a source's records are kept, and as what: the blocklist, `holdout`, `fraction`, `where`, `transform`."""
 
 import errno
 import traceback
@@ -29,12 +29,14 @@ def choose(
 
     The shards are numbered within the source. `elsewhere` has its records that other sources hold out.
     """
-    kept, left_out = np.ones(len(records), bool), Counter[str]()
+    kept = ~source.blocks(shards, records)
+    left_out = Counter(blocked_records=len(kept) - int(np.count_nonzero(kept)))
     if source.config.is_validation:
         return kept, left_out
     for held_out in filter(None, [source.held_out, *elsewhere]):
-        kept &= ~held_out.holds(shards, records)
-        left_out["held_out_records"] = int((~kept).sum())
+        is_held = kept & held_out.holds(shards, records)
+        left_out["held_out_records"] += int(is_held.sum())
+        kept &= ~is_held
     if source.config.fraction < 1:
         hashes, offsets = np.empty(len(records), np.uint64), offsets_of_equal(shards)
         for start, stop in zip(offsets[:-1].tolist(), offsets[1:].tolist()):

@@ -26,7 +26,8 @@ def refuse_joined_documents(source: Source, tokenizer: Tokenizer | None) -> None
     marks = [_USUAL_MARK]
     if isinstance(tokenizer, HuggingFaceTokenizer) and tokenizer.eos_id is not None:
         marks.append(tokenizer.spell(tokenizer.eos_id))
-    for shard in islice((shard for shard in source.shards if shard.format in TextReader.names), _FILES):
+    texts = (shard for shard in source.shards if shard.format in TextReader.names and not shard.is_blocked)
+    for shard in islice(texts, _FILES):
         text = ""
         with suppress(DataError), open_stream(shard.file, find_codec(shard.file), buffer_size=2**16) as stream:
             text = stream.read(_FILE_BYTES).decode(errors="replace")

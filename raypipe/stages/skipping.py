@@ -93,7 +93,8 @@ def limit_skipping(task: Task, documents: Documents) -> Documents:
     total = len(task.wanted.resolve(task.pieces.counts).samples) + damaged
     # Among the few that a selection keeps, several bad ones may meet by chance.
     if bad > MOST_LOGGED:
-        total -= sum(documents.report.left_out[f"{reason}_records"] for reason in ("held_out", "unsampled", "filtered"))
+        reasons = "blocked", "held_out", "unsampled", "filtered"
+        total -= sum(documents.report.left_out[f"{reason}_records"] for reason in reasons)
     unit = "records"
     if damaged > _MOST_DAMAGED and 2 * damaged > (files := len(set(task.pieces.shards.tolist()))):
         bad, total, unit = damaged, files, "files"

@@ -112,7 +112,8 @@ def _may_open_files(source: Source, config: Config) -> bool:
 
 def _sample_splits(source: Source) -> list[object]:
     """Gives the splits of some records. Tables are often sorted by split, so their ends are looked at too."""
-    filled = [source.shards[number] for number in source.catalog.oldest if not source.shards[number].is_empty]
+    if not (filled := [source.shards[number] for number in source.catalog.readable]):
+        return []
     contents = filled[0].opened() or next((slice_.contents for _, slice_ in head(source, size=1)), None)
     if not is_in_question(source, contents):
         return []
@@ -259,7 +260,7 @@ def _find_first_labels(source: Source, config: Config) -> tuple[str, ...]:
 
 def _foresees_nulls(source: Source, name: str) -> bool:
     """Tells whether the footers of some files, which are spread over the source, count a null in a column."""
-    numbers = source.catalog.oldest
+    numbers = source.catalog.readable
     shards = (source.shards[number] for number in numbers[:: len(numbers) // _FOOTERS + 1])
     readers = (shard.opened() for shard in shards if shard.reader_class.has_footer)
     return any(reader and reader.shows_nulls(name) for reader in readers)

@@ -28,6 +28,7 @@ from raypipe.util.threads import READ_THREADS, Check, Result, current_checks, in
 
 _MOST_TARGETS = 1024
 """The system fills at most so many buffers in one read."""
+_BLOCK = "To go on without it, put it on the source's `blocklist`."
 HUB_CACHE_BYTES = 2**32
 """The hub limits requests, so its files are cached unasked. In a folder apart, this limit shrinks no larger cache."""
 
@@ -208,11 +209,11 @@ class File:
         same_clock = bool(self.scheme) or self.listed_on == platform.node()
         if not now.is_file:
             raise self.unavailable(
-                "is gone, or not visible from this machine. Every node must see the data at this path."
+                f"is gone, or not visible from this machine. Every node must see the data at this path. {_BLOCK}"
             )
         is_replaced = self.scheme and self.has_other_contents(tag_of(now, self.scheme))
         if now.size != self.size or is_replaced or (same_clock and not self.has_time_of(now)):
-            raise self.unavailable("changed during the run. Restore it, or start a new run on the new data.")
+            raise self.unavailable(f"changed during the run. Restore it, or start a new run on the new data. {_BLOCK}")
 
     def has_other_contents(self, tag: str) -> bool:
         """A file with no time is known by its tag. Beside a time a tag proves no change, as `chmod` alters it too."""

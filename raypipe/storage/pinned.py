@@ -9,7 +9,10 @@ from raypipe.util.digest import digest_bytes
 
 _SAMPLE_BYTES = 4096
 """Manifests store digests of samples, so this must never change."""
-REMEDY = "Restore it, or delete the manifest and run `raypipe index` for a new run."
+REMEDY = (
+    "Restore it, or put it on the source's `blocklist` to go on without it, or delete the manifest and run "
+    "`raypipe index` for a new run."
+)
 
 
 @dataclass(frozen=True)

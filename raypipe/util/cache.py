@@ -32,11 +32,16 @@ def remember(key: object, value: object) -> None:
 
 def cached(key: object, compute: Callable[[], Any]) -> Any:
     """`compute()`, which must give JSON values. Ranks that share a machine wait for whichever started first."""
+    return update(key, lambda known: compute() if known is None else known)
+
+
+def update(key: object, change: Callable[[Any], Any]) -> Any:
+    """Remembers and gives what `change` makes of the value under a key, or of None. Processes take turns at it."""
     with ExitStack() as stack:
         with suppress(OSError):
             stack.enter_context(FileLock(_path(key).with_suffix(".lock")))
-        if (value := recall(key)) is None:
-            remember(key, value := compute())
+        if (value := change(known := recall(key))) != known:
+            remember(key, value)
         return value
 
 

@@ -1,0 +1,119 @@
+"""The catalogs that a source without a manifest has had, in the local cache.
+
+A blocked file keeps its place in the order, so its size and counts are needed after it is damaged or gone.
+"""
+
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from pyarrow import fs
+
+from raypipe.config import SourceConfig
+from raypipe.sources.blocklist import Blocklist
+from raypipe.sources.catalog import Catalog
+from raypipe.sources.counted import Count, sidecars_of
+from raypipe.sources.manifest import settings_of
+from raypipe.storage.files import File
+from raypipe.util import cache
+
+_MOST_CATALOGS = 8
+
+
+class Known(NamedTuple):
+    """A file as a catalog had it. It cannot be read."""
+
+    file: File
+    counted: Count | None
+    is_blocked: bool = False
+
+    @property
+    def urls(self) -> list[str]:
+        return [file.url for file in (self.file, *(sidecars_of(self.file, self.counted) if self.counted else ()))]
+
+
+def remember_catalog(source: SourceConfig, files: Sequence[File], catalog: Catalog) -> None:
+    """An earlier catalog stays ahead of this one, which may be that of a restart after a file was damaged."""
+
+    def add(fingerprints: list[str] | None) -> list[str]:
+        if catalog.fingerprint in (fingerprints := fingerprints or []):
+            return fingerprints
+        counts, rows = {shard.file.url: shard.portable_count for shard in catalog.shards}, []
+        for file in files:
+            count = counts.get(file.url, None if source.stream else Count(""))
+            stored = count and {**count._asdict(), "groups": count.groups and count.groups.hex()}
+            rows.append([file.scheme, file.path, file.name, file.size, stored and list(stored.values())])
+        cache.remember(["catalog", source.paths, catalog.fingerprint], rows)
+        return [*fingerprints[: _MOST_CATALOGS - 1], catalog.fingerprint]
+
+    if not any(file.commit for file in files):  # A commit's files never change.
+        cache.update(_key(source), add)
+
+
+def prefer_catalog(source: SourceConfig, fingerprint: str) -> None:
+    """Puts a catalog ahead of the others, as a state was saved over it."""
+    if (cache.recall(_key(source)) or [fingerprint])[0] != fingerprint:
+        cache.update(_key(source), lambda known: sorted(known or [], key=fingerprint.__ne__))
+
+
+def is_remembered(source: SourceConfig, url: str) -> bool:
+    return any(one.file.url == url for known in _recall_all(source) for one in known)
+
+
+def recall_blocked(source: SourceConfig, blocklist: Blocklist) -> list[list[Known]]:
+    """Gives the catalogs that have a file which is blocked now, the preferred one first."""
+    found = []
+    for known in _recall_all(source) if blocklist.files else ():
+        if blocked := blocklist.whole_files([one.file for one in known]):
+            found.append([one._replace(is_blocked=number in blocked) for number, one in enumerate(known)])
+    return found
+
+
+def as_they_were(files: list[File], earlier: list[list[Known]]) -> tuple[list[File], list[Count | None]]:
+    """Gives the files of the first catalog from which only blocked files differ, and the counts of those.
+
+    If there is no such catalog, it gives the files as they are, and no counts.
+    """
+    listed = {file.url: file for file in files} if earlier else {}
+    for known in earlier:
+        blocked = {one.file.url for one in known if one.is_blocked}
+        sizes = {one.file.url: one.file.size for one in known if not one.is_blocked}
+        if sizes == {url: file.size for url, file in listed.items() if url not in blocked}:
+            files = [replace(listed.get(then.url, then), name=then.name, size=then.size) for then, *_ in known]
+            return files, [one.counted if one.is_blocked else None for one in known]
+    return files, []
+
+
+def describe_changes(source: SourceConfig, fingerprint: str, catalog: Catalog) -> str | None:
+    """Tells how a catalog differs from the one that had this fingerprint, if that is remembered."""
+    known = {one.file.name: one for one in _recall(source, fingerprint) if not one.counted or one.counted.layout}
+    shards = {shard.file.name: shard for shard in catalog.shards}
+    changes = [f"{name!r} is gone or left out" for name in known if name not in shards]
+    for name, shard in shards.items() if known else ():
+        if name not in known:
+            changes.append(f"{name!r} is new")
+        elif (size := known[name].file.size) != shard.file.size:
+            changes.append(f"{name!r} had {size} bytes, and has {shard.file.size}")
+        elif (count := known[name].counted) and (columns := json.loads(count.layout)["columns"]) != shard.columns:
+            changes.append(f"{name!r} was read by the columns {columns}, and is by {shard.columns}")
+    more = f", and {len(changes) - 1:,} more files differ" if len(changes) > 1 else ""
+    return f"{changes[0]:.400}{more}" if changes else None
+
+
+def _recall_all(source: SourceConfig) -> Iterator[list[Known]]:
+    for fingerprint in cache.update(_key(source), lambda known: known) or ():
+        yield _recall(source, fingerprint)
+
+
+def _recall(source: SourceConfig, fingerprint: str) -> list[Known]:
+    known, nowhere = [], fs.LocalFileSystem()
+    for scheme, path, name, size, stored in cache.recall(["catalog", source.paths, fingerprint]) or ():
+        count = Count(*stored) if stored else None
+        count = count._replace(groups=bytes.fromhex(str(count.groups))) if count and count.groups else count
+        known.append(Known(File(nowhere, scheme, path, name, size, None, tag="remembered"), count))
+    return known
+
+
+def _key(source: SourceConfig) -> object:
+    return ["catalogs", source.stream, settings_of(source, list(source.paths))]
