@@ -13,6 +13,7 @@ import pyarrow as pa
 from raypipe.batch.families import check_family, find_masks, first_position, shares_lines
 from raypipe.batch.masks import read_model_config
 from raypipe.batch.spec import BatchSpec
+from raypipe.batch.text_bytes import TextBytes
 from raypipe.chat.stored import decoded, strings_in
 from raypipe.config import BatchConfig, Config, ObjectiveConfig, OrderConfig, PackingConfig, SourceConfig, StorageConfig
 from raypipe.config.file import read_config
@@ -346,6 +347,7 @@ class Pipeline:
             is_static=batch.shape == "static",
             row_segments=batch.row_segments or (1 if is_one_a_row else None),
             masks=find_masks(metadata, self._model_config),
+            text_bytes=TextBytes(metadata.tokenizer) if metadata.tokenizer else None,
         )
 
 

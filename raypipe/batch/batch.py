@@ -11,6 +11,7 @@ import torch
 from raypipe.batch.arguments import ModelArguments
 from raypipe.batch.layout import number_sequences, real_tokens, with_empty_sequences
 from raypipe.batch.spec import BatchSpec
+from raypipe.batch.text_bytes import count_bytes
 from raypipe.chat.encoder import REFERENCE
 from raypipe.config import Alignment
 from raypipe.errors import ConfigError
@@ -149,6 +150,12 @@ class Batch(ModelArguments):
     def num_tokens(self) -> int:
         """Real tokens, without padding."""
         return self._num_tokens
+
+    @property
+    def num_bytes(self) -> torch.Tensor:
+        """int64: for each segment, the UTF-8 bytes of text that its targets stand for. Special tokens have none."""
+        count = len(self._block.lengths[self._segments])
+        return self._on_device(count_bytes(self, self._spec.text_bytes, self._labels, self._segment_ids(), count))
 
     @property
     def is_filler(self) -> bool:

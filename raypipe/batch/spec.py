@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from raypipe.batch.masks import DocumentMasks
+from raypipe.batch.text_bytes import TextBytes
 from raypipe.config import Alignment, Layout, Side
 from raypipe.objectives.base import Objective
 from raypipe.objectives.causal import Causal
@@ -27,3 +28,4 @@ class BatchSpec:
     row_segments: int | None = None
     """For how many segments a line a static batch's `cu_seq_lens` has room. With None, each token may be one."""
     masks: DocumentMasks | None = None
+    text_bytes: TextBytes | None = field(default=None, compare=False)

@@ -224,6 +224,10 @@ class Config(Section):
     def is_mixture(self) -> bool:
         return any(source.weight is not None for source in self.sources)
 
+    @property
+    def sources_a_stream(self) -> int:
+        return 1 if self.is_mixture else len(self.sources)
+
     def stream_of(self, source: int) -> int:
         """Each source of a mixture has a stream of its own. Sources without weights share one."""
         return source if self.is_mixture else 0

@@ -37,6 +37,10 @@ class Position(NamedTuple):
     accounts: tuple[Account, ...]
     tokens: int | None
     """The tokens in all earlier steps. It is None after a state that did not hold it."""
+    source_tokens: tuple[int, ...] = ()
+    """Those tokens by source, where several sources share the stream. It is empty until there are any."""
+    open_tokens: tuple[int, ...] = ()
+    """For each stream, the tokens of the window from which it last gave a row, or 0. They show if that has changed."""
 
     @staticmethod
     def first(streams: int) -> "Position":
@@ -79,6 +83,8 @@ class Dealer(ABC):
 
     def __init__(self, config: Config, streams: list[Stream], position: Position) -> None:
         self.streams, self.position = streams, position
+        for stream, tokens in zip(streams, position.open_tokens):
+            stream.open_tokens = tokens
         self.notices: dict[str, str] = {}
         """What the user should be told, by topic."""
         self.spent_at: dict[int, int] = {}
@@ -126,7 +132,9 @@ class Dealer(ABC):
         step, epoch, epoch_step, *_ = before = self.position
         in_epoch = (epoch + 1, 0, 0.0) if progress is None else (epoch, epoch_step + steps, progress)
         cursors = tuple([stream.cursor for stream in self.streams])
-        self.position = Position(step + steps, *in_epoch, cursors, accounts, before.tokens_after(tokens))
+        opened = tuple([stream.open_tokens for stream in self.streams])
+        counts = before.tokens_after(tokens), before.source_tokens, opened
+        self.position = Position(step + steps, *in_epoch, cursors, accounts, *counts)
 
     @abstractmethod
     def _step(self, size: int) -> tuple[list[RowRange], Array | None]:
@@ -145,7 +153,8 @@ class EpochDealer(Dealer):
         size = self.deal().size
         more = min(self._steps_alike(before.step, most_steps) - 1, self._steps_in_window(size))
         if more > 0 and self.position.epoch == before.epoch:
-            self._move(more, count_tokens(stream.take(more * size)), stream.progress, before.accounts)
+            rows = stream.take(more * size)
+            self._move_over(more, rows, stream.progress)
 
     def _step(self, size: int) -> tuple[list[RowRange], None]:
         (stream,), before, drop = self.streams, self.position, self._config.batch.last == "drop"
@@ -165,28 +174,42 @@ class EpochDealer(Dealer):
                     )
                 raise DataError(f"Epoch {before.epoch} has no rows. {explain_loss(stream.left_out)}")
             stream.end_epoch()
-        self._move(bool(rows), count_tokens(rows), None if rest < least else stream.progress, before.accounts)
+        self._move_over(bool(rows), rows, None if rest < least else stream.progress)
         return rows, None
 
     def _extend(self, steps: Steps, most: int) -> Steps:
         (stream,), size = self.streams, steps.size
         more = min(most, self._steps_in_window(size))
         if more > 0 and len(steps.rows) == 1:  # Rows of two windows are copied, so such a step stays alone.
-            step, epoch, epoch_step, _, ((_, window, row, bookmark, repacking),), accounts, tokens = self.position
+            step, epoch, epoch_step, _, ((_, window, row, bookmark, repacking),), accounts, tokens, *_ = self.position
             (taken,) = stream.take(more * size)
             steps.rows.append(taken)
             stops = np.arange(row + size, taken.stop + 1, size)
             cursors = [(Cursor(epoch, window, stop, bookmark, repacking),) for stop in stops.tolist()]
             sums = taken.summary.row_tokens[row : taken.stop].reshape(more, size).sum(axis=1).cumsum().tolist()
             totals = repeat(None) if tokens is None else [tokens + each for each in sums]
+            by_source, opened = self._by_source([taken], more), self.position.open_tokens
             steps.positions.extend(
-                Position(step + done, epoch, epoch_step + done, progress, at, accounts, total)
-                for done, at, progress, total in zip(
-                    count(1), cursors, taken.summary.progress_at(stops).tolist(), totals
+                Position(step + done, epoch, epoch_step + done, progress, at, accounts, total, shares, opened)
+                for done, at, progress, total, shares in zip(
+                    count(1), cursors, taken.summary.progress_at(stops).tolist(), totals, by_source
                 )
             )
             self.position = steps.positions[-1]
         return steps
+
+    def _move_over(self, steps: int, rows: list[RowRange], progress: float | None) -> None:
+        (by_source,) = self._by_source(rows, 1) if rows else [self.position.source_tokens]
+        self.position = self.position._replace(source_tokens=by_source)
+        self._move(steps, count_tokens(rows), progress, self.position.accounts)
+
+    def _by_source(self, rows: list[RowRange], parts: int) -> list[tuple[int, ...]]:
+        """Give the position's `source_tokens` after each of so many equal parts of these rows."""
+        if len(self._config.sources) == 1:
+            return [()] * parts
+        lines = np.concatenate([its.source_tokens[:, start:stop] for its, start, stop in rows], axis=1)
+        sums = lines.reshape(len(lines), parts, -1).sum(axis=2).cumsum(axis=1).T + (self.position.source_tokens or 0)
+        return list(map(tuple, sums.tolist()))
 
     def _steps_in_window(self, size: int) -> int:
         """Count the steps in the current window after which the epoch still goes on."""

@@ -113,6 +113,7 @@ class MixtureDealer(Dealer):
             self.position = Position(
                 *(before.step + 1, before.epoch, before.epoch_step + 1, (before.epoch_step + 1) / self._epoch_steps),
                 *(tuple(cursors), self._accounts(), before.tokens_after(int((self._tokens - tokens).sum()))),
+                open_tokens=before.open_tokens,
             )
             steps.positions.append(self.position)
         if not done:

@@ -22,6 +22,8 @@ class Stream:
         self.left_out: Counter[str] = Counter()
         """What the windows entered so far left out. Whoever takes rows empties it."""
         self.progress = 0.0
+        self.open_tokens = 0
+        """The tokens of the window from which a row was last taken."""
         self._epoch, self._window, self._row, self._bookmark, self._repacking = cursor
         self._has_last, self._rows_ahead = False, 0
         self.unload()
@@ -70,7 +72,7 @@ class Stream:
                 self.left_out.update(summary.left_out)
             if summary.num_rows:
                 taken.append(RowRange(summary, start, self._row))
-                self.progress = summary.progress_at(self._row)
+                self.progress, self.open_tokens = summary.progress_at(self._row), summary.num_tokens
             if self._row == summary.num_rows:
                 _, _, self._row, self._bookmark, self._repacking = self.loaded.popleft().window.next_cursor
                 self._window += 1

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from raypipe.pack.block import Block, interleave
+from raypipe.pack.block import SOURCE_TOKENS, Block, interleave
 from raypipe.pack.slabs import SlabbedBlock
 from raypipe.plan.tasks import Window
 from raypipe.util.arrays import Array, offsets_of, run_of
@@ -20,8 +20,13 @@ _NO_COUNTS = np.zeros(0, np.int64)
 class WindowSummary:
     """How many rows a window has, and how full each is. That is enough to find any step without its tokens."""
 
-    def __init__(self, window: Window, row_tokens: Array, pack: "Callable[[], WindowSummary] | None" = None) -> None:
-        """`pack` gives its rows, and is needed only if `seq_len` changes within a window of several tasks."""
+    def __init__(self, window: Window, source_tokens: Array, pack: "Callable[[], WindowSummary] | None" = None) -> None:
+        """`source_tokens` has a line for each source of the stream, with that source's tokens in each row.
+
+        `pack` gives its rows, and is needed only if `seq_len` changes within a window of several tasks.
+        """
+        self.source_tokens = source_tokens
+        row_tokens = source_tokens[0] if len(source_tokens) == 1 else source_tokens.sum(axis=0)
         self.window, self.row_tokens, self.num_rows, self._pack = window, row_tokens, len(row_tokens), pack
         self.left_out: Counter[str] = Counter()
 
@@ -64,7 +69,11 @@ class WindowRows(WindowSummary):
             if len(blocks) > 1
             else None
         )
-        super().__init__(window, self._in_order(lambda block: block.count_tokens()))
+        if blocks and SOURCE_TOKENS in blocks[0].row_columns:
+            empty = np.zeros((blocks[0].row_columns[SOURCE_TOKENS].shape[1], 0), np.int64)
+            super().__init__(window, self._in_order(lambda block: block.row_columns[SOURCE_TOKENS].T, empty))
+        else:
+            super().__init__(window, self._in_order(lambda block: block.count_tokens())[None])
         for block in blocks:
             self.left_out.update(block.report.left_out)
         self.faults = [fault for block in blocks for fault in block.report.faults]

@@ -158,7 +158,11 @@ class Loader:
         self._metadata, self._codec = opened, codec
         self._context.commits.update(opened.commits)
         self._use(replace(self._context, metadata=metadata, plans=plans))
-        if may_differ and (cursors := tuple(map(self._within_window, plans, position.cursors))) != position.cursors:
+        if (
+            may_differ
+            and (cursors := tuple(map(self._within_window, plans, position.cursors, position.open_tokens)))
+            != position.cursors
+        ):
             position = self._origin = position._replace(cursors=cursors)
         self._move_to(position)
 
@@ -176,7 +180,9 @@ class Loader:
             target = self._finder.advance(start, "epoch", epoch, self._loaded, shown=self.rank == 0)
         else:
             target = first._replace(epoch=epoch, cursors=(Cursor(epoch),))
-        self._origin = target._replace(step=self.step, tokens=self.tokens_seen)
+        self._origin = target._replace(
+            step=self.step, tokens=self.tokens_seen, source_tokens=self._position.source_tokens
+        )
         self._move_to(self._origin)
 
     def seek(self, step: int) -> None:
@@ -195,7 +201,7 @@ class Loader:
         if check_integer("n", n):
             before, found = self._position, self._find(self.step + n)
             accounts = tuple(now._replace(tokens=then.tokens) for now, then in zip(found.accounts, before.accounts))
-            self._origin = found._replace(tokens=before.tokens, accounts=accounts)
+            self._origin = found._replace(tokens=before.tokens, source_tokens=before.source_tokens, accounts=accounts)
             self._move_to(self._origin)
 
     def set_weights(self, weights: Mapping[str, float]) -> None:
@@ -328,15 +334,19 @@ class Loader:
         self._drop_iterator()
         return self._deal(losses + 1)
 
-    def _within_window(self, plan: Plan, cursor: Cursor) -> Cursor:
-        """A window that now has fewer rows than were dealt from it starts again, so that no sample is lost."""
-        if plan.is_chunked or not cursor.row:
+    def _within_window(self, plan: Plan, cursor: Cursor, tokens: int) -> Cursor:
+        """A window that no longer has these tokens starts again, so that no sample is lost.
+
+        A state of an earlier release has 0 for them, and shows only if the window now lacks the cursor's row.
+        """
+        if not cursor.row or (plan.is_chunked and not tokens):
             return cursor
         # Iterating will raise a fault in the data, as it does after any other state.
         context = self._context
         with suppress(DataError), closing(context.engine.prefetch(context.metadata, plan.onwards(cursor))) as windows:
             windows.read_ahead = 0
-            if cursor.row >= sum(map(len, next(windows)[1])):
+            rows = WindowRows(*next(windows))
+            if cursor.row >= rows.num_rows or tokens not in (0, rows.num_tokens):
                 return cursor._replace(row=0)
         return cursor
 

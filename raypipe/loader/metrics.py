@@ -91,7 +91,9 @@ def source_metrics(
             metrics[f"sources/{name}/tokens"] = tokens
         else:
             passes = (position.epoch + position.progress) / plans[0].order.splits
-            if len(names) == 1 and position.tokens is not None:
+            if len(names) > 1:
+                metrics[f"sources/{name}/tokens"] = position.source_tokens[number] if position.source_tokens else 0
+            elif position.tokens is not None:
                 metrics[f"sources/{name}/tokens"] = position.tokens
         metrics[f"sources/{name}/passes"] = passes
     return metrics

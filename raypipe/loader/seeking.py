@@ -146,7 +146,7 @@ class StepFinder:
             if isinstance(planned, Window) and route.plan.is_chunked and not planned.repacking:
                 return planned, self._chunk_lengths(planned)
             while planned.id not in loaded and (summary := next(later, None)):  # Taking one may load it.
-                loaded[summary.window.id] = summary.window, summary.row_tokens
+                loaded[summary.window.id] = summary.window, summary.source_tokens
             found = loaded.get(planned.id) or self._recall(planned.id)
             return (planned, found[1]) if found and isinstance(planned, Window) else found
 
@@ -166,11 +166,11 @@ class StepFinder:
                 if len(self._plans) > 1:  # A stream gets no more than its part of the tasks.
                     prefetcher.read_ahead = -(-self._engine.parallelism // len(self._plans))
                 for window, blocks in prefetcher:
-                    row_tokens = WindowRows(window, blocks).row_tokens
+                    tokens = WindowRows(window, blocks).source_tokens
                     del blocks
-                    self._remember(window, row_tokens)
+                    self._remember(window, tokens)
                     on_count()
-                    yield WindowSummary(window, row_tokens, partial(self._pack, route.plan, window))
+                    yield WindowSummary(window, tokens, partial(self._pack, route.plan, window))
             start = window.next_cursor
 
     def _pack(self, plan: Plan, window: Window) -> WindowRows:
@@ -180,19 +180,20 @@ class StepFinder:
             return WindowRows(*next(prefetcher))
 
     def _recall(self, window_id: str) -> tuple[Window, Array] | None:
-        """Give a window that was counted before, without its tasks, and the tokens in each of its rows."""
-        key = ["window rows", self._metadata.id, window_id]
+        """Give a window that was counted before, without its tasks, and each source's tokens in each of its rows."""
+        key = ["window tokens", self._metadata.id, window_id]
         if (stored := cache.recall(key) if self._counted is None else self._counted.get(window_id)) is None:
             return None
-        fields, repacking, run_lengths = stored
+        fields, repacking, lines = stored
         if repacking:
             repacking = Repacking(repacking[0], tuple(map(tuple, repacking[1])), repacking[2])
-        return Window(**fields, repacking=repacking), np.repeat(*np.array(run_lengths, np.int64))
+        return Window(**fields, repacking=repacking), np.stack([np.repeat(*np.array(runs, np.int64)) for runs in lines])
 
-    def _remember(self, window: Window, row_tokens: Array) -> None:
-        stored = [{name: getattr(window, name) for name in _STORED_FIELDS}, window.repacking, _run_lengths(row_tokens)]
+    def _remember(self, window: Window, source_tokens: Array) -> None:
+        fields = {name: getattr(window, name) for name in _STORED_FIELDS}
+        stored = [fields, window.repacking, list(map(_run_lengths, source_tokens))]
         if self._counted is None:
-            cache.remember(["window rows", self._metadata.id, window.id], stored)
+            cache.remember(["window tokens", self._metadata.id, window.id], stored)
         else:
             self._counted[window.id] = stored
 
@@ -207,15 +208,21 @@ class StepFinder:
             self._stored_tokens,
             [t.pieces for t in window.tasks],
         )
-        if all(((pieces.starts + pieces.counts) * seq_len <= stored[pieces.shards]).all() for pieces in all_pieces):
-            return np.full(window.size, seq_len)
-        lengths, keys = [], []
+        sources = self._config.sources_a_stream
+        if sources == 1 and all(
+            ((pieces.starts + pieces.counts) * seq_len <= stored[pieces.shards]).all() for pieces in all_pieces
+        ):
+            return np.full((1, window.size), seq_len)
+        lengths, keys, shards = [], [], []
         for task in window.tasks:
             selection = task.wanted.resolve(task.pieces.counts)
             pieces, records = task.locate(selection.samples)
             lengths.append(np.minimum(stored[task.pieces.shards[pieces]] - records * seq_len, seq_len))
             keys.append(selection.keys)
-        return np.concatenate(lengths)[stable_order(np.concatenate(keys))]
+            shards.append(task.pieces.shards[pieces])
+        owners = np.searchsorted([its.stop for its in self._metadata.shard_ranges], np.concatenate(shards), "right")
+        is_own = owners % sources == np.arange(sources)[:, None]
+        return (is_own * np.concatenate(lengths))[:, stable_order(np.concatenate(keys))]
 
 
 def _run_lengths(values: Array) -> list[list[int]]:

@@ -94,6 +94,7 @@ class StateCodec:
                 meaning={name: digest_items(setting) for name, setting in meaning.items()},
                 blocked=list(filter(None, [source.catalog.blocked_digest])),
                 held_out=[digest(held.starts.tolist(), held.counts.tolist())[:4]] if (held := source.held_out) else [],
+                guarded=[metadata.held_out.fingerprint] if metadata.held_out.concerns(number) else [],
                 commits=store_commits(source),
                 shuffle=plans[config.stream_of(number)].shuffle,
             )
@@ -107,6 +108,7 @@ class StateCodec:
         self._dealing = digest(
             list(map(vars, schedules)), config.batch.last, order.epoch_steps, *(limits if any(limits) else ())
         )
+        self._has_own_streams = config.sources_a_stream == 1
         self._lengths, self._has_written = Schedule(config.packing.seq_len), False
 
     def start(self) -> Course:
@@ -128,7 +130,7 @@ class StateCodec:
             version=VERSION,
             settings=self._settings_at(position),
             sources=[
-                source.model_copy(update={"weights": store_weights(self._config, number, calls)})
+                source.model_copy(update=self._standing(number, position, origin, calls))
                 for number, source in enumerate(sources)
             ],
             dealing=" ".join(
@@ -138,6 +140,15 @@ class StateCodec:
             origin=without_bookmarks(origin),
         )
         return state.model_dump(mode="json")
+
+    def _standing(self, number: int, position: Position, origin: Position, calls: list[NewWeights]) -> dict[str, Any]:
+        """Gives the fields of a source that change as the run goes on."""
+        stream = self._config.stream_of(number)
+        return {
+            "weights": store_weights(self._config, number, calls),
+            "tokens": [at.source_tokens[number] if at.source_tokens else 0 for at in (position, origin)],
+            "open": list(position.open_tokens[stream : stream + 1]) if position.cursors[stream].row else [],
+        }
 
     def read(self, state: Any, allow_source_changes: bool) -> Resumed:
         saved, config = parse_state(state), self._config
@@ -162,6 +173,10 @@ class StateCodec:
         streams = matches if self._has_own_streams else [0]
         stood, origin = map(restore_position, (saved.position, saved.origin), (streams, streams), tokens)
         check_order(origin, stood)
+        stood = stood._replace(open_tokens=tuple(0 if n is None else sum(saved.sources[n].open) for n in streams))
+        if not self._has_own_streams:
+            now, then = zip(*((*source.tokens, 0, 0)[:2] for source in saved.sources))
+            stood, origin = stood._replace(source_tokens=now), origin._replace(source_tokens=then)
         position, plans = Mover(config, self._metadata, self._plans, continued).move(saved, stood)
         changes = saved.sources[0].changes
         is_changed = (
@@ -189,7 +204,8 @@ class StateCodec:
             check_distance(origin, position, config, plans)
         metadata = self._metadata.inheriting(course.sources[0].inherited)
         metadata = replace(metadata, changes=tuple(changes)) if changes else metadata
-        return Resumed(position, origin, course, metadata, plans, is_old or has_new_meaning)
+        has_other_guard = any(one.old.guarded != one.stored.guarded for one in continued.values())
+        return Resumed(position, origin, course, metadata, plans, is_old or has_new_meaning or has_other_guard)
 
     def _continue(self, saved: State, match: int, number: int, allow_changes: bool, is_old: bool) -> Continued | None:
         """Compares a source with its match in the state. It gives None if the source is to start from its beginning."""
@@ -221,11 +237,6 @@ class StateCodec:
         if found.restarts:
             logger.warning("Source %r selects other records now, so its open window starts again.", source.name)
         return found
-
-    @property
-    def _has_own_streams(self) -> bool:
-        """Several sources without weights share one."""
-        return self._config.is_mixture or len(self._sources) == 1
 
     def _find_earlier(self, old: StoredSource, number: int) -> Generation | None:
         is_newest = old.data == self._sources[number].data

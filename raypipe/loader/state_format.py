@@ -30,7 +30,10 @@ It also adds no key to the states of earlier settings, but extends a value. `tor
 the keys that a new loader's state has: it fails on one that was not saved, and drops any other in silence.
 """
 _DATA_WORDS = "data", "contents", "rules_digest", "until_epoch"
-_NAMED_WORDS = "inherited", "shuffle", "commits", "blocked", "held_out", "changes", "counted_as", "weights"
+_NAMED_WORDS = (
+    *("inherited", "shuffle", "commits", "blocked", "held_out", "guarded"),
+    *("tokens", "open", "changes", "counted_as", "weights"),
+)
 """The fields that are lists of words without spaces or commas. A new one needs only its field and its name here."""
 
 
@@ -49,6 +52,8 @@ def _check_shuffle(shuffle: Shuffle) -> Shuffle:
 Count = Annotated[int, Field(ge=0, le=2**64), BeforeValidator(_refuse_lookalikes)]
 """More than `check_position` allows, so that a run can count on from any state that it was given."""
 _Real = Annotated[float, Field(allow_inf_nan=False), BeforeValidator(_refuse_lookalikes)]
+_Word = Annotated[int, Field(ge=0, le=2**62)]
+"""A count that is stored as text."""
 _Bookmark = Annotated[str, Field(max_length=2**20)]
 _Used = Annotated[tuple[Count, ...], Field(min_length=2)]
 _Repacking = tuple[Count, Annotated[tuple[_Used, ...], Field(max_length=10_000)], Count]
@@ -82,6 +87,12 @@ class StoredSource(_Stored):
     """A digest of the files and records that are blocked."""
     held_out: list[str] = []
     """A digest of the runs that are held out."""
+    guarded: list[str] = []
+    """A digest of what all sources hold out, if this one may lose samples to that."""
+    tokens: Annotated[list[_Word], Field(max_length=2)] = []
+    """Where it shares its stream: its tokens before the position, and before the origin."""
+    open: Annotated[list[_Word], Field(max_length=1)] = []
+    """The tokens of its stream's open window."""
     changes: list[str] = []
     """A digest of the changes for which the run has started a window again or moved a source."""
     counted_as: list[str] = []
@@ -187,7 +198,7 @@ def count_tokens(saved: State) -> list[int | None]:
 
 
 def store_position(position: Position) -> StoredPosition:
-    step, epoch, epoch_step, progress, cursors, accounts, _ = position
+    step, epoch, epoch_step, progress, cursors, accounts, *_ = position
     streams: list[Any] = [
         (*cursor[:3], *account, *(cursor[3:] if cursor.repacking else filter(None, [cursor.bookmark])))
         for cursor, account in zip(cursors, accounts)

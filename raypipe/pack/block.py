@@ -10,6 +10,9 @@ from raypipe.util.arrays import Array, distinct, gather, offsets_of, ranges, run
 from raypipe.util.documents import NO_TARGET, Columns, Documents, gather_columns, take_columns
 from raypipe.util.report import Report
 
+SOURCE_TOKENS = "source_tokens"
+"""Where several sources share a stream, this row column has a line for each row with the tokens of each source."""
+
 
 @dataclass(frozen=True)
 class Block:

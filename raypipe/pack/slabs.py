@@ -13,7 +13,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from raypipe.pack.block import Block, interleave
+from raypipe.pack.block import SOURCE_TOKENS, Block, interleave
 from raypipe.pack.strategies import stable_order
 from raypipe.util.arrays import Array, distinct, offsets_of
 from raypipe.util.documents import Columns
@@ -108,6 +108,8 @@ def cut_block(block: Block, cut: Cut, store: Callable[[list[Block]], Slabs]) -> 
     counts = {"tokens": block.count_tokens(), "segments": block.count_segments(), "costs": block.count_costs()}
     columns = {name: _narrow(values) for name, values in (counts | {"targets": block.row_columns["targets"]}).items()}
     columns |= {"key": block.row_columns["key"]} if cut.is_merged else {}
+    if SOURCE_TOKENS in block.row_columns:
+        columns[SOURCE_TOKENS] = _narrow(block.row_columns[SOURCE_TOKENS])
     no_rows = _copy_rows(block, by_slab[:0])
     return SlabbedBlock(store(slabs), count, period, columns, no_rows, block.report)
 

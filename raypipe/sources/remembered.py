@@ -47,7 +47,7 @@ def remember_catalog(source: SourceConfig, files: Sequence[File], catalog: Catal
         cache.remember(["catalog", source.paths, catalog.fingerprint], rows)
         return [*fingerprints[: _MOST_CATALOGS - 1], catalog.fingerprint]
 
-    if not any(file.commit for file in files):  # A commit's files never change.
+    if not (source.data or any(file.commit for file in files)):  # Objects and commits never change.
         cache.update(_key(source), add)
 
 

@@ -12,6 +12,7 @@ import numpy as np
 from raypipe.formats.tables.values import look_up
 from raypipe.sources.holdout import HeldOut
 from raypipe.util.arrays import Array
+from raypipe.util.digest import digest
 from raypipe.util.documents import Documents
 
 COPIES = "held_out_copy_records"
@@ -59,6 +60,14 @@ class HeldOutSamples:
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_is_sketched"}
 
+    @cached_property
+    def fingerprint(self) -> str:
+        runs = [[its.starts.tolist(), its.counts.tolist()] for others in self.elsewhere.values() for its in others]
+        return digest(sum(self.digests), sum(self.stored_digests), runs)[:4]
+
+    def concerns(self, source: int) -> bool:
+        return source in self.compared or source in self.elsewhere
+
     def without_copies(self, source: int, documents: Documents) -> Documents:
         """A sketch of a few tokens rules out nearly every document, so that only the rest are hashed whole."""
         if source not in self.compared or not len(documents):
@@ -67,7 +76,7 @@ class HeldOutSamples:
         suspects = np.flatnonzero(self._is_sketched[sketch(documents.tokens, starts, lengths)])
         is_copy = np.zeros(len(documents), bool)
         is_copy[suspects] = [
-            digest in self.digests for digest in digest_ids(documents.tokens, starts[suspects], lengths[suspects])
+            its in self.digests for its in digest_ids(documents.tokens, starts[suspects], lengths[suspects])
         ]
         if not is_copy.any():
             return documents

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from raypipe.errors import StateError
-from raypipe.pack.block import Block
+from raypipe.pack.block import SOURCE_TOKENS, Block
 from raypipe.pack.fitting import hide_ignored, split_at_delimiters, split_packed, train_on_bos
 from raypipe.pack.packer import pack_rows
 from raypipe.pack.repacking import rechunk, rejoin, unused
@@ -18,7 +18,7 @@ from raypipe.stages.context import TaskContext
 from raypipe.stages.skipping import Faults, limit_skipping
 from raypipe.util.arrays import Array
 from raypipe.util.digest import derive_key
-from raypipe.util.documents import NO_TARGET, Documents
+from raypipe.util.documents import NO_TARGET, Columns, Documents
 from raypipe.util.report import Report
 
 BySource = dict[int, Documents]
@@ -28,12 +28,24 @@ def pack(context: TaskContext, by_source: BySource) -> Block:
     task, metadata = context.task, context.metadata
     block = _pack_rest(context, by_source) if task.used else _to_block(context, fit(context, by_source))
     block = replace(block, report=replace(block.report, seconds=context.seconds))
+    shared = _count_by_source(context, block) if metadata.config.sources_a_stream > 1 else {}
     if task.lengths_only:
-        return replace(block, token_columns={}, segment_columns={})
+        return replace(block, token_columns={}, segment_columns={}, row_columns=block.row_columns | shared)
     bos_ids = {metadata.encoder(source).ending_bos for source in metadata.sources} - {NO_TARGET}
     block = train_on_bos(part_sides(block, metadata.objective.sides), bos_ids)
     block.row_columns["targets"] = block.count_targets(metadata.config.batch.labels)
+    block.row_columns.update(shared)
     return block
+
+
+def _count_by_source(context: TaskContext, block: Block) -> Columns:
+    """Sources without weights share their rows, so a rank cannot tell each one's tokens from a row's length."""
+    sources = np.searchsorted(
+        [its.stop for its in context.metadata.shard_ranges], block.segment_columns.get("shard", []), "right"
+    )
+    counts = np.zeros((len(block), len(context.metadata.sources)), np.int32)
+    np.add.at(counts, (np.arange(len(block)).repeat(block.count_segments()), sources), block.lengths.astype(np.int32))
+    return {SOURCE_TOKENS: counts}
 
 
 def fit(context: TaskContext, by_source: BySource) -> Documents:

@@ -92,6 +92,10 @@ class Tokenizer(ABC):
             parts.append(Documents.of(as_type(ids, dtype), lengths))
         return Documents.join(parts)
 
+    def count_token_bytes(self) -> Array:
+        """Gives for each id the bytes of UTF-8 text that it stands for. A special token has 0."""
+        return np.array([len(self.decode([token], stop_at_eos=False).encode()) for token in range(len(self))])
+
     def adds_bos(self, setting: bool | None) -> bool:
         """Whether a pipeline adds BOS, given `tokenizer.add_bos`."""
         return self.needs_bos if setting is None else setting

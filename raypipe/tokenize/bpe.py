@@ -14,6 +14,7 @@ from raypipe.errors import ConfigError, DataError
 from raypipe.tokenize.base import Tokenizer, batches_of, read_vocabulary
 from raypipe.tokenize.encoder import Encoder
 from raypipe.tokenize.fastokens_backend import GPT4_PATTERN, split_bytes_by
+from raypipe.tokenize.token_bytes import count_token_bytes
 from raypipe.tokenize.words.vocabularies import byte_characters
 from raypipe.util.arrays import Array
 
@@ -73,6 +74,9 @@ class BpeTokenizer(Tokenizer):
             "?" * len(list(run)) if unknown else self.encoder.reference.decode(list(run))
             for unknown, run in groupby(ids, lambda token: token == self.unk_id)
         )
+
+    def count_token_bytes(self) -> Array:
+        return count_token_bytes(self.encoder, len(self))
 
     def _encode(self, texts: pa.Array) -> tuple[Array, Array]:
         return self.encoder.encode(texts)

@@ -18,6 +18,9 @@ class ByteTokenizer(Tokenizer):
     def decode_plain(self, ids: list[int]) -> str:
         return bytes(token for token in ids if token < 256).decode(errors="replace")
 
+    def count_token_bytes(self) -> Array:
+        return (np.arange(len(self)) < 256).astype(np.int32)
+
     def _encode(self, texts: pa.Array) -> tuple[Array, Array]:
         data, offsets = string_bytes(texts)
         return data, np.diff(offsets)

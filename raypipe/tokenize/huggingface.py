@@ -14,6 +14,7 @@ from raypipe.tokenize.base import Tokenizer
 from raypipe.tokenize.encoder import Encoder, continuing_encoder, load_encoder, parsing_encoder
 from raypipe.tokenize.inference import InferenceTokenizer, build_with_transformers
 from raypipe.tokenize.model_files import ADDED_TOKENS, TOKENIZER, ModelFiles
+from raypipe.tokenize.token_bytes import count_token_bytes
 from raypipe.util.arrays import Array
 from raypipe.util.digest import digest
 
@@ -184,6 +185,9 @@ class HuggingFaceTokenizer(Tokenizer):
 
     def decode_plain(self, ids: list[int]) -> str:
         return self.encoder.reference.decode(ids, skip_special_tokens=False)
+
+    def count_token_bytes(self) -> Array:
+        return count_token_bytes(self.encoder, len(self))
 
     def _encode(self, texts: pa.Array) -> tuple[Array, Array]:
         return self.encoder.encode(texts)
