@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from importlib.util import find_spec
 from typing import Any
+from weakref import WeakSet
 
 import torch
 
@@ -41,9 +42,11 @@ class ModelCheck:
     """Checks a model against each pipeline once. A trainer may call it at every step, as soon as the model can run."""
 
     def __init__(self, pipelines: list[Pipeline], check_model: bool) -> None:
-        self._unchecked = pipelines if check_model else []
+        self._pipelines, self._is_on = pipelines, check_model
+        self._checked = WeakSet[Pipeline]()
 
-    def __call__(self, model: torch.nn.Module) -> None:
-        for pipeline in self._unchecked:
-            pipeline.check_model(model)
-        self._unchecked = []
+    def __call__(self, model: torch.nn.Module, *more: Pipeline) -> None:
+        for pipeline in *self._pipelines, *more:
+            if self._is_on and pipeline not in self._checked:
+                pipeline.check_model(model)
+                self._checked.add(pipeline)

@@ -73,6 +73,16 @@ def test_an_eval_dataset_can_be_collated_by_raypipe(data, tmp_path):
     assert trainer.evaluate()["eval_loss"] == pytest.approx(trainer.evaluate(source)["eval_loss"])
 
 
+def test_the_model_is_checked_against_a_pipeline_that_it_meets_later(data, tmp_path):
+    from tests.batch.test_check_model import tiny
+
+    source = pipeline(data, seq_len=16, layout="padded", pad_id=0)
+    trainer = PipelineTrainer(tiny("bloom"), runs.arguments(tmp_path), pipeline=source)
+    for use in trainer.predict, trainer.evaluate:
+        with pytest.raises(ConfigError, match="see each other"):
+            use(pipeline(data, seq_len=16))
+
+
 def test_predictions_for_pairs_are_refused(tmp_path):
     path = writers.jsonl(tmp_path / "a.jsonl", [{"prompt": "a", "chosen": "b", "rejected": "c"}])
     source = pipeline(path, {"type": "byte"})

@@ -8,10 +8,12 @@ from typing import Any
 
 from transformers import Trainer, TrainingArguments
 
+from raypipe.errors import ConfigError
 from raypipe.integrations.checks import refuse_broken
 from raypipe.integrations.feeding import StepCut, list_cuts
-from raypipe.objectives.base import Objective
+from raypipe.objectives.generation import Generating
 from raypipe.pipeline import Pipeline
+from raypipe.stages.metadata import Metadata
 
 logger = logging.getLogger(__name__)
 
@@ -93,16 +95,18 @@ def check_trainer(trainer: Trainer, pipeline: Pipeline, evaluated: Sequence[Pipe
         ),
     }
     refuse_broken(rules)
-    for one in evaluated if trainer.compute_metrics else ():
-        check_predicting(args, one._plan()[0].objective)
+    for one in evaluated:
+        check_evaluation(args, one._plan()[0], predicts=bool(trainer.compute_metrics) and not args.prediction_loss_only)
 
 
-def check_predicting(args: TrainingArguments, objective: Objective) -> None:
-    """Refuse to collect a pipeline's predictions in a form that they do not have."""
+def check_evaluation(args: TrainingArguments, metadata: Metadata, predicts: bool) -> None:
+    """Refuse to ask a pipeline for a loss that it lacks, or for predictions in a form that they do not have."""
+    objective = metadata.objective
+    if not predicts and isinstance(objective, Generating):
+        raise ConfigError("objective generation gives no loss. Pass compute_metrics, without prediction_loss_only.")
     rules = {
-        "Predictions have one row for each record, which preference pairs do not fit. Remove compute_metrics.": (
-            objective.sides > 1
-        ),
+        f"Predictions have one row for each record, so they cannot hold {objective.holds}. Remove compute_metrics, "
+        "and call evaluate in place of predict.": objective.most_lines > 1,
         "A pipeline's predictions are joined, and given to compute_metrics at once. Remove batch_eval_metrics and "
         "eval_do_concat_batches. To save memory, pass preprocess_logits_for_metrics.": (
             args.batch_eval_metrics or not args.eval_do_concat_batches
@@ -111,7 +115,7 @@ def check_predicting(args: TrainingArguments, objective: Objective) -> None:
             "loss" in args.include_for_metrics
         ),
     }
-    refuse_broken(rules)
+    refuse_broken(rules if predicts else {})
 
 
 def _largest_cut(pipeline: Pipeline, world_size: int) -> StepCut:

@@ -13,6 +13,8 @@ from transformers.trainer_pt_utils import nested_numpify
 
 from raypipe.batch.batch import Batch, Segment
 from raypipe.errors import ConfigError
+from raypipe.objectives.generation import Generating
+from raypipe.util.arrays import objects
 
 _PADDING = -100
 """Trainer fills up predictions and labels with it."""
@@ -44,7 +46,11 @@ class Evaluation:
             self._losses.append((total, count))
 
     def add_outputs(self, batch: Batch, outputs: Any) -> None:
-        """Takes the logits of a model, or else its first output that is no loss."""
+        """Takes the ids that a model has generated, or its logits, or else its first output that is no loss."""
+        if isinstance(batch._spec.objective, Generating):
+            written = getattr(outputs, "sequences", outputs)[:, batch["input_ids"].shape[1] :]
+            self._add(batch, _by_segment(batch, written, False), [objects([one]) for one in batch.references])
+            return
         named = outputs if isinstance(outputs, Mapping) else {}
         parts = [named.get("logits"), *(named.values() or (outputs if isinstance(outputs, tuple) else [outputs]))]
         logits = next((part for part in parts if isinstance(part, torch.Tensor) and part.dim()), torch.empty(0))
@@ -59,11 +65,6 @@ class Evaluation:
             labels = _by_segment(batch, batch["labels"], batch["labels"].dim() > 1)
         # The function sees each segment as a batch of one.
         self._add(batch, list(map(self._preprocess, predictions, labels)), labels)
-
-    def add_generated(self, batch: Batch, sequences: torch.Tensor) -> None:
-        """`sequences` are the prompts and what the model wrote after them."""
-        references = [np.fromiter([reference], object) for reference in batch.references]
-        self._add(batch, _by_segment(batch, sequences[:, batch["input_ids"].shape[1] :], False), references)
 
     def gather_loss(self) -> tuple[float | None, int]:
         """Gives the mean loss if the batches had one, and the number of examples."""

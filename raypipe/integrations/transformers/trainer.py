@@ -12,10 +12,11 @@ from transformers import Trainer, TrainingArguments
 from transformers.trainer_utils import EvalLoopOutput, TrainOutput, denumpify_detensorize
 
 from raypipe.batch.batch import Batch, Segment
+from raypipe.batch.contrast import contrastive_loss
 from raypipe.errors import ConfigError
 from raypipe.integrations.checks import EvalPipelines, ModelCheck, list_pipelines
 from raypipe.integrations.transformers.arguments import (
-    check_predicting,
+    check_evaluation,
     check_trainer,
     fit_arguments,
     fit_deepspeed,
@@ -31,6 +32,7 @@ from raypipe.integrations.transformers.evaluation import Evaluation
 from raypipe.integrations.transformers.saving import save_tokenizer
 from raypipe.integrations.transformers.steps import StepFeeder
 from raypipe.loader.loader import Loader
+from raypipe.objectives.generation import Generating
 from raypipe.pipeline import Pipeline
 
 
@@ -75,11 +77,12 @@ class PipelineTrainer(Trainer):
         self._model_check = ModelCheck(pipelines, check_model)
         if self.is_deepspeed_enabled:
             fit_deepspeed(self.accelerator.state.deepspeed_plugin.deepspeed_config, pipeline, self.args.world_size)
-        elif not self.is_fsdp_enabled:  # Both give the model its weights and its device only when training begins.
-            self._check_model(self.model)
+        self._check_model()
 
     def train(self, resume_from_checkpoint: str | bool | None = None, *more: Any, **options: Any) -> TrainOutput:
         """As `Trainer.train`. `True` resumes from the last whole checkpoint, or starts afresh if there is none."""
+        if self.pipeline.config.objective.type == "generation":
+            raise ConfigError("objective generation has no targets to train on. It is for eval_pipeline and predict.")
         with find_checkpoint(resume_from_checkpoint, self.args) as checkpoint, self._open(self.pipeline) as loader:
             if checkpoint:
                 loader.load_state_dict(read_loader_state(checkpoint))
@@ -104,7 +107,11 @@ class PipelineTrainer(Trainer):
                 "The pipeline holds preference pairs, and the model's own loss would teach it the rejected sides too. "
                 "Override compute_loss."
             )
-        if inputs.alignment == "none" and not self.compute_loss_func:
+        loss: Any
+        outputs: Any = None
+        if inputs._spec.objective.model == "embedder" and not self.compute_loss_func:
+            loss = contrastive_loss(model, inputs)
+        elif "labels" not in inputs and not self.compute_loss_func:
             outputs = model(**inputs)
             loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs[0]
             if loss is None or loss.dim():
@@ -120,7 +127,7 @@ class PipelineTrainer(Trainer):
 
     def training_step(self, model: torch.nn.Module, inputs: Any, num_items_in_batch: Any = None) -> torch.Tensor:
         """`inputs` is the list of this rank's batches in a step. Ranks exchange gradients after the last."""
-        self._check_model(self.model)
+        self._check_model()
         always_sync = self.is_deepspeed_enabled or self.accelerator.gradient_state.plugin_kwargs.get("sync_each_batch")
         losses = []
         for batch in inputs:
@@ -151,11 +158,11 @@ class PipelineTrainer(Trainer):
         chosen = (
             given[eval_dataset] if isinstance(eval_dataset, str) else given if eval_dataset is None else eval_dataset
         )
-        return self._open(chosen) if isinstance(chosen, Pipeline) else super().get_eval_dataloader(eval_dataset)
+        return self._open_checked(chosen) if isinstance(chosen, Pipeline) else super().get_eval_dataloader(eval_dataset)
 
     def get_test_dataloader(self, test_dataset: Any) -> Any:
         is_pipeline = isinstance(test_dataset, Pipeline)
-        return self._open(test_dataset) if is_pipeline else super().get_test_dataloader(test_dataset)
+        return self._open_checked(test_dataset) if is_pipeline else super().get_test_dataloader(test_dataset)
 
     def evaluation_loop(
         self,
@@ -171,8 +178,7 @@ class PipelineTrainer(Trainer):
                 dataloader, description, prediction_loss_only, ignore_keys, metric_key_prefix
             )
         loss_only = self.args.prediction_loss_only if prediction_loss_only is None else prediction_loss_only
-        if not loss_only:
-            check_predicting(self.args, dataloader._context.metadata.objective)
+        check_evaluation(self.args, dataloader._context.metadata, predicts=not loss_only)
         self._evaluation = evaluation = Evaluation(self.preprocess_logits_for_metrics)
         # Trainer would gather the inputs of each batch, whose shapes differ between ranks.
         included, self.args.include_for_metrics = self.args.include_for_metrics, []
@@ -202,6 +208,8 @@ class PipelineTrainer(Trainer):
         with torch.no_grad(), self.compute_loss_context_manager():
             if prediction_loss_only:
                 scaled = self.compute_loss(model, inputs, num_items_in_batch=inputs.step_supervised_tokens)
+            elif isinstance(inputs._spec.objective, Generating):
+                scaled, outputs = None, self.accelerator.unwrap_model(model).generate(**inputs)
             elif "labels" in inputs:
                 scaled, outputs = self.compute_loss(model, inputs, True, inputs.step_supervised_tokens)
             else:
@@ -218,16 +226,23 @@ class PipelineTrainer(Trainer):
     def _track_num_input_tokens(self, inputs: list[Batch]) -> None:
         if self.args.include_num_input_tokens_seen != "no":
             for batch in inputs:
-                masked = {**batch, "attention_mask": batch.attention_mask}
+                masked = dict.fromkeys(("input_ids", "attention_mask"), batch.attention_mask)
                 super()._track_num_input_tokens(masked)  # type: ignore[no-untyped-call]
 
     def _prepare_inputs(self, inputs: Any) -> Any:
         """A batch is on its device already, so it needs no copy."""
         return inputs if isinstance(inputs, Batch) else super()._prepare_inputs(inputs)
 
-    def _check_model(self, model: Any) -> None:
-        with self.accelerator.autocast():
-            self._model_check(model)
+    def _check_model(self, *more: Pipeline) -> None:
+        """FSDP and DeepSpeed give the model its weights and its device only when training begins."""
+        assert self.model is not None
+        if self.callback_handler.train_dataloader or not (self.is_fsdp_enabled or self.is_deepspeed_enabled):
+            with self.accelerator.autocast():
+                self._model_check(self.model, *more)
+
+    def _open_checked(self, pipeline: Pipeline) -> Loader:
+        self._check_model(pipeline)
+        return self._open(pipeline)
 
     def _open(self, pipeline: Pipeline) -> Loader:
         return pipeline.loader(rank=self.args.process_index, world_size=self.args.world_size, device=self.args.device)
