@@ -109,3 +109,32 @@ def datatrove(path, documents, width=2, mask=None, index=True, metadata=True):
     if mask is not None:
         raw(path.with_suffix(".ds.loss"), flat(mask), "u1")
     return raw(path, tokens, f"<u{width}")
+
+
+def mds(folder, shards, columns, codec=None):
+    """`shards` has the records of each. The encodings are str, int, json, and ndarray:int32 for flat lists."""
+
+    def array(ids):
+        width = 0 if len(ids) < 256 else 1
+        return bytes([4 + width]) + len(ids).to_bytes(1 + width, "little") + np.array(ids, "<i4").tobytes()
+
+    encoders = {"str": str.encode, "int": struct.Struct("<q").pack, "ndarray:int32": array}
+    encoders["json"] = lambda value: json.dumps(value).encode()
+    names, listed = sorted(columns), []
+    header = {"column_encodings": [columns[name] for name in names], "column_names": names}
+    header |= {"column_sizes": [8 if columns[name] == "int" else None for name in names], "compression": codec}
+    header |= {"format": "mds", "hashes": [], "size_limit": 2**26, "version": 2}
+
+    def sample(record):
+        values = {name: encoders[columns[name]](record[name]) for name in names}
+        sizes = [len(value) for name, value in values.items() if columns[name] != "int"]
+        return np.array(sizes, "<u4").tobytes() + b"".join(values.values())
+
+    for number, records in enumerate(shards):
+        parts, name = [json.dumps(header).encode(), *map(sample, records)], f"shard.{number:05}.mds"
+        offsets = 4 * (len(records) + 2) + np.cumsum(list(map(len, parts)))
+        data = np.array([len(records), *offsets], "<u4").tobytes() + b"".join(parts)
+        write(folder / (f"{name}.zstd" if codec else name), CODECS["zst"](data) if codec else data)
+        listed.append({"raw_data": {"basename": name}, "zip_data": codec and {"basename": f"{name}.zstd"}})
+    write(folder / "index.json", json.dumps({"shards": listed, "version": 2}))
+    return folder

@@ -256,7 +256,7 @@ class Config(Section):
     def at_commits(self, commits: Commits) -> Self:
         """Gives a config that reads the hub at these commits, and as this process would, wherever it is opened."""
         is_on_hub = any(path.startswith(SCHEME) for source in self.sources for path in source.paths)
-        return self.model_copy(update={"storage": self.storage.at_commits(commits)}) if is_on_hub else self
+        return self.model_copy(update={"storage": self.storage.at_commits(commits)}) if is_on_hub or commits else self
 
     def anchored(self, base: Path) -> Self:
         """Makes local paths absolute, since workers run in other folders."""

@@ -42,7 +42,7 @@ class SourceConfig(Section):
     config: Annotated[str, Field(min_length=1)] | None = None
     """One of the configs that the folder's README declares."""
     revision: Annotated[str, Field(min_length=1)] | None = None
-    """A branch, tag or commit of a repository on the hub."""
+    """A branch, tag or commit of a repository on the hub, or a version or tag of a Lance table."""
     split: Annotated[str, Field(min_length=1)] | None = None
     exclude: tuple[PathText, ...] | None = None
     """An empty one says that links and leftovers are meant to be read."""
@@ -112,6 +112,11 @@ class SourceConfig(Section):
         """A bare object is the source's `data`, and so is a list of dicts."""
         are_rows = isinstance(value, list) and value and isinstance(value[0], Mapping)
         return super().of({"data": value} if are_rows or is_object(value) else value)
+
+    @field_validator("revision", mode="before")
+    @staticmethod
+    def _spell_version(value: object) -> object:
+        return str(value) if type(value) is int and value.bit_length() <= 64 else value
 
     @field_validator("data", mode="before")
     @staticmethod
@@ -231,11 +236,6 @@ class SourceConfig(Section):
 
     def anchored(self, base: Path) -> Self:
         paths = tuple(as_hub_url(path, base) or anchor(path, base) for path in self.given_paths)
-        if self.revision and any(at_revision(path, self.revision) == path for path in paths):
-            raise ConfigError(
-                "sources.revision applies to a repository on the hub, but the source has a path that lies elsewhere, "
-                "or that has an @revision of its own. Remove the setting."
-            )
         found = {
             "path": paths[0] if isinstance(self.path, str) else paths,
             "manifest": self.manifest and anchor(self.manifest, base),

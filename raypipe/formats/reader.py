@@ -9,12 +9,14 @@ import pyarrow as pa
 from pydantic import TypeAdapter
 
 from raypipe.config import SourceConfig
-from raypipe.errors import DataError, SampleError, StateError
+from raypipe.config.hub import Commits
+from raypipe.errors import DataError, OnFault, SampleError, StateError
 from raypipe.formats.records import Contents, ReadSettings, Slice, record_fault
 from raypipe.formats.scans import Scanner, through_cache
 from raypipe.formats.slices import BatchSliceReader, Place, SliceReader, StoredBatch
 from raypipe.formats.strings import to_values
 from raypipe.storage.files import File
+from raypipe.storage.listing import Listing
 from raypipe.util.arrays import Array
 from raypipe.util.threads import Check
 
@@ -61,6 +63,10 @@ class Reader(Contents, ABC):
     """Whether writers leave files with no suffix, which are then known by their magic."""
     is_headerless: ClassVar[bool] = False
     """Whether any bytes can pass for this format, so that another format's header has to be refused."""
+    has_index: ClassVar[bool] = False
+    """Whether its own metadata tells which of a folder's files are data. `claims` must then go by the path alone."""
+    has_versions: ClassVar[bool] = False
+    """Whether a source's `revision` may choose among versions of its data."""
     has_footer: ClassVar[bool] = False
     """Whether one small read tells a file's counts, and the statistics of its columns."""
     streams_whole_groups: ClassVar[bool] = False
@@ -146,6 +152,16 @@ class Reader(Contents, ABC):
     def claims(cls, file: File) -> bool:
         """Tells whether a file is of this format, whatever its first bytes are."""
         return False
+
+    @classmethod
+    def follow_index(cls, files: list[File], listing: Listing, source: SourceConfig, on_fault: OnFault) -> list[File]:
+        """Gives these files of a listing, with those of this format replaced by the ones that its metadata lists."""
+        return files
+
+    @classmethod
+    def commits_of(cls, file: File, source: SourceConfig) -> Commits:
+        """Tells which version of the data a file belongs to. A state keeps that, and a resume reads the same one."""
+        return {file.repository: file.commit} if file.commit and file.repository else {}
 
     @classmethod
     def is_implied_by(cls, source: SourceConfig) -> bool:

@@ -9,8 +9,10 @@ from raypipe.formats.arrow.reader import ArrowReader
 from raypipe.formats.csv_records import CsvReader
 from raypipe.formats.datatrove import DatatroveReader
 from raypipe.formats.json_records import JsonReader
+from raypipe.formats.lance import LanceReader
 from raypipe.formats.llmc import LlmcReader
 from raypipe.formats.llmq import LlmqReader
+from raypipe.formats.mds import MdsReader
 from raypipe.formats.megatron import MegatronReader
 from raypipe.formats.objects import ObjectReader
 from raypipe.formats.other_files import SIGNATURE_BYTES, refuse_other_files
@@ -27,6 +29,8 @@ READERS: list[type[Reader]] = [
     ParquetReader,
     ArrowReader,
     ObjectReader,
+    LanceReader,
+    MdsReader,
     JsonReader,
     CsvReader,
     TextReader,
@@ -59,17 +63,34 @@ def reader_by_magic(head: bytes) -> type[Reader] | None:
     return next((reader for reader in READERS if head.startswith(reader.magics)), None)
 
 
+def indexed_reader(file: File) -> type[Reader] | None:
+    return next((reader for reader in READERS if reader.has_index and reader.claims(file)), None)
+
+
 def likely_reader(file: File, source: SourceConfig) -> type[Reader] | None:
     """Gives the format that the settings or the file's name suggest, without reading the file."""
     if source.format != "auto":
         return reader_named(source.format)
-    return reader_by_suffix(file.name) or next((reader for reader in READERS if reader.is_implied_by(source)), None)
+    named = reader_by_suffix(file.name) or indexed_reader(file)
+    return named or next((reader for reader in READERS if reader.is_implied_by(source)), None)
 
 
 def check_format(source: SourceConfig) -> None:
-    """Refuses an unknown format, and the settings that a format of token ids cannot follow."""
+    """Refuses an unknown format, and the settings that the source's format cannot follow."""
     if source.format != "auto" and reader_named(source.format).holds == "ids":
         source.check_suits_ids()
+    for given, path in zip(source.given_paths, source.paths) if source.revision else ():
+        reader = (
+            reader_by_suffix(path.partition("?")[0].rstrip("/"))
+            if source.format == "auto"
+            else reader_named(source.format)
+        )
+        if path == given and not (reader and reader.has_versions):
+            raise ConfigError(
+                "sources.revision applies to a repository on the hub or to a Lance table, but the source has a path "
+                "that is neither, or that has an @revision of its own. Remove the setting. For a table whose folder's "
+                "name does not end in .lance, set `format: lance`."
+            )
 
 
 def open_reader(file: File, settings: ReadSettings, needs_table: bool = False) -> Reader | None:
@@ -88,7 +109,7 @@ def peek(file: File, count: int, format_name: str = "auto") -> list[dict[str, An
     A file that is no table gives none, and one that cannot be opened raises a `DataError`.
     """
     if format_name == "auto":
-        found = reader_by_magic(file.head(SIGNATURE_BYTES)) or reader_by_suffix(file.name)
+        found = indexed_reader(file) or reader_by_magic(file.head(SIGNATURE_BYTES)) or reader_by_suffix(file.name)
     else:
         found = reader_named(format_name)
     if found and found.holds == "columns":

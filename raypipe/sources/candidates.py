@@ -10,7 +10,7 @@ from itertools import chain
 from raypipe.config import SourceConfig
 from raypipe.errors import DataError, UnavailableError, UnclearError
 from raypipe.formats.other_files import ARCHIVE_NAME, SIGNATURE_BYTES, refuse_other_files
-from raypipe.formats.registry import READERS, peek, reader_by_magic, reader_by_suffix
+from raypipe.formats.registry import READERS, indexed_reader, peek, reader_by_magic, reader_by_suffix
 from raypipe.formats.tables.roles import choose_roles, named_columns
 from raypipe.storage.files import File
 from raypipe.storage.listing import escape
@@ -61,7 +61,9 @@ def _choose(files: list[File], source: SourceConfig) -> list[File]:
         return files
     sure, unsure = list[File](), {reader: list[File]() for reader in readers}
     for file in files:
-        if reader := by_suffix.get(suffix := suffix_of(file.basename)):
+        if indexed_reader(file) in readers:
+            sure.append(file)
+        elif reader := by_suffix.get(suffix := suffix_of(file.basename)):
             (sure if reader.is_surely_data(file.basename) else unsure[reader]).append(file)
         elif not suffix and any(reader.may_lack_suffix for reader in readers):
             sure += [file] if reader_by_magic(file.head(SIGNATURE_BYTES)) else []

@@ -9,7 +9,7 @@ from contextlib import suppress
 from itertools import accumulate
 
 from raypipe.errors import DataError, UnclearError
-from raypipe.formats.registry import peek
+from raypipe.formats.registry import indexed_reader, peek
 from raypipe.storage.compression import find_codec, open_stream
 from raypipe.storage.files import File
 from raypipe.storage.listing import escape
@@ -52,6 +52,7 @@ def without_links(files: list[File]) -> list[File]:
 
 def without_copies(files: list[File], where: str) -> list[File]:
     _refuse_several_series(files, where)
+    _refuse_converted_folders(files, where)
     copies = {*_compressed_copies(files, where), *_merged_partitions(files, where)}
     files = [file for file in files if file not in copies]
     _refuse_conversions(files, where)
@@ -70,6 +71,20 @@ def _refuse_several_series(files: list[File], where: str) -> None:
             raise _refusal(where, series[0], others[0], "shards of two series", globs)
         for same in _groups(series, lambda file: numbered[file].group("number", "rest")):
             raise _refusal(where, same[0], same[1], "two versions of one shard", [escape(same[0].name)])
+
+
+def _refuse_converted_folders(files: list[File], where: str) -> None:
+    """A Lance table or MDS shards beside other data were most likely made from it, although no name shows that."""
+    firsts = {indexed_reader(file): file for file in reversed(files)}
+    if len(firsts) > 1:
+        reader, other = next(filter(None, firsts)), firsts.get(None)
+        other = other or next(file for its, file in firsts.items() if its is not reader)
+        raise UnclearError(
+            f"{where} holds data in the format {reader.names[0]}, such as {firsts[reader].name!r}, and also "
+            f"{other.name!r}. One may be a conversion of the other, so that records would be read twice. Choose one "
+            f"format, as with `format: {reader.names[0]}` on the source. To read both, set `read_copies: true`.",
+            format=reader.names[0],
+        )
 
 
 def _compressed_copies(files: list[File], where: str) -> list[File]:

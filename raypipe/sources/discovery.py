@@ -127,6 +127,8 @@ def _find_in(listing: Listing, where: str, source: SourceConfig, on_fault: OnFau
     _refuse_hub_cache(files, where)
     _refuse_unfinished(files, on_fault)
     _refuse_lone_indexes(files, listing, on_fault)
+    for reader in [reader for reader in READERS if source.format in ("auto", *reader.names)]:
+        files = reader.follow_index(files, listing, source, on_fault)
     # A glob with a suffix says which files it wants, but it cannot tell data from the caches that lie beside it.
     if not (suffix_of(listing.pattern) and _reads_copies(source)):
         if not suffix_of(listing.pattern):

@@ -76,9 +76,9 @@ class Source:
 
     @cached_property
     def commits(self) -> Commits:
-        """The commits at which its files on the hub were listed. A source with a manifest leaves them to that."""
-        files = () if self.config.manifest else (shard.file for shard in self.shards)
-        return {file.repository: file.commit for file in files if file.commit and file.repository}
+        """The commits at which its repositories or tables were listed. A source with a manifest leaves them to that."""
+        shards = () if self.config.manifest else self.shards
+        return dict(item for one in shards for item in one.reader_class.commits_of(one.file, self.config).items())
 
     def blocks(self, shards: Array, records: Array) -> Array:
         """Tells of each record whether it is blocked. The shards are numbered within the source, and come in runs."""

@@ -2,6 +2,8 @@
 
 import pyarrow as pa
 
+from tests import writers
+
 
 def dicts(folder, records):
     return {"data": records}
@@ -31,5 +33,26 @@ def dataset(folder, records):
     return {"data": once.select(range(len(records) - 1, -1, -1))}
 
 
+def lance(folder, records):
+    """The table has several fragments, and a deleted row before each record."""
+    import lance
+
+    rows = [record | {"gone": gone} for record in records for gone in (True, False)]
+    table = lance.write_dataset(pa.Table.from_pylist(rows), folder / "a.lance", max_rows_per_file=len(records) // 2 + 1)
+    table.delete("gone")
+    return {"path": folder / "a.lance"}
+
+
+def mds(folder, records, codec=None):
+    kinds = {str: "str", int: "int"}
+    columns = {name: kinds.get(type(value), "json") for name, value in records[0].items()}
+    columns |= dict.fromkeys(columns.keys() & {"input_ids", "labels"}, "ndarray:int32")
+    return {"path": writers.mds(folder, [records], columns, codec)}
+
+
+def mds_zstd(folder, records):
+    return mds(folder, records, "zstd")
+
+
 OBJECTS = [dicts, arrow, pandas, polars, dataset]
-MAKERS = [*OBJECTS]
+MAKERS = [*OBJECTS, lance, mds, mds_zstd]
