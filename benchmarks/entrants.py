@@ -46,6 +46,7 @@ ENTRANTS = {
     ),
     "streaming.text_as_usual": Entrant("datasets streaming", "its default shuffle, encode_batch_fast, joined and cut"),
     "streaming.ids_as_usual": Entrant("datasets streaming", "its default shuffle, joined and cut"),
+    "streaming.mapped": Entrant("datasets", "a shuffled Dataset, encode_batch_fast, joined and cut"),
     "zephon.ids_as_usual": Entrant("Zephon", "its default shuffle, inline runner, wrap"),
     "zephon.ids": Entrant("Zephon", "inline runner, row-group cache, wrap"),
     "zephon.text": Entrant("Zephon", "inline runner, row-group cache, wrap, encode_batch_fast"),

@@ -12,6 +12,7 @@ from benchmarks.objective_sections import objectives
 from benchmarks.process import in_fresh_process, named
 from benchmarks.scale_sections import scale
 from benchmarks.shape import GPT2, SMOLLM2
+from benchmarks.source_sections import sources
 from benchmarks.text_sections import chat, jsonl
 
 Section = Callable[[Data], Iterator[Contest]]
@@ -283,6 +284,7 @@ SECTIONS: dict[str, Section] = {
         short,
         chat,
         jsonl,
+        sources,
         giants,
         selection,
         holdout,

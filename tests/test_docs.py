@@ -27,7 +27,9 @@ def weights(model):
     return torch.cat([parameter.detach().flatten() for parameter in model.parameters()])
 
 
-@pytest.mark.parametrize("page", ["loader", "order", "streaming", "selection", "tokenizers", "finetuning", "storage"])
+@pytest.mark.parametrize(
+    "page", ["loader", "order", "streaming", "selection", "tokenizers", "finetuning", "objects", "storage"]
+)
 def test_a_pages_examples_run_and_their_own_assertions_hold(page):
     sources = docs.examples(f"docs/{page}.md")
     assert "assert" in "".join(sources)

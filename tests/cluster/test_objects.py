@@ -10,6 +10,7 @@ import ray
 
 from raypipe import DataError
 from tests.cluster.support import same_on_both_engines
+from tests.objects import makers
 from tests.support import documents, eventually, pipeline, plain, run, texts
 
 BYTES = {"type": "byte"}
@@ -22,8 +23,9 @@ def holders():
     return {actor["name"]: actor for actor in named if actor["name"].startswith("holder-")}
 
 
-def test_a_mixture_of_objects_is_the_same_on_both_engines():
+def test_a_mixture_of_objects_lance_and_mds_is_the_same_on_both_engines(folder):
     sources = [{"data": ROWS, "where": "id > 9", "holdout": 5}, {"data": pa.Table.from_pylist(ROWS), "stream": True}]
+    sources += [makers.lance(folder(), ROWS), makers.mds_zstd(folder(), ROWS) | {"name": "mds"}]
     before = holders().keys()
     mixed = pipeline([one | {"weight": 1} for one in sources], BYTES, **SMALL, epoch_steps=20)
     same_on_both_engines(mixed, rank=1, world_size=2)
