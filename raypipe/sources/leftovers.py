@@ -3,8 +3,11 @@
 import json
 import posixpath
 import re
-from contextlib import suppress
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
+from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
@@ -12,8 +15,9 @@ from pyarrow import fs
 
 from raypipe.errors import DataError, OnFault, StorageError, printable
 from raypipe.storage.files import File
-from raypipe.storage.listing import Listing
+from raypipe.storage.listing import Listing, below, read_whole
 from raypipe.storage.retrying import with_retries
+from raypipe.util.threads import in_parallel
 
 _MEGATRON_CACHE = re.compile(
     r"(_indexmap_.*|[0-9a-f]{32})_(doc|sample|shuffle)_idx\.npy"
@@ -23,6 +27,7 @@ _DATASETS_CACHE = re.compile(r"cache-[0-9a-f]+(_\w+)?\.arrow")
 _TABLE_LOGS = re.compile(
     r"/(?:(?P<Delta>_delta_log)|(?P<Hudi>\.hoodie)|(?P<Iceberg>metadata/(?:v\d+|\d+-[0-9a-f-]{36})(?:\.gz)?\.metadata\.json(?:\.gz)?))(?:/|$)"
 )
+_LOG_FILE = re.compile(r"(\d{20}\.|_last_checkpoint|_sidecars/\w)[\w.-]*")
 _EXPORT = "Its files include rows that were deleted. Export the table to plain Parquet, and name that folder."
 
 
@@ -73,11 +78,7 @@ def read_list(file: File, key: str) -> list[object]:
 def _find_delta_tables(listing: Listing, wanted: set[str]) -> set[str]:
     """Iceberg and Hudi tables are refused. A table's log may lie above the path, if that is one of its partitions."""
     example, scheme = listing.files[0], listing.files[0].scheme
-
-    def look(target: Any) -> Any:
-        failure = f"{printable(scheme + listing.root)} cannot be listed"
-        return with_retries(lambda: example.filesystem.get_file_info(target), failure, example.storage.retry_seconds)
-
+    look = partial(_look, example, listing.root)
     paths, folder = [*listing.hidden, *(file.path for file in listing.files)], listing.root
     with suppress(OSError):  # What lies outside the path may be closed to us.
         while "=" in (name := posixpath.basename(folder)) or name == "data":
@@ -94,6 +95,36 @@ def _find_delta_tables(listing: Listing, wanted: set[str]) -> set[str]:
     return {table for table, _ in tables}
 
 
+def _look(example: File, folder: str, target: Any) -> Any:
+    failure = f"{printable(example.scheme + folder)} cannot be listed"
+    return with_retries(lambda: example.filesystem.get_file_info(target), failure, example.storage.retry_seconds)
+
+
+@contextmanager
+def _local_log(example: File, table: str) -> Iterator[str]:
+    """Gives a local table with the same log, from its last checkpoint on.
+
+    deltalake has clients of its own, which know nothing of the store's endpoint and credentials.
+    """
+    if not example.scheme:
+        yield table
+        return
+    log = f"{table}/_delta_log"
+    read = partial(read_whole, example.filesystem, example.scheme, storage=example.storage)
+    first = json.loads(read(f"{log}/_last_checkpoint") or "{}").get("version", 0)
+    infos = _look(example, log, fs.FileSelector(log, recursive=True))
+    names = [below(info.path, log) for info in infos if info.is_file]
+
+    def fetch(name: str) -> None:
+        if (data := read(f"{log}/{name}")) is not None:
+            (copy := Path(folder, "_delta_log", name)).parent.mkdir(parents=True, exist_ok=True)
+            copy.write_bytes(data)
+
+    with tempfile.TemporaryDirectory() as folder:
+        in_parallel(fetch, [name for name in names if _LOG_FILE.fullmatch(name) and name >= f"{first:020}"])
+        yield folder
+
+
 def _live_files(example: File, table: str) -> set[str]:
     where = f"{printable(example.scheme + table)} is a Delta table"
     try:
@@ -101,10 +132,10 @@ def _live_files(example: File, table: str) -> set[str]:
     except ImportError:
         raise DataError(f"{where}, which needs raypipe's `delta` extra to tell which of its rows are live.") from None
     try:
-        read_log = partial(deltalake.DeltaTable, example.scheme + table)
-        opened = with_retries(read_log, f"{where} whose log cannot be read", example.storage.retry_seconds)
-        features, settings = opened.protocol().reader_features or [], opened.metadata().configuration
-        names = opened.get_add_actions().column("path").to_pylist()
+        with _local_log(example, table) as local:
+            opened = deltalake.DeltaTable(local)
+            features, settings = opened.protocol().reader_features or [], opened.metadata().configuration
+            names = opened.get_add_actions().column("path").to_pylist()
     except StorageError:
         raise
     except Exception as error:  # Its errors share no base class.

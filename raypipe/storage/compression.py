@@ -63,7 +63,10 @@ _OVERSHOOT_BYTES = 2**14
 
 
 def find_codec(file: File) -> str | None:
-    head = file.head(10)
+    return codec_of(file.head(10))
+
+
+def codec_of(head: bytes) -> str | None:
     return next((codec for codec, magic in _MAGICS.items() if re.match(magic, head)), None)
 
 

@@ -6,7 +6,7 @@ import posixpath
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from operator import methodcaller
@@ -19,6 +19,7 @@ from pyarrow import fs
 from raypipe.config import StorageConfig
 from raypipe.config.hub import Repository
 from raypipe.errors import DataError, StorageError, UnavailableError, printable
+from raypipe.storage.clients import renewing
 from raypipe.storage.disk_cache import CachedReads, warn_once
 from raypipe.storage.handlers import look_up, tag_of
 from raypipe.storage.remote import RemoteReads
@@ -103,7 +104,9 @@ class File:
 
     def _request(self, request: Callable[[], Result], checks: Sequence[Check] | None = None) -> Result:
         with self.reaching():
-            return with_retries(request, f"{self} cannot be read", self.storage.retry_seconds, checks)
+            return with_retries(
+                renewing(request, self.filesystem), f"{self} cannot be read", self.storage.retry_seconds, checks
+            )
 
     def sibling(self, *basenames: str) -> "File | None":
         """Gives the first of these files that exists in the same folder."""
@@ -184,7 +187,12 @@ class File:
 
     def head(self, size: int) -> bytes:
         """Reads the first bytes, or all of a shorter file."""
-        return self.read_at(0, min(size, self.size))
+        size = min(size, self.size)
+        if not self.scheme:  # Python opens a file several times as fast as Arrow, which tells with many tiny files.
+            with suppress(OSError), open(self.path, "rb", buffering=0) as local:
+                if len(data := local.read(size)) == size:
+                    return data
+        return self.read_at(0, size)
 
     def read_at(self, offset: int, size: int) -> bytes:
         with self.open() as opened:

@@ -10,6 +10,7 @@ from typing import Any
 
 from pyarrow import fs
 
+from raypipe.storage.clients import UrlFileSystem, latest_client
 from raypipe.storage.retrying import is_passing, status_of
 from raypipe.util.digest import digest
 from raypipe.util.threads import in_parallel
@@ -27,7 +28,7 @@ class TaggedInfo(fs.FileInfo):  # type: ignore[misc]
 def look_up(filesystem: fs.FileSystem, target: str | fs.FileSelector) -> Any:
     """Works as `get_file_info` does, but asks a handler directly, as Arrow would drop the tags from its answer."""
     if not isinstance(filesystem, fs.PyFileSystem):
-        return filesystem.get_file_info(target)
+        return latest_client(filesystem).get_file_info(target)
     if isinstance(target, fs.FileSelector):
         return filesystem.handler.get_file_info_selector(target)
     return filesystem.handler.get_file_info([target])[0]
@@ -51,7 +52,7 @@ def store_of(filesystem: fs.FileSystem) -> str:
         inner = filesystem.handler.fs
         arguments = [*inner.storage_args, inner.storage_options, getattr(inner, "endpoint", None)]
     else:
-        arguments = filesystem.__reduce__()[1]
+        arguments = (filesystem.base_fs if isinstance(filesystem, UrlFileSystem) else filesystem).__reduce__()[1]
     return digest(repr(list(map(_without_secrets, arguments))))
 
 

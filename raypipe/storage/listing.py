@@ -16,6 +16,7 @@ from pyarrow import fs
 from raypipe.config import StorageConfig
 from raypipe.errors import ConfigError, DataError, OnFault, printable
 from raypipe.storage import hub
+from raypipe.storage.clients import UrlFileSystem
 from raypipe.storage.files import File
 from raypipe.storage.handlers import FsspecHandler, look_up, store_of, tag_of
 from raypipe.storage.retrying import with_retries
@@ -42,6 +43,18 @@ class Listing(NamedTuple):
         """Whether the path names the whole of a repository on the hub."""
         repository = self.files[0].repository
         return bool(repository and repository.root == self.root and not (self.pattern or self.is_one_file))
+
+
+class _Misnamed(NamedTuple):
+    """Stands for Arrow's description of a local file or folder whose path is not UTF-8, which Arrow cannot open."""
+
+    path: str
+    type: fs.FileType
+    is_file: bool = False
+
+    @property
+    def base_name(self) -> str:
+        return posixpath.basename(self.path)
 
 
 def shown(path: str) -> str:
@@ -79,6 +92,8 @@ def list_path(url: str, storage: StorageConfig, on_fault: OnFault) -> Listing:
             listing.append(describe(info, root))
         else:
             reason = "is a link to a file that does not exist, or is no ordinary file."
+            if isinstance(info, _Misnamed):
+                reason = "has a name that is not UTF-8. Rename it, or name the data with a glob that leaves it out."
             on_fault(DataError(f"{printable(info.path)} {reason}"), scheme + info.path)
     if not listing:
         raise DataError(f"{shown(url)} {'matches' if patterns else 'holds'} no files. Check the source's path.")
@@ -120,6 +135,10 @@ def open_filesystem(url: str, storage: StorageConfig | None = None) -> tuple[fs.
         connect = partial(fs.FileSystem.from_uri, f"{scheme}{bucket}/{options}")  # It may ask for the bucket's region.
         seconds = (storage or StorageConfig()).retry_seconds
         filesystem, root = with_retries(connect, f"{shown(url)} cannot be reached", seconds)
+        if scheme.startswith("abfs") and not root:  # The container follows the host, and no slash may come before it.
+            inner = inner.lstrip("/")
+        if "credential_kind=" in options:
+            filesystem = UrlFileSystem(f"{scheme}{bucket}/{options}")
         # One that is made from a URL repeats a request thirty times with no backoff. A copy, as tasks get, does not.
         return copy.copy(filesystem), scheme, (root.rstrip("/") + inner).rstrip("/")
     import fsspec
@@ -154,7 +173,10 @@ def _walk(look: Look, folder: str, patterns: list[str], hidden: list[str]) -> li
         elif is_recursive:
             files += [info] if not is_folder and _matches(names, patterns) else []
         elif fnmatchcase(info.base_name, patterns[0]):
-            files += _walk(look, info.path, patterns[1:], hidden) if is_folder else [info] * (len(patterns) == 1)
+            if is_folder and not isinstance(info, _Misnamed):
+                files += _walk(look, info.path, patterns[1:], hidden)
+            elif is_folder or len(patterns) == 1:
+                files.append(info)
     return files
 
 
@@ -179,11 +201,20 @@ def _look(filesystem: fs.FileSystem, target: str | fs.FileSelector) -> Any:
 def _list_folder(filesystem: fs.FileSystem, selector: fs.FileSelector) -> list[fs.FileInfo]:
     infos, folder, recursive = look_up(filesystem, selector), selector.base_dir, selector.recursive
     if isinstance(filesystem, fs.LocalFileSystem) and os.path.isdir(folder):
+        infos = list(map(_with_readable_path, infos))
         # Arrow passes over broken links, and each may be a shard that was never downloaded.
         folders = [folder, *(info.path for info in infos if recursive and info.type == fs.FileType.Directory)]
         links = [entry.path for path in folders for entry in os.scandir(path) if entry.is_symlink()]
-        infos += [fs.FileInfo(link, fs.FileType.NotFound) for link in links if not os.path.exists(link)]
+        broken = [fs.FileInfo(os.fsencode(link), fs.FileType.NotFound) for link in links if not os.path.exists(link)]
+        infos += map(_with_readable_path, broken)
     return infos
+
+
+def _with_readable_path(info: fs.FileInfo) -> Any:
+    try:
+        return info.path and info
+    except UnicodeDecodeError as error:
+        return _Misnamed(os.fsdecode(error.object), info.type)
 
 
 def matches_glob(name: str, pattern: str) -> bool:

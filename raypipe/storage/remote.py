@@ -12,6 +12,7 @@ import pyarrow as pa
 from pyarrow import fs
 
 from raypipe.errors import DataError
+from raypipe.storage.clients import latest_client
 from raypipe.storage.handlers import look_up
 from raypipe.storage.retrying import HIDDEN_REPLY
 
@@ -97,7 +98,8 @@ class RemoteReads(io.RawIOBase):
 
     def _stream(self, size: int) -> pa.NativeFile:
         if isinstance(self._filesystem, fs.S3FileSystem):
-            key = _Object(self._filesystem, id(self._filesystem), self._path, self._size, self._version)
+            client = latest_client(self._filesystem)
+            key = _Object(client, id(client), self._path, self._size, self._version)
             return _open_object(key).get_stream(self._position, size)
         if self._handler and self._handler.commit:
             return pa.BufferReader(self._handler.fetch(self._path, self._position, size))

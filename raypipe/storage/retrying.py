@@ -41,7 +41,6 @@ _PASSING_TEXT = re.compile(
     r"|google::cloud::Status\((UNAVAILABLE|DEADLINE_EXCEEDED|RESOURCE_EXHAUSTED|INTERNAL)"
     r"|Azure Error: \[(ServerBusy|InternalError|OperationTimedOut)\]"
     r"|Fail to get a new connection|Error while (sending request|polling for socket|reading from network socket)"
-    r"|non-2xx status code: (5\d\d|408|429)|error sending request"  # deltalake
 )
 """Arrow gives every failure of a store as a bare OSError, so only its text tells."""
 

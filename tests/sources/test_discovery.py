@@ -1,6 +1,8 @@
 """Folders that hold more than the data: other splits, links, caches and a table's removed files."""
 
 import json
+import os
+import re
 import shutil
 import sys
 
@@ -10,6 +12,7 @@ import yaml
 
 from raypipe import ConfigError, DataError
 from tests import writers
+from tests.s3 import serve
 from tests.support import documents, pipeline, refusal, remedy, texts
 
 BYTES = {"type": "byte"}
@@ -377,3 +380,33 @@ def test_iceberg_and_hudi_are_refused_by_name(tmp_path, log, kind, named):
 def test_other_metadata_is_no_iceberg_table(tmp_path):
     writers.write(tmp_path / "metadata/a.metadata.json", "{}")
     assert texts(lay_out(tmp_path, "a.jsonl")) == ["a.jsonl"]
+
+
+@pytest.mark.parametrize("odd", [b".caf\xe9.tmp", b"_\xff/a.jsonl", b"sub/.\xff"])
+def test_a_hidden_name_that_is_not_utf8_is_passed_over(tmp_path, odd):
+    writers.write(tmp_path / os.fsdecode(odd), "")
+    (tmp_path / os.fsdecode(b".link\xff")).symlink_to("nowhere")
+    assert texts(lay_out(tmp_path, "a.jsonl")) == texts(tmp_path / "*.jsonl") == ["a.jsonl"]
+
+
+@pytest.mark.parametrize("named", ["", "*/*.jsonl", "**/*.jsonl"])
+@pytest.mark.parametrize(("odd", "shown"), [(b"a/caf\xe9.jsonl", "a/caf"), (b"caf\xe9/b.jsonl", "caf")])
+def test_data_whose_name_is_not_utf8_is_named(tmp_path, named, odd, shown):
+    writers.jsonl(tmp_path / os.fsdecode(odd), [{"text": "odd"}])
+    lay_out(tmp_path, "a/b.jsonl")
+    assert re.search(rf"/{shown}\\udce9\S* has a name that is not UTF-8", refusal(tmp_path / named))
+    assert texts(tmp_path / "a/b*") == ["a/b.jsonl"]
+
+
+@pytest.mark.slow
+def test_a_delta_tables_log_is_read_from_the_same_store_as_its_rows(delta, s3, monkeypatch):
+    from deltalake import DeltaTable, write_deltalake
+
+    DeltaTable(delta).create_checkpoint()
+    write_deltalake(delta, pa.table({"text": ["later"], "lang": ["zu"]}), mode="append")
+    url = s3.with_options(s3.upload(delta))
+    with serve(monkeypatch) as default_store:
+        default_store.failure = lambda environ: "403 Forbidden"
+        assert texts(url) == ["kept", "gardé", "later"]
+    assert not default_store.requests
+    assert not [path for path in s3.sent if path.endswith(f"{0:020}.json") and s3.sent[path]]

@@ -64,7 +64,7 @@ def test_a_lasting_failure_is_not_retried(s3, tmp_path, fault, cause):
     assert s3.requests.total() <= 2
 
 
-def test_a_missing_bucket_and_a_denied_read_of_a_few_bytes_fail_at_once(s3, tmp_path):
+def test_a_missing_bucket_and_a_read_that_stays_denied_are_no_outage(s3, tmp_path):
     with pytest.raises(raypipe.DataError, match="s3://nothing/data does not exist"):
         documents("s3://nothing/data")
     source = pipeline(s3.upload(writers.llmq(tmp_path / "a.bin", [1, 2]).parent))
