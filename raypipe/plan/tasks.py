@@ -68,6 +68,8 @@ class Task:
     """None stands for the config's first length."""
     used: tuple[tuple[int, int], ...] = ()
     """For each earlier length that it was packed for: that length, and how many of those rows were dealt."""
+    window_tasks: int = 1
+    """How many tasks its window has. It is set along with `used`."""
     lengths_only: bool = False
     """Whether its rows are only counted, so that its block needs no tokens."""
 
@@ -231,7 +233,12 @@ def _repack_tasks(make_tasks: Callable[[], list[Task]], repacking: Repacking) ->
     if any(len(stage) != 1 + len(tasks) for stage in repacking.used):
         raise StateError("The state is damaged: it does not tell what each task of its window has given.")
     return [
-        replace(task, seq_len=repacking.seq_len, used=tuple((stage[0], stage[number]) for stage in repacking.used))
+        replace(
+            task,
+            seq_len=repacking.seq_len,
+            used=tuple((stage[0], stage[number]) for stage in repacking.used),
+            window_tasks=len(tasks),
+        )
         for number, task in enumerate(tasks, 1)
     ]
 

@@ -15,6 +15,7 @@ from raypipe.plan.permutation import scramble
 from raypipe.plan.tasks import seed_pass
 from raypipe.sources.source import Source
 from raypipe.stages.context import TaskContext
+from raypipe.stages.remainders import Remainder, RemainderCache
 from raypipe.stages.skipping import Faults, limit_skipping
 from raypipe.util.arrays import Array
 from raypipe.util.digest import derive_key
@@ -70,39 +71,48 @@ def _to_block(context: TaskContext, documents: Documents) -> Block:
 
 
 def _pack_rest(context: TaskContext, by_source: BySource) -> Block:
-    """Pack for each earlier length in turn, to learn what its rows have used.
+    """Pack for each earlier length in turn, to learn what its rows have used, unless this process has done so before.
 
     Documents that no row has begun are fitted anew, so what was too long before may now be whole. The block's
     `left_out` corrects what was counted for them, and so may be negative.
     """
-    task = context.task
-
-    def at(length: int, stages: int) -> TaskContext:
-        return replace(context, task=replace(task, seq_len=length, used=task.used[:stages]))
-
-    whole = {
+    task, is_chunks = context.task, _holds_chunks(context)
+    everything = {
         number: replace(its, report=Report()).with_segment_columns(sample=its.segment_column("key"))
         for number, its in by_source.items()
     }
-    rests = Documents.join([])
-    for stage, (length, rows) in enumerate(task.used):
-        block = _to_block(at(length, stage), _with_rests(fit(at(length, stage), whole), rests))
+
+    def at(stage: int) -> TaskContext:
+        return replace(context, task=replace(task, seq_len=task.used[stage][0], used=task.used[:stage]))
+
+    def not_begun(left: Remainder) -> BySource:
+        if not left.used:
+            return everything
+        if is_chunks:  # All of them are among the rests, as they are never left out, and several may have become one.
+            return {}
+        return {
+            number: its.take(np.flatnonzero(~np.isin(its.segment_column("sample"), left.begun)))
+            for number, its in everything.items()
+        }
+
+    left = (cache := RemainderCache(context, by_source.values())).recall()
+    for stage in range(len(left.used), len(task.used)):
+        block, rows = (
+            _to_block(at(stage), _with_rests(fit(at(stage), not_begun(left)), left.rests)),
+            task.used[stage][1],
+        )
         if rows > len(block):
             raise StateError(
                 f"The state has used {rows} rows of a window that has {len(block)}. Have a file's contents, or the "
                 "code of a transform, changed since?"
             )
         samples = block.segment_columns["sample"]
-        begun = np.union1d(samples[: block.row_offsets[rows]], rests.segment_column("sample"))
-        if _holds_chunks(context):  # They are never left out, and several may have become one.
-            rests, whole = unused(block, rows, np.ones(len(samples), bool)), {}
-        else:
-            rests = split_packed(rejoin(unused(block, rows, np.isin(samples, begun))))
-            whole = {
-                n: its.take(np.flatnonzero(~np.isin(its.segment_column("sample"), begun))) for n, its in whole.items()
-            }
-    block = _to_block(context, _with_rests(fit(context, whole), rests))
-    counted = fit(at(length, stage), whole).report.left_out
+        begun = np.union1d(samples[: block.row_offsets[rows]], left.begun)
+        rests = unused(block, rows, np.isin(samples, begun) | is_chunks)
+        left = Remainder(task.used[: stage + 1], begun, rests if is_chunks else split_packed(rejoin(rests)))
+    cache.remember(left)
+    block = _to_block(context, _with_rests(fit(context, whole := not_begun(left)), left.rests))
+    counted = fit(at(len(task.used) - 1), whole).report.left_out
     return replace(block, report=block.report + Report(Counter({reason: -count for reason, count in counted.items()})))
 
 

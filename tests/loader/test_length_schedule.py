@@ -1,5 +1,6 @@
 """A schedule for `packing.seq_len`."""
 
+import functools
 import itertools
 import json
 from collections import Counter
@@ -9,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from raypipe import ConfigError, StateError
+from raypipe.stages import packing
 from raypipe.util import order_constants
 from tests import writers
 from tests.support import SMOL, numbered, pipeline, plain, random_lengths, rows_of, run, segments_of, steps
@@ -231,3 +233,22 @@ def test_what_has_no_steps_uses_the_first_length_or_refuses(tmp_path):
         source.dataset()
     with pytest.raises(ConfigError, match="packing.seq_len .* start at step 0"):
         pipeline("a", seq_len={3: 8})
+
+
+@pytest.mark.parametrize("kind", ["documents", "chunks", "streamed"])
+def test_a_change_packs_once_more_however_many_came_before_and_a_resume_gives_the_same(tmp_path, monkeypatch, kind):
+    packed, pack_rows = Counter(), packing.pack_rows
+
+    def count_packing(documents, seq_len, *others):
+        packed[seq_len] += 1
+        return pack_rows(documents, seq_len, *others)
+
+    monkeypatch.setattr(packing, "pack_rows", count_packing)
+    source = functools.partial(pipeline, write(tmp_path, kind), seq_len={n: 3 + n for n in range(20)}, global_size=1)
+    with source().loader(engine="local", read_ahead=0) as loader:
+        batches = list(loader)
+        states = {step: loader.state_dict(after=batches[step - 1]) for step in (7, 19)}
+    assert len(packed) == 20
+    assert max(packed.values()) <= 2
+    for step, state in states.items():  # A new pipeline remembers nothing.
+        assert list(map(plain, run(source(), state=state))) == list(map(plain, batches[step:]))
