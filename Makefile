@@ -30,7 +30,7 @@ $(INSTALLED): pyproject.toml constraints.txt
 demo: $(INSTALLED)
 	rm -rf runs/demo
 	$(BIN)/python jobs/demo_data.py runs/demo
-	$(BIN)/python jobs/train.py runs/demo/train.yaml --storage runs/demo --name run
+	RAY_DISABLE_WORKER_LOG_PREFIX=1 $(BIN)/python jobs/train.py runs/demo/train.yaml --storage runs/demo --name run
 
 quick: lint
 	HYPOTHESIS_PROFILE=quick $(BIN)/pytest --quiet $(WITHOUT_RAY) -m 'not model and not slow'

@@ -202,6 +202,14 @@ def find_validations(training: raypipe.Pipeline, config: Path | None) -> dict[st
     return {"validation_loss": training.validation()} if held else {}
 
 
+class FailureLog(ray.train.UserCallback):
+    """Tells why the workers stopped, which Ray Train logs only along with its routine."""
+
+    def after_exception(self, run_context: Any, worker_exceptions: dict[int, Exception]) -> None:
+        rank = min(worker_exceptions)
+        sys.stderr.write(f"Worker {rank} failed: {worker_exceptions[rank]}\n")
+
+
 def fit(job: Job, workers: int, use_gpu: bool, storage: str, name: str, max_failures: int = 3) -> None:
     # Looking at the data here lets bad input fail before any worker starts.
     if not job.make_loss and job.training.has_pairs:
@@ -211,8 +219,11 @@ def fit(job: Job, workers: int, use_gpu: bool, storage: str, name: str, max_fail
     counts = [job.training.num_samples, *(pipeline.num_samples for pipeline in job.validations.values())]
     samples, *held_out = ("uncounted" if count is None else f"{count:,}" for count in counts)
     print(f"{samples} samples, and {' + '.join(held_out) or 0} held out")
-    raypipe.init_ray()
-    TorchTrainer(
+    # Ray Train would log every report of every worker. Its log files still have those lines.
+    has_levels = hasattr(ray.train, "LoggingConfig")
+    quiet: dict[str, Any] = {"logging_config": ray.train.LoggingConfig("WARNING")} if has_levels else {}
+    raypipe.init_ray(logging_level="warning")
+    result = TorchTrainer(
         lambda: train_loop(job),
         scaling_config=ray.train.ScalingConfig(num_workers=workers, use_gpu=use_gpu),
         run_config=ray.train.RunConfig(
@@ -220,8 +231,12 @@ def fit(job: Job, workers: int, use_gpu: bool, storage: str, name: str, max_fail
             storage_path=storage if "://" in storage else str(Path(storage).expanduser().absolute()),
             failure_config=ray.train.FailureConfig(max_failures=max_failures),
             checkpoint_config=ray.train.CheckpointConfig(num_to_keep=2),
+            callbacks=[FailureLog()],
+            **quiet,
         ),
     ).fit()
+    if result.checkpoint:
+        print(f"The last checkpoint is in {result.checkpoint.path}")
 
 
 def main(

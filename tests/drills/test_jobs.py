@@ -172,4 +172,5 @@ def test_a_mixture_trains_to_a_count_of_tokens_with_each_sources_loss_and_holdou
         <= max(reported["loss/data"], reported["loss/logs"])
     )
     assert "uncounted samples, and 5 + 7 held out" in log
+    assert f"The last checkpoint is in {tmp_path}" in log
     assert re.search(r"validation_loss/data \d\.\d+, validation_loss/logs \d\.\d+", log)

@@ -84,8 +84,18 @@ def _init_private(address: str, options: dict[str, Any]) -> None:
     options = dict(options)
     runtime_env = options["runtime_env"] = dict(options.get("runtime_env") or {})
     runtime_env["env_vars"] = {"HOME": str(Path.home())} | runtime_env.get("env_vars", {})
+    runtime_env.setdefault("worker_process_setup_hook", f"{__name__}.{name_own_ray.__name__}")
     with private_start():
         ray.init(address, **options)
+
+
+def name_own_ray() -> None:
+    """Each worker calls this as it starts, as a job's processes on a cluster have `RAY_ADDRESS` too.
+
+    Ray Train asks whether its controller is alive without saying which Ray it means. With another Ray on the machine,
+    that would fail, or the other one would answer.
+    """
+    os.environ["RAY_ADDRESS"] = str(ray.get_runtime_context().gcs_address)
 
 
 @contextmanager
