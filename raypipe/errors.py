@@ -97,4 +97,6 @@ def advise_skipping(error: DataError) -> DataError:
 
 def printable(text: str) -> str:
     """Names and text come from the data, so a control character in them must not reach a terminal."""
+    if text.isprintable():
+        return text
     return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)

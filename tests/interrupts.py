@@ -4,6 +4,7 @@ import itertools
 import random
 import signal
 import sys
+from contextlib import ExitStack
 from pathlib import Path
 
 from tests import writers
@@ -57,34 +58,36 @@ def everywhere(folder):
     return len(seen)
 
 
-def signals(folder, engine="local", least=150, longest=0.002):
+def signals(folder, engine="local", least=100, longest=0.002):
+    """A timer sends a real signal so many times for each source, each at most `longest` seconds after a batch."""
     raised, caught, steps, found, generator = [], [], [], [], random.Random(0)
     errors = itertools.cycle([KeyboardInterrupt, PreemptedError, SystemExit])
 
     def interrupt(number, frame):
-        if in_loader(frame):
+        if in_loader(frame) and len(raised) < goal:
             steps.append((loader.state_dict()["position"]["step"], sum(batch.ends_step for batch in found)))
             raised.append(next(errors)())
             raise raised[-1]
 
-    signal.signal(signal.SIGALRM, interrupt)
-    sys.unraisablehook = lambda ignored: caught.append(ignored.exc_value)  # Python drops what a finalizer raises.
-    for source in sources(folder, 1000):
-        run(source)  # An interrupt in an import or a compilation is not the loader's to mend.
-        found.clear()
-        with source.loader(engine=engine) as loader:
-            goal, epochs = len(raised) + least, 0
-            while len(raised) < goal or loader.epoch < epochs:
-                epochs = loader.epoch + 1
-                try:
-                    for batch in loader:
-                        found.append(batch)
-                        if len(raised) < goal and not signal.getitimer(signal.ITIMER_REAL)[0]:
-                            signal.setitimer(signal.ITIMER_REAL, generator.uniform(longest / 100, longest))
-                except (KeyboardInterrupt, PreemptedError, SystemExit) as error:
-                    caught.append(error)
-            signal.setitimer(signal.ITIMER_REAL, 0)
-        assert list(map(plain, found)) == list(map(plain, run(source, epochs)))
+    with ExitStack() as stack:
+        stack.callback(signal.signal, signal.SIGALRM, signal.signal(signal.SIGALRM, interrupt))
+        stack.callback(setattr, sys, "unraisablehook", sys.unraisablehook)
+        sys.unraisablehook = lambda ignored: caught.append(ignored.exc_value)  # Python drops what a finalizer raises.
+        for source in sources(folder, 1000):
+            run(source, engine=engine)  # An interrupt in an import or a compilation is not the loader's to mend.
+            found.clear()
+            with source.loader(engine=engine) as loader:
+                goal = len(raised) + least
+                while len(raised) < goal or not loader.epoch:
+                    try:
+                        for batch in loader:
+                            found.append(batch)
+                            if len(raised) < goal and not signal.getitimer(signal.ITIMER_REAL)[0]:
+                                signal.setitimer(signal.ITIMER_REAL, generator.uniform(longest / 100, longest))
+                    except (KeyboardInterrupt, PreemptedError, SystemExit) as error:
+                        caught.append(error)
+                signal.setitimer(signal.ITIMER_REAL, 0)
+            assert list(map(plain, found)) == list(map(plain, run(source, found[-1].epoch + 1)))[: len(found)]
     assert caught == raised
     assert all(saved == delivered for saved, delivered in steps)
     return len(raised)

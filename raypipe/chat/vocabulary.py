@@ -11,6 +11,7 @@ from raypipe.chat.fragments import Fragments, cut
 from raypipe.chat.passages import PassageEncoder
 from raypipe.chat.template import Span, control
 from raypipe.tokenize.huggingface import HuggingFaceTokenizer
+from raypipe.tokenize.long_words import refuse_long_words
 from raypipe.util.arrays import Array, id_dtype
 from raypipe.util.documents import Documents, masked
 
@@ -45,6 +46,7 @@ class ChatVocabulary:
         return replaced(documents, others, self._encode_by_reference([rendered[index] for index in others]))
 
     def _encode_by_reference(self, rendered: list[tuple[str, list[Span]]]) -> Documents:
+        refuse_long_words(text for text, _ in rendered)
         backend, true_ids = self._backend
         encodings = backend.encode_batch([text for text, _ in rendered], add_special_tokens=False)
         ids, masks = [], [np.zeros(0, bool)]

@@ -187,5 +187,6 @@ def _memory(all_stats: list[PassStats], threads: int) -> Memory:
     # Each stream holds the window in use. Between them they hold one more, and one for every thread. A thread at work
     # also holds its window as read and as ids.
     held = sum(stats.block_bytes for stats in all_stats) + (threads + 1) * block + threads * (window + block)
+    held += threads * max(stats.overhead_bytes for stats in all_stats)
     held += sum(stats.open_bytes for stats in all_stats)
     return Memory(*(Figure(size, estimated=True) for size in (window, block, held)))

@@ -45,6 +45,9 @@ class PassStats:
         lines = 0
         self.window_bytes = self.block_bytes = 0
         """The largest window as it is read, and as packed rows."""
+        self.overhead_bytes = 0
+        """The most that a window's slices take beyond their records' own bytes. With short records, that is most."""
+        overhead = max((shard.reader_class.record_overhead for shard in plan.open_shards), default=0)
         self.open_bytes = sum(shard.reader_class.open_bytes(shard.file) for shard in plan.open_shards)
 
         route = plan.epochs(0, splits, repacking) if exact else plan.sample(0, SAMPLED_WINDOWS, repacking)
@@ -65,6 +68,9 @@ class PassStats:
                     is_parted = metadata.lines_a_row > 1
                     lines += len(metadata.objective.as_lines(block, np.zeros(1, int))[0] if is_parted else block)
                 self.window_bytes = max(self.window_bytes, window.read_bytes)
+                records = int(packed.row_counts[2].sum())
+                records += sum(count for reason, count in packed.left_out.items() if reason.endswith("_records"))
+                self.overhead_bytes = max(self.overhead_bytes, records * overhead)
                 self.block_bytes = max(self.block_bytes, len(pickle.dumps(blocks)))
                 report(sum(self._sizes[: window.epoch]) + seen.size)
 

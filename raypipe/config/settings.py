@@ -22,6 +22,8 @@ RowLength = Annotated[Positive, Field(le=2**30)]
 
 WIDEST_ROW = 2**24
 """A row of fixed shape takes 24 bytes a token however little it holds. In a tight batch `seq_len` only sets a limit."""
+_MOST_ROWS = 2**24
+"""The most rows of a step. A step that only holds the rest of its epoch may ask for any number."""
 
 
 def _check_seed(seed: int) -> int:
@@ -179,6 +181,10 @@ class Config(Section):
             ),
             f"packing.seq_len is over {WIDEST_ROW:,}, the most that rows are padded to. Lower it.": (
                 not self.is_tight and max(self.packing.lengths) > WIDEST_ROW
+            ),
+            f"batch.global_size is over {_MOST_ROWS:,}, and so many rows do not fit in memory. Lower it.": (
+                max(sizes.values() if isinstance(sizes := self.batch.global_size, dict) else [sizes]) > _MOST_ROWS
+                and bool(self.is_mixture or self.batch.micro_size or self.batch.shape == "static")
             ),
             "batch.row_segments sizes the cu_seq_lens of static packed batches. Remove it, or set shape to static.": (
                 self.batch.row_segments is not None and (padded or self.batch.shape != "static")

@@ -4,11 +4,10 @@ import codecs
 import csv
 import io
 import re
-import tempfile
+import uuid
 from collections.abc import Iterator, Mapping
 from functools import partial
 from itertools import accumulate
-from pathlib import Path
 from typing import Any
 
 from raypipe.errors import DataError
@@ -112,18 +111,23 @@ def _find_dialect(file: File, head: bytes) -> tuple[dict[str, Any], bool]:
     The quote is always ", because DuckDB would take apostrophes for quotes.
     """
     import duckdb
+    from fsspec.implementations.memory import MemoryFileSystem
 
     text = io.TextIOWrapper(io.BytesIO(head), "utf-8-sig", "replace").read()
     text = _whole_rows(text) if len(head) >= HEAD_BYTES else text
     offline: Any = {"autoinstall_known_extensions": False, "autoload_known_extensions": False, "threads": 1}
-    with tempfile.TemporaryDirectory() as folder, duckdb.connect(config=offline) as connection:
-        (sample := Path(folder, "sample.csv")).write_text(text, "utf-8")
+    memory, sample = MemoryFileSystem(), f"memory://{uuid.uuid4().hex}.csv"  # The disk may be full.
+    with duckdb.connect(config=offline) as connection:
+        connection.register_filesystem(memory)
+        memory.pipe_file(sample, text.encode())
         options = "header = true, all_varchar = true, comment = '', ignore_errors = true"
         try:
             query = f"SELECT Delimiter, Quote, Escape FROM sniff_csv(?, {options})"
-            ((delimiter, quote, escape),) = connection.execute(query, [str(sample)]).fetchall()
+            ((delimiter, quote, escape),) = connection.execute(query, [sample]).fetchall()
         except duckdb.Error as error:
             raise file.fault(f"is not CSV with a header: {str(error).splitlines()[0]}") from None
+        finally:
+            memory.rm_file(sample)
     header = text.lstrip().partition("\n")[0]
     if delimiter not in header and ".tsv" in file.basename.lower():  # It has one column.
         delimiter = "\t"

@@ -71,6 +71,8 @@ class Reader(Contents, ABC):
     """Whether one small read tells a file's counts, and the statistics of its columns."""
     streams_whole_groups: ClassVar[bool] = False
     """Whether a stream holds a whole group in memory, so that streaming is no remedy for large groups."""
+    record_overhead: ClassVar[int] = 0
+    """The memory that each record of a slice takes beyond its own bytes, for `raypipe plan`."""
     scan_shape: ClassVar[TypeAdapter[Any]] = TypeAdapter(Any)
     """What the result of its scan must look like, when that comes from a manifest."""
 

@@ -18,12 +18,13 @@ from raypipe.formats.slices import Place, SliceReader
 from raypipe.formats.strings import explain_not_utf8
 from raypipe.formats.tables.finder import RawRecord, RecordFinder
 from raypipe.formats.tables.sequential import SequentialReader
-from raypipe.storage.compression import find_codec, open_stream
-from raypipe.storage.files import File, unchanged
+from raypipe.storage.compression import codec_of, find_codec, open_stream
+from raypipe.storage.files import File
 from raypipe.storage.names import suffix_of
 from raypipe.util.threads import Check
 
-_READ_BYTES = 2**18
+_READ_BYTES, _PART_BYTES = 2**18, 2**22
+_SCHEMA = pa.schema({"text": pa.large_string()})
 _ANY_LINE_END = rb"(?:\r\n|\r(?!\n)|\n)"
 _HOLDS_NUL = "holds a NUL byte, so it is binary or UTF-16. Save it as UTF-8, or leave it out."
 _TOO_LARGE = (
@@ -72,18 +73,23 @@ class TextReader(Reader):
         return Totals.of_groups([(1, self.file.size)])
 
     def stream(self, place: Place, check_cancelled: Check) -> SliceReader:
-        with unchanged([self.file]):
-            return _DocumentSliceReader(None if place.record else self.load(0, 1), place, self.file.size)
+        return _DocumentSliceReader(None if place.record else self.load(0, 1), place, self.file.size)
 
     def read(self, start: int, stop: int) -> list[bytes]:
+        if self.file.size <= _READ_BYTES and not codec_of(data := self.file.head(self.file.size)):
+            return [data]
+        # Asking for the limit at once would map that much memory for each file, and keep a part of each mapping.
+        parts: list[bytes] = []
         with open_stream(self.file, find_codec(self.file), buffer_size=2**16) as stream:
-            data = stream.read(RECORD_LIMIT + 1)
+            while len(parts) * _PART_BYTES <= RECORD_LIMIT and (part := stream.read(_PART_BYTES)):
+                parts.append(part)
+        data = b"".join(parts)
         if len(data) > RECORD_LIMIT:
             raise self.file.fault(f"unpacks to one document {_TOO_LARGE}")
         return [data]
 
     def parse(self, loaded: list[bytes]) -> pa.Table:
-        return pa.table({"text": pa.array(map(self._decode, loaded), pa.large_string())})
+        return pa.Table.from_arrays([pa.array(list(map(self._decode, loaded)), pa.large_string())], schema=_SCHEMA)
 
     def _decode(self, data: bytes) -> str:
         try:

@@ -13,7 +13,7 @@ from raypipe.deal.dealer import Position
 from raypipe.deal.schedule import may_run_out
 from raypipe.deal.windows import WindowRows
 from raypipe.engine.base import Engine
-from raypipe.errors import DataError, StateError
+from raypipe.errors import ConfigError, DataError, StateError
 from raypipe.loader.commits import open_at_commits
 from raypipe.loader.context import check_outside_workers, refuse_lightning
 from raypipe.loader.iterator import BatchIterator, LoaderContext, Progress
@@ -324,6 +324,11 @@ class Loader:
                 for _ in range(self._handed_out):
                     next(self._dealt)
             return next(self._dealt)
+        except MemoryError as error:
+            raise ConfigError(
+                f"Step {self.step} takes more memory than there is. Lower batch.global_size or packing.seq_len if a "
+                "step is very large, and else order.window_bytes or the loader's parallelism."
+            ) from error
         except SlabLostError as error:
             if losses + 1 == _MOST_LOSSES:
                 raise DataError(

@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from raypipe.config.condition import Path, compared_with_text, connect, keys_of, paths_of
-from raypipe.errors import SampleError, printable
+from raypipe.errors import ConfigError, SampleError, printable
 from raypipe.formats.records import pick
 from raypipe.util.arrays import Array, single_chunk, to_numpy
 
@@ -101,8 +101,11 @@ class Condition:
             with connect() as connection:
                 records = connection.from_arrow(pa.table(_nested(arrays) or {"": pa.nulls(count)}))
                 kept = pa.table(records.project(f"coalesce(CAST(({self.text}\n) AS BOOLEAN), false)"))
-        except (duckdb.OutOfMemoryException, MemoryError):
-            raise  # It is no fault of a record.
+        except (duckdb.OutOfMemoryException, MemoryError) as error:  # It is no fault of a record, so none is skipped.
+            raise ConfigError(
+                f"sources.where ({printable(self.text):.200}) takes more memory than there is. Write it so that it "
+                "builds no large lists or strings."
+            ) from error
         except (duckdb.Error, pa.ArrowException, OSError, OverflowError, TypeError, UnicodeError) as error:
             raise _FailedError(printable(str(error).partition("\n")[0].rstrip(".")[:300])) from None
         return to_numpy(single_chunk(kept.column(0))).astype(bool)

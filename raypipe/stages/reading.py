@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from itertools import groupby
 from typing import NamedTuple, cast
 
@@ -26,6 +27,9 @@ from raypipe.util.arrays import Array, offsets_of, ranges
 from raypipe.util.documents import Columns, Documents, take_columns
 from raypipe.util.report import Fault, Report
 from raypipe.util.threads import in_parallel
+
+_PARSED_AT_ONCE = 2**16
+"""As Python objects, short records take ten times their size. So a slice of many is parsed in parts."""
 
 
 @dataclass(frozen=True)
@@ -138,7 +142,12 @@ class _SourceReader:
             return []
         if loaded.count < count:  # The others lie in a damaged frame, and are lost with the rest of the file.
             items = items[self._columns["record"][items] < start + loaded.count]
-        parts = faults.around(lambda some: self._convert(loaded, some), items, lambda _: shard)
+        at_once = _PARSED_AT_ONCE if isinstance(loaded.loaded, list) else len(items) + 1
+        parts = [
+            part
+            for first in range(0, len(items), at_once)
+            for part in faults.around(partial(self._convert, loaded), items[first : first + at_once], lambda _: shard)
+        ]
         # Epochs may share a counted piece. What lies after its last record is lost in the one that has that.
         if loaded.damage and (self._task.slices or pieces.counts[: piece + 1].sum() - 1 in self._samples):
             faults.meet(loaded.damage, shard)

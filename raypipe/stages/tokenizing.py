@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from raypipe.chat.encoder import RECORD_INDEX
+from raypipe.errors import SampleError
 from raypipe.formats.records import pick
 from raypipe.objectives.encoders import RecordEncoder
 from raypipe.sources.source import Source
@@ -15,6 +16,7 @@ from raypipe.stages.context import TaskContext
 from raypipe.stages.keeping import segment_columns, spread_over_tokens
 from raypipe.stages.reading import Records
 from raypipe.stages.skipping import Faults
+from raypipe.tokenize.long_words import LONGEST_WORD, LongWordError
 from raypipe.util.arrays import Array
 from raypipe.util.documents import Columns, Documents, take_columns
 
@@ -78,7 +80,21 @@ def _batches(table: pa.Table) -> Iterator[pa.RecordBatch]:
 def encode_records(context: TaskContext, encoder: RecordEncoder, batch: pa.RecordBatch) -> tuple[Documents, Array]:
     """Gives the documents of some records, and for each the place of its record. A chat may give several."""
     context.check_cancelled()
-    documents = encoder.encode(batch)
+    try:
+        documents = encoder.encode(batch)
+    except LongWordError:
+        raise SampleError(_find_long_word(encoder, batch), LongWordError.reason) from None
     columns = dict(documents.segment_columns)
     places = columns.pop(RECORD_INDEX, np.arange(len(batch)))
     return replace(documents, segment_columns=columns), places
+
+
+def _find_long_word(encoder: RecordEncoder, batch: pa.RecordBatch) -> int:
+    """Gives the record with such a word. That is the largest, unless another that is large enough fails alone."""
+    sizes = np.array([batch.slice(index, 1).nbytes for index in range(len(batch))])
+    for index in np.flatnonzero((sizes >= LONGEST_WORD) & (sizes < sizes.max())).tolist():
+        try:
+            encoder.encode(batch.slice(index, 1))
+        except LongWordError:
+            return index
+    return int(sizes.argmax())

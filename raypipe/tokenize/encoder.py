@@ -14,6 +14,7 @@ import tokenizers
 from raypipe.errors import DataError, SampleError
 from raypipe.tokenize.backends import IDENTITY_TEXT, Backends, Encoded, to_array
 from raypipe.tokenize.fastokens_backend import FastokensBackend, for_fastokens
+from raypipe.tokenize.long_words import refuse_long_words
 from raypipe.tokenize.model_files import TOKENIZER
 from raypipe.tokenize.specs import continuing, digest_options, with_parsed
 from raypipe.tokenize.words.recipe import Recipe, find_recipe
@@ -131,6 +132,7 @@ class Encoder:
             return self.encode_by_reference(texts if isinstance(texts, list) else texts.to_pylist())
 
     def encode_by_reference(self, texts: list[str]) -> Encoded:
+        refuse_long_words(texts)
         try:
             ids = [encoding.ids for encoding in self._for_text.encode_batch_fast(texts, add_special_tokens=False)]
         except Exception:  # `tokenizers` raises nothing narrower.

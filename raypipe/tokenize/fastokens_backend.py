@@ -8,6 +8,7 @@ import fastokens
 import numpy as np
 import pyarrow as pa
 
+from raypipe.tokenize.long_words import LONGEST_WORD, has_long_word
 from raypipe.util.arrays import Array, string_bytes
 
 GPT4_PATTERN = (
@@ -30,8 +31,12 @@ class FastokensBackend:
 
     def encode(self, texts: pa.Array) -> tuple[Array, Array]:
         """fastokens itself refuses a byte that has no token, where the reference skips it."""
-        if _has_disputed(string_bytes(texts)[0]):
+        data, offsets = string_bytes(texts)
+        if _has_disputed(data):
             raise ValueError("The backends may disagree.")
+        long_texts = np.flatnonzero(np.diff(offsets) >= LONGEST_WORD)
+        if any(has_long_word(data[offsets[text] : offsets[text + 1]]) for text in long_texts):
+            raise ValueError("A word is too long. The reference refuses it.")
         ids, offsets = self._tokenizer.encode_batch_flat(
             texts.to_pylist(), add_special_tokens=False, split_special_tokens=True
         )

@@ -1,6 +1,7 @@
 """A plan is right if a loader then does what it said."""
 
 import itertools
+import os
 
 import pytest
 
@@ -148,3 +149,16 @@ def test_passes_are_counted_in_samples_where_each_length_truncates_otherwise(tmp
     source = {"path": writers.megatron(tmp_path / "a.bin", numbered([20] * 40)), "weight": 1, "max_passes": 3}
     config = command.config(tmp_path, source, seq_len={0: 2, 2: 32}, overlong="truncate", epoch_steps=99)
     assert command.data("plan", config, "--exact", "--run-tokens", "1M")["sources"][0]["passes"] == exactly(3)
+
+
+def test_the_memory_of_a_streamed_source_counts_its_records_as_well_as_their_bytes(tmp_path):
+    def planned(length):
+        path = writers.jsonl(tmp_path / f"{length}.jsonl", [{"text": "a" * length}] * (10**6 // (length + 12)))
+        config = command.config(tmp_path, {"path": path, "stream": True}, command.BYTES, seq_len=2048)
+        memory = command.data("plan", config)["memory"]
+        return memory["loader_bytes"]["value"], memory["block_bytes"]["value"]
+
+    threads = min(os.cpu_count(), 4)
+    (short, short_block), (long, long_block) = planned(1), planned(2000)
+    beyond_blocks = short - long - (2 * threads + 2) * (short_block - long_block)
+    assert beyond_blocks > threads * 150 * 10**6 // 13

@@ -1,10 +1,12 @@
 import itertools
+import os
 
 import pytest
+import ray
 
 import raypipe
 from raypipe.engine.ray_data.counting import RayTasks
-from tests import outages, spy, writers
+from tests import interrupts, outages, spy, writers
 from tests.s3 import PASSING
 from tests.support import documents, pipeline, plain, run
 
@@ -83,3 +85,12 @@ def test_so_does_one_that_counts(tmp_path):
     file = pipeline(writers.llmq(tmp_path / "a.bin", [1]))._plan()[0].shards[0].file
     with pytest.raises(raypipe.DataError, match=r"killed its worker 4 times.* It reads .*/a.bin\. "):
         list(RayTasks().map(crash, [{0: file}]))
+
+
+def test_interrupts_arrive_as_themselves_and_cost_no_batch(tmp_path):
+    assert interrupts.signals(tmp_path, "ray", least=6, longest=0.01) == 12
+
+
+def test_a_worker_knows_which_ray_is_its_own():
+    address = ray.remote(num_cpus=0)(lambda: os.environ["RAY_ADDRESS"]).remote()
+    assert ray.get(address) == ray.get_runtime_context().gcs_address

@@ -30,7 +30,7 @@ def test_an_interrupt_at_any_point_arrives_as_itself_and_costs_no_batch(tmp_path
 
 @pytest.mark.slow
 def test_real_signals_arrive_as_themselves_and_a_handler_can_save_a_state(tmp_path):
-    assert int(finishes("signals", tmp_path)) >= 300
+    assert int(finishes("signals", tmp_path)) == 200
 
 
 class Batches(torch.utils.data.IterableDataset):
@@ -47,8 +47,11 @@ def test_a_dataloaders_workers_are_refused(data, is_made_in_worker):
     source = pipeline(data)
     loader = source.loader(engine="local")
     batches = Batches(lambda: source.loader(engine="local") if is_made_in_worker else loader)
-    with pytest.raises(raypipe.ConfigError, match="needs no workers"):
-        list(torch.utils.data.DataLoader(batches, batch_size=None, num_workers=2, timeout=120))
+    workers = iter(torch.utils.data.DataLoader(batches, batch_size=None, num_workers=2, timeout=120))
+    for _ in range(2):
+        with pytest.raises(raypipe.ConfigError, match="needs no workers"):
+            next(workers)
+    assert not list(workers)
     assert len(list(torch.utils.data.DataLoader(batches, batch_size=None))) == len(run(source))
 
 

@@ -52,6 +52,7 @@ _Marks = list[Annotated[tuple[_Size, _Size, _Size, _Size, _Size], AfterValidator
 class SequentialReader(Reader, DictTable):
     """A format of this family only has to say how its records are found, in `find_syntax`."""
 
+    record_overhead = 190  # A `NumberedRecord` is four Python objects.
     scan_shape = TypeAdapter(tuple[dict[str, Shape], _Marks] | tuple[dict[str, Shape], _Marks, str])
 
     def __init__(self, file: File, settings: ReadSettings) -> None:
