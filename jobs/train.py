@@ -231,7 +231,7 @@ def fit(job: Job, workers: int, use_gpu: bool, storage: str, name: str, max_fail
             storage_path=storage if "://" in storage else str(Path(storage).expanduser().absolute()),
             failure_config=ray.train.FailureConfig(max_failures=max_failures),
             checkpoint_config=ray.train.CheckpointConfig(num_to_keep=2),
-            callbacks=[FailureLog()],
+            callbacks=[FailureLog()],  # type: ignore[list-item]
             **quiet,
         ),
     ).fit()

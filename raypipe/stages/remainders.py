@@ -30,7 +30,7 @@ class RemainderCache:
 
     def __init__(self, context: TaskContext, documents: Iterable[Documents]) -> None:
         task, metadata = context.task, context.metadata
-        self._used, self._entries = task.used, _remembered.setdefault(id(metadata), new := {})
+        self._used, self._entries = task.used, _remembered.setdefault(id(metadata), new := dict[str, Remainder]())
         if self._entries is new:
             weakref.finalize(metadata, _remembered.pop, id(metadata), None)
         samples = [its.segment_column(name).tobytes() for its in documents for name in ("shard", "record", "key")]
