@@ -86,6 +86,8 @@ class Pipeline:
     """Whether `check_model` has seen a model keep packed documents apart. That overrules the tokenizer's family."""
     _model_config: dict[str, Any] | None = None
     """What the batches must know of the model that `check_model` has last seen."""
+    _training: "Pipeline | None" = None
+    """The pipeline whose holdout this one reads. A model that is shown to that one is this one's too."""
 
     def __init__(
         self,
@@ -250,7 +252,7 @@ class Pipeline:
                 f"No source called {source!r} has a holdout. Those that do: {list(map(source_name, held))}."
             )
         validation = Pipeline(**dict(self.config.validation(chosen)))
-        validation._commits = self._commits
+        validation._commits, validation._training = self._commits, self
         return validation
 
     def dataset(self, epochs: Iterable[int] = range(1)) -> "ray.data.Dataset":
@@ -346,7 +348,7 @@ class Pipeline:
             first_position(metadata),
             is_static=batch.shape == "static",
             row_segments=batch.row_segments or (1 if is_one_a_row else None),
-            masks=find_masks(metadata, self._model_config),
+            masks=find_masks(metadata, self._model_config or (self._training or self)._model_config),
             text_bytes=TextBytes(metadata.tokenizer) if metadata.tokenizer else None,
         )
 

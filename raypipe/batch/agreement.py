@@ -354,4 +354,5 @@ def _largest_id(metadata: Metadata) -> int:
         idle = {number for token, number in tokenizer.encoder.specials.items() if token not in template} - used
         while largest in idle:
             largest -= 1
-    return max(largest, metadata.pad_id, *(shard.extreme_id or 0 for shard in metadata.shards))
+    mask_id = getattr(metadata.objective, "mask_id", None) or 0
+    return max(largest, metadata.pad_id, mask_id, *(shard.extreme_id or 0 for shard in metadata.shards))

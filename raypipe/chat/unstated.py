@@ -3,6 +3,7 @@
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from raypipe.chat.messages import SPELLINGS, is_message, usual_role
 from raypipe.chat.reasoning import THINK_TAGS
@@ -12,11 +13,12 @@ from raypipe.config import SourceConfig
 from raypipe.errors import DoubtError
 from raypipe.formats.records import Kind
 from raypipe.formats.tables.outlines import CONTENTS, OUTLINE, with_messages
-from raypipe.formats.tables.roles import ANSWER_COLUMNS, LOSS_MASKS, PAIR_COLUMNS, TURN_ROLES, Roles
+from raypipe.formats.tables.roles import ANSWER_COLUMNS, LOSS_MASKS, PAIR_COLUMNS, TURN_ROLES, Roles, text_roles
 from raypipe.tokenize.base import Tokenizer
 from raypipe.tokenize.huggingface import HuggingFaceTokenizer
 
 _TEXT_ROLES = ("text", "messages", "instruction", "output", *TURN_ROLES)
+_LIST = r"""(?s)^\[(["'].*["'])?\]$"""
 
 
 def layout_doubt(records: list[dict[str, Any]], roles: Roles) -> DoubtError | None:
@@ -57,6 +59,8 @@ def _is_lost(record: dict[str, Any], name: str, roles: Roles) -> bool:
 
 def source_doubt(table: pa.Table, kind: Kind, source: SourceConfig, tokenizer: Tokenizer | None) -> DoubtError | None:
     """Gives a doubt about special tokens or about `chat`. `table` holds the first records, by role."""
+    if kind == "texts" and _most(pc.match_substring_regex(table[text_roles(source, False)[-1]], _LIST).to_pylist()):
+        return unclear("has strings that spell lists in the last of its `texts`. Parse them with a transform.")
     table = table.select([name for name in table.column_names if name in (*_TEXT_ROLES, OUTLINE, CONTENTS)])
     records = [dict(with_messages(record)) for record in table.to_pylist()]
     if kind in ("messages", "chat_pairs"):

@@ -21,6 +21,8 @@ from raypipe.util.documents import Documents
 
 _STAND_IN = "\ufdd8"
 """A noncharacter. It is the reply of a record that has none, so that the record is read just as for training."""
+_IN_JSON = f'"{_STAND_IN}"', r'^(|""|\[\])$'
+"""The stand-in, and the pattern of a blank reply, where turns are JSON."""
 
 
 @dataclass(frozen=True)
@@ -59,8 +61,8 @@ class Prompts(RecordEncoder):
         )
         for prompt, reply in ("prompt", "completion"), ("instruction", "output"):
             if reply in batch.column_names:
-                lacks = pc.and_(pc.equal(batch[reply].fill_null(""), ""), batch[prompt].is_valid())
-                stand_in = f'"{_STAND_IN}"' if self.source.kind == "messages" else _STAND_IN
+                stand_in, blank = _IN_JSON if self.source.kind == "messages" else (_STAND_IN, "^$")
+                lacks = pc.and_(pc.match_substring_regex(batch[reply].fill_null(""), blank), batch[prompt].is_valid())
                 filled = pc.if_else(lacks, pa.scalar(stand_in, pa.large_string()), batch[reply])
                 batch = batch.set_column(batch.column_names.index(reply), reply, filled)
         return super()._columns(batch)

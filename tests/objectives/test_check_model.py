@@ -4,7 +4,7 @@ import torch
 from raypipe import ConfigError
 from tests import writers
 from tests.objectives.cases import BYTES, OBJECTIVES, pipeline_of, source_of, tiny
-from tests.support import pipeline
+from tests.support import ROBERTA, pipeline, run
 
 pytestmark = pytest.mark.model
 
@@ -63,3 +63,16 @@ def test_a_causal_classifier_must_know_the_pad_id(tmp_path, pad_id):
 def test_a_plain_module_may_leave_its_head_to_the_loop(tmp_path, caplog, name):
     pipeline_of(name, source_of(name, tmp_path / "a.jsonl")).check_model(torch.nn.Embedding(300, 8))
     assert not caplog.records
+
+
+def test_the_mask_token_needs_an_embedding(tmp_path):
+    source = pipeline(writers.jsonl(tmp_path / "a.jsonl", [{"text": "a"}]), ROBERTA, objective="masked")
+    with pytest.raises(ConfigError, match="can hold the id 50264"):
+        source.check_model(tiny("roberta", "ForMaskedLM", 50264))
+
+
+def test_validation_gets_the_masks_of_the_model_that_training_was_shown(tmp_path):
+    training = pipeline_of("masked", source_of("masked", tmp_path / "a.jsonl", holdout=5))
+    validation = training.validation()
+    training.check_model(tiny("modernbert", "ForMaskedLM"))
+    assert all("full_attention" in batch["attention_mask"] for batch in run(validation))

@@ -120,6 +120,7 @@ def test_a_record_that_lacks_a_text_is_left_out_and_blank_negatives_are_passed_o
     ("record", "message"),
     [
         ({"query": "a"}, r"no column 'positive'.*`texts: "),
+        ({"query": "a", "positive": "['b', 'c']"}, "spell lists"),
         ({"query": ["a"], "positive": "b"}, "needs strings"),
         ({"query": "a", "positive": [{"text": "b"}]}, "no list of at most 1,024 texts"),
     ],
@@ -133,3 +134,13 @@ def test_sources_that_share_steps_need_the_same_columns(tmp_path):
     one = source_of("contrastive", tmp_path / "a.jsonl")
     with pytest.raises(raypipe.ConfigError, match="Give each a weight"):
         run(pipeline_of("contrastive", [one, source_of("contrastive", tmp_path / "b.jsonl", texts=["query", "text"])]))
+
+
+def test_new_weights_and_skipping_keep_each_step_to_one_source(tmp_path):
+    sources = [source_of("contrastive", tmp_path / f"{name}.jsonl", weight=1) for name in "ab"]
+    mixture = pipeline_of("contrastive", sources, epoch_steps=20)
+    with mixture.loader(engine="local") as loader:
+        loader.skip(3)
+        assert lines_of(next(loader)) == lines_of(run(mixture)[3])
+        loader.set_weights({"a": 0, "b": 1})
+        assert {number for batch in loader for number in batch.source_ids.tolist()} == {1}

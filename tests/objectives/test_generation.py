@@ -72,6 +72,7 @@ def test_a_model_generates_from_a_batch_as_from_each_prompt_alone(tmp_path):
         ({"prompt": [user()], "chosen": [reply()], "rejected": [reply("B")]}, {}, ("<user>Q<eos><assistant>", None)),
         ({"prompt": [user()], "completion": [reply()]}, {}, ("<user>Q<eos><assistant>", "A")),
         ({"instruction": "I", "input": "X", "output": "O"}, {}, ("<user>I\n\nX<eos><assistant>", "O")),
+        ({"prompt": [user()], "completion": []}, {}, ("<user>Q<eos><assistant>", None)),
         ({"instruction": "I"}, {"chat": False}, ("I\n\n", None)),
         (
             {"conversations": [{"from": "human", "value": "Q"}, {"from": "gpt", "value": "A"}]},
