@@ -8,7 +8,7 @@ from typing import Any
 import raypipe
 from benchmarks.shape import ROWS, SEQ_LEN, Batch, Batches
 
-_NOT_FOR_LOCAL_LOADING = ("raypipe.__main__", "raypipe.cli", "raypipe.export", "raypipe.engine.ray_data")
+_NOT_FOR_LOCAL_LOADING = ("__main__", "cli", "export", "engine.ray_data", "integrations")
 
 
 def pipeline(folder: Path, tokenizer: str | None = None, seq_len: int = SEQ_LEN, **batch: Any) -> raypipe.Pipeline:
@@ -23,7 +23,7 @@ def import_everything() -> None:
     """raypipe imports its parts when they are first used, and imports are timed for no one."""
     import_module("numpy.ma")
     for module in pkgutil.walk_packages(raypipe.__path__, "raypipe."):
-        if not module.name.startswith(_NOT_FOR_LOCAL_LOADING):
+        if not module.name.removeprefix("raypipe.").startswith(_NOT_FOR_LOCAL_LOADING):
             import_module(module.name)
 
 
