@@ -22,6 +22,7 @@ _TEXT_SAMPLE, _SHORT_SAMPLE, _PAIR_SAMPLE = 4, 32, 8
 _PLANNED_SHARDS = 100_000
 _SOUGHT_STEP = 100_000
 _HELD_OUT, _HOLDOUT_TURNS = 10_000, 12
+_BLOCKED = 10_000_000
 _MANY = 100
 """So many times the files that nearly every piece of a window has its own."""
 _STREAMED_BATCHES = 4000
@@ -157,6 +158,22 @@ def holdout(data: Data) -> Iterator[Contest]:
     yield Contest("holdout", f"The check for copies of {held_out:,} held-out samples", contenders, "cost")
 
 
+def blocklist(data: Data) -> Iterator[Contest]:
+    def probe(name: str, role: Role, folder: Path, share: float, tokenizer: str | None = None) -> Contender:
+        return Contender(name, role, named("probes.blocklist.block", folder, tokenizer, share, _HOLDOUT_TURNS))
+
+    documents = data.recut_megatron(shortest=200)
+    contenders = [
+        probe("text, GPT-2, 1% blocked", "raypipe", data.distinct_text(), 0.01, GPT2),
+        probe("Megatron documents, 0.1% blocked", "raypipe", documents, 0.001),
+        probe("the same, 1% blocked", "reference", documents, 0.01),
+    ]
+    yield Contest("blocklist", "What a blocklist costs for each token", contenders, "cost")
+    records = max(round(_BLOCKED * data.scale), 1000)
+    loads = [Contender(form, "raypipe", named("probes.blocklist.load", form, records)) for form in ("parquet", "jsonl")]
+    yield Contest("blocklist-start", f"Loading a blocklist of {records:,} records", loads, "seconds")
+
+
 def pairs(data: Data) -> Iterator[Contest]:
     sample = data.pairs(_PAIR_SAMPLE)
     contenders = [_timed(loader, sample, GPT2) for loader in ("ours.on_local", "trl_pairs.preferences")]
@@ -288,6 +305,7 @@ SECTIONS: dict[str, Section] = {
         giants,
         selection,
         holdout,
+        blocklist,
         pairs,
         objectives,
         columns,

@@ -131,6 +131,8 @@ TARGETS = [
     Target("A where that keeps everything: its cost", _cost("where"), "at most", 0.1, "{:.1%}"),
     Target("A transform that changes nothing: its cost", _cost("transform"), "at most", 0.25, "{:.1%}"),
     Target("The check for held-out copies: its cost", _worst(max, "cost", "holdout"), "at most", 0.03, "{:.1%}"),
+    Target("A blocklist: its cost", _worst(max, "cost", "blocklist"), "at most", 0.05, "{:.1%}"),
+    Target("A long blocklist: time to load", _worst(max, "seconds", "blocklist-start"), "at most", 5, _SECONDS),
     *(Target(f"{work}: over transformers", _ratio(key, "peer"), "at least", 8) for key, work in CHAT_WORKS.items()),
     Target("JSON Lines: over Parquet", _ratio("jsonl", "Parquet"), "at least", 0.8),
     Target("Packed pairs: over TRL", _ratio("pairs", "peer"), "at least", 3),

@@ -1,6 +1,7 @@
 """Train a small Llama on a pipeline, under Ray Train. Copy this file and change the model.
 
 Run it again with the same --storage and --name, and it goes on from its last checkpoint, on any number of workers.
+The sources' files are pinned beside the checkpoints, so that one which is damaged or lost later can be blocked.
 """
 
 import math
@@ -41,6 +42,7 @@ class Job(NamedTuple):
     max_tokens: int | None = None
     make_loss: Callable[[torch.device], Loss] | None = None
     """For another loss than the model's own."""
+    allow_source_changes: bool = False
 
 
 def make_llama(vocab_size: int, seq_len: int) -> torch.nn.Module:
@@ -60,8 +62,10 @@ def train_loop(job: Job) -> None:
         parts: dict[str, Any] = {"model": model, "optimizer": optimizer, "loader": loader}
         if checkpoint := ray.train.get_checkpoint():
             with checkpoint.as_directory() as folder:
-                for name, state in torch.load(Path(folder, "state.pt"), map_location="cpu").items():
-                    parts[name].load_state_dict(state)
+                states = torch.load(Path(folder, "state.pt"), map_location="cpu")
+            loader.load_state_dict(states.pop("loader"), job.allow_source_changes)
+            for name, state in states.items():
+                parts[name].load_state_dict(state)
             say(loader, f"resuming at epoch {loader.epoch}, step {loader.step}")
         parallel = prepare_model(model.train())
         loss = job.make_loss(loader.device) if job.make_loss else None
@@ -104,7 +108,7 @@ def train_epoch(
     first_step, started, before = loader.step, time.perf_counter(), loader.stats()
     loss_sum, mean_loss = torch.zeros((), device=loader.device), math.nan
     names = job.training.source_names
-    by_source = torch.zeros(2, len(names), device=loader.device)
+    by_source = torch.zeros(3, len(names), dtype=torch.float64, device=loader.device)
     announced = None
     for batch in loader:
         # Gradients are exchanged once a step, with its last batch.
@@ -113,8 +117,8 @@ def train_epoch(
             loss = own_loss(model, batch) if own_loss else batch.scale(output.loss)
             loss.backward()
         loss_sum += loss.detach()
-        if len(names) > 1 and not own_loss:
-            add_source_losses(by_source, output.logits, batch)
+        if not own_loss:
+            add_source_losses(by_source, output.logits, batch, has_text=job.training.tokenizer is not None)
         is_last = batch.ends_epoch or (batch.ends_step and is_done(loader, job))
         if batch.ends_step:
             torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
@@ -151,23 +155,30 @@ def find_preemption() -> object:
 
 
 @torch.no_grad()
-def add_source_losses(sums: torch.Tensor, logits: torch.Tensor, batch: raypipe.Batch) -> None:
-    """To the first row each source's summed loss, and to the second its targets."""
+def add_source_losses(sums: torch.Tensor, logits: torch.Tensor, batch: raypipe.Batch, has_text: bool) -> None:
+    """Adds each source's summed loss to the first row, its targets to the second, and their bytes to the third."""
     if batch.supervised_tokens:
-        labels = batch["labels"].flatten()
-        labels = labels.roll(-1) if batch.alignment == "next_token" else labels
+        labels, sources = batch["labels"].flatten(), batch.source_ids[batch.segment_ids.flatten()]
+        if batch.alignment == "next_token":
+            labels, sources = labels.roll(-1), sources.roll(-1)
         losses = torch.nn.functional.cross_entropy(
             logits.flatten(0, 1).float(), labels, ignore_index=batch.ignore_index, reduction="none"
         )
-        sources = batch.source_ids[batch.segment_ids.flatten()]  # Padding lands on the last, and adds nothing.
-        sums.index_add_(1, sources, torch.stack([losses, (labels != batch.ignore_index).float()]))
+        # Padding lands on the last segment's source, and adds nothing.
+        sums[:2].index_add_(1, sources, torch.stack([losses, labels != batch.ignore_index]).double())
+        if has_text:
+            sums[2].index_add_(0, batch.source_ids, batch.num_bytes.double())
 
 
 def take_source_losses(loader: raypipe.Loader, sums: torch.Tensor, names: list[str]) -> dict[str, float]:
-    """The mean loss of each source that had targets since the last call."""
-    totals = sum_over_ranks(loader, *sums.flatten().tolist())
+    """The mean loss and the bits per byte of each source that had targets since the last call."""
+    losses, targets, sizes = torch.tensor(sum_over_ranks(loader, *sums.flatten().tolist())).view(3, -1).tolist()
     sums.zero_()
-    return {f"loss/{name}": loss / count for name, loss, count in zip(names, totals, totals[len(names) :]) if count}
+    means = {f"loss/{name}": loss / count for name, loss, count in zip(names, losses, targets) if count}
+    bits = {
+        f"bits_per_byte/{name}": loss / math.log(2) / size for name, loss, size in zip(names, losses, sizes) if size
+    }
+    return means | bits
 
 
 @torch.no_grad()
@@ -210,6 +221,10 @@ class FailureLog(ray.train.UserCallback):
         sys.stderr.write(f"Worker {rank} failed: {worker_exceptions[rank]}\n")
 
 
+def absolute(storage: str) -> str:
+    return storage if "://" in storage else str(Path(storage).expanduser().absolute())
+
+
 def fit(job: Job, workers: int, use_gpu: bool, storage: str, name: str, max_failures: int = 3) -> None:
     # Looking at the data here lets bad input fail before any worker starts.
     if not job.make_loss and job.training.has_pairs:
@@ -228,7 +243,7 @@ def fit(job: Job, workers: int, use_gpu: bool, storage: str, name: str, max_fail
         scaling_config=ray.train.ScalingConfig(num_workers=workers, use_gpu=use_gpu),
         run_config=ray.train.RunConfig(
             name=name,
-            storage_path=storage if "://" in storage else str(Path(storage).expanduser().absolute()),
+            storage_path=absolute(storage),
             failure_config=ray.train.FailureConfig(max_failures=max_failures),
             checkpoint_config=ray.train.CheckpointConfig(num_to_keep=2),
             callbacks=[FailureLog()],  # type: ignore[list-item]
@@ -258,16 +273,19 @@ def main(
         int | None, typer.Option(min=1, metavar="TOKENS", help="Stop after the step that reaches so many.")
     ] = None,
     max_failures: Annotated[int, typer.Option(min=-1, help="Restarts in the whole run. -1 is no limit.")] = 3,
+    allow_source_changes: Annotated[bool, typer.Option(help="Resume with other sources or filters.")] = False,
 ) -> None:
     """Train a small Llama, with a checkpoint after each epoch."""
-    training = raypipe.Pipeline.from_yaml(config)
+    name = name or config.stem
+    root, mark, options = absolute(storage).partition("?")  # A URL may end in options for its store.
+    training = raypipe.Pipeline.from_yaml(config).pinned(f"{root.rstrip('/')}/{name}/manifests{mark}{options}")
     if not (vocab_size := vocab_size or training.vocab_size):
         raise typer.BadParameter("The files do not state their vocabulary.", param_hint="--vocab-size")
     make_model = partial(make_llama, vocab_size, max(training.config.packing.lengths))
     most_epochs = epochs if epochs is not None else math.inf if max_tokens else 4
     validations = find_validations(training, validation)
     job = Job(make_model, training, validations, most_epochs, learning_rate, checkpoint_every, max_tokens)
-    fit(job, workers, use_gpu, storage, name or config.stem, max_failures)
+    fit(job._replace(allow_source_changes=allow_source_changes), workers, use_gpu, storage, name, max_failures)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """The errors that raypipe raises."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any
 
 
@@ -85,6 +85,11 @@ OnFault = Callable[[RaypipeError, str], None]
 
 def refuse(error: RaypipeError, file: str) -> None:
     raise error
+
+
+def excusing(on_fault: OnFault, files: Container[str]) -> OnFault:
+    """Gives a function that passes over the faults of these files."""
+    return lambda error, file: None if file in files else on_fault(error, file)
 
 
 def advise_skipping(error: DataError) -> DataError:

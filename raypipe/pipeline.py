@@ -18,6 +18,7 @@ from raypipe.chat.stored import decoded, strings_in
 from raypipe.config import BatchConfig, Config, ObjectiveConfig, OrderConfig, PackingConfig, SourceConfig, StorageConfig
 from raypipe.config.file import read_config
 from raypipe.config.hub import Commits
+from raypipe.config.section import anchor
 from raypipe.config.source import is_list_of_rows
 from raypipe.engine.base import Engine
 from raypipe.errors import ConfigError
@@ -313,6 +314,15 @@ class Pipeline:
             check_integer("parallelism", parallelism, least=1)
         self._planned = None
         return index_sources(self.config, start_job)
+
+    def pinned(self, folder: str | os.PathLike[str]) -> "Pipeline":
+        """The same pipeline, with its files pinned by manifests in a folder. Those that are missing are written first.
+
+        A file that is damaged or lost later can then be blocked, on any machine. Call it in one process only.
+        """
+        from raypipe.export.index import pin_sources
+
+        return Pipeline(**dict(pin_sources(self.config, anchor(os.fspath(folder), Path.cwd()), _find_workers())))
 
     def _plan(self, engine: Engine | None = None) -> tuple[Metadata, list[Plan]]:
         if self._planned is None or not self._planned[0].commits.items() <= self._commits.items():

@@ -123,6 +123,15 @@ def show(
         int | None, typer.Option(min=0, metavar="N", help="Show only this many rows. By default, all.")
     ] = None,
     tokens: Annotated[bool, typer.Option("--tokens", help="Mark the end of each token with ¦.")] = False,
+    blocklist: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Add the step's records to this blocklist, and print no text.")
+    ] = None,
+    last_step: Annotated[
+        int | None, typer.Option(min=0, metavar="N", help="With --blocklist, add all steps up to and with this one.")
+    ] = None,
+    allow_source_changes: Annotated[
+        bool, typer.Option("--allow-source-changes", help="Load the state as a resume with that flag does.")
+    ] = False,
     as_json: AsJson = False,
 ) -> None:
     """Print a step as text, and where it came from.
@@ -130,18 +139,28 @@ def show(
     Each segment has a heading with its source, file, record and offset. The margin tells trained tokens from
     untrained ones.
     """
-    from raypipe.cli import steps, terminal, views
+    from raypipe.cli import blocking, steps, terminal, views
     from raypipe.cli.decoding import Decoder
     from raypipe.cli.state_file import read_state
 
+    if last_step is not None and not blocklist:
+        raise ConfigError("--last-step needs --blocklist. As text, one step is shown at a time.")
     pipeline = steps.row_by_row(raypipe.Pipeline.from_yaml(config).config)
     with pipeline.loader(rank=rank, world_size=world_size, device="cpu", engine="local") as loader:
         if state:
-            loader.load_state_dict(read_state(state))
+            loader.load_state_dict(read_state(state), allow_source_changes)
+        else:
+            typer.echo(
+                "Without --state, this is what the config gives from step 0. "
+                "A run whose settings changed had other steps.",
+                err=True,
+            )
         if step is not None:
             loader.seek(step)
+        if blocklist:
+            return terminal.present(blocking.block_steps(loader, last_step, blocklist), blocking.view, as_json)
         shown = steps.show_step(loader, steps.next_step(loader), Decoder(pipeline.tokenizer), rows, tokens)
-    terminal.present(shown, views.step, as_json)
+    return terminal.present(shown, views.step, as_json)
 
 
 @app.command()

@@ -9,17 +9,20 @@ from dataclasses import dataclass, replace
 from functools import cache
 
 from raypipe.config import Config, SourceConfig, StorageConfig
-from raypipe.errors import ConfigError, DataError
+from raypipe.errors import ConfigError, DataError, excusing, refuse
 from raypipe.export.destination import Destination
 from raypipe.formats.records import ReadSettings
+from raypipe.sources.blocklist import read_blocklist
 from raypipe.sources.carrying import Listed, refuse_faults
 from raypipe.sources.cataloguing import complete_manifest, entries_to_count
 from raypipe.sources.counted import Count
-from raypipe.sources.counting import Counting, Workers
-from raypipe.sources.discovery import find_data
+from raypipe.sources.counting import Counting, ThisProcess, Workers
+from raypipe.sources.discovery import DataFiles, find_data, name_apart
 from raypipe.sources.manifest import READING, Entry, Manifest, read_bytes, settings_of
+from raypipe.sources.remembered import Known
 from raypipe.sources.source import Source, check_catalog, source_name
 from raypipe.storage.listing import open_filesystem, shown
+from raypipe.util.digest import digest
 from raypipe.util.progress import progress_bar
 from raypipe.util.threads import in_parallel
 
@@ -55,6 +58,24 @@ def index_sources(config: Config, start_workers: Callable[[], Workers]) -> Index
     return Indexed([_Indexer(ReadSettings.of(config, source)).run(start_once) for source in sources])
 
 
+def pin_sources(config: Config, folder: str, workers: Workers | None) -> Config:
+    """Gives the config with a manifest in the folder for each source that needs one, and writes those that are missing.
+
+    A manifest is named after the settings that it rests on, so a source whose files are other ones gets another.
+    """
+    sources = list(config.sources)
+    for number, source in enumerate(sources):
+        if source.manifest or source.data or any(path.startswith("hf://") for path in source.paths):
+            continue
+        name = digest(settings_of(source, list(map(shown, source.paths))), source.stream)
+        before, mark, options = folder.partition("?") if "://" in folder else (folder, "", "")
+        url = f"{before.rstrip('/')}/{name}.manifest{mark}{options}"
+        sources[number] = source = source.model_copy(update={"manifest": url})
+        if read_bytes(url, config.storage) is None:
+            _Indexer(ReadSettings.of(config, source)).run(lambda: workers or ThisProcess())
+    return config.model_copy(update={"sources": tuple(sources)})
+
+
 class _Indexer:
     def __init__(self, settings: ReadSettings) -> None:
         assert settings.source.manifest
@@ -66,7 +87,7 @@ class _Indexer:
     def run(self, start_workers: Callable[[], Workers]) -> IndexedSource:
         stored = read_bytes(self._url, self._settings.storage)
         old = None if stored is None else Manifest.decode(stored, shown(self._url))
-        listed = _list(self._source, self._settings.storage)
+        listed = _list(self._source, self._settings.storage, old)
         kept, faults = listed.carry(old) if old else ({}, [])
         refuse_faults(faults, self._url)
         added = len(listed.files) - len(kept)
@@ -128,8 +149,23 @@ class _Indexer:
         return {number: entry for part in parts for number, entry in part.items()}
 
 
-def _list(source: SourceConfig, storage: StorageConfig) -> Listed:
-    data = find_data(source, storage.uncached())  # Counting reads each byte once.
+def _find_files(source: SourceConfig, storage: StorageConfig, old: Manifest | None) -> DataFiles:
+    """A blocked file stays as the manifest has it, whatever has become of it, as it keeps its place in the order."""
+    blocklist = read_blocklist(source, storage)
+    if not (old and blocklist.files and old.differences(source).keys() <= set(READING)):
+        return find_data(source, storage)
+    files = old.files(source, storage)
+    blocked = [(old.entries[number], files[number]) for number in blocklist.whole_files(files)]
+    excused = {url for entry, file in blocked for url in Known(file, entry.counted).urls}
+    places = find_data(source, storage, excusing(refuse, excused)).places
+    for number, (_, listed) in enumerate(places):
+        kept = {entry.name: replace(file, name=entry.name) for entry, file in blocked if entry.path == number}
+        listed[:] = [file for _, file in sorted(({file.name: file for file in listed} | kept).items())]
+    return DataFiles(name_apart([file for place in places for file in place.files]), places)
+
+
+def _list(source: SourceConfig, storage: StorageConfig, old: Manifest | None) -> Listed:
+    data = _find_files(source, storage.uncached(), old)  # Counting reads each byte once.
     folders, endings, entries, stores, commits = [], [], [], [], []
     for number, (url, place) in enumerate(zip(source.paths, data.places)):
         _, scheme, path = open_filesystem(url, storage)

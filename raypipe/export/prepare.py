@@ -141,6 +141,7 @@ def _name_folders(sources: list[Source]) -> list[str]:
 def _manifest(metadata: Metadata, shard_format: ShardFormat, order: OrderConfig) -> dict[str, object]:
     """Describe all that the shards depend on."""
     data = [[source.fingerprint, [shard.file.mtime_ns for shard in source.shards]] for source in metadata.sources]
+    data += [[source.catalog.blocked_digest] for source in metadata.sources if source.catalog.blocked_digest]
     rules = [metadata.encoding_rules(source) for source in metadata.sources]
     tokenizer = digest(
         metadata.tokenizer_name,

@@ -24,18 +24,26 @@ class PipelineDataModule(LightningDataModule):
     """Gives Lightning a pipeline's batches, and keeps the loader's state in Lightning's checkpoints.
 
     It sets `accumulate_grad_batches`, and `training_step` returns `batch.scale(loss)`. `eval_pipeline` is one pipeline,
-    or several by name. `check_model=False` skips `Pipeline.check_model`.
+    or several by name. `check_model=False` skips `Pipeline.check_model`. `allow_source_changes` is given to
+    `Loader.load_state_dict` on a resume.
     """
 
     trainer: Trainer
     loader: Loader | None = None
     """The loader of the latest `fit`. It is up to two steps ahead of the model."""
 
-    def __init__(self, pipeline: Pipeline, eval_pipeline: EvalPipelines = None, *, check_model: bool = True) -> None:
+    def __init__(
+        self,
+        pipeline: Pipeline,
+        eval_pipeline: EvalPipelines = None,
+        *,
+        check_model: bool = True,
+        allow_source_changes: bool = False,
+    ) -> None:
         super().__init__()
         self.pipeline, self.eval_pipeline = pipeline, eval_pipeline
         self._model_check = ModelCheck(list_pipelines(pipeline, eval_pipeline), check_model)
-        self._feeder = EpochFeeder()
+        self._feeder, self._allow_source_changes = EpochFeeder(), allow_source_changes
         if eval_pipeline is not None:  # Lightning validates if a data module has this hook of its own.
             self.val_dataloader = self._validation_epochs  # type: ignore[method-assign]
 
@@ -57,7 +65,7 @@ class PipelineDataModule(LightningDataModule):
         self.teardown("fit")
         self.loader = self._open(self.pipeline)
         if state:
-            self.loader.load_state_dict(state["loader"])
+            self.loader.load_state_dict(state["loader"], self._allow_source_changes)
         queue = StepQueue(self.loader, self.pipeline.config.is_mixture, divisor=self.trainer.accumulate_grad_batches)
         self._feeder.start(queue, self.trainer)
         return self._feeder

@@ -36,6 +36,8 @@ class PipelineDataLoader(BaseDataLoader):
         """A pipeline, or the path of its config file."""
         repeat: bool = True
         """Whether to go on after the first epoch. torchtitan's validator sets this by itself."""
+        allow_source_changes: bool = False
+        """It is given to `Loader.load_state_dict` on a resume."""
 
     def __init__(
         self,
@@ -58,6 +60,7 @@ class PipelineDataLoader(BaseDataLoader):
         # The trainer passes `dp_ranks`. The validator, which has no steps, does not.
         self._is_step_checked, self._handed_out = "dp_ranks" not in others, 0
         self.max_num_documents, self._repeat = config.max_num_documents, config.repeat
+        self._allow_source_changes = config.allow_source_changes
         context = DatasetBuildContext(
             tokenizer=tokenizer,
             max_context_length=max_context_length,
@@ -81,7 +84,7 @@ class PipelineDataLoader(BaseDataLoader):
         return self.loader.state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self.loader.load_state_dict(state_dict)
+        self.loader.load_state_dict(state_dict, self._allow_source_changes)
 
     def close(self) -> None:
         self.loader.close()

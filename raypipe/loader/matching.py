@@ -60,7 +60,7 @@ def match_sources(
                 del unmatched[alike[0]]
     added = [name for name, match in zip(names, matches) if match is None]
     removed = [source.name for source in unmatched.values()]
-    changes = [f"Sources added: {added}. Sources removed: {removed!s:.300}."] if added or removed else []
+    changes = [f"Sources {how}: {its!s:.300}." for how, its in (("added", added), ("removed", removed)) if its]
     if was_mixture != is_mixture:
         changes.insert(0, "A mixture has become a lone source." if was_mixture else "A lone source has got a weight.")
     if changes and not allow_changes:

@@ -88,6 +88,8 @@ class Listed:
         """Gives the entry with its files' present place and times and its former name, or else the files' fault."""
         number, entry, host = pair
         now, count = self.files[number], entry.counted
+        if isinstance(now, PinnedFile):  # It is blocked, and was taken from the old manifest.
+            return entry._replace(known_as=entry.known_as or entry.name)
         then: dict[str, Any] = {
             "size": entry.size,
             "mtime_ns": entry.mtime_ns,

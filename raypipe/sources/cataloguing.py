@@ -21,6 +21,7 @@ from raypipe.errors import (
     StateError,
     StorageError,
     UnavailableError,
+    excusing,
     refuse,
 )
 from raypipe.formats.records import ReadSettings, explain_other_kind
@@ -76,12 +77,7 @@ def open_catalog(
         return _catalog(manifest.files(source, settings.storage), manifest, settings, is_counted, on_fault, counting)
     earlier = recall_blocked(source, read_blocklist(source, settings.storage))
     excused = {url for known in earlier for one in known if one.is_blocked for url in one.urls}
-
-    def unless_blocked(error: RaypipeError, file: str) -> None:
-        if file not in excused:
-            on_fault(error, file)
-
-    files, counts = as_they_were(find_data(source, settings.storage, unless_blocked).files, earlier)
+    files, counts = as_they_were(find_data(source, settings.storage, excusing(on_fault, excused)).files, earlier)
     catalog = _catalog(files, None, settings, is_counted, on_fault, counting, counts)
     if on_fault is refuse and is_as_in_a_run(catalog, source):
         remember_catalog(source, files, catalog)

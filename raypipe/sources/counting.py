@@ -52,6 +52,15 @@ class Workers(Protocol):
         """Gives the results in any order, and empty ones in between while it waits."""
 
 
+class ThisProcess:
+    """It stands in for workers where there are none, and counts on threads."""
+
+    size = 1
+
+    def map(self, count: Callable[[Batch], Counts], batches: list[Batch]) -> Generator[Counts, None, None]:
+        yield from map(count, batches)
+
+
 @dataclass(frozen=True)
 class Counting:
     """One of these serves a start with all of its sources. `tell` hears how slow work goes."""

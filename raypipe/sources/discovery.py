@@ -123,7 +123,7 @@ def _find_in(listing: Listing, where: str, source: SourceConfig, on_fault: OnFau
     files = [file for file in listing.files if not any(matches_glob(file.name, glob) for glob in source.exclude or ())]
     if listing.is_one_file:
         return _narrow(files, listing, where, source) if files and (source.split or source.config) else files
-    files = _without_manifests(files, source)
+    files = _without_blocklist(_without_manifests(files, source), source)
     _refuse_hub_cache(files, where)
     _refuse_unfinished(files, on_fault)
     _refuse_lone_indexes(files, listing, on_fault)
@@ -205,6 +205,15 @@ def _without_manifests(files: list[File], source: SourceConfig) -> list[File]:
     endings = (".manifest", *([f"/{posixpath.basename(shown(source.manifest))}"] if source.manifest else []))
     size = len(MANIFEST_MAGIC)
     return [file for file in files if not (file.path.endswith(endings) and file.head(size) == MANIFEST_MAGIC)]
+
+
+def _without_blocklist(files: list[File], source: SourceConfig) -> list[File]:
+    """A blocklist may lie beside the data, and is a table too."""
+    if not isinstance(source.blocklist, str):
+        return files
+    url = shown(source.blocklist).removeprefix("file://")
+    url = url.rstrip("/") if "://" in url else posixpath.normpath(url)
+    return [file for file in files if not f"{file.url}/".startswith(f"{url}/")]
 
 
 def _refuse_hub_cache(files: list[File], where: str) -> None:

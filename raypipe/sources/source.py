@@ -124,7 +124,8 @@ def check_blocklists(sources: Sequence[Source]) -> None:
                     f"sources.blocklist has {brief(min(unmatched))}{more}, which matches no file of the sources that "
                     f"use it, {[other.name for other in sharing]}, and so blocks nothing. Correct it, remove it, or "
                     f"give the blocklist to the file's source too. It is matched against names such as {file.name!r} "
-                    f"and {file.url!r}. A file that is gone is known only to a manifest, or to this machine's cache."
+                    f"and {file.url!r}. If the file was lost, block the whole of it, which needs a manifest or this "
+                    "machine's cache to know it."
                 )
 
 

@@ -23,13 +23,15 @@ from raypipe.stages.selecting import apply_transform, apply_where, choose, diges
 from raypipe.stages.skipping import Faults
 from raypipe.stages.stored_ids import check_ids
 from raypipe.storage.files import count_threads, unchanged
-from raypipe.util.arrays import Array, offsets_of, ranges
+from raypipe.util.arrays import Array, offsets_of, offsets_of_equal, ranges
 from raypipe.util.documents import Columns, Documents, take_columns
 from raypipe.util.report import Fault, Report
 from raypipe.util.threads import in_parallel
 
 _PARSED_AT_ONCE = 2**16
 """As Python objects, short records take ten times their size. So a slice of many is parsed in parts."""
+_MOST_GAPS = 512
+"""So many further reads of a token file cost about as much as copying a window."""
 
 
 @dataclass(frozen=True)
@@ -124,11 +126,18 @@ class _SourceReader:
         return [list(group) for _, group in groupby(pieces, storage)]
 
     def _read_together(self, group: Array, items: Array) -> _Part:
-        pieces, readers = self._task.pieces, cast(list[TokenReader], [self._shards[piece].reader for piece in group])
-        starts, counts = pieces.starts[group], pieces.counts[group]
+        """A few samples that are left out are read around. For many, it is quicker to read all and copy the others."""
+        pieces, samples = self._task.pieces, self._samples[items]
+        runs = offsets_of_equal(samples - np.arange(len(items)) + self._pieces[items])
+        if reads_around := len(runs) <= len(group) + _MOST_GAPS:
+            firsts = items[runs[:-1]]
+            group, starts, counts = self._pieces[firsts], self._columns["record"][firsts], np.diff(runs)
+        else:
+            starts, counts = pieces.starts[group], pieces.counts[group]
+        readers = cast(list[TokenReader], [self._shards[piece].reader for piece in group])
         documents = readers[0].read_pieces(readers, starts, starts + counts)
-        if not np.array_equal(self._samples[items], stored := ranges(offsets_of(pieces.counts)[group], counts)):
-            documents = documents.take(np.searchsorted(stored, self._samples[items]))
+        if not reads_around:
+            documents = documents.take(np.searchsorted(ranges(offsets_of(pieces.counts)[group], counts), samples))
         return _Part(items, self._checked(documents, items))
 
     def _read_piece(self, piece: int, items: Array, faults: Faults) -> list[_Part]:

@@ -44,7 +44,9 @@ def sentencepiece(folder):
 @pytest.mark.parametrize(("labels", "seq_len"), [("next_token", 64), ("shifted", 8)])
 def test_they_are_the_bytes_of_each_text(tmp_path, data, kind, labels, seq_len):
     if kind in ("char", "bpe"):
-        raypipe.fit_tokenizer(tokenizer := {"type": kind, "path": tmp_path / "fitted"}, TEXTS * 9)
+        tokenizer = {"type": kind, "path": tmp_path / "fitted"}
+        tokenizer |= {"mergeable_vocab_size": 290, "bos_id": 290, "eos_id": 291} if kind == "bpe" else {}
+        raypipe.fit_tokenizer(tokenizer, TEXTS * 9)
     else:
         tokenizer = {"byte": {"type": kind}, GPT2: {"path": kind}}.get(kind) or sentencepiece(tmp_path / "llama")
     batches = run(pipeline(data, tokenizer | {"add_bos": True}, labels=labels, seq_len=seq_len))

@@ -133,3 +133,30 @@ def test_a_state_gives_its_own_step_or_a_later_one_of_its_own_stream(config, tmp
             expected = [row for batch in batches if batch.step == step for row in rows_of(batch)]
             assert rows(command.data("show", config, "--state", file, *flags)) == expected
     assert "Cannot seek to step 1" in command.text("show", config, "--state", file, "--step", 1, status=1)
+
+
+def test_steps_are_added_to_a_blocklist_and_then_stay_away(tmp_path, capsys):
+    data = writers.parquet(tmp_path / "data/a.parquet", input_ids=numbered([4] * 80))
+    blocked = writers.write(tmp_path / "blocked.jsonl", '{"file": "a.parquet", "record": 0}')
+    config = command.config(tmp_path, {"path": data, "blocklist": blocked})
+
+    def records():
+        return [{segment.record for segment in batch.segments()} for batch in run(raypipe.Pipeline.from_yaml(config))]
+
+    before = records()
+    added = command.data("show", config, "--step", 2, "--last-step", 4, "--blocklist", blocked)
+    assert (added["records"], added["sources"]) == (sum(map(len, before[2:5])), ["a"])
+    assert "what the config gives from step 0" in capsys.readouterr().err
+    assert set().union(*records()) == set().union(*before[:2], *before[5:])
+    assert "is no blocklist" in command.text("show", config, "--blocklist", config, status=1)
+    assert "needs --blocklist" in command.text("show", config, "--last-step", 3, status=1)
+
+
+def test_a_long_row_of_a_flat_file_blocks_all_of_its_chunks(tmp_path):
+    config = command.config(
+        tmp_path, writers.llmc(tmp_path / "a.bin", range(400)), seq_len={0: 8, 1: 24}, global_size=1
+    )
+    command.text("show", config, "--step", 1, "--blocklist", tmp_path / "blocked.jsonl")
+    ids = writers.flat(its["input_ids"] for its in command.data("show", config, "--step", 1)["rows"][0]["segments"])
+    entries = map(json.loads, (tmp_path / "blocked.jsonl").read_text().splitlines())
+    assert {entry["record"] for entry in entries} == {token // 8 for token in ids}

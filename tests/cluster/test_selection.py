@@ -3,9 +3,10 @@ import os
 import pytest
 
 from raypipe import ConfigError, DataError
-from tests.cluster.support import same_on_both_engines
+from tests.cluster.support import pretend_two_nodes, same_on_both_engines
+from tests.loader.test_changes import MIXED, corpus
 from tests.stages.test_selecting import BYTES, delivered, fussy, make, numbers, salted, scored
-from tests.support import documents, left_out, pipeline, run
+from tests.support import documents, left_out, pipeline, plain, run
 
 SELECTED = {"where": "score != 4", "fraction": 0.95, "holdout": 10, "transform": fussy, "on_error": "skip"}
 
@@ -51,3 +52,34 @@ def test_prepare_and_the_dataset_have_what_the_loader_has(tmp_path, stream):
     assert sorted(int(bytes(row["input_ids"][: row["length"]].tolist())) for row in rows) == numbers(source)
     with pytest.raises(ConfigError, match="prepared from other data or settings"):
         make(tmp_path / "data", SELECTED | {"stream": stream, "fraction": 0.7}).prepare(tmp_path / "training")
+
+
+def test_a_run_that_is_changed_goes_on_as_on_the_local_engine(tmp_path):
+    counted, streamed = corpus(tmp_path, "a", holdout=10), corpus(tmp_path, "b", "jsonl", stream=True)
+    with pipeline([counted | {"weight": 1}, streamed | {"weight": 1}], **MIXED).loader(engine="local") as loader:
+        list(loader)
+        state = loader.state_dict()
+    for name in "a/1.parquet", "b/1.jsonl":
+        (tmp_path / name).unlink()
+    blocklist = ["1.*", {"file": "0.*", "record": 7}]
+    changed = pipeline([its | {"weight": 1, "blocklist": blocklist} for its in (counted, streamed)], **MIXED)
+    found = {}
+    for engine in "local", "ray":
+        with changed.loader(engine=engine, rank=1, world_size=2) as loader:
+            loader.load_state_dict(state)
+            batches = list(loader)
+            loader.set_weights({"a": 3})
+            batches += loader
+            loader.skip(2)
+            found[engine] = list(map(plain, [*batches, *loader])), loader.state_dict()
+    assert found["ray"] == found["local"]
+
+
+def test_slabs_tell_the_tokens_of_sources_without_weights(tmp_path, monkeypatch):
+    pretend_two_nodes(monkeypatch)
+    source, tokens = pipeline([corpus(tmp_path, "a"), corpus(tmp_path, "b")], seq_len=16), {}
+    for engine in "local", "ray":
+        with source.loader(engine=engine, rank=1, world_size=2) as loader:
+            list(loader)
+            tokens[engine] = [loader.metrics()[f"sources/{name}/tokens"] for name in "ab"]
+    assert tokens["ray"] == tokens["local"] == [loader.tokens_seen // 2] * 2

@@ -174,3 +174,39 @@ def test_a_mixture_trains_to_a_count_of_tokens_with_each_sources_loss_and_holdou
     assert "uncounted samples, and 5 + 7 held out" in log
     assert f"The last checkpoint is in {tmp_path}" in log
     assert re.search(r"validation_loss/data \d\.\d+, validation_loss/logs \d\.\d+", log)
+
+
+def test_a_file_that_is_damaged_during_a_run_is_blocked_and_the_run_goes_on(shared, tmp_path):
+    for part in range(8):
+        writers.parquet(tmp_path / f"data/{part}.parquet", 5, text=[f"Part {part}, line {n}. " * 3 for n in range(60)])
+    config = {"sources": [{"path": "data", "holdout": 4}], "tokenizer": {"type": "byte"}}
+    config |= {"order": {"window_bytes": 3000}, "packing": {"seq_len": 64}, "batch": {"global_size": 24}}
+    path, checkpoints = writers.write(tmp_path / "run.yaml", yaml.safe_dump(config)), tmp_path / "run"
+    train = ["jobs/train.py", path, "--storage", tmp_path, "--workers", "1", "--max-failures", "0"]
+
+    # The run has no end of its own, so it meets the damage whenever that comes.
+    arguments = [sys.executable, *train, "--epochs", "1000000", "--checkpoint-every", "5"]
+    with (
+        (tmp_path / "log").open("w") as log,
+        subprocess.Popen(arguments, cwd=ROOT, env=shared.env, stdout=log, stderr=log) as job,
+    ):
+        try:
+            eventually(lambda: len(list(checkpoints.glob("checkpoint_2*"))) > 1 or job.poll() is not None, 600)
+            writers.write(tmp_path / "data/3.parquet", "garbage")
+            assert job.wait(600) != 0
+        finally:
+            job.kill()
+    assert re.search(r"3.parquet.*`blocklist`", (tmp_path / "log").read_text())
+
+    config["sources"][0]["blocklist"] = [{"file": "3.parquet"}]
+    writers.write(path, yaml.safe_dump(config))
+    epochs = last_checkpoint(checkpoints)["loader"]["position"]["epoch"] + 2
+    elsewhere = {"RAYPIPE_CACHE_DIR": str(tmp_path / "another cache")}
+    printed = python(*train, "--epochs", epochs, env=shared.env | elsewhere)
+    assert int(re.search(r"resuming at epoch \d+, step (\d+)", printed)[1]) >= 5
+    assert re.search(
+        rf"finished epoch {epochs - 1}, loss [\d.]+, loss/data [\d.]+, bits_per_byte/data \d\.\d+", printed
+    )
+    reported = ray.train.Result.from_path(checkpoints).metrics
+    assert 60 <= reported["left_out/blocked_records"] <= 120
+    assert reported["bits_per_byte/data"] == pytest.approx(reported["loss/data"] / math.log(2), rel=0.05)

@@ -160,13 +160,13 @@ def test_an_entry_that_would_not_block_what_it_means_is_refused(tmp_path, line, 
         places(make({"path": corpus(tmp_path / "data"), "blocklist": path}))
 
 
-def test_a_blocklist_must_exist_and_may_be_empty(tmp_path):
-    source = {"path": corpus(tmp_path / "data"), "blocklist": tmp_path / "blocked.jsonl"}
+def test_a_blocklist_must_exist_may_be_empty_and_may_lie_among_the_data(tmp_path):
+    source = {"path": corpus(tmp_path, "jsonl"), "blocklist": tmp_path / "blocked.jsonl"}
     with pytest.raises(ConfigError, match="sources.blocklist is .*does not exist"):
         places(make(source))
     writers.write(tmp_path / "blocked.jsonl", "")
     assert len(places(same := make(source))) == FILES * RECORDS
-    writers.jsonl(tmp_path / "blocked.jsonl", [{"file": "3.parquet"}])
+    writers.jsonl(tmp_path / "blocked.jsonl", [{"file": "3.jsonl"}])
     assert len(places(same)) == (FILES - 1) * RECORDS
 
 
@@ -180,3 +180,20 @@ def test_sources_share_a_blocklist_of_what_segments_gave(tmp_path):
     assert len(places(blocked.validation())) == 3
     with pytest.raises(ConfigError, match=r"matches no file of the sources that use it, \['a'\]"):
         run(make([sources[0] | {"blocklist": segments}, sources[1]]))
+
+
+@streamed_or_not
+def test_a_pinned_file_that_is_lost_is_blocked_on_another_machine(tmp_path, monkeypatch, stream):
+    source = {"path": corpus(tmp_path / "data"), "holdout": 12, "stream": stream}
+    pinned = make(source).pinned(tmp_path / "run")
+    assert places(pinned) == places(make(source))
+    blocked = source | {"blocklist": ["0.parquet"]}
+    expected = places(make(blocked)), places(make(blocked).validation())
+    (tmp_path / "data/0.parquet").unlink()
+    monkeypatch.setenv("RAYPIPE_CACHE_DIR", str(tmp_path / "another cache"))
+    with pytest.raises(DataError, match="0.parquet is in the source's manifest, but is gone.*`blocklist`"):
+        places(make(source).pinned(tmp_path / "run"))
+    pinned = make(blocked).pinned(tmp_path / "run")
+    assert (places(pinned), places(pinned.validation())) == expected
+    assert [(its.files, its.added) for its in pinned.index().sources] == [(FILES, 0)]
+    assert places(pinned) == expected[0]

@@ -40,7 +40,8 @@ class PipelineTrainer(Trainer):
     """A `Trainer` whose batches come from a pipeline, and whose checkpoints hold the loader's state.
 
     `eval_pipeline` is one pipeline, or several by name. `check_model=False` skips `Pipeline.check_model`, for a
-    `compute_loss` that does not give the model its batch as it is. The other arguments are `Trainer`'s.
+    `compute_loss` that does not give the model its batch as it is. `allow_source_changes` is given to
+    `Loader.load_state_dict` on a resume. The other arguments are `Trainer`'s.
 
     A subclass may name another subclass of `Trainer` as its second base, as the trainers for TRL do.
     """
@@ -62,6 +63,7 @@ class PipelineTrainer(Trainer):
         pipeline: Pipeline,
         eval_pipeline: EvalPipelines = None,
         check_model: bool = True,
+        allow_source_changes: bool = False,
         **options: Any,
     ) -> None:
         _, *evaluated = pipelines = list_pipelines(pipeline, eval_pipeline)
@@ -72,6 +74,7 @@ class PipelineTrainer(Trainer):
         if options.get("data_collator") and (evaluated or options.get("eval_dataset") is None):
             raise ConfigError("A pipeline makes its own batches. Remove data_collator.")
         self.pipeline, self.eval_pipeline = pipeline, eval_pipeline
+        self._allow_source_changes = allow_source_changes
         super().__init__(model=model, args=fit_arguments(args or TrainingArguments(), pipeline, evaluated), **options)
         check_trainer(self, pipeline, evaluated)
         self._model_check = ModelCheck(pipelines, check_model)
@@ -85,7 +88,7 @@ class PipelineTrainer(Trainer):
             raise ConfigError("objective generation has no targets to train on. It is for eval_pipeline and predict.")
         with find_checkpoint(resume_from_checkpoint, self.args) as checkpoint, self._open(self.pipeline) as loader:
             if checkpoint:
-                loader.load_state_dict(read_loader_state(checkpoint))
+                loader.load_state_dict(read_loader_state(checkpoint), self._allow_source_changes)
             self.loader = loader
             self._steps = StepFeeder(loader, self.pipeline.config.is_mixture, *self._plan_run(checkpoint))
             # It goes first, so that the other callbacks see the epoch and the last step as it sets them.
