@@ -67,9 +67,10 @@ class CachedReads(io.RawIOBase):
 
     def _blocks(self, numbers: range) -> list[Bytes]:
         blocks = {number: self._last.get(number) or self._cache.get(self._name(number)) for number in numbers}
-        if not all(blocks.values()):
-            # Ranks make the same reads at about the same time. One fetches, and the others then find the blocks.
-            with self._cache.turn(self._name(numbers[0])):
+        if missing := [number for number, block in blocks.items() if not block]:
+            # Ranks make the same reads at about the same time, and neighbouring reads share the blocks at their ends.
+            # One fetches, and the others then find the blocks.
+            with self._cache.turn(self._name(missing[0]), self._name(missing[-1])):
                 blocks = {number: block or self._cache.get(self._name(number)) for number, block in blocks.items()}
                 for run in [list(run) for is_held, run in groupby(numbers, lambda n: bool(blocks[n])) if not is_held]:
                     blocks.update(self._fetch_run(run))
@@ -123,11 +124,12 @@ class DiskCache:
             )
 
     @contextmanager
-    def turn(self, name: str) -> Iterator[None]:
-        """Wait for whoever is fetching this entry, if that is possible. Names share 4,096 locks."""
+    def turn(self, *names: str) -> Iterator[None]:
+        """Wait for whoever is fetching these entries, if that is possible. Names share 4,096 locks, taken in order."""
         with ExitStack() as stack:
             with suppress(OSError):
-                stack.enter_context(self._lock(name[:3]))
+                for lock in sorted({name[:3] for name in names}):
+                    stack.enter_context(self._lock(lock))
             yield
 
     def _lock(self, name: str) -> FileLock:

@@ -146,6 +146,13 @@ def test_a_pass_fetches_each_byte_about_once_and_a_second_pass_none(hub, tmp_pat
     assert not reads(hub)
 
 
+def test_row_groups_that_share_a_block_of_the_cache_fetch_it_once(hub, tmp_path):
+    path = writers.parquet(tmp_path / "a.parquet", 10, text=noise(400, 4000))
+    hub.push(REPO, {"a.parquet": path.read_bytes()})
+    assert texts(REPO) == noise(400, 4000)
+    assert hub.cdn.sent < 1.2 * path.stat().st_size
+
+
 def test_columns_that_are_not_read_are_not_fetched(hub, tmp_path):
     path = writers.parquet(tmp_path / "a.parquet", 256, text=noise(512, 4000), page=noise(512, 8000, 1))
     hub.push(REPO, {"a.parquet": path.read_bytes()})
