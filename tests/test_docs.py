@@ -1,3 +1,4 @@
+import os
 import re
 
 import pytest
@@ -7,7 +8,7 @@ import raypipe
 from raypipe import config
 from tests import docs, writers
 from tests.integrations.old_recipe import OLD_RECIPE
-from tests.support import ROOT, tiny_llama, torchrun
+from tests.support import ROOT, SMOL, python, tiny_llama, torchrun
 
 pytestmark = pytest.mark.model
 
@@ -42,8 +43,32 @@ def test_the_examples_of_the_objectives_run():
 
 
 def test_the_readmes_example_trains():
-    names = docs.run_examples(docs.examples("README.md"), docs.given_names(50257))
+    names = docs.run_examples(docs.examples("README.md")[:1], docs.given_names(50257))
     assert not torch.equal(weights(names["model"]), weights(tiny_llama(50257)))
+
+
+def test_the_readmes_fine_tuning_goes_from_two_names_to_a_saved_model(tmp_path, request):
+    """The hub on loopback has a tiny model with the real tokenizer, and chats laid out as in the real data set."""
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    (tokenizer := AutoTokenizer.from_pretrained(SMOL)).save_pretrained(tmp_path / "model")
+    (base := tiny_llama(len(tokenizer), max_position_embeddings=2048)).save_pretrained(tmp_path / "model")
+    chats = [
+        [{"role": "user", "content": "Count."}, {"role": "assistant", "content": "One. " * n}] for n in (1, 2, 3, 3000)
+    ]
+    data = writers.parquet(tmp_path / "chats.parquet", source=["Dove"] * 4, messages=chats, num_turns=[2] * 4)
+    hub = request.getfixturevalue("hub")
+    hub.push(SMOL, {file.name: file.read_bytes() for file in (tmp_path / "model").iterdir()})
+    hub.push("trl-lib/Capybara", {f"data/{s}-00000-of-00001.parquet": data.read_bytes() for s in ("train", "test")})
+
+    # In a process of its own, since transformers keeps the endpoint that it had at import.
+    guard = "from tests.hub import assert_on_loopback\nassert_on_loopback()\n"
+    python("-c", guard + docs.examples("README.md")[1], cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(ROOT)})
+    change = weights(AutoModelForCausalLM.from_pretrained("tuned")) - weights(base)
+    assert 0 < change.abs().max() < 1e-3
+    assert AutoTokenizer.from_pretrained("tuned").apply_chat_template(chats[0]) == tokenizer.apply_chat_template(
+        chats[0]
+    )
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
