@@ -6,15 +6,18 @@ APART := .venv-peers-apart
 NEWER := .venv-3.13
 OLDEST := .venv-oldest-ray
 DEEPSPEED := .venv-deepspeed
+TITAN := .venv-torchtitan
 SITE_PACKAGES := -c 'import site; print(site.getsitepackages()[0])'
+# Lets the environment that is being made import whatever it lacks from .venv.
+FIND_THE_REST = echo "import site; site.addsitedir('$$($(BIN)/python $(SITE_PACKAGES))')" > "$$($(@D)/bin/python $(SITE_PACKAGES))/project.pth"
 # Each process takes a long run of neighbouring tests, so it builds a module's fixtures once. Only at the end does an
 # idle process take over some of the other's tests.
-WITHOUT_RAY := --numprocesses 2 --dist worksteal --ignore tests/cluster --ignore tests/drills
+WITHOUT_RAY := --numprocesses 2 --dist worksteal --ignore tests/cluster --ignore tests/drills --ignore tests/titan
 
 # The tests start hundreds of processes, and each would otherwise compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo quick test test-local test-cluster test-order test-oldest-ray drills lint bench
+.PHONY: install demo quick test test-local test-cluster test-order test-oldest-ray test-torchtitan drills lint bench
 # The tests on Ray wait for real processes, so nothing else may take their cores, even under `make -j`.
 .NOTPARALLEL:
 
@@ -62,7 +65,17 @@ test-oldest-ray: $(OLDEST)/.installed
 $(OLDEST)/.installed: $(INSTALLED)
 	$(BIN)/python -m venv $(OLDEST)
 	$(OLDEST)/bin/pip install --quiet --no-deps ray==2.56.0
-	echo "import site; site.addsitedir('$$($(BIN)/python $(SITE_PACKAGES))')" > "$$($(OLDEST)/bin/python $(SITE_PACKAGES))/project.pth"
+	$(FIND_THE_REST)
+	touch $@
+
+test-torchtitan: $(TITAN)/.installed
+	$(TITAN)/bin/python -m pytest tests/titan
+
+# torchtitan needs an older pyarrow than .venv has. This environment finds torch and all other packages there.
+$(TITAN)/.installed: $(INSTALLED) tests/titan/requirements.txt
+	$(BIN)/python -m venv $(TITAN)
+	$(TITAN)/bin/pip install --quiet --no-deps --requirement tests/titan/requirements.txt
+	$(FIND_THE_REST)
 	touch $@
 
 drills: $(INSTALLED) $(DEEPSPEED)/.installed

@@ -1,5 +1,6 @@
 """torchtitan's data loader interface, over a pipeline."""
 
+import copy
 import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, fields
@@ -132,9 +133,12 @@ def _fit_pipeline(pipeline: Pipeline, max_context_length: int, microbatch_tokens
         f"A microbatch holds whole rows. Make training.num_tokens_per_microbatch_per_dp_rank a multiple of {seq_len}, "
         "which is packing.seq_len.": microbatch_tokens % seq_len,
         "torchtitan trains on the next token. Remove batch.labels.": batch.labels not in ("next_token", "shifted"),
-        "torchtitan's loss would teach the model the rejected sides of preference pairs.": pipeline.has_pairs,
     }
     refuse_broken(rules)
     decided = {"micro_size": microbatch_tokens // seq_len, "labels": "shifted", "ignore_index": IGNORE_INDEX}
-    fitted = batch.model_copy(update=decided | {"first_position": 0})  # Each position 0 starts a document.
-    return Pipeline(**dict(pipeline.config.model_copy(update={"batch": fitted})))
+    decided["first_position"] = 0  # To torchtitan, each position 0 starts a document.
+    fitted = copy.copy(pipeline)  # A copy stays at the same commits of hub data sets as the validation pipelines.
+    fitted.config = pipeline.config.model_copy(update={"batch": batch.model_copy(update=decided)})
+    if fitted.has_pairs:
+        raise ConfigError("The pipeline holds preference pairs, and torchtitan would train on the rejected sides too.")
+    return fitted

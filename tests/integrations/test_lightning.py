@@ -6,7 +6,7 @@ from lightning.pytorch.callbacks import GradientAccumulationScheduler, ModelChec
 
 from raypipe import ConfigError, StateError
 from raypipe.integrations.lightning import PipelineDataModule
-from tests import writers
+from tests import docs, writers
 from tests.integrations import runs
 from tests.integrations.modules import SaveAlways, Tuned, accumulating, assert_same_steps, fit, plain_loop, trainer
 from tests.support import pipeline, run, tiny_llama, torchrun
@@ -186,3 +186,13 @@ def test_two_ranks_train_as_a_plain_loop_does_and_either_number_resumes_the_othe
                 assert_same_steps(noted, gradients, first)
         back = fit(accumulating(data, size), tmp_path / f"two {size}/3.ckpt", max_epochs=2, validates=True)
         assert_same_steps(back.noted, gradients, firsts[1])
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_the_manuals_example_trains_and_validates(tmp_path, monkeypatch):
+    docs.lay_out(tmp_path)
+    monkeypatch.chdir(tmp_path)
+    names = docs.run_examples(docs.examples("docs/trainers.md")[:1], docs.given_names())
+    held_out = runs.held_out_loss(names["model"].cpu(), names["pipeline"].validation())
+    assert names["trainer"].callback_metrics["val_loss"].item() == pytest.approx(held_out, rel=1e-4)
+    assert held_out < runs.held_out_loss(tiny_llama(259), names["pipeline"].validation())

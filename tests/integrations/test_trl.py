@@ -9,7 +9,7 @@ from datasets import Dataset
 
 from raypipe import ConfigError
 from raypipe.integrations.trl import PipelineDPOTrainer, PipelineSFTTrainer
-from tests import writers
+from tests import docs, writers
 from tests.integrations import tuning
 from tests.integrations.tuning import assert_same_log, history, lora, ours, source, theirs
 from tests.support import run, torchrun
@@ -113,3 +113,13 @@ def test_two_ranks_with_unequal_shares_give_trls_losses_and_one_resumes_them(fil
     for kind in "sft", "dpo":
         resumed = history(ours(files, kind, tmp_path / "one", lora()), tmp_path / kind / "checkpoint-2")
         assert_same_log(resumed, expected(files, kind, True))
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_the_manuals_example_trains(files, tmp_path, monkeypatch):
+    docs.lay_out(tmp_path)
+    monkeypatch.chdir(tmp_path)
+    names = docs.run_examples(docs.examples("docs/trainers.md")[1:2], {"name": str(files / "model")})
+    assert names["sft"].state.log_history[-1]["train_loss"] > 1
+    assert names["dpo"].state.log_history[-1]["train_loss"] == pytest.approx(math.log(2))
+    assert (tmp_path / "sft/checkpoint-1/adapter_config.json").exists()
