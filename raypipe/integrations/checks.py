@@ -38,6 +38,14 @@ def refuse_broken(rules: Mapping[str, object]) -> None:
             raise ConfigError(message)
 
 
+def require_next_token(trainer: str, pipelines: list[Pipeline], alignments: tuple[str, ...]) -> None:
+    """Refuses other targets for a trainer with a loss of its own, which takes labels in one of `alignments`."""
+    for config in (pipeline.config for pipeline in pipelines):
+        if config.batch.labels not in alignments:
+            setting = "batch.labels" if config.objective.type == "causal" else "objective"
+            raise ConfigError(f"{trainer} has its own loss, for predicting the next token. Remove {setting}.")
+
+
 class ModelCheck:
     """Checks a model against each pipeline once. A trainer may call it at every step, as soon as the model can run."""
 

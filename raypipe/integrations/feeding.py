@@ -38,8 +38,7 @@ class Step(NamedTuple):
     batches: list[Batch]
     """This rank's batches."""
     epochs_done: float
-    loader_state: dict[str, Any]
-    """The state after the step. `epochs_done` includes the step too."""
+    """How far the loader has come after this step."""
 
     @property
     def epoch(self) -> int:
@@ -56,11 +55,16 @@ class StepQueue:
 
         `divisor` is what the trainer divides each loss by. The batches' `scale` makes up for it.
         """
-        self.loader_state = loader.state_dict()
-        """The state after the last step that was trained on."""
+        self._loader, self._first_state = loader, loader.state_dict()
+        self._last_trained: Batch | None = None
         left = None if steps is None else max(steps - loader.step, 0)
         self._unread = islice(_read_steps(loader, is_mixture, epochs, divisor), left)
         self._untrained: deque[Step] = deque()
+
+    @property
+    def loader_state(self) -> dict[str, Any]:
+        """The state after the last step that was trained on."""
+        return self._first_state if self._last_trained is None else self._loader.state_dict(after=self._last_trained)
 
     def peek(self, ahead: int = 0) -> Step | None:
         """Gives the step to train on next, or the one so many steps after it. Past the end it gives None."""
@@ -70,7 +74,7 @@ class StepQueue:
     def pop(self) -> Step:
         """Takes out the first step, which the trainer has now trained on."""
         step = self._untrained.popleft()
-        self.loader_state = step.loader_state
+        self._last_trained = step.batches[-1]
         return step
 
 
@@ -85,5 +89,5 @@ def _read_steps(loader: Loader, is_mixture: bool, epochs: int | None, divisor: i
             batch._world_size *= divisor  # To `scale`, a mean over batches is like one over ranks.
             batches.append(batch)
             if batch.ends_step:
-                yield Step(batches, loader.epoch + loader.progress, loader.state_dict())
+                yield Step(batches, loader.epoch + loader.progress)
                 batches, empty_epochs = [], 0

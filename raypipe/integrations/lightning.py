@@ -121,19 +121,25 @@ class EpochFeeder(Callback):
     """Lightning's data loader, and the callback that tells which of its batches were trained on."""
 
     def __init__(self, saved: dict[str, Any] | None = None) -> None:
-        self.saved = saved or {}
-        """The loader's state after the last step that was trained on, and the batches that Lightning had in a step."""
-        self._is_restored = False
+        self._saved, self._is_restored = saved or {}, False
+        self._queue: StepQueue | None = None
+
+    @property
+    def saved(self) -> dict[str, Any]:
+        """The loader's state after the last step that was trained on, and the batches that Lightning has in a step."""
+        if self._queue is None:
+            return self._saved
+        return {"loader": self._queue.loader_state, "accumulated": self._accumulated}
 
     def restore(self, saved: dict[str, Any]) -> None:
-        self.saved, self._is_restored = saved, True
+        self._saved, self._is_restored, self._queue = saved, True, None
 
     def start(self, queue: StepQueue, trainer: Trainer) -> None:
-        self._queue, self._trainer = queue, trainer
-        self._note_state()
+        self._queue, self._trainer, self._accumulated = queue, trainer, trainer.accumulate_grad_batches
 
     def __iter__(self) -> Iterator[Batch]:
         """Gives the rest of an epoch. Lightning may have dropped batches that it fetched, and those come again."""
+        assert self._queue
         self._handed_out = self._trained_batches = 0
         if (first := self._queue.peek()) is None:  # A mixture has run out.
             self._trainer.should_stop = True
@@ -144,10 +150,9 @@ class EpochFeeder(Callback):
 
     def on_train_batch_end(self, *_: Any, **__: Any) -> None:
         self._trained_batches += 1
-        if (step := self._queue.peek()) and self._trained_batches == len(step.batches):
+        if self._queue and (step := self._queue.peek()) and self._trained_batches == len(step.batches):
             self._queue.pop()
             self._handed_out, self._trained_batches = self._handed_out - 1, 0
-            self._note_state()
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         if self._is_restored:
@@ -157,9 +162,6 @@ class EpochFeeder(Callback):
                 "The checkpoint has no state of this data module, so its place in the data is unknown. To start a new "
                 "run from its weights, load them into the module, and do not pass ckpt_path."
             )
-
-    def _note_state(self) -> None:
-        self.saved = {"loader": self._queue.loader_state, "accumulated": self._trainer.accumulate_grad_batches}
 
 
 def _check_trainer(trainer: Trainer, counts: set[int]) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 
 from raypipe.batch.batch import Batch
 from raypipe.errors import ConfigError
-from raypipe.integrations.checks import refuse_broken, require
+from raypipe.integrations.checks import refuse_broken, require, require_next_token
 from raypipe.integrations.feeding import list_cuts
 from raypipe.pipeline import Pipeline
 
@@ -132,9 +132,9 @@ def _fit_pipeline(pipeline: Pipeline, max_context_length: int, microbatch_tokens
         ),
         f"A microbatch holds whole rows. Make training.num_tokens_per_microbatch_per_dp_rank a multiple of {seq_len}, "
         "which is packing.seq_len.": microbatch_tokens % seq_len,
-        "torchtitan trains on the next token. Remove batch.labels.": batch.labels not in ("next_token", "shifted"),
     }
     refuse_broken(rules)
+    require_next_token("torchtitan", [pipeline], ("next_token", "shifted"))
     decided = {"micro_size": microbatch_tokens // seq_len, "labels": "shifted", "ignore_index": IGNORE_INDEX}
     decided["first_position"] = 0  # To torchtitan, each position 0 starts a document.
     fitted = copy.copy(pipeline)  # A copy stays at the same commits of hub data sets as the validation pipelines.

@@ -1,6 +1,7 @@
 """TRL's trainers and their losses, fed by a pipeline."""
 
 import copy
+import tempfile
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,14 +12,15 @@ from torch.nn.utils.rnn import pad_sequence
 
 from raypipe.batch.batch import Batch
 from raypipe.errors import ConfigError
-from raypipe.integrations.checks import EvalPipelines, list_pipelines, refuse_broken, require
+from raypipe.integrations.checks import EvalPipelines, list_pipelines, refuse_broken, require, require_next_token
 from raypipe.pipeline import Pipeline
+from raypipe.tokenize.huggingface import HuggingFaceTokenizer
 
 require("raypipe.integrations.trl", "trl")
 
 from accelerate.utils import gather_object  # type: ignore[import-untyped]
 from datasets import Dataset
-from transformers import Trainer, TrainingArguments
+from transformers import AutoTokenizer, Trainer, TrainingArguments
 from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
 
 from raypipe.integrations.transformers import PipelineTrainer
@@ -44,14 +46,23 @@ class WithoutDatasets(Trainer):
         # TRL insists on a data set. If its first record is a chat, it also makes generation stop at a turn's end.
         record = {"messages": [{"role": "user", "content": ""}]} if self.pipeline._plan()[0].chat else {"text": ""}
         self._placeholder = Dataset.from_list([record])
+        tokenizer = self.pipeline.tokenizer
+        if options.get("processing_class") is None and isinstance(tokenizer, HuggingFaceTokenizer):
+            # TRL would load the model's tokenizer and save it with the result, though another may have made the ids.
+            with tempfile.TemporaryDirectory() as folder:
+                tokenizer.save(folder)
+                options["processing_class"] = AutoTokenizer.from_pretrained(folder)
         super().__init__(train_dataset=self._placeholder, **options)
         self.train_dataset = train_dataset
         self.current_gradient_accumulation_steps = 1  # TRL reads it in evaluation too, which may come before training.
 
     def _prepare_dataset(self, dataset: Any, *_: Any) -> Any:
         if not (dataset is self._placeholder or isinstance(dataset, Pipeline)):
-            raise ConfigError(f"{type(self).__name__} evaluates on pipelines alone. Pass an eval_pipeline.")
+            raise ConfigError(f"{type(self).__name__} takes no data sets. To evaluate, pass an eval_pipeline.")
         return dataset
+
+    def get_test_dataloader(self, test_dataset: Any) -> Any:
+        return super().get_test_dataloader(self._prepare_dataset(test_dataset))
 
     @contextmanager
     def _measuring(self, batch: Batch) -> Iterator[None]:
@@ -85,13 +96,11 @@ class PipelineSFTTrainer(PipelineTrainer, WithoutDatasets, SFTTrainer):
     ) -> None:
         args = copy.copy(args or SFTConfig())
         pipelines = list_pipelines(pipeline, eval_pipeline)
+        require_next_token("SFTTrainer", pipelines, ("next_token", "shifted"))
         on_all = {source.train_on == "all" for one in pipelines for source in one.config.sources}
         completion_only = getattr(args, "completion_only_loss", None)
         rules = {
             "The pipeline holds preference pairs. Use PipelineDPOTrainer.": any(one.has_pairs for one in pipelines),
-            "TRL's loss is for the next token. Remove batch.labels.": any(
-                one.config.batch.labels not in ("next_token", "shifted") for one in pipelines
-            ),
             "The pipeline makes the examples. Remove formatting_func, and set sources.transform.": (
                 options.get("formatting_func")
             ),
@@ -130,13 +139,11 @@ class PipelineDPOTrainer(PipelineTrainer, WithoutDatasets, DPOTrainer):
         **options: Any,
     ) -> None:
         args, pipelines = args or DPOConfig(), list_pipelines(pipeline, eval_pipeline)
+        require_next_token("DPOTrainer", pipelines, ("next_token",))
         rules = {
             f"args should be a DPOConfig, not a {type(args).__name__}.": not isinstance(args, DPOConfig),
             "DPO needs preference pairs, whose records have `chosen` and `rejected`. For other records, use "
             "PipelineSFTTrainer.": not all(one.has_pairs for one in pipelines),
-            "TRL shifts the labels itself. Remove batch.labels.": any(
-                one.config.batch.labels != "next_token" for one in pipelines
-            ),
             "A pipeline has no place for the reference's results. Remove precompute_ref_log_probs.": (
                 getattr(args, "precompute_ref_log_probs", False)
             ),

@@ -98,6 +98,20 @@ def test_a_mixture_that_runs_out_ends_the_run(data):
     assert_same_steps(fit(source, max_steps=100).noted, plain_loop(source, 50)[0])
 
 
+def test_weights_that_were_set_ahead_of_training_hold_after_a_resume(data, tmp_path):
+    class Reweighing(Tuned):
+        def training_step(self, batch, number):
+            if batch.step == 1:
+                self.trainer.datamodule.loader.set_weights({"a": 0})
+            return super().training_step(batch, number)
+
+    paths = {"a": data, "b": runs.corpus(tmp_path / "b.parquet", 9)}
+    source = pipeline([{"path": path, "name": name, "weight": 1} for name, path in paths.items()], epoch_steps=9)
+    gradients = [one[-1] for one in fit(source, kind=Reweighing, max_steps=5, callbacks=[SaveAlways(tmp_path)]).noted]
+    assert not torch.allclose(gradients[-1], plain_loop(source, 1)[0][4], atol=1e-3)
+    assert_same_steps(fit(source, tmp_path / "2.ckpt", max_steps=5).noted, gradients, 2)
+
+
 def test_manual_optimization_follows_a_schedule_that_accumulation_cannot(data, tmp_path):
     class Manual(Tuned):
         automatic_optimization = False

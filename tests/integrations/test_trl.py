@@ -6,13 +6,14 @@ from functools import cache
 
 import pytest
 from datasets import Dataset
+from transformers import AutoTokenizer
 
 from raypipe import ConfigError
 from raypipe.integrations.trl import PipelineDPOTrainer, PipelineSFTTrainer
 from tests import docs, writers
 from tests.integrations import tuning
 from tests.integrations.tuning import assert_same_log, history, lora, ours, source, theirs
-from tests.support import run, torchrun
+from tests.support import run, tiny_llama, torchrun
 
 pytestmark = pytest.mark.model
 
@@ -62,6 +63,14 @@ def test_a_model_that_is_tuned_on_chats_stops_generating_at_the_end_of_its_turn(
     assert made.model.generation_config.eos_token_id == [259, 258]
 
 
+def test_a_model_without_files_is_saved_with_the_pipelines_tokenizer(files, tmp_path):
+    args = tuning.arguments("sft", tmp_path, eval_strategy="no")
+    PipelineSFTTrainer(tiny_llama(260), args, pipeline=source(files, "sft")).save_model()
+    saved, original = (AutoTokenizer.from_pretrained(folder) for folder in (tmp_path, files / "model"))
+    chat = [{"role": "user", "content": "Why?"}]
+    assert saved.apply_chat_template(chat) == original.apply_chat_template(chat)
+
+
 @pytest.mark.parametrize(
     ("kind", "settings", "batch", "message"),
     [
@@ -86,7 +95,7 @@ def test_data_of_the_wrong_kind_is_refused(files, tmp_path):
     with pytest.raises(ConfigError, match="DPO needs preference pairs"):
         PipelineDPOTrainer(model, args=tuning.arguments("dpo", tmp_path), pipeline=source(files, "sft"))
     args = tuning.arguments("sft", tmp_path, eval_strategy="no")
-    for name, message in ("train_dataset", "place of train_dataset"), ("eval_dataset", "Pass an eval_pipeline"):
+    for name, message in ("train_dataset", "place of train_dataset"), ("eval_dataset", "pass an eval_pipeline"):
         with pytest.raises(ConfigError, match=message):
             PipelineSFTTrainer(model, args, pipeline=source(files, "sft"), **{name: records})
 

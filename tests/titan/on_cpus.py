@@ -3,6 +3,7 @@
 This module stands in for what it cannot find here. Its loop, loss, optimizer and checkpoints are its own.
 """
 
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import torch
@@ -46,6 +47,7 @@ def main():
     fsdp.fully_shard = shard
     fsdp.mixed_precision_policy = lambda _, **dtypes: MixedPrecisionPolicy(**dtypes)
     torch.distributed.set_timeout = lambda *_: None
+    torch.optim.preserve_state_dtype_on_load = nullcontext
     torch.compiler.set_stance("force_eager")
     train.main()
 

@@ -19,7 +19,7 @@ def debug_model():
         model=build_model_config("debugmodel", seq_len=64, parallelism=parallelism),
         parallelism=parallelism,
         loss=CrossEntropyLoss.Config(global_vocab_size=2048),
-        optim=Optim.Config(optimizer=OptimizersContainer.Config(optimizers=[AdamW.Config(pattern=".*", lr=0.05)])),
+        optim=Optim.Config(optimizer=OptimizersContainer.Config(optimizers=[AdamW.Config(pattern=".*", lr=0.002)])),
         checkpointer=CheckpointManager.Config(interval=2),
         hf_assets_path="tokenizer",
         activation_remat=None,
