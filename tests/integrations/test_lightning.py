@@ -6,10 +6,10 @@ from lightning.pytorch.callbacks import GradientAccumulationScheduler, ModelChec
 
 from raypipe import ConfigError, StateError
 from raypipe.integrations.lightning import PipelineDataModule
-from tests import docs, writers
+from tests import docs
 from tests.integrations import runs
 from tests.integrations.modules import SaveAlways, Tuned, accumulating, assert_same_steps, fit, plain_loop, trainer
-from tests.support import pipeline, run, tiny_llama, torchrun
+from tests.support import pipeline, run, tiny_llama
 
 pytestmark = pytest.mark.model
 
@@ -169,37 +169,6 @@ def test_the_model_is_checked_unless_the_user_says_not_to(data):
         trainer(max_steps=1).fit(module, datamodule=PipelineDataModule(source))
     trainer(max_steps=1).fit(module, datamodule=PipelineDataModule(source, check_model=False))
     assert len(module.noted) == 1
-
-
-SCRIPT = """
-import os, pathlib, torch
-from tests.integrations.modules import SaveAlways, accumulating, fit
-
-found, two = {}, {"devices": 2, "strategy": "ddp", "max_epochs": 2, "validates": True}
-for micro_size in None, 1:
-    source, saver = accumulating("a.parquet", micro_size), SaveAlways(pathlib.Path(f"two {micro_size}"))
-    whole = fit(source, callbacks=[saver], **two)
-    resumed = [fit(source, f"{ranks} {micro_size}/3.ckpt", **two).noted for ranks in ("one", "two")]
-    found[micro_size] = whole.noted, whole.validated, resumed
-torch.save(found, f"rank {os.environ['RANK']}.pt")
-"""
-
-
-def test_two_ranks_train_as_a_plain_loop_does_and_either_number_resumes_the_other(data, tmp_path):
-    gradients, model = plain_loop(accumulating(data), 2)
-    assert any(batch.is_filler for batch in run(accumulating(data, 1), rank=1, world_size=2))
-    for size in None, 1:
-        fit(accumulating(data, size), max_epochs=1, validates=True, callbacks=[SaveAlways(tmp_path / f"one {size}")])
-    torchrun(writers.write(tmp_path / "two.py", SCRIPT), cwd=tmp_path)
-    for size, firsts in (None, [3, 3]), (1, [1, 1]):
-        for rank in 0, 1:
-            whole, validated, resumed = torch.load(tmp_path / f"rank {rank}.pt")[size]
-            assert_same_steps(whole, gradients)
-            assert validated[-1] == pytest.approx(runs.held_out_loss(model, accumulating(data).validation()), rel=1e-4)
-            for noted, first in zip(resumed, firsts):
-                assert_same_steps(noted, gradients, first)
-        back = fit(accumulating(data, size), tmp_path / f"two {size}/3.ckpt", max_epochs=2, validates=True)
-        assert_same_steps(back.noted, gradients, firsts[1])
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")

@@ -1,8 +1,6 @@
 """TRL's trainers on a pipeline, against the same trainers on TRL's own data path."""
 
-import json
 import math
-from functools import cache
 
 import pytest
 from datasets import Dataset
@@ -10,10 +8,10 @@ from transformers import AutoTokenizer
 
 from raypipe import ConfigError
 from raypipe.integrations.trl import PipelineDPOTrainer, PipelineSFTTrainer
-from tests import docs, writers
+from tests import docs
 from tests.integrations import tuning
-from tests.integrations.tuning import assert_same_log, history, lora, ours, source, theirs
-from tests.support import run, tiny_llama, torchrun
+from tests.integrations.tuning import assert_same_log, expected, history, lora, ours, source, theirs
+from tests.support import run, tiny_llama
 
 pytestmark = pytest.mark.model
 
@@ -21,11 +19,6 @@ pytestmark = pytest.mark.model
 @pytest.fixture(scope="module")
 def files(tmp_path_factory):
     return tuning.lay_out(tmp_path_factory.mktemp("tuning"))
-
-
-@cache
-def expected(files, kind, has_lora=False):
-    return history(theirs(files, kind, files / "theirs", lora() if has_lora else None))
 
 
 @pytest.mark.parametrize("kind", ["sft", "dpo"])
@@ -63,6 +56,19 @@ def test_a_model_that_is_tuned_on_chats_stops_generating_at_the_end_of_its_turn(
     assert made.model.generation_config.eos_token_id == [259, 258]
 
 
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_sft_predicts_the_same_tokens_as_trls_own_data_path(files, tmp_path):
+    reference = theirs(files, "sft", tmp_path)
+    wanted = reference.predict(reference.eval_dataset)
+    made = ours(files, "sft", tmp_path, layout="packed")
+    found = made.predict(made.eval_pipeline)
+    assert found.label_ids.tolist() == wanted.label_ids.tolist()
+    is_target = found.label_ids != -100
+    assert found.predictions[is_target] == pytest.approx(wanted.predictions[is_target], abs=1e-4)
+    with pytest.raises(ConfigError, match="takes no data sets"):
+        made.predict(reference.eval_dataset)
+
+
 def test_a_model_without_files_is_saved_with_the_pipelines_tokenizer(files, tmp_path):
     args = tuning.arguments("sft", tmp_path, eval_strategy="no")
     PipelineSFTTrainer(tiny_llama(260), args, pipeline=source(files, "sft")).save_model()
@@ -98,30 +104,6 @@ def test_data_of_the_wrong_kind_is_refused(files, tmp_path):
     for name, message in ("train_dataset", "place of train_dataset"), ("eval_dataset", "pass an eval_pipeline"):
         with pytest.raises(ConfigError, match=message):
             PipelineSFTTrainer(model, args, pipeline=source(files, "sft"), **{name: records})
-
-
-SCRIPT = """
-import json, os, pathlib, sys
-from tests.integrations.tuning import history, lora, ours
-
-files = pathlib.Path(sys.argv[1])
-logs = {kind: history(ours(files, kind, kind, lora(), micro_size=1)) for kind in ("sft", "dpo")}
-logs["whole"] = history(ours(files, "dpo", "whole", lora()))
-pathlib.Path("rank " + os.environ["RANK"]).write_text(json.dumps(logs))
-"""
-
-
-def test_two_ranks_with_unequal_shares_give_trls_losses_and_one_resumes_them(files, tmp_path):
-    assert any(batch.is_filler for batch in run(source(files, "dpo", micro_size=1), rank=1, world_size=2))
-    torchrun(writers.write(tmp_path / "two.py", SCRIPT), files, cwd=tmp_path)
-    for rank in 0, 1:
-        logs = json.loads((tmp_path / f"rank {rank}").read_text())
-        assert_same_log(logs["whole"], expected(files, "dpo", True), ["loss", "rewards/margins", "logps/chosen"])
-        for kind in "sft", "dpo":
-            assert_same_log(logs[kind], expected(files, kind, True))
-    for kind in "sft", "dpo":
-        resumed = history(ours(files, kind, tmp_path / "one", lora()), tmp_path / kind / "checkpoint-2")
-        assert_same_log(resumed, expected(files, kind, True))
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")

@@ -1,6 +1,7 @@
 """Small runs of TRL's trainers, from a pipeline and from TRL's own data path."""
 
 import json
+from functools import cache
 from pathlib import Path
 
 import torch
@@ -80,6 +81,11 @@ def theirs(folder, kind, output, peft_config=None, **settings):
 def history(trainer, resume=None):
     trainer.train(resume_from_checkpoint=resume and str(resume))
     return trainer.state.log_history
+
+
+@cache
+def expected(folder, kind, has_lora=False):
+    return history(theirs(folder, kind, folder / "theirs", lora() if has_lora else None))
 
 
 def assert_same_log(found, expected, keys=("loss", "grad_norm", "learning_rate", "eval_loss")):

@@ -28,7 +28,7 @@ def debug_model():
     docs.run_examples([example], {"config": config})
     config.training.steps, config.training.disable_accelerator_graphs = 5, True
     config.metrics.log_freq, config.precision.param_dtype = 1, "float32"
-    config.dataloader.max_num_documents = 40
+    config.debug.seed, config.dataloader.max_num_documents = 0, 40
     held_out = PipelineDataLoader.Config(pipeline=Pipeline.from_yaml("pipeline.yaml").validation())
     config.validator = Validator.Config(freq=5, steps=1, dataloader=held_out)
     return config
