@@ -56,10 +56,12 @@ def test_a_circle_is_found_however_its_import_is_written(line):
 
 
 def test_no_two_classes_share_a_name(modules):
+    """A class within a class is known by both names, as `PipelineDataLoader.Config` is."""
     places = defaultdict(list)
     for module, tree in modules.items():
-        for node in ast.walk(tree):
-            if isinstance(node, ast.ClassDef):
+        classes = [node for node in ast.walk(tree) if isinstance(node, ast.ClassDef)]
+        for node in classes:
+            if not any(node in outer.body for outer in classes):
                 places[node.name.lstrip("_")].append("/".join(module))
     assert {name: found for name, found in places.items() if len(found) > 1} == {}
 

@@ -55,8 +55,8 @@ class PipelineDataModule(LightningDataModule):
         counts = counts if module.automatic_optimization else {1}
         _check_trainer(trainer, counts)
         (trainer.accumulate_grad_batches,) = counts
-        # A trainer that has trained before goes on where it stopped. A checkpoint is loaded after this.
-        self._feeder = EpochFeeder(self.state_dict() if trainer.global_step else None)
+        # A new trainer starts afresh, unless a state was loaded by hand. A checkpoint is loaded after this.
+        self._feeder = EpochFeeder(self.state_dict() if trainer.global_step or not self._feeder.queue else None)
         # The feeder goes first, so that a step counts as trained before another callback saves it.
         trainer.callbacks = [self._feeder, *(one for one in trainer.callbacks if not isinstance(one, EpochFeeder))]  # type: ignore[attr-defined]
 
@@ -74,7 +74,8 @@ class PipelineDataModule(LightningDataModule):
         return self._feeder.saved
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        if self.trainer is None or self.trainer.state.fn == "fit":  # Validating a checkpoint does not move the data.
+        """Validating a checkpoint leaves the place in the training data as it is."""
+        if self.trainer is None or self.trainer.state.stage in (None, "train"):
             self._feeder.restore(state_dict)
 
     def teardown(self, stage: str) -> None:
@@ -122,36 +123,36 @@ class EpochFeeder(Callback):
 
     def __init__(self, saved: dict[str, Any] | None = None) -> None:
         self._saved, self._is_restored = saved or {}, False
-        self._queue: StepQueue | None = None
+        self.queue: StepQueue | None = None
 
     @property
     def saved(self) -> dict[str, Any]:
         """The loader's state after the last step that was trained on, and the batches that Lightning has in a step."""
-        if self._queue is None:
+        if self.queue is None:
             return self._saved
-        return {"loader": self._queue.loader_state, "accumulated": self._accumulated}
+        return {"loader": self.queue.loader_state, "accumulated": self._accumulated}
 
     def restore(self, saved: dict[str, Any]) -> None:
-        self._saved, self._is_restored, self._queue = saved, True, None
+        self._saved, self._is_restored, self.queue = saved, True, None
 
     def start(self, queue: StepQueue, trainer: Trainer) -> None:
-        self._queue, self._trainer, self._accumulated = queue, trainer, trainer.accumulate_grad_batches
+        self.queue, self._trainer, self._accumulated = queue, trainer, trainer.accumulate_grad_batches
 
     def __iter__(self) -> Iterator[Batch]:
         """Gives the rest of an epoch. Lightning may have dropped batches that it fetched, and those come again."""
-        assert self._queue
+        assert self.queue
         self._handed_out = self._trained_batches = 0
-        if (first := self._queue.peek()) is None:  # A mixture has run out.
+        if (first := self.queue.peek()) is None:  # A mixture has run out.
             self._trainer.should_stop = True
             return
-        while (step := self._queue.peek(self._handed_out)) and step.epoch == first.epoch:
+        while (step := self.queue.peek(self._handed_out)) and step.epoch == first.epoch:
             self._handed_out += 1
             yield from step.batches
 
     def on_train_batch_end(self, *_: Any, **__: Any) -> None:
         self._trained_batches += 1
-        if self._queue and (step := self._queue.peek()) and self._trained_batches == len(step.batches):
-            self._queue.pop()
+        if self.queue and (step := self.queue.peek()) and self._trained_batches == len(step.batches):
+            self.queue.pop()
             self._handed_out, self._trained_batches = self._handed_out - 1, 0
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from lightning.pytorch.callbacks import GradientAccumulationScheduler, ModelCheckpoint
+from lightning.pytorch.tuner import Tuner
 
 from raypipe import ConfigError, StateError
 from raypipe.integrations.lightning import PipelineDataModule
@@ -80,7 +81,25 @@ def test_a_trainer_that_fits_again_goes_on_and_a_new_one_starts_afresh(data):
     first.fit_loop.epoch_loop.max_steps = 6
     first.fit(module, datamodule=datamodule)
     trainer(max_steps=2).fit(module, datamodule=datamodule)
-    assert [step for _, step, _ in module.noted] == [0, 1, 2, 3, 4, 5, 0, 1]
+    by_hand = PipelineDataModule(source)
+    by_hand.load_state_dict(datamodule.state_dict())
+    trainer(max_steps=1).fit(module, datamodule=by_hand)
+    assert [step for _, step, _ in module.noted] == [0, 1, 2, 3, 4, 5, 0, 1, 2]
+
+
+def test_steps_may_grow_if_their_batches_grow_with_them(data):
+    source = pipeline(data, seq_len=16, global_size={0: 2, 2: 4}, micro_size={0: 1, 2: 2}, shape="static")
+    assert_same_steps(fit(source, max_epochs=1).noted, plain_loop(source, 1)[0])
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_search_for_the_learning_rate_uses_up_no_data(data, tmp_path):
+    source, module, tuned = accumulating(data), Tuned(), trainer(max_epochs=1, default_root_dir=tmp_path)
+    datamodule = PipelineDataModule(source)
+    Tuner(tuned).lr_find(module, datamodule=datamodule, num_training=3, update_attr=False)
+    module.noted, module.pending = [], set()
+    tuned.fit(module, datamodule=datamodule)
+    assert_same_steps(module.noted, plain_loop(source, 1)[0])
 
 
 def test_each_validation_covers_all_held_out_targets_also_after_the_sanity_check(data):
@@ -163,7 +182,6 @@ def test_a_checkpoint_without_the_loaders_state_is_refused(data, tmp_path):
 
 def test_the_model_is_checked_unless_the_user_says_not_to(data):
     source, module = accumulating(data), Tuned()
-    module.model = tiny_llama(max_position_embeddings=16)
     module.model.register_forward_pre_hook(lambda _, args, named: (args, named | {"use_cache": True}), with_kwargs=True)
     with pytest.raises(ConfigError, match="see each other"):
         trainer(max_steps=1).fit(module, datamodule=PipelineDataModule(source))
