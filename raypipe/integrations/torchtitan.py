@@ -1,6 +1,7 @@
 """torchtitan's data loader interface, over a pipeline."""
 
 import copy
+import json
 import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, fields
@@ -82,10 +83,11 @@ class PipelineDataLoader(BaseDataLoader):
             yield microbatch
 
     def state_dict(self) -> dict[str, Any]:
-        return self.loader.state_dict()
+        """The state is one string, since its keys depend on the sources, and a checkpoint's keys cannot change."""
+        return {"loader": json.dumps(self.loader.state_dict())}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self.loader.load_state_dict(state_dict, self._allow_source_changes)
+        self.loader.load_state_dict(json.loads(state_dict["loader"]), self._allow_source_changes)
 
     def close(self) -> None:
         self.loader.close()

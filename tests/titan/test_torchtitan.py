@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 from tokenizers import Tokenizer, models
 
 from raypipe import ConfigError, Pipeline
@@ -49,6 +50,19 @@ def test_microbatches_hold_each_document_once_with_its_shifted_labels(data, sett
 def test_the_stream_ends_only_when_a_mixture_runs_out(data):
     source = pipeline({"path": data, "weight": 1, "max_passes": 2}, epoch_steps=3, global_size=2)
     assert len(list(build(source))) == len(steps(source, epochs=20)) > 3
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_mixture_may_gain_a_source_when_it_resumes_from_a_checkpoint(data, tmp_path):
+    other = writers.parquet(tmp_path / "b.parquet", input_ids=numbered([5] * 9, first=1000))
+    sources = [{"path": path, "weight": 1} for path in (data, other)]
+    before = build(pipeline(sources[:1], epoch_steps=9, global_size=2))
+    next(iter(before))
+    dcp.save({"dataloader": before}, checkpoint_id=tmp_path / "saved")
+    after = build(pipeline(sources, epoch_steps=9, global_size=2), allow_source_changes=True)
+    dcp.load({"dataloader": after}, checkpoint_id=tmp_path / "saved")
+    assert after.loader.step == 1
+    assert next(iter(after)).input.max() >= 1000
 
 
 @pytest.mark.parametrize(
