@@ -161,7 +161,7 @@ class PipelineDPOTrainer(PipelineTrainer, WithoutDatasets, DPOTrainer):
 
 
 def _data_rules(args: TrainingArguments, defaults: type, pipeline: Pipeline) -> dict[str, object]:
-    """Gives the rules against TRL's arguments that would have made other examples than the pipeline's."""
+    """Gives the rules against TRL's arguments that would have made other examples, or are untested."""
 
     def is_set(name: str) -> bool:
         usual = getattr(defaults, name, None)
@@ -171,6 +171,9 @@ def _data_rules(args: TrainingArguments, defaults: type, pipeline: Pipeline) -> 
         f"The pipeline makes the examples. Remove {name}, and set {setting}.": is_set(name)
         for name, setting in _SET_ELSEWHERE.items()
     }
+    rules["TRL's trainers have not been tested with DeepSpeed. Remove it, or use PipelineTrainer."] = (
+        args.deepspeed_plugin
+    )
     seq_len, max_length = max(pipeline.config.packing.lengths), getattr(args, "max_length", None)
     message = f"max_length is {max_length}, but the pipeline's packing.seq_len of {seq_len} decides. Remove max_length."
     return rules | {message: is_set("max_length") and max_length not in (None, seq_len)}

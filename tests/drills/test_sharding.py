@@ -38,6 +38,7 @@ def train(name, resume=None, model=None, **settings):
 
 UNDER_DEEPSPEED = """
 import deepspeed
+from raypipe.integrations.trl import PipelineSFTTrainer
 
 deepspeed.ops.__compatible_ops__.clear()  # It then uses gloo, and compiles no extension.
 os.environ["ACCELERATE_USE_DEEPSPEED"] = "true"
@@ -54,6 +55,8 @@ train("resumed", "stage 3/checkpoint-3", **zero(3))
 make("learned positions", tiny("gpt2"), max_steps=1, **zero(3)).train()
 with pytest.raises(raypipe.ConfigError, match="see each other"):
     make("leaky", tiny("bloom"), **zero(3)).train()
+with pytest.raises(raypipe.ConfigError, match="not been tested with DeepSpeed"):
+    make("trl", kind=PipelineSFTTrainer, **zero(2))
 
 from tests.test_recipes import assert_accelerate_trains_as_a_plain_loop
 
