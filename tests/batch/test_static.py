@@ -133,3 +133,8 @@ def test_a_schedule_for_micro_size_cuts_the_same_steps_anew(data, settings):
     assert source.validation().config.batch.micro_size == 4
     with pytest.raises(ConfigError, match="micro_size.*step 0"):
         pipeline(path, micro_size={3: 1}, **settings)
+
+
+def test_micro_size_changes_in_the_middle_of_a_window(data):
+    batches = run(pipeline(data["documents"], global_size=2, micro_size={0: 2, 3: 1, 5: 2}))
+    assert [batch.step for batch in batches[:9]] == [0, 1, 2, 3, 3, 4, 4, 5, 6]

@@ -79,9 +79,12 @@ def test_a_classifier_predicts_each_records_scores_and_its_labels_may_be_smoothe
     assert found.metrics["test_loss"] == pytest.approx(smoothed.item(), rel=1e-4)
 
 
-def test_a_masked_model_predicts_each_token(tmp_path):
-    source = small("masked", tmp_path)
-    found = PipelineTrainer(MODELS["masked"](), runs.arguments(tmp_path), pipeline=source).predict(source)
+def test_a_masked_model_predicts_each_token_and_gets_its_masks_without_a_check(tmp_path):
+    source = small("masked", tmp_path, seq_len=128)
+    trainer = PipelineTrainer(MODELS["masked"](), runs.arguments(tmp_path), pipeline=source, check_model=False)
+    found = trainer.predict(source)
+    padded = trainer.predict(pipeline_of("masked", source.config.sources, seq_len=128, layout="padded", pad_id=0))
+    assert np.allclose(found.predictions, padded.predictions, atol=1e-3)
     loss = torch.nn.functional.cross_entropy(torch.tensor(found.predictions).mT, torch.tensor(found.label_ids))
     assert found.metrics["test_loss"] == pytest.approx(loss.item(), rel=1e-4)
 

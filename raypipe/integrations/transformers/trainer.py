@@ -13,6 +13,7 @@ from transformers.trainer_utils import EvalLoopOutput, TrainOutput, denumpify_de
 
 from raypipe.batch.batch import Batch, Segment
 from raypipe.batch.contrast import contrastive_loss
+from raypipe.batch.masks import read_model_config
 from raypipe.errors import ConfigError
 from raypipe.integrations.checks import EvalPipelines, ModelCheck, list_pipelines
 from raypipe.integrations.transformers.arguments import (
@@ -248,6 +249,7 @@ class PipelineTrainer(Trainer):
         return self._open(pipeline)
 
     def _open(self, pipeline: Pipeline) -> Loader:
+        pipeline._model_config = read_model_config(self.model)  # The check would tell it, but may come later or never.
         return pipeline.loader(rank=self.args.process_index, world_size=self.args.world_size, device=self.args.device)
 
     def _plan_run(self, checkpoint: Path | None) -> tuple[int, int | None]:
