@@ -36,7 +36,14 @@ _SPELT = {
     "validation": "is_validation",
 }
 """The rules whose settings have other names."""
-_UNSET: dict[str, object] = {"stream": False, "validation": False, "fraction": 1, "holdout": 0, "train_on": "replies"}
+_UNSET: dict[str, object] = {
+    "objective": "causal",
+    "stream": False,
+    "validation": False,
+    "fraction": 1,
+    "holdout": 0,
+    "train_on": "replies",
+}
 """The value that a rule has where a state leaves it out."""
 _DIGESTED = {
     "chat_template": "The chat template, or a special token that it prints,",

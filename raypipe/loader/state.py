@@ -16,6 +16,7 @@ from raypipe.loader.commits import store_commits
 from raypipe.loader.matching import match_sources, tell_renamed
 from raypipe.loader.moving import Continued, Mover
 from raypipe.loader.positions import check_distance, check_order, check_position
+from raypipe.loader.recounting import recount, store_columns
 from raypipe.loader.state_format import (
     VERSION,
     State,
@@ -32,7 +33,6 @@ from raypipe.loader.state_format import (
 from raypipe.loader.upgrade import upgrade
 from raypipe.loader.weights import NewWeights, in_force, restore_weights, store_weights
 from raypipe.plan.orders import Plan
-from raypipe.sources.cataloguing import count_otherwise
 from raypipe.sources.remembered import describe_changes, prefer_catalog
 from raypipe.sources.source import Generation, Source
 from raypipe.stages.metadata import MEANING, Metadata
@@ -95,6 +95,7 @@ class StateCodec:
                 blocked=list(filter(None, [source.catalog.blocked_digest])),
                 held_out=[digest(held.starts.tolist(), held.counts.tolist())[:4]] if (held := source.held_out) else [],
                 guarded=[metadata.held_out.fingerprint] if metadata.held_out.concerns(number) else [],
+                columns=store_columns(source.config),
                 commits=store_commits(source),
                 shuffle=plans[config.stream_of(number)].shuffle,
             )
@@ -215,12 +216,9 @@ class StateCodec:
             source = source.model_copy(update={"data": old.data, "contents": found.earlier.contents})
         elif old.data != source.data:
             differences.check_counting(old, source, config, allow_changes)
-            # A transform is given every column, so with one the same files have other sizes, and other windows.
-            counted_as = old.counted_as or ["transformed" if "transform" in old.rules else "plain"]
-            if (counted_as == ["plain"]) == bool(config.transform) and old.has_bytes_of(source):
-                found.catalog = count_otherwise(found.catalog, ReadSettings.of(self._config, config))
-                update = {"data": found.catalog.fingerprint, "counted_as": counted_as}
-                found.stored = source = source.model_copy(update=update)
+            settings = ReadSettings.of(self._config, config)
+            source, found.catalog = recount(old, source, found.catalog, settings, knows_columns=not is_old)
+            found.stored = source
         if not old.has_data_of(source):
             cause = describe_changes(config, old.data, found.catalog) or differences.describe_other_data(old, source)
             if not (allow_changes and self._has_own_streams):

@@ -32,7 +32,7 @@ the keys that a new loader's state has: it fails on one that was not saved, and 
 _DATA_WORDS = "data", "contents", "rules_digest", "until_epoch"
 _NAMED_WORDS = (
     *("inherited", "shuffle", "commits", "blocked", "held_out", "guarded"),
-    *("tokens", "open", "changes", "counted_as", "weights"),
+    *("tokens", "open", "changes", "counted_as", "columns", "weights"),
 )
 """The fields that are lists of words without spaces or commas. A new one needs only its field and its name here."""
 
@@ -97,6 +97,8 @@ class StoredSource(_Stored):
     """A digest of the changes for which the run has started a window again or moved a source."""
     counted_as: list[str] = []
     """`plain` or `transformed`, as it was when its order was settled, if it has since gained or lost a transform."""
+    columns: list[str] = []
+    """The columns that it named then, as `store_columns` gives them."""
     weights: list[str] = []
     """After `set_weights`: a digest of the config's weight, and then `step:weight` for each call that still matters."""
 

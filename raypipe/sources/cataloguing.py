@@ -4,22 +4,22 @@ A streamed source's files are listed, and not counted. Outside `plan/`, only thi
 """
 
 import logging
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from statistics import mode
+from typing import Any
 
 import numpy as np
 
 from raypipe.config import SourceConfig, StorageConfig
+from raypipe.config.source import NAMED_ROLES
 from raypipe.config.transform import Transform
 from raypipe.errors import (
     ConfigError,
     DataError,
     OnFault,
     RaypipeError,
-    StateError,
-    StorageError,
     UnavailableError,
     excusing,
     refuse,
@@ -99,21 +99,14 @@ def complete_manifest(manifest: Manifest, settings: ReadSettings) -> Catalog:
     return counted or listed
 
 
-def count_otherwise(catalog: Catalog, settings: ReadSettings) -> Catalog:
-    """Opens the same files as they would be without the source's transform, or with one if it has none."""
-    transform = None if settings.source.transform else _ANY_TRANSFORM
-    source = settings.source.model_copy(update={"transform": transform, "manifest": None})
+def count_otherwise(catalog: Catalog, settings: ReadSettings, named: Mapping[str, Any]) -> Catalog:
+    """Opens the same files as they would be with a transform, or if the source has one, with these named columns."""
+    update = dict.fromkeys(NAMED_ROLES) | {"manifest": None}
+    update |= {**named, "transform": None} if settings.source.transform else {"transform": _ANY_TRANSFORM}
+    source = settings.source.model_copy(update=update)
     earlier = recall_blocked(source, read_blocklist(source, settings.storage))
     files, counts = as_they_were([shard.file for shard in catalog.shards], earlier)
-    try:
-        return _catalog(files, None, replace(settings, source=source), not source.stream, counts=counts)
-    except (ConfigError, DataError) as error:
-        if isinstance(error, StorageError):
-            raise
-        raise StateError(
-            f"Source {source_name(source)!r} has {'lost' if source.transform else 'gained'} a transform, and its "
-            f"files cannot be counted as they were before, which its order needs: {error}"
-        ) from error
+    return _catalog(files, None, replace(settings, source=source), not source.stream, counts=counts)
 
 
 def choose_holdout(catalog: Catalog, settings: ReadSettings) -> HeldOut:

@@ -194,6 +194,31 @@ def test_a_state_of_version_2_takes_a_blocklist_and_a_second_source(tmp_path):
     assert set(places(after)) <= expected <= set(places(before + after))
 
 
+def from_body(record, seed):
+    return {"input_ids": record["a, body"]}
+
+
+def test_a_first_transform_may_replace_a_named_column(tmp_path):
+    columns = {"a, body": numbered([3] * 300), "notes": ["x" * 99] * 300}
+    source = {"path": writers.parquet(tmp_path / "0.parquet", **columns)}
+    before, state = go_on(pipeline(source | {"tokens": "a, body"}, **SETTINGS), None, 9)
+    transformed = pipeline(source | {"transform": from_body}, **SETTINGS)
+    after, state = go_on(transformed, state, 2)
+    after += go_on(transformed, state, 99, allow=False)[0]
+    assert len(set(places(before + after))) == 300
+    assert len(places(before + after)) < 300 + 2 * WINDOW_RECORDS
+
+
+def test_a_new_holdout_that_takes_samples_from_an_open_window_loses_no_others(tmp_path):
+    a = corpus(tmp_path, "a", weight=1, max_passes=1)
+    before, state = go_on(pipeline([a], **MIXED), None, 3)
+    both = pipeline([a, a | {"name": "twin", "holdout": 100}], **MIXED)
+    held = {place[1:] for place in places(run(both.validation()))}
+    after = {place[1:] for place in places(go_on(both, state, 999)[0]) if place[0] == "a"}
+    assert not after & held
+    assert len(after | held | {place[1:] for place in places(before)}) == FILES * RECORDS
+
+
 def test_chunks_that_are_dealt_again_do_not_make_a_state_look_damaged(tmp_path):
     source, state = {"path": writers.llmc(tmp_path / "0.bin", range(8 * 20))}, None
     for blocklist in [], [{"file": "0.bin", "record": 3}], [], []:
