@@ -28,6 +28,8 @@ _PAIR_PART_WORDS = 150
 _CHATS_AT_ONCE = 256
 _SHARDS, _SHARD_BYTES = 2000, 250 * 10**6
 _JSONL_FILES, _JSONL_COPIES, _SORTED_JSONL_SAMPLE = 31, 4, 4
+LINKED_FORMS = {"chunks": 200, "megatron": 200, "jsonl": 20, "parquet": 200, "large-parquet": 1000, "jsonl.zst": 1000}
+"""How many links each form has. JSON Lines has few, as it is read through to be counted."""
 
 
 class Files(NamedTuple):
@@ -212,6 +214,29 @@ class Data:
             writers.write_copies(folder, one, files * max(round(self.scale * _SHARDS), 1), link=True)
 
         return writers.build_once(self._root / f"shards-{files}-{sizes}", write)
+
+    def linked_form(self, form: str, times: int = 1) -> Path:
+        """Links to the corpus as one file, so many that a run does not meet a file twice."""
+
+        def write_one(folder: Path) -> None:
+            table = pa.table({"text": self._texts})
+            if form == "chunks":
+                self._documents.tokens.astype("<u2").tofile(folder / "ids.bin")
+            elif form == "megatron":
+                writers.write_megatron(folder, self._documents)
+            elif form == "parquet":
+                writers.write_table(folder, table, 1)
+            elif form == "large-parquet":  # These are the options with which `datasets` writes.
+                options = {"write_page_index": True, "use_content_defined_chunking": True}
+                pq.write_table(table, folder / "text.parquet", len(table), **options)
+            else:
+                writers.write_jsonl(folder / f"text.{form}", "text", self._texts)
+
+        def write(folder: Path) -> None:
+            one = writers.build_once(self._root / f"one-{form}", write_one)
+            writers.write_copies(folder, one, times * LINKED_FORMS[form], link=True)
+
+        return writers.build_once(self._root / f"linked-{form}-{times}", write)
 
     def sorted_jsonl(self) -> Path:
         def write(folder: Path) -> None:

@@ -8,6 +8,7 @@ from benchmarks.contest import Contender, Contest, Role
 from benchmarks.data import NUM_SOURCES, Data, Files
 from benchmarks.encoder_sections import encoders, vocabulary
 from benchmarks.entrants import ENTRANTS
+from benchmarks.mixing_sections import pieces
 from benchmarks.objective_sections import objectives
 from benchmarks.process import in_fresh_process, named
 from benchmarks.scale_sections import scale
@@ -310,6 +311,7 @@ SECTIONS: dict[str, Section] = {
         objectives,
         columns,
         shuffle,
+        pieces,
         streaming,
         mixtures,
         requests,

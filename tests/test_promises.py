@@ -10,6 +10,7 @@ from collections import Counter
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -52,7 +53,7 @@ def cases(draw, lossless=False):
         "labels": draw(st.sampled_from(["next_token", "shifted", "same_position"])),
         "last": draw(st.sampled_from(["pad"] if lossless else ["pad", "drop"])),
     }
-    kinds = ["parquet", "megatron", "raw", "text"]
+    kinds = ["parquet", "megatron", "raw", "text", "sliced"]
     if draw(st.booleans()):
         kinds, settings["open_files"] = STREAMED, draw(st.sampled_from([1, 2, 16]))
     # Enough short documents that no setting leaves a pass without a step.
@@ -63,6 +64,8 @@ def build(path, case, **changes):
     stored, kind, settings = case
     source, tokenizer = {"path": path}, None
     settings = settings | changes
+    if kind == "sliced":
+        settings["window_bytes"] *= 400
     if "open_files" in settings:
         source |= {"stream": True, "open_files": settings.pop("open_files")}
         writers.write(path / f"8.{kind}", b"")
@@ -77,6 +80,10 @@ def build(path, case, **changes):
             writers.parquet(path / f"{number}.parquet", input_ids=part)
         elif kind == "megatron":
             writers.megatron(path / f"{number}.bin", part)
+        elif kind == "sliced":  # Its row groups are large enough to stay open, and to give a slice to each window.
+            table = pa.table({"text": [str(ids).ljust(3000) for ids in part]})
+            pq.write_table(table, path / f"{number}.parquet", row_group_size=4)
+            tokenizer = {"type": "pretokenized", "vocab_size": 2000}
         elif kind == "raw":
             writers.raw(path / f"{number}.bin", writers.flat(part))
             source["dtype"] = "uint16"

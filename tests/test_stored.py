@@ -63,5 +63,5 @@ def test_the_order_at_the_real_sizes_of_pieces_windows_and_tasks(tmp_path, kind,
         tables = lengths, starts, np.arange(len(lengths) + 1, dtype="<i8")
         writers.write(tmp_path / "a.idx", header + b"".join(table.tobytes() for table in tables))
     source = {"path": tmp_path / "a.bin"} | ({"dtype": "uint16"} if kind == "chunks" else {})
-    with pipeline(source, seq_len=2048, **settings).loader(engine="local", read_ahead=0) as loader:
+    with pipeline(source, seq_len=2048, shuffle_bytes=0, **settings).loader(engine="local", read_ahead=0) as loader:
         assert [segment.record for segment in next(iter(loader)).segments()][: len(expected)] == expected

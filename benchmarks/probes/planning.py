@@ -9,6 +9,7 @@ from benchmarks.process import peak_mib
 from benchmarks.shape import SEQ_LEN, Figures
 from raypipe import OrderConfig
 from raypipe.plan.orders import PiecePlan
+from raypipe.plan.shuffle import Shuffle
 from raypipe.sources.shard import Shard
 
 Form = Literal["flat", "megatron", "parquet"]
@@ -48,7 +49,7 @@ def plan(form: Form, num_shards: int) -> Figures:
     """To the tasks of the first window, and then of one at 99%. The peak includes the shards' metadata."""
     shards = imagine_shards(form, num_shards)
     started = time.perf_counter()
-    order = PiecePlan(shards, range(num_shards), OrderConfig())
+    order = PiecePlan(shards, range(num_shards), OrderConfig(), Shuffle(pieces=512))
     first = next(order.windows(0))
     first.make_tasks()
     to_first = time.perf_counter() - started

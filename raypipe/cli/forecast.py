@@ -60,6 +60,8 @@ class Forecast:
     pass_rows: Figure
     pass_tokens: Figure
     fill: Figure
+    step_pieces: Figure | None
+    """How many pieces a step mixes, after the opening of a pass. This is None in a user's order."""
     left_out: dict[str, Figure]
     """What is left out of one pass."""
     sources: list[SourceForecast]
@@ -119,12 +121,23 @@ def forecast(dry_run: DryRun, steps: int | None = None, exact: bool = False, tok
         fill=Figure(
             pass_tokens / max(sum(stats.lines for stats in all_stats) * config.packing.first_len, 1), estimated
         ),
+        step_pieces=_step_pieces(dry_run, all_stats, stages[0]),
         left_out=left_out,
         sources=sources,
         stages=stages,
         memory=_memory(all_stats, dry_run.engine.parallelism),
         notes=list(_notes(dry_run, sources, run)),
     )
+
+
+def _step_pieces(dry_run: DryRun, all_stats: list[PassStats], stage: Stage) -> Figure | None:
+    """Each segment of a step is from any of its window's pieces, so a small step has fewer than the window."""
+    expected = 0.0
+    for plan, stats, share in zip(dry_run.plans, all_stats, stage.shares or [1.0]):
+        if not (pieces := plan.mixed_pieces):
+            return None
+        expected += pieces * (1 - (1 - 1 / pieces) ** (stage.global_size * share * stats.segments_a_row))
+    return Figure.count(expected, estimated=True)
 
 
 def _notes(dry_run: DryRun, sources: list[SourceForecast], run: ForeseenRun) -> Iterator[str]:

@@ -36,6 +36,8 @@ class Overview:
     """The source's number. Its name alone would not tell, since names may repeat outside a mixture."""
     dealt: Array
     """For each segment of the first steps: its step, source, place and length."""
+    step_pieces: Array
+    """For each of those steps, how many pieces its segments come from."""
     order: Array
     """For some samples of the first epoch: how far into it each comes, its source and its place."""
 
@@ -69,8 +71,17 @@ def take_overview(config: Config, step: int, steps: int | None, run_tokens: int 
         step=show_step(loader, shown, Decoder(None), _SHOWN_ROWS),
         sources_of_files={key: metadata.source_numbers[shard] for key, shard in shards.items()},
         dealt=np.column_stack([steps_dealt, *_locate(metadata, counts, numbers, records), lengths]),
+        step_pieces=_count_pieces(metadata, dry_run.plans, steps_dealt, numbers, records),
         order=np.concatenate([_sample_order(metadata, counts, plan, len(dry_run.plans)) for plan in dry_run.plans]),
     )
+
+
+def _count_pieces(metadata: Metadata, plans: list[Plan], steps: Array, shards: Array, records: Array) -> Array:
+    streams = np.array(metadata.source_numbers)[shards] * metadata.config.is_mixture
+    pieces = np.zeros_like(shards)
+    for stream, plan in enumerate(plans):
+        pieces[streams == stream] = plan.pieces_holding(shards[streams == stream], records[streams == stream])
+    return np.bincount(np.unique([steps, streams, pieces], axis=1)[0])
 
 
 def _locate(metadata: Metadata, counts: Array, shards: Array, records: Array) -> tuple[Array, Array]:

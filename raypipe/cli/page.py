@@ -55,7 +55,12 @@ def render_page(title: str, overview: Overview) -> str:
         "The shuffle": (
             plots.shuffle,
             "Each dot is a sample: when it comes, and where it is stored. Stored order is a diagonal. Streaks are the "
-            "pieces of one window, and a larger window_bytes mixes more of them.",
+            "pieces that are open together.",
+        ),
+        "Pieces in a step": (
+            plots.pieces,
+            "How many pieces each of the first steps comes from. A pass opens with few, and the dashed line is what "
+            "the plan expects after that. Where large pieces limit it, a larger shuffle_bytes mixes more of them.",
         ),
     }
     key = "".join(

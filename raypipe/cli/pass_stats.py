@@ -42,13 +42,13 @@ class PassStats:
         self._sizes = np.diff(slice_start(plan.size, splits, np.arange(splits + 1))).tolist()
         self._seen = [EpochStats() for _ in self._sizes]
         self._source_tokens, self._left_out = np.zeros(len(metadata.sources)), Counter[str]()
-        lines = 0
+        lines = segments = 0
         self.window_bytes = self.block_bytes = 0
         """The largest window as it is read, and as packed rows."""
         self.overhead_bytes = 0
         """The most that a window's slices take beyond their records' own bytes. With short records, that is most."""
         overhead = max((shard.reader_class.record_overhead for shard in plan.open_shards), default=0)
-        self.open_bytes = sum(shard.reader_class.open_bytes(shard.file) for shard in plan.open_shards)
+        self.open_bytes = plan.open_bytes
 
         route = plan.epochs(0, splits, repacking) if exact else plan.sample(0, SAMPLED_WINDOWS, repacking)
         size, owners = dry_run.config.batch.global_size, np.array(metadata.source_numbers)
@@ -68,7 +68,7 @@ class PassStats:
                     is_parted = metadata.lines_a_row > 1
                     lines += len(metadata.objective.as_lines(block, np.zeros(1, int))[0] if is_parted else block)
                 self.window_bytes = max(self.window_bytes, window.read_bytes)
-                records = int(packed.row_counts[2].sum())
+                segments += (records := int(packed.row_counts[2].sum()))
                 records += sum(count for reason, count in packed.left_out.items() if reason.endswith("_records"))
                 self.overhead_bytes = max(self.overhead_bytes, records * overhead)
                 self.block_bytes = max(self.block_bytes, len(pickle.dumps(blocks)))
@@ -86,6 +86,7 @@ class PassStats:
         self.rows = sum(self.epoch_rows(epoch) for epoch in range(splits))
         self.lines = self.rows * (lines / max(sum(seen.rows for seen in self._seen), 1))
         """The lines that those rows take in batches, where a padded example may have several."""
+        self.segments_a_row = segments / max(sum(seen.rows for seen in self._seen), 1)
         self.left_out = {reason: count * scale for reason, count in self._left_out.items()}
 
     def epoch_rows(self, epoch: int) -> int:

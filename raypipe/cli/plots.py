@@ -114,6 +114,18 @@ def shuffle(figure: Figure, overview: Overview) -> None:
         axis.set_major_formatter(PercentFormatter(1))
 
 
+def pieces(figure: Figure, overview: Overview) -> None:
+    axes, counts, planned = figure.subplots(), overview.step_pieces, overview.forecast.step_pieces
+    figure.set_figheight(2.2)
+    axes.stairs(counts, np.arange(len(counts) + 1), baseline=None, color=_INK, linewidth=1.4)
+    if planned:
+        axes.axhline(planned.value, color=_INK, linestyle="--", linewidth=1)
+    top = 1.1 * max(counts.max(), planned.value if planned else 0)
+    axes.set(xlabel="Step", ylabel="Pieces", xlim=(0, len(counts)), ylim=(0, top))
+    axes.yaxis.set_major_locator(MaxNLocator("auto", integer=True))
+    _count_along(axes)
+
+
 def _stack(axes: Axes, edges: Array, amounts: Array, title: str) -> None:
     tops = (amounts / amounts.sum(axis=1, keepdims=True)).cumsum(axis=1)
     for source in reversed(range(tops.shape[1])):

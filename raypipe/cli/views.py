@@ -65,6 +65,7 @@ def forecast_tables(found: Forecast) -> Iterator[Grid]:
             [f"Left out of {a_pass}", left_out or ("nothing in the sample" if found.fill.estimated else "nothing")],
             ["Tokens in the run", _figure(found.run_tokens)],
             ["Fill of rows", _figure(found.fill, "{:.2%}".format)],
+            *([["Pieces mixed in a step", _figure(found.step_pieces)]] if found.step_pieces else []),
             [
                 "Memory for a window",
                 f"{_figure(memory.window_bytes, _bytes)}, {_figure(memory.block_bytes, _bytes)} packed",

@@ -42,6 +42,7 @@ class OrderConfig(Section):
     splits: Natural = 1
     window_bytes: Positive = order_constants.DEFAULT_WINDOW_BYTES
     epoch_steps: Positive | None = None
+    shuffle_bytes: Annotated[Natural, Field(le=2**50)] = order_constants.DEFAULT_SHUFFLE_BYTES
 
     @field_validator("sampler")
     @staticmethod

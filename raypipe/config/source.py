@@ -52,7 +52,8 @@ class SourceConfig(Section):
     """What stands between the documents of a text file."""
     manifest: PathText | None = None
     stream: bool = False
-    open_files: Annotated[Positive, Field(le=1024)] = order_constants.DEFAULT_OPEN_FILES
+    open_files: Annotated[Positive, Field(le=1024)] | None = None
+    """None leaves the number to `order.shuffle_bytes`."""
     blocklist: PathText | tuple[dict[str, Any], ...] | None = None
     """The files and records that are never trained on, or the path of a file that lists them."""
     where: Annotated[str, Field(max_length=10_000), AfterValidator(check_condition)] | None = None
@@ -181,7 +182,7 @@ class SourceConfig(Section):
 
     @model_validator(mode="after")
     def _check_reading(self) -> Self:
-        if not self.stream and self.open_files != order_constants.DEFAULT_OPEN_FILES:
+        if not self.stream and self.open_files not in (None, order_constants.DEFAULT_OPEN_FILES):
             raise ConfigError("sources.open_files applies to a streamed source. Set `stream: true`, or remove it.")
         if self.dtype:
             self.check_suits_ids()

@@ -10,7 +10,7 @@ from raypipe.engine.base import Engine, Packed, Prefetcher
 from raypipe.pack.block import Block
 from raypipe.plan.handover import Handover
 from raypipe.plan.orders import Route
-from raypipe.plan.tasks import PlannedWindow, Task, UnreadWindow, Window
+from raypipe.plan.tasks import PlannedWindow, Task, Window
 from raypipe.stages import run_stages
 from raypipe.stages.context import TaskContext
 from raypipe.stages.metadata import Metadata
@@ -58,7 +58,7 @@ class LocalEngine(Engine):
 @dataclass
 class _LocalFuture:
     window: Window | None
-    """None where its one part reads it."""
+    """None where only reading tells what it is."""
     parts: list[Call[_Part]]
     before: Handover | None
 
@@ -87,17 +87,18 @@ class LocalPrefetcher(Prefetcher[_LocalFuture]):
 
     def submit(self, window: PlannedWindow) -> _LocalFuture:
         before, run = self._latest_handover, partial(_run, self._metadata, self._check_open)
-        if isinstance(window, Window):
+        if isinstance(window, Window) and not window.holding:
             return _LocalFuture(window, [self._start(partial(run, None, [task])) for task in window.tasks], before)
         # The thread that reads the window also packs it, so only a window that has a thread holds any records.
         self._latest_handover = handover = Handover(before)
-        read = partial(self._route.plan.read, readers=self._readers)
+        read, readers = self._route.plan.read, self._readers
 
-        def read_and_run(unread: UnreadWindow, all_cores: _AllCores) -> _Part:
-            found = handover.run(unread, read)
+        def read_and_run(unread: PlannedWindow, all_cores: _AllCores) -> _Part:
+            found = handover.run(unread, read, readers)
             return run(found.without_tasks(), found.tasks, all_cores) if found else (None, [])
 
-        return _LocalFuture(None, [self._start(partial(read_and_run, window), handover)], before)
+        known = window if isinstance(window, Window) else None
+        return _LocalFuture(known, [self._start(partial(read_and_run, window), handover)], before)
 
     def close(self) -> None:
         self._closed.set()

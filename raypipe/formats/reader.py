@@ -72,7 +72,9 @@ class Reader(Contents, ABC):
     streams_whole_groups: ClassVar[bool] = False
     """Whether a stream holds a whole group in memory, so that streaming is no remedy for large groups."""
     record_overhead: ClassVar[int] = 0
-    """The memory that each record of a slice takes beyond its own bytes, for `raypipe plan`."""
+    """The memory that each record of a slice takes beyond its own bytes."""
+    reads_runs: ClassVar[bool] = False
+    """Whether `read` also takes a part of a group. It may have to decode the records before that part."""
     scan_shape: ClassVar[TypeAdapter[Any]] = TypeAdapter(Any)
     """What the result of its scan must look like, when that comes from a manifest."""
 
@@ -125,6 +127,10 @@ class Reader(Contents, ABC):
                 return Slice(self, start, stop - start, self.read(start, stop))
         except SampleError as error:
             raise self.fault(start + error.index, error.reason) from None
+
+    def run_bytes(self) -> int:
+        """Gives the size of the least part of a group that is worth reading alone, or 0 if groups are read whole."""
+        return 0
 
     def peek(self, count: int) -> list[dict[str, Any]]:
         """Gives the first records of a file that was opened with `is_peek`."""

@@ -85,6 +85,10 @@ class Contents:
     def line_of(self, loaded: Any, index: int) -> int | None:
         return None
 
+    def portable(self) -> "Contents":
+        """Gives the same without what only reading needs, as it travels with every slice."""
+        return self
+
 
 @dataclass(frozen=True)
 class Slice:
@@ -100,6 +104,11 @@ class Slice:
     """Why the rest of the file cannot be read."""
     stored: int = 0
     """About how many of the file's bytes a slice from its start takes up."""
+
+    @property
+    def is_lost(self) -> bool:
+        """Whether it stands for records that could not be loaded at all. Its damage then tells why."""
+        return self.loaded is None
 
     def read(self) -> pa.Table | Documents:
         with self.naming_records(range(self.first, self.first + self.count)):

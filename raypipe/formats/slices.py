@@ -5,11 +5,13 @@ from collections.abc import Iterator
 from itertools import chain
 from typing import Any, NamedTuple
 
+import numpy as np
 import pyarrow as pa
 
 from raypipe.errors import DataError, UnavailableError
 from raypipe.formats.records import Contents, Slice
 from raypipe.formats.strings import copy_alone
+from raypipe.util.documents import Documents
 from raypipe.util.threads import Check
 
 
@@ -82,6 +84,15 @@ class BatchSliceReader(SliceReader):
             if not self._batch:
                 return None
         return self._batch
+
+
+def cut_slice(whole: Slice, run: range) -> Slice:
+    """Gives those of these records that a slice has, in memory of their own."""
+    start, stop = (min(record - whole.first, whole.count) for record in (run.start, run.stop))
+    if isinstance(whole.loaded, Documents):
+        return Slice(whole.contents, run.start, stop - start, whole.loaded.take(np.arange(start, stop)))
+    with whole.contents.file.naming_errors():
+        return Slice(whole.contents, run.start, stop - start, _join([whole.loaded[start:stop]]))
 
 
 def _join(parts: list[Any]) -> pa.Table | list[Any]:

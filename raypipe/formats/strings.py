@@ -90,7 +90,8 @@ def copy_alone(batch: pa.RecordBatch) -> pa.RecordBatch:
     batch = pa.concat_batches([batch])
     for keeps_dictionaries in True, False:  # Arrow cannot decode a dictionary of views, such as Polars makes.
         types = [_unshared(datatype, keeps_dictionaries) for datatype in batch.schema.types]
-        batch = batch.cast(pa.schema(zip(batch.schema.names, types)))  # With nulls allowed.
+        plain = pa.schema(zip(batch.schema.names, types))  # With nulls allowed.
+        batch = batch if batch.schema == plain else batch.cast(plain)
     return batch
 
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from raypipe.plan.lanes import Readers
 from raypipe.plan.orders import Extent, Plan, Route
 from raypipe.plan.tasks import Cursor, PlannedWindow, Repacking, Window
+from raypipe.util.arrays import Array
 
 
 def grow(before: Plan, after: Plan, epoch: int) -> Plan:
@@ -21,6 +22,9 @@ class _GrownPlan(Plan):
 
     def at(self, epoch: int) -> Plan:
         return self._before if epoch < self._epoch else self._after
+
+    def pieces_holding(self, shards: Array, records: Array) -> Array:
+        return self._after.pieces_holding(shards, records)
 
     def sampler_name(self, epoch: int) -> str:
         return self._after.sampler_name(epoch)

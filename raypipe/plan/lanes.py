@@ -1,7 +1,7 @@
 """Lanes, and what a plan asks of those who read them.
 
-A lane is a run of files that are read one after another, and stay open over many windows. A window takes a slice from
-each lane.
+A lane stays open over many windows, and each of them takes a slice from it. It is a run of streamed files that are read
+one after another, or one piece of a counted file.
 """
 
 import base64
@@ -12,12 +12,34 @@ from raypipe.formats.slices import Place
 from raypipe.formats.tables import thrift
 
 
-class Lane(NamedTuple):
+class StreamedLane(NamedTuple):
     shards: list[int]
     done: int
     """How many of the shards are over."""
     place: Place
     """Where the next record lies in the shard after those."""
+
+
+class HeldPiece(NamedTuple):
+    shard: int
+    start: int
+    records: int
+    size: int
+    room: int
+    """About how many bytes of it may be in memory at once."""
+
+
+Lane = StreamedLane | HeldPiece
+
+
+class Holding(NamedTuple):
+    """What a counted window takes from pieces that stay open."""
+
+    id: str
+    """It is equal for the windows that have the same lanes."""
+    lanes: list[HeldPiece]
+    runs: list[range]
+    """The records that the window takes from each lane."""
 
 
 class Taken(NamedTuple):
@@ -27,18 +49,22 @@ class Taken(NamedTuple):
     """The shard, the first record, the count of records and the size of each slice."""
     slices: list[Any]
     """Each is a `Slice`, or something that the engine exchanges for one before the task runs."""
-    done: int
-    place: Place
-    """These two tell where the lane now stands, as in `Lane`."""
-    stored: int
+    done: int = 0
+    place: Place = Place()
+    """These two tell where a streamed lane now stands, as in `StreamedLane`."""
+    stored: int = 0
     """About how many of the bytes of the lane's files lie before that place."""
 
 
 class OpenLanes(Protocol):
     """Lanes whose files stay open for as long as this object lives."""
 
-    def take(self, size: int) -> list[Taken]:
-        """Take from each lane the fewest records that have this size, or else the rest of its records."""
+    def take(self, amounts: Sequence[int | range]) -> list[Taken]:
+        """Take an amount from each lane.
+
+        For a held piece that is a run of its records. For a streamed lane it is a size, and the lane gives the fewest
+        records that have that size, or else the rest of its records.
+        """
 
 
 class Readers(Protocol):

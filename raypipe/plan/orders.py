@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache, partial
+from functools import cached_property, lru_cache, partial
 from itertools import pairwise, starmap
 from typing import Literal, NamedTuple
 
@@ -12,10 +12,10 @@ import numpy as np
 from raypipe.config import OrderConfig
 from raypipe.errors import ConfigError, StateError
 from raypipe.plan.handover import Handover
-from raypipe.plan.lanes import Readers
-from raypipe.plan.permutation import Permutation, epoch_slice, slice_holding, slice_start
+from raypipe.plan.lanes import Holding, Readers
+from raypipe.plan.permutation import Permutation, epoch_slice, slice_start
 from raypipe.plan.pieces import Pieces, PieceTable
-from raypipe.plan.shuffle import Shuffle
+from raypipe.plan.shuffle import Shuffle, count_windows, slice_bytes
 from raypipe.plan.tasks import (
     Cursor,
     PlannedWindow,
@@ -56,16 +56,11 @@ class Route:
     """It is as `Plan.window_at`, for the start or the end of a visited window, and gives None where the route ends."""
 
     def windows(self, readers: Readers | None = None) -> Iterator[Window]:
-        """Visit them without an engine. A plan that keeps pieces open needs `readers`."""
-
-        def read(start: Cursor) -> Iterator[Window]:
-            assert readers
-            return self.plan.read(start, readers)
-
+        """Visit them without an engine. Where pieces stay open, a task can only run if `readers` gave its slices."""
         cursor, handover = self.start, None
         while planned := self.at(cursor, 0):
             handover = Handover(handover)
-            window = handover.run(planned, read)
+            window = handover.run(planned, self.plan.read, readers)
             assert window
             cursor = window.next_cursor
             yield window
@@ -82,6 +77,8 @@ class Plan(ABC):
     is_chunked = False
     """Whether every sample is one row, so that metadata tells the rows of each window."""
     tail_tokens = 0
+    mixed_pieces: int | None = None
+    """How many pieces a window draws on, after the opening of a pass. It is None in a user's order."""
     keeps_pieces_open = False
     """Whether pieces stay open from window to window. To start in a second place then costs as much as a resume."""
     unverified_shards: Sequence[int] = ()
@@ -114,10 +111,19 @@ class Plan(ABC):
     def locate(self, cursor: Cursor) -> Extent | None:
         """Tell where the cursor's window lies, as it was before any repacking. None means that there is no such."""
 
+    @abstractmethod
+    def pieces_holding(self, shards: Array, records: Array) -> Array:
+        """Give a number for the piece of each of these records. A streamed file is one piece."""
+
     @property
     def open_shards(self) -> list[Shard]:
         """The shards that are open together at the start."""
         return []
+
+    @property
+    def open_bytes(self) -> int:
+        """About how much memory its open pieces take up."""
+        return sum(shard.reader_class.open_bytes(shard.file) for shard in self.open_shards)
 
     def at(self, epoch: int) -> "Plan":
         """The plan of this epoch's files, where a source gains some on the way."""
@@ -143,10 +149,10 @@ class Plan(ABC):
 class CountedPlan(Plan):
     """A plan that knows every file's samples, and so finds any window without reading."""
 
-    def __init__(self, shards: Sequence[Shard], chosen: Sequence[int], order: OrderConfig) -> None:
+    def __init__(self, shards: Sequence[Shard], chosen: Sequence[int], order: OrderConfig, fine_bytes: int = 0) -> None:
         self.order = order
         self._chosen_id = str(chosen) if isinstance(chosen, range) else digest(chosen)
-        self.table = PieceTable(shards, chosen, order.window_bytes)
+        self.table = PieceTable(shards, chosen, order.window_bytes, fine_bytes)
         self.size = self.table.num_samples
         self._chunked = np.array([shard.kind == "chunks" for shard in shards])
         filled = [shards[number] for number in chosen if shards[number].num_samples]
@@ -158,10 +164,16 @@ class CountedPlan(Plan):
         return window and window.repacked(cursor.repacking)
 
     def read(self, cursor: Cursor, readers: Readers) -> Iterator[Window]:
-        """Its tasks read their pieces themselves, so nothing is kept open for a later window."""
+        """Its windows are known without reading, so each is found by its own cursor."""
         return filter(None, [self.window_at(cursor)])
 
     def sample(self, epoch: int, most: int, repacking: Repacking | None = None) -> Route:
+        return self.spread(epoch, most, repacking)
+
+    def pieces_holding(self, shards: Array, records: Array) -> Array:
+        return self.table.holding_samples(self.table.shard_offsets[shards] + records)
+
+    def spread(self, epoch: int, most: int, repacking: Repacking | None = None) -> Route:
         """Visit windows that are spread evenly over the epoch, which are all of them if it has few."""
         total = next(self.windows(epoch)).epoch_windows or 0
         indices = sorted({(2 * number + 1) * total // (2 * most) for number in range(most)})
@@ -187,40 +199,71 @@ class CountedPlan(Plan):
 class PiecePlan(CountedPlan):
     """The two-level shuffle: pieces across all files, then samples within a window. Or both in stored order."""
 
-    def __init__(self, shards: Sequence[Shard], chosen: Sequence[int], order: OrderConfig, salt: str = "") -> None:
+    def __init__(
+        self, shards: Sequence[Shard], chosen: Sequence[int], order: OrderConfig, shuffle: Shuffle, salt: str = ""
+    ) -> None:
         """`salt` keeps the sources of a mixture from being shuffled alike."""
-        super().__init__(shards, chosen, order)
-        table = self.table
+        super().__init__(shards, chosen, order, slice_bytes(order.window_bytes) if shuffle.pieces else 0)
+        table, self.shuffle = self.table, shuffle
         if order.splits > table.num_samples:
             raise ConfigError(
                 f"order.splits is {order.splits}, but there are only {table.num_samples} samples. Use fewer splits."
             )
         self._seed = (order.seed, salt)
-        self._id = digest(order.sampler, self._seed, order.window_bytes, self._chosen_id)
+        self._id = digest(order.sampler, self._seed, order.window_bytes, self._chosen_id, shuffle)
         self._shuffled = order.sampler == "shuffle"
-        wanted = max((table.num_bytes + order.window_bytes // 2) // order.window_bytes, 1)
-        if self._shuffled:
-            # Equal numbers of pieces, so that a window is found without looking at the ones before it.
-            windows = max(min(wanted, len(table) // order_constants.MIN_WINDOW_PIECES), 1)
-            self._piece_offsets = slice_start(len(table), windows, np.arange(windows + 1))
-        else:
-            windows = min(wanted, len(table) * order_constants.SEQUENTIAL_WINDOWS_A_PIECE)
-            firsts = table.holding_bytes(slice_start(table.num_bytes, windows, np.arange(windows)))
-            self._piece_offsets = np.append(np.unique(firsts), len(table))
-        self._pass = lru_cache(2)(partial(_lay_out_pass, table, self._piece_offsets, self._shuffled, self._seed))
-        self._neighbours = max(_LOOKED_UP_AT_ONCE * (len(self._piece_offsets) - 1) // len(table), 1)
-        self._look_up = lru_cache(1)(partial(_look_up, table, self._piece_offsets, self._neighbours))
+        self._piece_offsets = self._divide_pass()
+        self.mixed_pieces = int(np.diff(self._piece_offsets).max()) if self._shuffled else 1
+
+    def __getstate__(self) -> dict[str, object]:
+        """Its caches cannot be pickled, and are made again where they are needed."""
+        return {name: value for name, value in vars(self).items() if not callable(value)}
 
     def sampler_name(self, epoch: int) -> str:
         return self.order.sampler
 
+    def _divide_pass(self) -> Array:
+        """Gives the offsets, in a pass's order, of the pieces that are mixed together."""
+        table, wanted = self.table, count_windows(self.table.num_bytes, self.order.window_bytes)
+        if self._shuffled:
+            # Equal numbers of pieces, so that a window is found without looking at the ones before it.
+            windows = max(min(wanted, len(table) // order_constants.MIN_WINDOW_PIECES), 1)
+            return slice_start(len(table), windows, np.arange(windows + 1))
+        windows = min(wanted, len(table) * order_constants.SEQUENTIAL_WINDOWS_A_PIECE)
+        firsts = table.holding_bytes(slice_start(table.num_bytes, windows, np.arange(windows)))
+        return np.append(np.unique(firsts), len(table))
+
+    @cached_property
+    def _pass(self) -> Callable[[int], tuple[Permutation | None, Array]]:
+        return lru_cache(2)(partial(_lay_out_pass, self.table, self._piece_offsets, self._shuffled, self._seed))
+
+    @cached_property
+    def _pieces_of(self) -> Callable[[int, int], Pieces]:
+        """It takes the number of a pass, and gives the pieces from one of the offsets to the next."""
+        size = max(_LOOKED_UP_AT_ONCE * (len(self._piece_offsets) - 1) // len(self.table), 1)
+        lay_out, look_up = self._pass, lru_cache(2)(partial(_look_up, self.table, self._piece_offsets, size))
+        return lambda pass_number, number: look_up(lay_out(pass_number)[0], number // size)[number % size]
+
+    def _window_holding(self, pass_number: int, sample: int) -> int:
+        return int(run_of(self._pass(pass_number)[1], sample))
+
+    def _span(self, pass_number: int, window: int) -> tuple[int, int]:
+        """Gives the samples of the pass that lie before a window, and before its end."""
+        base, end = self._pass(pass_number)[1][window : window + 2].tolist()
+        return base, end
+
+    def _window_pieces(self, pass_number: int, window: int) -> Pieces:
+        return self._pieces_of(pass_number, window)
+
+    def _holding(self, pass_number: int, window: int) -> Holding | None:
+        return None
+
     def _window(self, epoch: int, index: int) -> Window | None:
         pass_number, start, stop = epoch_slice(self.table.num_samples, self.order.splits, epoch)
-        shuffle, offsets = self._pass(pass_number)
-        opening, closing = run_of(offsets, [start, stop - 1]).tolist()
+        opening, closing = (self._window_holding(pass_number, sample) for sample in (start, stop - 1))
         if (number := opening + index) > closing:
             return None
-        base, end = offsets[number : number + 2].tolist()
+        base, end = self._span(pass_number, number)
         low, high = max(start, base), min(stop, end)
         return Window(
             id=f"{self._id} {pass_number} {low} {high}",
@@ -230,16 +273,16 @@ class PiecePlan(CountedPlan):
             size_before=low - start,
             size=high - low,
             epoch_size=stop - start,
-            make_tasks=partial(self._tasks, shuffle, pass_number, number, low - base, high - base),
+            make_tasks=partial(self._tasks, pass_number, number, low - base, high - base),
+            holding=self._holding(pass_number, number),
         )
 
-    def _tasks(self, shuffle: Permutation | None, pass_number: int, window: int, start: int, stop: int) -> list[Task]:
-        group, place = divmod(window, self._neighbours)
-        pieces = self._look_up(shuffle, group)[place]
-        offsets = offsets_of(pieces.counts)
-        samples = shuffle and Permutation(int(offsets[-1]), derive_key(self._seed, "samples", pass_number, window))
+    def _tasks(self, pass_number: int, window: int, start: int, stop: int) -> list[Task]:
+        pieces = self._window_pieces(pass_number, window)
+        offsets, key = offsets_of(pieces.counts), derive_key(self._seed, "samples", pass_number, window)
+        samples = Permutation(int(offsets[-1]), key) if self._shuffled else None
         chunked = self._chunked[pieces.shards]
-        shuffle_rows = shuffle and not chunked.all()  # Chunks alone are rows, and are shuffled already.
+        shuffle_rows = self._shuffled and not chunked.all()  # Chunks alone are rows, and are shuffled already.
         return [
             Task(
                 pieces[members],
@@ -280,10 +323,7 @@ def _lay_out_pass(
         runs = np.arange(start, stop)
         runs = runs[table.samples_in_each(runs) != usual]
         pieces = ranges(table.piece_offsets[runs], table.repeats(runs))
-        if shuffle:
-            windows = slice_holding(len(table), len(samples), shuffle.indices_of(pieces))
-        else:
-            windows = run_of(piece_offsets, pieces)
+        windows = run_of(piece_offsets, shuffle.indices_of(pieces) if shuffle else pieces)
         np.add.at(samples, windows, np.repeat(table.samples_in_each(runs) - usual, table.repeats(runs)))
     return shuffle, offsets_of(samples)
 

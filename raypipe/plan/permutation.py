@@ -31,12 +31,6 @@ def slice_start(total: int, slices: int, number: Any) -> Any:
     return number * size + extra + (number < extra) * (number - extra)
 
 
-def slice_holding(total: int, slices: int, items: Array) -> Array:
-    """The slice that each item is in. No slice may be empty."""
-    size, extra = divmod(total, slices)
-    return np.maximum(items // (size + 1), (items - extra) // size)
-
-
 def epoch_slice(total: int, splits: int, epoch: int) -> tuple[int, int, int]:
     """The pass that an epoch belongs to, and its start and stop among that pass's samples."""
     pass_number, split = divmod(epoch, splits)

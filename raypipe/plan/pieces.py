@@ -38,13 +38,17 @@ class Pieces:
 
 
 class PieceTable:
-    def __init__(self, shards: Sequence[Shard], chosen: Sequence[int], window_bytes: int) -> None:
+    def __init__(self, shards: Sequence[Shard], chosen: Sequence[int], window_bytes: int, fine_bytes: int = 0) -> None:
+        """With `fine_bytes`, the pieces of token files are cut to about that size."""
         piece_bytes = min(order_constants.PIECE_BYTES, window_bytes // order_constants.MIN_WINDOW_PIECES)
-        own = [shards[number] for number in chosen]
+        own, usual = [shards[number] for number in chosen], 1
+        if fine_bytes and (flat := [shard for shard in own if shard.groups is None]):
+            count, size = sum(shard.num_samples for shard in flat), sum(shard.num_bytes for shard in flat)
+            usual, piece_bytes = max(fine_bytes * count // max(size, 1), 1), fine_bytes // 2
         # Running sums are all that is kept, and are made in place: there may be ten million row groups.
         most = sum(2 if shard.groups is None else len(shard.groups) for shard in own)
         offsets, filled = np.zeros((3, most + 1), np.int64), 1
-        for runs in _runs(own, piece_bytes):
+        for runs in _runs(own, piece_bytes, usual):
             runs = runs[:, runs[1] > 0]
             offsets[:, filled : filled + runs.shape[1]], filled = runs, filled + runs.shape[1]
         self.piece_offsets, self._sample_offsets, self._byte_offsets = (
@@ -87,19 +91,22 @@ class PieceTable:
         return self.piece_offsets[runs] + (wanted - offsets[runs]) // self._in_each(offsets, runs)
 
 
-def _runs(shards: list[Shard], piece_bytes: int) -> Iterator[Array]:
+def _runs(shards: list[Shard], piece_bytes: int, usual: int) -> Iterator[Array]:
     """Their runs of like pieces, in order, for some shards at a time. The three rows are pieces, samples and bytes."""
     for first in range(0, len(shards), _SHARDS_AT_ONCE):
         for is_flat, alike in groupby(shards[first : first + _SHARDS_AT_ONCE], lambda shard: shard.groups is None):
             if is_flat:
-                yield np.array([run for shard in alike for run in _flat_runs(shard, piece_bytes)], np.int64).T
+                yield np.array([run for shard in alike for run in _flat_runs(shard, piece_bytes, usual)], np.int64).T
             else:
                 samples, sizes = np.concatenate([cast(Array, shard.groups) for shard in alike]).T
                 yield np.stack([np.ones_like(samples), samples, np.maximum(sizes, 1)])
 
 
-def _flat_runs(shard: Shard, piece_bytes: int) -> list[tuple[int, int, int]]:
-    count, sample_bytes = 1, max(shard.num_bytes // max(shard.num_samples, 1), 1)
+def _flat_runs(shard: Shard, piece_bytes: int, usual: int) -> list[tuple[int, int, int]]:
+    """A piece has the usual count of samples, unless that makes it too small or several times too large."""
+    count, sample_bytes = usual, max(shard.num_bytes // max(shard.num_samples, 1), 1)
+    while count > 1 and count * sample_bytes >= order_constants.PIECE_GROWTH * piece_bytes:
+        count = -(-count // order_constants.PIECE_GROWTH)
     while count * sample_bytes < piece_bytes:
         count *= order_constants.PIECE_GROWTH
     full, rest = divmod(shard.num_samples, count)

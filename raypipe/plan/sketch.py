@@ -1,10 +1,11 @@
 """Small samples of a catalog and of an order, for the commands that describe them. No data is read."""
 
 from collections.abc import Iterator
+from typing import cast
 
 import numpy as np
 
-from raypipe.plan.orders import Plan
+from raypipe.plan.orders import CountedPlan, Plan
 from raypipe.plan.pieces import Pieces, PieceTable
 from raypipe.plan.streamed import StreamedPlan
 from raypipe.sources.catalog import Catalog, CountedCatalog
@@ -31,13 +32,15 @@ def spread_pieces(catalog: Catalog, size: int, most: int) -> tuple[Pieces, float
 
 def sketch_order(plan: Plan, counts: Array, most: int) -> Sketch:
     """Follows about `most` samples through a plan. `counts` has the samples in each shard, or an estimate."""
-    parts = _of_lanes(plan, counts, most) if isinstance(plan, StreamedPlan) else _of_windows(plan, most)
+    parts = (
+        _of_lanes(plan, counts, most) if isinstance(plan, StreamedPlan) else _of_windows(cast(CountedPlan, plan), most)
+    )
     when, shards, records = map(np.concatenate, zip(*parts))
     return when, shards, records
 
 
-def _of_windows(plan: Plan, most: int) -> Iterator[Sketch]:
-    for window in plan.sample(0, _WINDOWS).windows():
+def _of_windows(plan: CountedPlan, most: int) -> Iterator[Sketch]:
+    for window in plan.spread(0, _WINDOWS).windows():
         stride = 1 + window.size * min(window.epoch_windows or 0, _WINDOWS) // most
         resolved = [(task, task.wanted.resolve(task.pieces.counts)) for task in window.tasks]
         # An epoch may begin in the middle of a window.

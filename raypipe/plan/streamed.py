@@ -12,13 +12,15 @@ import numpy as np
 from raypipe.config import OrderConfig
 from raypipe.errors import ConfigError, StateError
 from raypipe.formats.slices import Place
-from raypipe.plan.lanes import Bookmark, Lane, OpenLanes, Readers
+from raypipe.plan.lanes import Bookmark, OpenLanes, Readers, StreamedLane
 from raypipe.plan.orders import Extent, Plan, Route
 from raypipe.plan.permutation import Permutation, epoch_slice
 from raypipe.plan.pieces import Pieces
+from raypipe.plan.shuffle import Shuffle
 from raypipe.plan.tasks import Cursor, Repacking, SampleRange, Task, UnreadWindow, Window, repacked_id, seed_pass
 from raypipe.sources.shard import Shard
-from raypipe.util.arrays import offsets_of
+from raypipe.util import order_constants
+from raypipe.util.arrays import Array, offsets_of
 from raypipe.util.digest import derive_key, digest
 
 _MOST_IN_A_FILE = 2**50
@@ -38,12 +40,21 @@ class StreamedPlan(Plan):
     keeps_pieces_open = True
 
     def __init__(
-        self, shards: Sequence[Shard], chosen: Sequence[int], order: OrderConfig, open_files: int, salt: str = ""
+        self,
+        shards: Sequence[Shard],
+        chosen: Sequence[int],
+        order: OrderConfig,
+        shuffle: Shuffle,
+        open_files: int,
+        salt: str = "",
     ) -> None:
         self.order, self._seed, self._shuffled = order, (order.seed, salt), order.sampler == "shuffle"
-        self._id = digest(order.sampler, self._seed, order.window_bytes, order.splits, open_files, list(chosen))
+        self._id = digest(
+            order.sampler, self._seed, order.window_bytes, order.splits, open_files, shuffle, list(chosen)
+        )
         self._files = [(number, shards[number]) for number in chosen]
-        self._most_lanes = open_files if self._shuffled else 1
+        self.shuffle, self._most_lanes = shuffle, (shuffle.pieces or open_files) if self._shuffled else 1
+        self.mixed_pieces = min(self._most_lanes, len(chosen))
         self.unverified_shards = chosen
         self.size = sum(shard.file.size for _, shard in self._files)
         if order.splits > max(self.size, 1):
@@ -54,6 +65,9 @@ class StreamedPlan(Plan):
     @property
     def open_shards(self) -> list[Shard]:
         return [lane[0][1] for lane in self.deal(0)]
+
+    def pieces_holding(self, shards: Array, records: Array) -> Array:
+        return shards
 
     def sampler_name(self, epoch: int) -> str:
         return self.order.sampler
@@ -69,8 +83,10 @@ class StreamedPlan(Plan):
     def read(self, cursor: Cursor, readers: Readers) -> Iterator[Window]:
         dealt = self.deal(cursor.epoch // self.order.splits)
         at = self._find_start(cursor, dealt)
-        lanes = readers.open([Lane([number for number, _ in files], *place) for files, place in zip(dealt, at.lanes)])
-        while _count_live(dealt, at):
+        lanes = readers.open(
+            [StreamedLane([number for number, _ in files], *place) for files, place in zip(dealt, at.lanes)]
+        )
+        while _live_lanes(dealt, at):
             windows, at = self._take(lanes, dealt, at, cursor)
             cursor = windows[-1].next_cursor if windows else cursor
             while windows:  # A window that has been given is not held here, as it has its records.
@@ -125,16 +141,24 @@ class StreamedPlan(Plan):
                 return start
         raise StateError(_DAMAGED)
 
+    def _share_window(self, dealt: Dealt, at: Bookmark) -> list[int]:
+        """Give each lane's part of a window's size. A pass opens with few lanes, so that it starts quickly."""
+        live = _live_lanes(dealt, at)
+        if self.shuffle.pieces and at.window < order_constants.OPENING_WINDOWS:
+            live = live[: order_constants.DEFAULT_OPEN_FILES]
+        shares = dict.fromkeys(live, -(-self.order.window_bytes // len(live)))
+        return [shares.get(lane, 0) for lane in range(len(dealt))]
+
     def _take(self, lanes: OpenLanes, dealt: Dealt, before: Bookmark, cursor: Cursor) -> tuple[deque[Window], Bookmark]:
         """Take the next slices, and give a window of them for each epoch that they reach, from the cursor's on."""
         started = time.perf_counter()
-        taken = lanes.take(-(-self.order.window_bytes // _count_live(dealt, before)))
+        taken = lanes.take(self._share_window(dealt, before))
         seconds = time.perf_counter() - started
         stored = max(sum(one.stored for one in taken), before.stored)  # A restarted window may have been moved on.
         after = Bookmark(before.window + 1, stored, [(one.done, one.place) for one in taken])
         slices = sorted((pair for one in taken for pair in zip(one.pieces, one.slices)), key=lambda pair: pair[0][0])
         samples, size = sum(count for (_, _, count, _), _ in slices), after.stored - before.stored
-        is_over, windows = not _count_live(dealt, after), deque[Window]()
+        is_over, windows = not _live_lanes(dealt, after), deque[Window]()
         while True:
             pass_number, start, stop = epoch_slice(self.size, self.order.splits, cursor.epoch)
             if start and not cursor.window and after.stored <= start:
@@ -171,6 +195,6 @@ class StreamedPlan(Plan):
         return [Task(pieces, wanted, row_seed, seed_pass(self.order, place[0]), [one for _, one in slices], seconds)]
 
 
-def _count_live(dealt: Dealt, at: Bookmark) -> int:
-    """Count the lanes that are not over. They share a window's size."""
-    return sum(done < len(files) for files, (done, _) in zip(dealt, at.lanes))
+def _live_lanes(dealt: Dealt, at: Bookmark) -> list[int]:
+    """Give the numbers of the lanes that are not over."""
+    return [lane for lane, (files, (done, _)) in enumerate(zip(dealt, at.lanes)) if done < len(files)]

@@ -11,6 +11,7 @@ import pyarrow as pa
 from raypipe.config import OrderConfig
 from raypipe.errors import StateError
 from raypipe.formats.records import Slice
+from raypipe.plan.lanes import Holding
 from raypipe.plan.permutation import Permutation
 from raypipe.plan.pieces import Pieces
 from raypipe.sources.shard import Shard
@@ -144,7 +145,9 @@ class Window:
     begun_shards: tuple[int, ...] = ()
     """The unverified shards whose first record it holds."""
     sliced_bytes: int = 0
-    """The size of the slices that it took from open pieces."""
+    """The size of the slices that it took from streamed files."""
+    holding: Holding | None = None
+    """If this is set, its tasks' pieces are slices of larger ones, and a `Handover` must give them their records."""
 
     @property
     def is_last(self) -> bool:
@@ -169,7 +172,7 @@ class Window:
 
     def without_tasks(self) -> "Window":
         """Give a copy that is small, as tasks may hold their records."""
-        return replace(self, make_tasks=list)
+        return replace(self, make_tasks=list, holding=None)
 
     def without_plan(self) -> "Window":
         """Give a copy that can go to another process, as it has its tasks and not the plan that makes them."""

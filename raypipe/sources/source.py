@@ -25,6 +25,7 @@ from raypipe.sources.where import Condition
 from raypipe.util.arrays import Array, offsets_of_equal, ranges
 from raypipe.util.documents import Kept
 
+_LARGE_GROUP_BYTES = 2**24
 HEAD_FILES = 8
 """The head of a source starts with about so many files that are spread over it."""
 _HEAD_BYTES, _HEAD_DOCUMENTS = 2**20, 64
@@ -46,6 +47,8 @@ class Source:
     """The distinct values that its first records have under `label`, as JSON."""
     has_training_rows: bool = True
     """This is False where the column `split` marks all of the first records as held out, as in a set for evaluation."""
+    run_bytes: int = 0
+    """The least part of a large group that is worth reading alone. It is 0 if the groups are read whole."""
 
     @property
     def name(self) -> str:
@@ -108,8 +111,7 @@ def open_source(
     settings: ReadSettings, on_fault: OnFault = refuse, counting: Counting | None = None, count_all: bool = False
 ) -> Source:
     source = Source(settings.source, open_catalog(settings, on_fault, counting, count_all))
-    check_catalog(source)
-    return source
+    return check_catalog(source)
 
 
 def check_blocklists(sources: Sequence[Source]) -> None:
@@ -153,10 +155,29 @@ def head(source: Source, size: int = _HEAD_BYTES, most: int = 8 * HEAD_FILES) ->
             yield number, taken
 
 
-def check_catalog(source: Source) -> None:
+def check_catalog(source: Source) -> Source:
     """Refuses settings that do not apply to the source's files, and warns of files that will be slow to shuffle."""
     _check_settings_apply(source, source.catalog.example)
-    warn_of_large_parts(source.catalog, source.config)
+    if not (run_bytes := _measure_runs(source.catalog)):
+        warn_of_large_parts(source.catalog, source.config)
+    return replace(source, run_bytes=run_bytes)
+
+
+def _measure_runs(catalog: Catalog) -> int:
+    """Asks the first file with large groups whether they can be read a run at a time. It speaks for the others."""
+    for shard in catalog.shards:
+        if (
+            shard.groups is not None
+            and shard.num_bytes > _LARGE_GROUP_BYTES * len(shard.groups)
+            and not shard.is_blocked
+        ):
+            try:
+                return reader.run_bytes() if (reader := shard.opened()) else 0
+            except UnavailableError:
+                raise
+            except DataError:  # The step that needs the file meets its damage.
+                continue
+    return 0
 
 
 def _check_settings_apply(source: Source, example: Shard) -> None:

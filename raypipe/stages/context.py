@@ -33,7 +33,8 @@ class TaskContext:
 
     def fault(self, shard: int, record: int, reason: str) -> DataError:
         if self.task.slices:  # Only a slice knows the lines of a streamed file.
-            return self.task.slices[self.task.pieces.shards.tolist().index(shard)].fault(record, reason)
+            begun = (self.task.pieces.shards == shard) & (self.task.pieces.starts <= record)
+            return self.task.slices[begun.nonzero()[0][-1]].fault(record, reason)
         return self.metadata.shards[shard].fault(record, reason)
 
     @contextmanager

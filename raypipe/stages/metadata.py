@@ -13,7 +13,7 @@ from raypipe.errors import ConfigError
 from raypipe.objectives import choose_objective
 from raypipe.objectives.base import Objective
 from raypipe.objectives.encoders import RecordEncoder
-from raypipe.plan.choosing import choose_plan, choose_shuffles, order_rules
+from raypipe.plan.choosing import choose_plan, choose_shuffles, order_rules, stream_order
 from raypipe.plan.orders import Plan
 from raypipe.plan.shuffle import Shuffle
 from raypipe.sources.shard import Shard
@@ -178,7 +178,7 @@ class Metadata:
 
     def shuffles(self, order: OrderConfig, kept: Mapping[int, Shuffle]) -> list[Shuffle]:
         """One for each stream. `kept` has those of the streams, by number, that go on from a state."""
-        return choose_shuffles(self.config, self.sources, kept)
+        return choose_shuffles(self.config, order, self.sources, kept)
 
     def plan(self, order: OrderConfig, stream: int, earlier: Mapping[int, Generation], shuffle: Shuffle) -> Plan:
         """`earlier` has the sources, by number, that are to be as they once were."""
@@ -186,22 +186,22 @@ class Metadata:
         chosen: Sequence[int] = range(len(self.shards))
         if self.config.is_mixture:
             sources, chosen = [source := self.sources[stream]], self.shard_ranges[stream]
-            order = order.model_copy(update={"window_bytes": source.config.window_bytes or order.window_bytes})
+            order = stream_order(order, source)
         if earlier:
             ranges = self.shard_ranges
             had = {ranges[source][shard] for source, generation in earlier.items() for shard in generation.shards}
             chosen = [number for number in chosen if number in had or self.source_numbers[number] not in earlier]
-        plan = self._make_plan(sources, chosen, order, salt)
-        plan.shuffle = shuffle
-        return plan
+        return self._make_plan(sources, chosen, order, shuffle, salt)
 
     def stored_order(self, source: int, order: OrderConfig) -> Plan:
         """One source alone, from front to back, with this order's window size and seed."""
         sequential = OrderConfig(sampler="sequential", seed=order.seed, window_bytes=order.window_bytes)
-        return self._make_plan([self.sources[source]], self.shard_ranges[source], sequential, "")
+        return self._make_plan([self.sources[source]], self.shard_ranges[source], sequential, Shuffle(), "")
 
-    def _make_plan(self, sources: list[Source], chosen: Sequence[int], order: OrderConfig, salt: str) -> Plan:
-        plan = choose_plan(self.shards, sources, chosen, order, salt)
+    def _make_plan(
+        self, sources: list[Source], chosen: Sequence[int], order: OrderConfig, shuffle: Shuffle, salt: str
+    ) -> Plan:
+        plan = choose_plan(self.shards, sources, chosen, order, shuffle, salt)
         may_lose = {*self.held_out.compared, *self.held_out.elsewhere} & {self.source_numbers[n] for n in chosen}
         plan.is_chunked &= not (may_lose or any(source.config.selects for source in sources))
         return plan

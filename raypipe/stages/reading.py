@@ -83,8 +83,8 @@ class _SourceReader:
     def read(self, items: Array, left_out: Counter[str]) -> Records:
         bounds = np.searchsorted(self._pieces[items], np.arange(len(self._shards) + 1))
         needed = np.diff(bounds) > 0
-        for piece, loaded in enumerate(self._task.slices or ()):
-            needed[piece] |= bool(loaded.damage) and self._task.pieces.shards[piece] in self._own_shards
+        for piece in np.flatnonzero(self._task.pieces.counts == 0).tolist():  # These tell of damage.
+            needed[piece] = self._task.pieces.shards[piece] in self._own_shards
 
         def read_group(group: list[int]) -> tuple[list[_Part], list[Fault]]:
             if len(group) > 1:
@@ -117,7 +117,9 @@ class _SourceReader:
 
         A user's sampler may keep so little of each piece that whole ones would not fit in memory, so those stay apart.
         """
-        may_join = isinstance(self._task.wanted, SampleRange) and not self._source.config.transform
+        may_join = isinstance(self._task.wanted, SampleRange) and not (
+            self._source.config.transform or self._task.slices
+        )
 
         def storage(piece: int) -> object:
             reader = self._shards[piece].reader
@@ -146,6 +148,8 @@ class _SourceReader:
         shard, start, count = (int(column[piece]) for column in (pieces.shards, pieces.starts, pieces.counts))
         try:
             loaded = self._task.slices[piece] if self._task.slices else self._shards[piece].load(start, start + count)
+            if loaded.is_lost and loaded.damage:
+                raise loaded.damage
         except DataError as error:
             faults.meet(error, shard, len(items))
             return []
@@ -158,7 +162,7 @@ class _SourceReader:
             for part in faults.around(partial(self._convert, loaded), items[first : first + at_once], lambda _: shard)
         ]
         # Epochs may share a counted piece. What lies after its last record is lost in the one that has that.
-        if loaded.damage and (self._task.slices or pieces.counts[: piece + 1].sum() - 1 in self._samples):
+        if loaded.damage and (not count or pieces.counts[: piece + 1].sum() - 1 in self._samples):
             faults.meet(loaded.damage, shard)
         return parts
 

@@ -89,7 +89,7 @@ def limit_skipping(task: Task, documents: Documents) -> Documents:
         return documents
     if doubtful := documents.report.left_out["doubtful_records"]:
         _limit_doubts(task, [one for one in skipped if one.remedy is not None][:doubtful])
-    bad, damaged = documents.report.left_out["bad_records"], sum(not piece.count for piece in task.slices or ())
+    bad, damaged = documents.report.left_out["bad_records"], int((task.pieces.counts == 0).sum())
     total = len(task.wanted.resolve(task.pieces.counts).samples) + damaged
     # Among the few that a selection keeps, several bad ones may meet by chance.
     if bad > MOST_LOGGED:

@@ -6,7 +6,9 @@ so. `tests/order` changes each in turn, and checks that a pinned digest notices.
 
 DEFAULT_SEED = 42
 DEFAULT_WINDOW_BYTES = 2**25
+DEFAULT_SHUFFLE_BYTES = 2**30
 DEFAULT_OPEN_FILES = 16
+"""So many streamed files are open where `shuffle_bytes` does not decide that, and else at the start of a pass."""
 
 PIECE_BYTES = 2**18
 """The least that a piece of a token file or of JSON Lines should hold."""
@@ -23,6 +25,16 @@ MEASURED_RUNS, MEASURED_RUN_ROWS = 32, 8
 
 MIN_WINDOW_PIECES = 8
 """A shuffled window has at least this many, and small windows get pieces that are small enough for it."""
+MIXED_PIECES = 576
+"""With `shuffle_bytes`, a window should mix so many. That is 512, with room for rounding."""
+LEAST_SLICE_BYTES = 2**12
+MOST_SLICE_BYTES = 56 * 2**10
+"""These two bound what a window should take from one piece, whatever the window's size."""
+OPENING_WINDOWS = 2
+"""So many windows at the start of a pass mix few pieces, so that the first is ready soon."""
+LEAST_OPEN_FILES = 4
+MOST_OPEN_FILES = 192
+"""These two bound the streamed files that `shuffle_bytes` opens. A state has a bookmark for each."""
 SEQUENTIAL_WINDOWS_A_PIECE = 4
 """In stored order, windows are tried at no more evenly spaced bytes than this many for each piece."""
 TASK_BYTES = 2**26

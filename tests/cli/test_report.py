@@ -11,6 +11,7 @@ from raypipe.cli import plots
 from raypipe.cli.overview import take_overview
 from tests import command, writers
 from tests.command import BYTES, ESCAPED, HOSTILE
+from tests.plan.test_cohorts import files_in_each, groups, shuffled
 from tests.support import numbered, pipeline, run
 
 pytestmark = pytest.mark.slow
@@ -29,7 +30,7 @@ def test_the_page_stands_alone_and_names_stay_text(tmp_path):
     assert page.replace("\n", "").isprintable()
     assert not re.search(r"<script|<b>|href|url\(|://", page)
     images = re.findall(r'src="data:image/svg\+xml;base64,(.*?)"', page)
-    assert len(images) == page.count("src=") == 4
+    assert len(images) == page.count("src=") == 5
     assert all(ElementTree.fromstring(base64.b64decode(image)).tag.endswith("svg") for image in images)
 
 
@@ -60,6 +61,14 @@ def test_the_planned_order_is_that_of_the_loader(tmp_path, sampler):
     when, _, places = take_overview(chunks.config, step=0, steps=None).order.T
     records = [segment.record for batch in run(chunks) for segment in batch.segments()]
     assert places[np.argsort(when)].tolist() == [(record + 0.5) / 200 for record in records]
+
+
+def test_the_plan_foresees_the_pieces_in_a_step_and_the_report_plots_them(tmp_path):
+    source = shuffled(groups(tmp_path), shuffle_bytes=2**20)
+    overview, dealt = take_overview(source.config, step=0, steps=None), files_in_each(run(source))
+    plots.pieces(figure := Figure(), overview)
+    assert figure.axes[0].patches[0].get_data().values.tolist() == dealt
+    assert overview.forecast.step_pieces.value == pytest.approx(np.median(dealt), abs=1)
 
 
 def test_a_missing_matplotlib_is_explained(tmp_path, monkeypatch):

@@ -11,6 +11,7 @@ import ray
 from raypipe.errors import RecordError, UnavailableError
 from tests import spy, writers
 from tests.cluster.support import same_on_both_engines
+from tests.plan.test_cohorts import GROUP_ROWS, groups, shuffled
 from tests.support import numbered, pipeline, plain, random_lengths, run, segments_of
 
 WINDOWS = {"window_bytes": 1500, "seq_len": 16, "global_size": 6}
@@ -40,6 +41,21 @@ def test_a_mixture_of_streamed_and_counted_sources(tmp_path):
         {"path": writers.megatron(tmp_path / "code.bin", numbered([5] * 40)), "weight": 1},
     ]
     same_on_both_engines(pipeline(sources, {"type": "byte"}, epoch_steps=5, **WINDOWS), epochs=2)
+
+
+def test_counted_pieces_that_stay_open_equal_the_local_engine_and_are_read_once_for_all_ranks(tmp_path):
+    source = shuffled(f"spy://{groups(tmp_path, 48)}", splits=2)
+    expected = run(source, 3, rank=1, world_size=2)
+    (tmp_path / "_reads").unlink()
+    loaders = [source.loader(rank=rank, world_size=2, read_ahead=0) for rank in range(2)]
+    seen = [batch for _ in range(2) for _, batch in zip(*loaders, strict=True)]
+    assert not spy.reads(tmp_path)
+    assert max(Counter(note["file"] for note in spy.reads(tmp_path, in_task=False)).values()) <= 2  # One is the footer.
+    seen += loaders[1]
+    for loader in loaders:
+        loader.close()
+    assert list(map(plain, seen)) == list(map(plain, expected))
+    assert source.dataset(range(2)).count() == 48 * GROUP_ROWS
 
 
 def test_each_file_is_opened_once_for_all_ranks(tmp_path):

@@ -74,7 +74,7 @@ def test_a_pass_keeps_its_files_and_later_ones_have_all(tmp_path, form, is_strea
     resumed = trace(new, 2 * splits, old[1][0])
     for step, (state, _) in enumerate(resumed):
         assert len(json.dumps(state)) < 1024
-        assert (len(state["sources"][0]["data"].split()) == 4) == (step + 1 < len(old))
+        assert (sum("=" not in word for word in state["sources"][0]["data"].split()) == 4) == (step + 1 < len(old))
         assert list(map(plain, run(new, 2 * splits, state))) == [plain(batch) for _, batch in resumed[step:]]
 
     newest = grown(3)

@@ -76,6 +76,18 @@ CASES = {
     },
 }
 
+_MIXED = "megatron", "llmc", "parquet ids", "arrow", "jsonl", "documents and chunks", "mixture", "streamed jsonl"
+MIXED_CASES = {name: CASES[name] for name in _MIXED} | {
+    "llmq, small windows": {"sources": [source("llmq")], "order": {"window_bytes": 2**23}},
+    "jsonl, several cohorts": {"sources": [source("jsonl")], "order": {"window_bytes": 2**22, "splits": 2}},
+    "jsonl and megatron": {"sources": [source("jsonl"), source("megatron")]},
+    "streamed twins": {
+        "sources": [source("jsonl_stored", stream=True, weight=1, name=name) for name in "ab"],
+        "order": {"epoch_steps": 8, "shuffle_bytes": 2**27},
+    },
+}
+"""These show what `shuffle_bytes` does, with each way in which it mixes more pieces."""
+
 
 def sources_of(sections, corpus):
     """`corpus` gives the folder of a corpus from its name."""

@@ -1,4 +1,4 @@
-"""Digests of the stream at default settings, as the first release to have each case gave it.
+"""Digests of the stream without `shuffle_bytes` and at its default, as the first release to have each case gave it.
 
 A change that breaks one sends saved states to other rows.
 """
@@ -12,7 +12,7 @@ import pytest
 import raypipe
 from raypipe.util import order_constants
 from tests.order import corpora
-from tests.order.cases import BYTES, CASES, sources_of
+from tests.order.cases import BYTES, CASES, MIXED_CASES, sources_of
 from tests.order.rows import dealt_steps
 
 pytestmark = pytest.mark.slow
@@ -55,6 +55,20 @@ DIGESTS = {
     "streamed text": "03bcf2c58ea23eff",
     "streamed mixture": "12b8c9fecdbc6914",
 }
+MIXED_DIGESTS = {
+    "megatron": "0ba11497bc8e485d",
+    "llmc": "040806f8dc4ba738",
+    "parquet ids": "cfdfbfa0e5a5e959",
+    "arrow": "ee707ba2b77f68ae",
+    "jsonl": "ba263a79866356ed",
+    "documents and chunks": "7c2d4d704eac974b",
+    "mixture": "39429d8c90c47302",
+    "streamed jsonl": "82fbbb40faf97daa",
+    "llmq, small windows": "aee1676aed30eb72",
+    "jsonl, several cohorts": "d731f603a57573c0",
+    "jsonl and megatron": "84c5bb2d4820b48d",
+    "streamed twins": "394b03e13a09c699",
+}
 
 
 @pytest.fixture(scope="module")
@@ -67,14 +81,13 @@ def corpus(folder):
     return write
 
 
-def digest_of(case, corpus):
-    sections = CASES[case]
+def digest_of(sections, corpus, shuffle_bytes=0):
     # The corpora are full of equal samples, and these digests are about the order alone.
     sources = [one | {"holdout_copies": "keep"} if "holdout" in one else one for one in sources_of(sections, corpus)]
-    sources = [one | {"open_files": order_constants.DEFAULT_OPEN_FILES} if "stream" in one else one for one in sources]
     packing = {"seq_len": 2048} | sections.get("packing", {})
     # The config reads its defaults once, when it is imported.
     order = {"seed": order_constants.DEFAULT_SEED, "window_bytes": order_constants.DEFAULT_WINDOW_BYTES}
+    order["shuffle_bytes"] = shuffle_bytes
     pipeline = raypipe.Pipeline(sources, BYTES, order | sections.get("order", {}), packing, {"global_size": 64})
     steps = list(dealt_steps(pipeline))
     return hashlib.sha256(json.dumps(steps).encode()).hexdigest()[:16]
@@ -82,12 +95,17 @@ def digest_of(case, corpus):
 
 @pytest.mark.parametrize("case", CASES)
 def test_the_first_epoch_is_as_it_was_released(case, corpus):
-    assert digest_of(case, corpus) == DIGESTS[case]
+    assert digest_of(CASES[case], corpus) == DIGESTS[case]
+
+
+@pytest.mark.parametrize("case", MIXED_CASES)
+def test_the_first_epoch_with_shuffle_bytes_is_as_it_was_released(case, corpus):
+    assert digest_of(MIXED_CASES[case], corpus, order_constants.DEFAULT_SHUFFLE_BYTES) == MIXED_DIGESTS[case]
 
 
 def test_the_configs_defaults_are_those_of_the_digests():
     assert (raypipe.OrderConfig().seed, raypipe.OrderConfig().window_bytes) == (42, 2**25)
-    assert raypipe.SourceConfig(path="a").open_files == 16
+    assert raypipe.OrderConfig().shuffle_bytes == order_constants.DEFAULT_SHUFFLE_BYTES
 
 
 CHANGES = {
@@ -111,11 +129,23 @@ CHANGES = {
     "HASH_SHIFTS": ("llmc", (30, 28, 31)),
     "CREDIT_TOLERANCE": ("mixture of chunks", 0.0),
 }
+MIXED_CHANGES = {
+    "DEFAULT_SHUFFLE_BYTES": ("arrow", 2**24),
+    "MIXED_PIECES": ("llmq, small windows", 400),
+    "LEAST_SLICE_BYTES": ("llmq, small windows", 2**15),
+    "MOST_SLICE_BYTES": ("llmc", 2**15),
+    "OPENING_WINDOWS": ("streamed jsonl", 1),
+    "LEAST_OPEN_FILES": ("streamed twins", 10),
+    "MOST_OPEN_FILES": ("streamed jsonl", 17),
+}
 
 
 @pytest.mark.parametrize("name", [name for name in vars(order_constants) if name.isupper()])
 def test_a_digest_notices_a_change_of_each_constant(name, corpus, monkeypatch, tmp_path):
-    case, value = CHANGES[name]
+    case, value = (CHANGES | MIXED_CHANGES)[name]
     monkeypatch.setenv("RAYPIPE_CACHE_DIR", str(tmp_path))  # The cache holds the pieces of JSON Lines.
     monkeypatch.setattr(order_constants, name, value)
-    assert digest_of(case, corpus) != DIGESTS[case]
+    if name in CHANGES:
+        assert digest_of(CASES[case], corpus) != DIGESTS[case]
+    else:
+        assert digest_of(MIXED_CASES[case], corpus, order_constants.DEFAULT_SHUFFLE_BYTES) != MIXED_DIGESTS[case]

@@ -51,9 +51,8 @@ def test_golden_digest_of_many_windows(tmp_path, kind, expected):
         else:
             writers.megatron(tmp_path / f"{number}.bin", part, "<i4")
     strategy = None if kind == "chunks" else kind
-    source = pipeline(
-        tmp_path, strategy=strategy, overlong="split", seq_len=64, splits=2, window_bytes=300_000, global_size=50
-    )
+    order = {"splits": 2, "window_bytes": 300_000, "shuffle_bytes": 0}
+    source = pipeline(tmp_path, strategy=strategy, overlong="split", seq_len=64, global_size=50, **order)
     found = json.dumps(list(steps(source, epochs=3).values()))
     assert hashlib.sha256(found.encode()).hexdigest()[:16] == expected
 

@@ -2,11 +2,9 @@ import hashlib
 
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from raypipe import ConfigError, RandomSampler, SequentialSampler, SplitSampler
-from raypipe.plan.permutation import Permutation, slice_holding, slice_start
+from raypipe.plan.permutation import Permutation
 from raypipe.util.digest import derive_key
 from tests import writers
 
@@ -90,12 +88,3 @@ def test_a_permutation_looked_up_whole_is_the_one_looked_up_in_parts(size):
     shuffle, parts = Permutation(size, 7), np.array_split(np.arange(size), 5)
     for look_up in shuffle.items_at, shuffle.indices_of:
         assert look_up(np.arange(size)).tolist() == writers.flat(map(look_up, parts))
-
-
-@given(st.integers(1, 200), st.integers(1, 200))
-def test_slice_holding_undoes_slice_start(slices, spare):
-    sizes = np.diff(slice_start(slices + spare, slices, np.arange(slices + 1)))
-    assert (
-        slice_holding(slices + spare, slices, np.arange(slices + spare)).tolist()
-        == np.arange(slices).repeat(sizes).tolist()
-    )

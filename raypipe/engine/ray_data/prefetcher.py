@@ -88,7 +88,10 @@ class RayPrefetcher(Prefetcher[RemoteWindow]):
     def _send(self, futures: list[RemoteWindow]) -> None:
         connection, plan = self._link.connection, self._route.plan
         if self._shared is None:
-            self._shared = SharedMetadata.of(self._metadata), ray.put(plan) if plan.keeps_pieces_open else None
+            self._shared = (
+                SharedMetadata.of(self._metadata),
+                None if isinstance(futures[0].planned, Window) else ray.put(plan),
+            )
         planned = [future.planned for future in futures]
         windows = [window.without_plan() if isinstance(window, Window) else window for window in planned]
         metadata, shared_plan = self._shared

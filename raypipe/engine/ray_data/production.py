@@ -14,6 +14,7 @@ from raypipe.engine.ray_data.readers import RayReaders, ReaderPool
 from raypipe.engine.ray_data.slabs import cut_for
 from raypipe.engine.ray_data.task_result import portable
 from raypipe.plan.handover import Handover
+from raypipe.plan.lanes import Readers
 from raypipe.plan.tasks import Cursor, Window
 from raypipe.util.threads import cancellable, check_unset
 
@@ -46,12 +47,13 @@ def produce(productions: list[Production], parcel: Any, pool: ReaderPool, hub: A
 
 
 def _plan_jobs(production: Production, parcel: Parcel, pool: ReaderPool) -> list[TaskJob]:
-    def read(cursor: Cursor) -> Iterator[Window]:
-        return ray.get(parcel.plan).read(cursor, RayReaders(pool, parcel.metadata, parcel.parallelism))
+    def read(cursor: Cursor, readers: Readers) -> Iterator[Window]:
+        return ray.get(parcel.plan).read(cursor, readers)
 
     planned, cut = parcel.windows[production.place], parcel.cut
+    readers = RayReaders(pool, parcel.metadata, parcel.parallelism)
     try:
-        window = cancellable(production.handover.run, partial(check_unset, production.closed))(planned, read)
+        window = cancellable(production.handover.run, partial(check_unset, production.closed))(planned, read, readers)
         tasks = window.tasks if window else []
     except Exception as error:
         production.started.set_result(portable(error))

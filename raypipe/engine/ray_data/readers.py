@@ -35,13 +35,15 @@ class PieceReader:
         self._lanes: dict[str, OpenLanes] = {}
         self._closed: dict[str, threading.Event] = {}
 
-    def take(self, name: str, size: int, opening: tuple[SharedMetadata, list[Lane]] | None) -> tuple[Any, Any]:
+    def take(
+        self, name: str, amounts: Sequence[int | range], opening: tuple[SharedMetadata, list[Lane]] | None
+    ) -> tuple[Any, Any]:
         """Give what each lane gave, or else the error, and apart from that the slices of each lane."""
         check_open = partial(check_unset, self._closed.setdefault(name, threading.Event()))
         try:
             if opening:
                 self._lanes[name] = LocalReaders(opening[0].get().shards, check_open).open(opening[1])
-            taken = cancellable(self._lanes[name].take, check_open)(size)
+            taken = cancellable(self._lanes[name].take, check_open)(amounts)
         except Exception as error:
             self.close(name)
             return portable(error), None
@@ -102,16 +104,18 @@ class _SpreadLanes:
         self._close = weakref.finalize(self, _close, readers, self._name)
         self._close.atexit = False
 
-    def take(self, size: int) -> list[Taken]:
+    def take(self, amounts: Sequence[int | range]) -> list[Taken]:
         try:
-            return self._take(size)
+            return self._take(amounts)
         except BaseException:
             self._close()  # The readers must stop now, though the error's traceback may keep this object for long.
             raise
 
-    def _take(self, size: int) -> list[Taken]:
+    def _take(self, amounts: Sequence[int | range]) -> list[Taken]:
         calls = [
-            reader.take.options(num_returns=2).remote(self._name, size, self._openings.pop(number, None))
+            reader.take.options(num_returns=2).remote(
+                self._name, amounts[number :: len(self._readers)], self._openings.pop(number, None)
+            )
             for number, reader in enumerate(self._readers)
         ]
         answers, taken = self._await([answer for answer, _ in calls]), []

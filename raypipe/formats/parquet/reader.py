@@ -1,6 +1,7 @@
-"""Parquet. A row group is the least that can be read."""
+"""Parquet. A row group is the least that can be read, unless the file has a page index."""
 
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from functools import partial
 from itertools import chain
 
@@ -15,12 +16,14 @@ from raypipe.formats.parquet.footer import (
     read_statistics,
     without_arrow_types,
 )
+from raypipe.formats.parquet.index import fetch_pages, locate_pages
 from raypipe.formats.parquet.lists import read_lists
+from raypipe.formats.parquet.pages import require
 from raypipe.formats.parquet.sizes import PageMeter
 from raypipe.formats.reader import Totals
 from raypipe.formats.scans import Scanner, through_cache
 from raypipe.formats.slices import Place, SliceReader, StoredBatch
-from raypipe.formats.tables import expansion
+from raypipe.formats.tables import expansion, thrift
 from raypipe.formats.tables.columnar import ColumnarReader
 from raypipe.storage.files import File, OpenFile
 from raypipe.util import order_constants
@@ -30,6 +33,8 @@ from raypipe.util.threads import Check
 _BATCH_BYTES = 2**24
 _STREAMED_BYTES = 2**20
 """So much of a streamed file is fetched, and decoded, at a time. Many files are open at once."""
+_RUN_PAGES, _LEAST_RUN_BYTES = 8, 2**22
+"""A run of rows shares its first and last page with its neighbours, so it should have several, and not be tiny."""
 
 
 class ParquetReader(ColumnarReader):
@@ -123,12 +128,43 @@ class ParquetReader(ColumnarReader):
     def read_part(self, part: int, skip: int, count: int) -> pa.Table:
         footer, _ = read_footer(self.file)
         with self.file.open() as opened:
+            if count < self._parts[part, 0] and self._has_plain_columns:
+                with suppress(*thrift.ERRORS, pa.ArrowException):  # Reading from the start does without the index.
+                    return self._read_pages(opened, footer, part, range(skip, skip + count))
             if self._id_leaves and (table := read_lists(opened, footer, part, self._id_leaves)) is not None:
                 return table.slice(skip, count)
             pre_buffer, buffer_size = bool(self.file.scheme) and not self.is_cut, _BATCH_BYTES if self.is_cut else 0
             meter, reader = self._open_reader(opened, footer, pre_buffer=pre_buffer, buffer_size=buffer_size)
             batches = self._decode(meter, reader, part, _BATCH_BYTES)
             return pa.Table.from_batches(_slice_batches(batches, skip, count))
+
+    def run_bytes(self) -> int:
+        footer, part = read_footer(self.file)[0], int(self._parts[:, 1].argmax())
+        with self.file.open() as opened, suppress(*thrift.ERRORS):
+            pages = max(len(locate_pages(opened, footer, part, leaf)) - 1 for leaf in self._stored_leaves)
+            if self._has_plain_columns and pages >= 2 * _RUN_PAGES:
+                return max(_RUN_PAGES * int(self._parts[part, 1]) // pages, _LEAST_RUN_BYTES)
+        return 0
+
+    @property
+    def _has_plain_columns(self) -> bool:
+        """Whether each column that is read is one leaf. The pages of two leaves do not end at the same rows."""
+        names = self._stored_names()
+        return len(self._stored_leaves) == len(names) == len({field.names[0] for field in self.stored_fields})
+
+    def _read_pages(self, opened: OpenFile, footer: pq.FileMetaData, part: int, rows: range) -> pa.Table:
+        """Arrow reads each column's pages as if they were all of its chunk."""
+        columns = {}
+        for leaf in self._stored_leaves:
+            pages = fetch_pages(opened, footer, part, leaf, rows)
+            meter, reader = self._open_reader(pages.file, footer, [leaf], pre_buffer=False, buffer_size=pages.size)
+            self._watch(meter, part)
+            batch: pa.RecordBatch = next(
+                reader.reader.iter_batches(len(pages.rows) + 1, [part], [leaf], use_threads=False), ()
+            )
+            require(len(batch) == len(pages.rows))
+            columns[batch.schema.names[0]] = batch[0].slice(rows.start - pages.rows.start, len(rows))
+        return pa.table(columns)
 
     def batches(self, record: int) -> Iterator[StoredBatch]:
         footer, encoded = read_footer(self.file)
@@ -151,20 +187,23 @@ class ParquetReader(ColumnarReader):
                 yield meter.measure(part, expansion.file_limit(self.file.size)) if count else 0, size
 
     def _open_reader(
-        self, opened: OpenFile, footer: pq.FileMetaData, **options: int
+        self, opened: OpenFile, footer: pq.FileMetaData, leaves: list[int] | None = None, **options: int
     ) -> tuple[PageMeter, pq.ParquetFile]:
-        meter = PageMeter(opened, footer, self._stored_leaves)
+        meter = PageMeter(opened, footer, leaves or self._stored_leaves)
         source = pa.PythonFile(meter, "r")
         return meter, pq.ParquetFile(source, metadata=footer, page_checksum_verification=True, **options)
+
+    def _watch(self, meter: PageMeter, part: int) -> None:
+        size, stored, share = int(self._parts[part, 1]), self.file.size, 1 / len(self._parts)
+        most = min(expansion.part_limit(stored * share, size), expansion.file_limit(stored))
+        allowed = min(expansion.file_limit(stored, size, share), most)
+        meter.watch(part, allowed, most, partial(self.check_part, part))
 
     def _decode(
         self, meter: PageMeter, reader: pq.ParquetFile, part: int, batch_bytes: int
     ) -> Iterator[pa.RecordBatch]:
         left, size = self._parts[part].tolist()
-        stored, share = self.file.size, 1 / len(self._parts)
-        most = min(expansion.part_limit(stored * share, size), expansion.file_limit(stored))
-        allowed = min(expansion.file_limit(stored, size, share), most)
-        meter.watch(part, allowed, most, partial(self.check_part, part))
+        self._watch(meter, part)
         batch_rows = min(max(batch_bytes * left // max(size, 1), 1), left)
         for batch in reader.iter_batches(batch_rows, [part], self._stored_names(), use_threads=False) if left else ():
             yield batch.slice(0, left)

@@ -20,7 +20,7 @@ from raypipe.storage.files import OpenFile
 from raypipe.util.arrays import Array
 
 _LEVEL_BYTES = 4
-_DICTIONARY_ENCODINGS, _DELTA_BYTE_ARRAY = (2, 8), 7
+DICTIONARY_ENCODINGS, _DELTA_BYTE_ARRAY = (2, 8), 7
 _HEADER_BYTES = 2**12, 2**16, 2**24
 """These sizes are tried in turn, because a header may hold long statistics."""
 
@@ -61,7 +61,7 @@ class _Chunk:
             return
         self.values_left -= count
         encoding = details[1 if kind == DATA_PAGE else 3]
-        if encoding == _DELTA_BYTE_ARRAY or (self._is_text and encoding in _DICTIONARY_ENCODINGS):
+        if encoding == _DELTA_BYTE_ARRAY or (self._is_text and encoding in DICTIONARY_ENCODINGS):
             self._unopened.append(_StoredPage(start, header))
             self._unopened_size += count * (size if encoding == _DELTA_BYTE_ARRAY else self._dictionary_size)
 

@@ -127,6 +127,7 @@ class TypedReader(Reader, Table):
 class ColumnarReader(TypedReader):
     """A part is what the format decodes in one go: a row group, or a record batch."""
 
+    reads_runs = True
     group_bytes = 0.0
     """The mean size of a group, once the file is counted."""
     _is_measured = False

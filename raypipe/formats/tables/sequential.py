@@ -3,6 +3,7 @@
 import codecs
 from abc import abstractmethod
 from contextlib import suppress
+from copy import copy
 from dataclasses import replace
 from functools import lru_cache
 from itertools import islice, starmap
@@ -99,6 +100,11 @@ class SequentialReader(Reader, DictTable):
 
     def line_of(self, loaded: list[NumberedRecord], index: int) -> int:
         return loaded[index][1]
+
+    def portable(self) -> "SequentialReader":
+        light = copy(self)
+        light._places = {}
+        return light
 
     def count(self, scanner: Scanner) -> Totals:
         present, marks, *self._damage = scanner(self._scan)

@@ -7,7 +7,7 @@ Struct = dict[int, Any]
 ERRORS = (ValueError, LookupError, TypeError, RecursionError)
 """Reading damaged bytes, or using what they gave, can raise these errors."""
 
-_TRUE, _FALSE, _I32, _I64, _DOUBLE, _BINARY, _LIST, _STRUCT = 1, 2, 5, 6, 7, 8, 9, 12
+_TRUE, _FALSE, _I8, _I16, _I32, _I64, _DOUBLE, _BINARY, _LIST, _STRUCT = 1, 2, 3, 4, 5, 6, 7, 8, 9, 12
 
 
 class I64(int):
@@ -69,14 +69,14 @@ class Parser:
         return value | byte << shift
 
     def _value(self, kind: int) -> Any:
-        if kind in (_I32, _I64):
+        if kind in (_I16, _I32, _I64):
             return self._integer() if kind == _I32 else I64(self._integer())
         if kind == _STRUCT:
             return self.struct()
         if kind == _LIST:
             header = self._byte()
             return [self._value(header & 15) for _ in range(self.varint() if header >> 4 == 15 else header >> 4)]
-        size = self.varint() if kind == _BINARY else {_DOUBLE: 8}[kind]
+        size = self.varint() if kind == _BINARY else {_I8: 1, _DOUBLE: 8}[kind]
         self.at += size
         if self.at > len(self._data):
             raise IndexError("A value ends beyond the data.")

@@ -1,0 +1,77 @@
+"""How many pieces the steps of a large run mix, and what that costs."""
+
+import gc
+import time
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import raypipe
+from benchmarks.loaders import ours
+from benchmarks.process import peak_mib
+from benchmarks.shape import GPT2, SEQ_LEN, Figures
+
+STEP_ROWS, SETTLED_STEP, STEPS_TOGETHER = 512, 40, 8
+_STATE_STEP = 100
+
+
+def run(folder: Path, order: dict[str, Any], steps: int, sources: int = 1) -> Figures:
+    """Times a new run and a resume, with making the pipeline and loading its tokenizer. The rate is from step 40 on."""
+    ours.import_everything()
+    gc.collect()  # Imports leave a full collection due.
+    started, seen = (time.perf_counter(), time.process_time()), []
+    with (pipeline := _pipeline(folder, order, sources)).loader() as loader:
+        for batch in islice(loader, steps):
+            if not batch.step:
+                figures = {"seconds": time.perf_counter() - started[0], "cpu_seconds": time.process_time() - started[1]}
+            if batch.step == SETTLED_STEP:
+                settled = time.process_time(), loader.stats()["tokens"]
+            if batch.step <= _STATE_STEP:
+                state = loader.state_dict()
+                seen.append([(one.source, one.file, one.record) for one in batch.segments()])
+        figures["tokens_a_cpu_second"] = (loader.stats()["tokens"] - settled[1]) / (time.process_time() - settled[0])
+    figures |= {"peak_mib": peak_mib(), "pieces": _least_pieces(pipeline, seen[SETTLED_STEP:])}
+    del pipeline, loader, batch
+    gc.collect()
+    started = time.perf_counter(), time.process_time()
+    with _pipeline(folder, order, sources).loader() as loader:
+        loader.load_state_dict(state)
+        next(iter(loader))
+        resumed = time.perf_counter() - started[0], time.process_time() - started[1]
+    return figures | dict(zip(("resume_seconds", "resume_cpu_seconds"), resumed))
+
+
+def _pipeline(folder: Path, order: dict[str, Any], sources: int) -> raypipe.Pipeline:
+    first = min(folder.iterdir())
+    source = {"path": folder, "read_copies": True, "stream": first.suffix == ".zst"}
+    if first.suffix == ".bin" and not first.with_suffix(".idx").exists():
+        source["dtype"] = "uint16"
+    weighted = [source | {"name": str(number), "weight": 1 + number % 3} for number in range(sources)]
+    order = order | {"epoch_steps": 10**6} if sources > 1 else order
+    tokenizer = None if first.suffix == ".bin" else GPT2
+    return raypipe.Pipeline(
+        weighted if sources > 1 else source, tokenizer, order, {"seq_len": SEQ_LEN}, {"global_size": STEP_ROWS}
+    )
+
+
+def _least_pieces(pipeline: raypipe.Pipeline, steps: list[list[tuple[Any, ...]]]) -> int:
+    """Gives the fewest distinct pieces in any eight steps in a row. A streamed file is one piece."""
+    metadata, plans = pipeline._plan()
+    shards = {
+        (metadata.sources[source].name, shard.file.url): number
+        for number, (source, shard) in enumerate(zip(metadata.source_numbers, metadata.shards))
+    }
+    found = []
+    for segments in steps:
+        numbers, records = np.array([(shards[source, file], record) for source, file, record in segments]).T
+        streams = np.array(metadata.source_numbers)[numbers] * (len(plans) > 1)
+        found.append(
+            {
+                (stream, piece)
+                for stream, plan in enumerate(plans)
+                for piece in plan.pieces_holding(numbers[streams == stream], records[streams == stream]).tolist()
+            }
+        )
+    return min(len(set().union(*found[at : at + STEPS_TOGETHER])) for at in range(len(found) - STEPS_TOGETHER + 1))
