@@ -6,6 +6,7 @@ samples. A sample is the sizes of its values that vary in size, and then all of 
 
 import json
 import posixpath
+import re
 import struct
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, suppress
@@ -13,6 +14,7 @@ from dataclasses import replace
 from functools import partial
 from io import BufferedReader
 from itertools import pairwise
+from pathlib import PurePosixPath
 from typing import Any
 
 import numpy as np
@@ -27,7 +29,7 @@ from raypipe.formats.tables.dicts import DictTable
 from raypipe.formats.tables.expansion import inflation_limit
 from raypipe.formats.tables.finder import COLUMN_RECORDS
 from raypipe.formats.tables.roles import Shape, choose_roles, named_columns
-from raypipe.storage.compression import find_codec, open_stream
+from raypipe.storage.compression import SUFFIXES, find_codec, open_stream
 from raypipe.storage.files import File
 from raypipe.storage.listing import Listing
 from raypipe.storage.names import is_compressed, suffix_of
@@ -35,6 +37,8 @@ from raypipe.util import order_constants
 from raypipe.util.arrays import Array
 
 _INDEX_NAME = "index.json"
+_SHARD_NAME = re.compile(rf"\.mds({SUFFIXES}|\.br|\.snappy)?$", re.IGNORECASE)
+_UNREAD_CODEC = "is compressed in a way that is not read. Write the shards again with zstd"
 _HEADER_BYTES, _BATCH_BYTES = 2**16, 2**20
 _DTYPES = {8: "uint8", 9: "int8", 16: "uint16", 17: "int16", 18: "float16", 32: "uint32", 33: "int32", 34: "float32"}
 _DTYPES |= {64: "uint64", 65: "int64", 66: "float64"}
@@ -80,28 +84,23 @@ class MdsReader(Reader, DictTable):
     @classmethod
     def follow_index(cls, files: list[File], listing: Listing, source: SourceConfig, on_fault: OnFault) -> list[File]:
         """Keeps the shards that an index lists, and each in one form. A glob with a suffix chooses its own."""
-        shards = {file.path: file for file in listing.files if ".mds" in file.basename.lower()}
-        wanted = {file.path: file for file in files if file.path in shards}
+        wanted = {file.path: file for file in files if _SHARD_NAME.search(file.path)}
         if not wanted or suffix_of(listing.pattern):
             return files
-        listed, covered = set[str](), set[str]()
-        for index in [file for file in listing.files if file.basename == _INDEX_NAME]:
-            folder = posixpath.dirname(index.path)
-            for forms in _read_index(index) if any(path.startswith(f"{folder}/") for path in wanted) else ():
-                covered.add(posixpath.dirname(forms[0]))
-                if present := [path for path in forms if path in shards and cls.claims(shards[path])]:
-                    listed.update([path for path in present if path in wanted][:1])
-                else:
-                    lack = "is compressed in a way that is not read" if forms[0] in shards else "does not exist"
-                    on_fault(index.fault(f"lists {printable(forms[0])}, which {lack}."), index.scheme + forms[0])
-        if bare := [
-            file for path, file in wanted.items() if cls.claims(file) and posixpath.dirname(path) not in covered
-        ]:
+        stored, listed, covered = {file.path: file for file in listing.files}, set[str](), set[str]()
+        for index, forms in _read_indexes(listing.files, set(map(posixpath.dirname, wanted))):
+            covered.add(posixpath.dirname(forms[0]))
+            if readable := [path for path in forms if path in stored and cls.claims(stored[path])]:
+                listed.update([path for path in readable if path in wanted][:1])
+            else:
+                lack = _UNREAD_CODEC if forms[0] in stored else "does not exist"
+                on_fault(index.fault(f"lists {printable(forms[0])}, which {lack}."), index.scheme + forms[0])
+        if bare := [file for path, file in wanted.items() if posixpath.dirname(path) not in covered]:
             raise bare[0].fault(
                 f"has no {_INDEX_NAME} beside it, so its writer may not have finished. To read the shards that are "
                 "there, name them with a glob that ends in their suffix, such as *.mds or *.mds.zstd."
             )
-        return [file for file in files if file.path in listed or file.path not in shards]
+        return [file for file in files if file.path in listed or file.path not in wanted]
 
     def count(self, scanner: Scanner) -> Totals:
         """Any run of a plain shard can be read. A compressed one is decoded from its start."""
@@ -222,14 +221,23 @@ class MdsReader(Reader, DictTable):
                 raise self.file.fault(f"{reason}. Write it as str, json or ndarray.")
 
 
-def _read_index(index: File) -> list[list[str]]:
-    """Gives the paths that each shard may have. The compressed one is first, as a cache may drop the other."""
-    try:
-        shards = _Index.model_validate_json(index.head(index.size)).shards
-    except ValidationError:
-        raise index.fault("is damaged, or is no index of MDS shards.") from None
-    folder = posixpath.dirname(index.path)
-    return [[f"{folder}/{form.basename}" for form in (one.zip_data, one.raw_data) if form] for one in shards]
+def _read_indexes(files: list[File], folders: set[str]) -> Iterator[tuple[File, list[str]]]:
+    """Gives the paths that each shard may have, by the indexes in these folders, and by merged ones above them.
+
+    The compressed form comes first, as a cache may drop the other.
+    """
+    above = {str(parent) for folder in folders for parent in PurePosixPath(folder).parents}
+    for index in [file for file in files if file.basename == _INDEX_NAME]:
+        folder = posixpath.dirname(index.path)
+        try:
+            is_relevant = folder in folders or str(PurePosixPath(folder)) in above
+            shards = _Index.model_validate_json(index.head(index.size)).shards if is_relevant else []
+        except ValidationError:
+            if folder in folders:
+                raise index.fault("is damaged, or is no index of MDS shards.") from None
+            continue
+        for shard in shards:
+            yield index, [f"{folder}/{form.basename}" for form in (shard.zip_data, shard.raw_data) if form]
 
 
 def _cut(offsets: Array, size: int) -> list[int]:

@@ -72,8 +72,11 @@ def test_merged_indexes_and_splits_are_followed(tmp_path):
         writers.mds(tmp_path / name, [[{"text": name}]], {"text": "str"})
     merged = [{"raw_data": {"basename": f"{number}/shard.00000.mds"}} for number in range(2)]
     writers.write(tmp_path / "train/index.json", json.dumps({"shards": merged}))
+    writers.write(tmp_path / "index.json", '{"about": "something else"}')
     assert texts(tmp_path) == ["train/0", "train/1"]
     assert texts({"path": tmp_path, "split": "val"}) == ["val"]
+    shutil.rmtree(tmp_path / "train/1")
+    assert "train/1/shard.00000.mds, which does not exist" in refusal(tmp_path)
 
 
 def test_shards_beside_the_files_that_they_were_made_from_are_refused(tmp_path):

@@ -18,6 +18,7 @@ from raypipe.formats.tables import thrift
 from raypipe.sources.source import open_source
 from raypipe.util.documents import Documents
 from tests import writers
+from tests.formats import mosaic
 from tests.fuzz.mutations import mutate_bytes, mutate_json, mutate_value
 from tests.indexing import index
 from tests.loader.test_positions import KINDS, make, state_at
@@ -125,6 +126,20 @@ def arrow(folder):
         return values.to_pylist()
 
     return tables(folder, files, read_with_arrow)
+
+
+def mds(folder):
+    """A shard has no checksum, so a mutation may give other records, but the same ones in each way of reading."""
+    sound, numbers = (mosaic.FOLDER / "simple/shard.00000.mds").read_bytes(), itertools.count()
+
+    def attempt(rng):
+        data, is_compressed = mutate_bytes(rng, sound), rng.random() < 0.5
+        path = folder / f"{next(numbers)}.mds{'.zstd' * is_compressed}"
+        path.write_bytes(writers.CODECS["zst"](data) if is_compressed else data)
+        column = rng.choice([{"text": "text"}, {"tokens": "ids"}])
+        assert read(path, **column) == read(path, **column, stream=True)
+
+    return attempt
 
 
 def tokens(folder):
@@ -243,4 +258,4 @@ def _mutate_cell(rng, body):
             return sink.getvalue().to_pybytes()
 
 
-TARGETS = {target.__name__: target for target in (thrift_structs, parquet, arrow, tokens, states, manifests)}
+TARGETS = {target.__name__: target for target in (thrift_structs, parquet, arrow, mds, tokens, states, manifests)}

@@ -8,7 +8,7 @@ from tests.support import python
 
 pytestmark = pytest.mark.slow
 
-SEEDS = {"thrift_structs": 1000, "parquet": 150, "arrow": 150, "tokens": 150, "states": 80, "manifests": 80}
+SEEDS = {"thrift_structs": 1000, "parquet": 150, "arrow": 150, "mds": 150, "tokens": 150, "states": 80, "manifests": 80}
 
 
 def test_a_mutation_gives_a_short_raypipe_error_or_a_right_result():
