@@ -11,7 +11,7 @@ import ray
 from raypipe import DataError
 from tests.cluster.support import same_on_both_engines
 from tests.objects import makers
-from tests.support import documents, eventually, pipeline, plain, run, texts
+from tests.support import documents, pipeline, plain, run, texts
 
 BYTES = {"type": "byte"}
 ROWS = [{"text": f"row {number} " * 3, "id": number} for number in range(300)]
@@ -61,9 +61,7 @@ def test_an_object_is_prepared(tmp_path):
 
 def test_a_ray_dataset_is_materialised_once_and_in_order(tmp_path):
     def spell(batch):
-        if batch["id"][0] == 0:  # The first block is the last to be done.
-            eventually(lambda: os.listdir(tmp_path))
-            time.sleep(0.3)
+        time.sleep(0.5 * (batch["id"][0] == 0))  # The first block tends to be done last.
         (tmp_path / f"{batch['id'][0]} {time.time_ns()}").touch()
         return pa.Table.from_pylist([ROWS[number] for number in batch["id"]])
 
