@@ -47,6 +47,15 @@ class TableRows(Rows):
     def __init__(self, table: pa.Table) -> None:
         self._table = table
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Pickling a slice would take all that it was cut from, and Ray's own way warns of the types of Polars."""
+        with pa.ipc.new_stream(sink := pa.BufferOutputStream(), self._table.schema) as writer:
+            writer.write_table(self._table)
+        return vars(self) | {"_table": sink.getvalue()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _table=pa.ipc.open_stream(state["_table"]).read_all())
+
     def take(self, start: int, stop: int, names: Sequence[str]) -> pa.Table:
         return self._table.select(names).slice(start, stop - start)
 

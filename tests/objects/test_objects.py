@@ -96,6 +96,12 @@ def test_later_changes_to_a_list_change_nothing():
     assert list(map(plain, run(source))) == list(map(plain, run(pipeline(ROWS[:20], BYTES))))
 
 
+def test_a_slice_of_a_table_is_pickled_without_the_rest():
+    pickled = pickle.dumps(pipeline(pa.table({"text": ["a" * 1000] * 1000})[5:7], BYTES))
+    assert len(pickled) < 20_000
+    assert list(pickle.loads(pickled).texts()) == ["a" * 1000] * 2
+
+
 def test_a_state_knows_an_object_by_its_content():
     settings = {"seq_len": 512, "window_bytes": 4000}
     with (source := pipeline(ROWS, BYTES, **settings)).loader(engine="local") as loader:
