@@ -41,7 +41,7 @@ def to_values(column: pa.ChunkedArray) -> list[Any]:
     """Gives a column as Python values, with whatever is of Arrow's JSON type parsed."""
     if is_string(column.type):
         return to_strings(column).to_pylist()
-    if is_list(column.type) and pa.types.is_primitive(column.type.value_type):
+    if pa.types.is_primitive(column.type.value_type if is_list(column.type) else column.type):
         return column.to_pylist()
     values = []
     for index, value in enumerate(column.to_pylist()):

@@ -29,7 +29,7 @@ def to_column(roles: Roles, role: str, values: list[Any]) -> pa.ChunkedArray:
     if roles.is_json(role):
         # A string is JSON text already, except where it is a turn of a chat or a label.
         as_it_is = type(None) if role in (*TURN_ROLES, *LABEL_COLUMNS, TEXT_LIST) else str | None
-        values = [value if isinstance(value, as_it_is) else json.dumps(value, default=str) for value in values]
+        values = [value if isinstance(value, as_it_is) else _to_json(value) for value in values]
     if "mask" in role:
         values = [
             [int(bit) if isinstance(bit, bool) else bit for bit in v] if isinstance(v, list) else v for v in values
@@ -42,6 +42,11 @@ def to_column(roles: Roles, role: str, values: list[Any]) -> pa.ChunkedArray:
             index, f"has {values[index]!r:.60} under {roles.columns[role]!r}, but `{role}` needs {wanted}."
         )
     return column
+
+
+def _to_json(value: Any) -> str:
+    """Labels are mostly integers, for which setting up `json` would take longer than reading the whole record."""
+    return str(value) if type(value) is int else json.dumps(value, default=str)
 
 
 def _as_text(value: Any, name: str, index: int) -> str | None:
