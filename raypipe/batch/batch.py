@@ -80,6 +80,9 @@ class Batch(ModelArguments):
         batch._spec, batch._block, batch._segments = spec, block, segments
         batch._line_tokens, batch._num_tokens = line_tokens, sum(line_tokens)
         batch._labels, batch._num_padding = labels, labels.size - batch._num_tokens
+        if "input_ids" not in arguments:  # Each column of a contrastive batch has a width of its own.
+            places = (ids.numel() for key, ids in arguments.items() if key.endswith("input_ids"))
+            batch._num_padding = sum(places) - batch._num_tokens
         batch.step = batch.epoch = batch.supervised_tokens = batch.step_supervised_tokens = 0
         batch.ends_step, batch.ends_epoch = True, False
         return batch

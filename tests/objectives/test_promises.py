@@ -9,6 +9,7 @@ import torch
 
 import raypipe
 from raypipe import ConfigError, StateError
+from raypipe.util.digest import digest
 from tests.objectives.cases import BYTES, OBJECTIVES, lines_of, pipeline_of, source_of
 from tests.support import left_out, pipeline, plain, run, steps
 
@@ -129,3 +130,10 @@ def test_static_batches_have_one_shape_and_no_blank_example_counts(tmp_path, nam
         for change, world_size in ({"last": "pad"}, 2), ({}, 4):
             with pytest.raises(ConfigError, match="blank examples"):
                 run(pipeline_of(name, source, **settings | change), rank=world_size - 1, world_size=world_size)
+
+
+@pytest.mark.parametrize(("name", "pinned"), [("masked", "f2818388779654f6"), ("contrastive", "97b234ad52439726")])
+def test_the_masks_the_spreading_and_the_turns_that_follow_a_state_never_change(tmp_path, name, pinned):
+    sources = [source_of(name, tmp_path / f"{first}.jsonl", 30, first, weight=first) for first in (100, 300)]
+    batches = run(pipeline_of(name, sources, sampler="sequential", epoch_steps=20))
+    assert digest(list(map(lines_of, batches))) == pinned
