@@ -36,7 +36,7 @@ _SPAN, _SLACK, _ROUNDS = 2**32, 8, 16
 they lie `_SLACK` times closer than an even spread would put them."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Contrastive(Objective):
     names: Sequence[Sequence[str]] = ()
     """The columns of each source."""

@@ -24,7 +24,7 @@ _HASHED_AT_ONCE = 2**15
 """The hashes of so many tokens stay in the processor's cache."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Masked(Causal):
     rate: float = 0.0
     mask_id: int | None = None
