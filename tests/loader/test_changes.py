@@ -3,6 +3,7 @@
 import itertools
 import json
 import random
+import re
 from collections import Counter
 
 import numpy as np
@@ -19,9 +20,9 @@ SETTINGS = {"seq_len": 16, "global_size": 3, "window_bytes": 900}
 MIXED = SETTINGS | {"epoch_steps": 7}
 
 
-def corpus(root, name, suffix="parquet", **settings):
+def corpus(root, name, suffix="parquet", lengths=None, **settings):
     if not (root / name).exists():
-        documents = iter(numbered(random_lengths(FILES * RECORDS, 8), first=10_000 * "abc".index(name) + 1))
+        documents = iter(numbered(lengths or random_lengths(FILES * RECORDS, 8), first=10_000 * "abc".index(name) + 1))
         for number in range(FILES):
             records = [{"input_ids": next(documents), "score": n % 10, "url": "x" * 40} for n in range(RECORDS)]
             writers.table(root / name / f"{number}.{suffix}", records, group_rows=5)
@@ -68,18 +69,23 @@ class Trial:
     def __init__(self, root, seed):
         self.root, self.random = root, random.Random(seed)
         self.suffix, self.stream = ["parquet", "jsonl"][seed % 2], seed % 4 > 1
+        self.settings, self.lengths, self.overlaps = SETTINGS, None, seed >= 16
+        if self.overlaps:  # Windows are then so large that each takes a slice from many row groups, which stay open.
+            self.suffix, self.stream, self.lengths = "parquet", False, [600] * FILES * RECORDS
+            self.settings = SETTINGS | {"window_bytes": 200_000, "overlong": "truncate", "global_size": 6}
         self.is_mixture = seed % 3 == 0
         self.splits = 1 if self.is_mixture else self.random.choice([1, 3, 7])
         self.sources = {name: self.new_source(name) for name in ("ab" if self.is_mixture else "a")}
         self.changes, self.weights = Counter(), None
 
     def new_source(self, name):
-        return corpus(self.root, name, self.suffix, stream=self.stream, holdout=24, blocklist=[])
+        return corpus(self.root, name, self.suffix, self.lengths, stream=self.stream, holdout=24, blocklist=[])
 
     def pipeline(self):
         if not self.is_mixture:
-            return pipeline(list(self.sources.values()), splits=self.splits, **SETTINGS)
-        return pipeline([source | {"weight": 1, "max_passes": 1} for source in self.sources.values()], **MIXED)
+            return pipeline(list(self.sources.values()), splits=self.splits, **self.settings)
+        sources = [source | {"weight": 1, "max_passes": 1} for source in self.sources.values()]
+        return pipeline(sources, epoch_steps=7, **self.settings)
 
     def allowed(self, name):
         source = self.sources[name]
@@ -88,7 +94,7 @@ class Trial:
         blocked = {(int(entry["file"][0]), entry.get("record")) for entry in source["blocklist"]}
         everything = itertools.product([name], range(FILES), range(RECORDS))
         if "fraction" in source:
-            everything = places(run(pipeline(corpus(self.root, name, fraction=source["fraction"]), global_size=99)))
+            everything = places(run(pipeline(corpus(self.root, name, fraction=source["fraction"]), **self.settings)))
         return {
             (name, file, record)
             for _, file, record in everything
@@ -117,13 +123,12 @@ class Trial:
         return kind in ("where", "fraction", "transform", "sources")
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", range(26))
 def test_under_random_changes_nothing_blocked_comes_nothing_else_is_lost_and_little_repeats(folder, seed):
     trial, state, allow = Trial(folder(), seed), None, False
     held = set(places(run(trial.pipeline().validation())))
-    delivered, owed, joined = Counter(), trial.allowed("a") - held, set()
+    delivered, owed = Counter(), trial.allowed("a") - held
     for steps in [*(trial.random.randint(1, 6) for _ in range(4)), 10**6]:
-        joined |= trial.sources.keys()
         source, world_size = trial.pipeline(), trial.random.choice([1, 1, 2])
         batches, state = go_on(source, state, steps, world_size, allow, trial.weights)
         allowed = set().union(*map(trial.allowed, trial.sources))
@@ -134,6 +139,7 @@ def test_under_random_changes_nothing_blocked_comes_nothing_else_is_lost_and_lit
             break
         allow = trial.change()
     assert owed <= delivered.keys()
+    assert not trial.overlaps or re.search(r"shuffle=[1-9]\d*,[1-9]", state["sources"][0]["data"])
     for name in "ab":
         repeats = sum(count - 1 for place, count in delivered.items() if place[0] == name)
         assert repeats <= trial.changes[name] * WINDOW_RECORDS
