@@ -10,7 +10,7 @@ from raypipe.tokenize.base import Tokenizer, to_strings
 from raypipe.util.arrays import Array
 
 
-class _Table(NamedTuple):
+class _ByteCounts(NamedTuple):
     token_bytes: Array
     added_space: int
     """The bytes that the tokenizer puts before a text's first word, as SentencePiece does. No text had them."""
@@ -28,14 +28,14 @@ class TextBytes:
         return {"table": self.table}
 
     @cached_property
-    def table(self) -> _Table:
+    def table(self) -> _ByteCounts:
         counts = self._tokenizer.count_token_bytes()
         try:
             added = max(int(counts[self._tokenizer.encode_plain(to_strings(["a"])).tokens].sum()) - 1, 0)
         except DataError:
             added = 0
         narrow = counts.astype(np.min_scalar_type(counts.max()))
-        return _Table(narrow, added, self._tokenizer.affixes(add_bos=True, add_eos=False)[0][-1:])
+        return _ByteCounts(narrow, added, self._tokenizer.affixes(add_bos=True, add_eos=False)[0][-1:])
 
 
 def count_bytes(batch: Any, text_bytes: TextBytes | None, labels: Array, segment_ids: Array, count: int) -> Array:

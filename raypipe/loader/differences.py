@@ -22,8 +22,8 @@ _OLD_FILES = (
     "on the source. If it passed over JSON or CSV files that are now read, exclude them."
 )
 _BLOCK = (
-    "To go on without a file, put it on the source's `blocklist`, and not in `exclude`. Otherwise restore the files, "
-    "with the source's split, config and exclude."
+    "To go on without a file that is damaged or gone, put it on the source's `blocklist`, and not in `exclude`, which "
+    "is for a file that is new. Otherwise restore the files, with the source's split, config, exclude and columns."
 )
 _MARKING_COLUMNS = {"split", "label", "kto_tag"}
 """A `where` that reads only these columns answers a refusal of records that are marked as held out or as bad."""

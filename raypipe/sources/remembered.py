@@ -42,8 +42,8 @@ def remember_catalog(source: SourceConfig, files: Sequence[File], catalog: Catal
         counts, rows = {shard.file.url: shard.portable_count for shard in catalog.shards}, []
         for file in files:
             count = counts.get(file.url, None if source.stream else Count(""))
-            stored = count and {**count._asdict(), "groups": count.groups and count.groups.hex()}
-            rows.append([file.scheme, file.path, file.name, file.size, stored and list(stored.values())])
+            stored = count and [value.hex() if isinstance(value, bytes) else value for value in count]
+            rows.append([file.scheme, file.path, file.name, file.size, stored])
         cache.remember(["catalog", source.paths, catalog.fingerprint], rows)
         return [*fingerprints[: _MOST_CATALOGS - 1], catalog.fingerprint]
 
@@ -110,7 +110,8 @@ def _recall(source: SourceConfig, fingerprint: str) -> list[Known]:
     known, nowhere = [], fs.LocalFileSystem()
     for scheme, path, name, size, stored in cache.recall(["catalog", source.paths, fingerprint]) or ():
         count = Count(*stored) if stored else None
-        count = count._replace(groups=bytes.fromhex(str(count.groups))) if count and count.groups else count
+        if count and count.groups is not None:
+            count = count._replace(groups=bytes.fromhex(str(count.groups)))
         known.append(Known(File(nowhere, scheme, path, name, size, None, tag="remembered"), count))
     return known
 

@@ -169,6 +169,6 @@ def test_a_state_of_other_files_is_still_refused(tmp_path):
     add(tmp_path / "data", 6)
     index(source)
     other = first | {"sources": [first["sources"][0] | {"data": first["sources"][0]["data"].split()[0] + " 00000000"}]}
-    for state, message in (between, "names, sizes"), (other, "other contents"):
+    for state, message in (between, "'6.jsonl' is new"), (other, "other contents"):
         with pytest.raises(StateError, match=message):
             run(pipeline(source, **SMALL), 1, state)
