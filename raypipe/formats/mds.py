@@ -74,7 +74,7 @@ class _Index(BaseModel):
 class MdsReader(Reader, DictTable):
     names = ("mds",)
     suffixes = (".mds",)
-    has_index = True
+    has_index = reads_runs = True
 
     @classmethod
     def claims(cls, file: File) -> bool:
