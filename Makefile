@@ -54,7 +54,7 @@ test-order: $(NEWER)/.installed
 $(NEWER)/.installed: constraints.txt
 	PYENV_VERSION=3.13 python3.13 -m venv $(NEWER)
 	$(NEWER)/bin/pip install --quiet --constraint constraints.txt \
-		backports.zstd fastokens filelock hypothesis numba numpy pyarrow pydantic pytest pyyaml rich tenacity tokenizers
+		backports.zstd fastokens filelock hypothesis numba numpy pyarrow pydantic pylance pytest pyyaml rich tenacity tokenizers
 	touch $@
 
 test-oldest-ray: $(OLDEST)/.installed

@@ -81,10 +81,10 @@ class LanceReader(SeekableReader):
     def describe(self) -> tuple[pa.Schema, int]:
         return self._ask(lambda table: (table.schema, table.count_rows()))
 
-    def take(self, start: int, stop: int, names: list[str]) -> pa.Table:
+    def take(self, runs: list[range], names: list[str]) -> pa.Table:
         # In a plain name, Lance would take a dot for a path into a struct.
         columns = {name: f"`{name}`" for name in names} if any("." in name for name in names) else names
-        return self._ask(lambda table: table.take(list(range(start, stop)), columns))
+        return self._ask(lambda table: table.take([row for run in runs for row in run], columns))
 
     def _ask(self, question: Callable[[Any], Result]) -> Result:
         return _request(self.file, lambda: question(_open_version(self.file)))

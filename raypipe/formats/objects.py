@@ -69,7 +69,7 @@ class ObjectReader(SeekableReader):
         schema, num_rows = self.describe()
         shapes = dict(present)
         for name in [column.name for column in schema if isinstance(column.type, pa.JsonType) and has_records]:
-            values = to_values(self.take(0, min(COLUMN_RECORDS, num_rows), [name])[name])
+            values = to_values(self.take([range(min(COLUMN_RECORDS, num_rows))], [name])[name])
             nested = next((value for value in values if isinstance(value, list | dict)), None)
             shapes[name] = "scalar" if nested is None else "list" if isinstance(nested, list) else "object"
         super().choose_columns(shapes, has_records)
@@ -77,5 +77,5 @@ class ObjectReader(SeekableReader):
     def describe(self) -> tuple[pa.Schema, int]:
         return self.file.rows.description[:2]
 
-    def take(self, start: int, stop: int, names: list[str]) -> pa.Table:
-        return self.file.rows.take(start, stop, names)
+    def take(self, runs: list[range], names: list[str]) -> pa.Table:
+        return self.file.rows.take(runs, names)

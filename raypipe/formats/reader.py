@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Container, Iterator
+from itertools import pairwise
 from typing import Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
@@ -17,7 +18,7 @@ from raypipe.formats.slices import BatchSliceReader, Place, SliceReader, StoredB
 from raypipe.formats.strings import to_values
 from raypipe.storage.files import File
 from raypipe.storage.listing import Listing
-from raypipe.util.arrays import Array
+from raypipe.util.arrays import Array, offsets_of_equal
 from raypipe.util.threads import Check
 
 _PEEK_BYTES = 2**16
@@ -127,6 +128,17 @@ class Reader(Contents, ABC):
                 return Slice(self, start, stop - start, self.read(start, stop))
         except SampleError as error:
             raise self.fault(start + error.index, error.reason) from None
+
+    def read_runs(self, runs: list[range]) -> Any:
+        """Gives several runs of a table that has no groups, end to end. By default `read` must give lists."""
+        return [record for run in runs for record in self.read(run.start, run.stop)]
+
+    def load_runs(self, numbers: Array) -> Slice:
+        """Loads the records of these sorted numbers from a table that has no groups."""
+        bounds = offsets_of_equal(numbers - np.arange(len(numbers))).tolist()
+        runs = [range(int(numbers[start]), int(numbers[stop - 1]) + 1) for start, stop in pairwise(bounds)]
+        with self.file.naming_errors():
+            return Slice(self, runs[0].start, len(numbers), self.read_runs(runs), numbers=numbers)
 
     def run_bytes(self) -> int:
         """Gives the size of the least part of a group that is worth reading alone, or 0 if groups are read whole."""

@@ -104,11 +104,17 @@ class Slice:
     """Why the rest of the file cannot be read."""
     stored: int = 0
     """About how many of the file's bytes a slice from its start takes up."""
+    numbers: Array | None = None
+    """The numbers of its records, sorted, if it is several runs of them."""
 
     @property
     def is_lost(self) -> bool:
         """Whether it stands for records that could not be loaded at all. Its damage then tells why."""
         return self.loaded is None
+
+    def pick(self, records: Array) -> Any:
+        """Gives the records of these numbers, as they were loaded."""
+        return pick(self.loaded, records - self.first if self.numbers is None else self.numbers.searchsorted(records))
 
     def read(self) -> pa.Table | Documents:
         with self.naming_records(range(self.first, self.first + self.count)):

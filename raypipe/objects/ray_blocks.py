@@ -1,7 +1,7 @@
 """A `ray.data.Dataset`, which is materialised once, when its rows are first needed."""
 
 from collections.abc import Iterator, Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
@@ -18,13 +18,14 @@ class BlockRows(Rows):
     def __init__(self, dataset: Any) -> None:
         self._dataset, self._session = dataset, _find_session()
 
-    def take(self, start: int, stop: int, names: Sequence[str]) -> pa.Table:
+    def take(self, runs: Sequence[range], names: Sequence[str]) -> pa.Table:
         blocks, offsets, schema = self._materialised
-        parts = [schema.empty_table().select(names)]
-        for number in range(int(run_of(offsets, start)), int(run_of(offsets, stop - 1)) + 1):
-            block, first = self._fetch(blocks[number]), int(offsets[number])
-            block = block.select([name for name in names if name in block.column_names])
-            parts.append(_with_plain_types(block[max(start - first, 0) : stop - first]))
+        parts, fetch = [schema.empty_table().select(names)], lru_cache(1)(self._fetch)
+        for run in runs:
+            for number in range(int(run_of(offsets, run.start)), int(run_of(offsets, run.stop - 1)) + 1):
+                block, first = fetch(blocks[number]), int(offsets[number])
+                block = block.select([name for name in names if name in block.column_names])
+                parts.append(_with_plain_types(block[max(run.start - first, 0) : run.stop - first]))
         return pa.concat_tables(parts, promote_options="permissive")
 
     def describe(self) -> Description:

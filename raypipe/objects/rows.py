@@ -27,8 +27,8 @@ class Description(NamedTuple):
 
 class Rows(ABC):
     @abstractmethod
-    def take(self, start: int, stop: int, names: Sequence[str]) -> pa.Table:
-        """Gives these columns of some rows. The result may share its memory with the object."""
+    def take(self, runs: Sequence[range], names: Sequence[str]) -> pa.Table:
+        """Gives these columns of some runs of rows. The result may share its memory with the object."""
 
     @abstractmethod
     def describe(self) -> Description:
@@ -40,7 +40,7 @@ class Rows(ABC):
 
     def _digest(self, schema: pa.Schema, num_rows: int) -> tuple[str, int]:
         starts = range(0, num_rows, _DIGESTED_ROWS)
-        return digest_content(self.take(at, min(at + _DIGESTED_ROWS, num_rows), schema.names) for at in starts)
+        return digest_content(self.take([range(at, num_rows)[:_DIGESTED_ROWS]], schema.names) for at in starts)
 
 
 class TableRows(Rows):
@@ -56,8 +56,9 @@ class TableRows(Rows):
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _table=pa.ipc.open_stream(state["_table"]).read_all())
 
-    def take(self, start: int, stop: int, names: Sequence[str]) -> pa.Table:
-        return self._table.select(names).slice(start, stop - start)
+    def take(self, runs: Sequence[range], names: Sequence[str]) -> pa.Table:
+        table = self._table.select(names)
+        return pa.concat_tables(table[run.start : run.stop] for run in runs)
 
     def describe(self) -> Description:
         schema, num_rows = self._table.schema, len(self._table)
@@ -78,8 +79,8 @@ class DatasetRows(Rows):
         if changed := [now[0] for now, then in zip(self._find_versions(), self._versions) if now != then]:
             raise UnavailableError(f"{changed[0]} changed after its Dataset was given to the pipeline. Load it again.")
 
-    def take(self, start: int, stop: int, names: Sequence[str]) -> pa.Table:
-        return self._dataset[start:stop].select(names)
+    def take(self, runs: Sequence[range], names: Sequence[str]) -> pa.Table:
+        return pa.concat_tables(self._dataset[run.start : run.stop] for run in runs).select(names)
 
     def describe(self) -> Description:
         """The digest of a Dataset that is backed by files is cached, under all that was done to them."""

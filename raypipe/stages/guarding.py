@@ -10,7 +10,6 @@ import numpy as np
 
 from raypipe.config import OrderConfig
 from raypipe.errors import ConfigError, DataError, UnavailableError
-from raypipe.formats.records import pick
 from raypipe.plan.tasks import Task
 from raypipe.sources.copies import real_paths
 from raypipe.sources.holdout import HeldOut
@@ -142,7 +141,7 @@ def _stored_digests(held: Metadata, task: Task) -> Iterator[int]:
             loaded = held.shards[shard].slice(start, start + count)
             for record in records[pieces == piece].tolist():
                 with _unless_damaged():
-                    parsed = loaded.contents.parse(pick(loaded.loaded, np.array([record - loaded.first])))
+                    parsed = loaded.contents.parse(loaded.pick(np.array([record])))
                     yield from digest_records(source, loaded, parsed)
 
 

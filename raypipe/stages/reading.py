@@ -30,6 +30,8 @@ from raypipe.util.threads import in_parallel
 
 _PARSED_AT_ONCE = 2**16
 """As Python objects, short records take ten times their size. So a slice of many is parsed in parts."""
+_JOINED_PIECES = 64
+"""So many small pieces of a table have about the size of a row group."""
 _MOST_GAPS = 512
 """So many further reads of a token file cost about as much as copying a window."""
 
@@ -115,6 +117,7 @@ class _SourceReader:
     def _group(self, pieces: list[int]) -> list[list[int]]:
         """Gives the pieces of each read. Those of token files are one read, if the files are stored alike.
 
+        The pieces of a table with no groups are as small as theirs, so a few dozen of one file are a read too.
         A user's sampler may keep so little of each piece that whole ones would not fit in memory, so those stay apart.
         """
         may_join = isinstance(self._task.wanted, SampleRange) and not (
@@ -122,14 +125,20 @@ class _SourceReader:
         )
 
         def storage(piece: int) -> object:
-            reader = self._shards[piece].reader
-            return reader.storage if may_join and isinstance(reader, TokenReader) else piece
+            if not (may_join and (reader := self._shards[piece].reader)):
+                return piece
+            if isinstance(reader, TokenReader):
+                return reader.storage
+            return (reader, piece // _JOINED_PIECES) if self._shards[piece].groups is None else piece
 
         return [list(group) for _, group in groupby(pieces, storage)]
 
     def _read_together(self, group: Array, items: Array) -> _Part:
         """A few samples that are left out are read around. For many, it is quicker to read all and copy the others."""
         pieces, samples = self._task.pieces, self._samples[items]
+        if (reader := self._shards[group[0]].reader) and not isinstance(reader, TokenReader):
+            self._context.check_cancelled()
+            return self._convert(reader.load_runs(np.unique(ranges(pieces.starts[group], pieces.counts[group]))), items)
         runs = offsets_of_equal(samples - np.arange(len(items)) + self._pieces[items])
         if reads_around := len(runs) <= len(group) + _MOST_GAPS:
             firsts = items[runs[:-1]]

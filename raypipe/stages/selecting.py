@@ -59,7 +59,7 @@ def apply_where(source: Source, slice_: Slice, records: Array) -> tuple[Array, P
     """Parses some of a slice's records. Gives the indices of those that the condition keeps, and their values."""
     kept = np.arange(len(records))
     with slice_.naming_records(records):
-        parsed = slice_.contents.parse(pick(slice_.loaded, records - slice_.first))
+        parsed = slice_.contents.parse(slice_.pick(records))
         if source.condition:
             values = values_for(source, source.condition, slice_, parsed)
             kept = np.flatnonzero(source.condition.holds(values, len(records), slice_.contents.is_untyped))

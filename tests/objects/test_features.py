@@ -61,6 +61,33 @@ def test_a_mixture_resumes_at_another_world_size(make, stream):
     assert steps(again, 3, state=state) == {batch.step: segments_of(batch) for batch in batches[5:]}
 
 
+def test_blocked_records_are_left_out_from_a_resume_on(make):
+    source = make(RECORDS)
+    with pipeline(source, BYTES, **SMALL).loader(engine="local") as loader:
+        batches = list(loader)
+        state = loader.state_dict(after=batches[0])
+    blocked = batches[-1].segments()
+    source["blocklist"] = [{"file": segment.file, "record": segment.record} for segment in blocked]
+    rest = run(pipeline(source, BYTES, **SMALL), state=state)
+    seen = {segment.record for batch in [batches[0], *rest] for segment in batch.segments()}
+    assert seen == set(range(120)) - {segment.record for segment in blocked}
+
+
+def test_many_small_pieces_are_mixed_and_resumed(make):
+    """These windows are large enough for `shuffle_bytes` to apply, and for pieces to be read together."""
+    records = [{"text": f"{n:1000}", "id": n, "even": n % 2 == 0} for n in range(2400)]
+    source = make(records) | {"where": "even", "keep": "id"}
+    mixed = pipeline(source, BYTES, seq_len=2000, global_size=50, window_bytes=400_000)
+    with mixed.loader(engine="local") as loader:
+        batches = list(loader)
+        state = loader.state_dict(after=batches[6])
+    numbers = [segment.record for batch in batches for segment in batch.segments()]
+    assert numbers == [int(bytes(ids)) for batch in batches for ids in segments_of(batch)]
+    assert numbers == [number for batch in batches for number in batch.columns["id"].tolist()]
+    assert sorted(numbers) == list(range(0, 2400, 2))
+    assert list(map(plain, run(mixed, state=state))) == list(map(plain, batches[7:]))
+
+
 def test_ids_keep_their_labels(make):
     stored = numbered(random_lengths(30, 9))
     records = [{"input_ids": [0, *ids], "labels": [-100, -100, *ids[1:]] if ids[1:] else [0, *ids]} for ids in stored]
@@ -94,4 +121,5 @@ def test_a_bad_record_is_named_or_skipped(make):
     source = make([{"input_ids": [1, -n if n == 7 else n]} for n in range(2000)])
     with pytest.raises(DataError, match="record 7, .*-7"):
         documents(source)
-    assert documents(source | {"on_error": "skip"}) == [[1, n] for n in range(2000) if n != 7]
+    sound = documents(source | {"on_error": "skip"}, window_bytes=2000)
+    assert sound == [[1, n] for n in range(2000) if n != 7]

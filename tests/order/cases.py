@@ -46,6 +46,8 @@ CASES = {
     "parquet ids": {"sources": [source("parquet_ids")]},
     "parquet, cut": {"sources": [source("parquet_text")], "packing": {"overlong": "truncate", "seq_len": 50_000}},
     "arrow": {"sources": [source("arrow")]},
+    "lance": {"sources": [source("lance")]},
+    "mds": {"sources": [source("mds")]},
     "jsonl": {"sources": [source("jsonl")]},
     "jsonl, cut": {"sources": [source("jsonl_gzip")]},
     "jsonl, sequential": {"sources": [source("jsonl")], "order": {"sampler": "sequential", "window_bytes": 2**15}},
@@ -78,6 +80,7 @@ CASES = {
 
 _MIXED = "megatron", "llmc", "parquet ids", "arrow", "jsonl", "documents and chunks", "mixture", "streamed jsonl"
 MIXED_CASES = {name: CASES[name] for name in _MIXED} | {
+    "lance": CASES["lance"],
     "llmq, small windows": {"sources": [source("llmq")], "order": {"window_bytes": 2**23}},
     "jsonl, several cohorts": {"sources": [source("jsonl")], "order": {"window_bytes": 2**22, "splits": 2}},
     "jsonl and megatron": {"sources": [source("jsonl"), source("megatron")]},

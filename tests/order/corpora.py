@@ -99,6 +99,19 @@ def arrow(folder):
         _linked(folder / f"{name}.arrow", 7)
 
 
+def lance(folder):
+    """Its rows grow longer, so their mean size depends on which of them are measured. An object is read alike."""
+    import lance
+
+    lance.write_dataset(pa.table({"text": ["a" * (size + n) for n, size in enumerate(lengths(9000, 3001))]}), folder)
+
+
+def mds(folder):
+    for page, codec in ("b", None), ("c", "zstd"):
+        records = [{"text": "a" * (size % 300), "page": page * size} for size in lengths(1000, 40_000).tolist()]
+        writers.mds(folder / page, [records[:300], records[300:]] * 2, {"text": "str", "page": "str"}, codec)
+
+
 def _lines(count, salt):
     """Nearly all of a line is a column that is not read."""
     sizes = lengths(count, 40_000, salt).tolist()

@@ -32,6 +32,8 @@ DIGESTS = {
     "parquet ids": "6202da9ece54a462",
     "parquet, cut": "384d27418436912f",
     "arrow": "89d231a42d437c25",
+    "lance": "15cb5c8646622b83",
+    "mds": "4cbe1b45062db2c4",
     "jsonl": "45ecf7a23b78ab4a",
     "jsonl, cut": "49fc3b56f3e43349",
     "jsonl, sequential": "c27e1069e8324fbe",
@@ -56,6 +58,7 @@ DIGESTS = {
     "streamed mixture": "12b8c9fecdbc6914",
 }
 MIXED_DIGESTS = {
+    "lance": "74e5a71bf9d66390",
     "megatron": "0ba11497bc8e485d",
     "llmc": "040806f8dc4ba738",
     "parquet ids": "cfdfbfa0e5a5e959",
@@ -134,6 +137,8 @@ MIXED_CHANGES = {
     "MIXED_PIECES": ("llmq, small windows", 400),
     "LEAST_SLICE_BYTES": ("llmq, small windows", 2**15),
     "MOST_SLICE_BYTES": ("llmc", 2**15),
+    "MEASURED_RUNS": ("lance", 2),
+    "MEASURED_RUN_ROWS": ("lance", 1000),
     "OPENING_WINDOWS": ("streamed jsonl", 1),
     "LEAST_OPEN_FILES": ("streamed twins", 10),
     "MOST_OPEN_FILES": ("streamed jsonl", 17),

@@ -43,8 +43,8 @@ class Holder:
     def _rows(self) -> Rows:
         return ray.get(self._pickled)
 
-    def take(self, start: int, stop: int, names: Sequence[str]) -> pa.Table:
-        return copy_rows(self._rows.take(start, stop, names))
+    def take(self, runs: Sequence[range], names: Sequence[str]) -> pa.Table:
+        return copy_rows(self._rows.take(runs, names))
 
 
 class SharedRows(Rows):
@@ -65,15 +65,15 @@ class SharedRows(Rows):
     def describe(self) -> Description:
         return self._description
 
-    def take(self, start: int, stop: int, names: Sequence[str]) -> pa.Table:
+    def take(self, runs: Sequence[range], names: Sequence[str]) -> pa.Table:
         if self.own:
-            return self.own.take(start, stop, names)
+            return self.own.take(runs, names)
         if not ray.is_initialized():
             raise UnavailableError(_OUT_OF_REACH)
         if not (holder := self._holder or self._look_up()):
             raise ActorDiedError  # The loader treats it as any loss, and asks again.
         try:
-            return ray.get(holder.take.remote(start, stop, names))
+            return ray.get(holder.take.remote(runs, names))
         except RayTaskError as error:
             cause = printable(str(error.cause).strip().splitlines()[-1])
             raise UnavailableError(f"A source's object cannot be read on the node that holds it: {cause}") from None

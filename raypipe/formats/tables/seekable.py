@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Iterator
+from itertools import pairwise
 
 import pyarrow as pa
 
@@ -11,9 +12,7 @@ from raypipe.formats.slices import StoredBatch
 from raypipe.formats.strings import copy_alone
 from raypipe.formats.tables.columnar import TypedReader
 from raypipe.objects.content import content_size
-from raypipe.storage.files import count_threads
 from raypipe.util import order_constants
-from raypipe.util.threads import in_parallel
 
 _BATCH_BYTES = 2**22
 
@@ -24,16 +23,18 @@ class SeekableReader(TypedReader):
         """Gives the table's schema and its number of rows."""
 
     @abstractmethod
-    def take(self, start: int, stop: int, names: list[str]) -> pa.Table:
-        """Gives these columns of some rows."""
+    def take(self, runs: list[range], names: list[str]) -> pa.Table:
+        """Gives these columns of some runs of rows, end to end."""
 
     def count(self, scanner: Scanner) -> Totals:
         num_rows, record_bytes = self._measure()
         return Totals(num_rows, num_rows * record_bytes)
 
     def read(self, start: int, stop: int) -> pa.Table:
-        names = list(dict.fromkeys(field.names[0] for field in self.stored_fields))
-        return copy_rows(self.take(start, stop, names))
+        return self.read_runs([range(start, stop)])
+
+    def read_runs(self, runs: list[range]) -> pa.Table:
+        return copy_rows(self.take(runs, list(dict.fromkeys(field.names[0] for field in self.stored_fields))))
 
     def batches(self, record: int) -> Iterator[StoredBatch]:
         num_rows, record_bytes = self._measure()
@@ -50,9 +51,9 @@ class SeekableReader(TypedReader):
         names = list(dict.fromkeys(self.fields[role].names[0] for role in self.sized_roles))
         runs, length = order_constants.MEASURED_RUNS, order_constants.MEASURED_RUN_ROWS
         starts = sorted({num_rows * run // runs for run in range(runs)} - {num_rows})
-        bounds = [(start, min(start + length, stop)) for start, stop in zip(starts, [*starts[1:], num_rows])]
-        tables = in_parallel(lambda run: self.take(*run, names), bounds, count_threads([self.file]))
-        return num_rows, max(sum(map(content_size, tables)) // max(sum(map(len, tables)), 1), 1)
+        measured = [range(start, stop)[:length] for start, stop in pairwise([*starts, num_rows])]
+        size = content_size(self.take(measured, names)) // sum(map(len, measured)) if measured else 0
+        return num_rows, max(size, 1)
 
 
 def copy_rows(table: pa.Table) -> pa.Table:
