@@ -18,7 +18,7 @@ from benchmarks.sections import SECTIONS
 from benchmarks.shape import GPT2, ROWS, SEQ_LEN, SMOLLM2
 
 _PEERS = "datasets", "grain", "litdata", "torchdata", "trl", "zephon"
-_COUNTS = "sources", "requests", "share", "calls"
+_COUNTS = "sources", "requests", "share", "calls", "variation", "loss"
 """These figures do not depend on the machine's speed, so one run does."""
 
 

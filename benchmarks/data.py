@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 import raypipe
-from benchmarks import writers
+from benchmarks import topics, writers
 from benchmarks.shape import GPT2, ROWS, SEQ_LEN, SMOLLM2
 from benchmarks.writers import Documents
 
@@ -30,6 +30,7 @@ _SHARDS, _SHARD_BYTES = 2000, 250 * 10**6
 _JSONL_FILES, _JSONL_COPIES, _SORTED_JSONL_SAMPLE = 31, 4, 4
 LINKED_FORMS = {"chunks": 200, "megatron": 200, "jsonl": 20, "parquet": 200, "large-parquet": 1000, "jsonl.zst": 1000}
 """How many links each form has. JSON Lines has few, as it is read through to be counted."""
+_TOPIC_CHARACTERS, _TOPIC_LINKS = 4000, 100
 
 
 class Files(NamedTuple):
@@ -266,6 +267,34 @@ class Data:
                 pq.write_table(writers.ids_table(source), path, row_group_size=writers.GROUP_ROWS)
 
         return writers.build_once(self._root / "sorted-parquet", write)
+
+    def text_by_topic(self) -> Path:
+        """Records and row groups of about FineWeb's sizes, linked to be many times what a shuffle may hold."""
+
+        def write(folder: Path) -> None:
+            table = topics.by_topic(self._texts, _TOPIC_CHARACTERS)
+            table = table.append_column("tokens", [_tokenize(table["text"].to_pylist(), GPT2).lengths])
+            topics.write_topics(folder, table, writers.GROUP_ROWS, _TOPIC_LINKS)
+
+        return writers.build_once(self._root / "text-by-topic", write)
+
+    def small_groups_by_topic(self) -> tuple[Path, Path, Path]:
+        """Records to train on, stored by topic; the same ones in a random order; and others to validate on."""
+
+        def write(folder: Path) -> None:
+            cut = round(0.9 * len(self._texts))  # No text has records on both sides.
+            train, validation = (
+                topics.by_topic(its, _TOPIC_CHARACTERS) for its in (self._texts[:cut], self._texts[cut:])
+            )
+            shuffled = train.take(np.random.default_rng(0).permutation(len(train)))
+            for name, table in {"sorted": train, "shuffled": shuffled, "validation": validation}.items():
+                (folder / name).mkdir()
+                pq.write_table(
+                    table, folder / name / "000.parquet", row_group_size=writers.GROUP_ROWS // topics.SHRINKING
+                )
+
+        root = writers.build_once(self._root / "small-groups-by-topic", write)
+        return root / "sorted", root / "shuffled", root / "validation"
 
     def _sources(self) -> Iterator[Documents]:
         """They count from 1, as 0 is padding."""

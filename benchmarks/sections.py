@@ -15,6 +15,7 @@ from benchmarks.scale_sections import scale
 from benchmarks.shape import GPT2, SMOLLM2
 from benchmarks.source_sections import sources
 from benchmarks.text_sections import chat, jsonl
+from benchmarks.topic_sections import learning, topics
 
 Section = Callable[[Data], Iterator[Contest]]
 
@@ -312,6 +313,8 @@ SECTIONS: dict[str, Section] = {
         columns,
         shuffle,
         pieces,
+        topics,
+        learning,
         streaming,
         mixtures,
         requests,

@@ -12,12 +12,13 @@ import torch
 import typer
 
 from benchmarks import __main__ as command
-from benchmarks import report, targets, writers
+from benchmarks import report, targets, topics, writers
 from benchmarks.contest import Contender, Contest, Entry, Result, hold
 from benchmarks.data import Data
 from benchmarks.entrants import ENTRANTS
 from benchmarks.loaders import common, joining, memmap, ours
 from benchmarks.probes import holdout, passes, planning, startup, streaming
+from benchmarks.probes import topics as topic_probe
 from benchmarks.process import in_fresh_process
 from benchmarks.sections import SECTIONS
 from benchmarks.shape import GPT2, ROWS, SEQ_LEN, Batch
@@ -188,3 +189,14 @@ def test_a_build_that_was_cut_short_is_made_again_and_a_whole_one_is_kept(tmp_pa
     for name in "first", "second":
         built = writers.build_once(tmp_path / "form", lambda folder, name=name: (folder / name).touch())
     assert [file.name for file in built.iterdir()] == ["first"]
+
+
+def test_topics_part_scripts_and_their_variation_tells_stored_order_from_a_uniform_shuffle(tmp_path):
+    texts = [word * (1 + number % 9) for number in range(500) for word in ("hello ", "привет ", "你好")]
+    table = topics.by_topic(texts, 20)
+    scripts = {(record["topic"], max(record["text"]) < "z") for record in table.to_pylist() if record["text"].strip()}
+    assert len(scripts) == len({topic for topic, _ in scripts})
+    topics.write_topics(tmp_path, table.append_column("tokens", [[1] * len(table)]), 100, links=2)
+    stored = [(topic, 1) for topic in np.repeat(table["topic"].to_numpy(), 2)]
+    assert topic_probe.variation(topic_probe.uniformly, tmp_path, 25)["variation"] == 1
+    assert topic_probe.variation(lambda folder: iter(stored), tmp_path, 25)["variation"] > 4

@@ -33,28 +33,36 @@ def ids_as_usual(folder: Path) -> Batches:
     return _one_pass(folder, None, shuffle={})
 
 
-def _one_pass(folder: Path, encode: Encoder | None, shuffle: Mapping[str, Any] = _BEST_SHUFFLE) -> Batches:
-    torch.set_num_threads(1)  # Torch's idle threads would spin after each batch's cast.
-    gc.freeze()  # Its many small objects set off collections, which need not walk all that was imported.
+def fetched(folder: Path, shuffle: Mapping[str, Any] = _BEST_SHUFFLE) -> Pipeline:
     work = StaticMixtureWorkSource(
         [Dataset.from_path("data", str(folder))],
         {"data": 1.0},
         exhausted_policy="redistribute",  # Exactly one pass.
         **shuffle,
     )
-    pipeline = Pipeline(work).fetch(parallelism=1, max_batch=_RECORDS_AT_ONCE)
+    return Pipeline(work).fetch(parallelism=1, max_batch=_RECORDS_AT_ONCE)
+
+
+def inline(pipeline: Pipeline, cache: str) -> Pipeline:
+    # Without this cache, every fetch of shuffled records decodes their row groups again.
+    io_options = {"parquet": {"rg_cache": {"root": cache}}}
+    pipeline.options(
+        runner="inline", prefetch_batches=0, default_stage_prefetch=0, auto_validation="off", io_options=io_options
+    )
+    return pipeline
+
+
+def _one_pass(folder: Path, encode: Encoder | None, shuffle: Mapping[str, Any] = _BEST_SHUFFLE) -> Batches:
+    torch.set_num_threads(1)  # Torch's idle threads would spin after each batch's cast.
+    gc.freeze()  # Its many small objects set off collections, which need not walk all that was imported.
+    pipeline = fetched(folder, shuffle)
     if encode:
         # Its own `tokenize` goes through transformers, which also works out offsets, and hands on lists.
         pipeline.add_op("encode", process_many=lambda records: _encoded(records, encode), preserves_cursor_order=True)
     # One token more, because it shifts the labels itself. That token is never an input, so it counts as lost.
     pipeline.pack_flat(SEQ_LEN + 1, algorithm="wrap").batch(ROWS, drop_last=False)
     with tempfile.TemporaryDirectory() as cache:
-        # Without this cache, every fetch of shuffled records decodes their row groups again.
-        io_options = {"parquet": {"rg_cache": {"root": cache}}}
-        pipeline.options(
-            runner="inline", prefetch_batches=0, default_stage_prefetch=0, auto_validation="off", io_options=io_options
-        )
-        for records in pipeline:
+        for records in inline(pipeline, cache):
             batch = records.to_training(return_labels=True)
             yield Batch(batch["input_ids"].numel(), batch["input_ids"], batch["labels"], batch["positions"])
 
