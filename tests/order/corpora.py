@@ -100,10 +100,11 @@ def arrow(folder):
 
 
 def lance(folder):
-    """Its rows grow longer, so their mean size depends on which of them are measured. An object is read alike."""
+    """Its rows' mean size depends much on which of them are measured. An object is read in the same way."""
     import lance
 
-    lance.write_dataset(pa.table({"text": ["a" * (size + n) for n, size in enumerate(lengths(9000, 3001))]}), folder)
+    sizes = [size + n + 20_000 * (100 < n % 281 < 130) for n, size in enumerate(lengths(9000, 3001).tolist())]
+    lance.write_dataset(pa.table({"text": ["a" * size for size in sizes]}), folder)
 
 
 def mds(folder):

@@ -32,7 +32,7 @@ DIGESTS = {
     "parquet ids": "6202da9ece54a462",
     "parquet, cut": "384d27418436912f",
     "arrow": "89d231a42d437c25",
-    "lance": "15cb5c8646622b83",
+    "lance": "59550a84c25483cd",
     "mds": "4cbe1b45062db2c4",
     "jsonl": "45ecf7a23b78ab4a",
     "jsonl, cut": "49fc3b56f3e43349",
@@ -58,7 +58,7 @@ DIGESTS = {
     "streamed mixture": "12b8c9fecdbc6914",
 }
 MIXED_DIGESTS = {
-    "lance": "74e5a71bf9d66390",
+    "lance": "c12b36557bba8103",
     "megatron": "0ba11497bc8e485d",
     "llmc": "040806f8dc4ba738",
     "parquet ids": "cfdfbfa0e5a5e959",
