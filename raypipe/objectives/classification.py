@@ -149,14 +149,14 @@ class Labelled(RecordEncoder):
         return np.array(numbers, np.float64)[codes]
 
     def _number(self, text: str, takes_floats: bool) -> float:
-        label, classes, name = _read(text), self.objective.classes, self.source.config.label
+        label, classes, name = _read(text), self.objective.classes or {}, self.source.config.label
         if label is None:
             raise self._doubt(f"has no label under {name!r}.", "is not null")
         if not isinstance(label, str | int | float):
             raise SampleError(0, f"has {brief(label)} under {name!r}, but a label is one string or one number.")
         is_whole = not isinstance(label, str) and abs(label) < 2**53 and label == int(label)
-        for spelling in (str(json.loads(text)), str(int(label)) if is_whole else None) if classes else ():
-            if classes and spelling in classes:
+        for spelling in str(json.loads(text)), str(int(label) if is_whole else label):
+            if spelling in classes:
                 return classes[spelling]
         if is_whole and int(label) < 0 and not takes_floats:
             raise self._doubt(f"has the label {label}, which usually marks a record that has none.", ">= 0")
@@ -177,7 +177,8 @@ class Labelled(RecordEncoder):
         config = self.source.config
         if config.transform:
             return DoubtError(0, f"{reason} To leave it out, let the transform return None.")
-        wanted = f"{config.label} {test}"
+        path = [part if part.isidentifier() else json.dumps(part) for part in (config.label or "").split(".")]
+        wanted = f"{'.'.join(path)} {test}"
         return DoubtError(0, reason, where=f"({config.where}) and {wanted}" if config.where else wanted)
 
 

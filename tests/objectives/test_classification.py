@@ -94,6 +94,14 @@ def test_records_without_a_label_are_refused_with_a_remedy_that_works(tmp_path, 
     assert batch["labels"].tolist() == [0, 1]
 
 
+def test_the_remedy_quotes_the_name_of_a_column_that_needs_it(tmp_path):
+    path = writers.table(tmp_path / "a.csv", [{"text": "a", "Gold label": label} for label in (1, None)])
+    source = {"path": path, "label": "Gold label"}
+    with pytest.raises(raypipe.ConfigError, match="has no label") as caught:
+        run(classify(source))
+    assert run(classify(source | remedy(str(caught.value), "where")))[0]["labels"].tolist() == [1]
+
+
 def test_strings_need_classes_and_the_error_lists_those_it_saw(tmp_path):
     path = labelled(tmp_path / "a.jsonl", ["yes", "no", "yes"])
     with pytest.raises(raypipe.ConfigError, match="are strings") as caught:
