@@ -296,7 +296,7 @@ def test_a_state_refuses_another_way_of_reading_by_name(tmp_path):
     with pytest.raises(StateError, match="stream of source .* was True .* is False now"):
         run(pipeline(tmp_path, BYTES, window_bytes=1000, seq_len=64, strategy="none"), state=state)
     corpus(tmp_path, [60] * 9)
-    with pytest.raises(StateError, match="names, sizes, counts or columns differ. Restore"):
+    with pytest.raises(StateError, match="data of source .* is not what the state was saved with: '.*' "):
         run(streamed(tmp_path), state=state)
 
 
