@@ -158,13 +158,13 @@ class Loader:
         self._metadata, self._codec = opened, codec
         self._context.commits.update(opened.commits)
         self._use(replace(self._context, metadata=metadata, plans=plans))
+        self._move_to(position)  # What follows may wait for a window, and so be interrupted.
         if (
             may_differ
             and (cursors := tuple(map(self._within_window, plans, position.cursors, position.open_tokens)))
             != position.cursors
         ):
-            position = self._origin = position._replace(cursors=cursors)
-        self._move_to(position)
+            self._position = self._origin = position._replace(cursors=cursors)
 
     def set_epoch(self, epoch: int) -> None:
         """Move to an epoch's start. Nothing happens for the current epoch. The step counter runs on."""
