@@ -1,8 +1,6 @@
 import itertools
-import os
 
 import pytest
-import ray
 
 import raypipe
 from raypipe.engine.ray_data.counting import RayTasks
@@ -89,8 +87,3 @@ def test_so_does_one_that_counts(tmp_path):
 
 def test_interrupts_arrive_as_themselves_and_cost_no_batch(tmp_path):
     assert interrupts.signals(tmp_path, "ray", least=6, longest=0.01) == 12
-
-
-def test_a_worker_knows_which_ray_is_its_own():
-    address = ray.remote(num_cpus=0)(lambda: os.environ["RAY_ADDRESS"]).remote()
-    assert ray.get(address) == ray.get_runtime_context().gcs_address

@@ -76,6 +76,15 @@ def test_finetuning_from_an_alpaca_file_on_a_ray_of_its_own(model, tmp_path):
     assert last_checkpoint(tmp_path / "finetune")["loader"]["position"]["epoch"] == 2
 
 
+def test_a_worker_knows_which_ray_is_its_own():
+    script = """
+import os, ray, raypipe
+raypipe.init_ray(num_cpus=1, include_dashboard=False)
+print(ray.get(ray.remote(lambda: os.environ["RAY_ADDRESS"]).remote()) == ray.get_runtime_context().gcs_address)
+"""
+    assert "True" in python("-c", script).split()
+
+
 def test_the_examples_of_the_clusters_page(tmp_path, monkeypatch):
     docs.lay_out(tmp_path)
     monkeypatch.setenv("HOME", str(tmp_path))  # For the runs' folders.

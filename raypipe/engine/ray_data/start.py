@@ -90,7 +90,7 @@ def _init_private(address: str, options: dict[str, Any]) -> None:
 
 
 def name_own_ray() -> None:
-    """Each worker calls this as it starts, as a job's processes on a cluster have `RAY_ADDRESS` too.
+    """Each worker calls this as it starts, unless the user has a `worker_process_setup_hook` of their own.
 
     Ray Train asks whether its controller is alive without saying which Ray it means. With another Ray on the machine,
     that would fail, or the other one would answer.
