@@ -165,6 +165,15 @@ def test_a_lone_source_joins_a_mixture_and_leaves_it_exactly_where_it_was(tmp_pa
     assert rows == writers.flat(map(rows_of, run(lone)))
 
 
+def test_a_streamed_window_that_two_epochs_share_loses_nothing_when_a_file_is_blocked(tmp_path):
+    source = corpus(tmp_path, "a", stream=True)
+    with pipeline(source, splits=7, **SETTINGS).loader(engine="local") as loader:
+        before = [*loader, *loader]
+        state = loader.state_dict()
+    after, _ = go_on(pipeline(source | {"blocklist": ["1.parquet"]}, splits=7, **SETTINGS), state, 999, allow=False)
+    assert len({place for place in places(before + after) if place[1] != 1}) == (FILES - 1) * RECORDS
+
+
 def test_a_source_with_other_files_starts_from_its_beginning(tmp_path, caplog):
     _, state = go_on(pipeline(corpus(tmp_path, "a"), **SETTINGS), None, 9)
     other = pipeline(corpus(tmp_path, "b") | {"name": "a"}, **SETTINGS)
