@@ -2,7 +2,7 @@
 
 import pytest
 
-from raypipe import DataError
+from raypipe import DataError, Pipeline
 from tests import writers
 from tests.objects.makers import MAKERS
 from tests.support import SMOL, documents, numbered, pipeline, plain, random_lengths, run, segments_of, steps, texts
@@ -123,3 +123,21 @@ def test_a_bad_record_is_named_or_skipped(make):
         documents(source)
     sound = documents(source | {"on_error": "skip"}, window_bytes=2000)
     assert sound == [[1, n] for n in range(2000) if n != 7]
+
+
+@pytest.mark.parametrize(
+    ("objective", "columns"),
+    [("classification", {"label": "id"}), ("contrastive", {"texts": ["text", "others"]})],
+)
+def test_other_objectives_give_the_batches_of_a_file(make, tmp_path, objective, columns):
+    records = [record | {"others": [f"{record['id']} a", f"{record['id']} b"]} for record in RECORDS[:12]]
+    settings = {
+        "order": {"sampler": "sequential"},
+        "packing": {"seq_len": 64},
+        "batch": {"global_size": 4, "pad_id": 0},
+    }
+    ours, theirs = (
+        list(map(plain, run(Pipeline(source | columns, BYTES, objective=objective, **settings))))
+        for source in (make(records), {"path": writers.jsonl(tmp_path / "a.jsonl", records)})
+    )
+    assert ours == theirs
