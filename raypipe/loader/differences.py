@@ -25,6 +25,7 @@ _BLOCK = (
     "To go on without a file that is damaged or gone, put it on the source's `blocklist`, and not in `exclude`, which "
     "is for a file that is new. Otherwise restore the files, with the source's split, config, exclude and columns."
 )
+_REBUILD = "Build the object as before, with a seed for whatever shuffles it."
 _MARKING_COLUMNS = {"split", "label", "kto_tag"}
 """A `where` that reads only these columns answers a refusal of records that are marked as held out or as bad."""
 _NARROWED = re.compile(r"(?is)\((?P<first>.*)\) and (?P<after>[^()]*)|(?P<before>[^()]*) and \((?P<last>.*)\)")
@@ -116,18 +117,20 @@ def check_counting(saved: StoredSource, source: StoredSource, config: SourceConf
             raise _rule_differs(name, before, now, source, config)
 
 
-def describe_other_data(saved: StoredSource, source: StoredSource) -> str:
+def describe_other_data(saved: StoredSource, source: StoredSource, config: SourceConfig) -> str:
     if saved.data == source.data:
         return "its files have the same names and sizes, but other contents"
     counts = f" ({saved.samples} samples then, {source.samples} now)" if source.samples else ""
+    if config.data:
+        return f"its rows, their order or its columns differ{counts}"
     return f"its files' names, sizes, counts or columns differ{counts}"
 
 
-def refuse_other_data(name: str, cause: str, is_old: bool, may_start_again: bool) -> StateError:
+def refuse_other_data(name: str, config: SourceConfig, cause: str, is_old: bool, may_start_again: bool) -> StateError:
     again = "pass allow_source_changes=True to start the source anew" if may_start_again else "start a new run"
     return StateError(
         f"The data of source {name!r} is not what the state was saved with: {cause}. {f'{_OLD_FILES} ' * is_old}"
-        f"{_BLOCK} If other data is meant, {again}."
+        f"{_REBUILD if config.data else _BLOCK} If other data is meant, {again}."
     )
 
 

@@ -220,9 +220,10 @@ class StateCodec:
             source, found.catalog = recount(old, source, found.catalog, settings, knows_columns=not is_old)
             found.stored = source
         if not old.has_data_of(source):
-            cause = describe_changes(config, old.data, found.catalog) or differences.describe_other_data(old, source)
+            cause = describe_changes(config, old.data, found.catalog)
+            cause = cause or differences.describe_other_data(old, source, config)
             if not (allow_changes and self._has_own_streams):
-                raise differences.refuse_other_data(source.name, cause, is_old, self._has_own_streams)
+                raise differences.refuse_other_data(source.name, config, cause, is_old, self._has_own_streams)
             logger.warning("Source %r is a new source, and starts from its beginning, as %s.", source.name, cause)
             return None
 

@@ -110,7 +110,7 @@ def test_a_state_knows_an_object_by_its_content():
     for same in pipeline(pa.Table.from_pylist(ROWS), BYTES, **settings), pickle.loads(pickle.dumps(source)):
         assert list(map(plain, run(same, state=state))) == list(map(plain, batches[4:]))
     for other in [*ROWS[:1777], ROWS[1777] | {"text": "row 1778"}, *ROWS[1778:]], [ROWS[1], ROWS[0], *ROWS[2:]]:
-        with pytest.raises(StateError, match="is not what the state was saved with"):
+        with pytest.raises(StateError, match="its rows, their order or its columns differ .* with a seed"):
             run(pipeline(other, BYTES, **settings), state=state)
 
 
