@@ -29,7 +29,7 @@ def main(
         source, tokenizer, packing=packing, batch=batch | {"layout": "packed"}, objective="masked"
     )
     settings: dict[str, Any] = {"hidden_size": 96, "intermediate_size": 256, "num_hidden_layers": 2}
-    settings |= {"num_attention_heads": 3, "vocab_size": pipeline.vocab_size, "sparse_prediction": True}
+    settings |= {"num_attention_heads": 3, "vocab_size": pipeline.vocab_size}
     settings |= {f"{role}_token_id": None for role in ("pad", "bos", "eos", "cls", "sep")}
 
     def make_model() -> torch.nn.Module:
