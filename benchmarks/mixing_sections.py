@@ -16,10 +16,12 @@ _ORDERS: list[tuple[str, Role, dict[str, int]]] = [
 def pieces(data: Data) -> Iterator[Contest]:
     cases = [(form, 1, 1) for form in LINKED_FORMS] + [("parquet", 10, 1), ("parquet", 1, _SOURCES)]
     for form, times, sources in cases:
-        folder = data.linked_form(form, times)
-        contenders = [
-            Contender(name, role, named("probes.pieces.run", folder, order, _STEPS, sources), folder=folder)
-            for name, role, order in _ORDERS
-        ]
-        title = f"Pieces in eight steps: {form}, {times} times the files, from {sources} sources"
-        yield Contest(f"pieces-{form}-{times}-{sources}", title, contenders, "pieces")
+        folder, key = data.linked_form(form, times), f"{form}-{times}-{sources}"
+        runs, resumes = [], []
+        for name, role, order in _ORDERS:
+            shared = folder, order, sources, folder.with_name(f"state-{key}-{role}.json")
+            runs.append(Contender(name, role, named("probes.pieces.run", *shared, _STEPS), folder=folder))
+            resumes.append(Contender(name, role, named("probes.pieces.resume", *shared), folder=folder))
+        data_name = f"{form}, {times} times the files, as {sources} sources"
+        yield Contest(f"pieces-{key}", f"Pieces in eight steps: {data_name}", runs, "pieces")
+        yield Contest(f"pieces-resume-{key}", f"The first batch after a resume: {data_name}", resumes, "seconds")

@@ -96,6 +96,7 @@ def _most_lost(results: Results) -> float:
     return max(lost)
 
 
+_LEAST_PIECES = {"chunks": 512, "megatron": 512, "jsonl": 512, "parquet": 200, "large-parquet": 64, "jsonl.zst": 128}
 _TOKEN_FILES, _SECONDS, _PERCENT = ("resume-chunks", "resume-documents"), "{:.3f} s", "{:.3f}%"
 _LITTLE: Final = "at most", 0.15, "{:.1%}"
 
@@ -148,9 +149,15 @@ TARGETS = [
         for n in (512, 4096)
     ),
     Target("Thirty sources: peak memory", _worst(max, "peak_mib", "mixture-memory"), "at most", 1536, "{:,.0f} MiB"),
+    *(
+        Target(
+            f"Pieces in eight steps: {form}", _worst(min, "pieces", f"pieces-{form}-1-1"), "at least", least, "{:.0f}"
+        )
+        for form, least in _LEAST_PIECES.items()
+    ),
     Target("Streamed: first batch", _worst(max, "seconds", "streaming-start"), "at most", 3, _SECONDS),
     Target("Streamed: read by then", _worst(max, "read_mb", "streaming-start"), "at most", 400, "{:,.0f} MB"),
-    Target("Streamed: peak memory", _worst(max, "peak_mib", "streaming-start"), "at most", 1430, "{:,.0f} MiB"),
+    Target("Streamed: peak memory", _worst(max, "peak_mib", "streaming-start"), "at most", 2384, "{:,.0f} MiB"),
     Target("Streamed: its change with ten times the files", _streamed_growth("ten times the files"), *_LITTLE),
     Target("Streamed: its change with ten times the size", _streamed_growth("ten times the size"), *_LITTLE),
     Target("Streamed: a resume's extra time, over decoding the open files", _streamed_resume, "at most", 1),

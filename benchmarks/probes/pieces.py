@@ -1,7 +1,9 @@
 """How many pieces the steps of a large run mix, and what that costs."""
 
 import gc
+import json
 import time
+from collections.abc import Callable
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -17,30 +19,36 @@ STEP_ROWS, SETTLED_STEP, STEPS_TOGETHER = 512, 40, 8
 _STATE_STEP = 100
 
 
-def run(folder: Path, order: dict[str, Any], steps: int, sources: int = 1) -> Figures:
-    """Times a new run and a resume, with making the pipeline and loading its tokenizer. The rate is from step 40 on."""
-    ours.import_everything()
-    gc.collect()  # Imports leave a full collection due.
-    started, seen = (time.perf_counter(), time.process_time()), []
+def run(folder: Path, order: dict[str, Any], sources: int, state_file: Path, steps: int) -> Figures:
+    """Follows a new run, and saves a state for `resume`. The rate and the pieces are from step 40 on."""
+    since, seen = _start_clocks(), []
     with (pipeline := _pipeline(folder, order, sources)).loader() as loader:
         for batch in islice(loader, steps):
             if not batch.step:
-                figures = {"seconds": time.perf_counter() - started[0], "cpu_seconds": time.process_time() - started[1]}
+                figures = since()
             if batch.step == SETTLED_STEP:
                 settled = time.process_time(), loader.stats()["tokens"]
             if batch.step <= _STATE_STEP:
-                state = loader.state_dict()
+                state_file.write_text(json.dumps(loader.state_dict()))
                 seen.append([(one.source, one.file, one.record) for one in batch.segments()])
         figures["tokens_a_cpu_second"] = (loader.stats()["tokens"] - settled[1]) / (time.process_time() - settled[0])
-    figures |= {"peak_mib": peak_mib(), "pieces": _least_pieces(pipeline, seen[SETTLED_STEP:])}
-    del pipeline, loader, batch
-    gc.collect()
-    started = time.perf_counter(), time.process_time()
+    return figures | {"peak_mib": peak_mib(), "pieces": _least_pieces(pipeline, seen[SETTLED_STEP:])}
+
+
+def resume(folder: Path, order: dict[str, Any], sources: int, state_file: Path) -> Figures:
+    since = _start_clocks()
     with _pipeline(folder, order, sources).loader() as loader:
-        loader.load_state_dict(state)
+        loader.load_state_dict(json.loads(state_file.read_text()))
         next(iter(loader))
-        resumed = time.perf_counter() - started[0], time.process_time() - started[1]
-    return figures | dict(zip(("resume_seconds", "resume_cpu_seconds"), resumed))
+        return since()
+
+
+def _start_clocks() -> Callable[[], Figures]:
+    """The wait for a first batch includes making the pipeline and loading its tokenizer, but no import."""
+    ours.import_everything()
+    gc.collect()  # Imports leave a full collection due.
+    wall, cpu = time.perf_counter(), time.process_time()
+    return lambda: {"seconds": time.perf_counter() - wall, "cpu_seconds": time.process_time() - cpu}
 
 
 def _pipeline(folder: Path, order: dict[str, Any], sources: int) -> raypipe.Pipeline:

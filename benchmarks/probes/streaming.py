@@ -18,9 +18,7 @@ from benchmarks.probes import startup
 from benchmarks.probes import steady as steady_state
 from benchmarks.process import peak_mib
 from benchmarks.shape import Figures, Loader
-
-_OPEN_FILES = 16
-"""The default of `open_files`."""
+from raypipe.util.order_constants import OPENING_WINDOWS
 
 
 def start(loader: Loader, batches: int) -> Figures:
@@ -41,12 +39,12 @@ def state_at(folder: Path, tokenizer: str, fraction: float) -> dict[str, Any]:
     are done, and then for each lane its finished files and the record, the byte and the line in the next file.
     """
     files = sorted(folder.iterdir())
-    lanes = min(len(files), _OPEN_FILES)
+    lanes = _count_open(folder, tokenizer)
     done, share = divmod(fraction * (len(files) // lanes), 1)
     with io.BufferedReader(pa.input_stream(files[0])) as lines:
         sizes = list(map(len, lines))
     record = int(share * len(sizes))
-    numbers = [1, int(fraction * len(files) * files[0].stat().st_size)]
+    numbers = [OPENING_WINDOWS, int(fraction * len(files) * files[0].stat().st_size)]
     numbers += lanes * [int(done), record, sum(sizes[:record]), record + 1]
     with ours.pipeline(folder, tokenizer).loader() as loader:
         state = loader.state_dict()
@@ -56,7 +54,7 @@ def state_at(folder: Path, tokenizer: str, fraction: float) -> dict[str, Any]:
 
 def resume(folder: Path, tokenizer: str, state: dict[str, Any]) -> Figures:
     figures = startup.first_batch(folder, tokenizer, state)
-    return figures | {"decoding_seconds": _decoding_seconds(sorted(folder.iterdir())[:_OPEN_FILES])}
+    return figures | {"decoding_seconds": _decoding_seconds(sorted(folder.iterdir())[: _count_open(folder, tokenizer)])}
 
 
 def steady(folder: Path, tokenizer: str, epochs: int = 2) -> Figures:
@@ -64,6 +62,10 @@ def steady(folder: Path, tokenizer: str, epochs: int = 2) -> Figures:
     decoding = epochs * _decoding_seconds(sorted(folder.iterdir()))
     rate = figures["tokens"] / (figures["tokens"] / figures["rate"] - 1e6 * decoding)
     return figures | {"decoding_seconds": decoding, "rate_less_decoding": rate}
+
+
+def _count_open(folder: Path, tokenizer: str) -> int:
+    return ours.pipeline(folder, tokenizer)._plan()[1][0].mixed_pieces or 0
 
 
 def _decoding_seconds(files: list[Path]) -> float:

@@ -76,7 +76,7 @@ def choose_plan(
         return SamplerPlan(shards, order, chosen)
     if isinstance(sources[0].catalog, ListedCatalog):
         return StreamedPlan(shards, chosen, order, shuffle, max(map(_open_files, sources)), salt)
-    return (CohortPlan if shuffle.memory else PiecePlan)(shards, chosen, order, shuffle, salt)
+    return (CohortPlan if shuffle.pieces and shuffle.memory else PiecePlan)(shards, chosen, order, shuffle, salt)
 
 
 def order_rules(source: Source) -> dict[str, object]:

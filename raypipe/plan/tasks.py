@@ -185,13 +185,13 @@ class Window:
 
     @property
     def task_bytes(self) -> list[int]:
-        """About how much memory each of its tasks takes up until the window is used."""
-        return [int(task.pieces.sizes.sum()) for task in self.tasks]
+        """About how much memory each of its tasks takes up until the window is used, with any slices for it."""
+        return [int(task.pieces.sizes.sum()) * (2 if self.holding else 1) for task in self.tasks]
 
     @property
     def read_bytes(self) -> int:
         """About how large its records are once they are decoded."""
-        return self.sliced_bytes or sum(self.task_bytes)
+        return self.sliced_bytes or sum(int(task.pieces.sizes.sum()) for task in self.tasks)
 
     def describe(self, shards: Sequence[Shard]) -> str:
         numbers = {int(shard) for task in self.tasks for shard in task.pieces.shards}
