@@ -2,6 +2,7 @@
 
 import json
 import os
+import pickle
 from collections import Counter
 from itertools import islice
 from pathlib import Path
@@ -14,6 +15,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from raypipe import DataError
+from raypipe.stages.open_pieces import LocalReaders
 from tests import spy, writers
 from tests.support import as_version_2, files_read, left_out, pipeline, plain, run, segments_of
 
@@ -83,6 +85,14 @@ def test_sorted_row_groups_do_not_make_sorted_steps(corpus):
 def test_data_that_fits_one_window_keeps_its_order(corpus):
     old, new = (run(shuffled(corpus, window_bytes=2**25, **its)) for its in ({"shuffle_bytes": 0}, {}))
     assert records(new) == records(old)
+
+
+def test_a_plan_and_its_slices_can_go_to_another_process(corpus):
+    metadata, (plan,) = shuffled(corpus)._plan()
+    expected = next(plan.windows(0, 3))
+    (task,) = next(pickle.loads(pickle.dumps(plan)).windows(0, 3, LocalReaders(metadata.shards))).tasks
+    assert task.describe(metadata.shards) == expected.tasks[0].describe(metadata.shards)
+    assert sum(len(one.read()) for one in pickle.loads(pickle.dumps(task)).slices) == expected.size
 
 
 def test_token_files_get_smaller_pieces(tmp_path):
