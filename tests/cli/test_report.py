@@ -68,7 +68,7 @@ def test_the_plan_foresees_the_pieces_in_a_step_and_the_report_plots_them(tmp_pa
     overview, dealt = take_overview(source.config, step=0, steps=None), files_in_each(run(source))
     plots.pieces(figure := Figure(), overview)
     assert figure.axes[0].patches[0].get_data().values.tolist() == dealt
-    assert overview.forecast.step_pieces.value == pytest.approx(np.median(dealt), abs=1)
+    assert overview.forecast.step_pieces.value == pytest.approx(np.median(dealt), rel=0.05)
 
 
 def test_a_missing_matplotlib_is_explained(tmp_path, monkeypatch):
