@@ -1,5 +1,6 @@
 """Gathering runs of numbers from many files straight into one array."""
 
+import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
@@ -20,8 +21,8 @@ Targets = list[tuple[int, memoryview]]
 
 _GAP_BYTES, _REQUEST_BYTES = 2**16, 2**22
 """Fetching a smaller gap costs less than another request. A larger request would leave other threads idle."""
-_MOST_OPEN_FILES = 16
-"""More files are opened one at a time, as there may be thousands."""
+_OPEN_SHARE = 64
+"""One call holds at most one in so many of the files that the process may open. More are opened one at a time."""
 
 
 @contextmanager
@@ -32,7 +33,7 @@ def open_each(files: Sequence[File]) -> Iterator[ReadRuns]:
         neighbours = list(numbers)
         by_file.setdefault(files[neighbours[0]], []).extend(neighbours)
     with ExitStack() as stack:
-        few = by_file if len(by_file) <= _MOST_OPEN_FILES else ()
+        few = by_file if len(by_file) <= os.sysconf("SC_OPEN_MAX") // _OPEN_SHARE else ()
         held = {file: stack.enter_context(file.open()) for file in few if not file.scheme}
         yield partial(_read_runs, files, by_file, held)
 
