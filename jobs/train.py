@@ -4,6 +4,7 @@ Run it again with the same --storage and --name, and it goes on from its last ch
 The sources' files are pinned beside the checkpoints, so that one which is damaged or lost later can be blocked.
 """
 
+import logging
 import math
 import sys
 import tempfile
@@ -54,6 +55,7 @@ def make_llama(vocab_size: int, seq_len: int) -> torch.nn.Module:
 
 
 def train_loop(job: Job) -> None:
+    logging.getLogger().setLevel(logging.WARNING)  # Ray Train logs every report of every worker to the root logger.
     model = job.make_model().to(get_device())
     for pipeline in job.validations.values():
         pipeline.check_model(model)
@@ -234,7 +236,7 @@ def fit(job: Job, workers: int, use_gpu: bool, storage: str, name: str, max_fail
     counts = [job.training.num_samples, *(pipeline.num_samples for pipeline in job.validations.values())]
     samples, *held_out = ("uncounted" if count is None else f"{count:,}" for count in counts)
     print(f"{samples} samples, and {' + '.join(held_out) or 0} held out")
-    # Ray Train would log every report of every worker. Its log files still have those lines.
+    # Ray Train would show each routine event. Its log files still have those lines.
     has_levels = hasattr(ray.train, "LoggingConfig")
     quiet: dict[str, Any] = {"logging_config": ray.train.LoggingConfig("WARNING")} if has_levels else {}
     raypipe.init_ray(logging_level="warning")
