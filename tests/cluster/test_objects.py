@@ -47,8 +47,12 @@ def test_a_pipeline_travels_without_its_rows_and_outlives_the_senders_copy():
         return source.num_samples, len(ray.cloudpickle.dumps(source)), sum(map(len, source.texts()))
 
     rows = [{"text": f"{number:1000}"} for number in range(500)]
-    samples, pickled, characters = ray.get(ray.remote(num_cpus=0)(count).remote(pipeline(rows, BYTES)))
+    before, sent = holders().keys(), ray.put(pipeline(rows, BYTES))
+    samples, pickled, characters = ray.get(ray.remote(num_cpus=0)(count).remote(sent))
     assert (samples, characters) == (500, 500_000)
+    (name,) = holders().keys() - before
+    ray.kill(ray.get_actor(**holders()[name]), no_restart=False)
+    assert ray.get(ray.remote(num_cpus=0)(count).remote(sent))[2] == characters
     assert pickled < 20_000
 
 

@@ -14,6 +14,7 @@ from typing import Any
 
 import pyarrow as pa
 import ray
+from ray import cloudpickle
 from ray.exceptions import ActorAlreadyExistsError, ActorDiedError, RayActorError, RayTaskError
 
 from raypipe.config import Config
@@ -36,12 +37,13 @@ _sent: set[Rows] = set()
 
 
 class Holder:
-    def __init__(self, parcel: list[Any]) -> None:
-        (self._pickled,) = parcel
+    def __init__(self, parcel: list[Any] | bytes) -> None:
+        """The parcel is a list of one reference to the rows, and may be pickled."""
+        (self._reference,) = cloudpickle.loads(parcel) if isinstance(parcel, bytes) else parcel
 
     @cached_property
     def _rows(self) -> Rows:
-        return ray.get(self._pickled)
+        return ray.get(self._reference)
 
     def take(self, runs: Sequence[range], names: Sequence[str]) -> pa.Table:
         return copy_rows(self._rows.take(runs, names))
@@ -81,16 +83,18 @@ class SharedRows(Rows):
             self._holder = None
             raise
 
-    def ensure_holder(self) -> None:
+    def ensure_holder(self, for_good: bool) -> None:
         if self._look_up():
             return
         if not self.own:
             raise UnavailableError(_OUT_OF_REACH)
         options = on_this_node() | {"name": self._name, "namespace": _NAMESPACE, "max_concurrency": _THREADS}
-        options |= {"max_restarts": -1, "max_task_retries": _RETRIES, "enable_task_events": False}
-        parcel = [ray.put(self.own)]
+        parcel: list[Any] | bytes = [ray.put(self.own)]
+        if for_good:  # No rank could start another, so Ray does. Pickling a reference pins its object for that.
+            parcel = cloudpickle.dumps(parcel)
+            options |= {"max_restarts": -1, "max_task_retries": _RETRIES}
         with suppress(ActorAlreadyExistsError):  # Another rank was quicker.
-            self._owned = parcel, ray.remote(Holder).options(**options).remote(parcel)
+            self._owned = ray.remote(Holder).options(**options, enable_task_events=False).remote(parcel)
 
     def _look_up(self) -> Any:
         try:
@@ -100,24 +104,23 @@ class SharedRows(Rows):
         return self._holder
 
 
-def share_objects(config: Config) -> list[Rows]:
+def share_objects(config: Config, for_good: bool = False) -> None:
     """Makes sure that each of the sources' objects has a holder, and is pickled as its name from now on."""
-    shared = list[Rows]()
     for splits in (source.data.splits for source in config.sources if source.data):
         for split, rows in splits.items():
             if own := (rows.own if isinstance(rows, SharedRows) else rows):
                 rows = splits[split] = _find(f"holder-{job_name()}-{own.description.digest}", own.description)
                 rows.own = rows.own or own
             assert isinstance(rows, SharedRows)
-            rows.ensure_holder()
-            shared.append(rows)
-    return shared
+            rows.ensure_holder(for_good)
+            if for_good:
+                _sent.add(rows)
 
 
 def share_objects_for_good(config: Config) -> None:
     """Ray may be pickling the pipeline on this thread, and its serialiser must not be entered twice."""
     with ThreadPoolExecutor(1) as pool:
-        _sent.update(pool.submit(share_objects, config).result())
+        pool.submit(share_objects, config, for_good=True).result()
 
 
 def _find(name: str, description: Description) -> SharedRows:
