@@ -6,23 +6,27 @@ from torch.nn.functional import cross_entropy, normalize, pad
 from raypipe.batch.batch import Batch
 from raypipe.batch.probe import is_sentence_model
 from raypipe.errors import ConfigError
+from raypipe.objectives.contrastive import COLUMN, EXAMPLE
 
 
 def contrastive_loss(model: torch.nn.Module, batch: Batch, temperature: float = 0.05) -> torch.Tensor:
     """Each text of the first column must pick its own text of the second from all the batch's other texts.
 
-    Texts that `text_ids` shows to be right answers too are passed over. Give the result to `batch.scale`.
+    Where the second column holds lists, that is the first text of its list. The rest of the list is passed over, as are
+    the texts that `text_ids` shows to be right answers too. Give the result to `batch.scale`.
     """
     if batch._spec.objective.model != "embedder":
         raise ConfigError("contrastive_loss needs the batches of `objective: contrastive`.")
     embeddings, count, ids = normalize(_embed(model, batch).float()), batch.num_examples, batch.text_ids
     if batch.is_filler:
         return embeddings.sum() * 0
-    is_text = ids[: 2 * count].view(2, count, 1) == ids[count:]
-    is_right = is_text[0] | ((ids[:count, None] == ids[:count]).float() @ is_text[1].float() > 0)
+    examples, stop = batch._objective_column(EXAMPLE), int((batch._objective_column(COLUMN) < 2).sum())
+    owners = batch._on_device(examples[:count].searchsorted(examples[count:stop]))
+    targets = batch._on_device(examples[count:stop].searchsorted(examples[:count]))
+    is_answer = (ids[:count, None] == ids[owners]).float() @ (ids[count:stop, None] == ids[count:]).float() > 0
+    is_right = (is_answer | (ids[:count, None] == ids[count:])).scatter_(1, targets[:, None], False)
     scores = embeddings[:count] @ embeddings[count:].T / temperature
-    targets = torch.arange(count, device=scores.device)
-    return cross_entropy(scores.masked_fill(is_right.fill_diagonal_(False), -torch.inf), targets)
+    return cross_entropy(scores.masked_fill(is_right, -torch.inf), targets)
 
 
 def _embed(model: torch.nn.Module, batch: Batch) -> torch.Tensor:

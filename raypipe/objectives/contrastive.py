@@ -26,8 +26,9 @@ from raypipe.tokenize.base import Tokenizer, to_strings
 from raypipe.util.arrays import Array, offsets_of, offsets_of_equal, ramps, run_of
 from raypipe.util.documents import Columns, Documents, gather_columns, take_columns
 
-TEXT_ID, COLUMN = "text_id", "column"
-"""Segment columns of a batch: a hash of each text's tokens, and the place of its column in the source's `texts`."""
+TEXT_ID, COLUMN, EXAMPLE = "text_id", "column", "example"
+"""Segment columns of a batch: a hash of each text's tokens, the place of its column in the source's `texts`, and a
+number that the texts of one example share."""
 _OPENS_TEXT = "opens_text"
 """A token column. At the first token of each text it has the place of the text's column plus 1, and elsewhere 0."""
 _LONGEST_LIST = 2**10
@@ -116,7 +117,7 @@ class Contrastive(Objective):
         starts, lengths = _locate_texts(examples)
         owners, places = run_of(examples.offsets, starts), examples.token_column(_OPENS_TEXT)[starts].astype(int) - 1
         columns = take_columns(block.segment_columns, owners)
-        columns |= {COLUMN: places, TEXT_ID: _hash_texts(examples.tokens, lengths).view(np.int64)}
+        columns |= {COLUMN: places, EXAMPLE: owners, TEXT_ID: _hash_texts(examples.tokens, lengths).view(np.int64)}
         lines = Block({"input_ids": examples.tokens}, starts, lengths, columns, np.arange(len(starts) + 1))
         return lines.take(np.lexsort([places, run_of(batch_offsets, owners)])), owners.searchsorted(batch_offsets)
 

@@ -144,3 +144,20 @@ def test_new_weights_and_skipping_keep_each_step_to_one_source(tmp_path):
         assert lines_of(next(loader)) == lines_of(run(mixture)[3])
         loader.set_weights({"a": 0, "b": 1})
         assert {number for batch in loader for number in batch.source_ids.tolist()} == {1}
+
+
+def test_with_lists_in_the_second_column_each_query_picks_the_first_of_its_own(tmp_path):
+    its = [{"query": "a", "positive": ["d", "e", "f"]}, {"query": "b", "positive": ["g"]}]
+    its.append({"query": "c", "positive": ["h", "d"]})
+    (batch,) = run(contrast(tmp_path / "a.jsonl", its, sampler="sequential", global_size=3))
+    torch.manual_seed(0)
+    table = torch.nn.functional.normalize(torch.randn(256, 8))
+
+    class Embedder(torch.nn.Module):
+        def forward(self, input_ids, attention_mask):
+            return table[input_ids]
+
+    offered = {"a": "dgh", "b": "gdefhd", "c": "hefg"}
+    losses = [-(table[list(texts.encode())] @ table[ord(query)]).log_softmax(0)[0] for query, texts in offered.items()]
+    loss = raypipe.contrastive_loss(Embedder(), batch, temperature=1)
+    assert loss.item() == pytest.approx(sum(losses).item() / 3, rel=1e-5)
