@@ -151,17 +151,20 @@ class Labelled(RecordEncoder):
     def _number(self, text: str, takes_floats: bool) -> float:
         label, classes, name = _read(text), self.objective.classes or {}, self.source.config.label
         if label is None:
-            raise self._doubt(f"has no label under {name!r}.", "is not null")
+            raise self._doubt(f"has no label under {name!r}.", "not isnan({})" if text == "NaN" else "{} is not null")
         if not isinstance(label, str | int | float):
             raise SampleError(0, f"has {brief(label)} under {name!r}, but a label is one string or one number.")
         is_whole = not isinstance(label, str) and abs(label) < 2**53 and label == int(label)
-        for spelling in str(json.loads(text)), str(int(label) if is_whole else label):
+        truths = [one for one in classes if one.lower() == str(label).lower()] if isinstance(label, bool) else []
+        for spelling in str(json.loads(text)), *truths, str(int(label) if is_whole else label):
             if spelling in classes:
                 return classes[spelling]
-        if is_whole and int(label) < 0 and not takes_floats:
-            raise self._doubt(f"has the label {label}, which usually marks a record that has none.", ">= 0")
+        if is_whole and int(label) < 0 and (classes or not takes_floats):
+            test = "{}::double >= 0" if text.startswith('"') else "{} >= 0"
+            raise self._doubt(f"has the label {label}, which usually marks a record that has none.", test)
         if classes:  # Many tables store numbers, and keep the classes' names elsewhere.
-            if is_whole and label in classes.values() and not any(map(str.isdecimal, classes)):
+            has_names = any(map(str.isdecimal, classes)) or find_class_names(self.source)
+            if is_whole and label in classes.values() and not has_names:
                 return int(label)
             raise DoubtError(0, f"has the label {brief(label)}, which is not among objective.classes. Add it there.")
         if isinstance(label, str) or not (is_whole or (takes_floats and abs(label) < 2**127)):
@@ -173,12 +176,12 @@ class Labelled(RecordEncoder):
         return label
 
     def _doubt(self, reason: str, test: str) -> DoubtError:
-        """A transform's results are beyond the reach of `where`."""
+        """`test` has braces for the column. A transform's results are beyond the reach of `where`."""
         config = self.source.config
         if config.transform:
             return DoubtError(0, f"{reason} To leave it out, let the transform return None.")
         path = [part if part.isidentifier() else json.dumps(part) for part in (config.label or "").split(".")]
-        wanted = f"{'.'.join(path)} {test}"
+        wanted = test.format(".".join(path))
         return DoubtError(0, reason, where=f"({config.where}) and {wanted}" if config.where else wanted)
 
 
@@ -203,8 +206,9 @@ class LabelledChats(Labelled, Chats):
 
 def find_class_names(source: Source) -> list[str]:
     """Gives the labels of a source's first records if any of them is a string, and else none."""
-    labels = [label for label in map(_read, source.first_labels) if isinstance(label, str | int)]
-    return sorted(set(map(str, labels))) if any(isinstance(label, str) for label in labels) else []
+    labels = {str(json.loads(text)): _read(text) for text in source.first_labels}
+    names = sorted(name for name, label in labels.items() if isinstance(label, str | int | float))
+    return names if any(isinstance(label, str) for label in labels.values()) else []
 
 
 def _read(text: str) -> Any:

@@ -132,3 +132,32 @@ def test_a_late_odd_label_is_left_out_and_never_rounded(tmp_path):
 def test_other_records_and_idle_settings_are_refused(tmp_path, record, source, message):
     with pytest.raises(raypipe.RaypipeError, match=message):
         run(classify({"path": writers.jsonl(tmp_path / "a.jsonl", [record])} | source))
+
+
+def test_classes_that_spell_truths_or_numbers_stay_apart(tmp_path):
+    path = labelled(tmp_path / "a.jsonl", ["TRUE", "FALSE", "BOTH", "0.5"])
+    with pytest.raises(raypipe.ConfigError, match="are strings") as caught:
+        run(classify(path))
+    assert run(classify(path, **remedy(str(caught.value), "classes")))[0]["labels"].tolist() == [3, 2, 1, 0]
+    assert run(classify(path, classes=["both", "true", "false", "BOTH", "0.5"]))[0]["labels"].tolist() == [1, 2, 3, 4]
+    with pytest.raises(raypipe.ConfigError, match="not among objective.classes"):
+        run(classify(path, classes=["BOTH", "0.5"]))
+    (batch,) = run(classify(labelled(tmp_path / "b.parquet", [True, False]), classes=["true", "false"]))
+    assert batch["labels"].tolist() == [0, 1]
+
+
+@pytest.mark.parametrize(
+    ("stored", "form", "classes"),
+    [
+        ([0.0, float("nan"), 1.0], "parquet", None),
+        ([0.0, float("nan"), 1.0], "jsonl", None),
+        (["0", "-1", "1"], "jsonl", None),
+        ([0.0, -1.0, 1.0], "parquet", ["bad", "good"]),
+    ],
+)
+def test_the_remedy_works_however_a_missing_label_is_stored(tmp_path, stored, form, classes):
+    path = labelled(tmp_path / f"a.{form}", stored)
+    with pytest.raises(raypipe.ConfigError, match="record 1") as caught:
+        run(classify(path, classes=classes))
+    (batch,) = run(classify({"path": path} | remedy(str(caught.value), "where"), classes=classes))
+    assert batch["labels"].tolist() == [0, 1]
