@@ -10,12 +10,14 @@ from raypipe.errors import ConfigError
 from raypipe.formats.reader import Reader
 from raypipe.formats.records import ReadSettings
 from raypipe.formats.strings import to_values
+from raypipe.formats.tables.columnar import Field
 from raypipe.formats.tables.finder import COLUMN_RECORDS
 from raypipe.formats.tables.roles import Shape
 from raypipe.formats.tables.seekable import SeekableReader
 from raypipe.objects.data import Data
 from raypipe.objects.rows import Rows
 from raypipe.storage.files import File
+from raypipe.util.documents import Documents
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -73,6 +75,17 @@ class ObjectReader(SeekableReader):
             nested = next((value for value in values if isinstance(value, list | dict)), None)
             shapes[name] = "scalar" if nested is None else "list" if isinstance(nested, list) else "object"
         super().choose_columns(shapes, has_records)
+
+    def use_schema(self, schema: pa.Schema, has_records: bool) -> None:
+        """Rows may have had differing keys, so the columns that the guess passed over are read to be checked."""
+        super().use_schema(schema, has_records)
+        self._passed_over = [name for names in self.other_choices if {*names} <= {*schema.names} for name in names]
+        self.other_fields |= {name: Field([name], schema.field(name).type, "") for name in self._passed_over}
+
+    def convert(self, table: pa.Table) -> pa.Table | Documents:
+        if self._passed_over and table[chosen := next(iter(self.columns.values()))].null_count:
+            self.check_guess(table.select([chosen, *self._passed_over]).to_pylist())
+        return super().convert(table)
 
     def describe(self) -> tuple[pa.Schema, int]:
         return self.file.rows.description[:2]

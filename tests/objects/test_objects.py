@@ -165,3 +165,20 @@ def test_the_commands_take_rows_that_a_config_file_holds(tmp_path):
     assert "lpha<eos>" in command.text("show", config)
     assert "2 samples" in command.text("check", config)
     assert command.data("plan", config)["sources"][0]["files"] == 1
+
+
+@pytest.mark.parametrize(
+    ("rows", "named"),
+    [
+        (
+            [{"prompt": "a", "completion": "b"}, {"instruction": "c", "output": "d"}],
+            {"prompt": "prompt", "ignore": ["instruction"]},
+        ),
+        ([{"input_ids": [1, 2]}, {"text": "a"}], {"tokens": "input_ids"}),
+    ],
+)
+def test_a_row_with_other_keys_is_not_taken_for_an_empty_one(rows, named):
+    with pytest.raises(DataError, match=r"record 1, has \['.* where others have .* Name the column"):
+        documents({"data": rows}, BYTES)
+    assert documents({"data": [rows[0], dict.fromkeys(rows[1])]}, BYTES) == documents({"data": rows[:1]}, BYTES)
+    assert len(documents({"data": rows, **named}, BYTES)) == 1

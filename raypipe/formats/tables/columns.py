@@ -2,16 +2,26 @@
 
 import difflib
 from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from raypipe.config import SourceConfig
-from raypipe.errors import ConfigError
+from raypipe.errors import ConfigError, SampleError
 from raypipe.formats.records import Contents, ReadSettings
 from raypipe.formats.strings import to_strings
 from raypipe.formats.tables.id_lists import to_documents
 from raypipe.formats.tables.outlines import CONTENTS, CONTENTS_TYPE, OUTLINE
-from raypipe.formats.tables.roles import EXTRA_COLUMNS, LOSS_MASKS, Roles, Shape, choose_roles, named_columns
+from raypipe.formats.tables.roles import (
+    EXTRA_COLUMNS,
+    LOSS_MASKS,
+    USUAL_COLUMNS,
+    Roles,
+    Shape,
+    choose_roles,
+    named_columns,
+)
 from raypipe.storage.files import File
 from raypipe.util.documents import Documents
 
@@ -47,6 +57,21 @@ class Table(Contents):
         if repeated := [name for name in self.roles.columns.values() if names.count(name) > 1]:
             raise self.file.fault(f"has several columns called {repeated[0]!r}. Rename all but one.")
 
+    @property
+    def other_choices(self) -> list[list[str]]:
+        """Where the columns were guessed, these are the usual ones that were passed over."""
+        chosen = next(iter(self.columns.values()), None)
+        return [list(its.values()) for its in USUAL_COLUMNS if self.roles.is_guess and chosen not in its.values()]
+
+    def check_guess(self, records: Sequence[Mapping[str, Any]]) -> None:
+        """Refuses a record that would count as empty, only because it has other columns than the guessed ones."""
+        if others := self.other_choices:
+            chosen = next(iter(self.columns.values()))
+            for index in [index for index, record in enumerate(records) if record.get(chosen) is None]:
+                for names in others:
+                    if all(_is_filled(records[index].get(name)) for name in names):
+                        raise SampleError(index, f"has {names} where others have {chosen!r}. Name the column to read.")
+
     def from_columns(
         self, columns: Mapping[str, pa.ChunkedArray], plain_chats: Mapping[str, pa.Array]
     ) -> pa.Table | Documents:
@@ -66,6 +91,10 @@ class Table(Contents):
             nulls |= dict.fromkeys(["messages", "prompt", "completion", OUTLINE], blank)
             nulls[CONTENTS] = pa.nulls(count, CONTENTS_TYPE)
         return pa.table(dict(sorted({**nulls, **strings, **plain_chats}.items())))
+
+
+def _is_filled(value: Any) -> bool:
+    return bool(len(value) if isinstance(value, np.ndarray) else value)
 
 
 def _explain_missing(source: SourceConfig, present: Mapping[str, Shape]) -> str:

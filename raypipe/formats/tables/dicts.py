@@ -12,7 +12,6 @@ from raypipe.formats.tables.outlines import outline_values
 from raypipe.formats.tables.roles import (
     LOSS_MASKS,
     TOKEN_COLUMNS,
-    USUAL_COLUMNS,
     Shape,
     choose_roles,
     named_columns,
@@ -79,21 +78,10 @@ class DictTable(Table):
                         raise SampleError(
                             index, f"has {name}, and the file's first records have none. Give all of them {name}."
                         )
-        if self.roles.is_guess:
-            chosen = next(iter(self.columns.values()))
-            others = [choice for choice in USUAL_COLUMNS if chosen not in choice.values()]
-            for index in [index for index, record in enumerate(records) if record.get(chosen) is None]:
-                for choice in others:
-                    if all(_is_filled(records[index].get(name)) for name in choice.values()):
-                        names = list(choice.values())
-                        raise SampleError(index, f"has {names} where others have {chosen!r}. Name the column to read.")
+        self.check_guess(records)
 
 
 def _is_open(chat: Any) -> bool:
     last = chat[-1] if isinstance(chat, list) and chat else None
     speaker = isinstance(last, dict) and (last.get("role") or last.get("from"))
     return str(speaker).lower() in ("user", "human", "tool", "observation")
-
-
-def _is_filled(value: Any) -> bool:
-    return bool(len(value) if isinstance(value, np.ndarray) else value)
