@@ -22,11 +22,8 @@ def table_of_dicts(records: Sequence[Any]) -> pa.Table:
 
 
 def table_of_frame(frame: Any) -> pa.Table:
-    """Converts a pandas frame, without its index. Only its columns of Python objects are copied."""
-    columns = [
-        _column(name, series.tolist()) if series.dtype == object else pa.array(series) for name, series in frame.items()
-    ]
-    return pa.table(columns, list(map(str, frame.columns)))
+    """Converts a pandas frame, without its index. Later changes to the frame do not reach the table."""
+    return pa.table([_series_column(*item) for item in frame.items()], list(map(str, frame.columns)))
 
 
 def json_column(name: object, values: list[Any]) -> pa.Array:
@@ -41,6 +38,14 @@ def json_column(name: object, values: list[Any]) -> pa.Array:
 
     texts = pa.array(map(encode, values), pa.large_string())
     return pa.ExtensionArray.from_storage(pa.json_(pa.large_string()), texts)
+
+
+def _series_column(name: object, series: Any) -> pa.Array | pa.ChunkedArray:
+    """Arrow has no type for a sparse column, nor for categories that differ in type."""
+    if series.dtype != object:
+        with suppress(pa.ArrowException):
+            return pa.array(series.copy())
+    return _column(name, series.tolist())
 
 
 def _column(name: object, values: list[Any]) -> pa.Array | pa.ChunkedArray:

@@ -112,3 +112,21 @@ def test_ranks_whose_objects_differ_are_refused(tmp_path):
     printed = torchrun(writers.write(tmp_path / "ranks.py", SCRIPT))
     assert printed.count("started\n") == 9
     assert "other rows than another rank's" in printed
+
+
+def test_columns_of_pandas_that_arrow_has_no_type_for_are_read_by_their_values():
+    import pandas as pd
+
+    frame = pd.DataFrame({"text": ["a", "b"], "kind": pd.Categorical(["x", 1]), "rare": pd.arrays.SparseArray([0, 1])})
+    assert texts({"data": frame, "where": "rare = 1"}) == ["b"]
+    with pytest.raises(DataError, match="column 'wave' .* not plain data"):
+        pipeline(frame.assign(wave=[1j, 2j]))
+
+
+def test_later_changes_to_a_frame_change_nothing():
+    import pandas as pd
+
+    frame = pd.DataFrame({"text": ["a", "b"], "score": [1, 1]})
+    source = pipeline({"data": frame, "where": "score = 1"}, BYTES)
+    frame.loc[0, "score"] = 0
+    assert list(source.texts()) == ["a", "b"]
