@@ -71,6 +71,7 @@ class DatasetRows(Rows):
     def __init__(self, dataset: Any) -> None:
         shown = dataset.column_names if dataset.format["output_all_columns"] else dataset.format["columns"]
         self._schema = pa.schema([field for field in dataset.data.schema if field.name in shown])
+        self._schema = self._schema.with_metadata(dataset.data.schema.metadata or {})
         self._dataset = dataset.with_format("arrow")
         self._versions = list(self._find_versions())
 

@@ -252,10 +252,22 @@ def _find_first_labels(source: Source, config: Config) -> tuple[str, ...]:
     labels = dict[str | None, None]()
     tried = try_records(replace(_unselected(source), condition=source.condition), config, lenient(source))
     for slice_, _, parsed in islice(tried, HEAD_FILES * _FILE_RECORDS // _RESULTS):
+        _check_class_order(source, slice_.contents, config.objective.classes or {})
         with suppress(SampleError):
             if len(parsed) and isinstance(table := (source.output or slice_.contents).convert(parsed), pa.Table):
                 labels |= dict.fromkeys(table["label"].to_pylist() if "label" in table.column_names else ())
     return tuple(filter(None, labels))
+
+
+def _check_class_order(source: Source, contents: Contents, classes: dict[str, int]) -> None:
+    """Labels that are stored as numbers stay as they are, so `classes` must not give their names other numbers."""
+    stored = contents.class_names if isinstance(contents, TypedReader) else ()
+    is_renumbered = any(classes.get(name, number) != number for number, name in enumerate(stored))
+    if is_renumbered and not any(map(str.isdecimal, classes)):
+        raise ConfigError(
+            f"Source {source.name!r} stores its labels as the numbers of {list(stored)!s:.2000}, but objective.classes "
+            "numbers those names otherwise. List them in the stored order, or let a transform give each label's name."
+        )
 
 
 def _foresees_nulls(source: Source, name: str) -> bool:

@@ -161,3 +161,19 @@ def test_the_remedy_works_however_a_missing_label_is_stored(tmp_path, stored, fo
         run(classify(path, classes=classes))
     (batch,) = run(classify({"path": path} | remedy(str(caught.value), "where"), classes=classes))
     assert batch["labels"].tolist() == [0, 1]
+
+
+@pytest.mark.slow
+def test_classes_that_contradict_a_class_label_are_refused(tmp_path):
+    import datasets
+
+    dataset = writers.hf_dataset(text=["a", "b"], label=["good", "bad"])
+    dataset = dataset.cast_column("label", datasets.ClassLabel(names=["bad", "good"]))
+    dataset.to_parquet(tmp_path / "a.parquet")
+    named = {"transform": lambda row, seed: row | {"label": ["bad", "good"][row["label"]]}}
+    for source in {"data": dataset}, {"path": tmp_path / "a.parquet"}:
+        for classes in None, ["bad", "good"], ["no", "yes"]:
+            assert run(classify(source, classes=classes))[0]["labels"].tolist() == [1, 0]
+        with pytest.raises(raypipe.ConfigError, match=r"numbers of \['bad', 'good'\], but objective.classes"):
+            run(classify(source, classes=["good", "bad"]))
+        assert run(classify(source | named, classes=["good", "bad"]))[0]["labels"].tolist() == [0, 1]

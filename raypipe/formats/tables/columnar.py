@@ -1,5 +1,6 @@
 """What the formats with Arrow's types share: typed columns, in parts that can only be decoded from their start."""
 
+import json
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
@@ -60,8 +61,19 @@ def _dotted_names(fields: Iterable[pa.Field], prefix: str = "") -> Iterator[str]
             yield from _dotted_names(field.type, f"{prefix}{field.name}.")
 
 
+def _read_class_names(schema: pa.Schema, column: str) -> tuple[str, ...]:
+    """`datasets` stores a `ClassLabel` as numbers, and keeps its names in the schema's metadata."""
+    try:
+        return tuple(map(str, json.loads((schema.metadata or {})[b"huggingface"])["info"]["features"][column]["names"]))
+    except (LookupError, TypeError, ValueError, RecursionError):
+        return ()
+
+
 class TypedReader(Reader, Table):
     """A table with a schema, whose records are read as Arrow tables."""
+
+    class_names: tuple[str, ...] = ()
+    """What the numbers under `label` stand for, if the schema tells."""
 
     def use_schema(self, schema: pa.Schema, has_records: bool) -> None:
         """Chooses the columns, and checks their types."""
@@ -74,6 +86,7 @@ class TypedReader(Reader, Table):
         self.fields = {role: fields[name] for role, name in self.roles.columns.items()}
         self.refuse_repeated(schema.names)
         source = self.settings.source
+        self.class_names = _read_class_names(schema, source.label) if source.label and not source.transform else ()
         if self.settings.reads_all_columns:
             self.fields = {name: fields[name] for name in schema.names}
         others = {".".join(path): "where" for path in (paths_of(source.where) if source.where else ())}
