@@ -4,10 +4,11 @@ import copy
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, NamedTuple, cast
+from typing import Any, ClassVar, NamedTuple, cast
 
 import numpy as np
 
+from raypipe.sources.counted import Count
 from raypipe.sources.discovery import name_apart
 from raypipe.sources.holdout import HeldOut, hold_out_firsts, hold_out_runs
 from raypipe.sources.shard import Example, Shard
@@ -55,6 +56,8 @@ class Catalog(ABC):
     contents: str
     """A digest of a few samples of the files' bytes. Token shards of other data often have the same names and sizes."""
     history: History | None = None
+    count_of_empty: ClassVar[Count | None] = None
+    """The count of a file that was listed but has no shard, as it holds nothing."""
     unmatched: frozenset[str] = frozenset()
     """The entries of the blocklist that name none of its files."""
     blocklist_version: object = None
@@ -154,6 +157,8 @@ class Catalog(ABC):
 
 class CountedCatalog(Catalog):
     """Every file was counted, so any sample can be reached by its number."""
+
+    count_of_empty = Count("")
 
     def hold_out(self, name: str, amount: float) -> HeldOut:
         return hold_out_runs(name, amount, self.shards, self.oldest)

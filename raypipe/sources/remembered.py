@@ -41,7 +41,7 @@ def remember_catalog(source: SourceConfig, files: Sequence[File], catalog: Catal
             return fingerprints
         counts, rows = {shard.file.url: shard.portable_count for shard in catalog.shards}, []
         for file in files:
-            count = counts.get(file.url, None if source.stream else Count(""))
+            count = counts.get(file.url, catalog.count_of_empty)
             stored = count and [value.hex() if isinstance(value, bytes) else value for value in count]
             rows.append([file.scheme, file.path, file.name, file.size, stored])
         cache.remember(["catalog", source.paths, catalog.fingerprint], rows)
