@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from itertools import groupby
 from operator import itemgetter
@@ -53,26 +53,27 @@ def _read_runs(
         files[run].check_holds(int(byte_offsets[run]), int(counts[run]) * width)
     places = offsets_of(counts)
     numbers = allocate(places[-1], dtype)
-    target, runs = numbers.view(np.uint8), np.stack([byte_offsets, counts * width, places[:-1] * width], axis=1)
+    memory, edges = numbers.view(np.uint8).data, (places * width).tolist()
+    targets = [(offset, memory[start:stop]) for offset, start, stop in zip(byte_offsets.tolist(), edges, edges[1:])]
     requests = []
     for file, own in by_file.items():
+        # The runs are read in stored order, because on a mounted object store each step back costs a request.
+        its = sorted((targets[run] for run in own), key=itemgetter(0))
         if file.scheme:
-            requests += [(file, near) for near in _group_near(_targets(target, runs[own]))]
+            requests += [(file, near) for near in _group_near(its)]
+        elif opened := held.get(file):
+            with file.naming_errors():
+                opened.fill(its)
         else:
-            with file.naming_errors(), nullcontext(held[file]) if file in held else file.open() as opened:
-                # The runs are read in stored order, because on a mounted object store each step back costs a request.
-                opened.fill(sorted(_targets(target, runs[own]), key=itemgetter(0)))
+            with file.open() as opened:
+                opened.fill(its)
     in_parallel(lambda request: _fetch(*request), requests)
     return numbers
 
 
-def _targets(target: Array, runs: Array) -> Targets:
-    return [(offset, target[place : place + size].data) for offset, size, place in runs.tolist()]
-
-
 def _group_near(targets: Targets) -> list[Targets]:
     groups, stop = list[Targets](), 0
-    for offset, target in sorted((each for each in targets if len(each[1])), key=itemgetter(0)):
+    for offset, target in (each for each in targets if len(each[1])):
         if not groups or offset > stop + _GAP_BYTES or offset + len(target) > groups[-1][0][0] + _REQUEST_BYTES:
             groups.append([])
         groups[-1].append((offset, target))
