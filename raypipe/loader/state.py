@@ -203,7 +203,7 @@ class StateCodec:
         else:
             check_position(origin, config, plans, bool(changes))
             check_distance(origin, position, config, plans)
-        metadata = self._metadata.inheriting(course.sources[0].inherited)
+        metadata = self._metadata.inheriting([source.inherited for source in course.sources])
         metadata = replace(metadata, changes=tuple(changes)) if changes else metadata
         has_other_guard = any(one.old.guarded != one.stored.guarded for one in continued.values())
         return Resumed(position, origin, course, metadata, plans, is_old or has_new_meaning or has_other_guard)
@@ -244,17 +244,16 @@ class StateCodec:
     def _course(
         self, continued: Mapping[int, Continued], plans: list[Plan], changes: list[str], weights: list[NewWeights]
     ) -> Course:
-        inherited = sorted(
+        uncorrected = sorted(
             name
             for name, corrected in _CORRECTIONS.items()
-            if any(name in one.old.inherited for one in continued.values())
-            and not any(getattr(source, name) == corrected for source in self._config.sources)
+            if not any(getattr(source, name) == corrected for source in self._config.sources)
         )
         sources, held = [], {}
         for number, new in enumerate(self._sources):
             one = continued.get(number)
             past = {
-                "inherited": inherited,
+                "inherited": [name for name in uncorrected if one and name in one.old.inherited],
                 "changes": changes,
                 "shuffle": plans[self._config.stream_of(number)].shuffle,
             }

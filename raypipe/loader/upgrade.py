@@ -11,7 +11,7 @@ from raypipe.plan.shuffle import Shuffle
 logger = logging.getLogger(__name__)
 
 _INHERITED = {"holdout_copies": "holdout", "empty_replies": "chat_template"}
-"""The settings whose new default would move rows, each with the rule that shows whether it concerns a source."""
+"""The settings whose new default would move rows, each with the rule that shows whether it concerns a run."""
 
 
 def upgrade(saved: State, meanings: Mapping[int, Mapping[str, Any]]) -> None:
@@ -20,10 +20,11 @@ def upgrade(saved: State, meanings: Mapping[int, Mapping[str, Any]]) -> None:
     Earlier versions hold only the first part of the tokenizer's name, and parts that a state lacks are never compared.
     """
     logger.warning("The state is from an earlier release of raypipe. CHANGELOG.md tells what may differ from here on.")
+    rules = {rule for number in meanings for rule in saved.sources[number].rules}
     for number, meaning in meanings.items():
         source = saved.sources[number]
         source.shuffle = Shuffle(salt=1 if saved.settings.get("mixture") else 0)
-        source.inherited = [name for name, rule in _INHERITED.items() if rule in source.rules]
+        source.inherited = [name for name, rule in _INHERITED.items() if rule in rules]
         # Some of these settings used to be keys of the rules. A distributed checkpoint has dropped such keys by now,
         # so only the digest tells whether the rules had any others.
         moved = [name for name, rule in source.rules.items() if name in meaning and meaning[name] == rule]

@@ -2,8 +2,8 @@
 
 import hashlib
 import json
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping, Set
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -67,6 +67,12 @@ class HeldOutSamples:
 
     def concerns(self, source: int) -> bool:
         return source in self.compared or source in self.elsewhere
+
+    def only_for(self, sources: Set[int]) -> "HeldOutSamples":
+        """Gives the same samples, which then concern none but the sources with these numbers."""
+        elsewhere = {source: runs for source, runs in self.elsewhere.items() if source in sources}
+        compared = self.compared.intersection(sources)
+        return replace(self, elsewhere=elsewhere, compared=compared) if compared else HeldOutSamples(elsewhere)
 
     def without_copies(self, source: int, documents: Documents) -> Documents:
         """A sketch of a few tokens rules out nearly every document, so that only the rest are hashed whole."""

@@ -75,7 +75,7 @@ class Metadata:
             for one in configs
         ]
         rules = [self.packing, [self.rules(source) for source in self.sources], self.tokenizer and len(self.tokenizer)]
-        batch, rules = self.config.batch, [*rules, bool(self.held_out)]
+        batch, rules = self.config.batch, [*rules, list(map(self.held_out.concerns, range(len(configs))))]
         files += [[change] for change in self.changes]
         return digest(__version__, files, sources, self.tokenizer_name, rules, batch.labels, batch.ignore_index)
 
@@ -160,17 +160,20 @@ class Metadata:
             rules["chat_template_kwargs"] = digest(self.config.tokenizer.chat_template_kwargs)
         return rules
 
-    def inheriting(self, names: Collection[str]) -> "Metadata":
-        """Gives the metadata of a run that began in an earlier release, and keeps that one's way for these settings.
+    def inheriting(self, names: Sequence[Collection[str]]) -> "Metadata":
+        """Gives the metadata of a run that began in an earlier release, with the settings that each source inherits.
 
-        Correcting them would move the rows that follow the run's state.
+        Correcting them would move the rows that follow the run's state. A source that has joined since inherits none.
         """
-        metadata = replace(self, held_out=HeldOutSamples()) if "holdout_copies" in names else self
-        if "empty_replies" in names:
-            update = {"empty_replies": "train"}
-            sources = [replace(source, config=source.config.model_copy(update=update)) for source in self.sources]
-            metadata = replace(metadata, sources=sources)
-        return metadata
+        if not any(names):
+            return self
+        update = {"empty_replies": "train"}
+        sources = [
+            replace(source, config=source.config.model_copy(update=update)) if "empty_replies" in its else source
+            for source, its in zip(self.sources, names)
+        ]
+        guarded = {number for number, its in enumerate(names) if "holdout_copies" not in its}
+        return replace(self, sources=sources, held_out=self.held_out.only_for(guarded))
 
     def plans(self, order: OrderConfig) -> list[Plan]:
         """One for each stream: for each source of a mixture, or else for all sources together."""

@@ -79,7 +79,7 @@ class _SourceReader:
     def __init__(self, context: TaskContext, source: int, columns: Columns, pieces: Array, samples: Array) -> None:
         self._context, self._task, self._columns = context, context.task, columns
         self._source, self._own_shards = context.metadata.sources[source], context.metadata.shard_ranges[source]
-        self._pieces, self._samples = pieces, samples
+        self._number, self._pieces, self._samples = source, pieces, samples
         self._shards = [context.metadata.shards[number] for number in self._task.pieces.shards.tolist()]
 
     def read(self, items: Array, left_out: Counter[str]) -> Records:
@@ -180,7 +180,8 @@ class _SourceReader:
         kept, parsed = apply_where(source, loaded, records)
         held = self._context.metadata.held_out
         # Copies are otherwise found by their ids, once they are encoded.
-        if (held_out := held.stored_digests) and (source.config.transform or not held.compared):
+        is_transformed = source.config.transform and self._number in held.compared
+        if (held_out := held.stored_digests) and (is_transformed or not held.compared):
             with loaded.naming_records(records[kept]):
                 others = np.flatnonzero([digest not in held_out for digest in digest_records(source, loaded, parsed)])
             copies, kept, parsed = len(kept) - len(others), kept[others], pick(parsed, others)

@@ -209,6 +209,26 @@ def test_a_state_of_version_2_takes_a_blocklist_and_a_second_source(tmp_path):
     assert set(places(after)) <= expected <= set(places(before + after))
 
 
+@pytest.mark.parametrize("transform", [None, drop_threes])
+def test_a_source_that_joins_a_run_of_version_2_does_not_train_on_its_holdout(tmp_path, transform):
+    a = corpus(tmp_path, "a", holdout=30, weight=1, max_passes=1, transform=transform)
+    before, state = go_on(alone := pipeline([a], **MIXED), None, 3)
+    both = pipeline([a, a | {"name": "twin", "holdout": 0}], **MIXED)
+    first, state = go_on(both, as_version_2(state), 9)
+    rest, _ = go_on(both, state, 999, allow=False)
+    expected, found = places(go_on(alone, None, 999)[0]), places(before + first + rest)
+    assert [place for place in found if place[0] == "a"] == expected
+    assert sorted(place[1:] for place in found if place[0] == "twin") == sorted(place[1:] for place in expected)
+
+
+def test_a_run_of_version_2_keeps_the_copies_of_its_holdout_when_a_source_joins(tmp_path):
+    path = writers.table(tmp_path / "a/0.parquet", [{"input_ids": [1, 2, 3], "score": 0}] * 100)
+    a = {"path": path, "name": "a", "holdout": 5, "transform": drop_threes, "weight": 1, "max_passes": 1}
+    before, state = go_on(pipeline([a | {"holdout_copies": "keep"}], **MIXED), None, 3)
+    after, _ = go_on(pipeline([a, corpus(tmp_path, "b", weight=1, max_passes=1)], **MIXED), as_version_2(state), 999)
+    assert sum(place[0] == "a" for place in places(before + after)) == 95
+
+
 def from_body(record, seed):
     return {"input_ids": record["a, body"]}
 
