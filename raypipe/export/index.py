@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from functools import cache
 
 from raypipe.config import Config, SourceConfig, StorageConfig
+from raypipe.config.source import NAMED_ROLES
 from raypipe.errors import ConfigError, DataError, excusing, refuse
 from raypipe.export.destination import Destination
 from raypipe.formats.records import ReadSettings
@@ -25,6 +26,9 @@ from raypipe.storage.listing import open_filesystem, shown
 from raypipe.util.digest import digest
 from raypipe.util.progress import progress_bar
 from raypipe.util.threads import in_parallel
+
+_OF_COLUMNS = ("transform", *NAMED_ROLES)
+"""The settings that decide which of a file's columns are read."""
 
 
 @dataclass(frozen=True)
@@ -61,18 +65,20 @@ def index_sources(config: Config, start_workers: Callable[[], Workers]) -> Index
 def pin_sources(config: Config, folder: str, workers: Workers | None) -> Config:
     """Gives the config with a manifest in the folder for each source that needs one, and writes those that are missing.
 
-    A manifest is named after the settings that it rests on, so a source whose files are other ones gets another.
+    A manifest is named after the settings that it rests on, so a source whose files are other ones gets another. One
+    that only reads the same files in another way gets another too, but with the files that were pinned before.
     """
     sources = list(config.sources)
     for number, source in enumerate(sources):
         if source.manifest or source.data or any(path.startswith("hf://") for path in source.paths):
             continue
-        name = digest(settings_of(source, list(map(shown, source.paths))), source.stream)
+        settings = settings_of(source, list(map(shown, source.paths)))
+        files = digest({key: its for key, its in settings.items() if key not in _OF_COLUMNS}, source.stream)
         before, mark, options = folder.partition("?") if "://" in folder else (folder, "", "")
-        url = f"{before.rstrip('/')}/{name}.manifest{mark}{options}"
+        url = f"{before.rstrip('/')}/{files}-{digest(settings)}.manifest{mark}{options}"
         sources[number] = source = source.model_copy(update={"manifest": url})
         if read_bytes(url, config.storage) is None:
-            _Indexer(ReadSettings.of(config, source)).run(lambda: workers or ThisProcess())
+            _Indexer(ReadSettings.of(config, source)).run(lambda: workers or ThisProcess(), f"{files}-")
     return config.model_copy(update={"sources": tuple(sources)})
 
 
@@ -84,10 +90,14 @@ class _Indexer:
         self._parts = f".{self._name}.parts"
         """The folder of parts is hidden, as it may lie among the data."""
 
-    def run(self, start_workers: Callable[[], Workers]) -> IndexedSource:
+    def run(self, start_workers: Callable[[], Workers], like: str = "") -> IndexedSource:
+        """If the name of a manifest in the same folder starts with `like`, this one gets exactly that one's files."""
         stored = read_bytes(self._url, self._settings.storage)
         old = None if stored is None else Manifest.decode(stored, shown(self._url))
-        listed = _list(self._source, self._settings.storage, old)
+        names = (name.removeprefix("/") for name in (self._destination.names_in("") if like else ()))
+        if model := min((name for name in names if name.startswith(like)), default=None):
+            old = Manifest.decode(self._destination.read(model), model)
+        listed = _list(self._source, self._settings.storage, old, may_grow=not model)
         kept, faults = listed.carry(old) if old else ({}, [])
         refuse_faults(faults, self._url)
         added = len(listed.files) - len(kept)
@@ -164,8 +174,17 @@ def _find_files(source: SourceConfig, storage: StorageConfig, old: Manifest | No
     return DataFiles(name_apart([file for place in places for file in place.files]), places)
 
 
-def _list(source: SourceConfig, storage: StorageConfig, old: Manifest | None) -> Listed:
+def _without_new_files(data: DataFiles, old: Manifest) -> DataFiles:
+    known = {(entry.path, entry.name) for entry in old.entries}
+    for number, (_, listed) in enumerate(data.places):
+        listed[:] = [file for file in listed if (number, file.name) in known]
+    return DataFiles(name_apart([file for place in data.places for file in place.files]), data.places)
+
+
+def _list(source: SourceConfig, storage: StorageConfig, old: Manifest | None, may_grow: bool) -> Listed:
     data = _find_files(source, storage.uncached(), old)  # Counting reads each byte once.
+    if old and not may_grow:
+        data = _without_new_files(data, old)
     folders, endings, entries, stores, commits = [], [], [], [], []
     for number, (url, place) in enumerate(zip(source.paths, data.places)):
         _, scheme, path = open_filesystem(url, storage)

@@ -229,6 +229,24 @@ def test_a_run_of_version_2_keeps_the_copies_of_its_holdout_when_a_source_joins(
     assert sum(place[0] == "a" for place in places(before + after)) == 95
 
 
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(("then", "now"), [(None, drop_threes), (drop_threes, None)])
+def test_a_pinned_source_keeps_its_files_and_its_holdout_when_it_gains_or_loses_a_transform(
+    tmp_path, stream, then, now
+):
+    def pinned(transform):
+        source = corpus(tmp_path, "a", holdout=12, stream=stream, transform=transform)
+        return pipeline(source, **SETTINGS).pinned(tmp_path / "run")
+
+    before, state = go_on(pinned(then), None, 9)
+    held = set(places(run(pinned(then).validation())))
+    writers.table(tmp_path / "a/7.parquet", [{"input_ids": [n], "score": 0, "url": "x"} for n in range(RECORDS)])
+    after, _ = go_on(pinned(now), state, 999)
+    assert len(pinned(now).files) == FILES
+    assert len(set(places(before)) & set(places(after))) <= WINDOW_RECORDS
+    assert {place for place in places(run(pinned(now).validation())) if place[2] % 10 != 3} <= held
+
+
 def from_body(record, seed):
     return {"input_ids": record["a, body"]}
 
