@@ -157,8 +157,7 @@ class Pipeline:
         world_size = check_integer("world_size", usual_size if world_size is None else world_size, least=1)
         if rank >= world_size:
             raise ConfigError(f"rank is {rank}, but ranks count from 0 and world_size is {world_size}.")
-        if self._planned and any(has_old_blocklist(source, self.config.storage) for source in self._planned[0].sources):
-            self._planned = None
+        self._notice_blocklists()
         running = make_engine(engine, world_size, parallelism, read_ahead)
         try:
             metadata, plans = self._plan(running)
@@ -266,6 +265,7 @@ class Pipeline:
             raise ConfigError("A dataset has no steps, so packing.seq_len cannot be a schedule. Use pipeline.loader().")
         if any(source.kept_names for source in self.config.sources):
             raise ConfigError("A dataset's rows have no kept columns. Use pipeline.loader(), or remove sources.keep.")
+        self._notice_blocklists()
         metadata, (plan,) = self._plan()
         if held := metadata.objective.holds:
             raise ConfigError(f"A dataset's rows cannot hold {held}. Use pipeline.loader().")
@@ -323,6 +323,11 @@ class Pipeline:
         from raypipe.export.index import pin_sources
 
         return Pipeline(**dict(pin_sources(self.config, anchor(os.fspath(folder), Path.cwd()), _find_workers())))
+
+    def _notice_blocklists(self) -> None:
+        """Has the sources opened again if a blocklist's file was edited since."""
+        if self._planned and any(has_old_blocklist(source, self.config.storage) for source in self._planned[0].sources):
+            self._planned = None
 
     def _plan(self, engine: Engine | None = None) -> tuple[Metadata, list[Plan]]:
         if self._planned is None or not self._planned[0].commits.items() <= self._commits.items():

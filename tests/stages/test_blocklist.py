@@ -170,6 +170,14 @@ def test_a_blocklist_must_exist_may_be_empty_and_may_lie_among_the_data(tmp_path
     assert len(places(same)) == (FILES - 1) * RECORDS
 
 
+def test_a_dataset_reads_a_blocklist_that_was_edited(tmp_path):
+    path = writers.write(tmp_path / "blocked.jsonl", "")
+    places(source := make({"path": corpus(tmp_path / "data"), "blocklist": path}))
+    writers.jsonl(path, [{"file": "9.parquet"}])
+    with pytest.raises(ConfigError, match="matches no file"):
+        source.dataset(epochs=[-1])  # Without the edit it is the epoch that is refused, so no Ray is ever started.
+
+
 def test_sources_share_a_blocklist_of_what_segments_gave(tmp_path):
     sources = [{"path": corpus(tmp_path / "a"), "holdout": 3}, {"path": corpus(tmp_path / "b")}]
     sources[0]["holdout_copies"] = "keep"
