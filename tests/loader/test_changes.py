@@ -247,6 +247,13 @@ def test_a_pinned_source_keeps_its_files_and_its_holdout_when_it_gains_or_loses_
     assert {place for place in places(run(pinned(now).validation())) if place[2] % 10 != 3} <= held
 
 
+def test_a_first_transform_is_named_as_the_cause_once_a_blocked_file_is_gone(tmp_path):
+    _, state = go_on(pipeline(source := corpus(tmp_path, "a"), **SETTINGS), None, 3)
+    (tmp_path / "a/1.parquet").unlink()
+    with pytest.raises(ConfigError, match="1.parquet.*gained or lost a transform"):
+        go_on(pipeline(source | {"blocklist": ["1.parquet"], "transform": drop_threes}, **SETTINGS), state, 1)
+
+
 def from_body(record, seed):
     return {"input_ids": record["a, body"]}
 
@@ -286,6 +293,8 @@ def test_chunks_that_are_dealt_again_do_not_make_a_state_look_damaged(tmp_path):
         ({"fraction": 0.5}, {}, "fraction of source 'a' was 0.5 .* is 1 now.* allow_source_changes=True"),
         ({}, {"transform": drop_threes}, "transform of source 'a' was not set .* allow_source_changes=True"),
         ({"holdout": 5}, {}, "holdout of source 'a' was '5 of 300' .* is 0 now.*validate on"),
+        ({"stream": True}, {"stream": True, "open_files": 3}, "^open_files of source 'a' was not set .* is 3 now"),
+        ({"stream": True, "open_files": 3}, {"stream": True}, "^open_files of source 'a' was 3 .* is not set now"),
         ({}, {"overlong": "drop"}, "^overlong of source 'a' was 'split'"),
         ({"weight": 1}, {"weight": 1, "window_bytes": 999}, "^window_bytes of source 'a' was 900 .* is 999 now"),
         ({"weight": 1, "window_bytes": 999}, {"weight": 1}, "^order.window_bytes of source 'a' was 999"),
