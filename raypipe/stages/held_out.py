@@ -54,9 +54,6 @@ class HeldOutSamples:
     stored_digests: frozenset[int] = frozenset()
     """The digests of the held-out records as stored. A transform may turn equal records into different ids."""
 
-    def __bool__(self) -> bool:
-        return bool(self.elsewhere or self.compared)
-
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_is_sketched"}
 

@@ -75,9 +75,12 @@ class Metadata:
             for one in configs
         ]
         rules = [self.packing, [self.rules(source) for source in self.sources], self.tokenizer and len(self.tokenizer)]
-        batch, rules = self.config.batch, [*rules, list(map(self.held_out.concerns, range(len(configs))))]
+        guarded = [number for number in range(len(configs)) if self.held_out.concerns(number)]
+        batch = self.config.batch
         files += [[change] for change in self.changes]
-        return digest(__version__, files, sources, self.tokenizer_name, rules, batch.labels, batch.ignore_index)
+        return digest(
+            __version__, files, sources, self.tokenizer_name, rules, guarded, batch.labels, batch.ignore_index
+        )
 
     @cached_property
     def tokenizer_name(self) -> str | None:
