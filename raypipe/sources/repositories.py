@@ -9,7 +9,7 @@ from raypipe.errors import ConfigError, UnclearError, printable
 from raypipe.formats.registry import READERS, reader_by_suffix
 from raypipe.sources.candidates import choose_data
 from raypipe.sources.cards import CARD_NAME, CardConfig, default_configs, read_configs
-from raypipe.sources.splits import is_training, keep_split, keep_training_split
+from raypipe.sources.splits import is_held_out, is_training, keep_split, keep_training_split, name_splits
 from raypipe.storage.files import File
 from raypipe.storage.listing import Listing, below
 
@@ -53,7 +53,11 @@ def choose_in_repository(files: list[File], listing: Listing, source: SourceConf
     else:
         chosen = set(declared if source.split == "all" else keep_split(declared, source.split, where))
     data = choose_data([file for file in files if file in chosen], source, where)
-    return data if (config and config.data_files) or source.split == "all" else _in_commonest_format(data)
+    if (config and config.data_files) or source.split == "all":
+        return data
+    data = _in_commonest_format(data)
+    is_for_training = source.split is None or is_training(source.split)
+    return None if is_for_training and _has_held_out(data, declared.keys() - chosen) else data
 
 
 def _choose_config(listing: Listing, wanted: str | None, where: str) -> CardConfig | None:
@@ -100,6 +104,12 @@ def _infer_splits(files: list[File], folder: str, wanted: str | None) -> SplitFi
         return {"train": files}
     has_overlap = sum(map(len, splits.values())) > len(set().union(*splits.values()))
     return {} if has_overlap or not (wanted in splits or any(map(is_training, splits))) else splits
+
+
+def _has_held_out(data: list[File], others: set[File]) -> bool:
+    """`datasets` overlooks `Test.csv` and `training_data/test.csv`. A word that all files have marks none of them."""
+    splits = name_splits(dict.fromkeys([*data, *others]))
+    return len(set(splits.values())) > 1 and any(map(is_held_out, {splits[file] or "" for file in data}))
 
 
 def _in_commonest_format(files: list[File]) -> list[File]:

@@ -132,6 +132,22 @@ def test_where_datasets_would_give_held_out_records_for_training_raypipe_does_no
         assert remedy(refusal(REPO), "exclude") == {"exclude": ["./test.jsonl"]}
 
 
+@pytest.mark.parametrize("split", [None, "train"])
+@pytest.mark.parametrize(
+    "names",
+    ["Train.csv Test.csv", "StoriesTrain.csv StoriesValid.csv", "training_data/train.csv training_data/test.csv"],
+)
+def test_held_out_files_that_datasets_overlooks_are_not_trained_on(hub, names, split):
+    push(hub, names)
+    assert texts({"path": REPO, "split": split}) == [f"{names.split()[0]} {number}" for number in range(2)]
+
+
+@pytest.mark.parametrize("names", ["HumanEval.csv", "TestBench-1.csv TestBench-2.csv"])
+def test_a_data_set_whose_own_name_sounds_held_out_is_its_training_split(hub, names):
+    push(hub, names)
+    assert len(texts({"path": REPO, "split": "train"})) == 2 * len(names.split())
+
+
 def test_files_of_other_configs_are_never_opened(hub):
     push(hub, "a/1.jsonl b/x.json b/y.csv", [config("a", True, train="a/*"), config("b", train="b/*")])
     hub.push(REPO, {"b/images.zip": b"PK", "b/unnamed": b"Notes."})
