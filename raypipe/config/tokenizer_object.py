@@ -49,6 +49,9 @@ def _saved_files(tokenizer: Any) -> dict[str, bytes]:
         tokenizer.save_pretrained(folder)
         files = [file for pattern in ("tokenizer_config.json", "*.jinja") for file in Path(folder).rglob(pattern)]
         saved = {file.relative_to(folder).as_posix(): file.read_bytes() for file in files}
+    # `save_pretrained` leaves out what the tokenizer's class decides, as BERT's does that there are token types.
+    config = json.loads(saved["tokenizer_config.json"]) | {"model_input_names": tokenizer.model_input_names}
+    saved["tokenizer_config.json"] = json.dumps(config).encode()
     return saved | {"special_tokens_map.json": json.dumps(tokenizer.special_tokens_map).encode()}
 
 

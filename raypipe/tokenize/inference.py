@@ -28,7 +28,8 @@ def build_with_transformers(files: ModelFiles) -> InferenceTokenizer | None:
     """Gives None if the files name no class of tokenizer, or one that needs other code or files."""
     if files.is_object:
         encoder, names = load_encoder(files.contents[TOKENIZER], files.name), files.parsed("special_tokens_map.json")
-        return InferenceTokenizer(encoder, names, files.settings.get("tokenizer_class"))
+        takes_token_types = "token_type_ids" in files.settings.get("model_input_names", ())
+        return InferenceTokenizer(encoder, names, files.settings.get("tokenizer_class"), takes_token_types)
     if not files.settings.keys() & {"tokenizer_class", "model_type"}:
         return None
     return _build(files.name, *files.contents.items())

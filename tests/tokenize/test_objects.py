@@ -88,7 +88,7 @@ def test_a_resume_takes_an_equal_object_and_refuses_an_edited_one(chats, tmp_pat
     for equal in first, *(AutoTokenizer.from_pretrained(tmp_path / name) for name in ("theirs", "ours")):
         assert list(map(plain, run(made(equal), state=state))) == rest
     first.chat_template = "Changed. " + TEMPLATE
-    with pytest.raises(StateError, match="tokenizer.chat_template"):
+    with pytest.raises(StateError, match="chat template"):
         run(made(first), state=state)
     (other := with_template()).add_tokens(["<calc>"])
     with pytest.raises(StateError, match="^tokenizer was"):
@@ -113,6 +113,15 @@ def test_a_bare_tokenizer_takes_the_other_settings_beside_it(text_file, chats):
 def test_an_unedited_object_gives_the_batches_of_its_name(text_file, name):
     by_name, by_object = (pipeline(text_file, one, seq_len=64) for one in (name, AutoTokenizer.from_pretrained(name)))
     assert list(map(plain, run(by_object))) == list(map(plain, run(by_name)))
+
+
+@pytest.mark.parametrize("name", [BERT, ROBERTA])
+def test_a_pair_of_texts_has_token_types_if_the_object_gives_them(tmp_path, name):
+    path = writers.jsonl(tmp_path / "a.jsonl", [{"text": "It rains.", "other": "It is wet.", "label": 1}])
+    tokenizer = AutoTokenizer.from_pretrained(name)
+    (batch,) = run(pipeline({"path": path, "text_pair": "other"}, tokenizer, objective="classification", seq_len=16))
+    expected = tokenizer(["It rains."], ["It is wet."])
+    assert {key: batch[key].tolist() for key in batch.keys() - {"labels", "use_cache"}} == dict(expected)
 
 
 def test_the_family_of_the_model_that_it_came_from_is_still_checked(text_file, tmp_path):
