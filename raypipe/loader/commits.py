@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from raypipe.config.hub import Commits, Repository
-from raypipe.errors import DataError, StateError, StorageError
+from raypipe.errors import ConfigError, DataError, StateError, StorageError
 from raypipe.loader.state_format import State
 from raypipe.sources.source import Source
 from raypipe.stages.metadata import Metadata
@@ -32,14 +32,14 @@ def open_at_commits(saved: State, now: Metadata, read: Callable[[Commits], Metad
         return now
     try:
         return read(wanted)
-    except DataError as error:
+    except (ConfigError, DataError) as error:
         if isinstance(error, StorageError):
             raise
         if may_change:
             return now
         moved = [f"{commit:.40} of {one.id}" for one, commit in wanted.items() if commit != now.commits[one]]
         raise StateError(
-            f"The state was saved at the commit {', '.join(moved)}, which can no longer be read: {error} "
+            f"The state was saved at the commit {', '.join(moved)}, at which the sources cannot be read: {error} "
             "To go on with the newest commit, pass allow_source_changes=True."
         ) from error
 

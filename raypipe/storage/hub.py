@@ -49,6 +49,7 @@ def _find_commit(hub: Any, repository: Repository, revision: str, is_offline: bo
     from huggingface_hub import HfApi, constants
 
     key, reason = ["commit", hub.endpoint, repository.type, repository.id, revision], _OFFLINE
+    seen = [tuple(one) for one in (recall(key), HubCache(repository).find_commit(revision)) if one]
     try:
         if not is_offline:
             api, seconds = HfApi(hub.endpoint, hub.token), constants.HF_HUB_ETAG_TIMEOUT
@@ -62,12 +63,14 @@ def _find_commit(hub: Any, repository: Repository, revision: str, is_offline: bo
             remember(key, [time.time(), found.sha])
             return found.sha
     except Exception as error:
-        if type(error).__name__ != "ConnectError":  # Versions of `huggingface_hub` differ in their HTTP library.
+        kind = type(error).__name__  # Versions of `huggingface_hub` differ in their HTTP library.
+        # A firewall may leave a connection unanswered, but so may a busy hub, which is then worth waiting for.
+        if not (kind == "ConnectError" or (kind == "ConnectTimeout" and (seen or _COMMIT.fullmatch(revision)))):
             raise
         reason = f"{hub.endpoint} cannot be reached ({error})"
     if _COMMIT.fullmatch(revision):
         return revision
-    if not (seen := [tuple(one) for one in (recall(key), HubCache(repository).find_commit(revision)) if one]):
+    if not seen:
         raise OSError(f"{reason}, and this machine has never fetched the repository. {_OR_LOCAL}.")
     if not is_offline:
         logger.warning("%s, so %s is read as this machine last saw it.", reason, repository.id)

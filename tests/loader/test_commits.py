@@ -100,11 +100,23 @@ def test_a_commit_that_is_gone_is_refused_and_nothing_changes(hub):
     del hub.commits[REPO, first]
     with pipeline(REPO).loader(engine="local") as loader:
         before = loader.state_dict()
-        with pytest.raises(StateError, match=f"commit {first} of {REPO}, which can no longer be read.*no such"):
+        with pytest.raises(StateError, match=f"commit {first} of {REPO}.* cannot be read.*no such"):
             loader.load_state_dict(state)
         assert loader.state_dict() == before
         loader.load_state_dict(state, allow_source_changes=True)
         assert list(map(plain, loader)) == rest
+
+
+def test_a_config_that_the_states_commit_lacks_is_a_change_of_source(hub):
+    first = push(hub, 100)
+    state, _ = interrupted(pipeline(REPO))
+    card = b"---\nconfigs:\n- {config_name: new, data_files: new.jsonl}\n---\n"
+    hub.push(REPO, {"README.md": card, "new.jsonl": lines(range(500, 540))})
+    with pipeline({"path": REPO, "config": "new"}).loader(engine="local") as loader:
+        with pytest.raises(StateError, match=f"commit {first} of {REPO}.*'new'.*allow_source_changes"):
+            loader.load_state_dict(state)
+        loader.load_state_dict(state, allow_source_changes=True)
+        assert sorted(ids[0] for batch in loader for ids in segments_of(batch)) == list(range(500, 540))
 
 
 def test_a_state_that_is_refused_for_another_reason_leaves_the_commit_alone(hub):

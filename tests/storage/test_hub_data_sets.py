@@ -10,6 +10,7 @@ import time
 from pathlib import Path
 from types import SimpleNamespace
 
+import httpx2
 import pytest
 import yaml
 from huggingface_hub import constants, hf_hub_download, snapshot_download
@@ -246,3 +247,15 @@ def test_without_a_network_a_download_is_read_and_a_mistyped_path_is_refused_at_
         with pytest.raises(DataError, match="cannot be reached.*local path was meant") as caught:
             texts("mistyped/folder")
     assert not isinstance(caught.value, StorageError)
+
+
+def test_behind_a_firewall_that_drops_connections_a_download_is_read(hub, tmp_path, monkeypatch):
+    def drop(*_):
+        raise httpx2.ConnectTimeout("timed out")
+
+    expected = push_parquet(hub, tmp_path)
+    snapshot_download(REPO, repo_type="dataset")
+    monkeypatch.setattr(httpx2.HTTPTransport, "handle_request", drop)
+    assert list(with_storage(pipeline(REPO, BYTES), retry_seconds=0).texts()) == expected
+    with pytest.raises(StorageError, match="timed out"):  # The hub may only be slow, so this one is tried again.
+        list(with_storage(pipeline("some/other", BYTES), retry_seconds=0).texts())
