@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from raypipe.batch.batch import Batch
+from raypipe.batch.masks import read_model_config
 from raypipe.errors import StateError
 from raypipe.integrations.checks import EvalPipelines, ModelCheck, list_pipelines, refuse_broken, require
 from raypipe.integrations.feeding import StepQueue, list_cuts
@@ -52,9 +53,8 @@ class PipelineDataModule(LightningDataModule):
             return
         trainer, module = self.trainer, self.trainer.lightning_module
         counts = {cut.batches for cut in list_cuts(self.pipeline.config.batch, self._place()[1])}
-        counts = counts if module.automatic_optimization else {1}
         _check_trainer(trainer, counts)
-        (trainer.accumulate_grad_batches,) = counts
+        trainer.accumulate_grad_batches = max(counts) if module.automatic_optimization else 1
         # A new trainer starts afresh, unless a state was loaded by hand. A checkpoint is loaded after this.
         self._feeder = EpochFeeder(self.state_dict() if trainer.global_step or not self._feeder.queue else None)
         # The feeder goes first, so that a step counts as trained before another callback saves it.
@@ -91,13 +91,14 @@ class PipelineDataModule(LightningDataModule):
         return given and FirstEpoch(self, given)
 
     def _open(self, pipeline: Pipeline) -> Loader:
-        trainer = self.trainer
+        trainer, module = self.trainer, self.trainer.lightning_module
+        trained = [child for child in module.children() if any(one.requires_grad for one in child.parameters())]
+        model = trained[0] if len(trained) == 1 else module
+        pipeline._model_config = read_model_config(model)  # The check would tell it, but may be skipped.
         # A part of a sharded module cannot be run alone.
         if not isinstance(trainer.strategy, FSDPStrategy | ModelParallelStrategy):
-            module = trainer.lightning_module
-            trained = [child for child in module.children() if any(one.requires_grad for one in child.parameters())]
             with trainer.precision_plugin.forward_context():
-                self._model_check(trained[0] if len(trained) == 1 else module)
+                self._model_check(model)
         rank, world_size = self._place()
         return pipeline.loader(rank=rank, world_size=world_size, device=trainer.strategy.root_device)
 
@@ -156,6 +157,8 @@ class EpochFeeder(Callback):
             self._handed_out, self._trained_batches = self._handed_out - 1, 0
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        if trainer.state.fn != "fit":  # The callback stays with the trainer, which may validate a checkpoint later.
+            return
         if self._is_restored:
             _recount(checkpoint["loops"]["fit_loop"], self.saved["accumulated"], trainer)
         elif checkpoint["global_step"]:
@@ -166,20 +169,29 @@ class EpochFeeder(Callback):
 
 
 def _check_trainer(trainer: Trainer, counts: set[int]) -> None:
-    """`counts` has each number of batches that Lightning would have to accumulate."""
+    """`counts` has each number of batches that a rank has in a step."""
     count, limit = max(counts), trainer.limit_train_batches
+    is_limited = isinstance(limit, int) and not trainer.fast_dev_run  # type: ignore[attr-defined]
     callbacks: list[Callback] = trainer.callbacks  # type: ignore[attr-defined]
     rules = {
         "Lightning accumulates a fixed number of batches, but the schedules give a rank "
         f"{' or '.join(map(str, sorted(counts)))} in a step. Let batch.micro_size grow with batch.global_size, or "
-        "remove it, or use manual optimization and step at batch.ends_step.": len(counts) > 1,
+        "remove it, or use manual optimization and step at batch.ends_step.": (
+            len(counts) > 1 and trainer.lightning_module.automatic_optimization
+        ),
         f"The pipeline gives each rank {count} batches in a step. Remove accumulate_grad_batches, and set "
         "batch.global_size and batch.micro_size.": trainer.accumulate_grad_batches not in (1, count),
         "The pipeline decides accumulation. Remove GradientAccumulationScheduler.": any(
             isinstance(one, GradientAccumulationScheduler) for one in callbacks
         ),
+        "A pipeline goes on to new batches in each epoch. Remove overfit_batches, and give it a few records.": (
+            trainer.overfit_batches  # type: ignore[attr-defined]
+        ),
+        "Steps differ in their number of batches, so an epoch might end within one. Remove limit_train_batches.": (
+            is_limited and limit and len(counts) > 1
+        ),
         f"limit_train_batches would end an epoch within a step. Make it a multiple of {count}.": (
-            isinstance(limit, int) and limit % count and not trainer.fast_dev_run  # type: ignore[attr-defined]
+            is_limited and limit % count
         ),
         "PipelineDataModule does not support DeepSpeed.": trainer.strategy.handles_gradient_accumulation,
         "PipelineDataModule counts one batch for each training_step. Take `batch`, and not `dataloader_iter`.": (

@@ -7,10 +7,11 @@ from lightning.pytorch.tuner import Tuner
 
 from raypipe import ConfigError, StateError
 from raypipe.integrations.lightning import PipelineDataModule
-from tests import docs
+from tests import docs, writers
 from tests.integrations import runs
 from tests.integrations.modules import SaveAlways, Tuned, accumulating, assert_same_steps, fit, plain_loop, trainer
-from tests.support import pipeline, run, tiny_llama
+from tests.objectives.cases import tiny
+from tests.support import BERT, pipeline, real_texts, run, tiny_llama
 
 pytestmark = pytest.mark.model
 
@@ -112,6 +113,20 @@ def test_each_validation_covers_all_held_out_targets_also_after_the_sanity_check
     assert module.validated[-1] == pytest.approx(module.validated[-2])
 
 
+@pytest.mark.parametrize("is_resumed", [False, True])
+def test_the_trainer_that_fitted_can_validate_a_checkpoint_and_fit_on(data, tmp_path, is_resumed):
+    source, module, used = accumulating(data), Tuned(), trainer(max_steps=3, inference_mode=False)
+    datamodule = PipelineDataModule(source, source.validation(), check_model=False)
+    fit(source, max_steps=1, callbacks=[saver := SaveAlways(tmp_path / "first")])
+    used.fit(module, datamodule=datamodule, ckpt_path=list(saver.saved)[-1] if is_resumed else None)
+    used.save_checkpoint(tmp_path / "last.ckpt")
+    used.validate(module, datamodule=datamodule, ckpt_path=tmp_path / "last.ckpt", verbose=False)
+    assert module.validated[-1] == pytest.approx(runs.held_out_loss(module.model, source.validation()))
+    used.fit_loop.epoch_loop.max_steps = 6
+    used.fit(module, datamodule=datamodule)
+    assert [one[:2] for one in module.noted] == [(step, step) for step in range(is_resumed, 6)]
+
+
 def test_a_mixture_that_runs_out_ends_the_run(data):
     source = pipeline({"path": data, "weight": 1, "max_passes": 1}, epoch_steps=3, seq_len=16, micro_size=2)
     assert_same_steps(fit(source, max_steps=100).noted, plain_loop(source, 50)[0])
@@ -147,6 +162,9 @@ def test_manual_optimization_follows_a_schedule_that_accumulation_cannot(data, t
     gradients, _ = plain_loop(source, 2)
     assert_same_steps(fit(source, kind=Manual, max_epochs=2, callbacks=[saver]).noted, gradients)
     assert_same_steps(fit(source, tmp_path / "4.ckpt", kind=Manual, max_epochs=2).noted, gradients, 2)
+    for cut, message in (accumulating(data), "multiple of 2"), (source, "Remove limit_train_batches"):
+        with pytest.raises(ConfigError, match=message):
+            fit(cut, kind=Manual, max_epochs=2, limit_train_batches=3)
 
 
 @pytest.mark.parametrize(
@@ -154,6 +172,7 @@ def test_manual_optimization_follows_a_schedule_that_accumulation_cannot(data, t
     [
         ({"accumulate_grad_batches": 3}, "2 batches in a step"),
         ({"limit_train_batches": 3}, "multiple of 2"),
+        ({"overfit_batches": 2}, "Remove overfit_batches"),
         ({"callbacks": [GradientAccumulationScheduler({0: 2})]}, "Remove GradientAccumulationScheduler"),
     ],
 )
@@ -187,6 +206,19 @@ def test_the_model_is_checked_unless_the_user_says_not_to(data):
         trainer(max_steps=1).fit(module, datamodule=PipelineDataModule(source))
     trainer(max_steps=1).fit(module, datamodule=PipelineDataModule(source, check_model=False))
     assert len(module.noted) == 1
+
+
+def test_a_model_that_is_not_checked_still_gets_the_masks_that_its_attention_needs(tmp_path):
+    class Masked(Tuned):
+        def validation_step(self, batch, number):
+            self.held_out.update(self.model(**batch).loss)
+
+    path, module = writers.jsonl(tmp_path / "a.jsonl", [{"text": text[:200]} for text in real_texts(8)]), Masked()
+    module.model = tiny("modernbert", "ForMaskedLM", 30522, attn_implementation="eager")
+    for layout in "packed", "padded":
+        source = pipeline(path, BERT, objective="masked", seq_len=40, global_size=32, layout=layout)
+        trainer().validate(module, datamodule=PipelineDataModule(source, source, check_model=False), verbose=False)
+    assert module.validated[0] == pytest.approx(module.validated[1], rel=1e-5)
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")

@@ -51,6 +51,11 @@ def test_rows_of_several_examples_give_trls_other_losses(files, tmp_path, kind, 
     assert_same_log(history(ours(files, kind, tmp_path, settings=loss, **packed)), history(reference))
 
 
+def test_sft_does_not_shift_labels_that_are_shifted_already(files, tmp_path):
+    found = history(ours(files, "sft", tmp_path, labels="shifted"))
+    assert_same_log(found, expected(files, "sft"), ["loss", "eval_loss", "mean_token_accuracy"])
+
+
 def test_a_model_that_is_tuned_on_chats_stops_generating_at_the_end_of_its_turn(files, tmp_path):
     made = ours(files, "sft", tmp_path, settings={"assistant_only_loss": True, "packing": True})
     assert made.model.generation_config.eos_token_id == [259, 258]
