@@ -91,7 +91,7 @@ def test_a_resume_takes_an_equal_object_and_refuses_an_edited_one(chats, tmp_pat
     with pytest.raises(StateError, match="chat template"):
         run(made(first), state=state)
     (other := with_template()).add_tokens(["<calc>"])
-    with pytest.raises(StateError, match="^tokenizer was"):
+    with pytest.raises(StateError, match="^The tokenizer is not the one"):
         run(made(other), state=state)
 
 
