@@ -221,6 +221,8 @@ def count_tokens(rows: list[RowRange]) -> int:
 
 
 def explain_loss(left_out: Mapping[str, float]) -> str:
+    if not left_out:  # A streamed file that is blocked ends at once, so none of its records is counted.
+        return "No record was read. Check that there are some, and that sources.blocklist does not name every file."
     settings = {"filtered_records": "sources.where or transform", "unsampled_records": "sources.fraction"}
     settings |= {"held_out_copy_records": "sources.holdout_copies", "blocked_records": "sources.blocklist"}
     causes = [f" {setting} leaves nothing." for reason, setting in settings.items() if left_out.get(reason)]

@@ -6,9 +6,10 @@ import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, fields
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 from raypipe.batch.batch import Batch
+from raypipe.config.hub import Commits
 from raypipe.errors import ConfigError
 from raypipe.integrations.checks import refuse_broken, require, require_next_token
 from raypipe.integrations.feeding import list_cuts
@@ -31,6 +32,9 @@ class PipelineDataLoader(BaseDataLoader):
 
     torchtitan itself divides the loss by a step's targets, so nothing is scaled here.
     """
+
+    _trained_commits: ClassVar[Commits] = {}
+    """The commits of the hub data sets that this process trains on. At others, a holdout would have other samples."""
 
     @dataclass(kw_only=True, slots=True)
     class Config(BaseDataLoader.Config):
@@ -61,6 +65,10 @@ class PipelineDataLoader(BaseDataLoader):
         self._step_tokens = self._step_batches * dp_world_size * num_tokens_per_microbatch
         # The trainer passes `dp_ranks`. The validator, which has no steps, does not.
         self._is_step_checked, self._handed_out = "dp_ranks" not in others, 0
+        if "dp_ranks" in others:
+            PipelineDataLoader._trained_commits = pipeline._commits
+        elif pipeline.config.sources[0].is_validation and pipeline._commits.keys() & self._trained_commits.keys():
+            pipeline._commits = self._trained_commits
         self.max_num_documents, self._repeat = config.max_num_documents, config.repeat
         self._allow_source_changes = config.allow_source_changes
         context = DatasetBuildContext(

@@ -10,6 +10,7 @@ from tokenizers import Tokenizer, models
 
 from raypipe import ConfigError, Pipeline
 from tests import docs, writers
+from tests.loader.test_commits import REPO, push
 from tests.support import ROOT, numbered, pipeline, random_lengths, real_texts, steps, torchrun
 
 pytestmark = pytest.mark.slow
@@ -63,6 +64,22 @@ def test_a_mixture_may_gain_a_source_when_it_resumes_from_a_checkpoint(data, tmp
     dcp.load({"dataloader": after}, checkpoint_id=tmp_path / "saved")
     assert after.loader.step == 1
     assert next(iter(after)).input.max() >= 1000
+
+
+def test_a_separate_pipeline_validates_at_the_commit_that_training_resumed_at(hub):
+    def start():
+        sizes = {"max_context_length": 16, "num_tokens_per_microbatch": 16, "dp_world_size": 1, "dp_rank": 0}
+        training, other = (pipeline({"path": REPO, "holdout": 4}, global_size=2) for _ in range(2))
+        trained = PipelineDataLoader.Config(pipeline=training).build(dp_ranks=[0], **sizes)
+        return trained, build(other.validation(), repeat=False)
+
+    push(hub, 100)
+    trained, validator = start()
+    state, expected = trained.state_dict(), [microbatch.input.tolist() for microbatch in validator]
+    push(hub, 500)
+    trained, validator = start()
+    trained.load_state_dict(state)
+    assert [microbatch.input.tolist() for microbatch in validator] == expected
 
 
 @pytest.mark.parametrize(
