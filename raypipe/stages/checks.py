@@ -2,6 +2,7 @@
 
 from raypipe.errors import ConfigError
 from raypipe.formats.records import KIND_NAMES
+from raypipe.formats.tables.roles import GRADE_COLUMNS
 from raypipe.objectives.encoders import Inputs, RecordEncoder
 from raypipe.sources.source import Source
 from raypipe.stages.doubts import try_first_records
@@ -26,6 +27,7 @@ def _refuse_idle_settings(encoder: RecordEncoder) -> None:
     is_unlabelled = config.shifted_labels is not None and all(
         "labels" not in (source.output or shard).columns for shard in source.shards
     )
+    ignored = set(config.ignore).difference(GRADE_COLUMNS if config.texts else ())
     idle = {
         "train_on, but holds no chats or completions": config.train_on != "replies" and not encoder.has_examples,
         "shifted_labels, but has no column of labels": is_unlabelled,
@@ -33,7 +35,7 @@ def _refuse_idle_settings(encoder: RecordEncoder) -> None:
         "special_tokens to parse some, but only a tokenizer of type huggingface can spell its special tokens": (
             parses and not isinstance(tokenizer, HuggingFaceTokenizer)
         ),
-        f"ignore, {held}, of which nothing is left out": config.ignore and not has_turns,
+        f"ignore, {held}, of which nothing is left out": ignored and not has_turns,
         f"chat, {held} and no prompts": config.chat is not None and not has_turns,
         f"chat to false, {held}, which need a template": config.chat is False and encoder.is_chat,
         f"empty_replies, {held} and no chats": config.empty_replies and not encoder.is_chat,

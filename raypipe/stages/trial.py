@@ -5,20 +5,29 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from itertools import chain, islice
+from numbers import Number
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from raypipe.config import Config
-from raypipe.errors import ConfigError, DataError, RecordError, SampleError, StorageError, UnavailableError
+from raypipe.errors import (
+    ConfigError,
+    DataError,
+    RecordError,
+    SampleError,
+    StorageError,
+    UnavailableError,
+    UnclearError,
+)
 from raypipe.formats.partitions import find_partition_types
 from raypipe.formats.records import KIND_NAMES, Contents, Parsed, ReadSettings, Slice, pick
 from raypipe.formats.tables.columnar import TypedReader
 from raypipe.formats.tables.columns import unknown_column
 from raypipe.formats.tables.dicts import DictTable
 from raypipe.formats.tables.kept import Values, find_type
-from raypipe.formats.tables.roles import Shape, named_columns
+from raypipe.formats.tables.roles import Shape, named_columns, unsettled_grades
 from raypipe.plan.tasks import seed_pass
 from raypipe.sources.cataloguing import choose_holdout
 from raypipe.sources.shard import Shard
@@ -26,7 +35,7 @@ from raypipe.sources.source import HEAD_FILES, Source, head
 from raypipe.sources.where import Condition
 from raypipe.stages.columns import as_dicts, column_values
 from raypipe.stages.selecting import apply_where, choose, refine, values_for
-from raypipe.stages.skipping import Faults
+from raypipe.stages.skipping import Faults, with_remedy
 from raypipe.stages.split_column import is_in_question, read_splits, settle_splits
 from raypipe.util.arrays import Array, offsets_of
 from raypipe.util.digest import shortened
@@ -56,6 +65,7 @@ def try_selection(source: Source, config: Config) -> Source:
     if example.reader_class.holds == "columns" and _may_open_files(source, config):
         try:
             source = settle_splits(source, _sample_splits(source))
+            _refuse_grades(source, config)
         except (
             UnavailableError
         ) as error:  # If a manifest's file is gone or has changed, the step that needs it says so.
@@ -247,11 +257,32 @@ def _try_keeping(source: Source, config: Config) -> tuple[Kept, ...]:
     return tuple(find_type(name, its, name in own.keep_per_token) or Kept(name, "object") for name, its in runs.items())
 
 
-def _find_first_labels(source: Source, config: Config) -> tuple[str, ...]:
-    """Held-out records count too, so that training and validation agree on the type of the labels."""
-    labels = dict[str | None, None]()
+def _try_wanted(source: Source, config: Config) -> Iterator[tuple[Slice, Array, Parsed]]:
+    """Gives the first records that pass `where`. Held-out ones count too, so that training and validation agree."""
     tried = try_records(replace(_unselected(source), condition=source.condition), config, lenient(source))
-    for slice_, _, parsed in islice(tried, HEAD_FILES * _FILE_RECORDS // _RESULTS):
+    return islice(tried, HEAD_FILES * _FILE_RECORDS // _RESULTS)
+
+
+def _refuse_grades(source: Source, config: Config) -> None:
+    """Every record of `texts` is trained as a match, so labels or scores that differ need a word from the user."""
+    seen = {name: set[object]() for name in unsettled_grades(source.config)}
+    for slice_, _, parsed in _try_wanted(source, config) if seen else ():
+        for name, grades in seen.items():
+            values = column_values(source, slice_, parsed, name)
+            values = values.to_pylist() if isinstance(values, pa.ChunkedArray) else values
+            grades.update(one for one in values if isinstance(one, str | Number) and one == one and one != "")
+    if names := [name for name, grades in seen.items() if len(grades) > 1]:
+        message = (
+            f"Source {source.name!r} has values such as {sorted(seen[names[0]], key=str)[:5]!s:.200} under "
+            f"{names[0]!r}, but objective contrastive reads no label or score, and would train every record as a "
+            "match. Keep only the matches with a `where` on that column, or ignore it if all of them are matches."
+        )
+        raise UnclearError(with_remedy(message, {"ignore": names}, source.config), ignore=names)
+
+
+def _find_first_labels(source: Source, config: Config) -> tuple[str, ...]:
+    labels = dict[str | None, None]()
+    for slice_, _, parsed in _try_wanted(source, config):
         _check_class_order(source, slice_.contents, config.objective.classes or {})
         with suppress(SampleError):
             if len(parsed) and isinstance(table := (source.output or slice_.contents).convert(parsed), pa.Table):

@@ -92,3 +92,18 @@ def test_inspect_suggests_an_objective_whose_config_works(tmp_path, record, toke
     assert any("`objective: " in note for note in found["notes"]) == bool(objective or "label" in record)
     (batch,) = run(raypipe.Pipeline.from_yaml(tmp_path / "starter.yaml"))
     assert batch.num_examples == 1
+
+
+@pytest.mark.parametrize(
+    ("records", "objective"),
+    [
+        ([{"query": "a", "positive": "b", "score": score} for score in (0.7, 0.9)], "contrastive"),
+    ],
+)
+def test_inspect_answers_a_doubt_about_labels_and_says_so(tmp_path, records, objective):
+    path = writers.jsonl(tmp_path / "a.jsonl", records)
+    found = command.data("inspect", path, "-o", tmp_path / "starter.yaml")
+    assert found["config"]["objective"] == objective
+    assert sum("guess" in note for note in found["notes"]) == 2
+    (batch,) = run(raypipe.Pipeline.from_yaml(tmp_path / "starter.yaml"))
+    assert batch.num_examples == 2

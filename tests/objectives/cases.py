@@ -11,7 +11,7 @@ BYTES = {"type": "byte"}
 OBJECTIVES = {
     "masked": ({"type": "masked", "mask_id": 0}, {"text": "text"}),
     "classification": ("classification", {"text": "text", "text_pair": "other"}),
-    "contrastive": ("contrastive", {"texts": ["query", "text", "others"]}),
+    "contrastive": ("contrastive", {"texts": ["query", "text", "others"], "ignore": ["label"]}),
     "generation": ("generation", {"prompt": "text", "completion": "other", "overlong": "truncate"}),
 }
 """Each one's setting, and the settings of a source of `records`."""

@@ -6,7 +6,7 @@ import torch
 import raypipe
 from tests import writers
 from tests.objectives.cases import BYTES, lines_of, pipeline_of, records, source_of, tiny
-from tests.support import MINILM, left_out, pipeline, real_texts, run, steps
+from tests.support import MINILM, left_out, pipeline, real_texts, remedy, run, steps
 
 
 def contrast(path, its, texts=("query", "positive"), tokenizer=BYTES, **settings):
@@ -161,3 +161,21 @@ def test_with_lists_in_the_second_column_each_query_picks_the_first_of_its_own(t
     losses = [-(table[list(texts.encode())] @ table[ord(query)]).log_softmax(0)[0] for query, texts in offered.items()]
     loss = raypipe.contrastive_loss(Embedder(), batch, temperature=1)
     assert loss.item() == pytest.approx(sum(losses).item() / 3, rel=1e-5)
+
+
+@pytest.mark.parametrize("form", ["jsonl", "csv", "parquet", "arrow", "object"])
+@pytest.mark.parametrize(("name", "grades"), [("label", [1, 0, 1]), ("score", [0.9, 0.1, 0.8])])
+def test_pairs_whose_labels_differ_are_refused_until_a_setting_deals_with_them(tmp_path, form, name, grades):
+    def count(grades, **settings):
+        its = [{"a": f"a{number}", "b": f"b{number}", name: grade} for number, grade in enumerate(grades)]
+        source = {"data": its} if form == "object" else {"path": writers.table(tmp_path / f"{len(its)}.{form}", its)}
+        source |= {"texts": ["a", "b"]} | settings
+        return sum(batch.num_examples for batch in run(pipeline(source, BYTES, objective="contrastive")))
+
+    for settings in {}, {"where": "a != 'a0'"}:
+        with pytest.raises(raypipe.ConfigError, match=f"under '{name}'.* every record as a match") as caught:
+            count(grades, **settings)
+    assert count(grades, **remedy(str(caught.value), "ignore")) == 3
+    assert count(grades, where=f"{name} > 0.5") == 2
+    assert count(grades, transform=lambda row, seed: row if float(row[name]) > 0.5 else None) == 2
+    assert count([grades[0], None] * 2) == 4

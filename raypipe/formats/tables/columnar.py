@@ -17,7 +17,7 @@ from raypipe.formats.strings import is_list, to_values
 from raypipe.formats.tables import expansion
 from raypipe.formats.tables.columns import SPLIT_COLUMN, Table, unknown_column
 from raypipe.formats.tables.outlines import outline_column
-from raypipe.formats.tables.roles import EXTRA_COLUMNS, Shape, beside_ids, named_columns
+from raypipe.formats.tables.roles import EXTRA_COLUMNS, Shape, beside_ids, named_columns, unsettled_grades
 from raypipe.formats.tables.values import look_up, to_column, type_fault
 from raypipe.util import order_constants
 from raypipe.util.arrays import offsets_of, run_of
@@ -93,6 +93,8 @@ class TypedReader(Reader, Table):
         if not self.settings.reads_all_columns:
             others |= dict.fromkeys(source.keep, "keep") | dict.fromkeys(source.keep_per_token, "keep_per_token")
         self.other_fields = {SPLIT_COLUMN: fields[SPLIT_COLUMN]} if self.has_split_column else {}
+        grades = [name for name in unsettled_grades(source) if name in fields and fields[name].shape == "scalar"]
+        self.other_fields |= {name: fields[name] for name in grades}
         for name, setting in others.items() if has_records else ():
             if found := _locate(schema, name):
                 self.other_fields[name] = found

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from raypipe.config import SourceConfig
+from raypipe.config.condition import paths_of
 from raypipe.config.source import NAMED_ROLES
 from raypipe.formats.records import Kind
 
@@ -32,6 +33,8 @@ SYSTEM_COLUMNS = ("system", "system_prompt", "system_message", "system_instructi
 CONTEXT_COLUMNS = ("input", "context")
 TOOL_COLUMNS = ("tools", "functions", "toolConfig")
 LABEL_COLUMNS = ("label", "kto_tag")
+GRADE_COLUMNS = ("label", "score")
+"""Beside a source's `texts`, these usually tell whether the texts belong together. They are read only to be checked."""
 MEDIA_COLUMNS = ("images", "image", "image_url", "audios", "audio", "videos", "video")
 REASONING_COLUMNS = ("reasoning", "reasoning_content", "thinking", "chain_of_thought")
 UNREAD_COLUMNS = ("instruction", "history", "documents", *REASONING_COLUMNS, *MEDIA_COLUMNS)
@@ -215,3 +218,11 @@ def beside_ids(ids: str, role: str, present: Container[str]) -> list[str]:
     """The names that the mask of a column of ids may have, the surest last. A mask of other ids is not among them."""
     prefixes = "", ids[: ids.rfind(".") + 1], ids.removesuffix("input_ids")
     return [prefix + role for prefix in prefixes if ids == f"{prefix}input_ids" or f"{prefix}input_ids" not in present]
+
+
+def unsettled_grades(source: SourceConfig) -> list[str]:
+    """The columns that may grade a source's `texts`, but for those that one of its settings deals with."""
+    if not source.texts or source.transform:
+        return []
+    tested = [path[0] for path in paths_of(source.where)] if source.where else []
+    return [name for name in GRADE_COLUMNS if name not in {*source.texts, *source.ignore, *tested}]
