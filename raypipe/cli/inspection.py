@@ -115,6 +115,8 @@ def inspect(path: str, format_name: str, dtype: str | None, tokenizer: str | Non
     sections: dict[str, Any] = {"sources": [settings]} | ({"tokenizer": named} if named else {})
     if objective.classes:
         sections["objective"] = {"type": objective.type, "classes": list(objective.classes)}
+    elif objective.regression:
+        sections["objective"] = {"type": objective.type, "regression": True}
     elif objective.type != "causal":
         sections["objective"] = objective.type
     return Inspection(

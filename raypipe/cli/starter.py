@@ -7,14 +7,14 @@ from typing import Any
 from raypipe.chat.records import SPELLS_MESSAGES
 from raypipe.cli.guessing import Columns, guess_columns, guess_dtype, guess_pair, is_rendered, peek_columns, type_name
 from raypipe.cli.sampling import PATIENCE_SECONDS, Sample, seconds_to_count, take_sample
-from raypipe.cli.suggesting import Suggestion, is_encoder, suggest_objective
+from raypipe.cli.suggesting import MOST_CLASSES, Suggestion, is_encoder, suggest_objective
 from raypipe.config import Config, ObjectiveConfig, StorageConfig
 from raypipe.errors import ConfigError, UnclearError
 from raypipe.formats.records import PAIR_KINDS, ReadSettings
 from raypipe.formats.tables.columnar import ColumnarReader
 from raypipe.formats.tables.id_lists import USUAL_IGNORE_INDEX
 from raypipe.formats.tables.roles import CONTEXT_COLUMNS, SYSTEM_COLUMNS
-from raypipe.objectives.classification import find_class_names
+from raypipe.objectives.classification import find_class_names, find_whole_floats
 from raypipe.sources.catalog import LARGE_PART_BYTES
 from raypipe.sources.discovery import find_data
 from raypipe.sources.estimate import LONG_START_SECONDS
@@ -161,15 +161,25 @@ class Starter:
             return
         self.source = self._open()
 
+    def _guess_labels(self, config: Config, source: Source) -> dict[str, object]:
+        """Gives the keys that a classification needs where its labels are strings or whole floats."""
+        if not config.objective.classes and (names := find_class_names(source)):
+            self.notes.append("objective.classes has the labels of the first records. Add any others.")
+            return {"classes": names}
+        if not (numbers := find_whole_floats(config, [source])):
+            return {}
+        key = "regression" if source.config.label == "score" or len(numbers) > MOST_CLASSES else "classes"
+        self.notes.append(f"The first labels are whole floats, so objective.{key} is a guess.")
+        return {key: numbers if key == "classes" else True}
+
     def _answer_doubts(self) -> None:
         """Try the first records as the loader does, and take the settings that each of its refusals names."""
         while True:
             config = self.config.model_copy(update={"sources": (self.source.config,)})
             try:
                 self.source = source = try_selection(self.source, config)
-                if not config.objective.classes and (names := find_class_names(source)):
-                    self.notes.append("objective.classes has the labels of the first records. Add any others.")
-                    objective = ObjectiveConfig.of({"type": "classification", "classes": names})
+                if keys := self._guess_labels(config, source):
+                    objective = ObjectiveConfig.of({"type": "classification", **keys})
                     self.config = config = config.model_copy(update={"objective": objective})
                 if config.tokenizer:
                     complete_metadata(config, [source])

@@ -21,7 +21,7 @@ _DOCUMENTS = "answer", "passage", "document"
 _PROMPTS = "prompt", "messages", "conversations", "question", "problem", "instruction"
 _REPLIES = (*ANSWER_COLUMNS, "output", "answer", "solution")
 _KEPT = "id", "task_id", "answer", "solution", "ground_truth"
-_MOST_CLASSES = 100
+MOST_CLASSES = 100
 
 
 class Suggestion(NamedTuple):
@@ -63,7 +63,7 @@ def suggest_objective(columns: Columns, tokenizer: Tokenizer | None) -> Suggesti
 
 def _may_be_labels(values: list[Any]) -> bool:
     if all(isinstance(value, str) for value in values):
-        return 0 < len(set(values)) <= _MOST_CLASSES or all(value[-1:].isdigit() for value in values or [""])
+        return 0 < len(set(values)) <= MOST_CLASSES or all(value[-1:].isdigit() for value in values or [""])
     return all(isinstance(value, int | float) for value in values)
 
 

@@ -26,7 +26,7 @@ _DEFAULTS: dict[str, dict[str, object]] = {
     "classification": {"packing.overlong": "truncate", "tokenizer.add_eos": False, "sources.label": "label"},
     "contrastive": {"packing.overlong": "truncate", "tokenizer.add_eos": False},
 }
-_KEY_OWNERS = {"rate": "masked", "mask_id": "masked", "classes": "classification"}
+_KEY_OWNERS = {"rate": "masked", "mask_id": "masked", "classes": "classification", "regression": "classification"}
 _COLUMN_OWNERS = {"label": "classification", "text_pair": "classification", "texts": "contrastive"}
 
 
@@ -42,6 +42,8 @@ class ObjectiveConfig(Section):
     """The id of the mask token, for a tokenizer that names none."""
     classes: Annotated[dict[str, Natural], Field(min_length=1)] | None = None
     """The number of each label. A list of labels numbers them from 0."""
+    regression: bool = False
+    """Whether the labels are quantities, even where all of them are whole."""
 
     @classmethod
     def of(cls, value: object) -> Self:
@@ -63,6 +65,8 @@ class ObjectiveConfig(Section):
         for key in self.model_dump(exclude_defaults=True, exclude={"type"}):
             if _KEY_OWNERS[key] != self.type:
                 raise ConfigError(f"objective.{key} applies to type {_KEY_OWNERS[key]}, not to {self.type}.")
+        if self.classes and self.regression:
+            raise ConfigError("objective.classes and objective.regression are both set. Keep one of them.")
         return self
 
     @property

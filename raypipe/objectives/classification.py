@@ -32,6 +32,8 @@ class Classification(Objective):
     is_regression: bool = False
     num_classes: int = 0
     """How many classes there are at least, as `classes` or the first records show."""
+    likely_classes: tuple[int, ...] = ()
+    """The classes that the first labels may stand for, if they are whole floats and no setting says what they are."""
     takes_token_types: bool = False
     ignore_index: int = 0
     pads_left: bool = False
@@ -45,8 +47,9 @@ class Classification(Objective):
         classes = config.objective.classes
         labels = list(classes.values()) if classes else [_read(text) for one in sources for text in one.first_labels]
         return cls(
-            any(isinstance(label, float) for label in labels),
+            config.objective.regression or any(isinstance(label, float) for label in labels),
             max((label + 1 for label in labels if isinstance(label, int)), default=0),
+            tuple(find_whole_floats(config, sources)),
             isinstance(tokenizer, HuggingFaceTokenizer) and tokenizer.inference.takes_token_types,
             config.batch.ignore_index,
             config.batch.padding_side == "left",
@@ -71,6 +74,12 @@ class Classification(Objective):
             raise ConfigError(
                 f"The labels of source {source.name!r} are strings, so objective.classes must list them all, in the "
                 f"order of their numbers. Its first records have `classes: {json.dumps(names[:100])}`."
+            )
+        if self.likely_classes:
+            raise ConfigError(
+                "The first records' labels are floats, but all are whole, as when pandas stores classes of which some "
+                "are missing. If they are classes, list them all in the objective. The first records have "
+                f"`classes: {list(self.likely_classes[:100])}`. Otherwise set `regression: true` there."
             )
         if isinstance(encoder, Inputs):
             encoder.check_room(config, texts=1 + ("text_pair" in (source.output or source.catalog.example).columns))
@@ -110,13 +119,13 @@ class Classification(Objective):
     def check_outputs(self, count: int) -> None:
         if self.is_regression and count > 1:
             raise ConfigError(
-                f"The labels are floats, which make a regression, but the model has {count} outputs. Load it with "
+                f"The labels make a regression, but the model has {count} outputs. Load it with "
                 "num_labels=1. If the labels are classes, list them in objective.classes."
             )
         if not self.is_regression and count < (needed := max(self.num_classes, 2)):
             raise ConfigError(
                 f"The labels number at least {needed} classes, but the model has {count} outputs. Load it with "
-                f"num_labels={needed}. For a regression, store the labels as floats, or make them so with a transform."
+                f"num_labels={needed}. For a regression, set `regression: true` in the objective."
             )
 
 
@@ -139,7 +148,8 @@ class Labelled(RecordEncoder):
         """Each distinct label is read once."""
         encoded = batch[_LABEL].fill_null("null").dictionary_encode()
         codes, numbers = to_numpy(encoded.indices), list[float]()
-        takes_floats = any(isinstance(_read(text), float) for text in self.source.first_labels)
+        firsts = map(_read, self.source.first_labels)
+        takes_floats = self.objective.regression or any(isinstance(label, float) for label in firsts)
         for code, text in enumerate(encoded.dictionary.to_pylist()):
             try:
                 numbers.append(self._number(text, takes_floats))
@@ -209,6 +219,15 @@ def find_class_names(source: Source) -> list[str]:
     labels = {str(json.loads(text)): _read(text) for text in source.first_labels}
     names = sorted(name for name, label in labels.items() if isinstance(label, str | int | float))
     return names if any(isinstance(label, str) for label in labels.values()) else []
+
+
+def find_whole_floats(config: Config, sources: Sequence[Source]) -> list[int]:
+    """Gives the classes that the first labels may be, if they would make a regression although none is a fraction."""
+    labels = [_read(text) for source in sources for text in source.first_labels]
+    floats = [label for label in labels if isinstance(label, float)]
+    if config.objective.classes or config.objective.regression or not floats or not all(map(float.is_integer, floats)):
+        return []
+    return sorted({int(label) for label in labels if isinstance(label, int | float) and label >= 0}) or [0, 1]
 
 
 def _read(text: str) -> Any:

@@ -98,6 +98,11 @@ def test_inspect_suggests_an_objective_whose_config_works(tmp_path, record, toke
     ("records", "objective"),
     [
         ([{"query": "a", "positive": "b", "score": score} for score in (0.7, 0.9)], "contrastive"),
+        ([{"text": "a", "label": label} for label in (1.0, 0.0)], {"type": "classification", "classes": ["0", "1"]}),
+        (
+            [{"sentence1": "a", "sentence2": "b", "score": score} for score in (1.0, 5.0)],
+            {"type": "classification", "regression": True},
+        ),
     ],
 )
 def test_inspect_answers_a_doubt_about_labels_and_says_so(tmp_path, records, objective):

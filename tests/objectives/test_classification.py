@@ -8,9 +8,10 @@ from tests.support import BERT, GPT2, ROBERTA, SMOL, left_out, pipeline, real_te
 from tests.tokenize.tiny import reply, user
 
 
-def classify(source, tokenizer=BYTES, classes=None, **settings):
+def classify(source, tokenizer=BYTES, classes=None, regression=False, **settings):
     settings = {"sampler": "sequential", "seq_len": 64, "global_size": 1000} | settings
-    return pipeline(source, tokenizer, objective={"type": "classification", "classes": classes}, **settings)
+    objective = {"type": "classification", "classes": classes, "regression": regression}
+    return pipeline(source, tokenizer, objective=objective, **settings)
 
 
 def labelled(path, labels):
@@ -72,7 +73,7 @@ def test_chats_with_a_label_are_rendered_whole(tmp_path):
         ([2, 0, 1], None, torch.tensor([2, 0, 1])),
         ([True, False], None, torch.tensor([1, 0])),
         ([1, -0.5, 3], None, torch.tensor([1, -0.5, 3])),
-        ([1.0, -1.0], None, torch.tensor([1.0, -1.0])),
+        ([1.5, -1.0], None, torch.tensor([1.5, -1.0])),
         (["good", "bad"], ["bad", "fair", "good"], torch.tensor([2, 0])),
         (["good", "fine", "bad"], {"bad": 0, "fine": 1, "good": 1}, torch.tensor([1, 1, 0])),
         ([1, -1], [-1, 1], torch.tensor([1, 0])),
@@ -149,8 +150,8 @@ def test_classes_that_spell_truths_or_numbers_stay_apart(tmp_path):
 @pytest.mark.parametrize(
     ("stored", "form", "classes"),
     [
-        ([0.0, float("nan"), 1.0], "parquet", None),
-        ([0.0, float("nan"), 1.0], "jsonl", None),
+        ([0.0, float("nan"), 1.0], "parquet", [0, 1]),
+        ([0.0, float("nan"), 1.0], "jsonl", [0, 1]),
         (["0", "-1", "1"], "jsonl", None),
         ([0.0, -1.0, 1.0], "parquet", ["bad", "good"]),
     ],
@@ -177,3 +178,25 @@ def test_classes_that_contradict_a_class_label_are_refused(tmp_path):
         with pytest.raises(raypipe.ConfigError, match=r"numbers of \['bad', 'good'\], but objective.classes"):
             run(classify(source, classes=["good", "bad"]))
         assert run(classify(source | named, classes=["good", "bad"]))[0]["labels"].tolist() == [0, 1]
+
+
+@pytest.mark.parametrize("form", ["frame", "parquet", "csv"])
+def test_integers_that_pandas_made_floats_are_not_taken_for_a_regression(tmp_path, form):
+    import pandas
+
+    frame, path = pandas.DataFrame({"text": list("abc"), "label": [1, None, 0]}), tmp_path / f"a.{form}"
+    if form != "frame":
+        getattr(frame, f"to_{form}")(path, index=False)
+    source = ({"data": frame} if form == "frame" else {"path": path}) | {"where": "label is not null"}
+    with pytest.raises(raypipe.ConfigError, match="floats, but all are whole") as caught:
+        run(classify(source))
+    for key, dtype in ("classes", torch.int64), ("regression", torch.float32):
+        (batch,) = run(classify(source, **remedy(str(caught.value), key)))
+        assert (batch["labels"].dtype, batch["labels"].tolist()) == (dtype, [1, 0])
+
+
+def test_a_regression_takes_integers_and_late_fractions_but_no_classes(tmp_path):
+    path, wanted = labelled(tmp_path / "a.jsonl", stored := [-1] + [2] * 1500 + [0.5]), torch.tensor(stored)
+    assert torch.equal(torch.cat([batch["labels"] for batch in run(classify(path, regression=True))]), wanted)
+    with pytest.raises(raypipe.ConfigError, match="both set"):
+        classify(path, classes=[0, 1], regression=True)
