@@ -79,12 +79,10 @@ class ObjectReader(SeekableReader):
     def use_schema(self, schema: pa.Schema, has_records: bool) -> None:
         """Rows may have had differing keys, so the columns that the guess passed over are read to be checked."""
         super().use_schema(schema, has_records)
-        self._passed_over = [name for names in self.other_choices if {*names} <= {*schema.names} for name in names]
-        self.other_fields |= {name: Field([name], schema.field(name).type, "") for name in self._passed_over}
+        self.other_fields |= {name: Field([name], schema.field(name).type, "") for name in self.passed_over}
 
     def convert(self, table: pa.Table) -> pa.Table | Documents:
-        if self._passed_over and table[chosen := next(iter(self.columns.values()))].null_count:
-            self.check_guess(table.select([chosen, *self._passed_over]).to_pylist())
+        self.check_passed_over(table)
         return super().convert(table)
 
     def describe(self) -> tuple[pa.Schema, int]:

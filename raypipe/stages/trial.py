@@ -23,6 +23,7 @@ from raypipe.errors import (
 )
 from raypipe.formats.partitions import find_partition_types
 from raypipe.formats.records import KIND_NAMES, Contents, Parsed, ReadSettings, Slice, pick
+from raypipe.formats.slices import Place
 from raypipe.formats.tables.columnar import TypedReader
 from raypipe.formats.tables.columns import unknown_column
 from raypipe.formats.tables.dicts import DictTable
@@ -30,7 +31,7 @@ from raypipe.formats.tables.kept import Values, find_type
 from raypipe.formats.tables.roles import Shape, named_columns, unsettled_grades
 from raypipe.plan.tasks import seed_pass
 from raypipe.sources.cataloguing import choose_holdout
-from raypipe.sources.shard import Shard
+from raypipe.sources.shard import Shard, open_slices
 from raypipe.sources.source import HEAD_FILES, Source, head
 from raypipe.sources.where import Condition
 from raypipe.stages.columns import as_dicts, column_values
@@ -64,7 +65,9 @@ def try_selection(source: Source, config: Config) -> Source:
         source = replace(source, condition=_try_condition(source, Condition(source.config.where)))
     if example.reader_class.holds == "columns" and _may_open_files(source, config):
         try:
-            source = settle_splits(source, _sample_splits(source))
+            contents = _first_contents(source)
+            source = settle_splits(source, _sample_splits(source, contents))
+            _refuse_passed_over(source, config, contents)
             _refuse_grades(source, config)
         except (
             UnavailableError
@@ -96,16 +99,21 @@ def selection_rules(source: Source) -> dict[str, object]:
 
 def try_records(source: Source, config: Config, faults: Faults) -> Iterator[tuple[Slice, Array, Parsed]]:
     """Gives short runs of the records in the source's head, as the first pass keeps them, and what they become."""
+    for shard, slice_ in head(source):
+        yield from _try_slice(source, config, faults, shard, slice_)
 
-    def work(slice_: Slice, records: Array) -> tuple[Slice, Array, Parsed]:
+
+def _try_slice(
+    source: Source, config: Config, faults: Faults, shard: int, slice_: Slice
+) -> Iterator[tuple[Slice, Array, Parsed]]:
+    def work(records: Array) -> tuple[Slice, Array, Parsed]:
         kept, parsed = refine(source, slice_, records, seed_pass(config.order, 0))
         return slice_, records[kept], parsed
 
-    for shard, slice_ in head(source):
-        records = np.arange(min(slice_.count, _FILE_RECORDS))
-        records = records[choose(source, records * 0 + shard, records)[0]]
-        for start in range(0, len(records), _RESULTS):
-            yield from faults.around(partial(work, slice_), records[start : start + _RESULTS], lambda _: 0)
+    records = np.arange(min(slice_.count, _FILE_RECORDS))
+    records = records[choose(source, records * 0 + shard, records)[0]]
+    for start in range(0, len(records), _RESULTS):
+        yield from faults.around(work, records[start : start + _RESULTS], lambda _: 0)
 
 
 def lenient(source: Source) -> Faults:
@@ -120,13 +128,31 @@ def _may_open_files(source: Source, config: Config) -> bool:
     return not source.config.manifest or bool(is_checked)
 
 
-def _sample_splits(source: Source) -> list[object]:
+def _first_contents(source: Source) -> Contents | None:
+    for number in source.catalog.readable[:1]:
+        return source.shards[number].opened() or next((slice_.contents for _, slice_ in head(source, size=1)), None)
+    return None
+
+
+def _refuse_passed_over(source: Source, config: Config, contents: Contents | None) -> None:
+    """A table with a schema reads only the guessed columns. First records that lack them are read again with others."""
+    if not (isinstance(contents, TypedReader) and contents.passed_over) or source.config.on_error == "skip":
+        return
+    for shard, slice_ in islice(head(source), HEAD_FILES):
+        if isinstance(table := slice_.contents, TypedReader) and table.doubts_guess(slice_.loaded):
+            wider = replace(table.settings, source=source.config.model_copy(update={"keep": table.passed_over}))
+            if taken := open_slices(table.file, wider, Place()).take(slice_.size):
+                for _, records, parsed in _try_slice(source, config, lenient(source), shard, taken):
+                    assert isinstance(parsed, pa.Table)
+                    with taken.naming_records(records):
+                        table.check_passed_over(parsed)
+
+
+def _sample_splits(source: Source, contents: Contents | None) -> list[object]:
     """Gives the splits of some records. Tables are often sorted by split, so their ends are looked at too."""
-    if not (filled := [source.shards[number] for number in source.catalog.readable]):
-        return []
-    contents = filled[0].opened() or next((slice_.contents for _, slice_ in head(source, size=1)), None)
     if not is_in_question(source, contents):
         return []
+    filled = [source.shards[number] for number in source.catalog.readable]
     firsts = (slice_ for _, slice_ in islice(head(source), HEAD_FILES))
     slices = chain(firsts, *map(_later_slices, dict.fromkeys([filled[0], filled[-1]])))
 

@@ -74,6 +74,8 @@ class TypedReader(Reader, Table):
 
     class_names: tuple[str, ...] = ()
     """What the numbers under `label` stand for, if the schema tells."""
+    passed_over: tuple[str, ...] = ()
+    """The usual columns that the table has beside those that were guessed."""
 
     def use_schema(self, schema: pa.Schema, has_records: bool) -> None:
         """Chooses the columns, and checks their types."""
@@ -85,6 +87,7 @@ class TypedReader(Reader, Table):
         self.choose_columns({name: field.shape for name, field in fields.items()}, has_records)
         self.fields = {role: fields[name] for role, name in self.roles.columns.items()}
         self.refuse_repeated(schema.names)
+        self.passed_over = tuple(name for names in self.other_choices if {*names} <= {*fields} for name in names)
         source = self.settings.source
         self.class_names = _read_class_names(schema, source.label) if source.label and not source.transform else ()
         if self.settings.reads_all_columns:
@@ -125,6 +128,16 @@ class TypedReader(Reader, Table):
         if isinstance(datatype, pa.JsonType):
             return [look_up(value, rest) for value in to_values(column)] if rest else to_values(column)
         return column
+
+    def doubts_guess(self, table: pa.Table) -> bool:
+        """Tells whether some rows lack the guessed column, and may have their content in `passed_over`."""
+        return bool(self.passed_over and table[next(iter(self.columns.values()))].null_count)
+
+    def check_passed_over(self, table: pa.Table) -> None:
+        """Applies `check_guess` to rows that were read with the columns in `passed_over`."""
+        if self.doubts_guess(table):
+            names = [next(iter(self.columns.values())), *self.passed_over]
+            self.check_guess(table.select(names).to_pylist())
 
     def convert(self, table: pa.Table) -> pa.Table | Documents:
         columns, plain_chats = {}, dict[str, pa.Array]()
