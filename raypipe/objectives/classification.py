@@ -187,7 +187,17 @@ class Labelled(RecordEncoder):
 
     def _doubt(self, reason: str, test: str) -> DoubtError:
         """`test` has braces for the column. A transform's results are beyond the reach of `where`."""
-        config = self.source.config
+        config, classes = self.source.config, self.objective.classes or {}
+        firsts = [_read(text) for text in self.source.first_labels]
+        if all(
+            one is None or (isinstance(one, int | float) and one < 0 and f"{one:g}" not in classes) for one in firsts
+        ):
+            stand_in = {config.label: next(iter(classes), 0)}
+            return DoubtError(
+                0,
+                f"{reason} None of the first records has one. To predict for them, let a transform give each a "
+                f"stand-in, as in `transform: lambda row, seed: row | {stand_in}`. To train, read another split.",
+            )
         if config.transform:
             return DoubtError(0, f"{reason} To leave it out, let the transform return None.")
         path = [part if part.isidentifier() else json.dumps(part) for part in (config.label or "").split(".")]

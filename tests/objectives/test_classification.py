@@ -1,3 +1,5 @@
+import re
+
 import pytest
 import torch
 
@@ -200,3 +202,16 @@ def test_a_regression_takes_integers_and_late_fractions_but_no_classes(tmp_path)
     assert torch.equal(torch.cat([batch["labels"] for batch in run(classify(path, regression=True))]), wanted)
     with pytest.raises(raypipe.ConfigError, match="both set"):
         classify(path, classes=[0, 1], regression=True)
+
+
+@pytest.mark.parametrize("form", ["jsonl", "csv", "parquet"])
+@pytest.mark.parametrize("missing", [None, -1])
+@pytest.mark.parametrize("classes", [None, ["bad", "good"], [1, 2]])
+def test_the_remedy_for_a_split_without_labels_keeps_its_records(tmp_path, form, missing, classes):
+    path = labelled(tmp_path / f"a.{form}", [missing] * 3)
+    with pytest.raises(raypipe.ConfigError, match="None of the first records has one") as caught:
+        run(classify(path, classes=classes))
+    assert "where" not in str(caught.value)
+    transform = eval(re.search("`transform: (.*?)`", str(caught.value))[1])
+    (batch,) = run(classify({"path": path, "transform": transform}, classes=classes))
+    assert batch["labels"].tolist() == [0] * 3

@@ -106,6 +106,8 @@ def _explain_missing(source: SourceConfig, present: Mapping[str, Shape]) -> str:
     elif source.texts or "label" in lacking:
         example = "texts: [query, positive]" if source.texts else "label: sentiment"
     remedy = f"Name the right one in the source, as in `{example}`."
+    if lacking.keys() == {"label"}:
+        remedy += " To predict for records that have no labels, let a transform give each a stand-in."
     return f"has no column {missing or usual}. Its columns are {list(present)!s:.2000}. {remedy}"
 
 
