@@ -3,8 +3,9 @@
 import json
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import combinations
 from typing import Any, Self
 
 import numpy as np
@@ -222,6 +223,30 @@ class LabelledCompletions(Labelled, Completions):
 
 class LabelledChats(Labelled, Chats):
     form = "whole"
+
+
+def check_stored_classes(sources: Sequence[Source], classes: Mapping[str, int]) -> None:
+    """Labels that are stored as numbers stay as they are, so their names must agree with `classes` and each other."""
+    stored = {names: source.name for source in sources for names in source.class_names}
+    for names, source in stored.items():
+        if _renumbers(names, classes) and not any(map(str.isdecimal, classes)):
+            raise ConfigError(
+                f"Source {source!r} stores its labels as the numbers of {list(names)!s:.2000}, but objective.classes "
+                "numbers those names otherwise. List them in the stored order, or let a transform give each label's "
+                "name."
+            )
+    for first, second in combinations(stored, 2):
+        is_moved = _renumbers(first, {name: number for number, name in enumerate(second)})
+        if is_moved or (not classes and any(map(str.__ne__, first, second))):
+            raise ConfigError(
+                f"Source {stored[first]!r} stores its labels as the numbers of {list(first)!s:.2000}, but a file of "
+                f"{stored[second]!r} as those of {list(second)!s:.2000}. List the classes in objective.classes. Where "
+                "a source's numbers mean other classes than they do there, let a transform give each label's name."
+            )
+
+
+def _renumbers(names: Sequence[str], numbers: Mapping[str, int]) -> bool:
+    return any(numbers.get(name, place) != place for place, name in enumerate(names))
 
 
 def find_class_names(source: Source) -> list[str]:

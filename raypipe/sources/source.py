@@ -45,6 +45,8 @@ class Source:
     """The type of each column that its Hive partitions give."""
     first_labels: tuple[str, ...] = ()
     """The distinct values that its first records have under `label`, as JSON."""
+    class_names: tuple[tuple[str, ...], ...] = ()
+    """The distinct lists of names that the schemas of its first files give the numbers under `label`."""
     has_training_rows: bool = True
     """This is False where the column `split` marks all of the first records as held out, as in a set for evaluation."""
     run_bytes: int = 0

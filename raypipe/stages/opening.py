@@ -8,6 +8,7 @@ from raypipe.chat.encoder import ChatEncoder
 from raypipe.config import Config, OrderConfig
 from raypipe.errors import ConfigError, OnFault, refuse
 from raypipe.formats.records import ReadSettings
+from raypipe.objectives.classification import check_stored_classes
 from raypipe.sources.counting import Counting, Workers
 from raypipe.sources.estimate import Status, show_counting
 from raypipe.sources.source import Source, check_blocklists, open_source
@@ -66,6 +67,7 @@ def complete_metadata(config: Config, sources: list[Source], on_fault: OnFault =
         if not isinstance(tokenizer, HuggingFaceTokenizer):
             raise ConfigError("A source holds chats, which need a tokenizer of type huggingface. Set tokenizer.path.")
         metadata = replace(metadata, chat=ChatEncoder(tokenizer, variables or {}))
+    check_stored_classes(sources, config.objective.classes or {})
     for source in sources:
         refuse_joined_documents(source, tokenizer)
         check_source(metadata, source)

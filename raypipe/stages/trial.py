@@ -79,7 +79,7 @@ def try_selection(source: Source, config: Config) -> Source:
     if source.config.kept_names:
         source = replace(source, kept=_try_keeping(source, config))
     if source.config.label:
-        source = replace(source, first_labels=_find_first_labels(source, config))
+        source = _try_labels(source, config)
     return source.validation() if source.config.is_validation else source
 
 
@@ -306,25 +306,15 @@ def _refuse_grades(source: Source, config: Config) -> None:
         raise UnclearError(with_remedy(message, {"ignore": names}, source.config), ignore=names)
 
 
-def _find_first_labels(source: Source, config: Config) -> tuple[str, ...]:
-    labels = dict[str | None, None]()
+def _try_labels(source: Source, config: Config) -> Source:
+    labels, names = dict[str | None, None](), dict[tuple[str, ...], None]()
     for slice_, _, parsed in _try_wanted(source, config):
-        _check_class_order(source, slice_.contents, config.objective.classes or {})
+        if isinstance(slice_.contents, TypedReader):
+            names[slice_.contents.class_names] = None
         with suppress(SampleError):
             if len(parsed) and isinstance(table := (source.output or slice_.contents).convert(parsed), pa.Table):
                 labels |= dict.fromkeys(table["label"].to_pylist() if "label" in table.column_names else ())
-    return tuple(filter(None, labels))
-
-
-def _check_class_order(source: Source, contents: Contents, classes: dict[str, int]) -> None:
-    """Labels that are stored as numbers stay as they are, so `classes` must not give their names other numbers."""
-    stored = contents.class_names if isinstance(contents, TypedReader) else ()
-    is_renumbered = any(classes.get(name, number) != number for number, name in enumerate(stored))
-    if is_renumbered and not any(map(str.isdecimal, classes)):
-        raise ConfigError(
-            f"Source {source.name!r} stores its labels as the numbers of {list(stored)!s:.2000}, but objective.classes "
-            "numbers those names otherwise. List them in the stored order, or let a transform give each label's name."
-        )
+    return replace(source, first_labels=tuple(filter(None, labels)), class_names=tuple(filter(None, names)))
 
 
 def _foresees_nulls(source: Source, name: str) -> bool:

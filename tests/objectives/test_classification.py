@@ -215,3 +215,25 @@ def test_the_remedy_for_a_split_without_labels_keeps_its_records(tmp_path, form,
     transform = eval(re.search("`transform: (.*?)`", str(caught.value))[1])
     (batch,) = run(classify({"path": path, "transform": transform}, classes=classes))
     assert batch["labels"].tolist() == [0] * 3
+
+
+@pytest.mark.slow
+def test_sources_whose_class_labels_differ_are_refused(tmp_path):
+    import datasets
+
+    def source(*names):
+        dataset = writers.hf_dataset(text=[f"{name} of {names}" for name in names[:2]], label=[0, 1])
+        path = tmp_path / f"{'-'.join(names)}.parquet"
+        dataset.cast_column("label", datasets.ClassLabel(names=list(names))).to_parquet(path)
+        return {"path": path}
+
+    def labels(other, classes=None):
+        return run(classify([first, other], classes=classes))[0]["labels"].tolist()
+
+    first, turned, renamed = source("bad", "good"), source("good", "bad"), source("neg", "pos")
+    for other, classes in (turned, None), (turned, ["no", "yes"]), (renamed, None):
+        with pytest.raises(raypipe.ConfigError, match=r"numbers of \['bad', 'good'\], but a file of"):
+            labels(other, classes)
+    assert labels(renamed, ["bad", "good"]) == labels(source("bad", "good", "best")) == [0, 1, 0, 1]
+    named = {"transform": lambda row, seed: row | {"label": ["good", "bad"][row["label"]]}}
+    assert labels(turned | named, ["bad", "good"]) == [0, 1, 1, 0]
