@@ -209,16 +209,16 @@ class Labelled(RecordEncoder):
 class LabelledTexts(Labelled, Inputs):
     def _encode_input(self, batch: pa.RecordBatch) -> Documents:
         first, second = (self.inputs.encode_plain(batch[name]) for name in ("text", "text_pair"))
-        is_pair = to_numpy(batch["text_pair"].is_valid()).astype(bool)
+        has_text, is_pair = (to_numpy(batch[name].is_valid()).astype(bool) for name in ("text", "text_pair"))
         singles, pairs = np.flatnonzero(~is_pair), np.flatnonzero(is_pair)
-        alone = self.inputs.template(1).fill([first.take(singles)])
-        paired = self.inputs.template(2).fill([first.take(pairs), second.take(pairs)])
+        alone = self.inputs.template(1).fill([first.take(singles)], has_text[singles])
+        paired = self.inputs.template(2).fill([first.take(pairs), second.take(pairs)], is_kept=True)
         documents = Documents.join([alone, paired]).take(np.concatenate([singles, pairs]).argsort())
         return documents.with_segment_columns(**{_SECOND_LENGTH: np.where(is_pair, second.lengths, -1)})
 
 
 class LabelledCompletions(Labelled, Completions):
-    pass
+    needs_completion = False
 
 
 class LabelledChats(Labelled, Chats):

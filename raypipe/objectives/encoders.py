@@ -119,11 +119,15 @@ class Completions(RecordEncoder):
     """Prompts with completions, and Alpaca's records, where no chat template renders them."""
 
     has_examples = True
+    needs_completion: ClassVar[bool] = True
+    """Whether a record with an empty completion is empty."""
 
     def encode(self, batch: pa.RecordBatch) -> Documents:
         batch = self._columns(batch)
         completions = batch["output" if "output" in batch.column_names else "completion"]
-        return self._texts.encode_completions(plain_prompts(batch, self.source.config), completions)
+        return self._texts.encode_completions(
+            plain_prompts(batch, self.source.config), completions, self.needs_completion
+        )
 
     def check(self, batch: pa.RecordBatch) -> None:
         plain_prompts(self._columns(batch), self.source.config)

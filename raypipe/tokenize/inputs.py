@@ -11,7 +11,7 @@ from raypipe.config import SourceConfig, TokenizerConfig
 from raypipe.tokenize.base import Tokenizer
 from raypipe.tokenize.encoder import Encoder
 from raypipe.tokenize.huggingface import HuggingFaceTokenizer
-from raypipe.util.arrays import gather
+from raypipe.util.arrays import Array, gather
 from raypipe.util.documents import Documents
 
 _TEXT = -1
@@ -34,15 +34,15 @@ class InputTemplate(NamedTuple):
         """How many tokens it adds."""
         return len(self.ids) - len(self.places)
 
-    def fill(self, texts: Sequence[Documents]) -> Documents:
-        """Takes the ids of each of its texts, for any number of inputs. An input with no text at all stays empty."""
+    def fill(self, texts: Sequence[Documents], is_kept: Array | bool = False) -> Documents:
+        """Takes the ids of each of its texts, for any number of inputs. One with none stays empty, unless `is_kept`."""
         joined, count, is_text = Documents.join(texts), len(texts[0]), np.equal(self.ids, _TEXT)
         pool = np.concatenate([joined.tokens, np.maximum(self.ids, 0).astype(joined.tokens.dtype)])
         starts = np.tile(len(joined.tokens) + np.arange(len(self.ids)), (count, 1))
         lengths = np.ones_like(starts)
         starts[:, is_text] = joined.offsets[:-1].reshape(len(texts), count).T
         lengths[:, is_text] = joined.lengths.reshape(len(texts), count).T
-        lengths *= lengths[:, is_text].any(axis=1, keepdims=True)
+        lengths *= (lengths[:, is_text].any(axis=1) | is_kept)[:, None]
         types = np.tile(np.array(self.types, np.uint8), count).repeat(lengths.ravel())
         return Documents.of(gather(pool, starts.ravel(), lengths.ravel()), lengths.sum(axis=1), token_type_ids=types)
 

@@ -24,7 +24,9 @@ class TextEncoder:
         framed = self._tokenizer.frame(plain, self._add_bos, self._add_eos, self._closed(texts))
         return _emptied(framed, plain.lengths == 0)
 
-    def encode_completions(self, prompt_texts: pa.Array, completion_texts: pa.Array) -> Documents:
+    def encode_completions(
+        self, prompt_texts: pa.Array, completion_texts: pa.Array, needs_completion: bool = True
+    ) -> Documents:
         tokenizer = self._tokenizer
         # Encoded apart, as at inference, so that no token is part prompt and part completion.
         prompts = self._variant(in_examples=True).encode_plain(prompt_texts)
@@ -38,7 +40,9 @@ class TextEncoder:
             unclosed = None if closed is None else np.zeros_like(closed)
             opened = tokenizer.frame(plain, self._add_bos, False, unclosed).lengths - len(tokenizer.closing)
             labels[ranges(examples.offsets[:-1], opened - completions.lengths)] = NO_TARGET
-        return _emptied(examples.with_token_columns(labels=labels), completions.lengths == 0)
+        return _emptied(
+            examples.with_token_columns(labels=labels), (completions if needs_completion else plain).lengths == 0
+        )
 
     def encode_prompts(self, texts: pa.Array) -> Documents:
         """Gives each prompt as `encode_completions` has it before its completion."""

@@ -237,3 +237,21 @@ def test_sources_whose_class_labels_differ_are_refused(tmp_path):
     assert labels(renamed, ["bad", "good"]) == labels(source("bad", "good", "best")) == [0, 1, 0, 1]
     named = {"transform": lambda row, seed: row | {"label": ["good", "bad"][row["label"]]}}
     assert labels(turned | named, ["bad", "good"]) == [0, 1, 1, 0]
+
+
+@pytest.mark.model
+@pytest.mark.parametrize("columns", [{"text": ["a", "", " "]}, {"text": ["", "a", ""], "text_pair": ["", "", "b"]}])
+def test_empty_texts_are_kept_as_by_transformers(tmp_path, columns):
+    from transformers import AutoTokenizer
+
+    (batch,) = run(classify(writers.parquet(tmp_path / "a.parquet", label=[0, 1, 2], **columns), BERT))
+    wanted = AutoTokenizer.from_pretrained(BERT)(*columns.values(), padding=True)
+    assert {key: value.tolist() for key, value in batch.items()} == {**wanted, "labels": [0, 1, 2]}
+
+
+def test_only_a_record_with_a_null_text_or_no_token_is_empty(tmp_path):
+    path = writers.parquet(tmp_path / "a.parquet", text=["a", "", None], label=[0, 1, 2])
+    assert left_out(classify(path)) == {"empty_records": 2}
+    assert run(classify(path, BYTES | {"add_eos": True}))[0]["labels"].tolist() == [0, 1]
+    path = writers.parquet(tmp_path / "b.parquet", prompt=["a", "b"], completion=["c", ""], label=[1, 0])
+    assert lines_of(run(classify(path))[0]) == [list(b"ac"), list(b"b")]
