@@ -42,7 +42,7 @@ class InputTemplate(NamedTuple):
         lengths = np.ones_like(starts)
         starts[:, is_text] = joined.offsets[:-1].reshape(len(texts), count).T
         lengths[:, is_text] = joined.lengths.reshape(len(texts), count).T
-        lengths *= (lengths[:, is_text].any(axis=1) | is_kept)[:, None]
+        lengths *= lengths[:, is_text].any(axis=1, keepdims=True) | np.reshape(is_kept, (-1, 1))
         types = np.tile(np.array(self.types, np.uint8), count).repeat(lengths.ravel())
         return Documents.of(gather(pool, starts.ravel(), lengths.ravel()), lengths.sum(axis=1), token_type_ids=types)
 
