@@ -1,5 +1,6 @@
 """Objects on the Ray engine, and Ray datasets as sources."""
 
+import gc
 import os
 import time
 
@@ -54,6 +55,13 @@ def test_a_pipeline_travels_without_its_rows_and_outlives_the_senders_copy():
     ray.kill(ray.get_actor(**holders()[name]), no_restart=False)
     assert ray.get(ray.remote(num_cpus=0)(count).remote(sent))[2] == characters
     assert pickled < 20_000
+
+
+def test_a_pipeline_that_follows_a_dropped_one_gets_a_holder_that_lives(tmp_path):
+    for turn in range(3):
+        source = pipeline(ROWS[2:], BYTES)
+        gc.collect()
+        assert source.prepare(tmp_path / str(turn)).sources
 
 
 def test_an_object_is_prepared(tmp_path):

@@ -127,7 +127,7 @@ def test_any_types_and_writer_options_read_as_with_arrow(tmp_path, any_size):
     for seed in range(200):
         rng = random.Random(seed)
         table, columns = random_table(rng)
-        pq.write_table(table, tmp_path / "a.parquet", **random_options(rng, table))
+        pq.write_table(table, tmp_path / "a.parquet", **(options := random_options(rng, table)))
         shard, start = open_shard(tmp_path / "a.parquet", **columns), 0
         for count in shard.groups[:, 0].tolist():
             first = start + rng.choice([0, rng.randrange(count)])
@@ -136,7 +136,8 @@ def test_any_types_and_writer_options_read_as_with_arrow(tmp_path, any_size):
             if not isinstance(result, str):
                 rows = [row or [] for row in table["input_ids"][first:stop].to_pylist()]
                 assert result[:2] == ([token for row in rows for token in row], list(map(len, rows)))
-                taken.append(is_quick)
+                if stop - first == count or not options["write_page_index"]:  # Else only the rows' own pages are read.
+                    taken.append(is_quick)
             start += count
     assert np.mean(taken) > 0.9
 
@@ -234,7 +235,8 @@ def test_usual_files_take_the_quick_way_and_come_narrow(tmp_path, writer):
     USUAL_WRITERS[writer](usual_table(), tmp_path / "a.parquet")
     shard = open_shard(tmp_path / "a.parquet")
     assert compare(shard)[1]
-    assert (shard.read(0, 5).tokens.dtype, shard.read(0, 5).token_column("labels").dtype) == (np.uint16, np.int32)
+    read = shard.read(0, shard.num_samples)
+    assert (read.tokens.dtype, read.token_column("labels").dtype) == (np.uint16, np.int32)
 
 
 def test_ids_with_a_dictionary_are_looked_up_and_else_decoded_as_a_flat_column(tmp_path):

@@ -135,7 +135,9 @@ def test_a_resumed_run_is_the_unbroken_one_and_reads_nothing_twice(data, tmp_pat
     assert logged(found, "epoch") == logged(unbroken, "epoch")
     rest = [batch for batch in run(source, epochs=5) if killed_at - 1 <= batch.step < len(logged(unbroken))]
     assert resumed.loader.stats()["batches"] == len(rest)
-    assert not list((tmp_path / "empty cache").rglob("*.*"))  # No steps were counted again.
+    cached = set((tmp_path / "empty cache").iterdir())
+    assert uneven(data).num_steps(exact=True) == 4
+    assert set((tmp_path / "empty cache").iterdir()) > cached  # So the resume had not counted the steps again.
 
     finished = made("broken")
     assert finished.train(resume_from_checkpoint=True).global_step == len(logged(unbroken))

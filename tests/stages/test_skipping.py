@@ -184,4 +184,4 @@ def test_a_failure_of_storage_is_never_skipped(tmp_path, monkeypatch, stream, fo
     fails(source, f"2.{form} cannot be read: .*the network is down$")
     monkeypatch.setattr(spy.SpyFileSystem, "_open", open_file)
     (tmp_path / f"data/2.{form}").unlink()
-    fails(source, "is gone.*at this path.$")
+    fails(source, "is gone.*at this path. To go on without it, put it on the source's `blocklist`.$")

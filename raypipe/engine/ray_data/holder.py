@@ -34,6 +34,8 @@ _OUT_OF_REACH = (
 _by_name: "weakref.WeakValueDictionary[str, SharedRows]" = weakref.WeakValueDictionary()
 _sent: set[Rows] = set()
 """The rows of pipelines that were pickled. Nothing tells when their copies are done with them."""
+_started: dict[str, str] = {}
+"""For each name, the `repr` of the last holder that this process started. A handle would keep that holder alive."""
 
 
 class Holder:
@@ -55,6 +57,7 @@ class SharedRows(Rows):
     own: Rows | None = None
     """The object's rows, if this process has them."""
     _holder: Any = None
+    _owned: Any = None
 
     def __init__(self, name: str, description: Description) -> None:
         self._name, self._description = name, description
@@ -72,7 +75,7 @@ class SharedRows(Rows):
             return self.own.take(runs, names)
         if not ray.is_initialized():
             raise UnavailableError(_OUT_OF_REACH)
-        if not (holder := self._holder or self._look_up()):
+        if not (holder := (known := self._holder) or self._look_up()):
             raise ActorDiedError  # The loader treats it as any loss, and asks again.
         try:
             return ray.get(holder.take.remote(runs, names))
@@ -81,10 +84,15 @@ class SharedRows(Rows):
             raise UnavailableError(f"A source's object cannot be read on the node that holds it: {cause}") from None
         except RayActorError:
             self._holder = None
-            raise
+            if not known:
+                raise
+        return self.take(runs, names)  # A worker may remember the holder of an earlier pipeline with the same rows.
 
     def ensure_holder(self, for_good: bool) -> None:
-        if self._look_up():
+        # The holder of a pipeline that was just dropped can still be found, although Ray is about to end it.
+        while self._look_up() and not self._owned and repr(self._holder) == _started.get(self._name):
+            ray.kill(self._holder)
+        if self._holder:
             return
         if not self.own:
             raise UnavailableError(_OUT_OF_REACH)
@@ -95,6 +103,7 @@ class SharedRows(Rows):
             options |= {"max_restarts": -1, "max_task_retries": _RETRIES}
         with suppress(ActorAlreadyExistsError):  # Another rank was quicker.
             self._owned = ray.remote(Holder).options(**options, enable_task_events=False).remote(parcel)
+            _started[self._name] = repr(self._owned)
 
     def _look_up(self) -> Any:
         try:
