@@ -21,6 +21,8 @@ def topics(data: Data) -> Iterator[Contest]:
 
     contenders = [
         judged("raypipe", "raypipe", "defaults", "with_raypipe", {}),
+        # All the steps draw on one set of open pieces, so the figure depends on the luck of that one draw.
+        *(judged(f"raypipe, seed {seed}", "raypipe", "defaults", "with_raypipe", {"seed": seed}) for seed in (1, 2)),
         judged("raypipe, one window at a time", "reference", "shuffle_bytes: 0", "with_raypipe", {"shuffle_bytes": 0}),
         judged("datasets streaming", "peer", "a buffer of 10,000 records", "with_datasets"),
         judged("Zephon", "peer", "shuffle_within_shard, automatic blocks", "with_zephon"),

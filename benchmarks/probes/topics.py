@@ -66,7 +66,8 @@ def with_ray_data(folder: Path) -> Records:
     from benchmarks.loaders.cluster import start_cluster
 
     start_cluster()
-    stored = ray.data.read_parquet(str(folder), columns=_COLUMNS, shuffle="files")
+    # Its blocks are sized in bytes, so without the text each would hold far more files than a user's do.
+    stored = ray.data.read_parquet(str(folder), shuffle="files")
     for records in stored.iter_batches(batch_size=1000, local_shuffle_buffer_size=_SHUFFLE_BUFFER):
         yield from zip(records["topic"].tolist(), records["tokens"].tolist())
 
