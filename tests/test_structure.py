@@ -69,3 +69,15 @@ def test_no_two_classes_share_a_name(modules):
 def test_each_folder_says_what_belongs_there(modules):
     openings = {(*module[:-1], "__init__") for module in modules}
     assert [name for name in openings if name not in modules or not ast.get_docstring(modules[name])] == []
+
+
+def test_one_module_outside_the_plan_and_the_config_asks_whether_a_source_is_streamed(modules):
+    def asks(tree):
+        called = {node.func for node in ast.walk(tree) if isinstance(node, ast.Call)}
+        return any(
+            isinstance(node, ast.Attribute) and node.attr == "stream" and node not in called for node in ast.walk(tree)
+        )
+
+    # The formats have streams of bytes under the same name.
+    others = {name: tree for name, tree in modules.items() if name[1] not in ("plan", "config", "formats")}
+    assert [name for name, tree in others.items() if asks(tree)] == [("raypipe", "sources", "cataloguing")]

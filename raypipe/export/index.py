@@ -9,13 +9,12 @@ from dataclasses import dataclass, replace
 from functools import cache
 
 from raypipe.config import Config, SourceConfig, StorageConfig
-from raypipe.config.source import NAMED_ROLES
 from raypipe.errors import ConfigError, DataError, excusing, refuse
 from raypipe.export.destination import Destination
 from raypipe.formats.records import ReadSettings
 from raypipe.sources.blocklist import read_blocklist
 from raypipe.sources.carrying import Listed, refuse_faults
-from raypipe.sources.cataloguing import complete_manifest, entries_to_count
+from raypipe.sources.cataloguing import complete_manifest, digest_of_listing, entries_to_count
 from raypipe.sources.counted import Count
 from raypipe.sources.counting import Counting, ThisProcess, Workers
 from raypipe.sources.discovery import DataFiles, find_data, name_apart
@@ -26,9 +25,6 @@ from raypipe.storage.listing import open_filesystem, shown
 from raypipe.util.digest import digest
 from raypipe.util.progress import progress_bar
 from raypipe.util.threads import in_parallel
-
-_OF_COLUMNS = ("transform", *NAMED_ROLES)
-"""The settings that decide which of a file's columns are read."""
 
 
 @dataclass(frozen=True)
@@ -72,8 +68,7 @@ def pin_sources(config: Config, folder: str, workers: Workers | None) -> Config:
     for number, source in enumerate(sources):
         if source.manifest or source.data or any(path.startswith("hf://") for path in source.paths):
             continue
-        settings = settings_of(source, list(map(shown, source.paths)))
-        files = digest({key: its for key, its in settings.items() if key not in _OF_COLUMNS}, source.stream)
+        files, settings = digest_of_listing(source), settings_of(source, list(map(shown, source.paths)))
         before, mark, options = folder.partition("?") if "://" in folder else (folder, "", "")
         url = f"{before.rstrip('/')}/{files}-{digest(settings)}.manifest{mark}{options}"
         sources[number] = source = source.model_copy(update={"manifest": url})

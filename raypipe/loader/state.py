@@ -33,7 +33,8 @@ from raypipe.loader.state_format import (
 from raypipe.loader.upgrade import upgrade
 from raypipe.loader.weights import NewWeights, in_force, restore_weights, store_weights
 from raypipe.plan.orders import Plan
-from raypipe.sources.remembered import describe_changes, prefer_catalog
+from raypipe.sources.cataloguing import remembered_catalogs
+from raypipe.sources.remembered import describe_changes
 from raypipe.sources.source import Generation, Source
 from raypipe.stages.metadata import MEANING, Metadata
 from raypipe.util.digest import digest
@@ -120,7 +121,7 @@ class StateCodec:
         if position.step and not self._has_written:
             self._has_written = True
             for source in self._metadata.sources:
-                prefer_catalog(source.config, source.fingerprint)
+                remembered_catalogs(source.config).prefer(source.fingerprint)
         sources = self._sources_at(position, course)
         if sources != self._sources_at(origin, course):
             origin = position  # A state knows one list of files, so steps that had another cannot be worked out.

@@ -33,17 +33,20 @@ from raypipe.sources.counted import Count
 from raypipe.sources.counting import Counting
 from raypipe.sources.discovery import find_data, source_name
 from raypipe.sources.holdout import HeldOut
-from raypipe.sources.manifest import Entry, Manifest, read_manifest
-from raypipe.sources.remembered import as_they_were, is_remembered, recall_blocked, remember_catalog
+from raypipe.sources.manifest import Entry, Manifest, read_manifest, settings_of
+from raypipe.sources.remembered import RememberedCatalogs, as_they_were
 from raypipe.sources.shard import Example, Shard, open_slices
 from raypipe.storage.files import File
 from raypipe.storage.listing import shown
 from raypipe.util.collector import collector_paused
+from raypipe.util.digest import digest
 
 logger = logging.getLogger(__name__)
 
 _ANY_TRANSFORM = Transform.of(len)
 """Counting asks only whether a source has a transform, and never calls it."""
+_OF_COLUMNS = ("transform", *NAMED_ROLES)
+"""These settings decide which of a file's columns are read."""
 
 
 def files_to_count(source: SourceConfig, storage: StorageConfig) -> list[File]:
@@ -66,6 +69,17 @@ def skips_files(source: SourceConfig) -> bool:
     return source.stream and source.on_error == "skip"
 
 
+def digest_of_listing(source: SourceConfig) -> str:
+    """Names the settings that decide which files a source has, and whether a run counts them."""
+    settings = settings_of(source, list(map(shown, source.paths)))
+    return digest({key: value for key, value in settings.items() if key not in _OF_COLUMNS}, source.stream)
+
+
+def remembered_catalogs(source: SourceConfig) -> RememberedCatalogs:
+    """Gives the catalogs that this machine has opened with the source's present settings."""
+    return RememberedCatalogs(source, ["catalogs", source.stream, settings_of(source, list(source.paths))])
+
+
 def open_catalog(
     settings: ReadSettings, on_fault: OnFault = refuse, counting: Counting | None = None, count_all: bool = False
 ) -> Catalog:
@@ -75,12 +89,12 @@ def open_catalog(
     if source.manifest:
         manifest = read_manifest(source, settings.storage)
         return _catalog(manifest.files(source, settings.storage), manifest, settings, is_counted, on_fault, counting)
-    earlier = recall_blocked(source, read_blocklist(source, settings.storage))
+    earlier = remembered_catalogs(source).with_blocked_files(read_blocklist(source, settings.storage))
     excused = {url for known in earlier for one in known if one.is_blocked for url in one.urls}
     files, counts = as_they_were(find_data(source, settings.storage, excusing(on_fault, excused)).files, earlier)
     catalog = _catalog(files, None, settings, is_counted, on_fault, counting, counts)
     if on_fault is refuse and is_as_in_a_run(catalog, source):
-        remember_catalog(source, files, catalog)
+        remembered_catalogs(source).add(files, catalog)
     return catalog
 
 
@@ -104,7 +118,7 @@ def count_otherwise(catalog: Catalog, settings: ReadSettings, named: Mapping[str
     update = dict.fromkeys(NAMED_ROLES) | {"manifest": None}
     update |= {**named, "transform": None} if settings.source.transform else {"transform": _ANY_TRANSFORM}
     source = settings.source.model_copy(update=update)
-    earlier = recall_blocked(source, read_blocklist(source, settings.storage))
+    earlier = remembered_catalogs(source).with_blocked_files(read_blocklist(source, settings.storage))
     files, counts = as_they_were([shard.file for shard in catalog.shards], earlier)
     return _catalog(files, None, replace(settings, source=source), not source.stream, counts=counts)
 
@@ -192,7 +206,7 @@ def _advise_blocking(
             "It is on the blocklist, but it keeps its place in the order, and neither a manifest nor this machine's "
             "cache has its counts. Restore it for one start, or for a new run leave it out with `exclude`."
         )
-    elif not source.manifest and is_remembered(source, file):
+    elif not source.manifest and remembered_catalogs(source).had_file(file):
         advice = "It was sound before. To go on without it, put it on the source's `blocklist`."
     else:
         return on_fault(error, file)

@@ -14,7 +14,6 @@ from raypipe.config import SourceConfig
 from raypipe.sources.blocklist import Blocklist
 from raypipe.sources.catalog import Catalog
 from raypipe.sources.counted import Count, sidecars_of
-from raypipe.sources.manifest import settings_of
 from raypipe.storage.files import File
 from raypipe.util import cache
 
@@ -33,41 +32,48 @@ class Known(NamedTuple):
         return [file.url for file in (self.file, *(sidecars_of(self.file, self.counted) if self.counted else ()))]
 
 
-def remember_catalog(source: SourceConfig, files: Sequence[File], catalog: Catalog) -> None:
-    """An earlier catalog stays ahead of this one, which may be that of a restart after a file was damaged."""
+class RememberedCatalogs:
+    """The catalogs that one source has had. The key holds the settings under which two catalogs can be compared."""
 
-    def add(fingerprints: list[str] | None) -> list[str]:
-        if catalog.fingerprint in (fingerprints := fingerprints or []):
-            return fingerprints
-        counts, rows = {shard.file.url: shard.portable_count for shard in catalog.shards}, []
-        for file in files:
-            count = counts.get(file.url, catalog.count_of_empty)
-            stored = count and [value.hex() if isinstance(value, bytes) else value for value in count]
-            rows.append([file.scheme, file.path, file.name, file.size, stored])
-        cache.remember(["catalog", source.paths, catalog.fingerprint], rows)
-        return [*fingerprints[: _MOST_CATALOGS - 1], catalog.fingerprint]
+    def __init__(self, source: SourceConfig, key: object) -> None:
+        self._source, self._key = source, key
 
-    if not (source.data or any(file.commit for file in files)):  # Objects and commits never change.
-        cache.update(_key(source), add)
+    def add(self, files: Sequence[File], catalog: Catalog) -> None:
+        """An earlier catalog stays ahead of this one, which may be that of a restart after a file was damaged."""
 
+        def append(fingerprints: list[str] | None) -> list[str]:
+            if catalog.fingerprint in (fingerprints := fingerprints or []):
+                return fingerprints
+            counts, rows = {shard.file.url: shard.portable_count for shard in catalog.shards}, []
+            for file in files:
+                count = counts.get(file.url, catalog.count_of_empty)
+                stored = count and [value.hex() if isinstance(value, bytes) else value for value in count]
+                rows.append([file.scheme, file.path, file.name, file.size, stored])
+            cache.remember(["catalog", self._source.paths, catalog.fingerprint], rows)
+            return [*fingerprints[: _MOST_CATALOGS - 1], catalog.fingerprint]
 
-def prefer_catalog(source: SourceConfig, fingerprint: str) -> None:
-    """Puts a catalog ahead of the others, as a state was saved over it."""
-    if (cache.recall(_key(source)) or [fingerprint])[0] != fingerprint:
-        cache.update(_key(source), lambda known: sorted(known or [], key=fingerprint.__ne__))
+        if not (self._source.data or any(file.commit for file in files)):  # Objects and commits never change.
+            cache.update(self._key, append)
 
+    def prefer(self, fingerprint: str) -> None:
+        """Puts a catalog ahead of the others, as a state was saved over it."""
+        if (cache.recall(self._key) or [fingerprint])[0] != fingerprint:
+            cache.update(self._key, lambda known: sorted(known or [], key=fingerprint.__ne__))
 
-def is_remembered(source: SourceConfig, url: str) -> bool:
-    return any(one.file.url == url for known in _recall_all(source) for one in known)
+    def had_file(self, url: str) -> bool:
+        return any(one.file.url == url for known in self._recall_all() for one in known)
 
+    def with_blocked_files(self, blocklist: Blocklist) -> list[list[Known]]:
+        """Gives the catalogs that have a file which is blocked now, the preferred one first."""
+        found = []
+        for known in self._recall_all() if blocklist.files else ():
+            if blocked := blocklist.whole_files([one.file for one in known]):
+                found.append([one._replace(is_blocked=number in blocked) for number, one in enumerate(known)])
+        return found
 
-def recall_blocked(source: SourceConfig, blocklist: Blocklist) -> list[list[Known]]:
-    """Gives the catalogs that have a file which is blocked now, the preferred one first."""
-    found = []
-    for known in _recall_all(source) if blocklist.files else ():
-        if blocked := blocklist.whole_files([one.file for one in known]):
-            found.append([one._replace(is_blocked=number in blocked) for number, one in enumerate(known)])
-    return found
+    def _recall_all(self) -> Iterator[list[Known]]:
+        for fingerprint in cache.update(self._key, lambda known: known) or ():
+            yield _recall(self._source, fingerprint)
 
 
 def as_they_were(files: list[File], earlier: list[list[Known]]) -> tuple[list[File], list[Count | None]]:
@@ -101,11 +107,6 @@ def describe_changes(source: SourceConfig, fingerprint: str, catalog: Catalog) -
     return f"{changes[0]:.400}{more}" if changes else None
 
 
-def _recall_all(source: SourceConfig) -> Iterator[list[Known]]:
-    for fingerprint in cache.update(_key(source), lambda known: known) or ():
-        yield _recall(source, fingerprint)
-
-
 def _recall(source: SourceConfig, fingerprint: str) -> list[Known]:
     known, nowhere = [], fs.LocalFileSystem()
     for scheme, path, name, size, stored in cache.recall(["catalog", source.paths, fingerprint]) or ():
@@ -114,7 +115,3 @@ def _recall(source: SourceConfig, fingerprint: str) -> list[Known]:
             count = count._replace(groups=bytes.fromhex(str(count.groups)))
         known.append(Known(File(nowhere, scheme, path, name, size, None, tag="remembered"), count))
     return known
-
-
-def _key(source: SourceConfig) -> object:
-    return ["catalogs", source.stream, settings_of(source, list(source.paths))]
