@@ -1,6 +1,6 @@
 # A Ray cluster on AWS: a CPU head, CPU nodes that come and go with the data work, and GPU nodes for training.
 #
-# It needs two instance profiles in your account. docs/clusters.md has their rights, and the commands.
+# It needs two instance profiles in your account. docs/reference/clusters.md has their rights, and the commands.
 cluster_name: raypipe
 auth_mode: token # `ray up` copies this machine's token to the nodes.
 max_workers: 12

@@ -1,6 +1,6 @@
 # The cluster of cluster.yaml as a job for KubeRay 1.6 or newer: kubectl apply -f jobs/rayjob.yaml
 # It expects a ReadWriteMany volume claim called `raypipe`, with a checkout of raypipe in raypipe/ and your config in
-# pipeline.yaml. Checkpoints go to runs/ there. See docs/clusters.md.
+# pipeline.yaml. Checkpoints go to runs/ there. See docs/reference/clusters.md.
 apiVersion: ray.io/v1
 kind: RayJob
 metadata:

@@ -10,11 +10,20 @@ from tests.support import ROOT, real_texts, tiny_llama
 CONFIG = "sources: data/\ntokenizer: {type: byte}\npacking: {seq_len: 64}\nbatch: {global_size: 16, micro_size: 4}\n"
 
 
-def examples(page, *sections):
-    """Those of a whole page, or of its sections with these headings."""
-    text = (ROOT / page).read_text()
-    chosen = "".join(text.split(f"\n## {heading}\n")[1].split("\n## ")[0] for heading in sections)
-    return re.findall(r"```python\n(.*?)```", chosen or text, re.DOTALL)
+def reference(page):
+    return (ROOT / f"docs/reference/{page}.md").read_text()
+
+
+def sections(page):
+    """Gives the text under each second-level heading of a reference page. The page's opening has the heading ""."""
+    parts = ["", *re.split(r"(?m)^## (.*)\n", reference(page))]
+    return dict(zip(parts[::2], parts[1::2], strict=True))
+
+
+def examples(page, *headings, language="python"):
+    """Gives the code blocks of a whole reference page, or of its sections with these headings."""
+    text = "".join(sections(page)[heading] for heading in headings) if headings else reference(page)
+    return re.findall(rf"(?s)```{language}\n(.*?)```", text)
 
 
 def lay_out(folder):

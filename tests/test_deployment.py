@@ -21,7 +21,7 @@ PINS = {
     canonicalize_name(name): version
     for name, version in re.findall(r"(?m)^(\S+)==(\S+)$", (ROOT / "constraints.txt").read_text())
 }
-PAGE = (ROOT / "docs/clusters.md").read_text()
+PAGE = (ROOT / "docs/reference/clusters.md").read_text()
 CLUSTER, JOB = load("cluster.yaml"), load("jobs/rayjob.yaml")["spec"]
 NODES = {name: node["node_config"] for name, node in CLUSTER["available_node_types"].items()}
 KUBERAY = JOB["rayClusterSpec"]

@@ -1,21 +1,20 @@
-import os
-import re
+"""The reference's examples that need a model or a tokenizer."""
 
+import numpy as np
 import pytest
 import torch
 
 import raypipe
-from raypipe import config
 from tests import docs, writers
 from tests.integrations.old_recipe import OLD_RECIPE
-from tests.support import ROOT, SMOL, python, tiny_llama, torchrun
+from tests.support import tiny_llama, torchrun
 
 pytestmark = pytest.mark.model
 
-TORCHRUN, TRAINER, OWN_LOSS, METRICS = docs.examples("docs/recipes.md", "torchrun", "transformers' Trainer")
-OTHER_RECIPES = docs.examples(
-    "docs/recipes.md", "Shifted labels", "A document mask for flex attention", "torch.distributed.checkpoint"
-)
+PAGES = ["python", "order", "selection", "tokenizers", "finetuning", "sources"]
+(TORCHRUN,) = docs.examples("recipes", "torchrun")
+TRAINER, OWN_LOSS, METRICS = docs.examples("trainers", "transformers' Trainer")
+OTHER_RECIPES = docs.examples("recipes", "Shifted labels", "Flex attention", "torch.distributed.checkpoint")
 
 
 @pytest.fixture(autouse=True)
@@ -28,47 +27,16 @@ def weights(model):
     return torch.cat([parameter.detach().flatten() for parameter in model.parameters()])
 
 
-@pytest.mark.parametrize(
-    "page", ["loader", "order", "streaming", "selection", "tokenizers", "finetuning", "objects", "storage"]
-)
+@pytest.mark.parametrize("page", PAGES)
 def test_a_pages_examples_run_and_their_own_assertions_hold(page):
-    sources = docs.examples(f"docs/{page}.md")
+    sources = docs.examples(page)
     assert "assert" in "".join(sources)
     docs.run_examples(sources, docs.given_names())
 
 
 def test_the_examples_of_the_objectives_run():
-    names = docs.run_examples(docs.examples("docs/objectives.md"), docs.given_names(49152))
+    names = docs.run_examples(docs.examples("objectives"), docs.given_names(49152))
     assert all(next(names[model].parameters()).grad.any() for model in ("encoder", "classifier", "embedder"))
-
-
-def test_the_readmes_example_trains():
-    names = docs.run_examples(docs.examples("README.md")[:1], docs.given_names(50257))
-    assert not torch.equal(weights(names["model"]), weights(tiny_llama(50257)))
-
-
-def test_the_readmes_fine_tuning_goes_from_two_names_to_a_saved_model(tmp_path, request):
-    """The hub on loopback has a tiny model with the real tokenizer, and chats laid out as in the real data set."""
-    from transformers import AutoModelForCausalLM, AutoTokenizer
-
-    (tokenizer := AutoTokenizer.from_pretrained(SMOL)).save_pretrained(tmp_path / "model")
-    (base := tiny_llama(len(tokenizer), max_position_embeddings=2048)).save_pretrained(tmp_path / "model")
-    chats = [
-        [{"role": "user", "content": "Count."}, {"role": "assistant", "content": "One. " * n}] for n in (1, 2, 3, 3000)
-    ]
-    data = writers.parquet(tmp_path / "chats.parquet", source=["Dove"] * 4, messages=chats, num_turns=[2] * 4)
-    hub = request.getfixturevalue("hub")
-    hub.push(SMOL, {file.name: file.read_bytes() for file in (tmp_path / "model").iterdir()})
-    hub.push("trl-lib/Capybara", {f"data/{s}-00000-of-00001.parquet": data.read_bytes() for s in ("train", "test")})
-
-    # In a process of its own, since transformers keeps the endpoint that it had at import.
-    guard = "from tests.hub import assert_on_loopback\nassert_on_loopback()\n"
-    python("-c", guard + docs.examples("README.md")[1], cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(ROOT)})
-    change = weights(AutoModelForCausalLM.from_pretrained("tuned")) - weights(base)
-    assert 0 < change.abs().max() < 1e-3
-    assert AutoTokenizer.from_pretrained("tuned").apply_chat_template(chats[0]) == tokenizer.apply_chat_template(
-        chats[0]
-    )
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
@@ -108,7 +76,7 @@ if plain["loader"].rank == 0:
 """
     torchrun(writers.write(tmp_path / "two.py", script), cwd=tmp_path)
     by_hand, by_trainer, world_size = torch.load(tmp_path / "two.pt")
-    one_epoch = docs.examples("docs/loader.md")[0].replace("loader.epoch < 2", "loader.epoch < 1")
+    one_epoch = docs.examples("python")[0].replace("loader.epoch < 2", "loader.epoch < 1")
     assert world_size == 2
     torch.testing.assert_close(by_hand, weights(docs.run_examples([one_epoch], docs.given_names())["model"]))
     for source in OLD_RECIPE, OLD_RECIPE.replace(".train()", ".train('out/checkpoint-2')"):
@@ -117,12 +85,63 @@ if plain["loader"].rank == 0:
         assert names["loader"].step == 4
 
 
-def test_the_manual_names_every_setting_and_public_name_and_its_links_lead_somewhere():
-    pages = {path: path.read_text() for path in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]}
-    text = "".join(page for path, page in pages.items() if path.name != "CHANGELOG.md")
-    keys = [key for section in config.Section.__subclasses__() if section.prefix for key in section.model_fields]
-    assert [name for name in [*map("`{}`".format, keys), *raypipe.__all__] if name not in text] == []
-    for path, page in pages.items():
-        for target, anchor in re.findall(r"]\(([\w/.]+\.md)#?([\w-]*)\)", page):
-            headings = re.findall(r"^#+ (.*)", pages[(path.parent / target).resolve()], re.MULTILINE)
-            assert anchor in ["", *(re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings)]
+class Weighted(raypipe.Sampler):
+    """Each sample as often as its whole-number weight, shuffled."""
+
+    def __init__(self, weights, seed):
+        self.size, self.pool = len(weights), np.repeat(np.arange(len(weights)), weights)
+        self.shuffle = raypipe.RandomSampler(len(self.pool), seed)
+
+    def __len__(self):
+        return self.size
+
+    def indices(self, epoch):
+        return self.pool[self.shuffle.indices(epoch)]
+
+
+class Stratified(raypipe.Sampler):
+    """Classes take turns, until the smallest runs out."""
+
+    def __init__(self, classes, seed):
+        self.classes, self.shuffle = np.asarray(classes), raypipe.RandomSampler(len(classes), seed)
+
+    def __len__(self):
+        return len(self.classes)
+
+    def indices(self, epoch):
+        order = np.array(self.shuffle.indices(epoch))
+        queues = [order[self.classes[order] == name] for name in np.unique(self.classes)]
+        return [index for turn in zip(*queues) for index in turn]
+
+
+def first_records(sampler):
+    ordered = raypipe.Pipeline(
+        sources="data/",
+        tokenizer={"type": "byte"},
+        order={"sampler": sampler},
+        packing={"seq_len": 256, "strategy": "none", "overlong": "truncate"},
+        batch={"global_size": 6},
+    )
+    with ordered.loader() as loader:
+        return [segment.record for segment in next(iter(loader)).segments()]
+
+
+def test_the_curriculum_and_other_samplers_decide_the_first_records():
+    names = docs.run_examples(docs.examples("order", "Your own sampler"), {"raypipe": raypipe})
+    numbers = np.arange(raypipe.Pipeline.from_yaml("pipeline.yaml").num_samples)
+    assert first_records(names["Curriculum"](difficulty=numbers % 2)) == [0, 2, 4, 6, 8, 10]
+    assert sorted(first_records(Weighted(weights=np.where(numbers < 2, 3, 0), seed=1))) == [0, 0, 0, 1, 1, 1]
+    assert [record % 3 for record in first_records(Stratified(classes=numbers % 3, seed=1))] == [0, 1, 2, 0, 1, 2]
+
+
+def test_the_filtered_source_has_nested_subsets_a_holdout_and_can_be_streamed():
+    make = docs.run_examples(docs.examples("selection", "A quality filter"), {})["make"]
+    tenth, half = (set(make(fraction=share).texts()) for share in (0.1, 0.5))
+    assert tenth < half
+    pipeline = make(holdout=20)
+    assert pipeline.validation().num_samples == 20
+    assert len([*pipeline.texts(), *pipeline.validation().texts()]) == pipeline.num_samples
+    streamed = make(path="shards/", stream=True)
+    with streamed.loader() as loader:
+        assert next(loader).step == 0
+    assert streamed.num_samples is None

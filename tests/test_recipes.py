@@ -12,7 +12,7 @@ pytestmark = pytest.mark.model
 
 
 def recipes(section):
-    return docs.examples("docs/recipes.md", section)
+    return docs.examples("recipes", section)
 
 
 def train_plainly(source=None):

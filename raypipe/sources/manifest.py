@@ -1,4 +1,4 @@
-"""A manifest: a pinned list of a source's files, with what counting them told. `docs/manifests.md` has the format."""
+"""A manifest: a pinned list of a source's files, with their counts. `docs/reference/stored.md` has the format."""
 
 import hashlib
 import json

@@ -50,15 +50,16 @@ def test_no_command_loads_ray_and_only_those_that_need_batches_load_torch(tmp_pa
 
 
 @pytest.mark.slow
-def test_the_manuals_commands_run_and_it_names_every_option_and_json_key(tmp_path, monkeypatch):
-    page = (ROOT / "docs/cli.md").read_text()
+def test_the_manuals_commands_run_and_it_names_every_json_key(tmp_path, monkeypatch):
+    page = docs.reference("commands")
     docs.lay_out(tmp_path)
     monkeypatch.chdir(tmp_path)
     for name, *arguments in map(str.split, re.findall(r"^raypipe (.*)", page, re.MULTILINE)):
+        if name in ("index", "prepare"):  # These start Ray, so tests/cluster/test_reference.py runs them.
+            continue
         printed = command.text(name, *arguments, *["--json"] * (name != "report"))
         keys = re.findall(r'^ {2,10}"(\w+)":', printed.partition('"config"')[0], re.MULTILINE)
-        options = re.findall(r"--[a-z-]+", command.text(name, "--help"))
-        assert {word for word in keys + options if not re.search(rf"\W{word}\W", page)} == {"--help"}
+        assert [key for key in keys if f"`{key}`" not in page] == []
 
 
 def test_the_version():

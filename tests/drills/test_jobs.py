@@ -88,7 +88,7 @@ print(ray.get(ray.remote(lambda: os.environ["RAY_ADDRESS"]).remote()) == ray.get
 def test_the_examples_of_the_clusters_page(tmp_path, monkeypatch):
     docs.lay_out(tmp_path)
     monkeypatch.setenv("HOME", str(tmp_path))  # For the runs' folders.
-    log = python(writers.write(tmp_path / "examples.py", "".join(docs.examples("docs/clusters.md"))), cwd=tmp_path)
+    log = python(writers.write(tmp_path / "examples.py", "".join(docs.examples("clusters"))), cwd=tmp_path)
     assert re.search(r"\d torch.Size\(\[4, 64\]\)", log)
     assert re.search(r"m torch.Size\(\[4, 64\]\)", log)
 

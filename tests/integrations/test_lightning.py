@@ -225,7 +225,7 @@ def test_a_model_that_is_not_checked_still_gets_the_masks_that_its_attention_nee
 def test_the_manuals_example_trains_and_validates(tmp_path, monkeypatch):
     docs.lay_out(tmp_path)
     monkeypatch.chdir(tmp_path)
-    names = docs.run_examples(docs.examples("docs/trainers.md")[:1], docs.given_names())
+    names = docs.run_examples(docs.examples("trainers", "Lightning"), docs.given_names())
     held_out = runs.held_out_loss(names["model"].cpu(), names["pipeline"].validation())
     assert names["trainer"].callback_metrics["val_loss"].item() == pytest.approx(held_out, rel=1e-4)
     assert held_out < runs.held_out_loss(tiny_llama(259), names["pipeline"].validation())

@@ -115,7 +115,7 @@ def test_data_of_the_wrong_kind_is_refused(files, tmp_path):
 def test_the_manuals_example_trains(files, tmp_path, monkeypatch):
     docs.lay_out(tmp_path)
     monkeypatch.chdir(tmp_path)
-    names = docs.run_examples(docs.examples("docs/trainers.md")[1:2], {"name": str(files / "model")})
+    names = docs.run_examples(docs.examples("trainers", "TRL"), {"name": str(files / "model")})
     assert names["sft"].state.log_history[-1]["train_loss"] > 1
     assert names["dpo"].state.log_history[-1]["train_loss"] == pytest.approx(math.log(2))
     assert (tmp_path / "sft/checkpoint-1/adapter_config.json").exists()

@@ -16,7 +16,7 @@ from raypipe.formats.tables.sequential import SequentialReader
 from tests import command, docs, s3, spy, writers
 from tests.command import BYTES
 from tests.indexing import InProcess, index
-from tests.support import ROOT, numbered, pipeline, plain, random_lengths, run, steps
+from tests.support import numbered, pipeline, plain, random_lengths, run, steps
 
 
 def as_table(suffix):
@@ -223,7 +223,7 @@ def test_any_damage_is_refused_by_name_and_never_written_over(tmp_path):
 def test_the_manual_tells_how_to_read_it_and_names_every_part(tmp_path, monkeypatch):
     index(corpus(tmp_path)[1])
     monkeypatch.chdir(tmp_path)
-    names, page = docs.run_examples(docs.examples("docs/manifests.md"), {}), (ROOT / "docs/manifests.md").read_text()
+    names, page = docs.run_examples(docs.examples("stored"), {}), docs.reference("stored")
     assert names["rows"]["samples"].to_pylist() == [9, 9, 9]
     assert [name for name in [*names["header"], *names["rows"].column_names] if f"`{name}`" not in page] == []
 

@@ -24,7 +24,7 @@ def debug_model():
         hf_assets_path="tokenizer",
         activation_remat=None,
     )
-    (example,) = (source for source in docs.examples("docs/trainers.md") if "torchtitan" in source)
+    (example,) = docs.examples("trainers", "torchtitan")
     docs.run_examples([example], {"config": config})
     config.training.steps, config.training.disable_accelerator_graphs = 5, True
     config.metrics.log_freq, config.precision.param_dtype = 1, "float32"
