@@ -232,7 +232,7 @@ def fit(job: Job, workers: int, use_gpu: bool, storage: str, name: str, max_fail
     if not job.make_loss and job.training.has_pairs:
         raise raypipe.ConfigError("The pipeline holds preference pairs, which need a loss of their own. See dpo.py.")
     if not job.make_loss and "none" in [one.config.batch.labels for one in (job.training, *job.validations.values())]:
-        raise raypipe.ConfigError("With batch.labels none, the model gives no loss. Remove batch.labels.")
+        raise raypipe.ConfigError("This job's loss needs a label for each token. Remove batch.labels and objective.")
     counts = [job.training.num_samples, *(pipeline.num_samples for pipeline in job.validations.values())]
     samples, *held_out = ("uncounted" if count is None else f"{count:,}" for count in counts)
     print(f"{samples} samples, and {' + '.join(held_out) or 0} held out")

@@ -92,11 +92,13 @@ def excusing(on_fault: OnFault, files: Container[str]) -> OnFault:
     return lambda error, file: None if file in files else on_fault(error, file)
 
 
+SKIP_ADVICE = " To leave it out and go on, set `on_error: skip` on the source."
+
+
 def advise_skipping(error: DataError) -> DataError:
     """Gives the same error, naming the setting that would pass it."""
-    advice = "To leave it out and go on, set `on_error: skip` on the source."
-    if not isinstance(error, UnavailableError) and not str(error).endswith(advice):
-        error.args = f"{str(error).removesuffix('.')}{'.' * (str(error)[-1] != '?')} {advice}", *error.args[1:]
+    if not isinstance(error, UnavailableError) and not str(error).endswith(SKIP_ADVICE):
+        error.args = f"{str(error).removesuffix('.')}{'.' * (str(error)[-1] != '?')}{SKIP_ADVICE}", *error.args[1:]
     return error
 
 

@@ -264,7 +264,7 @@ class Pipeline:
         if len(set(self.config.packing.lengths)) > 1:
             raise ConfigError("A dataset has no steps, so packing.seq_len cannot be a schedule. Use pipeline.loader().")
         if any(source.kept_names for source in self.config.sources):
-            raise ConfigError("A dataset's rows have no kept columns. Use pipeline.loader(), or remove sources.keep.")
+            raise ConfigError("A dataset's rows have no kept columns. Use pipeline.loader(), or keep no columns.")
         self._notice_blocklists()
         metadata, (plan,) = self._plan()
         if held := metadata.objective.holds:

@@ -147,7 +147,7 @@ class _Checks:
         if self.sees_ahead and not self.has_own_labels:
             raise ConfigError(
                 "The model sees the tokens that it is to predict, as BERT does, and these batches mask nothing. "
-                "`objective: masked` does that. To choose the masks yourself: "
+                "`objective: masked` does that. You may also choose the masks yourself. "
                 "Set batch.labels to none and mask tokens in your loop, or store masked ids with their labels and set "
                 "batch.labels to same_position. To predict the next token, use a causal language model."
             )
@@ -243,6 +243,8 @@ class _Checks:
             if self.metadata.objective.model == "classifier":
                 self.last_token(text)
             return
+        if self.metadata.config.is_tight and self.metadata.config.batch.micro_size == 1 == self.metadata.lines_a_row:
+            return  # A batch of one line has no padding.
         arguments = self.probe.batch([[text]], replace(self.spec, width=2 * self.length))
         if self.metadata.objective.model == "embedder":  # Its batches have no positions.
             arguments.pop("position_ids", None)
@@ -253,7 +255,10 @@ class _Checks:
         if padded.dim() > 2:
             padded, refilled = padded[:, self.length :], refilled[:, self.length :]
         if self.has_moved(padded, refilled) or _change(alone, padded) > max(_ROUNDING, self.least_change):
-            raise ConfigError("Padding before a document changes the model's outputs. Set batch.padding_side to right.")
+            remedy = "Set batch.padding_side to right."
+            if self.metadata.config.objective.type == "generation":
+                remedy = "Set batch.micro_size to 1 and batch.shape to tight, so that no prompt is padded."
+            raise ConfigError(f"Padding before a document changes the model's outputs. {remedy}")
 
     def last_token(self, text: Array) -> None:
         """A causal model with a classifier's head scores a text at its last token, which it finds by the pad id."""

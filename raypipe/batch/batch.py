@@ -191,7 +191,7 @@ class Batch(ModelArguments):
         elif per == "token" and self._spec.alignment == "none":
             raise ConfigError(
                 "With batch.labels none there are no targets to take a mean over. Leave out per, for a mean over "
-                "examples, or set batch.labels."
+                "examples."
             )
         count, in_step = self.supervised_tokens, self.step_supervised_tokens
         if per != "token":

@@ -43,7 +43,9 @@ def lay_out(block: Block, batch_offsets: Sequence[int], spec: BatchSpec, height:
         line_tokens += [0] * (height - len(line_tokens))
         width = max(least_width, *line_tokens)
         if len(line_tokens) * width >= 2**31:  # `cu_seq_lens` has 32 bits.
-            raise ConfigError(f"A batch of {len(line_tokens)} x {width} has over 2^31 places. Set batch.micro_size.")
+            raise ConfigError(
+                f"A batch of {len(line_tokens)} x {width} has over 2^31 places. Set a smaller batch.micro_size."
+            )
         ids, labels, position_ids, cu_seq_lens, max_length = fill(first, stop, len(line_tokens), width)
         yield ids, labels, position_ids, cu_seq_lens, max_length, line_tokens
 

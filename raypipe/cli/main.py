@@ -174,7 +174,8 @@ def check(config: ConfigPath, parallelism: Parallelism = None, as_json: AsJson =
 
     found = check_data(raypipe.Pipeline.from_yaml(config).config, parallelism)
     terminal.present(found, views.check_result, as_json)
-    if not as_json and any(fault.record is not None and not fault.skipped for fault in found.faults):
+    bad_records = sum(fault.record is not None and not fault.skipped for fault in found.faults)
+    if not as_json and 0 < 2 * bad_records <= found.samples:  # A run does not skip more than half.
         typer.echo("A source with `on_error: skip` leaves out its bad records, and goes on.", err=True)
     raise typer.Exit(0 if found.ok else 1)
 

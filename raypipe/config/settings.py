@@ -174,7 +174,7 @@ class Config(Section):
         order, has_sampler = self.order, not isinstance(self.order.sampler, str)
         padded = self.batch.layout == "padded"
         rules = {
-            "batch.layout padded holds one sample a row, so packing.strategy must be none. Use layout packed.": (
+            "batch.layout padded holds one sample a row, so packing.strategy must be none. Remove the strategy.": (
                 padded and self.strategy != "none"
             ),
             "sources.eos_id and bos_id put several documents in a row, which needs batch.layout packed.": (
@@ -187,7 +187,7 @@ class Config(Section):
                 max(sizes.values() if isinstance(sizes := self.batch.global_size, dict) else [sizes]) > _MOST_ROWS
                 and bool(self.is_mixture or self.batch.micro_size or self.batch.shape == "static")
             ),
-            "batch.row_segments sizes the cu_seq_lens of static packed batches. Remove it, or set shape to static.": (
+            "batch.row_segments applies only with `layout: packed` and `shape: static`. Remove it.": (
                 self.batch.row_segments is not None and (padded or self.batch.shape != "static")
             ),
             "batch.padding_side left needs batch.layout padded.": not padded and self.batch.padding_side == "left",

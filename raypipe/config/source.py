@@ -184,8 +184,6 @@ class SourceConfig(Section):
     def _check_reading(self) -> Self:
         if not self.stream and self.open_files not in (None, order_constants.DEFAULT_OPEN_FILES):
             raise ConfigError("sources.open_files applies to a streamed source. Set `stream: true`, or remove it.")
-        if self.dtype:
-            self.check_suits_ids()
         if self.stream and 0 < self.holdout < 1:
             raise ConfigError(
                 f"sources.holdout is the share {self.holdout}, but a streamed source is not counted. Give a count."
@@ -204,7 +202,7 @@ class SourceConfig(Section):
         if self.stream:
             raise ConfigError("sources.stream is for tables and text. Token files need no counting, so remove it.")
         if self.where:
-            raise ConfigError("sources.where needs columns, and token files have none. Use a transform instead.")
+            raise ConfigError("sources.where needs columns, and token files have none. Remove it.")
 
     @property
     def paths(self) -> tuple[str, ...]:

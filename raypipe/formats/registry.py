@@ -98,7 +98,7 @@ def open_reader(file: File, settings: ReadSettings, needs_table: bool = False) -
     if (found := _find_format(file, settings.source)) is None:
         return None
     if needs_table and found.holds == "ids":
-        raise ConfigError(f"sources.stream is for tables and text, but {file} is a token file. Those need no counting.")
+        raise ConfigError(f"sources.stream is for tables and text, but {file} is a token file. Remove the setting.")
     with file.naming_errors():
         return found.open(file, settings)
 

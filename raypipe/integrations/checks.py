@@ -14,11 +14,10 @@ EvalPipelines = Pipeline | Mapping[str, Pipeline] | None
 """One pipeline to evaluate on, several by name, or none."""
 
 
-def require(integration: str, *packages: str) -> None:
-    if missing := [name for name in packages if find_spec(name) is None]:
-        raise ModuleNotFoundError(
-            f"{integration} needs {' and '.join(missing)}. Run `pip install {' '.join(missing)}`.", name=missing[0]
-        )
+def require(integration: str, package: str) -> None:
+    """Raises unless a package is installed. The extra of the same name has the versions that are supported."""
+    if find_spec(package) is None:
+        raise ModuleNotFoundError(f"{integration} needs {package}. Install raypipe's `{package}` extra.", name=package)
 
 
 def list_pipelines(pipeline: Pipeline, eval_pipeline: EvalPipelines) -> list[Pipeline]:

@@ -197,7 +197,7 @@ class Labelled(RecordEncoder):
             return DoubtError(
                 0,
                 f"{reason} None of the first records has one. To predict for them, let a transform give each a "
-                f"stand-in, as in `transform: lambda row, seed: row | {stand_in}`. To train, read another split, "
+                f"stand-in, as `lambda row, seed: row | {stand_in}` does. To train, read another split, "
                 "or leave these out with `where` if later records have labels.",
             )
         if config.transform:

@@ -65,7 +65,10 @@ def complete_metadata(config: Config, sources: list[Source], on_fault: OnFault =
     metadata = Metadata(without_order(config), sources, tokenizer, None, merge_kept(sources))
     if any(metadata.encoder(source).is_chat for source in sources):
         if not isinstance(tokenizer, HuggingFaceTokenizer):
-            raise ConfigError("A source holds chats, which need a tokenizer of type huggingface. Set tokenizer.path.")
+            raise ConfigError(
+                "A source holds chats, which need a tokenizer of type huggingface. Set `tokenizer` to a model's name "
+                "or folder."
+            )
         metadata = replace(metadata, chat=ChatEncoder(tokenizer, variables or {}))
     check_stored_classes(sources, config.objective.classes or {})
     for source in sources:

@@ -20,7 +20,7 @@ from raypipe.stages.context import TaskContext
 from raypipe.stages.held_out import COPIES
 from raypipe.stages.keeping import read_kept, spread_over_tokens
 from raypipe.stages.selecting import apply_transform, apply_where, choose, digest_records
-from raypipe.stages.skipping import Faults
+from raypipe.stages.skipping import Faults, checking_advice
 from raypipe.stages.stored_ids import check_ids
 from raypipe.storage.files import count_threads, unchanged
 from raypipe.util.arrays import Array, offsets_of, offsets_of_equal, ranges
@@ -88,19 +88,22 @@ class _SourceReader:
         for piece in np.flatnonzero(self._task.pieces.counts == 0).tolist():  # These tell of damage.
             needed[piece] = self._task.pieces.shards[piece] in self._own_shards
 
+        def read_alone(piece: int, faults: Faults) -> list[_Part]:
+            return self._read_piece(piece, items[bounds[piece] : bounds[piece + 1]], faults)
+
         def read_group(group: list[int]) -> tuple[list[_Part], list[Fault]]:
             if len(group) > 1:
                 with _unless_faulty():
                     return [self._read_together(np.array(group), items[bounds[group[0]] : bounds[group[-1] + 1]])], []
             faults = Faults(self._source.config)
-            parts = [self._read_piece(piece, items[bounds[piece] : bounds[piece + 1]], faults) for piece in group]
-            return [part for its in parts for part in its], faults.skipped
+            return [part for piece in group for part in read_alone(piece, faults)], faults.skipped
 
         pieces = np.flatnonzero(needed).tolist()
         shards = list(dict.fromkeys(() if self._task.slices else (self._shards[piece] for piece in pieces)))
         threads = count_threads([shard.file for shard in shards])
         in_parallel(_open, shards, threads)
-        with unchanged([file for shard in shards for file in shard.files]):
+        files = [file for shard in shards for file in shard.files]
+        with unchanged(files), checking_advice(self._source.config, read_alone, pieces):
             results = in_parallel(read_group, self._group(pieces), threads)
         parts = [part for its, _ in results for part in its]
         left_out["filtered_records"] = sum(part.filtered for part in parts)

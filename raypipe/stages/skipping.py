@@ -3,15 +3,15 @@
 import json
 import re
 from collections import Counter
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 import numpy as np
 
 from raypipe.config import SourceConfig
-from raypipe.errors import DataError, RecordError, UnavailableError, advise_skipping, find_doubt, printable
+from raypipe.errors import SKIP_ADVICE, DataError, RecordError, UnavailableError, advise_skipping, find_doubt, printable
 from raypipe.plan.tasks import Task
 from raypipe.util.arrays import Array
 from raypipe.util.documents import Documents
@@ -81,6 +81,19 @@ def _all_fail(work: Callable[[Array], object], items: Array) -> bool:
             work(part[:1])
             return False
     return len(items) > 1
+
+
+@contextmanager
+def checking_advice(source: SourceConfig, read: Callable[[int, Faults], object], pieces: list[int]) -> Iterator[None]:
+    """Takes back the advice to skip if none of several pieces gives a record, as when all text files are UTF-16."""
+    try:
+        yield
+    except DataError as error:
+        if len(pieces) > 1 and str(error).endswith(SKIP_ADVICE):
+            faults = Faults(source.model_copy(update={"on_error": "skip"}))
+            if not any(read(piece, faults) for piece in pieces[:: max(len(pieces) // _PARTS, 1)]):
+                error.args = str(error).removesuffix(SKIP_ADVICE), *error.args[1:]
+        raise
 
 
 def limit_skipping(task: Task, documents: Documents) -> Documents:

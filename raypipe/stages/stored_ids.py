@@ -23,7 +23,8 @@ def check_ids(documents: Documents, context: TaskContext, shards: Array, records
                 f"the negative {what} {low}" if low < least else f"the {what} {high}, beyond the vocabulary of {limit}"
             )
             shard, record = int(shards[index]), int(records[index])
-            advice = "Check the source's dtype, and the tokenizer that made it."
+            is_table = bool(metadata.shards[shard].columns)
+            advice = "Check " + "the source's dtype, and " * (not is_table) + "the tokenizer that made it."
             if record + later == metadata.shards[shard].num_samples:  # A dropped tail is no record.
                 raise context.fault(shard, record, f"is followed by {cause}. {advice}")
             raise context.fault(shard, record + later, f"holds {cause}. {advice}")

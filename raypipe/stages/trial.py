@@ -52,7 +52,8 @@ _FOOTERS = 64
 def try_selection(source: Source, config: Config) -> Source:
     example = source.catalog.example
     if source.config.where and example.reader_class.holds == "ids":
-        raise ConfigError(f"sources.where needs columns, but {example.file} is a token file. Use a transform instead.")
+        remedy = "Remove it" if example.kind == "chunks" else "Use a transform instead"
+        raise ConfigError(f"sources.where needs columns, but {example.file} is a token file. {remedy}.")
     if source.config.separator and example.reader_class.holds != "text":
         raise ConfigError(f"sources.separator applies to text files, but {example.file} is a {example.format} file.")
     if source.config.transform and example.kind == "chunks":

@@ -146,7 +146,8 @@ class HubHandler(FsspecHandler):
 
         _, kind, name, _ = self.repository
         if self._is_offline or constants.HF_HUB_OFFLINE:
-            raise OSError(f"it is in no cache of this machine, and {_OFFLINE}. Fetch it with `hf download` first.")
+            command = f"hf download {name} --repo-type {kind} --revision {self.commit}"
+            raise OSError(f"it is in no cache of this machine, and {_OFFLINE}. Fetch it with `{command}` first.")
         url = hf_hub_url(name, self._inside(path), repo_type=kind, revision=self.commit, endpoint=self.fs.endpoint)
         wanted = {"Range": f"bytes={offset}-{offset + size - 1}", "Accept-Encoding": "identity"}
 

@@ -357,3 +357,11 @@ def test_a_special_token_needs_an_embedding_only_if_batches_can_hold_it(text, tm
     accepts(model, text, tmp_path / "model")
     with pytest.raises(ConfigError, match="the id 50257"):
         accepts(model, text, {"path": tmp_path / "model", "eos_token": "<image>"})
+
+
+def test_prompts_go_one_at_a_time_to_a_model_that_reads_their_padding(tmp_path, accepts):
+    model, prompts = tiny("rwkv"), writers.jsonl(tmp_path / "a.jsonl", [{"prompt": "a"}, {"prompt": "b c"}])
+    given = prompts, {"type": "byte"}
+    model.resize_token_embeddings(259, mean_resizing=False)
+    settings = remedy("Padding before", model, *given, objective="generation")
+    assert all(batch.attention_mask.all() for batch in run(accepts(model, *given, **settings)))

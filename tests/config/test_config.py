@@ -116,7 +116,7 @@ def test_a_huge_seq_len_is_refused_only_where_it_would_be_allocated(tmp_path):
     assert steps(tight) == {0: [[1]] * 128}
     with pytest.raises(ConfigError, match="the most that a dataset's rows are padded to"):
         tight.dataset()
-    with pytest.raises(ConfigError, match="A batch of 128 x 16777216 .* Set batch.micro_size"):
+    with pytest.raises(ConfigError, match="A batch of 128 x 16777216 .* Set a smaller batch.micro_size"):
         steps(pipeline(data, seq_len=2**24, strategy="none", shape="fixed", global_size=128))
 
 

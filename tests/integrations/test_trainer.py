@@ -290,4 +290,4 @@ try:
 except ImportError as error:
     print(error)
 """
-    assert python("-c", script) == "False\nPipelineTrainer needs accelerate. Run `pip install accelerate`.\n"
+    assert python("-c", script) == "False\nPipelineTrainer needs accelerate. Install raypipe's `accelerate` extra.\n"

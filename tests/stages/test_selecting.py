@@ -475,7 +475,7 @@ def test_with_a_transform_the_seed_counts_in_stored_order_too(tmp_path):
         ({"holdout": -1}, "sources.holdout is -1"),
         ({"holdout": True}, "sources.holdout is True"),
         ({"holdout": 0.1, "stream": True}, "Give a count"),
-        ({"where": "a", "dtype": "uint16"}, "token files have none"),
+        ({"where": "a", "format": "raw"}, "token files have none"),
         ({"on_error": "ignore"}, "'raise' or 'skip'"),
     ],
 )

@@ -2,7 +2,7 @@
 
 from raypipe.integrations.checks import require
 
-require("PipelineTrainer", "transformers", "accelerate")
+require("PipelineTrainer", "accelerate")
 
 from raypipe.integrations.transformers.trainer import PipelineTrainer
 
