@@ -7,7 +7,7 @@ nor Ray.
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 _NAMES = {
     "config": ["BatchConfig", "OrderConfig", "PackingConfig", "SourceConfig", "StorageConfig", "TokenizerConfig"],

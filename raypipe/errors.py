@@ -9,15 +9,15 @@ class RaypipeError(Exception):
 
 
 class ConfigError(RaypipeError):
-    """A setting or an argument is wrong."""
+    """A setting or an argument is wrong. The message names it."""
 
 
 class DataError(RaypipeError):
-    """A file, a record or an example is wrong."""
+    """A file, a record or an example is damaged, or cannot be used as it is. The message says where it is."""
 
 
 class StateError(RaypipeError):
-    """A loader state cannot be resumed, or a step cannot be reached."""
+    """A loader cannot resume from the given state, or cannot reach the given step."""
 
 
 class UnclearError(ConfigError, DataError):
@@ -36,7 +36,10 @@ class UnavailableError(DataError):
 
 
 class StorageError(UnavailableError):
-    """A store could not be reached within `storage.retry_seconds`. Iterating again goes on exactly."""
+    """A remote store kept failing for longer than `storage.retry_seconds`.
+
+    The loader stays where it was, so iterating again goes on with the batch that was due.
+    """
 
 
 class RecordError(DataError):

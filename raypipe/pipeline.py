@@ -80,7 +80,10 @@ class FileInfo(NamedTuple):
 
 
 class Pipeline:
-    """Describes a stream of batches. Making one checks the settings; the data is first looked at when it is needed."""
+    """A description of training data, from its files to its batches. `loader` delivers those batches.
+
+    Making a pipeline only checks its settings. The data is first opened when something needs it.
+    """
 
     _planned: tuple[Metadata, list[Plan]] | None = None
     _has_sound_model = False
@@ -101,7 +104,7 @@ class Pipeline:
         objective: ObjectiveConfig | Mapping[str, Any] | str | None = None,
         **unknown: Any,
     ) -> None:
-        """Each is a config object or a dict with the same keys. `sources`, `packing` and `batch` are required."""
+        """Each section is a config object or a dict of its settings. `sources`, `packing` and `batch` are required."""
         sources = {"data": sources} if is_list_of_rows(sources) else sources
         sections = zip(
             Config.model_fields, (sources, tokenizer, order, packing, batch, storage, objective), strict=True
@@ -116,7 +119,7 @@ class Pipeline:
 
     @classmethod
     def from_yaml(cls, path: str | os.PathLike[str]) -> Self:
-        """From a file with the same keys. Its paths are relative to the file."""
+        """Makes a pipeline from a YAML file with the constructor's keys. Relative paths start at the file's folder."""
         return cls(**dict(read_config(Path(path))))
 
     def __getstate__(self) -> dict[str, Any]:
@@ -139,12 +142,15 @@ class Pipeline:
         model: "torch.nn.Module | None" = None,
         mesh: "DeviceMesh | None" = None,
     ) -> "Loader":
-        """One rank's loader. None of the arguments changes which rows a step has.
+        """Makes the loader of one rank. None of the arguments changes which rows a step has.
 
-        `rank`, `world_size` and `device` default to Ray Train's, else to `torch.distributed`'s, else to 0 of 1 on the
-        CPU. Tensor-parallel peers pass the same `rank`. Engine `auto` is `ray` where Ray is initialised, else `local`.
-        `parallelism` is the most tasks at once, and `read_ahead` the windows prepared beyond the one in use.
-        `model` is given to `check_model`. A `mesh` gives `rank` and `world_size`, from its data-parallel dimensions.
+        `rank`, `world_size` and `device` default to Ray Train's, else to those of `torch.distributed`, else to a single
+        rank on the CPU. Ranks that need the same rows, such as tensor-parallel peers, pass the same `rank`. A `mesh`
+        gives `rank` and `world_size` from its data-parallel dimensions. A `model` is given to `check_model`.
+
+        The engine `auto` is `ray` if Ray is initialised, and else `local`. Data is prepared in the background, in parts
+        called windows. `parallelism` is the most tasks that run at once, and `read_ahead` is the number of windows that
+        are prepared beyond the one in use.
         """
         from raypipe.batch.builder import BatchBuilder
         from raypipe.loader.iterator import LoaderContext
@@ -186,23 +192,26 @@ class Pipeline:
 
     @property
     def source_names(self) -> list[str]:
-        """In the config's order, each as it is given or else from its path."""
+        """The name of each source, in the config's order. A source with no `name` is named after its path."""
         return list(map(source_name, self.config.sources))
 
     @property
     def files(self) -> list[FileInfo]:
-        """In the order in which their samples are numbered."""
+        """The path and the counts of each file, in the order in which the files' samples are numbered."""
         return [FileInfo(shard.file.url, shard.num_samples, shard.num_tokens) for shard in self._plan()[0].shards]
 
     @property
     def num_samples(self) -> int | None:
-        """As stored, before any is left out; or of `validation`, those held out. None if a source is streamed."""
+        """The number of samples that the sources store, before any is left out. It is None if a source is streamed.
+
+        For a pipeline that `validation` made, it is the number of held-out samples.
+        """
         counts = [source.num_samples for source in self._plan()[0].sources]
         return None if None in counts else sum(count or 0 for count in counts)
 
     @property
     def num_tokens(self) -> int | None:
-        """None where only reading the data would tell."""
+        """The number of tokens that the sources store, or None if only reading all the data would tell."""
         if any(source.selects for source in self.config.sources):
             return None
         counts = [file.num_tokens for file in self.files if file.num_samples != 0 or file.num_tokens]
@@ -210,27 +219,32 @@ class Pipeline:
 
     @property
     def vocab_size(self) -> int | None:
-        """The tokenizer's, else what the files' headers say, else None."""
+        """The size of the tokenizer's vocabulary. With no tokenizer it is what the files' headers state, or None."""
         return self._plan()[0].vocab_size
 
     @property
     def has_pairs(self) -> bool:
-        """Whether its samples are preference pairs."""
+        """Whether the samples are preference pairs, each with a chosen and a rejected side."""
         return isinstance(self._plan()[0].objective, Preference)
 
     @property
     def tokenizer(self) -> Tokenizer | None:
+        """The tokenizer that the config describes, or None if the config has none."""
         return self._plan()[0].tokenizer
 
     def num_steps(self, epoch: int = 0, exact: bool = False) -> int:
-        """The steps in an epoch: exact where metadata tells, and else estimated from a few windows unless `exact`."""
+        """Returns the number of steps in an epoch.
+
+        If the files' counts do not tell that number, it is estimated from a small part of the data. With `exact`, the
+        whole epoch is read instead.
+        """
         with closing(make_engine("auto", find_rank()[1])) as engine:
             return StepFinder(self.config, *self._plan(engine), engine).count_steps(
                 check_integer("epoch", epoch), exact
             )
 
     def texts(self) -> Iterator[str]:
-        """The text that is trained on, in stored order and a window at a time, as `fit_tokenizer` takes it."""
+        """Yields the texts that are trained on, in stored order and without loading them all, for `fit_tokenizer`."""
         config = self.config.at_commits(self._commits)
         metadata = Metadata(config, open_sources(config, _find_workers()), tokenizer=None, chat=None)
         metadata = replace(metadata, held_out=find_held_out_records(metadata))
@@ -243,7 +257,7 @@ class Pipeline:
                             yield from _texts_in(table)
 
     def validation(self, source: str | None = None) -> "Pipeline":
-        """A pipeline over the samples that `holdout` sets aside: those of all sources, or of the one of this name."""
+        """Returns a pipeline of the samples that `holdout` sets aside, from all sources or from the one named."""
         held = [one for one in self.config.sources if one.holdout]
         if not held:
             raise ConfigError("No source sets samples aside. Give one a holdout, as in `holdout: 1000`.")
@@ -256,7 +270,10 @@ class Pipeline:
         return validation
 
     def dataset(self, epochs: Iterable[int] = range(1)) -> "ray.data.Dataset":
-        """Rows as a Ray dataset, for `TorchTrainer(datasets=…)`. One stream and exact resume need the loader."""
+        """Returns the packed rows of these epochs as a Ray dataset, for `TorchTrainer(datasets=…)`.
+
+        Ray then decides which rank gets which rows. Use `loader` for a fixed order and an exact resume.
+        """
         from raypipe.export.rows import rows_dataset
 
         if self.config.is_mixture:
@@ -272,7 +289,7 @@ class Pipeline:
         return rows_dataset(metadata, plan, [check_integer("epoch", epoch) for epoch in epochs], self._checked_spec())
 
     def collate_fn(self) -> "Callable[[Mapping[str, Any]], Batch]":
-        """Makes batches of the rows of `dataset`, on the worker's device. Give it to `iter_torch_batches`."""
+        """Returns the function with which `iter_torch_batches` makes a `Batch` of the rows of `dataset`."""
         from raypipe.export.rows import RowCollator
 
         if self.config.batch.shape == "static":
@@ -316,9 +333,10 @@ class Pipeline:
         return index_sources(self.config, start_job)
 
     def pinned(self, folder: str | os.PathLike[str]) -> "Pipeline":
-        """The same pipeline, with its files pinned by manifests in a folder. Those that are missing are written first.
+        """Returns a copy of the pipeline whose lists of files are fixed by manifests in a folder.
 
-        A file that is damaged or lost later can then be blocked, on any machine. Call it in one process only.
+        Manifests that the folder lacks are written first, so call this in one process only. A file that is damaged or
+        lost later can then be put on a blocklist, on any machine.
         """
         from raypipe.export.index import pin_sources
 

@@ -119,7 +119,7 @@ def remedy(message, setting):
 
 
 def as_version_2(state):
-    """As release 0.2.0 would have saved it, for a config with none of the settings that say what is meant."""
+    """Gives the state in version 2, for a config with none of the settings that say what is meant."""
     sources = [source | {"data": re.sub(r" \S+=\S+", "", source["data"])} for source in state["sources"]]
     tokenizer = state["settings"]["tokenizer"]
     settings = state["settings"] | {"tokenizer": tokenizer and tokenizer.split(".")[0]}
@@ -127,7 +127,7 @@ def as_version_2(state):
 
 
 def as_version_1(state):
-    """As the first release would have saved it."""
+    """Gives the state in version 1."""
     sources = [source | {"data": source["data"].split()[0]} for source in state["sources"]]
     return as_version_2(state) | {"version": 1, "sources": sources, "dealing": state["dealing"].split()[0]}
 

@@ -13,6 +13,8 @@ _last_read = threading.local()
 
 
 class ModelArguments(MutableMapping[str, Any]):
+    """A mapping of a model's arguments that keeps its attributes when a trainer rebuilds it."""
+
     def __init__(self, arguments: Mapping[str, Any] | Iterable[tuple[str, Any]]) -> None:
         """Trainers go through a batch, and call `type(batch)(mapping)` with what they made of its values.
 
@@ -57,7 +59,7 @@ class ModelArguments(MutableMapping[str, Any]):
             )
 
     def numpy(self) -> dict[str, Any]:
-        """The same keys in a plain dict, with NumPy arrays for the tensors. On the CPU they share its memory."""
+        """Returns the batch as a plain dict of NumPy arrays. On the CPU, they share the memory of its tensors."""
         return _as_numpy(self)
 
     @property

@@ -38,16 +38,24 @@ class Segment(NamedTuple):
 
 
 class Batch(ModelArguments):
-    """One rank's micro-batch. `model(**batch)` is right for transformers. The loader never reuses a batch's memory."""
+    """One rank's micro-batch. As a mapping it holds the model's arguments, so `model(**batch)` runs it.
+
+    Its attributes tell a training loop the rest. They speak of segments: a segment is one document in a row, or the
+    part of a document that lies in that row. The loader never reuses a batch's memory.
+    """
 
     step: int
+    """The optimizer step that this batch belongs to, counted from 0 across epochs."""
     epoch: int
+    """The epoch that this batch belongs to, counted from 0."""
     ends_step: bool
+    """Whether this is the rank's last batch of its step, after which the optimizer should step."""
     ends_epoch: bool
+    """Whether this is the rank's last batch of its epoch."""
     supervised_tokens: int
-    """Targets in this batch."""
+    """The number of targets in this batch, which are the tokens that the model is trained to predict."""
     step_supervised_tokens: int
-    """Targets in the whole step, over all ranks."""
+    """The number of targets in the whole step, over all ranks and micro-batches."""
     _spec: BatchSpec
     _block: Block
     _segments: slice
@@ -74,7 +82,11 @@ class Batch(ModelArguments):
         line_tokens: list[int],
         labels: Array,
     ) -> Self:
-        """`segments` are this batch's among the block's. `labels` are on the host, so counting them needs no GPU."""
+        """Makes a batch of tensors that are laid out already. Programs get batches from a loader or from `collate`.
+
+        `segments` tells which of the block's segments the batch has. `labels` stay on the host, so that counting them
+        needs no GPU.
+        """
         batch = cls.__new__(cls)
         batch._arguments = arguments
         batch._spec, batch._block, batch._segments = spec, block, segments
@@ -94,92 +106,108 @@ class Batch(ModelArguments):
 
     @property
     def attention_mask(self) -> torch.Tensor:
-        """Bool, shaped like `input_ids`, true at real tokens."""
+        """A bool tensor shaped like `input_ids`, which is true at real tokens and false at padding."""
         return self._on_device(real_tokens(np.array(self._line_tokens), self._labels.shape[1], self._spec.padding_side))
 
     @property
     def lengths(self) -> torch.Tensor:
-        """int32: the lengths of the real segments, in order."""
+        """An int32 tensor with the number of tokens in each segment, in order. Padding is no segment."""
         return self._on_device(self._block.lengths[self._segments].astype(np.int32))
 
     @property
     def boundaries(self) -> torch.Tensor:
-        """int32: the running sum of `lengths`, from 0."""
+        """An int32 tensor with the running sum of `lengths`. It starts at 0, and so has one more entry."""
         return self._on_device(offsets_of(self._block.lengths[self._segments]).astype(np.int32))
 
     @property
     def segment_ids(self) -> torch.Tensor:
-        """int64, shaped like `input_ids`: each token's place in `lengths`, and -1 at padding."""
+        """An int64 tensor shaped like `input_ids`, with the number of each token's segment, and -1 at padding."""
         return self._on_device(self._segment_ids())
 
     @property
     def source_ids(self) -> torch.Tensor:
-        """int64: for each segment, its source's place in the config."""
+        """An int64 tensor that gives for each segment the index of its source in the config's `sources`."""
         return self._on_device(self._source_numbers[self._block.segment_columns["shard"][self._segments]])
 
     @property
     def columns(self) -> dict[str, Any]:
-        """What sources keep, by name: for each segment, as a tensor or a list, or else shaped like `input_ids`."""
+        """The columns that the sources keep, by name.
+
+        A column of `keep` has a value for each segment, in a tensor or a list. A column of `keep_per_token` is a tensor
+        shaped like `input_ids`.
+        """
         return {kept.name: self._kept(kept) for kept in self._spec.kept}
 
     @property
     def pairs(self) -> torch.Tensor:
-        """int64 `[n, 2]`: the places in `lengths` of each chosen and rejected side. Empty without preference pairs."""
+        """An int64 tensor of shape `[pairs, 2]`, with the numbers of each pair's chosen and rejected segment.
+
+        It is empty unless the batch holds preference pairs.
+        """
         count = self.num_examples if self._spec.objective.sides == 2 else 0
         places = np.arange(2 * count, dtype=np.int64)
         return self._on_device(places.reshape(count, 2, order="F" if self._spec.layout == "padded" else "C").copy())
 
     @property
     def text_ids(self) -> torch.Tensor:
-        """int64, for the contrastive objective: a number for each segment, equal for equal texts on every rank."""
+        """An int64 tensor with a number for each segment's text, under the objective `contrastive`.
+
+        Equal texts have equal numbers on every rank, so a loss can leave out negatives that are right answers.
+        """
         return self._on_device(self._objective_column(TEXT_ID).astype(np.int64))
 
     @property
     def references(self) -> list[Any]:
-        """For the objective of generation: the reply that was taken off each prompt, or None where it had none."""
+        """Under the objective `generation`, the reply that was taken off each prompt, or None where it had none."""
         return copy.deepcopy(self._objective_column(REFERENCE).tolist())
 
     @property
     def num_examples(self) -> int:
-        """Segments, or whole examples where those have several, as pairs do."""
+        """The number of examples in this batch. Each segment is one, unless an example has several, as a pair does."""
         return self._spec.objective.count_examples(self._block.segment_columns, self._segments)
 
     @property
     def step_examples(self) -> int:
-        """Examples in the whole step, over all ranks."""
+        """The number of examples in the whole step, over all ranks and micro-batches."""
         return self._step_segments // self._spec.objective.sides
 
     @property
     def num_tokens(self) -> int:
-        """Real tokens, without padding."""
+        """The number of tokens in this batch, without padding."""
         return self._num_tokens
 
     @property
     def num_bytes(self) -> torch.Tensor:
-        """int64: for each segment, the UTF-8 bytes of text that its targets stand for. Special tokens have none."""
+        """An int64 tensor with the UTF-8 bytes of text that each segment's targets stand for, for bits per byte.
+
+        Special tokens count as no bytes.
+        """
         count = len(self._block.lengths[self._segments])
         return self._on_device(count_bytes(self, self._spec.text_bytes, self._labels, self._segment_ids(), count))
 
     @property
     def is_filler(self) -> bool:
-        """Whether this is a row of padding, which keeps a rank in step when there is no row left for it."""
+        """Whether the batch is padding alone. A rank gets such a batch when the step has no row left for it."""
         return not any(self._line_tokens)
 
     @property
     def ignore_index(self) -> int:
+        """The value that `labels` has wherever there is no target. It is the setting `batch.ignore_index`."""
         return self._spec.ignore_index
 
     @property
     def alignment(self) -> Alignment:
+        """How `labels` line up with `input_ids`. It is the setting `batch.labels`, such as `next_token`."""
         return self._spec.alignment
 
     def scale(
         self, loss: torch.Tensor, reduction: Reduction = "mean", per: Per | None = None, gradients: Gradients = "mean"
     ) -> torch.Tensor:
-        """Weigh this batch's mean or summed loss, so that accumulation and DDP give the step's true mean.
+        """Weighs this batch's loss, so that accumulating over batches and ranks gives the mean over the whole step.
 
-        `per` tells what that is a mean over: targets, or examples. The default is targets if the batch has labels.
-        `gradients` tells how the trainer combines the ranks' gradients: DDP takes their mean, and torchtitan their sum.
+        `reduction` tells whether `loss` is a mean or a sum. `per` tells whether it is taken over target tokens or over
+        examples, and is `token` by default if the batch has labels. `gradients` tells how the trainer combines the
+        gradients of the ranks: DDP takes their mean, and torchtitan their sum.
         """
         check_choice("reduction", reduction, Reduction)
         ranks = self._world_size
@@ -203,27 +231,28 @@ class Batch(ModelArguments):
         return loss * ((count if reduction == "mean" else 1) * ranks / in_step)
 
     def split_sequence(self, rank: int, size: int, zigzag: bool = False) -> "SequenceSlice":
-        """One of `size` context-parallel ranks' columns, with shifted labels and the whole rows' `position_ids`.
+        """Returns the part of each row that belongs to one of `size` context-parallel ranks.
 
-        Its `scale` is right when gradients are averaged over `world_size * size` ranks. `zigzag` gives parts `rank` and
-        `2 * size - 1 - rank` of `2 * size`, which evens out the work of causal attention.
+        The part has shifted labels, and keeps the `position_ids` of the whole rows. Its `scale` is right when gradients
+        are averaged over `world_size * size` ranks. With `zigzag`, rows are cut into `2 * size` parts and a rank gets
+        one from each end, which evens out the work of causal attention.
         """
         part = SequenceSlice.__new__(SequenceSlice)
         part._take(self, rank, size, zigzag)
         return part
 
     def segments(self) -> list[Segment]:
-        """Where each real segment came from, in order."""
+        """Returns the source, file, record, offset and length of each segment, in order."""
         columns = *(self._block.segment_columns[name] for name in ("shard", "record", "offset")), self._block.lengths
         found = zip(*(column[self._segments].tolist() for column in columns))
         return [Segment(*self._files[shard], *rest) for shard, *rest in found]
 
     def to(self, device: torch.device | str | int, non_blocking: bool = False) -> "Batch":
-        """The same batch on another device."""
+        """Returns a copy of the batch with its tensors on a device. The copy keeps all attributes."""
         return self._moved(lambda tensor: tensor.to(device, non_blocking=non_blocking))
 
     def pin_memory(self) -> "Batch":
-        """The same batch in pinned memory. Without this, a `DataLoader` that pins would make a plain dict of it."""
+        """Returns a copy of the batch in pinned memory. A `DataLoader` calls this if it is told to pin batches."""
         return self._moved(torch.Tensor.pin_memory)
 
     def _moved(self, move: Callable[[torch.Tensor], torch.Tensor]) -> "Batch":

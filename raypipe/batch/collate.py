@@ -31,10 +31,11 @@ def collate(
     padding_side: Side = "right",
     max_length: int | None = None,
 ) -> Batch:
-    """A tight batch on the CPU. Each example has `input_ids`, and perhaps as many unshifted `labels`.
+    """Makes a `Batch` on the CPU from tokenized examples, with no pipeline. It can be a `DataLoader`'s `collate_fn`.
 
-    An `attention_mask` removes an example's padding, and a loss mask its targets. Nothing else is added or cut: an
-    example longer than `max_length` is refused.
+    Each example is a mapping with `input_ids`, and perhaps as many unshifted `labels`. An `attention_mask` removes an
+    example's padding, and a loss mask tells which tokens are targets. Nothing else is added or cut, so an example
+    longer than `max_length` is refused. The other arguments are as in a config's `batch` section.
     """
     check_choice("layout", layout, Layout)
     check_choice("labels", labels, Alignment)

@@ -10,10 +10,11 @@ from raypipe.objectives.contrastive import COLUMN, EXAMPLE
 
 
 def contrastive_loss(model: torch.nn.Module, batch: Batch, temperature: float = 0.05) -> torch.Tensor:
-    """Each text of the first column must pick its own text of the second from all the batch's other texts.
+    """Runs an embedding model on a batch of the objective `contrastive`, and returns the loss with in-batch negatives.
 
-    Where the second column holds lists, that is the first text of its list. The rest of the list is passed over, as are
-    the texts that `text_ids` shows to be right answers too. Give the result to `batch.scale`.
+    Each text of the first column must pick its own text of the second column from all texts of the later columns. If
+    the second column holds lists, the right text is the first of its list. The rest of that list does not count as
+    wrong, and nor do texts that `batch.text_ids` shows to be right answers too. Give the result to `batch.scale`.
     """
     if batch._spec.objective.model != "embedder":
         raise ConfigError("contrastive_loss needs the batches of `objective: contrastive`.")

@@ -31,7 +31,7 @@ _COLUMN_OWNERS = {"label": "classification", "text_pair": "classification", "tex
 
 
 class ObjectiveConfig(Section):
-    """What a record becomes, and what its batch holds."""
+    """The `objective` section of a config: what the model learns, and so what a record becomes and a batch holds."""
 
     prefix = "objective."
 
@@ -47,6 +47,7 @@ class ObjectiveConfig(Section):
 
     @classmethod
     def of(cls, value: object) -> Self:
+        """Makes the section from a mapping of its settings, or from a bare name such as `masked`."""
         return super().of({"type": value} if isinstance(value, str) else value)
 
     @field_validator("classes", mode="before")
@@ -71,17 +72,20 @@ class ObjectiveConfig(Section):
 
     @property
     def mixes_within_steps(self) -> bool:
-        """Whether a mixture's step may have rows of several sources."""
+        """Whether one step of a mixture may have rows of several sources under this objective."""
         return self.type != "contrastive"
 
     @property
     def rules(self) -> dict[str, object]:
-        """What a state remembers of it. The default adds nothing, so that older states still agree."""
+        """The objective as a loader's state stores it. It is empty for `causal`, as in states of versions 1 and 2."""
         keys = self.model_dump(exclude_defaults=True, exclude={"type"})
         return {} if self.type == "causal" else {"objective": shortened(f"{self.type} {keys}" if keys else self.type)}
 
     def suit(self, section: SomeSection) -> SomeSection:
-        """Gives the section with this objective's defaults, and refuses a setting that cannot work with it."""
+        """Returns another section with this objective's defaults filled in.
+
+        A setting that cannot work with the objective raises a `ConfigError`.
+        """
         required, update = _REQUIRED.get(self.type, {}), {}
         for name, value in (_DEFAULTS.get(self.type, {}) | required).items():
             if (key := name.removeprefix(section.prefix)) == name:
@@ -93,6 +97,7 @@ class ObjectiveConfig(Section):
         return section.model_copy(update=update) if update else section
 
     def suit_source(self, source: SourceConfig) -> SourceConfig:
+        """Returns a source with this objective's defaults, and refuses columns that belong to another objective."""
         for key, owner in _COLUMN_OWNERS.items():
             if getattr(source, key) and owner != self.type:
                 raise ConfigError(f"sources.{key} is for `objective: {owner}`. Set that, or remove {key}.")

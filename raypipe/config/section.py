@@ -47,7 +47,7 @@ Overlong = Literal["split", "truncate", "drop", "error"]
 
 
 class Section(BaseModel):
-    """A frozen group of settings whose faults are all `ConfigError`s."""
+    """A group of settings that cannot be changed once it is made. Any wrong setting raises a `ConfigError`."""
 
     model_config = ConfigDict(frozen=True, extra="forbid")
     prefix: ClassVar[str] = ""
@@ -63,7 +63,10 @@ class Section(BaseModel):
 
     @classmethod
     def of(cls, value: object) -> Self:
-        """The section itself, a mapping of its keys, or a bare path where it has one."""
+        """Makes the section from a mapping of its settings, or from a bare path if it has a `path`.
+
+        A value that is such a section already is returned as it is.
+        """
         if isinstance(value, cls):
             return value
         if isinstance(value, str | PathLike) and "path" in cls.model_fields:

@@ -33,7 +33,7 @@ def _check_seed(seed: int) -> int:
 
 
 class OrderConfig(Section):
-    """The order of samples, and where epochs end."""
+    """The `order` section of a config: how samples are shuffled, and where epochs end."""
 
     prefix = "order."
 
@@ -58,7 +58,10 @@ class OrderConfig(Section):
 
 
 class PackingConfig(Section):
-    """How samples become rows. None stands for a default that depends on other settings."""
+    """The `packing` section of a config: how samples become rows of at most `seq_len` tokens.
+
+    A setting that is None takes a default that depends on the other settings.
+    """
 
     prefix = "packing."
 
@@ -70,17 +73,21 @@ class PackingConfig(Section):
 
     @property
     def lengths(self) -> list[int]:
-        """Every length that rows have, in the order of its schedule."""
+        """Every value that `seq_len` takes during a run, in the order of its schedule."""
         return list(self.seq_len.values()) if isinstance(self.seq_len, dict) else [self.seq_len]
 
     @property
     def first_len(self) -> int:
-        """The length at step 0. It is the length of a chunk, and so what the samples of a flat token file are."""
+        """The value of `seq_len` at step 0. A token file with no document index is cut into samples of this length."""
         return self.lengths[0]
 
 
 class BatchConfig(Section):
-    """How rows become batches. None stands for a default that depends on other settings."""
+    """The `batch` section of a config: how many rows a step has, and how they are laid out as tensors.
+
+    `global_size` counts the rows of a step over all ranks, and a packed row may hold many samples. A setting that is
+    None takes a default that depends on the other settings.
+    """
 
     prefix = "batch."
 
@@ -101,7 +108,7 @@ class BatchConfig(Section):
 
 
 class StorageConfig(Section):
-    """How remote files are read. Nothing here changes the stream."""
+    """The `storage` section of a config: how remote files are retried and cached. It never changes the batches."""
 
     prefix = "storage."
 
@@ -114,23 +121,30 @@ class StorageConfig(Section):
 
     @property
     def hub_access(self) -> HubAccess:
+        """The endpoint, token and offline mode with which the Hugging Face hub is reached."""
         return self._access or HubAccess.find()
 
     @property
     def commits(self) -> Commits:
+        """The commit at which each repository of the Hugging Face hub is read."""
         return self._commits
 
     def note_commit(self, repository: Repository, commit: str) -> None:
-        """Later sources of the same opening then get this commit too. Settings that are not pinned keep nothing."""
+        """Records a repository's commit, so that the pipeline's other sources read the same one.
+
+        Only settings that came from `at_commits` record anything.
+        """
         if self._access:
             self._commits[repository] = commit
 
     def at_commits(self, commits: Commits) -> Self:
+        """Returns a copy that reads the Hugging Face hub at these commits, with this process's token and endpoint."""
         pinned = self.model_copy()
         pinned._access, pinned._commits = HubAccess.find(), dict(commits)
         return pinned
 
     def uncached(self) -> Self:
+        """Returns a copy of these settings with the disk cache turned off."""
         return self.model_copy(update={"cache_bytes": 0})
 
 

@@ -29,7 +29,10 @@ ColumnName = Annotated[str, Field(min_length=1)]
 
 
 class SourceConfig(Section):
-    """Files of one kind, or the rows of an object."""
+    """One entry of a config's `sources`: where its records are, which of them are used, and what they mean.
+
+    A source is either files of one kind, given as `path`, or the rows of a Python object, given as `data`.
+    """
 
     prefix = "sources."
 
@@ -110,7 +113,7 @@ class SourceConfig(Section):
 
     @classmethod
     def of(cls, value: object) -> Self:
-        """A bare object is the source's `data`, and so is a list of dicts."""
+        """Makes a source from a mapping of settings, a bare path, or an object with rows, such as a list of dicts."""
         are_rows = isinstance(value, list) and value and isinstance(value[0], Mapping)
         return super().of({"data": value} if are_rows or is_object(value) else value)
 
@@ -198,7 +201,7 @@ class SourceConfig(Section):
         return self
 
     def check_suits_ids(self) -> None:
-        """Refuses the settings that token files cannot follow."""
+        """Raises a `ConfigError` if the source has a setting that does not apply to token files."""
         if self.stream:
             raise ConfigError("sources.stream is for tables and text. Token files need no counting, so remove it.")
         if self.where:
@@ -206,34 +209,37 @@ class SourceConfig(Section):
 
     @property
     def paths(self) -> tuple[str, ...]:
-        """The paths to read. Those on the hub hold the revision."""
+        """The paths that are read. The source's `revision` is written into those on the Hugging Face hub."""
         return tuple(at_revision(path, self.revision) for path in self.given_paths)
 
     @property
     def given_paths(self) -> tuple[str, ...]:
+        """The source's `path` as a tuple, whether one path was given or several."""
         return (self.path,) if isinstance(self.path, str) else self.path
 
     @property
     def kept_names(self) -> tuple[str, ...]:
+        """The names of all columns that reach `batch.columns`: those of `keep`, then those of `keep_per_token`."""
         return self.keep + self.keep_per_token
 
     @property
     def selects(self) -> bool:
-        """Whether metadata may not tell which of its samples are delivered, or what they hold."""
+        """Whether the source may leave out or change records, so that its files' counts do not tell what it gives."""
         leaves_out = self.blocklist or self.where or self.fraction < 1 or self.holdout
         return bool(leaves_out or self.transform or self.on_error == "skip")
 
     @property
     def identity(self) -> list[object]:
-        """What a dump of the settings leaves out. Two functions may have one name, as in a notebook."""
+        """Digests of the source's `transform` and `data`, which tell apart sources whose settings print alike."""
         return [self.transform and digest_bytes(self.transform.pickled), self.data and self.data.digests]
 
     def validation(self) -> Self:
-        """Gives the settings that read this source's held-out samples, and no others."""
+        """Returns a copy of the source that reads its held-out samples, and no others."""
         unweighted = {"weight": None, "max_passes": None, "window_bytes": None, "fraction": 1.0}
         return self.model_copy(update=unweighted | {"is_validation": True})
 
     def anchored(self, base: Path) -> Self:
+        """Returns a copy whose local paths are absolute, taking relative ones from the folder `base`."""
         paths = tuple(as_hub_url(path, base) or anchor(path, base) for path in self.given_paths)
         found = {
             "path": paths[0] if isinstance(self.path, str) else paths,

@@ -25,7 +25,7 @@ def is_jinja(template: str) -> bool:
 
 
 class TokenizerConfig(Section):
-    """How text becomes ids. `type` decides which other keys apply."""
+    """The `tokenizer` section of a config: how text becomes ids. `type` decides which of the other settings apply."""
 
     prefix = "tokenizer."
 
@@ -52,6 +52,7 @@ class TokenizerConfig(Section):
 
     @classmethod
     def of(cls, value: object) -> Self:
+        """Makes the section from a mapping of its settings, a name on the hub, a path or a tokenizer object."""
         return super().of({"path": value} if is_tokenizer_object(value) else value)
 
     @field_validator("path", mode="wrap")
@@ -90,6 +91,7 @@ class TokenizerConfig(Section):
         return self
 
     def anchored(self, base: Path) -> Self:
+        """Returns a copy whose local paths are absolute, taking relative ones from the folder `base`."""
         if self.path is None:
             return self
         path = anchor(self.path, base)

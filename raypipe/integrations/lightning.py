@@ -49,6 +49,7 @@ class PipelineDataModule(LightningDataModule):
             self.val_dataloader = self._validation_epochs  # type: ignore[method-assign]
 
     def setup(self, stage: str) -> None:
+        """Checks the trainer's settings before a `fit`, and sets its `accumulate_grad_batches` from the pipeline."""
         if stage != "fit":
             return
         trainer, module = self.trainer, self.trainer.lightning_module
@@ -61,6 +62,7 @@ class PipelineDataModule(LightningDataModule):
         trainer.callbacks = [self._feeder, *(one for one in trainer.callbacks if not isinstance(one, EpochFeeder))]  # type: ignore[attr-defined]
 
     def train_dataloader(self) -> "EpochFeeder":
+        """Opens this rank's loader, at the place of any state that was loaded, and returns its batches."""
         state = self.state_dict()
         self.teardown("fit")
         self.loader = self._open(self.pipeline)
@@ -71,18 +73,21 @@ class PipelineDataModule(LightningDataModule):
         return self._feeder
 
     def state_dict(self) -> dict[str, Any]:
+        """Returns the place in the data after the last step that was trained on, for Lightning's checkpoint."""
         return self._feeder.saved
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Validating a checkpoint leaves the place in the training data as it is."""
+        """Takes the place in the data from a checkpoint. A checkpoint that is only validated does not move it."""
         if self.trainer is None or self.trainer.state.stage in (None, "train"):
             self._feeder.restore(state_dict)
 
     def teardown(self, stage: str) -> None:
+        """Closes the loader, which releases its threads and memory."""
         if self.loader:
             self.loader.close()
 
     def on_exception(self, exception: BaseException) -> None:
+        """Closes the loader when training fails or is interrupted."""
         self.teardown("fit")
 
     def _validation_epochs(self) -> Any:

@@ -38,6 +38,8 @@ class PipelineDataLoader(BaseDataLoader):
 
     @dataclass(kw_only=True, slots=True)
     class Config(BaseDataLoader.Config):
+        """The `dataloader` section of a torchtitan config that trains on a pipeline."""
+
         pipeline: Pipeline | str | os.PathLike[str]
         """A pipeline, or the path of its config file."""
         repeat: bool = True
@@ -91,13 +93,18 @@ class PipelineDataLoader(BaseDataLoader):
             yield microbatch
 
     def state_dict(self) -> dict[str, Any]:
-        """The state is one string, since its keys depend on the sources, and a checkpoint's keys cannot change."""
+        """Returns the loader's state for torchtitan's checkpoint.
+
+        The state is one string, because its keys depend on the sources and a checkpoint's keys cannot change.
+        """
         return {"loader": json.dumps(self.loader.state_dict())}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Resumes from what `state_dict` returned, with any number of ranks."""
         self.loader.load_state_dict(json.loads(state_dict["loader"]), self._allow_source_changes)
 
     def close(self) -> None:
+        """Releases the loader's threads, actors and memory."""
         self.loader.close()
 
     def _flatten(self, batch: Batch) -> TokenizedTrainingMicrobatch:

@@ -119,6 +119,7 @@ class PipelineSFTTrainer(PipelineTrainer, WithoutDatasets, SFTTrainer):
     def compute_loss(
         self, model: torch.nn.Module, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
     ) -> Any:
+        """Returns TRL's loss for a batch, weighed so that a step gives the mean over all its targets."""
         with self._measuring(inputs):
             return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
 
@@ -154,6 +155,7 @@ class PipelineDPOTrainer(PipelineTrainer, WithoutDatasets, DPOTrainer):
     def compute_loss(
         self, model: torch.nn.Module, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
     ) -> Any:
+        """Returns TRL's loss for a batch of pairs, weighed so that a step gives the mean over all its pairs."""
         with self._measuring(inputs):
             given = DPOTrainer.compute_loss(self, model, _side_rows(inputs), return_outputs)
         loss = inputs.scale(given[0] if return_outputs else given, per="example")

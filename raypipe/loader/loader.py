@@ -34,7 +34,7 @@ _MOST_LOSSES = 8
 
 
 class Loader:
-    """One rank's view of a pipeline's stream. Make one with `Pipeline.loader`.
+    """Delivers one rank's batches, and saves and restores its place in the data. Make one with `Pipeline.loader`.
 
     Iterating gives the rest of the current epoch. After a `break`, iterating again goes on with the next batch.
     """
@@ -116,16 +116,22 @@ class Loader:
 
     @property
     def tokens_seen(self) -> int | None:
-        """Real tokens, over all ranks, in all steps before `step`. None after a state of version 1 that lacked it."""
+        """The number of tokens in all steps before `step`, over all ranks and without padding.
+
+        It is None after a resume from a state of version 1 that did not hold this number.
+        """
         return self._position.tokens
 
     @property
     def progress(self) -> float:
-        """The fraction of the epoch's samples that are done, or if streamed of its stored bytes. Equal on all ranks."""
+        """The fraction of the epoch that is done, from 0 to 1. It is equal on all ranks.
+
+        It counts samples, or stored bytes if the data is streamed.
+        """
         return self._position.progress
 
     def has_next(self, n: int = 1) -> bool:
-        """Whether the epoch has `n` more steps, the current one included. It may wait while windows are counted."""
+        """Returns whether the epoch has `n` more steps, the current one included. It may wait for data to be read."""
         position, left = self._position, check_integer("n", n)
         if (epoch_steps := self._context.config.order.epoch_steps) and not may_run_out(self._context.reweighted):
             return position.epoch_step + left <= epoch_steps or not left
@@ -139,9 +145,10 @@ class Loader:
         return not left
 
     def state_dict(self, after: Batch | None = None) -> dict[str, Any]:
-        """Plain JSON values, equal on all ranks, that point at the first step not wholly handed out.
+        """Returns the loader's place in the data, as plain JSON values that are equal on all ranks.
 
-        A framework that fetches batches ahead of training passes the last one it trained on as `after`.
+        A resume starts at the first step whose batches were not all handed out. If your framework fetches batches ahead
+        of training, pass the last batch that it trained on as `after`.
         """
         if after is None:
             return self._codec.write(self._position, self._origin, self._course)
@@ -150,7 +157,11 @@ class Loader:
         return self._codec.write(*after._resume_at)
 
     def load_state_dict(self, state: dict[str, Any], allow_source_changes: bool = False) -> None:
-        """Go on from a state, at any world size. A state of another stream is refused, and nothing changes."""
+        """Resumes from what `state_dict` returned, with any number of ranks.
+
+        A state that was saved with other data or settings raises a `StateError`, and the loader stays as it was.
+        `allow_source_changes` accepts sources that were added, removed or replaced, or that select other records.
+        """
         opened = open_at_commits(parse_state(state), self._metadata, self._read_at, allow_source_changes)
         config = self._context.config
         codec = self._codec if opened is self._metadata else StateCodec(config, opened, opened.plans(config.order))
@@ -167,7 +178,7 @@ class Loader:
             self._position = self._origin = position._replace(cursors=cursors)
 
     def set_epoch(self, epoch: int) -> None:
-        """Move to an epoch's start. Nothing happens for the current epoch. The step counter runs on."""
+        """Moves to the start of an epoch, without changing `step`. Nothing happens if it is the current epoch."""
         epoch = check_integer("epoch", epoch)
         if epoch == self.epoch:
             return
@@ -186,7 +197,7 @@ class Loader:
         self._move_to(self._origin)
 
     def seek(self, step: int) -> None:
-        """Move to a step, forwards or backwards. The batches from there are those that streaming would give."""
+        """Moves forwards or backwards to a step. The batches from there on are those that iterating would give."""
         step = check_integer("step", step)
         if step < self._origin.step:
             raise StateError(
@@ -197,7 +208,7 @@ class Loader:
         self._move_to(self._find(step))
 
     def skip(self, n: int) -> None:
-        """Pass over `n` steps, the current one included. Unlike `seek`, it leaves them out of every count of tokens."""
+        """Passes over `n` steps, the current one included. Unlike `seek`, it does not count their tokens as seen."""
         if check_integer("n", n):
             before, found = self._position, self._find(self.step + n)
             accounts = tuple(now._replace(tokens=then.tokens) for now, then in zip(found.accounts, before.accounts))
@@ -222,10 +233,10 @@ class Loader:
                 self._drop_iterator()
 
     def stats(self) -> dict[str, Any]:
-        """What this loader has done since it was made.
+        """Returns counts of what this loader has done since it was made.
 
-        `batches`, `tokens`, `padding` and `wait_seconds` are this rank's. `left_out` is the whole stream's, and so is
-        `sources`, which a mixture counts from the start of the run.
+        `batches`, `tokens`, `padding` and `wait_seconds` are for this rank. `left_out` is for all ranks together. A
+        mixture also has `sources`, with each source's tokens and passes since the start of the run.
         """
         stats, position = self._tally.stats(), self._position
         if self._context.config.is_mixture:
@@ -234,7 +245,7 @@ class Loader:
         return stats
 
     def metrics(self) -> dict[str, float]:
-        """Numbers to log, under flat names. Rates and times count from this loader's first batch. It never waits."""
+        """Returns a flat dict of numbers to log, without waiting. Rates and times count from the first batch."""
         context, position, iterator = self._context, self._position, self._iterator
         metrics: dict[str, float] = {"step": position.step, "epoch": position.epoch, "progress": position.progress}
         metrics |= {} if position.tokens is None else {"tokens_seen": position.tokens}
@@ -342,7 +353,7 @@ class Loader:
     def _within_window(self, plan: Plan, cursor: Cursor, tokens: int) -> Cursor:
         """A window that no longer has these tokens starts again, so that no sample is lost.
 
-        A state of an earlier release has 0 for them, and shows only if the window now lacks the cursor's row.
+        A state of version 1 or 2 has 0 for them, and shows only if the window now lacks the cursor's row.
         """
         if not cursor.row or (plan.is_chunked and not tokens):
             return cursor

@@ -78,7 +78,7 @@ class StoredSource(_Stored):
     meaning: dict[str, list[str]] = {}
     """For each setting that says what the records mean, a digest of each of its items. A resume may add to them."""
     inherited: list[str] = []
-    """The settings for which it keeps the way of the earlier release in which it joined the run."""
+    """The settings for which the source keeps its behaviour from a state of version 1 or 2."""
     shuffle: Annotated[Shuffle, AfterValidator(_check_shuffle)] = Shuffle()
     """That of its stream, as it was worked out when the source joined the run."""
     commits: list[str] = []

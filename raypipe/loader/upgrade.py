@@ -25,8 +25,8 @@ def upgrade(saved: State, meanings: Mapping[int, Mapping[str, Any]]) -> None:
         source = saved.sources[number]
         source.shuffle = Shuffle(salt=1 if saved.settings.get("mixture") else 0)
         source.inherited = [name for name, rule in _INHERITED.items() if rule in rules]
-        # Some of these settings used to be keys of the rules. A distributed checkpoint has dropped such keys by now,
-        # so only the digest tells whether the rules had any others.
+        # Versions 1 and 2 store some of these settings as keys of the rules. A distributed checkpoint has dropped
+        # such keys by now, so only the digest tells whether the rules had any others.
         moved = [name for name, rule in source.rules.items() if name in meaning and meaning[name] == rule]
         source.meaning |= {name: digest_items(source.rules.pop(name)) for name in moved}
         subsets = (dict(some) for count in range(len(meaning) + 1) for some in combinations(meaning.items(), count))

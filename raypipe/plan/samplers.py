@@ -12,7 +12,7 @@ from raypipe.util.digest import derive_key
 
 
 class Sampler(ABC):
-    """Decides which samples make up each epoch, and in what order."""
+    """Decides which samples make up each epoch, and in what order. Pass an instance as `order.sampler`."""
 
     @abstractmethod
     def __len__(self) -> int:
@@ -20,9 +20,10 @@ class Sampler(ABC):
 
     @abstractmethod
     def indices(self, epoch: int) -> Sequence[int] | np.ndarray:
-        """The epoch's sample numbers, which may repeat or omit samples.
+        """Returns the numbers of an epoch's samples, in order. Samples may be repeated or left out.
 
-        The result must depend on `epoch` alone: every rank calls this, some epochs early, and again on resume.
+        The result must depend on `epoch` alone, because every rank asks for it, sometimes epochs ahead, and again on a
+        resume.
         """
 
     @property
@@ -32,7 +33,7 @@ class Sampler(ABC):
 
 
 class SequentialSampler(Sampler):
-    """Every sample in stored order, in every epoch."""
+    """A sampler that gives all `n` samples in stored order, in every epoch."""
 
     def __init__(self, n: int) -> None:
         self._n = check_integer("n", n)
@@ -41,11 +42,15 @@ class SequentialSampler(Sampler):
         return self._n
 
     def indices(self, epoch: int) -> list[int]:
+        """Returns the numbers from 0 to `n - 1`, whatever the epoch."""
         return list(range(self._n))
 
 
 class SplitSampler(Sampler):
-    """A new permutation for each pass, served as `splits` epochs whose lengths differ by one at most."""
+    """A sampler that shuffles all `n` samples, and serves them as `splits` epochs before it shuffles again.
+
+    The lengths of those epochs differ by one sample at most.
+    """
 
     def __init__(self, n: int, seed: int, splits: int) -> None:
         self._n = check_integer("n", n)
@@ -59,16 +64,18 @@ class SplitSampler(Sampler):
 
     @property
     def epoch_len(self) -> int:
+        """The number of samples in an epoch. Some epochs have one more if `splits` does not divide `n`."""
         return self._n // self._splits
 
     def indices(self, epoch: int) -> list[int]:
+        """Returns the epoch's part of the shuffled sample numbers."""
         pass_number, start, stop = epoch_slice(self._n, self._splits, check_integer("epoch", epoch))
         permutation = Permutation(self._n, derive_key(self._seed, "sampler", pass_number))
         return permutation.items_at(np.arange(start, stop)).tolist()
 
 
 class RandomSampler(SplitSampler):
-    """A new permutation of all samples in each epoch."""
+    """A sampler that gives all `n` samples in each epoch, in a new order that follows from `seed` and the epoch."""
 
     def __init__(self, n: int, seed: int) -> None:
         super().__init__(n, seed, splits=1)

@@ -9,7 +9,7 @@ from raypipe.util import order_constants
 
 
 class Shuffle(NamedTuple):
-    """The default values give the order of releases 0.1 and 0.2 to a source that is in no mixture."""
+    """The default values give the order of state versions 1 and 2 to a source that is in no mixture."""
 
     pieces: int = 0
     """How many pieces are mixed. With 0, those are the pieces that fit one window, or else `open_files` files."""

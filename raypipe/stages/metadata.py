@@ -164,7 +164,7 @@ class Metadata:
         return rules
 
     def inheriting(self, names: Sequence[Collection[str]]) -> "Metadata":
-        """Gives the metadata of a run that began in an earlier release, with the settings that each source inherits.
+        """Gives the metadata of a run that began at state version 1 or 2, with the settings that sources inherit.
 
         Correcting them would move the rows that follow the run's state. A source that has joined since inherits none.
         """

@@ -20,7 +20,10 @@ _BATCH_BYTES = 2**20
 
 
 class Tokenizer(ABC):
-    """Turns text into ids and back. Text that spells a special token is ordinary text."""
+    """Turns text into ids and back. Get one from `load_tokenizer`, `fit_tokenizer` or `Pipeline.tokenizer`.
+
+    Text that spells a special token is encoded as ordinary text.
+    """
 
     file_name: ClassVar[str | None] = None
     """What the vocabulary is called inside a folder. None for the kinds that store nothing."""
@@ -42,11 +45,17 @@ class Tokenizer(ABC):
         """The size of the vocabulary: every id is below it."""
 
     def encode(self, text: str, add_bos: bool = False, add_eos: bool = False) -> list[int]:
-        """The ids of a text, in the tokenizer's template. BOS and EOS are added unless already there or undefined."""
+        """Returns the ids of a text, with the tokens that the tokenizer itself puts around every text.
+
+        `add_bos` and `add_eos` add BOS and EOS, unless the ids have them already or the tokenizer has none.
+        """
         return self.frame(self.encode_plain(to_strings([text])), add_bos, add_eos).tokens.tolist()
 
     def decode(self, ids: Iterable[int], stop_at_eos: bool = True) -> str:
-        """The text of ids, without BOS, EOS and PAD. An id that is both BOS and EOS is BOS when it comes first."""
+        """Returns the text of ids, without BOS, EOS and PAD. With `stop_at_eos`, the text ends at the first EOS.
+
+        If BOS and EOS are the same id, that id counts as BOS when it comes first.
+        """
         kept = []
         for position, token in enumerate(map(int, ids)):
             if not 0 <= token < len(self):
@@ -79,7 +88,7 @@ class Tokenizer(ABC):
                 raise ConfigError(f"The tokenizer cannot be saved at {target}: {error.strerror}.") from error
 
     def encode_plain(self, texts: pa.Array) -> Documents:
-        """A `large_string` array as ids, with nothing added. A null is an empty text."""
+        """Encodes an Arrow array of type `large_string`, and adds no special tokens. A null is an empty text."""
         offsets = string_bytes(texts)[1]
         starts = np.unique(run_of(offsets[:-1], np.arange(_BATCH_BYTES, offsets[-1], _BATCH_BYTES))).tolist()
         dtype, parts = id_dtype(len(self) - 1), []
@@ -93,23 +102,23 @@ class Tokenizer(ABC):
         return Documents.join(parts)
 
     def count_token_bytes(self) -> Array:
-        """Gives for each id the bytes of UTF-8 text that it stands for. A special token has 0."""
+        """Returns for each id the number of UTF-8 bytes that it stands for. A special token has 0."""
         return np.array([len(self.decode([token], stop_at_eos=False).encode()) for token in range(len(self))])
 
     def adds_bos(self, setting: bool | None) -> bool:
-        """Whether a pipeline adds BOS, given `tokenizer.add_bos`."""
+        """Returns whether a pipeline adds BOS to each text, given the value of its setting `tokenizer.add_bos`."""
         return self.needs_bos if setting is None else setting
 
     def affixes(self, add_bos: bool, add_eos: bool) -> tuple[list[int], list[int]]:
-        """The ids that go before a text, and after it."""
+        """Returns the ids that `encode` puts before a text, and those that it puts after it."""
         bos = [self.bos_id] if add_bos and self.bos_id is not None and self.bos_id not in self.opening else []
         eos = [self.eos_id] if add_eos and self.eos_id is not None and self.eos_id not in self.closing else []
         return [*bos, *self.opening], [*self.closing, *eos]
 
     def frame(self, texts: Documents, add_bos: bool, add_eos: bool, closed: Array | None = None) -> Documents:
-        """Put the template around each text, and BOS and EOS where they are wanted and missing.
+        """Puts the ids of `affixes` around each encoded text, without repeating a BOS or EOS that the text has.
 
-        `closed` is for texts that spell their own special tokens, and tells which end in the last one to be added.
+        `closed` is for texts that spell their own special tokens. It tells which of them have the closing ids already.
         """
         before, after = self.affixes(add_bos, add_eos)
         if not before and not after:
@@ -129,10 +138,10 @@ class Tokenizer(ABC):
 
     @cached_property
     def fingerprint(self) -> str:
-        """It is equal for tokenizers that give the same ids, however their files are laid out. States store it.
+        """A string that is equal for tokenizers that give the same ids, however their files are laid out.
 
-        It has two parts, with a dot between them. States of versions 1 and 2 know only the first, so that part must
-        never change. Whatever else decides the ids belongs in the second.
+        A loader's state stores it. It has two parts, with a dot between them. States of versions 1 and 2 have only the
+        first, so that part must never change. Whatever else decides the ids belongs in the second.
         """
         outline = digest(self._identity(), *self._identity_ids(), self.opening, self.closing)
         return f"{outline}.{digest(self._details())[:8]}"
@@ -146,7 +155,7 @@ class Tokenizer(ABC):
 
     @abstractmethod
     def decode_plain(self, ids: list[int]) -> str:
-        """The text of ids, with special tokens spelt out where they have a spelling."""
+        """Returns the text of all the ids, with special tokens spelt out where they have a spelling."""
 
     @abstractmethod
     def _encode(self, texts: pa.Array) -> tuple[Array, Array]:

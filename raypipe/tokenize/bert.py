@@ -40,7 +40,10 @@ class BertBatch(Mapping[str, torch.Tensor]):
 
 
 class BertTokenizer:
-    """Encodes as transformers does: unlike in a pipeline, "[MASK]" in a text is the mask token."""
+    """Turns a list of texts into a padded batch for a BERT-style encoder, with no pipeline.
+
+    It encodes as transformers does. So "[MASK]" in a text becomes the mask token, which it does not in a pipeline.
+    """
 
     def __init__(self, files: ModelFiles, max_length: int) -> None:
         known = HuggingFaceTokenizer(files)
@@ -69,7 +72,7 @@ class BertTokenizer:
 
     @classmethod
     def from_dir(cls, path: str | os.PathLike[str], max_length: int = _USUAL_MODEL_MAX_LENGTH) -> "BertTokenizer":
-        """Loads it from a model's folder, or by the model's name on the hub."""
+        """Loads the tokenizer from a model's folder, or by the model's name on the Hugging Face hub."""
         return cls(ModelFiles.find(os.fspath(path)), max_length)
 
     @classmethod
@@ -81,7 +84,7 @@ class BertTokenizer:
         tokenizer_config: bytes | None = None,
         max_length: int = _USUAL_MODEL_MAX_LENGTH,
     ) -> "BertTokenizer":
-        """Loads it from the contents of the `.json` files of these names. Pass None for one that the model lacks."""
+        """Loads the tokenizer from the contents of a model's `.json` files. Pass None for a file that it lacks."""
         contents = {
             TOKENIZER: tokenizer,
             "config.json": config or b"",
@@ -91,7 +94,7 @@ class BertTokenizer:
         return cls(ModelFiles("The given tokenizer", contents), max_length)
 
     def encode_batch(self, texts: Sequence[str]) -> BertBatch:
-        """Each text truncated to `max_length`, with its closing token kept, and padded to the longest."""
+        """Encodes texts, and pads them to the longest. A text over `max_length` is cut, but keeps its closing token."""
         if isinstance(texts, str) or not len(texts):
             raise DataError("encode_batch needs a list of one or more texts.")
         encodings = self._backend.encode_batch_fast(to_strings(list(texts)).to_pylist())

@@ -27,7 +27,7 @@ TokenizerLike = TokenizerConfig | Mapping[str, Any] | str | PathLike[str] | Toke
 
 
 def load_tokenizer(config: TokenizerLike) -> Tokenizer:
-    """The tokenizer of a config, or of a bare hub name, path or tokenizer object."""
+    """Loads a tokenizer from a config's `tokenizer` section, a name on the hub, a path or a tokenizer object."""
     config = TokenizerConfig.of(config)
     match config.type:
         case "huggingface":

@@ -1,4 +1,4 @@
-"""The compiled rule beside the same rule in plain Python, as release 1 had it."""
+"""The compiled rule beside the same rule in plain Python."""
 
 import itertools
 

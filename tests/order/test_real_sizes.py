@@ -1,4 +1,4 @@
-"""Digests of the stream without `shuffle_bytes` and at its default, as the first release to have each case gave it.
+"""Digests of the stream without `shuffle_bytes` and at its default.
 
 A change that breaks one sends saved states to other rows.
 """

@@ -48,7 +48,7 @@ class PipelineTrainer(Trainer):
     """
 
     loader: Loader | None = None
-    """That of the latest `train`. It is one step ahead of the model."""
+    """The loader of the latest `train`. It is one step ahead of the model."""
     _steps: StepFeeder | None = None
     """While training."""
     predicted_segments: Sequence[Segment] = ()
@@ -84,7 +84,10 @@ class PipelineTrainer(Trainer):
         self._check_model()
 
     def train(self, resume_from_checkpoint: str | bool | None = None, *more: Any, **options: Any) -> TrainOutput:
-        """As `Trainer.train`. `True` resumes from the last whole checkpoint, or starts afresh if there is none."""
+        """Trains on the pipeline, with the arguments of `Trainer.train`.
+
+        `resume_from_checkpoint=True` resumes from the last whole checkpoint, or starts afresh if there is none.
+        """
         if self.pipeline.config.objective.type == "generation":
             raise ConfigError("objective generation has no targets to train on. It is for eval_pipeline and predict.")
         with find_checkpoint(resume_from_checkpoint, self.args) as checkpoint, self._open(self.pipeline) as loader:
@@ -103,7 +106,7 @@ class PipelineTrainer(Trainer):
     def compute_loss(
         self, model: torch.nn.Module, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
     ) -> Any:
-        """`inputs` is the `Batch`. An override, too, must return a loss that has gone through `inputs.scale`."""
+        """Returns the loss of the `Batch` in `inputs`. An override must pass its own loss through `inputs.scale`."""
         if not isinstance(inputs, Batch):  # From a dataset that was given to `evaluate` or `predict`.
             return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
         if _has_sides(inputs) and type(self).compute_loss is PipelineTrainer.compute_loss:
@@ -130,7 +133,10 @@ class PipelineTrainer(Trainer):
         return (inputs.scale(loss), outputs) if return_outputs else inputs.scale(loss)
 
     def training_step(self, model: torch.nn.Module, inputs: Any, num_items_in_batch: Any = None) -> torch.Tensor:
-        """`inputs` is the list of this rank's batches in a step. Ranks exchange gradients after the last."""
+        """Runs forward and backward on this rank's batches of one step, which `inputs` lists.
+
+        The ranks exchange gradients after the last batch.
+        """
         self._check_model()
         always_sync = self.is_deepspeed_enabled or self.accelerator.gradient_state.plugin_kwargs.get("sync_each_batch")
         losses = []
@@ -141,15 +147,18 @@ class PipelineTrainer(Trainer):
         return torch.stack(losses).sum()
 
     def get_train_dataloader(self) -> Any:
+        """Returns the steps of the current `train`, or a new loader of the pipeline outside training."""
         return self._steps or self._open(self.pipeline)
 
     def set_initial_training_values(self, args: TrainingArguments, dataloader: Any) -> Any:
+        """Tells `Trainer` how many epochs, steps and rows the run has, as the pipeline counts them."""
         epochs = 0 if dataloader.is_over else dataloader.epochs or sys.maxsize
         rows, max_steps = step_rows(self.pipeline), dataloader.max_steps
         epoch_steps = sys.maxsize  # `StepFeeder` ends each epoch.
         return epochs, epoch_steps, rows * max_steps, rows * max_steps, rows, epoch_steps, max_steps
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        """Saves the model with the pipeline's tokenizer. A checkpoint also gets the loader's state."""
         super().save_model(output_dir, _internal_call)
         if self.args.should_save and (folder := Path(output_dir or self.args.output_dir or "")).is_dir():
             save_tokenizer(self.pipeline, folder, has_own=self.processing_class is not None)
@@ -158,6 +167,7 @@ class PipelineTrainer(Trainer):
             write_loader_state(Path(output_dir), self._steps.queue.loader_state)
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
+        """Returns a loader of the pipeline to evaluate on. Any other data set is left to `Trainer`."""
         given: Any = self.eval_dataset
         chosen = (
             given[eval_dataset] if isinstance(eval_dataset, str) else given if eval_dataset is None else eval_dataset
@@ -165,6 +175,7 @@ class PipelineTrainer(Trainer):
         return self._open_checked(chosen) if isinstance(chosen, Pipeline) else super().get_eval_dataloader(eval_dataset)
 
     def get_test_dataloader(self, test_dataset: Any) -> Any:
+        """Returns a loader of the pipeline to predict on. Any other data set is left to `Trainer`."""
         is_pipeline = isinstance(test_dataset, Pipeline)
         return self._open_checked(test_dataset) if is_pipeline else super().get_test_dataloader(test_dataset)
 
@@ -176,7 +187,7 @@ class PipelineTrainer(Trainer):
         ignore_keys: list[str] | None = None,
         metric_key_prefix: str = "eval",
     ) -> EvalLoopOutput:
-        """A pipeline's loss is the mean over its first epoch's targets, or else its examples, and not over batches."""
+        """Evaluates a pipeline's first epoch. The loss is the mean over all its targets, or else all its examples."""
         if not isinstance(dataloader, Loader):
             return super().evaluation_loop(
                 dataloader, description, prediction_loss_only, ignore_keys, metric_key_prefix
@@ -205,7 +216,10 @@ class PipelineTrainer(Trainer):
     def prediction_step(
         self, model: Any, inputs: Any, prediction_loss_only: bool, ignore_keys: list[str] | None = None
     ) -> Any:
-        """What is found in a pipeline's batch is noted, and not given to Trainer, which expects equal shapes."""
+        """Runs the model on one batch of an evaluation.
+
+        The results for a pipeline are kept here and not returned, because `Trainer` expects batches of equal shape.
+        """
         if self._evaluation is None:
             return super().prediction_step(model, inputs, prediction_loss_only, ignore_keys)
         count, in_step = (inputs.num_examples, inputs.step_examples) if _has_sides(inputs) else _counts(inputs)
@@ -225,6 +239,7 @@ class PipelineTrainer(Trainer):
         return None, None, None
 
     def floating_point_ops(self, inputs: Any) -> int:
+        """Returns `Trainer`'s estimate of the operations for one batch, or the sum for a list of batches."""
         return sum(map(super().floating_point_ops, inputs if isinstance(inputs, list) else [inputs]))
 
     def _track_num_input_tokens(self, inputs: list[Batch]) -> None:
