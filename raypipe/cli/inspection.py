@@ -9,6 +9,7 @@ import pyarrow.compute as pc
 from raypipe.cli.figures import Figure
 from raypipe.cli.guessing import type_name
 from raypipe.cli.sampling import Sample, sample_lengths, take_sample
+from raypipe.cli.sizing import Amount, StepSize, choose_sizes
 from raypipe.cli.starter import SEQ_LEN, Starter
 from raypipe.config import Config
 from raypipe.formats.records import Kind
@@ -20,10 +21,10 @@ from raypipe.sources.shard import Shard
 from raypipe.sources.source import Source
 from raypipe.stages.metadata import Metadata
 from raypipe.stages.opening import complete_metadata
-from raypipe.util.arrays import string_bytes
+from raypipe.util.arrays import Array, string_bytes
 from raypipe.util.documents import Documents
 
-_SIZES = {"packing": {"seq_len": SEQ_LEN}, "batch": {"global_size": 64}}
+_TRIAL_SIZES = {"packing": {"seq_len": SEQ_LEN}, "batch": {"global_size": 1}}
 _TEXT_TOKENIZER = "openai-community/gpt2"
 _CHAT_TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _ENCODER_TOKENIZERS = {
@@ -63,6 +64,7 @@ class Inspection:
     tokens: Figure
     notes: list[str]
     config: dict[str, Any]
+    step: StepSize
 
 
 def inspect(path: str, format_name: str, dtype: str | None, tokenizer: str | None, **choice: str | None) -> Inspection:
@@ -70,7 +72,7 @@ def inspect(path: str, format_name: str, dtype: str | None, tokenizer: str | Non
     given = {"path": path, "format": format_name, "dtype": dtype} | choice
     named: Any = {"type": "byte"} if tokenizer == "byte" else tokenizer
     # Anchored, so that the starter loads wherever it is saved.
-    config = Config.of({"sources": given, "tokenizer": named, **_SIZES}).anchored(Path.cwd())
+    config = Config.of({"sources": given, "tokenizer": named, **_TRIAL_SIZES}).anchored(Path.cwd())
     check_format(config.sources[0])
     starter = Starter(config)
     source, columns, notes = starter.source, starter.columns, starter.notes
@@ -81,11 +83,11 @@ def inspect(path: str, format_name: str, dtype: str | None, tokenizer: str | Non
     encoder = Metadata(config, [source], None, None).encoder(source)
     has_documents = not encoder.is_chunks
 
-    documents, is_estimate = source.num_samples, False
+    documents, is_estimate, lengths = source.num_samples, False, None
     table: object = filled[0].opened()
     if any(shard.num_tokens is None for shard in filled):
         sampled, sample = starter.sampled or (source, take_sample(source))
-        tokens = _sample_tokens(config, sampled, sample)
+        tokens, lengths = _sample_tokens(config, sampled, sample)
         if documents is None and sample.task.slices:
             documents, is_estimate = round(sample.task.pieces.counts.sum() / sample.share), sample.share < 1
             table = sample.task.slices[0].contents
@@ -119,26 +121,31 @@ def inspect(path: str, format_name: str, dtype: str | None, tokenizer: str | Non
         sections["objective"] = {"type": objective.type, "regression": True}
     elif objective.type != "causal":
         sections["objective"] = objective.type
+    amount = Amount(tokens.value, documents if has_documents else None, lengths)
+    sizes, step = choose_sizes(config, amount, encoder.has_examples, drops=settings.get("overlong") == "drop")
     return Inspection(
         formats=sorted({shard.format for shard in source.shards}),
         kind=source.kind,
         files=list(map(describe, source.shards)),
         columns=[Column(name, type_name(values), roles.get(name)) for name, values in columns.items()],
-        documents=documents if has_documents else None,
+        documents=amount.samples,
         documents_estimated=is_estimate,
         tokens=tokens,
         notes=notes,
-        config=sections | _SIZES | {"packing": {"seq_len": config.packing.seq_len}},
+        config=sections | sizes,
+        step=step,
     )
 
 
-def _sample_tokens(config: Config, source: Source, sample: Sample) -> Figure:
+def _sample_tokens(config: Config, source: Source, sample: Sample) -> tuple[Figure, Array | None]:
+    """Gives the source's tokens, and those of each sampled record where no tokenizer is missing to count them."""
     task, share, _ = sample
     if config.tokenizer or source.kind == "tokens":
-        return Figure.count(sample_lengths(complete_metadata(config, [source]), 0, sample).sum() / share, share < 1)
+        lengths = sample_lengths(complete_metadata(config, [source]), 0, sample)
+        return Figure.count(lengths.sum() / share, share < 1), lengths
     size = 0
     for table in task.read_each(source.shards):
         assert not isinstance(table, Documents)
         strings = (pc.list_flatten(its) if is_list(its.type) else its for its in table.columns)
         size += sum(len(string_bytes(chunk)[0]) for column in strings for chunk in column.chunks)
-    return Figure.count(size / share / _BYTES_A_TOKEN, estimated=True)
+    return Figure.count(size / share / _BYTES_A_TOKEN, estimated=True), None

@@ -81,7 +81,7 @@ def inspect(
 
     found = inspection.inspect(path, format, dtype, tokenizer, config=config, split=split, revision=revision)
     if output:
-        _save(output, terminal.as_yaml(found.config), "x")
+        _save(output, views.starter_config(found), "x")
     terminal.present(found, views.inspection, as_json)
 
 

@@ -41,7 +41,23 @@ def inspection(found: Inspection) -> Output:
         yield from ["", *found.notes]
     yield ""
     yield Styled("# A starter config", "bold")
-    yield from as_yaml(found.config).splitlines()
+    yield from starter_config(found).splitlines()
+
+
+def starter_config(found: Inspection) -> str:
+    """Gives the config as YAML, which ends in comments on what its sizes amount to."""
+    step = found.step
+    held = _counted(step.tokens, "token")
+    if step.examples:
+        held = f"{_counted(step.examples, 'example')} and {held}"
+    return as_yaml(found.config) + (
+        f"# global_size counts rows. A step holds about {held}.\n"
+        f"# An epoch has about {_counted(step.epoch_steps, 'step')}. `raypipe plan` gives a closer figure.\n"
+    )
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def forecast(found: Forecast) -> Output:

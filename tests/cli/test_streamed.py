@@ -43,7 +43,7 @@ def test_inspect_samples_a_huge_corpus_and_writes_a_config_that_streams_it(tmp_p
     assert ({file["documents"] for file in found["files"]}, found["columns"][0]["read_as"]) == ({None}, "text")
     assert yaml.safe_load((tmp_path / "starter.yaml").read_text())["sources"] == [{"path": str(data), "stream": True}]
     assert command.text("inspect", data).count("(an estimate)") == 2
-    assert command.data("show", tmp_path / "starter.yaml")["num_rows"] == 64
+    assert command.data("show", tmp_path / "starter.yaml")["num_rows"] == found["config"]["batch"]["global_size"]
 
 
 @pytest.mark.slow
