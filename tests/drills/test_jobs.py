@@ -17,7 +17,7 @@ import yaml
 from ray.job_submission import JobSubmissionClient
 
 import raypipe
-from tests import docs, writers
+from tests import docs, guide, writers
 from tests.drills.conftest import running_cluster
 from tests.support import ROOT, SMOL, documents, eventually, python, real_texts, tiny_llama
 
@@ -130,6 +130,12 @@ def test_submitted_jobs_share_a_cluster_and_one_that_is_killed_twice_goes_on_the
     unbroken, broken = last_checkpoint(tmp_path / "unbroken"), last_checkpoint(tmp_path / "broken")
     assert broken["loader"] == unbroken["loader"]
     torch.testing.assert_close(broken["model"], unbroken["model"])
+
+
+def test_the_guides_run_resumes_on_fewer_workers_and_as_a_submitted_job(shared, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("RAY_ADDRESS", shared.env["RAY_ADDRESS"])
+    guide.follow(guide.read("cluster").replace("http://127.0.0.1:8265", shared.url))
 
 
 def test_shards_are_prepared_by_a_submitted_job(shared, tmp_path):
