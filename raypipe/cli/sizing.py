@@ -52,7 +52,8 @@ def choose_sizes(config: Config, amount: Amount, has_examples: bool, drops: bool
         steps = max(math.sqrt(amount.tokens) / 8, amount.tokens / _MOST_STEP_TOKENS, 1)
 
     # Where one row is more than a step should hold, rows get shorter, but keep room for twice the longest sample.
-    if not is_padded and amount.lengths is not None and len(amount.lengths) == amount.samples:
+    # That length is known only where every sample was measured.
+    if not is_padded and amount.lengths is not None and amount.lengths.sum() == amount.tokens:
         shortest = max(_SHORTEST_ROW, 2 * amount.lengths.max(), amount.tokens / steps / 2)
         while seq_len // 2 >= shortest:
             seq_len //= 2
@@ -68,20 +69,20 @@ def choose_sizes(config: Config, amount: Amount, has_examples: bool, drops: bool
 
 
 def _what_fits(amount: Amount, seq_len: int, drops: bool, truncates: bool) -> Amount:
+    """Gives what remains once long samples are dropped or truncated. It keeps the lengths only if some remain."""
     tokens, samples, lengths = amount
-    if not (drops or truncates) or not samples:
-        return amount
-    if lengths is None or not (fits := lengths <= seq_len).any():
-        return Amount(min(tokens, samples * seq_len), samples)
-    kept = lengths[fits] if drops else np.minimum(lengths, seq_len)
-    scale = samples / len(lengths)
-    return Amount(int(kept.sum()) * scale, round(len(kept) * scale), kept)
+    if lengths is not None and samples:
+        kept = lengths[lengths <= seq_len] if drops else np.minimum(lengths, seq_len) if truncates else lengths
+        if kept.any():
+            scale = tokens / int(lengths.sum())
+            return Amount(int(kept.sum()) * scale, round(len(kept) * scale), kept)
+    return Amount(min(tokens, samples * seq_len) if samples and (drops or truncates) else tokens, samples)
 
 
 def _count_packed_rows(amount: Amount, seq_len: int, has_examples: bool) -> int:
     """Estimates the rows without packing any. Rows are full, unless the samples are too long to fill the gaps."""
     tokens, samples, lengths = amount
-    if lengths is None or not lengths.any():
+    if lengths is None:
         rows = math.ceil(tokens / seq_len)
         return min(rows, samples or rows) if has_examples else rows
     whole_rows, rests = np.divmod(lengths, seq_len)

@@ -35,6 +35,7 @@ def pair(length, seed):
 SHORT = random_lengths(1000, 40)
 CASES = {
     "short texts": (table(text, SHORT), "byte"),
+    "texts of which half are empty": (table(text, [0, 20] * 500), "byte"),
     "long texts": (table(text, random_lengths(300, 2000)), "byte"),
     "texts that fill half a row": (table(text, [170] * 500), "byte"),
     "megatron": (lambda path: writers.megatron(path / "a.bin", [[7] * n for n in random_lengths(900, 900)]), None),
