@@ -34,7 +34,7 @@ class TemplateAdapter:
         with_object, with_text = (
             self._sample([_QUESTION, _calling(self._no_content, arguments)]) for arguments in (as_object, as_text)
         )
-        self._takes_text = self._arguments == as_text or with_object == with_text or repr(as_object) in with_object
+        self.takes_text = self._arguments == as_text or with_object == with_text or repr(as_object) in with_object
 
         calling = _calling(self._no_content, self._arguments)
         self.reasoning = ReasoningForm(template, calling)
@@ -92,7 +92,7 @@ class TemplateAdapter:
         if isinstance(arguments, str):
             if isinstance(inner := decoded(arguments), str):  # JSON text that was itself stored as JSON.
                 arguments = inner
-            if not self._takes_text:
+            if not self.takes_text:
                 arguments = decoded(arguments.strip() or "{}")
         elif isinstance(self._arguments, str):
             arguments = json.dumps(arguments, ensure_ascii=False)

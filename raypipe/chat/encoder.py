@@ -1,24 +1,33 @@
 """Batches of chats to ids and labels."""
 
+import json
+from collections import Counter
 from collections.abc import Mapping
-from functools import cached_property, partial
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import chain
 from typing import Any, Literal
 
 import numpy as np
 import pyarrow as pa
 
-from raypipe.chat.records import Record, read_chat
-from raypipe.chat.rendering import ChatRenderer, Rendering
-from raypipe.chat.stencils import Render, Stencil, Stencils, fill
+from raypipe.chat.holes import hole, spells_hole
+from raypipe.chat.messages import read_messages
+from raypipe.chat.records import Chat, depends_on_contents, read_chat
+from raypipe.chat.rendering import ChatRenderer, Rendering, reference_of
+from raypipe.chat.stencils import Stencil, Stencils, fill
 from raypipe.chat.template import ChatTemplate, control
+from raypipe.chat.tools import SAMPLE_TOOL
 from raypipe.chat.unusable import naming_sample, refuse_unless_ignored
-from raypipe.chat.vocabulary import ChatVocabulary, replaced
+from raypipe.chat.vocabulary import ChatVocabulary
 from raypipe.config import SourceConfig
-from raypipe.errors import ConfigError
+from raypipe.errors import ConfigError, SampleError
 from raypipe.formats.records import pick
-from raypipe.formats.tables.outlines import CONTENTS, with_messages
+from raypipe.formats.tables.outlines import CONTENTS, OUTLINE, with_messages
+from raypipe.tokenize.backends import to_array
 from raypipe.tokenize.huggingface import HuggingFaceTokenizer
-from raypipe.util.arrays import Array, objects, take_rows, to_numpy
+from raypipe.util.arrays import Array, objects, offsets_of, take_rows, to_arrow, to_numpy
 from raypipe.util.digest import digest
 from raypipe.util.documents import Documents
 
@@ -28,11 +37,30 @@ REFERENCE = "reference"
 """A segment column: the reply that was taken off each prompt, or None."""
 Form = Literal["replies", "whole", "prompt"]
 """What a chat is rendered for: to train its replies, to be read whole, or to be gone on from."""
-_CHATS_AT_ONCE = 256
-_SAMPLE_TOOL = {
-    "type": "function",
-    "function": {"name": "sample", "description": "Tool.", "parameters": {"type": "object", "properties": {}}},
-}
+_BYTES_AT_ONCE = 2**19
+Encoded = tuple[Array, Documents]
+"""The place in the batch of each document's record, and the documents."""
+
+
+@dataclass(frozen=True)
+class _Job:
+    """All that a chat's rendering depends on, besides the chat and the template."""
+
+    source: SourceConfig
+    parsed: frozenset[str]
+    form: Form
+
+    @cached_property
+    def key(self) -> str:
+        its = self.source
+        return repr([self.form, its.train_on, its.special_tokens, its.ignore, its.roles, its.empty_replies])
+
+    def render(self, renderer: ChatRenderer, chat: Chat) -> list[Rendering]:
+        if not chat.messages:
+            return []
+        if self.form == "replies":
+            return renderer.render(chat, self.source, self.parsed)
+        return renderer.render_input(chat, self.source, self.parsed, as_prompt=self.form == "prompt")
 
 
 class ChatEncoder:
@@ -50,7 +78,7 @@ class ChatEncoder:
         self._unread_variables = [name for name in variables if name not in sources]
         self._renderer = self._make_renderer(tokenizer.chat_template)
         self._vocabulary.try_passages(*self._renderer.sample)
-        self._stencils = Stencils()
+        self._stencils = Stencils(self._vocabulary.passages.controls if self._vocabulary.passages else {})
 
     def _make_renderer(self, source: str, **defaults: Any) -> ChatRenderer:
         encoder, eos = self._vocabulary.encoder, self._tokenizer.eos_id
@@ -63,7 +91,7 @@ class ChatEncoder:
     def _tool_renderer(self) -> ChatRenderer:
         """A template that is only used with tools may fail without any, so its samples have one."""
         source = self._tokenizer.tool_template
-        return self._make_renderer(source, tools=[_SAMPLE_TOOL]) if source else self._renderer
+        return self._make_renderer(source, tools=[SAMPLE_TOOL]) if source else self._renderer
 
     def encode(self, batch: pa.RecordBatch, source: SourceConfig, form: Form = "replies") -> Documents:
         """The batch has the columns that `read_chat` takes. Each chat gives one segment or more. It may be empty."""
@@ -71,64 +99,116 @@ class ChatEncoder:
             with naming_sample(0):
                 reason = f"is rendered by a chat template that never reads {name!r} of tokenizer.chat_template_kwargs."
                 refuse_unless_ignored(source, f"{reason} Correct the name, or remove it.", name)
-        parsed = self._tokenizer.parsed_tokens(source.special_tokens, in_examples=True)
-        render = partial(self._render, source, parsed, form)
-        settings = repr(
-            [form, source.train_on, source.special_tokens, source.ignore, source.roles, source.empty_replies]
-        )
-        starts = range(0, max(len(batch), 1), _CHATS_AT_ONCE)
-        return Documents.join(
-            [self._encode(batch.slice(at, _CHATS_AT_ONCE), at, settings, render, form) for at in starts]
-        )
+        job = _Job(source, self._tokenizer.parsed_tokens(source.special_tokens, in_examples=True), form)
+        size = max(len(batch) * _BYTES_AT_ONCE // max(batch.nbytes, 1), 1)
+        return Documents.join([self._encode(batch.slice(at, size), at, job) for at in range(0, len(batch) or 1, size)])
 
-    def _encode(self, batch: pa.RecordBatch, first: int, settings: str, render: Render, form: Form) -> Documents:
-        stencils, filled = self._encode_plain(batch, settings, render)
-        others = np.flatnonzero([stencil is None for stencil in stencils])
-        rendered, counts = [], np.ones(len(batch), np.int64)
-        references = _last_contents(batch, [bool(one and one.has_reference) for one in stencils])
-        for index, record in zip(others.tolist(), pick(batch, others).to_pylist()):
-            with naming_sample(first + index):
-                renderings = render(with_messages(record))
+    def _encode(self, batch: pa.RecordBatch, first: int, job: _Job) -> Documents:
+        """Each of three ways takes the chats that the ones before it have left."""
+        parts, references, is_left = list[Encoded](), np.full(len(batch), None), np.ones(len(batch), bool)
+
+        def keep(places: Array, found: Encoded | None) -> None:
+            if found:
+                parts.append((places[found[0]], found[1]))
+                is_left[parts[-1][0]] = False
+
+        if self._vocabulary.passages and OUTLINE in batch.column_names:
+            keep(np.arange(len(batch)), self._fill(self._outline_stencils(batch, job), batch[CONTENTS]))
+            if job.form == "prompt":
+                references = _last_replies(batch, np.flatnonzero(~is_left), job.source)
+        places = np.flatnonzero(is_left)
+        chats, failure = _read_chats(pick(batch, places), job.source)
+        if self._vocabulary.passages and chats:
+            keep(places, self._fill(*self._shape_stencils(chats, job)))
+        rendered, records = [], []
+        for number in np.flatnonzero(is_left[places[: len(chats)]]).tolist():
+            with naming_sample(first + int(places[number])):
+                renderings = job.render(self._renderer_of(chats[number]), chats[number])
             rendered += [rendering[:2] for rendering in renderings] or [("", [])]
-            if renderings:
-                counts[index], references[index] = len(renderings), renderings[0].reference
-        records = np.arange(len(batch)).repeat(counts)
-        if filled is None:
-            documents = self._vocabulary.encode(rendered)
-        elif rendered:
-            places = np.flatnonzero(np.isin(records, others))
-            documents = replaced(filled.take(records), places, self._vocabulary.encode(rendered))
-        else:
-            documents = filled
-        if form == "replies":  # Only then may a chat give several segments.
-            return documents.with_segment_columns(**{RECORD_INDEX: first + records})
-        return documents.with_segment_columns(**{REFERENCE: references}) if form == "prompt" else documents
+            records += [number] * (len(renderings) or 1)
+        if failure:
+            failure.index = first + int(places[len(chats)])
+            raise failure
+        if rendered or not parts:
+            keep(places, (np.array(records, np.int64), self._vocabulary.encode(rendered)))
 
-    def _encode_plain(
-        self, batch: pa.RecordBatch, settings: str, render: Render
-    ) -> tuple[list[Stencil | None], Documents | None]:
-        """Each chat's stencil, and a document for each that is right if it has one."""
-        if not (passages := self._vocabulary.passages):
-            return [None] * len(batch), None
-        stencils = self._stencils.find(batch, passages.controls, settings, render)
-        if not any(stencils):
-            return stencils, None
-        documents, is_sure = passages.encode(fill(stencils, batch[CONTENTS]))
-        return [stencil if sure else None for stencil, sure in zip(stencils, is_sure.tolist())], documents
+        indices, documents = np.concatenate([its for its, _ in parts]), Documents.join([its for _, its in parts])
+        if len(parts) > 1:
+            documents, indices = documents.take(indices.argsort(kind="stable")), np.sort(indices)
+        if job.form == "replies":  # Only then may a chat give several segments.
+            return documents.with_segment_columns(**{RECORD_INDEX: first + indices})
+        if job.form == "prompt":
+            references[places] = objects(list(map(reference_of, chats)))
+            return documents.with_segment_columns(**{REFERENCE: references})
+        return documents
 
-    def _render(self, source: SourceConfig, parsed: frozenset[str], form: Form, record: Record) -> list[Rendering]:
-        chat = read_chat(record, source)
-        if not chat.messages:
-            return []
-        renderer = self._tool_renderer if chat.tools else self._renderer
-        if form == "replies":
-            return renderer.render(chat, source, parsed)
-        return renderer.render_input(chat, source, parsed, as_prompt=form == "prompt")
+    def _renderer_of(self, chat: Chat) -> ChatRenderer:
+        return self._tool_renderer if chat.tools else self._renderer
+
+    def _outline_stencils(self, batch: pa.RecordBatch, job: _Job) -> list[Stencil | None]:
+        """Plain chats that agree in their outline and their other columns are read once, with holes as contents."""
+        names = [name for name in batch.column_names if name != CONTENTS and batch[name].null_count < len(batch)]
+        rows = list(zip(*(batch[name].to_pylist() for name in names))) if OUTLINE in names else [()] * len(batch)
+        by_row = {}
+        for row, uses in Counter(rows).items():
+            record = dict(zip(names, row))
+            if record.get(OUTLINE) and self._stencils.is_wanted(key := (job.key, *record.items()), uses):
+                self._stencils.known[key] = self._outline_stencil(record, job)
+            by_row[row] = record.get(OUTLINE) and self._stencils.known.get(key)
+        return [by_row[row] for row in rows]
+
+    def _outline_stencil(self, record: dict[str, Any], job: _Job) -> Stencil | None:
+        turns = json.loads(record[OUTLINE])
+        with suppress(SampleError):
+            if not depends_on_contents(turns, record) and not spells_hole(record):
+                chat = read_chat(with_messages({**record, CONTENTS: list(map(hole, range(len(turns))))}), job.source)
+                return self._stencils.make(self._renderer_of(chat), chat, job.render)
+        return None
+
+    def _shape_stencils(self, chats: list[Chat], job: _Job) -> tuple[list[Stencil | None], pa.Array]:
+        shapes = [self._stencils.shape(self._renderer_of(chat), chat) for chat in chats]
+        keys = [(job.key, repr(shape.chat)) for shape in shapes]
+        places, by_key = dict(zip(keys, range(len(keys)))), {}
+        for key, uses in Counter(keys).items():
+            chat, shape = chats[places[key]], shapes[places[key]]
+            if self._stencils.is_wanted(key, uses) and not spells_hole(chat):
+                self._stencils.known[key] = self._stencils.make(self._renderer_of(chat), shape.chat, job.render)
+            by_key[key] = self._stencils.known.get(key)
+        offsets = offsets_of(np.array([len(shape.values) for shape in shapes]))
+        try:
+            values = to_array(list(chain.from_iterable(shape.values for shape in shapes)))
+        except UnicodeEncodeError:  # Rendering tells which chat has a lone surrogate.
+            return [], pa.nulls(0)
+        return [by_key[key] for key in keys], pa.LargeListArray.from_arrays(to_arrow(offsets), values)
+
+    def _fill(self, stencils: list[Stencil | None], values: pa.Array) -> Encoded | None:
+        """Encodes those chats that have a stencil which holds for their values."""
+        if not (self._vocabulary.passages and (filled := fill(stencils, values))):
+            return None
+        records, fragments = filled
+        documents, is_sure = self._vocabulary.passages.encode(fragments)
+        if is_sure.all():
+            return records, documents
+        kept = np.flatnonzero(~np.isin(records, records[~is_sure]))
+        return records[kept], documents.take(kept)
 
 
-def _last_contents(batch: pa.RecordBatch, is_wanted: list[bool]) -> Array:
-    """Gives the last content of each plain chat that is wanted, and None for the others."""
-    contents, wanted = np.full(len(batch), None), np.flatnonzero(is_wanted)
+def _read_chats(batch: pa.RecordBatch, source: SourceConfig) -> tuple[list[Chat], SampleError | None]:
+    """Reads up to the first record that fails. Its error has to wait, as rendering may refuse an earlier record."""
+    chats, names = [], batch.column_names
+    try:
+        for row in zip(*(column.to_pylist() for column in batch.columns)):
+            chats.append(read_chat(with_messages(dict(zip(names, row))), source))
+    except SampleError as error:
+        return chats, error
+    return chats, None
+
+
+def _last_replies(batch: pa.RecordBatch, places: Array, source: SourceConfig) -> Array:
+    """Gives the last content of each of these plain chats that ends in a reply, and None for all other records."""
+    contents, outlines = np.full(len(batch), None), take_rows(batch[OUTLINE], places).to_pylist()
+    last_roles = {text: read_messages(json.loads(text), source)[-1]["role"] for text in set(outlines)}
+    wanted = places[np.array([last_roles[text] == "assistant" for text in outlines], bool)]
     if len(wanted):
         lasts = to_numpy(batch[CONTENTS].offsets)[wanted + 1] - 1
         contents[wanted] = objects(take_rows(batch[CONTENTS].values, lasts).to_pylist())

@@ -8,12 +8,13 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from raypipe.chat.template import CLOSE, HOLE, OPEN, Span
+from raypipe.chat.holes import END, LEADING, START, TRAILING
+from raypipe.chat.template import CLOSE, OPEN, Span
 from raypipe.util.arrays import Array
 
 TEXT = -1
 """In place of a control token's id."""
-_MARKERS = re.compile(rf"({OPEN}\d+{CLOSE}|{HOLE.pattern})")
+_MARKERS = re.compile(rf"({OPEN}\d+{CLOSE}|{LEADING}?{START}[\w:]+{END}{TRAILING}?)")
 
 Fragment = tuple[str, int, bool]
 """Its text, its id and whether it is trained. Only a control token has no text."""

@@ -3,9 +3,8 @@
 import json
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -39,8 +38,7 @@ TELLING_LENGTH = 20
 SPELLS_MESSAGES = r"""(?s)^\[?\s*\{.*["'](role|from)["']:\s*["'](assistant|gpt|user|human)["'].*\}\s*\]?\s*$"""
 
 
-@dataclass(frozen=True)
-class Chat:
+class Chat(NamedTuple):
     messages: list[Message]
     tools: Any
     variables: dict[str, Any]

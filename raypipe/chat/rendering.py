@@ -1,9 +1,9 @@
 """One chat to text, with the spans that are trained: the assistant's replies, through the tokens that stop them."""
 
+import copy
 import re
 from bisect import bisect_left
 from collections.abc import Mapping
-from dataclasses import replace
 from functools import partial
 from itertools import chain
 from typing import Any, NamedTuple
@@ -36,11 +36,6 @@ class Rendering(NamedTuple):
     """The spans of the text that are trained."""
     messages: list[Message]
     variables: Variables
-    renderer: "ChatRenderer"
-    is_prompt: bool = False
-    """Whether the text ends in the header of a reply that is to follow."""
-    reference: Any = None
-    """The reply that was taken off a prompt: its text, or the whole message if it calls tools."""
 
 
 class ChatRenderer:
@@ -60,6 +55,12 @@ class ChatRenderer:
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_shown": {}}
+
+    def using(self, template: ChatTemplate, finder: ReplyFinder | None) -> "ChatRenderer":
+        """Gives a renderer that runs the same template in another way, and has remembered no rendering."""
+        twin = copy.copy(self)
+        twin.template, twin.finder, twin._shown = template, finder, {}
+        return twin
 
     def _examine_template(self, eos: str | None) -> tuple[str, list[Span]]:
         text, marks = self.template.render_marked(_SAMPLE, {})
@@ -120,7 +121,7 @@ class ChatRenderer:
                 spans = self._all_spans(own, variables, own_text, trained, trained - segment.replies, source)
             else:
                 spans = self._reply_spans(own, variables, own_text, own_marks, segment.replies, source)
-            rendering = Rendering(own_text, spans, own, variables, self)
+            rendering = Rendering(own_text, spans, own, variables)
             if segment.needs_prompt and source.train_on != "all":
                 rendering = self._after_prompt(rendering, renderings)
             renderings.append(rendering)
@@ -132,15 +133,14 @@ class ChatRenderer:
         self, chat: Chat, source: SourceConfig, parsed: frozenset[str], as_prompt: bool
     ) -> list[Rendering]:
         """Renders a chat of which no token is trained. As a prompt it loses its last reply, if it ends in one."""
-        reference = None
-        if as_prompt and (last := chat.messages[-1])["role"] == "assistant":
-            reference = last if "tool_calls" in last else text_of(last["content"])
-            if not (chat := replace(chat, messages=chat.messages[:-1])).messages:
-                return []
+        if as_prompt and chat.messages[-1]["role"] == "assistant":
+            chat = chat._replace(messages=chat.messages[:-1])
+        if not chat.messages:
+            return []
         messages, variables = self._admit(chat, parsed)
         text = self.template.render(messages, variables, as_prompt)
         self._check_printed(self._plan(chat, set(), source)[1], text, [], set(), source, parsed)
-        return [Rendering(text, [], messages, variables, self, as_prompt, reference)]
+        return [Rendering(text, [], messages, variables)]
 
     def _admit(self, chat: Chat, parsed: frozenset[str]) -> tuple[list[Message], Variables]:
         if reserved := RESERVED_TEMPLATE_VARIABLES & chat.variables.keys():
@@ -216,7 +216,7 @@ class ChatRenderer:
 
         If that prompt starts with the last of the `earlier` segments, this one takes that segment's place.
         """
-        text, spans, messages, variables, *_ = rendering
+        text, spans, messages, variables = rendering
         prompt = self.template.render(messages[:-1], variables, prompt=True)
         asked, bare = (self.template.render(_SAMPLE[:1], variables, flag) for flag in (True, False))
         header = asked[shared_length(asked, bare) :]
@@ -285,6 +285,13 @@ class ChatRenderer:
                 "theirs is unclear. Make that choice in the template."
             )
         return self.finder.find(messages, variables, text)
+
+
+def reference_of(chat: Chat) -> Any:
+    """The reply that a prompt loses: its text, or the whole message if it calls tools. None if it ends in no reply."""
+    if len(chat.messages) < 2 or (last := chat.messages[-1])["role"] != "assistant":
+        return None
+    return last if "tool_calls" in last else text_of(last["content"])
 
 
 def _may_train(reply: Message, source: SourceConfig) -> bool:

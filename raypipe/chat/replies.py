@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from raypipe.chat.closing import Closing, last_word
 from raypipe.chat.messages import SPELLINGS, Message
 from raypipe.chat.parts import text_of
-from raypipe.chat.template import HOLE, OPEN, PLACEHOLDER, ChatTemplate, Span, turn
+from raypipe.chat.template import OPEN, PLACEHOLDER, ChatTemplate, Span, turn
 from raypipe.chat.unusable import unusable
 from raypipe.errors import SampleError
 
@@ -62,17 +62,6 @@ class ReplyFinder:
             with suppress(SampleError):
                 return self._find_in_excerpts(messages, variables, text, numbers)
         return [self._find_one(messages, variables, text, number) for number in numbers]
-
-    def holds_for_any_contents(self, messages: list[Message], variables: Variables, text: str) -> bool:
-        """Whether the replies of a chat with holes lie alike once those are filled, if the template's text does."""
-        numbers = [number for number, message in enumerate(messages) if message["role"] == "assistant"]
-        replies = self._find_verbatim(messages, variables, text, numbers)
-        following = (HOLE.search(text, reply.end) for reply in replies)
-        return len(replies) == len(numbers) and all(
-            self.closing.is_settled_by(text[reply.end : hole.start()])
-            for reply, hole in zip(replies, following)
-            if hole
-        )
 
     def _find_verbatim(
         self, messages: list[Message], variables: Variables, text: str, numbers: list[int]
@@ -179,7 +168,7 @@ class ReplyFinder:
         )
         if not (without and PLACEHOLDER in with_it and PLACEHOLDER in whole):
             return None
-        with_it, whole = with_it.partition(PLACEHOLDER)[0], whole.partition(PLACEHOLDER)[0]
+        with_it, whole = with_it.split(PLACEHOLDER)[0], whole.split(PLACEHOLDER)[0]
         shared = _outside_tags(with_it, shared_length(without, with_it))
         header = with_it[shared:]
         if not whole.endswith(header) or not text.startswith(through := whole.removesuffix(header).rstrip()):

@@ -10,11 +10,11 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 class Sandbox(ImmutableSandboxedEnvironment):
     def __init__(self) -> None:
         super().__init__(trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"])
-        self.filters["tojson"] = _to_json
+        self.filters["tojson"] = to_json
         self.globals["raise_exception"] = _refuse
 
 
-def _to_json(value: Any, ensure_ascii: bool = False, **style: Any) -> str:
+def to_json(value: Any, ensure_ascii: bool = False, **style: Any) -> str:
     return json.dumps(value, ensure_ascii=ensure_ascii, **style)
 
 

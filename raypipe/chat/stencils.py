@@ -1,121 +1,160 @@
-"""Plain chats without running the template: it is run once for each outline, and the contents are filled in."""
+"""Chats without running the template: it is run once for each shape, and the values of the holes are filled in."""
 
-import json
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from raypipe.chat.fragments import Fragments, cut
+from raypipe.chat.holes import HOLE, LEADING, TRAILING, WHITE_SPACE, spells_hole
 from raypipe.chat.reasoning import CLOSING
-from raypipe.chat.records import Record, depends_on_contents
-from raypipe.chat.rendering import Rendering
-from raypipe.chat.template import HOLE, WHITE_SPACE, hole
+from raypipe.chat.records import Chat
+from raypipe.chat.rendering import ChatRenderer, Rendering
+from raypipe.chat.shapes import OPTIONAL_HOLES, Shape
+from raypipe.chat.tools import SAMPLE_TOOL
+from raypipe.chat.unknowns import UntraceableError
 from raypipe.errors import SampleError
-from raypipe.formats.tables.outlines import CONTENTS, OUTLINE, with_messages
-from raypipe.util.arrays import offsets_of, ranges, to_arrow, to_numpy
+from raypipe.tokenize.backends import to_array
+from raypipe.util.arrays import Array, offsets_of, ranges, run_of, take_rows, to_numpy
 
-_MOST_KEPT = 1024
+_MOST_KEPT, _MOST_COUNTED = 1024, 2**15
 _LEAST_USES = 3
-"""In one batch. Making a stencil costs about as much as rendering so many chats."""
+"""Making a stencil costs about as much as rendering so many chats."""
 _NO_HOLE = -1
 
 
-Render = Callable[[Record], list[Rendering]]
+class Style(NamedTuple):
+    """How a hole's value is printed."""
+
+    strips_left: bool = False
+    strips_right: bool = False
+    printer: Callable[[str], str] | None = None
+
+    def apply(self, values: pa.Array) -> pa.Array:
+        values = pc.utf8_ltrim(values, WHITE_SPACE) if self.strips_left else values
+        values = pc.utf8_rtrim(values, WHITE_SPACE) if self.strips_right else values
+        return to_array(list(map(self.printer, values.to_pylist()))) if self.printer else values
 
 
 @dataclass(frozen=True, eq=False)
 class Stencil:
     fragments: Fragments
-    holes: np.ndarray
-    """Each fragment's line has the number of the message that fills it, and whether that content is stripped."""
+    """Those of each of the chat's segments."""
+    holes: list[int]
+    styles: list[Style]
+    """For each fragment, the number of the value that fills it, and how that is printed."""
     excluded: str
-    """A regular expression for the contents that it does not hold for."""
-    has_reference: bool
-    """Whether the last message was taken off, to leave a prompt."""
+    """A regular expression for the values that it does not hold for."""
 
 
 class Stencils:
-    def __init__(self) -> None:
-        self._known: dict[object, Stencil | None] = {}
+    def __init__(self, controls: Mapping[str, int]) -> None:
+        self._controls, self._uses = controls, Counter[int]()
+        self._hidden: dict[ChatRenderer, frozenset[str]] = {}
+        self.known: dict[object, Stencil | None] = {}
 
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_known": {}}
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Stencils, (self._controls,)
 
-    def find(
-        self, batch: pa.RecordBatch, controls: Mapping[str, int], settings: object, render: Render
-    ) -> list[Stencil | None]:
-        """Gives each record the stencil that is sure to hold for it. `settings` is all else that `render` uses."""
-        columns = {name: batch[name] for name in batch.column_names if batch[name].null_count < len(batch)}
-        if OUTLINE not in columns:
-            return [None] * len(batch)
-        contents = columns.pop(CONTENTS)
-        rows, by_row = list(zip(*(column.to_pylist() for column in columns.values()))), {}
-        for row, uses in Counter(rows).items():
-            record, known = dict(zip(columns, row)), self._known
-            if (key := (settings, *record.items())) not in known and record[OUTLINE] and uses >= _LEAST_USES:
-                if len(known) >= _MOST_KEPT:
-                    known = self._known = {}
-                known[key] = self._make(record, controls, render)
-            by_row[row] = known.get(key)
-        stencils = [by_row[row] for row in rows]
-        for excluded in {stencil.excluded for stencil in by_row.values() if stencil}:
-            found = pc.indices_nonzero(pc.match_substring_regex(contents.flatten(), excluded))
-            offsets = to_numpy(contents.offsets)
-            for index in np.unique(offsets.searchsorted(offsets[0] + to_numpy(found).astype(int), "right") - 1):
-                if (stencil := stencils[index]) and stencil.excluded == excluded:
-                    stencils[index] = None
-        return stencils
+    def is_wanted(self, key: object, uses: int) -> bool:
+        """Counts more uses of a shape. Tells whether it has no entry in `known` yet, and is now worth one."""
+        if key in self.known:
+            return False
+        if len(self.known) >= _MOST_KEPT or len(self._uses) >= _MOST_COUNTED:
+            self.known, self._uses = {}, Counter()
+        self._uses[hash(key)] += uses
+        return self._uses[hash(key)] >= _LEAST_USES
 
-    def _make(self, record: Mapping[str, Any], controls: Mapping[str, int], render: Render) -> Stencil | None:
-        """Makes a stencil by rendering the record as any other is rendered, with holes in place of its contents."""
-        turns = json.loads(record[OUTLINE])
-        if depends_on_contents(turns, record) or any(HOLE.search(text or "") for text in record.values()):
-            return None
+    def shape(self, renderer: ChatRenderer, chat: Chat) -> Shape:
+        if renderer not in self._hidden:
+            self._hidden[renderer] = frozenset(part for part in OPTIONAL_HOLES if _only_prints(renderer, part))
+        return Shape(chat, self._hidden[renderer], renderer.adapter.takes_text)
+
+    def make(
+        self, renderer: ChatRenderer, chat: Chat, render: Callable[[ChatRenderer, Chat], list[Rendering]]
+    ) -> Stencil | None:
+        """Renders a chat with holes as any other is rendered, with all of the checks."""
+        from raypipe.chat.tracing import Tracer, TracingFinder  # Only chats need Jinja, which is slow to import.
+
+        tracer = Tracer(renderer.template)
         try:
-            renderings = render(with_messages({**record, CONTENTS: list(map(hole, range(len(turns))))}))
-        except SampleError:
+            renderings = render(
+                renderer.using(tracer, renderer.finder and TracingFinder(renderer.finder, tracer)), chat
+            )
+        except (SampleError, UntraceableError):
             return None
-        if not renderings:
+        segments = [cut(str(text), spans, self._controls) or [] for text, spans, *_ in renderings]
+        if not segments or not all(segments):
             return None
-        text, spans, messages, variables, renderer, is_prompt, reference = renderings[0]
-        trace, fragments = renderer.template.trace(messages, variables, is_prompt), cut(text, spans, controls)
-        if len(renderings) > 1 or not trace or trace.text != text or not fragments:
-            return None
-        if spans and renderer.finder and not renderer.finder.holds_for_any_contents(messages, variables, text):
-            return None
-        places = [place for place, fragment in enumerate(fragments) if HOLE.fullmatch(fragment[0])]
-        if [fragments[place][0] for place in places] != [hole(number) for number, _ in trace.holes]:
-            return None
-        holes = np.full((len(fragments), 2), _NO_HOLE)
-        holes[places] = np.reshape(trace.holes, (-1, 2))
-        excluded = [f"^[{_escaped(WHITE_SPACE)}]*$", *map(_escaped, sorted(trace.lacks))]
-        excluded += [f"^[{_escaped(sorted(trace.not_first))}]"] if trace.not_first else []
-        excluded += [f"[{_escaped(sorted(trace.not_last))}]$"] if trace.not_last else []
+        holes, styles = [], []
+        for text, *_ in (fragment for segment in segments for fragment in segment):
+            if found := HOLE.fullmatch(text):
+                printer = tracer.printers[int(found[2])] if found[2] else None
+                styles.append(Style(text[0] != LEADING, text[-1] != TRAILING, printer))
+            elif spells_hole(text):  # A span starts or stops within a hole.
+                return None
+            else:
+                styles.append(Style())
+            holes.append(int(found[1]) if found else _NO_HOLE)
+        assumed, space = tracer.assumed, f"[{_escaped(WHITE_SPACE)}]"
+        excluded = [f"^{space}*$", *map(_escaped, sorted(assumed.lacks))]
+        excluded += [f"^{space}*[{_escaped(sorted(assumed.not_first))}]"] if assumed.not_first else []
+        excluded += [f"[{_escaped(sorted(assumed.not_last))}]{space}*$"] if assumed.not_last else []
         excluded += [_escaped(CLOSING)] if renderer.adapter.reasoning.moves_inline else []
-        return Stencil(Fragments.of([fragments]), holes, "|".join(excluded), reference is not None)
+        excluded += [rf"<[^<>\s]*{space}*$"] if tracer.met_tags else []
+        return Stencil(Fragments.of(segments), holes, styles, "|".join(excluded))
 
 
-def fill(stencils: list[Stencil | None], contents: pa.Array) -> Fragments:
-    """A chat without a stencil is left empty."""
-    distinct = {stencil: number for number, stencil in enumerate(filter(None, dict.fromkeys(stencils)), 1)}
-    numbers = np.array([distinct[stencil] if stencil else 0 for stencil in stencils])
-    texts, controls, trained, sizes = zip(*(stencil.fragments for stencil in distinct))
-    sizes = np.concatenate([[0], *sizes])
-    chosen = ranges(offsets_of(sizes)[numbers], counts := sizes[numbers])
-    holes, is_stripped = np.concatenate([stencil.holes for stencil in distinct]).T
-    pool, offsets = [*texts, flat := contents.flatten()], to_numpy(contents.offsets)
-    if (is_stripped == 1).any():
-        pool.append(pc.utf8_trim(flat, WHITE_SPACE))
-    # Where each fragment's text is in the pool, for a chat whose contents are the first there.
-    places = np.where(holes == _NO_HOLE, np.arange(len(holes)), len(holes) + holes + is_stripped * len(flat))
-    places = places[chosen] + (holes != _NO_HOLE)[chosen] * (offsets[:-1] - offsets[0]).repeat(counts)
-    filled = pa.concat_arrays(pool).take(to_arrow(places))
-    return Fragments(filled, np.concatenate(controls)[chosen], np.concatenate(trained)[chosen], counts)
+def _only_prints(renderer: ChatRenderer, part: str) -> bool:
+    """Tells whether the template leaves this optional part of a chat unread."""
+    from raypipe.chat.tracing import Tracer
+
+    adapter = renderer.adapter
+    chat = Shape(Chat(adapter.sample_with_call(), [SAMPLE_TOOL], {}, 0), [part], adapter.takes_text).chat
+    with suppress(UntraceableError):
+        Tracer(renderer.template).attempt(adapter.adapt(chat.messages), {"tools": chat.tools})
+        return True
+    return False
+
+
+def fill(stencils: list[Stencil | None], values: pa.Array) -> tuple[Array, Fragments] | None:
+    """Gives the segments of the chats whose stencil holds for their list of values, and the chat that each is from."""
+    distinct = {stencil: number for number, stencil in enumerate(filter(None, dict.fromkeys(stencils)))}
+    if not distinct:
+        return None
+    numbers = np.array([distinct[stencil] if stencil else -1 for stencil in stencils])
+    flat, offsets = values.flatten(), to_numpy(values.offsets) - values.offsets[0].as_py()
+    for excluded in {stencil.excluded for stencil in distinct}:
+        found = run_of(offsets, to_numpy(pc.indices_nonzero(pc.match_substring_regex(flat, excluded))).astype(int))
+        alike = [number for stencil, number in distinct.items() if stencil.excluded == excluded]
+        numbers[found[np.isin(numbers[found], alike)]] = -1
+    if not len(chats := np.flatnonzero(numbers >= 0)):
+        return None
+
+    def of_chats(sizes: list[int]) -> tuple[Array, Array]:
+        """The stencils have so many items each. Gives the places of the chats' items, and the chat of each."""
+        counts = np.array(sizes)[numbers[chats]]
+        return ranges(offsets_of(np.array(sizes))[numbers[chats]], counts), chats.repeat(counts)
+
+    texts, controls, trained, counts = zip(*(stencil.fragments for stencil in distinct))
+    (chosen, owners), (segments, records) = of_chats(list(map(len, texts))), of_chats(list(map(len, counts)))
+    holes, styles = np.concatenate([stencil.holes for stencil in distinct])[chosen], {Style(): 0}
+    codes = np.array([styles.setdefault(style, len(styles)) for one in distinct for style in one.styles])[chosen]
+    # Each fragment's text is taken from a pool: the values, the stencils' texts, and the values in each other style.
+    pool, places = [flat, *texts], np.where(holes == _NO_HOLE, len(flat) + chosen, offsets[owners] + holes)
+    for style, code in list(styles.items())[1:]:
+        styled = np.flatnonzero(codes == code)
+        printed, places[styled] = take_rows(flat, places[styled]), sum(map(len, pool)) + np.arange(len(styled))
+        pool.append(style.apply(printed))
+    controls, trained, counts = map(np.concatenate, (controls, trained, counts))
+    return records, Fragments(
+        take_rows(pa.concat_arrays(pool), places), controls[chosen], trained[chosen], counts[segments]
+    )
 
 
 def _escaped(characters: Iterable[str]) -> str:

@@ -4,8 +4,7 @@ import json
 import re
 from collections.abc import Mapping
 from datetime import date
-from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 from raypipe.chat.messages import Message
 from raypipe.chat.unusable import unusable
@@ -15,15 +14,11 @@ Span = tuple[int, int]
 
 # Unicode noncharacters, which are set aside for a program's private use.
 OPEN, CLOSE, _GUARD, PLACEHOLDER, _BEGIN, _END = map(chr, range(0xFDD0, 0xFDD6))
-_RESERVED = re.compile(rf"[{OPEN}-{_END}\ud800-\udfff]")
-_HOLE_OPEN, _HOLE_CLOSE = "\ufdd6\ufdd7"
-HOLE = re.compile(f"{_HOLE_OPEN}[0-9]+{_HOLE_CLOSE}")
-WHITE_SPACE = "".join(filter(str.isspace, map(chr, range(0x3001))))
+RESERVED = "".join(map(chr, range(ord(OPEN), ord(_END) + 1)))
+_NO_TEXT = re.compile(rf"[{RESERVED}\ud800-\udfff]")
 _MARKS = re.compile(f"[{_BEGIN}{_END}]")
 _ESCAPED_GUARD, _ESCAPED_PLACEHOLDER = (json.dumps(character)[1:-1] for character in (_GUARD, PLACEHOLDER))
 _GENERATION_TAGS = re.compile(r"(\{%[-+]?\s*)(end)?generation(\s*[-+]?%\})")
-_TELLING_LENGTH = 6
-"""A content that has so much of a special token's start may have all of it. Few starts are quicker to look for."""
 _DATE = date(2025, 1, 1)
 """For templates that print the date. Today's would change the stream overnight."""
 
@@ -33,24 +28,8 @@ def control(token: int) -> str:
     return f"{OPEN}{token}{CLOSE}"
 
 
-def hole(number: int) -> str:
-    """A content that stands for any."""
-    return f"{_HOLE_OPEN}{number}{_HOLE_CLOSE}"
-
-
 def turn(role: str, content: Any = PLACEHOLDER) -> Message:
     return {"role": role, "content": content}
-
-
-class Trace(NamedTuple):
-    """A rendering that holds for all contents that are more than white space and meet its conditions."""
-
-    text: str
-    holes: list[tuple[int, bool]]
-    """The number of each hole in the text, and whether its content is stripped."""
-    lacks: set[str]
-    not_first: set[str]
-    not_last: set[str]
 
 
 class ChatTemplate:
@@ -61,6 +40,9 @@ class ChatTemplate:
         self._controls = {text: control(token) for text, token in specials.items()}
         # Longest first, so that a token wins over its own prefix.
         self._special = re.compile("|".join(map(re.escape, sorted(specials, key=len)[::-1])) or "(?!)")
+        self.replaced = (*specials, _ESCAPED_GUARD, _ESCAPED_PLACEHOLDER)
+        """The texts that are replaced in what the template prints."""
+        self._compiled: dict[type, Any] = {}
         self._needs_parts = False
         if not self._shows_content():
             # Templates of vision models read nothing but lists of typed parts.
@@ -68,12 +50,12 @@ class ChatTemplate:
             self._needs_parts = self._shows_content()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {key: value for key, value in vars(self).items() if key not in ("_compiled", "_traced", "_replaced")}
+        return vars(self) | {"_compiled": {}}
 
     def guard(self, value: Any, parsed: frozenset[str]) -> Any:
         """Break up the control tokens that data spells, except those that are to be `parsed`."""
         if isinstance(value, str):
-            if not value.isascii() and (found := _RESERVED.search(value)):
+            if not value.isascii() and (found := _NO_TEXT.search(value)):
                 kind = "a lone surrogate" if found[0] < OPEN else "a noncharacter"
                 raise unusable(f"holds U+{ord(found[0]):04X}, which is not a character but {kind}. Remove it.")
             return self._special.sub(lambda found: found[0] if found[0] in parsed else _broken_up(found[0]), value)
@@ -102,48 +84,6 @@ class ChatTemplate:
         except SampleError:
             return None
 
-    def trace(self, messages: list[Message], variables: Mapping[str, Any], prompt: bool = False) -> Trace | None:
-        """Renders messages whose contents are holes. Gives None if the template does more than print a content."""
-        from raypipe.chat.tracing import Assumptions, Hole, Unknown, UntraceableError, parts_of
-
-        assumed = Assumptions()
-        messages = [
-            message | {"content": Unknown([Hole(int(message["content"][1:-1]))], assumed)}
-            if HOLE.fullmatch(message["content"])
-            else message
-            for message in messages
-        ]
-        try:
-            parts = parts_of(self._call(self._traced, messages, variables, prompt))
-        except (SampleError, UntraceableError):
-            return None
-        raw = "".join(part if isinstance(part, str) else hole(part.number) for part in parts)
-        # The renderings that find the replies have holes and placeholders, so those must meet the conditions too.
-        stand_ins = f"{PLACEHOLDER}{_HOLE_OPEN}{_HOLE_CLOSE}0123456789"
-        if self._may_join(HOLE.split(raw)) or not all(text.strip(stand_ins) for text in assumed.lacks):
-            return None
-        lacks = {text[:_TELLING_LENGTH] for text in self._replaced[0]} | set(map(chr, range(ord(OPEN), ord(_END) + 1)))
-        ends = (set(WHITE_SPACE) if "" in its else its for its in (assumed.not_first, assumed.not_last))
-        holes = [part for part in parts if not isinstance(part, str)]
-        return Trace(_MARKS.sub("", self.as_rendered(raw)), list(holes), lacks | assumed.lacks, *ends)
-
-    def _may_join(self, texts: list[str]) -> bool:
-        """Whether contents between these texts could spell a special token together with one of them."""
-        whole, starts, ends = self._replaced
-        sizes = range(1, max(map(len, whole)))
-        return (
-            any(text[-size:] in starts for text in set(texts[:-1]) for size in sizes)
-            or any(text[:size] in ends for text in set(texts[1:]) for size in sizes)
-            or any(text in token[1:-1] for text in set(texts[1:-1]) for token in whole)
-        )
-
-    @cached_property
-    def _replaced(self) -> tuple[list[str], set[str], set[str]]:
-        """The texts that are replaced in what the template prints, and the parts that they start and end with."""
-        whole = [*self._controls, _ESCAPED_GUARD, _ESCAPED_PLACEHOLDER]
-        halves = [(text[:at], text[at:]) for text in whole for at in range(1, len(text))]
-        return whole, {start for start, _ in halves}, {end for _, end in halves}
-
     def as_rendered(self, text: str) -> str:
         """How guarded text reads once the template has printed it."""
         text = self._special.sub(lambda found: self._controls[found[0]], text)
@@ -153,12 +93,17 @@ class ChatTemplate:
         return (self.attempt([turn("user"), turn("assistant")], {}) or "").count(PLACEHOLDER) >= 2
 
     def _run(self, messages: list[Message], variables: Mapping[str, Any], prompt: bool) -> str:
-        text = self.as_rendered(self._call(self._compiled, messages, variables, prompt))
+        text = self.as_rendered(self._call(messages, variables, prompt))
         if _ESCAPED_PLACEHOLDER in text and any(message["content"] == PLACEHOLDER for message in messages):
             return text.replace(_ESCAPED_PLACEHOLDER, PLACEHOLDER)
         return text
 
-    def _call(self, template: Any, messages: list[Message], variables: Mapping[str, Any], prompt: bool) -> Any:
+    def _call(self, messages: list[Message], variables: Mapping[str, Any], prompt: bool) -> str:
+        from raypipe.chat.sandbox import Sandbox  # Only chats need Jinja, which is slow to import.
+
+        return self._call_with(self.compiled(Sandbox), messages, variables, prompt)
+
+    def _call_with(self, template: Any, messages: list[Message], variables: Mapping[str, Any], prompt: bool) -> Any:
         if self._needs_parts:
             messages = [
                 message | {"content": [{"type": "text", "text": message["content"]}]}
@@ -171,17 +116,10 @@ class ChatTemplate:
         except Exception as error:  # A template can fail in any way that Python can.
             raise unusable(f"is refused by the chat template: {error!s:.300}") from None
 
-    @cached_property
-    def _compiled(self) -> Any:
-        from raypipe.chat.sandbox import Sandbox  # Only chats need Jinja, which is slow to import.
-
-        return self._compile(Sandbox())
-
-    @cached_property
-    def _traced(self) -> Any:
-        from raypipe.chat.tracing import TracingSandbox
-
-        return self._compile(TracingSandbox())
+    def compiled(self, sandbox: type) -> Any:
+        if sandbox not in self._compiled:
+            self._compiled[sandbox] = self._compile(sandbox())
+        return self._compiled[sandbox]
 
     def _compile(self, sandbox: Any) -> Any:
         from jinja2 import TemplateError

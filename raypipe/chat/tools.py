@@ -4,6 +4,10 @@ from typing import Any
 
 from raypipe.chat.stored import decoded, first_of, listed
 
+SAMPLE_TOOL = {
+    "type": "function",
+    "function": {"name": "sample", "description": "Tool.", "parameters": {"type": "object", "properties": {}}},
+}
 _SCHEMAS = "input_schema", "inputSchema", "parametersJsonSchema"
 
 

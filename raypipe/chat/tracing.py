@@ -1,135 +1,196 @@
-"""Runs a chat template on contents that it cannot look at, so that the result holds for nearly all contents.
-
-An `Unknown` passes for a string, but is none: every way to read it leads through one of its methods. It can be joined
-to other text and stripped. To a few questions it gives the usual answer, and notes that as an assumption. Anything else
-ends the run.
+"""Runs a chat template, and the search for replies, on a chat with holes. It notes what the holes' values must be like
+for the result to hold, or raises `UntraceableError`.
 """
 
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple, NoReturn
+import json
+import re
+from collections.abc import Callable, Iterable, Mapping
+from functools import lru_cache
+from typing import Any
 
-from jinja2 import nodes
+from jinja2 import nodes, pass_context
 from jinja2.compiler import Frame
 from jinja2.nativetypes import NativeCodeGenerator
+from jinja2.tests import test_sequence
 
-from raypipe.chat.sandbox import Sandbox
+from raypipe.chat.holes import END, HOLE, LEADING, START, TRAILING, split_at_holes
+from raypipe.chat.messages import Message
+from raypipe.chat.replies import Reply, ReplyFinder, Variables, shared_length
+from raypipe.chat.sandbox import Sandbox, to_json
+from raypipe.chat.template import CLOSE, OPEN, PLACEHOLDER, RESERVED, ChatTemplate, Span
+from raypipe.chat.unknowns import (
+    Assumptions,
+    Unknown,
+    UnknownData,
+    concatenate,
+    give_up,
+    spelling,
+    starts_completed,
+    unknown,
+)
+from raypipe.errors import SampleError
+
+_KINDS = {START + kind.__name__: kind for kind in (dict, list, int, float)}
+_DUMPED_DATA = re.compile(rf'\{{"{START}\w+": "({HOLE.pattern})"\}}')
+"""A hole for data, where the adapter has made JSON text of it."""
+_QUOTED_DATA = re.compile(rf'"{PLACEHOLDER}({HOLE.pattern})"')
+_TELLING_LENGTH = 6
+"""A value that has so much of a special token's start may have all of it. Few starts are quicker to look for."""
+_TRACER = "raypipe tracer"
+"""The variable that hands the tracer to filters. No template can spell its name."""
+Printer = Callable[[str], str]
 
 
-class UntraceableError(BaseException):
-    """The template reads a content. Jinja would swallow an `Exception` in some places."""
+class Tracer(ChatTemplate):
+    """A template that renders chats with holes. It serves one stencil, and gathers that stencil's assumptions."""
+
+    def __init__(self, template: ChatTemplate) -> None:
+        vars(self).update(vars(template))
+        self._plain, self.assumed = template, Assumptions()
+        self.assumed.lacks.update(RESERVED, (text[:_TELLING_LENGTH] for text in template.replaced))
+        self.printers: list[Printer] = []
+        """For each style of JSON, what turns a hole's value into its text."""
+        self.met_tags = False
+        """Whether a reply was found in a way that an unfinished tag at the end of a value would mislead."""
+
+    def render(self, messages: list[Message], variables: Variables, prompt: bool = False) -> str:
+        return _Compared.of(super().render(messages, variables, prompt), self.assumed)
+
+    def render_marked(self, messages: list[Message], variables: Variables) -> tuple[str, list[Span]]:
+        text, spans = super().render_marked(messages, variables)
+        return _Compared.of(text, self.assumed), spans
+
+    def _call(self, messages: list[Message], variables: Variables, prompt: bool) -> str:
+        template = self._plain.compiled(TracingSandbox)
+        try:
+            text = spelling(self._call_with(template, self._hide(messages), self._traced(variables), prompt))
+        except SampleError as error:
+            try:
+                super()._call(messages, variables, prompt)
+            except SampleError as plain_error:
+                if plain_error.reason == error.reason:
+                    raise
+            give_up()  # The template does not refuse the chat, but has failed on an unknown.
+        self.assumed.lacks.update(_starts_of_tokens(tuple(split_at_holes(text)), self._plain.replaced))
+        return text
+
+    def _traced(self, variables: Variables) -> Variables:
+        return {**self._hide(dict(variables)), _TRACER: self}
+
+    def _hide(self, value: Any) -> Any:
+        if isinstance(value, str):
+            return unknown(_DUMPED_DATA.sub(r"\1", value), self.assumed)
+        if isinstance(value, dict):
+            if len(value) == 1 and (key := next(iter(value))) in _KINDS:
+                return UnknownData(_KINDS[key], Unknown(value[key], self.assumed))
+            return {key: self._hide(item) for key, item in value.items()}
+        return list(map(self._hide, value)) if isinstance(value, list) else value
+
+    def to_json(self, value: Any, ensure_ascii: bool, style: dict[str, Any]) -> Any:
+        text = to_json(marked := self._for_json(value), ensure_ascii=ensure_ascii, **style)
+        if ensure_ascii and START in to_json(marked):
+            give_up()
+
+        def unquote(found: re.Match[str]) -> str:
+            line = text[text.rfind("\n", 0, found.start()) + 1 :]
+            margin = line[: len(line) - len(line.lstrip())]
+            return self._styled(found[1], _restyling(margin, json.dumps(style))) if style else found[1]
+
+        return unknown(_QUOTED_DATA.sub(unquote, text), self.assumed)
+
+    def _for_json(self, value: Any) -> Any:
+        if type(value) is UnknownData:
+            return PLACEHOLDER + spelling(value._json)
+        if type(value) is Unknown:
+            return self._styled(spelling(value), _escape)
+        if isinstance(value, dict):
+            return {key: self._for_json(item) for key, item in value.items()}
+        return list(map(self._for_json, value)) if isinstance(value, list | tuple) else value
+
+    def _styled(self, text: str, printer: Printer) -> str:
+        if any(style for _, style in HOLE.findall(text)):
+            give_up()
+        if printer not in self.printers:
+            self.printers.append(printer)
+        return text.replace(END, f":{self.printers.index(printer)}{END}")
 
 
-@dataclass
-class Assumptions:
-    """What a rendering has assumed about every content, besides that it is more than white space."""
-
-    lacks: set[str] = field(default_factory=set)
-    not_first: set[str] = field(default_factory=set)
-    not_last: set[str] = field(default_factory=set)
-    """The characters, or "" for any white space."""
+def _escape(text: str) -> str:
+    return json.encoder.encode_basestring(text)[1:-1]
 
 
-class Hole(NamedTuple):
-    number: int
-    is_stripped: bool = False
+@lru_cache(64)
+def _restyling(margin: str, style: str) -> Printer:
+    """Records often have the same tools, and Python is slow to indent JSON."""
+    options = json.loads(style)
+    return lru_cache(256)(lambda text: to_json(json.loads(text), **options).replace("\n", "\n" + margin))
 
 
-def _give_up(*_: object) -> NoReturn:
-    raise UntraceableError
+@lru_cache(256)
+def _starts_of_tokens(pieces: tuple[str, ...], tokens: tuple[str, ...]) -> set[str]:
+    """Gives what values must lack, so as not to spell a special token together with the pieces between them."""
+    ends, starts = ({piece[end] for piece in its if piece} for its, end in ((pieces[:-1], -1), (pieces[1:], 0)))
+    near = [token for token in tokens if "" in pieces[1:-1] or not (ends | starts).isdisjoint(token)]
+    return {start[:_TELLING_LENGTH] for token in near for start in starts_completed(list(pieces), token)}
 
 
-class Unknown:
-    """Text with holes. Its literal parts are never empty or neighbours."""
+class _Compared(str):
+    """A rendering with holes. Where it differs from another at a hole, the hole's value is assumed to differ too."""
 
-    def __init__(self, parts: list[str | Hole], assumed: Assumptions) -> None:
-        self._parts, self._assumed = parts, assumed
+    _assumed: Assumptions
 
-    @property  # type: ignore[misc]
-    def __class__(self) -> type:
-        """This makes `isinstance` take it for a string, as Jinja's tests and filters need."""
-        return str
+    @staticmethod
+    def of(text: str, assumed: Assumptions) -> "_Compared":
+        (compared := _Compared(text))._assumed = assumed
+        return compared
 
-    __str__ = __repr__ = __format__ = __hash__ = __len__ = __int__ = __float__ = _give_up
+    def startswith(self, prefix: Any, start: Any = 0, end: Any = None) -> bool:
+        return _opens(str(self)[start:end], str(prefix), LEADING + START + END + TRAILING, self._assumed.not_first)
 
-    def __getattr__(self, name: str) -> NoReturn:
-        raise UntraceableError if hasattr("", name) else AttributeError(name)
+    def endswith(self, suffix: Any, start: Any = 0, end: Any = None) -> bool:
+        text, suffix = str(self)[start:end][::-1], str(suffix)[::-1]
+        return _opens(text, suffix, TRAILING + END + START + LEADING, self._assumed.not_last)
 
-    def __getitem__(self, key: object) -> NoReturn:
-        raise TypeError if type(key) is str else UntraceableError
+    def split(self, sep: Any = None, maxsplit: Any = -1) -> list[str]:
+        return [self.of(part, self._assumed) for part in super().split(sep, maxsplit)]
 
-    def __iter__(self) -> Iterator[str]:
-        return map(_give_up, [None])  # Asking whether it is iterable reads nothing.
 
-    def __bool__(self) -> bool:
+def _opens(text: str, prefix: str, hole_parts: str, assumed: set[str]) -> bool:
+    """`hole_parts` has the four characters around a hole, in the order in which the comparison meets them."""
+    if text.startswith(prefix):
         return True
-
-    def __add__(self, other: object) -> Any:
-        return concatenate([self, other]) if type(other) in (str, Unknown) else _give_up()
-
-    def __radd__(self, other: object) -> Any:
-        return concatenate([other, self]) if type(other) is str else _give_up()
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, str) and bool(other) and other in self
-
-    def __contains__(self, text: object) -> bool:
-        if type(text) is not str or not text or len(self._parts) > 1:
-            _give_up()
-        self._assumed.lacks.add(text)
-        return False
-
-    def startswith(self, text: object) -> bool:
-        return text in self
-
-    endswith = startswith
-
-    def split(self, separator: object = None, most: int = -1) -> list["Unknown"]:
-        return _give_up() if separator in self else [self]
-
-    rsplit = split
-
-    def replace(self, old: object, new: str, most: int = -1) -> "Unknown":
-        return _give_up() if old in self or type(new) is not str else self
-
-    def strip(self, characters: str | None = None) -> "Unknown":
-        if characters is None and len(self._parts) == 1 and isinstance(hole := self._parts[0], Hole):
-            return Unknown([hole._replace(is_stripped=True)], self._assumed)
-        return self.lstrip(characters).rstrip(characters)
-
-    def lstrip(self, characters: str | None = None) -> "Unknown":
-        return Unknown(_strip_first(self._parts, str.lstrip, characters, self._assumed.not_first), self._assumed)
-
-    def rstrip(self, characters: str | None = None) -> "Unknown":
-        parts = _strip_first(self._parts[::-1], str.rstrip, characters, self._assumed.not_last)
-        return Unknown(parts[::-1], self._assumed)
+    (before, opening, closing, after), at = tuple(hole_parts), shared_length(prefix, text)
+    differing = {text[at : at + 1], prefix[at]}
+    others = differing - {before, opening}
+    if text.rfind(opening, 0, at) > text.rfind(closing, 0, at) or after in differing or not others:
+        give_up()
+    if len(others) == 1:
+        assumed.update(others - {"", OPEN, CLOSE, PLACEHOLDER})
+    return False
 
 
-def _strip_first(parts: list[str | Hole], strip: Any, characters: str | None, assumed: set[str]) -> list[str | Hole]:
-    if characters is not None and not (type(characters) is str and characters.isspace()):
-        _give_up()
-    first, *rest = parts
-    if isinstance(first, str):
-        return [kept, *rest] if (kept := strip(first, characters)) else _strip_first(rest, strip, characters, assumed)
-    if not first.is_stripped:
-        assumed.update(characters or [""])
-    return parts
+class TracingFinder(ReplyFinder):
+    """Gives up where the places of replies may depend on the values of the holes."""
 
+    def __init__(self, finder: ReplyFinder, tracer: Tracer) -> None:
+        vars(self).update(vars(finder))
+        self._template = self._tracer = tracer
 
-def parts_of(value: object) -> list[str | Hole]:
-    return value._parts if type(value) is Unknown else [str(value)]
+    def find(self, messages: list[Message], variables: Variables, text: str) -> list[Reply]:
+        replies = super().find(messages, variables, text)
+        for reply in replies:
+            closing, *later = split_at_holes(text[reply.end :])
+            if END in closing or TRAILING in closing or (later and not self.closing.is_settled_by(closing)):
+                give_up()
+        return replies
 
-
-def concatenate(values: Iterable[object]) -> Any:
-    parts, assumed = list[str | Hole](), None
-    for value in values:
-        assumed = value._assumed if type(value) is Unknown else assumed
-        for part in parts_of(value):
-            if parts and isinstance(part, str) and isinstance(parts[-1], str):
-                parts[-1] += part
-            elif part != "":
-                parts.append(part)
-    return Unknown(parts, assumed) if assumed else "".join(map(str, parts))
+    def _find_verbatim(
+        self, messages: list[Message], variables: Variables, text: str, numbers: list[int]
+    ) -> list[Reply]:
+        """A reply that is printed as it is stays so, whichever way its content turns out to be stripped."""
+        replies = super()._find_verbatim(messages, variables, str(text), numbers)
+        self._tracer.met_tags |= not replies
+        return replies
 
 
 class _Generator(NativeCodeGenerator):
@@ -148,7 +209,7 @@ class _Generator(NativeCodeGenerator):
         super().visit_Template(node, frame)
 
     def visit_EvalContextModifier(self, node: nodes.EvalContextModifier, frame: Frame) -> None:
-        _give_up()  # It is {% autoescape %}.
+        give_up()  # It is {% autoescape %}.
 
 
 class TracingSandbox(Sandbox):
@@ -158,8 +219,19 @@ class TracingSandbox(Sandbox):
     def __init__(self) -> None:
         super().__init__()
         # The first serves where a length is only compared with 0.
-        self.filters["least_length"] = lambda value: 1 if type(value) is Unknown else len(value)
-        self.filters["join"] = _join
+        self.filters["least_length"] = lambda value: int(bool(value)) if _is_unknown(value) else len(value)
+        self.filters["join"], self.filters["tojson"] = _join, _to_json
+        self.filters["string"] = lambda value: value if isinstance(value, str) else concatenate([value])
+        self.tests["sequence"] = lambda value: test_sequence(value.__class__() if _is_unknown(value) else value)
+
+
+def _is_unknown(value: object) -> bool:
+    return type(value) in (Unknown, UnknownData)
+
+
+@pass_context
+def _to_json(context: Mapping[str, Any], value: Any, ensure_ascii: bool = False, **style: Any) -> Any:
+    return context[_TRACER].to_json(value, ensure_ascii, style)
 
 
 def _join(values: Iterable[object], separator: object = "") -> Any:

@@ -43,7 +43,9 @@ class ChatVocabulary:
         others = np.flatnonzero(~is_sure | np.array([chat is None for chat in chats], bool))
         if not len(others):
             return documents
-        return replaced(documents, others, self._encode_by_reference([rendered[index] for index in others]))
+        order = np.arange(len(documents))
+        order[others] = len(documents) + np.arange(len(others))
+        return Documents.join([documents, self._encode_by_reference([rendered[index] for index in others])]).take(order)
 
     def _encode_by_reference(self, rendered: list[tuple[str, list[Span]]]) -> Documents:
         refuse_long_words(text for text, _ in rendered)
@@ -74,12 +76,6 @@ class ChatVocabulary:
         true_ids = np.arange(self.encoder.size + len(specials))
         true_ids[[backend.token_to_id(control(token)) for token in specials]] = list(specials)
         return backend, true_ids.astype(id_dtype(self.encoder.size - 1))
-
-
-def replaced(documents: Documents, indices: Array, others: Documents) -> Documents:
-    order = np.arange(len(documents))
-    order[indices] = len(documents) + np.arange(len(others))
-    return Documents.join([documents, others]).take(order)
 
 
 _passage_encoder = lru_cache(4)(PassageEncoder.of)

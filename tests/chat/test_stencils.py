@@ -7,7 +7,8 @@ import pytest
 from transformers import PreTrainedTokenizerFast
 
 from raypipe.chat.encoder import ChatEncoder
-from raypipe.chat.template import ChatTemplate, hole, turn
+from raypipe.chat.holes import hole
+from raypipe.chat.template import ChatTemplate, turn
 from raypipe.config import SourceConfig
 from raypipe.errors import SampleError
 from raypipe.formats.tables.outlines import outline_values
@@ -46,13 +47,15 @@ TRACED = {
     "no closing": each("{{ c }}", header="<{{ m.role }}>", closing=""),
     "parts": each("{% for part in c %}{{ part.text }}{% endfor %}"),
     "asking": for_users("{{ c.startswith('你') }}{{ c.endswith(':') }}{{ c.replace('é', 'e').rstrip() }}"),
+    "JSON": for_users("{{ c | tojson }}{{ m | tojson(indent=2) }}{{ c | trim | tojson }}"),
+    "seeking": for_users("{{ '12' in c }}{{ ('.' + c).split('.') | length }}{{ c }}"),
     "tools": "{{ tools | tojson }}{{ mood }}" + each("{{ c }}"),
 }
 LOOKING = [
-    *("c | length", "c | length > 4", "c | upper", "c[1:]", "c[0] if c", "c | tojson", "m | tojson", "m", "c | e"),
+    *("c | length", "c | length > 4", "c | upper", "c[1:]", "c[0] if c", "m", "c | e"),
     *("c | int", "c | float", "c | list | length", "c | reverse", "c | wordcount", "c | indent", "c.split() | length"),
     *("c.strip('a')", "c.count('a')", "c < 'b'", "c in 'a ab 12'", "c in {'a': 1}", "c == messages[-1].content"),
-    *("'%.3s' % c", "'{:.3}'.format(c)", "('a' | safe) + c", "c + ('a' | safe)", "'a:' in c ~ ':'", "'12' in c"),
+    *("'%.3s' % c", "'{:.3}'.format(c)", "('a' | safe) + c", "c + ('a' | safe)", "'a:' in c ~ ':'"),
     *("c is lower", "c | replace('a', 'b')", "messages | map(attribute='content') | unique | list | length"),
 ]
 UNTRACED = [
