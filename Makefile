@@ -104,7 +104,7 @@ $(PEERS)/.installed: pyproject.toml constraints.txt benchmarks/peers.txt
 	$(PYTHON) -m venv $(PEERS)
 	$(PEERS)/bin/pip install --quiet --constraint constraints.txt torch
 	$(PEERS)/bin/pip install --quiet --constraint constraints.txt --editable . \
-		accelerate boto3 datasets matplotlib polars psutil pylance
+		accelerate boto3 datasets matplotlib polars psutil pylance pytest
 	$(PEERS)/bin/pip install --quiet --no-deps --requirement benchmarks/peers.txt
 	touch $@
 

@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Literal
 
-from benchmarks.process import in_fresh_process
+from benchmarks.process import Process, in_fresh_process
 from benchmarks.shape import Figures
 
 Role = Literal["raypipe", "peer", "reference"]
@@ -27,6 +27,9 @@ class Contender:
     """Writes the folder in the contender's own format, which it then reads instead. This is not timed."""
     needs_peers: bool = False
     """For a reference that is built on a peer's library."""
+    process: Process = "forked"
+    is_slow: bool = False
+    """A slow contender gets one turn, however many the others get."""
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,7 @@ class Contest:
     contenders: list[Contender]
     figure: str = "rate"
     """The one that is compared."""
+    turns: int = 1
 
 
 @dataclass
@@ -63,18 +67,13 @@ class Result:
     entries: list[Entry]
 
 
-def hold(
-    contest: Contest, repeats: int, patience: float, run: Callable[[Callable[[], Figures]], Figures] = in_fresh_process
-) -> Result:
-    """Run the contenders in turns, so that they share the machine's noise.
-
-    A peer that has taken `patience` seconds gets no further turn. Nor does one that failed, and the others go on.
-    """
+def hold(contest: Contest, run: Callable[[Callable[[], Figures], Process], Figures] = in_fresh_process) -> Result:
+    """Runs the contenders in turns, so that they share the machine's noise. If one fails, the others go on."""
     entries = [Entry(contender.name, contender.role, contender.setting) for contender in contest.contenders]
     folders = [contender.folder for contender in contest.contenders]
-    for turn in range(repeats):
+    for turn in range(contest.turns):
         for number, (contender, entry) in enumerate(zip(contest.contenders, entries)):
-            if entry.error or (turn and entry.role == "peer" and entry.seconds_spent >= patience):
+            if entry.error or (turn and contender.is_slow):
                 continue
             try:
                 if contender.folder and contender.convert and not turn:
@@ -82,7 +81,7 @@ def hold(
                 if folder := folders[number]:
                     _warm_page_cache(folder)
                 started = time.perf_counter()
-                entry.runs.append(run(contender.measure))
+                entry.runs.append(run(contender.measure, contender.process))
                 entry.seconds_spent += time.perf_counter() - started
             except Exception as error:
                 entry.error = f"{type(error).__name__}: {error}"

@@ -14,8 +14,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 import raypipe
-from benchmarks import topics, writers
-from benchmarks.shape import GPT2, ROWS, SEQ_LEN, SMOLLM2
+from benchmarks import records, topics, writers
+from benchmarks.shape import GPT2, ROWS, SEQ_LEN, SMOLLM2, Input
 from benchmarks.writers import Documents
 
 MOST_TEXT_BYTES = 128 * 10**6
@@ -24,7 +24,7 @@ NUM_SOURCES = 64
 _SOURCE_DOCUMENT_TOKENS = 512
 _SHORT_TOKENS, _RECUT_TOKENS, _DISTINCT_CHARACTERS = 30, 1000, 1000
 _GIANTS, _GIANT_SIZE = 20, 2 * 10**6
-_PAIR_PART_WORDS = 150
+_PAIR_PART_WORDS, _ID_COPIES = 150, 3
 _CHATS_AT_ONCE = 256
 _SHARDS, _SHARD_BYTES = 2000, 250 * 10**6
 _JSONL_FILES, _JSONL_COPIES, _SORTED_JSONL_SAMPLE = 31, 4, 4
@@ -44,27 +44,49 @@ class Data:
         self.corpus, self.scale = corpus, scale
         files = [(str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in parquet_files(corpus)]
         # Another corpus or scale gets another folder, so kept data is never stale.
-        self._root = scratch.resolve() / hashlib.sha256(repr((files, scale)).encode()).hexdigest()[:12]
+        self.root = scratch.resolve() / hashlib.sha256(repr((files, scale)).encode()).hexdigest()[:12]
 
     def text(self, tokenizer: str, every: int = 1) -> Files:
         """With `every` above 1, a sample of the documents."""
         return self._text(f"text-{every}", tokenizer, lambda: self._texts[::every])
 
-    def scored_text(self) -> Files:
-        def write(folder: Path) -> int:
-            writers.write_table(folder, pa.table({"text": self._texts, "score": np.arange(len(self._texts)) % 5}))
-            return len(self._documents.tokens)
+    def inputs(self, layout: str, every: int = 1) -> dict[str, Input]:
+        """Gives each kind of record in one of `records.LAYOUTS`. With `every` above 1, the large ones are samples."""
 
-        return self._files("scored", write)
+        def write(texts: list[str], folder: Path) -> None:
+            table = pa.Table.from_pylist([records.LAYOUTS[layout](text, number) for number, text in enumerate(texts)])
+            writers.write_groups(folder, table)
 
-    def named_text(self) -> Files:
-        def write(folder: Path) -> int:
-            numbers = np.arange(len(self._texts))
-            ids = [f"document-{number:012}" for number in numbers]
-            writers.write_table(folder, pa.table({"text": self._texts, "id": ids, "score": numbers / len(numbers)}))
-            return len(self._documents.tokens)
+        return {
+            kind: Input(
+                self._once(f"{layout}-{kind}-{every}", write, texts), sum(map(len, map(str.encode, texts))) / 1e6
+            )
+            for kind, texts in self.records(every).items()
+        }
 
-        return self._files("named", write)
+    def counted_inputs(self) -> dict[str, Input]:
+        """Gives the inputs of plain text, each with its number of GPT-2's tokens."""
+        inputs = self.inputs("Text").items()
+        return {kind: its._replace(num_tokens=len(self._record_ids[kind].tokens)) for kind, its in inputs}
+
+    def id_inputs(self) -> dict[str, Input]:
+        """Gives the Latin records as GPT-2's ids. The large inputs hold theirs several times, to last long enough."""
+
+        def write(documents: Documents, folder: Path) -> None:
+            writers.write_groups(folder, writers.ids_table(documents))
+
+        inputs = {}
+        for kind, its in self._record_ids.items():
+            copies = _ID_COPIES if kind in records.LARGE else 1
+            tiled = Documents(np.tile(its.tokens, copies), np.tile(its.lengths, copies))
+            if kind != "non-Latin":
+                inputs[kind] = Input(
+                    self._once(f"ids-{kind}", write, tiled), len(tiled.tokens) / 1e6, len(tiled.tokens)
+                )
+        return inputs
+
+    def records(self, every: int = 1) -> dict[str, list[str]]:
+        return {kind: texts[:: every if kind in records.LARGE else 1] for kind, texts in self._records.items()}
 
     def pairs(self, every: int) -> Files:
         """Three neighbouring parts of a document are a prompt and its two sides. All differ, and all fit a row."""
@@ -82,23 +104,13 @@ class Data:
 
         return self._files(f"pairs-{every}", write)
 
-    def made_of_text(self, name: str, every: int, make: Callable[[list[str]], tuple[pa.Table, int]]) -> Files:
-        """`make` gives a table and its tokens, from a sample of the documents."""
-
-        def write(folder: Path) -> int:
-            table, tokens = make(self._texts[::every])
-            writers.write_table(folder, table)
-            return tokens
-
-        return self._files(name, write)
-
     def wide_arrow(self) -> Path:
         def write(folder: Path) -> None:
             table = pa.table({"text": self._texts, "html": self._texts})
             with pa.ipc.new_file(folder / "000.arrow", table.schema) as writer:
                 writer.write_table(table, writers.GROUP_ROWS)
 
-        return writers.build_once(self._root / "wide-arrow", write)
+        return writers.build_once(self.root / "wide-arrow", write)
 
     def text_with_giants(self) -> Files:
         return self._text("giants", GPT2, lambda: writers.with_giants(self._texts, _GIANTS, _GIANT_SIZE))
@@ -146,7 +158,7 @@ class Data:
             tokens = np.tile(self._documents.tokens, self.copies)
             writers.write_megatron(folder, writers.cut_at_random(tokens, _RECUT_TOKENS, shortest))
 
-        return writers.build_once(self._root / f"recut-megatron-{shortest}", write)
+        return writers.build_once(self.root / f"recut-megatron-{shortest}", write)
 
     def distinct_text(self) -> Path:
         """The text in short parts that all differ, so that a large holdout still leaves most of it to train on."""
@@ -156,7 +168,7 @@ class Data:
             parts = (text[start : start + size] for text in self._texts for start in range(0, len(text), size))
             writers.write_table(folder, pa.table({"text": list(dict.fromkeys(parts))}))
 
-        return writers.build_once(self._root / "distinct-text", write)
+        return writers.build_once(self.root / "distinct-text", write)
 
     def short_sample(self, every: int) -> Files:
         def write(folder: Path) -> int:
@@ -191,32 +203,21 @@ class Data:
 
         return self._files(f"text{suffix}", write)
 
-    def text_as_jsonl(self) -> Files:
-        """The files of `text`, with the same records in each."""
-
-        def write(folder: Path) -> int:
-            for file in parquet_files((text := self.text(GPT2)).folder):
-                writers.write_jsonl(folder / f"{file.stem}.jsonl", "text", pq.read_table(file)["text"].to_pylist())
-            return text.num_tokens
-
-        return self._files("text-as-jsonl", write)
-
-    def zstd_shards(self, files: int = 1, sizes: int = 1) -> Path:
-        """Links to one file, as many and as large as in a published corpus, or so many times that."""
+    def zstd_shards(self, files: int = 1) -> Path:
+        """Links to one file, as many and as large as in a published corpus, or so many times as many."""
 
         def write_one(folder: Path) -> None:
             ends = accumulate(len(text.encode()) for text in cycle(self._texts))
             count = next(count for count, end in enumerate(ends, 1) if end >= self.scale * _SHARD_BYTES)
-            writers.write_jsonl(path := folder / "shard.jsonl.zst", "text", islice(cycle(self._texts), count))
-            path.write_bytes(path.read_bytes() * sizes)  # Frames may follow one another.
+            writers.write_jsonl(folder / "shard.jsonl.zst", "text", islice(cycle(self._texts), count))
 
         def write(folder: Path) -> None:
-            one = writers.build_once(self._root / f"shard-{sizes}", write_one)
+            one = writers.build_once(self.root / "shard", write_one)
             writers.write_copies(folder, one, files * max(round(self.scale * _SHARDS), 1), link=True)
 
-        return writers.build_once(self._root / f"shards-{files}-{sizes}", write)
+        return writers.build_once(self.root / f"shards-{files}", write)
 
-    def linked_form(self, form: str, times: int = 1) -> Path:
+    def linked_form(self, form: str) -> Path:
         """Links to the corpus as one file, so many that a run does not meet a file twice."""
 
         def write_one(folder: Path) -> None:
@@ -234,10 +235,10 @@ class Data:
                 writers.write_jsonl(folder / f"text.{form}", "text", self._texts)
 
         def write(folder: Path) -> None:
-            one = writers.build_once(self._root / f"one-{form}", write_one)
-            writers.write_copies(folder, one, times * LINKED_FORMS[form], link=True)
+            one = writers.build_once(self.root / f"one-{form}", write_one)
+            writers.write_copies(folder, one, LINKED_FORMS[form], link=True)
 
-        return writers.build_once(self._root / f"linked-{form}-{times}", write)
+        return writers.build_once(self.root / f"linked-{form}", write)
 
     def sorted_jsonl(self) -> Path:
         def write(folder: Path) -> None:
@@ -245,20 +246,20 @@ class Data:
                 documents = writers.ids_table(source)["input_ids"][: len(source.lengths) // _SORTED_JSONL_SAMPLE + 1]
                 writers.write_jsonl(folder / f"{number:03}.jsonl.zst", "input_ids", documents.to_pylist())
 
-        return writers.build_once(self._root / "sorted-jsonl", write)
+        return writers.build_once(self.root / "sorted-jsonl", write)
 
     def sorted_flat(self) -> Path:
         def write(folder: Path) -> None:
             np.concatenate([source.tokens for source in self._sources()]).tofile(folder / "tokens.bin")
 
-        return writers.build_once(self._root / "sorted-flat", write)
+        return writers.build_once(self.root / "sorted-flat", write)
 
     def sorted_megatron(self) -> Path:
         def write(folder: Path) -> None:
             for number, source in enumerate(self._sources()):
                 writers.write_megatron(folder, source, f"{number:03}")
 
-        return writers.build_once(self._root / "sorted-megatron", write)
+        return writers.build_once(self.root / "sorted-megatron", write)
 
     def sorted_parquet(self) -> Path:
         def write(folder: Path) -> None:
@@ -266,7 +267,7 @@ class Data:
                 path = folder / f"{number:03}.parquet"
                 pq.write_table(writers.ids_table(source), path, row_group_size=writers.GROUP_ROWS)
 
-        return writers.build_once(self._root / "sorted-parquet", write)
+        return writers.build_once(self.root / "sorted-parquet", write)
 
     def text_by_topic(self) -> Path:
         """Records and row groups of about FineWeb's sizes, linked to be many times what a shuffle may hold."""
@@ -276,7 +277,7 @@ class Data:
             table = table.append_column("tokens", [_tokenize(table["text"].to_pylist(), GPT2).lengths])
             topics.write_topics(folder, table, writers.GROUP_ROWS, _TOPIC_LINKS)
 
-        return writers.build_once(self._root / "text-by-topic", write)
+        return writers.build_once(self.root / "text-by-topic", write)
 
     def small_groups_by_topic(self) -> tuple[Path, Path, Path]:
         """Records to train on, stored by topic; the same ones in a random order; and others to validate on."""
@@ -293,7 +294,7 @@ class Data:
                     table, folder / name / "000.parquet", row_group_size=writers.GROUP_ROWS // topics.SHRINKING
                 )
 
-        root = writers.build_once(self._root / "small-groups-by-topic", write)
+        root = writers.build_once(self.root / "small-groups-by-topic", write)
         return root / "sorted", root / "shuffled", root / "validation"
 
     def _sources(self) -> Iterator[Documents]:
@@ -321,8 +322,19 @@ class Data:
             documents = _tokenize(self._texts, GPT2)
             np.savez(folder / "ids", documents.tokens.astype(np.uint16), documents.lengths)
 
-        with np.load(writers.build_once(self._root / "documents", write) / "ids.npz") as saved:
+        with np.load(writers.build_once(self.root / "documents", write) / "ids.npz") as saved:
             return Documents(*saved.values())
+
+    @cached_property
+    def _records(self) -> dict[str, list[str]]:
+        return records.cut(self._texts)
+
+    @cached_property
+    def _record_ids(self) -> dict[str, Documents]:
+        return {kind: _tokenize(texts, GPT2) for kind, texts in self._records.items()}
+
+    def _once(self, name: str, write: Callable[[Any, Path], None], content: object) -> Path:
+        return writers.build_once(self.root / name, lambda folder: write(content, folder))
 
     def _text(self, name: str, tokenizer: str, choose: Callable[[], list[str]]) -> Files:
         def write(folder: Path) -> int:
@@ -333,15 +345,15 @@ class Data:
 
     def _copied(self, name: str, copies: int, write_one: Callable[[Path], None]) -> Files:
         def write(folder: Path) -> int:
-            writers.write_copies(folder, writers.build_once(self._root / name, write_one), copies)
+            writers.write_copies(folder, writers.build_once(self.root / name, write_one), copies)
             return len(self._documents.tokens) * copies
 
         return self._files(f"{name}-{copies}", write)
 
     def _files(self, name: str, write: Callable[[Path], int]) -> Files:
         """`write` returns the number of tokens, which is kept beside the folder."""
-        count = self._root / f"{name}.json"
-        folder = writers.build_once(self._root / name, lambda folder: count.write_text(json.dumps(write(folder))))
+        count = self.root / f"{name}.json"
+        folder = writers.build_once(self.root / name, lambda folder: count.write_text(json.dumps(write(folder))))
         return Files(folder, json.loads(count.read_text()))
 
 
@@ -352,4 +364,5 @@ def parquet_files(folder: Path) -> list[Path]:
 def _tokenize(texts: Sequence[str], name: str) -> Documents:
     """Without a loader, so that the totals are a check on raypipe's loader too."""
     tokenizer = raypipe.load_tokenizer(name)
-    return Documents.of([np.array(tokenizer.encode(text, add_eos=True), np.uint32) for text in texts])
+    framed = tokenizer.frame(tokenizer.encode_plain(pa.array(texts, pa.large_string())), add_bos=False, add_eos=True)
+    return Documents(framed.tokens, framed.lengths)

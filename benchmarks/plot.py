@@ -1,4 +1,4 @@
-"""One picture of the rates: a group of bars for each kind of work in which raypipe meets a peer."""
+"""One picture of the rates: a group of bars for each of the README's kinds of work."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,11 +8,12 @@ from matplotlib.patches import Patch
 
 from benchmarks.contest import Result
 
+_HEADLINES = "gpt2", "chat", "packed", "chunks", "parquet"
 _COLOURS = {"raypipe": "#d1495b", "peer": "#30638e", "reference": "#b8bcc2"}
 
 
 def is_plotted(result: Result) -> bool:
-    return result.figure == "rate" and any(entry.role == "peer" and not entry.error for entry in result.entries)
+    return result.key in _HEADLINES and any(entry.role == "peer" and not entry.error for entry in result.entries)
 
 
 def plot_rates(results: Sequence[Result], caption: str, paths: Sequence[Path]) -> None:

@@ -1,19 +1,30 @@
-"""Fresh processes, so that no measurement inherits another's warm caches, threads or memory."""
+"""The processes in which contenders run, so that none inherits another's warm caches, threads or memory."""
 
 import multiprocessing
 import os
+import signal
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from importlib import import_module
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
-Result = TypeVar("Result")
+import psutil
 
+Returned = TypeVar("Returned")
+Process = Literal["forked", "spawned", "ray"]
+"""A forked process has made the slow imports already, and a spawned one holds nothing else, so its memory tells.
+
+The contenders that need a Ray share one, in a process that lives on.
+"""
+
+_MOST_SECONDS = 300
 _QUIET_AND_OFFLINE = {
     "HF_HUB_OFFLINE": "1",
+    "HF_DATASETS_OFFLINE": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "HF_DATASETS_DISABLE_PROGRESS_BARS": "1",
     "TRANSFORMERS_VERBOSITY": "error",
@@ -29,11 +40,52 @@ def named(function: str, *arguments: Any) -> "partial[Any]":
     return partial(_call, function, *arguments)
 
 
-def in_fresh_process(call: Callable[[], Result]) -> Result:
-    """With empty caches on disk too, and with no call home. The tokenizers must have been downloaded."""
-    context = multiprocessing.get_context("spawn")
-    with tempfile.TemporaryDirectory() as caches, ProcessPoolExecutor(1, context, _isolate, (caches,)) as pool:
-        return pool.submit(call).result()
+class Processes(ExitStack):
+    """Makes calls in processes of each kind. Closing it ends the shared Ray, which the next call would start again."""
+
+    _ray: Callable[[Callable[[], Any]], Any] | None = None
+
+    def run(self, call: Callable[[], Returned], process: Process) -> Returned:
+        if process != "ray":
+            return in_fresh_process(call, process)
+        if not self._ray:
+            self._ray = self.enter_context(_open_process("spawned"))
+            self.callback(setattr, self, "_ray", None)
+            self._ray(named("loaders.cluster.start_cluster"))
+        return self._ray(call)
+
+
+def in_fresh_process(call: Callable[[], Returned], process: Process = "forked") -> Returned:
+    """The caches on disk are empty too, and nothing calls home, so the tokenizers must have been downloaded."""
+    with _open_process(process) as run:
+        return run(call)
+
+
+def go_offline() -> None:
+    os.environ.update(_QUIET_AND_OFFLINE)
+
+
+@contextmanager
+def on_one_core() -> Iterator[None]:
+    """Holds every thread of this process and of its descendants, which may be Ray's, to one core."""
+
+    def allow(cores: set[int]) -> None:
+        for process in psutil.Process(), *psutil.Process().children(recursive=True):
+            with suppress(psutil.NoSuchProcess):
+                for thread in process.threads():
+                    with suppress(ProcessLookupError):
+                        os.sched_setaffinity(thread.id, cores)
+
+    allow({min(every := os.sched_getaffinity(0))})
+    try:
+        yield
+    finally:
+        allow(every)
+
+
+def scratch_folder() -> Path:
+    """Gives a new folder, which is removed when the contender's process has ended."""
+    return Path(tempfile.mkdtemp(dir=os.environ["RAYPIPE_CACHE_DIR"]))
 
 
 def peak_mib() -> float:
@@ -46,6 +98,24 @@ def _call(function: str, *arguments: Any) -> Any:
     return getattr(import_module(f"benchmarks.{module}"), name)(*arguments)
 
 
+@contextmanager
+def _open_process(process: Process) -> Iterator[Callable[[Callable[[], Any]], Any]]:
+    context = multiprocessing.get_context("forkserver" if process == "forked" else "spawn")
+    context.set_forkserver_preload(["benchmarks.preloaded"])
+    with tempfile.TemporaryDirectory() as caches, ProcessPoolExecutor(1, context, _isolate, (caches,)) as pool:
+        pid = pool.submit(os.getpid).result()
+
+        def run(call: Callable[[], Any]) -> Any:
+            future = pool.submit(call)
+            try:
+                return future.result(_MOST_SECONDS)
+            finally:
+                if not future.done():  # One contender that hangs must not hold up the others.
+                    os.kill(pid, signal.SIGKILL)
+
+        yield run
+
+
 def _isolate(caches: str) -> None:
-    os.environ.update(_QUIET_AND_OFFLINE)
+    go_offline()
     os.environ.update(dict.fromkeys(["RAYPIPE_CACHE_DIR", "HF_DATASETS_CACHE", "LITDATA_CACHE_DIR"], caches))

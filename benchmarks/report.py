@@ -14,11 +14,25 @@ from benchmarks.targets import Verdict
 
 _COLUMNS = {
     "rate": ("M tokens/s", "{:,.2f}"),
-    "cpu_rate": ("For each CPU second of its own process", "{:,.2f}"),
+    "cpu_rate": ("M tokens a CPU second", "{:,.2f}"),
+    "short": ("Short records", "{:,.2f}"),
+    "long": ("Long records", "{:,.2f}"),
+    "non-Latin": ("Non-Latin records", "{:,.2f}"),
+    "small": ("CPU ms for 100 records", "{:,.2f}"),
+    "large_ms": ("CPU ms for the corpus", "{:,.2f}"),
+    "differing": ("Batches with other ids", "{:,.0f}"),
+    "wall_rate": ("MB/s", "{:,.2f}"),
+    "gil": ("Holds the GIL", "{:.1%}"),
+    "samples": ("Samples", "{:,.0f}"),
+    "token_bytes": ("Bytes a token", "{:.2f}"),
+    "imbalance": ("Over the mean", "{:.2f}"),
+    "pieces": ("Pieces", "{:,.0f}"),
     "cost": ("Extra CPU time", "{:.1%}"),
     "copies": ("Copies in a pass", "{:,.0f}"),
     "start_seconds": ("CPU seconds at the start", "{:.2f}"),
     "seconds": ("Seconds", "{:.3f}"),
+    "cpu_seconds": ("CPU seconds", "{:.3f}"),
+    "warm_seconds": ("Seconds once compiled", "{:.3f}"),
     "ms": ("Milliseconds", "{:.2f}"),
     "process_ms": ("With Ray's threads", "{:.2f}"),
     "wall_ms": ("With waiting", "{:.2f}"),
@@ -35,6 +49,8 @@ _COLUMNS = {
     "most_loss": ("Of the worst", "{:.4f}"),
     "first_window_seconds": ("To the first window", "{:.3f}"),
     "requests": ("Requests", "{:,.0f}"),
+    "store_requests": ("To its store", "{:,.0f}"),
+    "fetched": ("Fetched, over stored", "{:.2f}"),
     "looks": ("Of them looks", "{:,.0f}"),
     "start_requests": ("At the start", "{:,.0f}"),
     "read_mb": ("MB read", "{:,.0f}"),
@@ -48,6 +64,7 @@ _COLUMNS = {
 }
 _PACKAGES = (
     "raypipe torch numpy pyarrow ray tokenizers fastokens transformers datasets torchdata litdata grain trl zephon"
+    " datatrove"
 )
 
 
@@ -84,16 +101,19 @@ def describe_machine() -> str:
 
 
 def _row(result: Result, entry: Entry) -> dict[str, str]:
-    """Medians, and for the figure that is compared its spread and the first entry's ratio to this one."""
+    """Medians, and for the figure that is compared its spread and the ratio of raypipe's first entry to this one."""
     heading, form = _COLUMNS[result.figure]
-    values, median, first = entry.values(result.figure), entry.median(result.figure), result.entries[0]
-    compared = entry.role != "raypipe" and first.role == "raypipe" and not first.error and result.figure != "cost"
+    values = entry.values(result.figure)
+    ours = next((one for one in result.entries if one.role == "raypipe" and not one.error), None)
+    ratio = (
+        ours.median(result.figure) / entry.median(result.figure) if ours and values and entry.role != "raypipe" else 0
+    )
     row = {
         "Contender": entry.name,
-        heading: form.format(median),
+        heading: form.format(entry.median(result.figure)) if values else "",
         "Spread": f"{form.format(min(values))} to {form.format(max(values))}" if len(values) > 1 else "",
-        "Runs": str(len(values)),
-        "raypipe's ratio": f"{first.median(result.figure) / median:.2f} x" if compared else "",
+        "Runs": str(len(entry.runs)),
+        "raypipe's ratio": f"{ratio:.2f} x" if ratio else "",
     }
     for figure, (heading, form) in _COLUMNS.items():
         row.setdefault(heading, form.format(entry.median(figure)) if entry.values(figure) else "")

@@ -1,6 +1,7 @@
 """What is the same for every loader: the tokenizers, and the size and content of a batch."""
 
 from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 if TYPE_CHECKING:
@@ -8,16 +9,27 @@ if TYPE_CHECKING:
 
 GPT2 = "openai-community/gpt2"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+BERT = "google-bert/bert-base-uncased"
 ROWS, SEQ_LEN = 16, 2048
 IGNORE_INDEX = -100
 OBJECTIVE_ROWS = 32
 OBJECTIVE_SHAPES = {
-    "masked": ("google-bert/bert-base-uncased", 512),
-    "classification": ("google-bert/bert-base-uncased", 128),
+    "masked": (BERT, 512),
+    "classification": (BERT, 128),
     "contrastive": ("sentence-transformers/all-MiniLM-L6-v2", 256),
-    "generation": (SMOLLM2, 2048),
+    "generation": (SMOLLM2, 8192),
 }
 """The tokenizer and the `seq_len` of each objective."""
+
+
+class Input(NamedTuple):
+    """Records of one kind, such as short ones, in one Parquet file."""
+
+    folder: Path
+    millions: float
+    """The bytes of their text, or their tokens where they are stored as ids."""
+    num_tokens: int | None = None
+    """What a pass that loses nothing delivers, if that is known."""
 
 
 class Batch(NamedTuple):

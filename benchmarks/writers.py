@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 GROUP_ROWS = 1000
-_TABLE_FILES = 8
+_TABLE_FILES, _FILE_GROUPS, _LEAST_GROUP_ROWS = 8, 24, 100
 
 
 @dataclass(frozen=True)
@@ -51,6 +51,11 @@ def write_table(folder: Path, table: pa.Table, num_files: int = _TABLE_FILES) ->
     edges = np.unique(np.linspace(0, len(table), num_files + 1, dtype=int)).tolist()
     for number, (start, stop) in enumerate(pairwise(edges)):
         pq.write_table(table[start:stop], folder / f"{number:03}.parquet", row_group_size=GROUP_ROWS)
+
+
+def write_groups(folder: Path, table: pa.Table) -> None:
+    """Writes one file, whose row groups have about a megabyte each at the usual scale."""
+    pq.write_table(table, folder / "000.parquet", row_group_size=max(len(table) // _FILE_GROUPS, _LEAST_GROUP_ROWS))
 
 
 def write_jsonl(path: Path, column: str, values: Iterable[object]) -> None:

@@ -12,14 +12,14 @@ import torch
 import typer
 
 from benchmarks import __main__ as command
-from benchmarks import report, targets, topics, writers
+from benchmarks import records, report, targets, topics, writers
 from benchmarks.contest import Contender, Contest, Entry, Result, hold
 from benchmarks.data import Data
 from benchmarks.entrants import ENTRANTS
-from benchmarks.loaders import common, joining, memmap, ours
+from benchmarks.loaders import common, joining, memmap, ours, sources
 from benchmarks.probes import holdout, passes, planning, startup, streaming
 from benchmarks.probes import topics as topic_probe
-from benchmarks.process import in_fresh_process
+from benchmarks.process import Processes, in_fresh_process
 from benchmarks.sections import SECTIONS
 from benchmarks.shape import GPT2, ROWS, SEQ_LEN, Batch
 from tests.support import ROOT
@@ -49,12 +49,15 @@ def verdicts(*results):
     return {verdict.work: (verdict.measured, verdict.met) for verdict in targets.judge(results)}
 
 
-@pytest.mark.parametrize(("patience", "expected"), [(60, "a b a b a b"), (0, "a b")])
-def test_contenders_take_turns_until_patience_runs_out(patience, expected):
+def at_once(measure, process):
+    return measure()
+
+
+def test_contenders_take_turns_and_a_slow_one_gets_only_the_first():
     turns = []
-    contenders = [Contender(name, "peer", partial(turns.append, name)) for name in "ab"]
-    hold(Contest("", "", contenders), 3, patience, run=lambda measure: measure())
-    assert turns == expected.split()
+    contenders = [Contender(name, "peer", partial(turns.append, name), is_slow=name == "b") for name in "abc"]
+    hold(Contest("", "", contenders, turns=3), at_once)
+    assert "".join(turns) == "abcacac"
 
 
 def test_a_failure_is_reported_and_decides_no_target():
@@ -63,7 +66,7 @@ def test_a_failure_is_reported_and_decides_no_target():
         Contender("slow", "peer", lambda: {"rate": 1}),
         Contender("broken", "peer", lambda: 1 / 0),
     ]
-    result = hold(Contest("chunks", "", contenders), 2, 60, run=lambda measure: measure())
+    result = hold(Contest("chunks", "", contenders, turns=2), at_once)
     assert [len(entry.runs) for entry in result.entries] == [2, 2, 0]
     assert "broken FAILED: ZeroDivisionError" in report.result_table(result)
     assert verdicts(result) == {}
@@ -110,8 +113,8 @@ def test_without_peers_only_raypipe_and_the_bare_loop_remain(data):
 
 
 def test_a_fresh_process_is_another_one_and_is_offline():
-    assert in_fresh_process(os.getpid) != os.getpid()
-    assert in_fresh_process(partial(os.getenv, "HF_HUB_OFFLINE")) == "1"
+    assert in_fresh_process(os.getpid, "spawned") != os.getpid()
+    assert in_fresh_process(partial(os.getenv, "HF_HUB_OFFLINE"), "spawned") == "1"
 
 
 def test_every_form_holds_the_tokens_that_it_claims(data):
@@ -119,6 +122,46 @@ def test_every_form_holds_the_tokens_that_it_claims(data):
         assert passes.speed(partial(ours.on_local, files.folder), files.num_tokens)["lost"] == 0
     flat = data.flat()
     assert passes.speed(partial(memmap.chunks, flat.folder), flat.num_tokens)["lost"] == flat.num_tokens % SEQ_LEN
+
+
+@pytest.mark.parametrize("form", ["CSV", "JSON array", "Text with a separator", "llmq", "llm.c", "datatrove"])
+def test_each_input_is_timed_and_keeps_its_tokens_in_another_form(data, form, monkeypatch, tmp_path):
+    monkeypatch.setenv("RAYPIPE_CACHE_DIR", str(tmp_path))
+    inputs = data.id_inputs() if form.islower() else data.counted_inputs()
+    figures = passes.over_inputs(
+        partial(sources.in_form, form, None), {kind: inputs[kind] for kind in ("small", "long")}
+    )
+    assert (figures.keys(), figures["lost"]) == ({"small", "long", "lost"}, 0)
+
+
+def test_records_are_short_long_or_mostly_in_another_script():
+    kinds = records.cut([*TEXTS, "Съешь же ещё этих мягких булок. " * 50, "A <|endoftext|> and a [MASK]. 你好 " * 50])
+    assert {kind: max(len(text.encode()) for text in kinds[kind]) for kind in records.LARGE} == {
+        "short": 200,
+        "long": 5000,
+        "non-Latin": 200,
+    }
+    assert all("булок" in text for text in kinds["non-Latin"])
+    assert "non-Latin" not in records.cut(TEXTS)
+
+
+def test_an_engine_with_other_ids_sets_no_target_and_raypipe_with_other_ids_misses_one():
+    def engine(name, role, rate, differing):
+        return Entry(name, role, runs=[{"short": rate, "long": rate, "differing": differing}])
+
+    entries = [
+        engine("a", "reference", 1, 0),
+        engine("b", "raypipe", 6, 2),
+        engine("c", "peer", 3, 0),
+        engine("d", "peer", 60, 1),
+    ]
+    found = verdicts(Result("tokenizer-T5", "", "short", entries))
+    assert list(found.values()) == [("2.00 x", True), ("2.00 x", True), ("2", False)]
+
+
+def test_a_section_whose_data_cannot_be_built_is_a_reported_failure(tmp_path):
+    (result,) = command.run_section("chunks", Data(tmp_path, tmp_path), Processes(), peers=False, turns=1)
+    assert "The data FAILED" in report.result_table(result)
 
 
 def test_a_batch_of_another_type_is_refused():

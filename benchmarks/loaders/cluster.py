@@ -1,15 +1,14 @@
 """The one way in which the benchmark starts Ray, for raypipe and for stock Ray Data alike."""
 
 import logging
-from collections.abc import Iterable
 
 import ray.data
 
 import raypipe
 
 
-def start_cluster(warm_up: Iterable[object] = ()) -> None:
-    """A new Ray that talks to this machine only. `warm_up` is run through, so that workers have made their imports."""
+def start_cluster() -> None:
+    """Starts a Ray that talks to this machine only."""
     raypipe.init_ray(
         address="local",
         include_dashboard=False,
@@ -21,5 +20,3 @@ def start_cluster(warm_up: Iterable[object] = ()) -> None:
     context.print_on_execution_start = context.enable_progress_bars = False
     for name in "ray.data", "ray.train":
         logging.getLogger(name).setLevel(logging.ERROR)
-    for _ in warm_up:
-        pass

@@ -1,7 +1,7 @@
 """`datasets` with the usual collator of each objective: load, map in batches, shuffle, and a `DataLoader`."""
 
 from collections.abc import Mapping
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ from transformers import AutoTokenizer, DataCollatorForLanguageModeling, DataCol
 from benchmarks.shape import OBJECTIVE_ROWS, OBJECTIVE_SHAPES, Batches, TightBatch
 
 
+@cache
 def load_tokenizer(objective: str) -> Any:
     side = "left" if objective == "generation" else "right"
     return AutoTokenizer.from_pretrained(OBJECTIVE_SHAPES[objective][0], padding_side=side)
@@ -31,7 +32,7 @@ def encode(objective: str, tokenizer: Any, columns: Mapping[str, list[Any]], **o
     return dict(tokenizer.apply_chat_template(prompts, add_generation_prompt=True))
 
 
-def batches(folder: Path, objective: str) -> Batches:
+def batches(objective: str, folder: Path) -> Batches:
     return _one_pass(folder, objective, load_tokenizer(objective))
 
 

@@ -25,7 +25,7 @@ class Encoder:
 
 
 class FastEncoder(Encoder):
-    """fastokens, which raypipe uses and no peer does. It shows how much of a lead is the tokenizer's."""
+    """fastokens is a fast engine that no peer uses. It shows how much of a lead is the tokenizer's."""
 
     def __init__(self, name: str) -> None:
         super().__init__(name)

@@ -1,6 +1,9 @@
 """raypipe, with default settings. Compressed files are streamed."""
 
 import pkgutil
+from collections import deque
+from collections.abc import Callable, Iterator
+from functools import cache
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -32,54 +35,34 @@ def on_local(folder: Path, tokenizer: str | None = None) -> Batches:
     source = pipeline(folder, tokenizer)
     if tokenizer and source.tokenizer:
         source.tokenizer.encode("")  # It finishes loading at its first use.
-    return _one_pass(source)
-
-
-def selecting(folder: Path, tokenizer: str, setting: str) -> Batches:
-    """With a `where` that keeps everything, or a `transform` that changes nothing."""
-    return _one_pass(_with(folder, tokenizer, {setting: {"where": "score >= 0", "transform": _unchanged}[setting]}))
-
-
-def keeping(folder: Path, tokenizer: str) -> Batches:
-    """A string and a number of each record."""
-
-    def one_pass(source: raypipe.Pipeline) -> Batches:
-        with source.loader() as loader:
-            yield from (take(batch) for batch in loader if batch.columns)
-
-    return one_pass(_with(folder, tokenizer, {"keep": ["id", "score"]}))
-
-
-def _with(folder: Path, tokenizer: str, settings: dict[str, Any]) -> raypipe.Pipeline:
-    import_everything()
-    config = pipeline(folder, tokenizer).config
-    source = raypipe.Pipeline(**dict(config.model_copy(update={"sources": {"path": folder} | settings})))
-    assert source.tokenizer
-    source.tokenizer.encode("")
-    return source
-
-
-def _unchanged(record: dict[str, Any], seed: int) -> dict[str, Any]:
-    return record
+    return one_pass(source)
 
 
 def on_local_cold(folder: Path, tokenizer: str) -> Batches:
     """Loading the tokenizer waits for the first batch."""
     import_everything()
-    return _one_pass(pipeline(folder, tokenizer))
+    return one_pass(pipeline(folder, tokenizer))
 
 
-def on_ray(folder: Path, warm_up: Path) -> Batches:
-    from benchmarks.loaders.cluster import start_cluster
+def on_ray(folder: Path, tokenizer: str | None = None) -> Batches:
+    warm_up(_pass_over, folder, tokenizer)
+    return _pass_over(folder, tokenizer)
 
-    start_cluster(_one_pass(pipeline(warm_up)))
-    return _one_pass(pipeline(folder))
+
+@cache
+def warm_up(loader: Callable[..., Iterator[object]], *arguments: Any) -> None:
+    """Makes one untimed pass in a process, in which all of Ray's workers start and make their imports."""
+    deque(loader(*arguments), 0)
 
 
 def take(batch: raypipe.Batch) -> Batch:
     return Batch(batch.num_tokens, batch["input_ids"], batch["labels"], batch["position_ids"])
 
 
-def _one_pass(source: raypipe.Pipeline) -> Batches:
+def _pass_over(folder: Path, tokenizer: str | None) -> Batches:
+    return one_pass(pipeline(folder, tokenizer))
+
+
+def one_pass(source: raypipe.Pipeline) -> Batches:
     with source.loader() as loader:
         yield from map(take, loader)

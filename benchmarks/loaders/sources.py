@@ -1,8 +1,7 @@
-"""raypipe on the rows of some Parquet files in another form. Making the form is not timed, but reading an object is."""
+"""raypipe on the rows of a Parquet file in another form. Making the form is not timed, but reading an object is."""
 
 import json
-import os
-import tempfile
+import struct
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -10,29 +9,105 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.csv
 import pyarrow.parquet as pq
 
 import raypipe
-from benchmarks.loaders.ours import import_everything, take
-from benchmarks.shape import ROWS, SEQ_LEN, Batches
+from benchmarks import writers
+from benchmarks.loaders import ours
+from benchmarks.process import scratch_folder
+from benchmarks.shape import GPT2, ROWS, SEQ_LEN, Batches
 
 _SHARD_BYTES = 2**26
 """Mosaic's writer ends a shard at this size by default."""
+_SEPARATOR = "<|endoftext|>"
+_EOS_ID = 50256
 
 
-def in_form(folder: Path, tokenizer: str | None, form: str) -> Batches:
-    import_everything()
-    scratch = Path(tempfile.mkdtemp(dir=os.environ["RAYPIPE_CACHE_DIR"]))  # The benchmark removes that folder.
-    source = folder if form == "Parquet" else _MAKERS[form](pq.read_table(folder), scratch)
-    if tokenizer:
-        raypipe.load_tokenizer(tokenizer).encode("")
+def in_form(form: str, setting: str | None, folder: Path) -> Batches:
+    table = pq.read_table(folder)
+    made = folder if form == "Parquet" else _MAKERS[form](table, scratch_folder())
+    source = {"path" if isinstance(made, Path) else "data": made} | _SETTINGS.get(form, {})
+    return _one_pass(source | (_SETTINGS[setting] if setting else {}), GPT2 if "text" in table.column_names else None)
 
-    def one_pass() -> Batches:
-        pipeline = raypipe.Pipeline(source, tokenizer, packing={"seq_len": SEQ_LEN}, batch={"global_size": ROWS})
-        with pipeline.loader(engine="local") as loader:
-            yield from map(take, loader)
 
-    return one_pass()
+def from_ray_dataset(folder: Path) -> Batches:
+    ours.warm_up(_ray_dataset_pass, folder)
+    return _ray_dataset_pass(folder)
+
+
+def _ray_dataset_pass(folder: Path) -> Batches:
+    import ray.data
+
+    yield from _one_pass({"data": ray.data.read_parquet(str(folder))}, GPT2)
+
+
+def _one_pass(source: dict[str, Any], tokenizer: str | None) -> Batches:
+    pipeline = raypipe.Pipeline(source, tokenizer, packing={"seq_len": SEQ_LEN}, batch={"global_size": ROWS})
+    with pipeline.loader() as loader:
+        yield from (ours.take(batch) for batch in loader if "keep" not in source or batch.columns)
+
+
+def _unchanged(record: dict[str, Any], seed: int) -> dict[str, Any]:
+    return record
+
+
+def _file(name: str, write: Callable[[pa.Table, Any], object], table: pa.Table, folder: Path) -> Path:
+    """The file is compressed if its name says so."""
+    with pa.output_stream(folder / name) as file:
+        write(table, file)
+    return folder
+
+
+def _json_lines(table: pa.Table, file: Any) -> None:
+    file.write("".join(json.dumps(record, ensure_ascii=False) + "\n" for record in table.to_pylist()).encode())
+
+
+def _json_array(table: pa.Table, file: Any) -> None:
+    file.write(json.dumps(table.to_pylist(), ensure_ascii=False).encode())
+
+
+def _text(table: pa.Table, file: Any) -> None:
+    file.write(_SEPARATOR.join(table["text"].to_pylist()).encode())
+
+
+def _arrow(table: pa.Table, file: Any) -> None:
+    with pa.ipc.new_file(file, table.schema) as writer:
+        writer.write_table(table)
+
+
+def _documents(table: pa.Table) -> writers.Documents:
+    ids = table["input_ids"].combine_chunks()
+    return writers.Documents(ids.flatten().to_numpy().astype("<u2"), ids.value_lengths().to_numpy())
+
+
+def _flat(table: pa.Table, file: Any) -> None:
+    file.write(_documents(table).tokens.tobytes())
+
+
+def _llmc(table: pa.Table, file: Any) -> None:
+    tokens = _documents(table).tokens
+    file.write(struct.pack("<3i", 20240520, 1, len(tokens)).ljust(1024, b"\0") + tokens.tobytes())
+
+
+def _llmq(table: pa.Table, file: Any) -> None:
+    tokens = _documents(table).tokens.astype("<i4")
+    file.write(struct.pack("<8s3i", b"BIN.TOK\n", 2, 4, len(tokens)).ljust(1024, b"\0") + tokens.tobytes())
+
+
+def _numpy(table: pa.Table, folder: Path) -> Path:
+    np.save(folder / "ids.npy", _documents(table).tokens)
+    return folder
+
+
+def _megatron(table: pa.Table, folder: Path) -> Path:
+    writers.write_megatron(folder, _documents(table))
+    return folder
+
+
+def _datatrove(table: pa.Table, folder: Path) -> Path:
+    _documents(table).offsets[1:].astype("<u8").tofile(folder / "ids.ds.index")
+    return _file("ids.ds", _flat, table, folder)
 
 
 def _dataset(table: pa.Table, folder: Path) -> Any:
@@ -48,15 +123,6 @@ def _polars(table: pa.Table, folder: Path) -> Any:
     return polars.from_arrow(table)
 
 
-def _ray_dataset(table: pa.Table, folder: Path) -> Any:
-    import ray.data
-
-    from benchmarks.loaders.cluster import start_cluster
-
-    start_cluster()
-    return ray.data.from_arrow(table, override_num_blocks=8)
-
-
 def _lance(table: pa.Table, folder: Path) -> Path:
     import lance
 
@@ -65,7 +131,8 @@ def _lance(table: pa.Table, folder: Path) -> Path:
 
 
 def _mds(table: pa.Table, folder: Path, is_compressed: bool = False) -> Path:
-    (name,), values = table.column_names, table[0].to_numpy()
+    name = "text" if "text" in table.column_names else "input_ids"
+    values = table[name].to_numpy()
     if name == "text":
         encoding, stored = "str", [text.encode() for text in values]
     else:  # The first byte says that there is one axis, whose length is a uint32.
@@ -89,14 +156,37 @@ def _uint32(*numbers: int) -> bytes:
 
 
 _MAKERS: dict[str, Callable[[pa.Table, Path], Any]] = {
-    "Dataset": _dataset,
-    "Dataset, shuffled": lambda table, folder: _dataset(table, folder).shuffle(seed=0),
-    "list": lambda table, folder: table.to_pylist(),
-    "pandas": lambda table, folder: table.to_pandas(),
-    "Polars": _polars,
-    "Arrow": lambda table, folder: table,
-    "Ray dataset": _ray_dataset,
+    "Arrow": partial(_file, "rows.arrow", _arrow),
     "Lance": _lance,
     "MDS": _mds,
     "MDS, zstd": partial(_mds, is_compressed=True),
+    "JSON Lines": partial(_file, "rows.jsonl", _json_lines),
+    "JSON Lines, zstd, streamed": partial(_file, "rows.jsonl.zst", _json_lines),
+    "JSON array": partial(_file, "rows.json", _json_array),
+    "CSV": partial(_file, "rows.csv", pyarrow.csv.write_csv),
+    "Text with a separator": partial(_file, "rows.txt", _text),
+    "Megatron": _megatron,
+    "datatrove": _datatrove,
+    "Headerless": partial(_file, "ids.bin", _flat),
+    "NumPy": _numpy,
+    "llm.c": partial(_file, "ids.bin", _llmc),
+    "llmq": partial(_file, "ids.bin", _llmq),
+    "Dataset": _dataset,
+    "Dataset, shuffled": lambda table, folder: _dataset(table, folder).shuffle(seed=0),
+    "Arrow table": lambda table, folder: table,
+    "Polars": _polars,
+    "pandas": lambda table, folder: table.to_pandas(),
+    "List of dicts": lambda table, folder: table.to_pylist(),
 }
+_SETTINGS: dict[str, dict[str, Any]] = {
+    "JSON Lines, zstd, streamed": {"stream": True},
+    "Text with a separator": {"separator": _SEPARATOR},
+    "Headerless": {"dtype": "uint16", "eos_id": _EOS_ID},
+    "NumPy": {"eos_id": _EOS_ID},
+    "llm.c": {"eos_id": _EOS_ID},
+    "llmq": {"eos_id": _EOS_ID},
+    "where": {"where": "score >= 0"},
+    "transform": {"transform": _unchanged},
+    "keep": {"keep": ["id", "score"]},
+}
+"""What a form needs, and settings that leave every record as it is."""

@@ -1,4 +1,4 @@
-"""Hugging Face datasets, mostly in streaming mode, with documents joined and cut."""
+"""Hugging Face datasets in streaming mode, with documents joined and cut."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -41,39 +41,19 @@ def ids_as_usual(folder: Path) -> Batches:
     return _as_usual(folder, lambda records: list(map(np.array, records["input_ids"])))
 
 
-def mapped(folder: Path, tokenizer: str | None) -> Batches:
-    """A `Dataset` that is backed by files and shuffled. Writing those files is not timed."""
-    dataset = datasets.Dataset.from_parquet([str(file) for file in sorted(folder.iterdir())]).shuffle(seed=0)
-    if not tokenizer:
-        return _iterate(dataset.with_format("arrow"), lambda table: list(table["input_ids"].to_numpy()))
-    encode = encoders.Encoder(tokenizer)
-    return _iterate(dataset, lambda records: encode(records["text"]))
-
-
 def _as_usual(folder: Path, to_documents: Callable[[dict[str, Any]], list[np.ndarray]]) -> Batches:
     """JSON Lines, with the shuffle's defaults."""
     stream = datasets.IterableDataset.from_json([str(file) for file in sorted(folder.iterdir())]).shuffle(seed=0)
-    yield from _iterate(stream, to_documents)
-
-
-def _iterate(stream: Any, to_documents: Callable[[Any], list[np.ndarray]]) -> Batches:
     for records in stream.iter(_DOCUMENTS_AT_ONCE):
         rows, positions = join_and_cut(to_documents(records)).values()
         for start in range(0, len(rows) - ROWS + 1, ROWS):
             yield packed_batch(rows[start : start + ROWS], positions[start : start + ROWS])
 
 
-def text_on_hub(name: str, encode: encoders.Encoder) -> Batches:
-    stream = datasets.load_dataset(name, split="train", streaming=True)
-    return _batches(stream, lambda table: encode(table["text"].to_pylist()))
-
-
 def _one_pass(folder: Path, to_documents: Callable[[pa.Table], list[np.ndarray]]) -> Batches:
     files = [str(file) for file in sorted(folder.iterdir())]
-    yield from _batches(datasets.IterableDataset.from_parquet(files), to_documents)
+    stream = datasets.IterableDataset.from_parquet(files)
 
-
-def _batches(stream: Any, to_documents: Callable[[pa.Table], list[np.ndarray]]) -> Batches:
     def to_rows(table: pa.Table) -> pa.Table:
         rows = join_and_cut(to_documents(table))
         return pa.table({name: pa.FixedSizeListArray.from_arrays(rows[name].ravel(), SEQ_LEN) for name in rows})

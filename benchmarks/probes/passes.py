@@ -2,13 +2,16 @@
 
 import gc
 import time
+from collections.abc import Callable, Iterator
 from itertools import islice
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 
 from benchmarks.process import peak_mib
-from benchmarks.shape import ROWS, SEQ_LEN, Batch, Figures, Loader, TightBatch
+from benchmarks.shape import ROWS, SEQ_LEN, Batch, Figures, Input, Loader, TightBatch
 
 _JUDGED_BATCHES, _STRETCH = 1000, 10
 
@@ -32,8 +35,31 @@ def speed(loader: Loader, expected_tokens: int) -> Figures:
         "tokens": tokens,
         "lost": expected_tokens - tokens,
         "fill": 100 * tokens / slots,
-        "peak_mib": peak_mib(),
     }
+
+
+def speed_and_memory(loader: Loader, expected_tokens: int) -> Figures:
+    return speed(loader, expected_tokens) | {"peak_mib": peak_mib()}
+
+
+def over_inputs(loader: Callable[[Path], Iterator[Any]], inputs: dict[str, Input]) -> Figures:
+    """Gives the CPU time for the small input, and the rate for a CPU second on each large one.
+
+    The inputs share no records, so a tokenizer's caches hold only what other text left there, as in a long run.
+    """
+    figures: Figures = {}
+    for kind, (folder, millions, expected_tokens) in inputs.items():
+        batches = loader(folder)
+        gc.freeze()  # A pass is too short to bear a collection of all that was imported.
+        started = time.process_time()
+        tokens = sum(batch.num_tokens if expected_tokens else 0 for batch in batches)
+        seconds = time.process_time() - started
+        gc.unfreeze()
+        if kind != "warm-up":
+            figures[kind] = 1000 * seconds if kind == "small" else millions / seconds
+        if expected_tokens:
+            figures["lost"] = figures.get("lost", 0) + abs(expected_tokens - tokens)
+    return figures
 
 
 def mixing(loader: Loader) -> Figures:

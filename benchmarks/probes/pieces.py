@@ -16,28 +16,24 @@ from benchmarks.process import peak_mib
 from benchmarks.shape import GPT2, SEQ_LEN, Figures
 
 STEP_ROWS, SETTLED_STEP, STEPS_TOGETHER = 512, 40, 8
-_STATE_STEP = 100
+_STEPS = 100
 
 
-def run(folder: Path, order: dict[str, Any], sources: int, state_file: Path, steps: int) -> Figures:
-    """Follows a new run, and saves a state for `resume`. The rate and the pieces are from step 40 on."""
+def run(folder: Path, state_file: Path) -> Figures:
+    """Follows a new run, and saves a state for `resume`. The pieces are from step 40 on."""
     since, seen = _start_clocks(), []
-    with (pipeline := _pipeline(folder, order, sources)).loader() as loader:
-        for batch in islice(loader, steps):
+    with (pipeline := _pipeline(folder)).loader() as loader:
+        for batch in islice(loader, _STEPS):
             if not batch.step:
                 figures = since()
-            if batch.step == SETTLED_STEP:
-                settled = time.process_time(), loader.stats()["tokens"]
-            if batch.step <= _STATE_STEP:
-                state_file.write_text(json.dumps(loader.state_dict()))
-                seen.append([(one.source, one.file, one.record) for one in batch.segments()])
-        figures["tokens_a_cpu_second"] = (loader.stats()["tokens"] - settled[1]) / (time.process_time() - settled[0])
+            seen.append([(one.file, one.record) for one in batch.segments()])
+        state_file.write_text(json.dumps(loader.state_dict()))
     return figures | {"peak_mib": peak_mib(), "pieces": _least_pieces(pipeline, seen[SETTLED_STEP:])}
 
 
-def resume(folder: Path, order: dict[str, Any], sources: int, state_file: Path) -> Figures:
+def resume(folder: Path, state_file: Path) -> Figures:
     since = _start_clocks()
-    with _pipeline(folder, order, sources).loader() as loader:
+    with _pipeline(folder).loader() as loader:
         loader.load_state_dict(json.loads(state_file.read_text()))
         next(iter(loader))
         return since()
@@ -51,35 +47,21 @@ def _start_clocks() -> Callable[[], Figures]:
     return lambda: {"seconds": time.perf_counter() - wall, "cpu_seconds": time.process_time() - cpu}
 
 
-def _pipeline(folder: Path, order: dict[str, Any], sources: int) -> raypipe.Pipeline:
+def _pipeline(folder: Path) -> raypipe.Pipeline:
     first = min(folder.iterdir())
     source = {"path": folder, "read_copies": True, "stream": first.suffix == ".zst"}
     if first.suffix == ".bin" and not first.with_suffix(".idx").exists():
         source["dtype"] = "uint16"
-    weighted = [source | {"name": str(number), "weight": 1 + number % 3} for number in range(sources)]
-    order = order | {"epoch_steps": 10**6} if sources > 1 else order
     tokenizer = None if first.suffix == ".bin" else GPT2
-    return raypipe.Pipeline(
-        weighted if sources > 1 else source, tokenizer, order, {"seq_len": SEQ_LEN}, {"global_size": STEP_ROWS}
-    )
+    return raypipe.Pipeline(source, tokenizer, packing={"seq_len": SEQ_LEN}, batch={"global_size": STEP_ROWS})
 
 
 def _least_pieces(pipeline: raypipe.Pipeline, steps: list[list[tuple[Any, ...]]]) -> int:
     """Gives the fewest distinct pieces in any eight steps in a row. A streamed file is one piece."""
-    metadata, plans = pipeline._plan()
-    shards = {
-        (metadata.sources[source].name, shard.file.url): number
-        for number, (source, shard) in enumerate(zip(metadata.source_numbers, metadata.shards))
-    }
+    metadata, (plan,) = pipeline._plan()
+    shards = {shard.file.url: number for number, shard in enumerate(metadata.shards)}
     found = []
     for segments in steps:
-        numbers, records = np.array([(shards[source, file], record) for source, file, record in segments]).T
-        streams = np.array(metadata.source_numbers)[numbers] * (len(plans) > 1)
-        found.append(
-            {
-                (stream, piece)
-                for stream, plan in enumerate(plans)
-                for piece in plan.pieces_holding(numbers[streams == stream], records[streams == stream]).tolist()
-            }
-        )
+        numbers, records = np.array([(shards[file], record) for file, record in segments]).T
+        found.append(set(plan.pieces_holding(numbers, records).tolist()))
     return min(len(set().union(*found[at : at + STEPS_TOGETHER])) for at in range(len(found) - STEPS_TOGETHER + 1))

@@ -28,12 +28,10 @@ _LARGE_PARALLELISM, _LARGE_STORE_BYTES = 64, 2**32
 
 def share(folder: Path, case: str) -> Figures:
     """The bytes that reach the busiest of four nodes, over those of the tokens that all four train on."""
-    source = mixture(folder, 3 if case == "mixture" else 0, _STEP_ROWS)
-    config = source.config
+    config = mixture(folder, 3 if case == "mixture" else 0, _STEP_ROWS, case == "balance").config
     order = config.order.model_copy(update={"window_bytes": 2**27} if case == "large windows" else {})
-    batch = config.batch.model_copy(update={"balance": case == "balance"})
     with trainer_nodes(4) as nodes:
-        ranks = start_ranks(raypipe.Pipeline(config.sources, None, order, config.packing, batch), nodes, 2)
+        ranks = start_ranks(raypipe.Pipeline(config.sources, None, order, config.packing, config.batch), nodes, 2)
         train(ranks, _WARM_STEPS)
         before = list(map(bytes_stored, nodes))
         tokens = train(ranks, _STEPS)
@@ -55,9 +53,7 @@ def rank_step(folder: Path, sources: int, balance: bool) -> Figures:
 
     As many steps are timed as the data has, so that they include their share of planning.
     """
-    config = mixture(folder, sources, _LARGE_STEP_ROWS).config
-    batch = config.batch.model_copy(update={"balance": balance})
-    source = raypipe.Pipeline(config.sources, None, config.order, config.packing, batch)
+    source = mixture(folder, sources, _LARGE_STEP_ROWS, balance)
     count = ours.pipeline(folder, global_size=_LARGE_STEP_ROWS).num_steps()
     options: Any = {"rank": _LARGE_STEP_ROWS // 2, "world_size": _LARGE_STEP_ROWS, "parallelism": _LARGE_PARALLELISM}
     with trainer_nodes(1, _LARGE_STORE_BYTES), source.loader(**options) as loader:

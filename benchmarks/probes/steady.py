@@ -30,9 +30,6 @@ def on_train(folder: Path, tokenizer: str | None, warm_epochs: int, epochs: int)
     from ray.train import RunConfig, ScalingConfig, get_context
     from ray.train.torch import TorchTrainer
 
-    from benchmarks.loaders.cluster import start_cluster
-
-    start_cluster()
     pipeline = ours.pipeline(folder, tokenizer, global_size=_WORKERS * ROWS)
     with tempfile.TemporaryDirectory() as scratch:
 

@@ -1,0 +1,88 @@
+"""The commands, and how their work and a loader's spreads over cores."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import pyarrow.parquet as pq
+
+from benchmarks import writers
+from benchmarks.contest import Contender, Contest, Role
+from benchmarks.data import Data
+from benchmarks.process import Process, named
+from benchmarks.shape import GPT2, SMOLLM2, Input
+
+_PEER_SAMPLE, _SHOWS = 8, 3
+
+
+def commands(data: Data) -> Iterator[Contest]:
+    chats, text = data.inputs("Plain chats", 4)["small"].folder, data.text(GPT2).folder
+
+    def enter(command: str, *arguments: Any) -> Contender:
+        return Contender(command, "raypipe", named("probes.commands.command", command, *arguments))
+
+    contenders = [enter("show", chats, SMOLLM2, _SHOWS)]
+    contenders += [enter(command, chats, SMOLLM2) for command in ("inspect", "plan", "check", "report")]
+    yield Contest("commands-small", "Commands on a file of 100 chats", contenders, "seconds")
+
+    contenders = [
+        Contender("raypipe", "raypipe", named("probes.commands.compiling", data.inputs("Text")["short"].folder))
+    ]
+    yield Contest("compiling", "What compiling adds to a new machine's first batch of text", contenders, "cpu_seconds")
+
+    contenders = [enter(command, text, GPT2) for command in ("show", "inspect", "plan", "check", "report", "prepare")]
+    contenders.append(enter("index", data.jsonl(".jsonl").folder, GPT2))
+    yield Contest(
+        "commands-large", "Commands on the corpus, with the start of Ray where they need it", contenders, "seconds"
+    )
+
+
+def cores(data: Data) -> Iterator[Contest]:
+    text, chats, documents = data.inputs("Text"), data.inputs("Plain chats"), data.megatron(data.copies)
+    few, corpus = text["small"].folder, _measured(data.text(GPT2).folder)
+    lines = writers.build_once(data.root / "short-lines", lambda folder: _write_lines(data, folder))
+    works = {
+        "Parquet text": ("load", GPT2, few, corpus),
+        "Short records in JSON Lines": ("load", GPT2, few, text["short"]._replace(folder=lines)),
+        "Short chats": ("load", SMOLLM2, chats["small"].folder, chats["short"]),
+        "Megatron documents": (
+            "load",
+            None,
+            data.megatron(1).folder,
+            Input(documents.folder, documents.num_tokens / 5e5),
+        ),
+        "check": ("check", GPT2, few, corpus),
+    }
+    for title, (function, tokenizer, warm_up, timed) in works.items():
+        contenders = _on_cores(named(f"probes.cores.{function}", tokenizer), warm_up, timed, "forked")
+        yield Contest(f"cores-{title}", f"{title}, on all cores and on one", contenders, "wall_rate")
+
+
+def prepare(data: Data) -> Iterator[Contest]:
+    """Ray's workers live on, so an untimed pass over the same text gives every contender equally warm caches."""
+    corpus, sample = _measured(data.text(GPT2).folder), _measured(data.text(GPT2, _PEER_SAMPLE).folder)
+    contenders = _on_cores(named("probes.cores.prepare", GPT2), corpus.folder, corpus, "ray")
+    for name, has_all_cores in ("datatrove", True), ("datatrove, one core", False):
+        measure = named("probes.cores.rate", named("loaders.datatrove.prepare"), None, sample, has_all_cores)
+        contenders.append(Contender(name, "peer", measure, "a task for each core, no shuffle"))
+    yield Contest("cores-prepare", "prepare, with Ray started already", contenders, "wall_rate")
+
+
+def _on_cores(work: Any, warm_up: Path, timed: Input, process: Process) -> list[Contender]:
+    def enter(name: str, role: Role, probe: str, *arguments: Any) -> Contender:
+        measure = named(f"probes.cores.{probe}", work, warm_up, *arguments)
+        return Contender(name, role, measure, folder=timed.folder, needs_peers=probe == "gil_share", process=process)
+
+    return [
+        enter("all cores", "raypipe", "rate", timed, True),
+        enter("one core", "reference", "rate", timed, False),
+        enter("one task, profiled", "reference", "gil_share", timed.folder),
+    ]
+
+
+def _measured(folder: Path) -> Input:
+    return Input(folder, sum(len(text.encode()) for text in pq.read_table(folder)["text"].to_pylist()) / 1e6)
+
+
+def _write_lines(data: Data, folder: Path) -> None:
+    writers.write_jsonl(folder / "text.jsonl", "text", data.records()["short"])
