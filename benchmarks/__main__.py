@@ -20,6 +20,8 @@ from benchmarks.sections import DEFAULT, SECTIONS
 from benchmarks.shape import GPT2, OBJECTIVE_SHAPES, ROWS, SEQ_LEN
 
 _PEERS = "datasets", "datatrove", "grain", "litdata", "torchdata", "trl", "zephon"
+_MOST_SECONDS = 180
+"""In the default run, a contender that takes longer is taken to hang."""
 _SECTIONS_HELP = (
     f"Some of these, with commas: {', '.join(DEFAULT)}. "
     f"These run only when they are named: {', '.join(name for name in SECTIONS if name not in DEFAULT)}."
@@ -47,7 +49,8 @@ def main(
     results: list[Result] = []
     seconds: dict[str, int] = {}
     print(heading := f"Batches of {ROWS} x {SEQ_LEN} on {report.describe_machine()}", flush=True)
-    with nullcontext(data) if data else tempfile.TemporaryDirectory() as scratch, Processes() as processes:
+    processes = Processes(None if sections else _MOST_SECONDS)
+    with nullcontext(data) if data else tempfile.TemporaryDirectory() as scratch, processes:
         forms = Data(corpus, Path(scratch), scale)
         for name in chosen:
             started = time.perf_counter()

@@ -21,7 +21,8 @@ Process = Literal["forked", "spawned", "ray"]
 The contenders that need a Ray share one, in a process that lives on.
 """
 
-_MOST_SECONDS = 300
+_Run = Callable[[Callable[[], Any]], Any]
+
 _QUIET_AND_OFFLINE = {
     "HF_HUB_OFFLINE": "1",
     "HF_DATASETS_OFFLINE": "1",
@@ -43,13 +44,17 @@ def named(function: str, *arguments: Any) -> "partial[Any]":
 class Processes(ExitStack):
     """Makes calls in processes of each kind. Closing it ends the shared Ray, which the next call would start again."""
 
-    _ray: Callable[[Callable[[], Any]], Any] | None = None
+    def __init__(self, most_seconds: float | None = None) -> None:
+        super().__init__()
+        self._open = partial(_open_process, most_seconds=most_seconds)
+        self._ray: _Run | None = None
 
     def run(self, call: Callable[[], Returned], process: Process) -> Returned:
         if process != "ray":
-            return in_fresh_process(call, process)
+            with self._open(process) as run:
+                return run(call)
         if not self._ray:
-            self._ray = self.enter_context(_open_process("spawned"))
+            self._ray = self.enter_context(self._open("spawned"))
             self.callback(setattr, self, "_ray", None)
             self._ray(named("loaders.cluster.start_cluster"))
         return self._ray(call)
@@ -57,8 +62,7 @@ class Processes(ExitStack):
 
 def in_fresh_process(call: Callable[[], Returned], process: Process = "forked") -> Returned:
     """The caches on disk are empty too, and nothing calls home, so the tokenizers must have been downloaded."""
-    with _open_process(process) as run:
-        return run(call)
+    return Processes().run(call, process)
 
 
 def go_offline() -> None:
@@ -99,7 +103,7 @@ def _call(function: str, *arguments: Any) -> Any:
 
 
 @contextmanager
-def _open_process(process: Process) -> Iterator[Callable[[Callable[[], Any]], Any]]:
+def _open_process(process: Process, most_seconds: float | None) -> Iterator[_Run]:
     context = multiprocessing.get_context("forkserver" if process == "forked" else "spawn")
     context.set_forkserver_preload(["benchmarks.preloaded"])
     with tempfile.TemporaryDirectory() as caches, ProcessPoolExecutor(1, context, _isolate, (caches,)) as pool:
@@ -108,7 +112,7 @@ def _open_process(process: Process) -> Iterator[Callable[[Callable[[], Any]], An
         def run(call: Callable[[], Any]) -> Any:
             future = pool.submit(call)
             try:
-                return future.result(_MOST_SECONDS)
+                return future.result(most_seconds)
             finally:
                 if not future.done():  # One contender that hangs must not hold up the others.
                     os.kill(pid, signal.SIGKILL)

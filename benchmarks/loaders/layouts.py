@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 import raypipe
-from benchmarks.loaders.ours import one_pass
+from benchmarks.loaders.ours import finish_loading, one_pass
 from benchmarks.shape import OBJECTIVE_ROWS, OBJECTIVE_SHAPES, ROWS, SEQ_LEN, Batches, TightBatch
 
 _LONG_SEQ_LEN = 8192
@@ -13,7 +13,10 @@ _LONG_SEQ_LEN = 8192
 
 def chats(folder: Path, tokenizer: str) -> Batches:
     """A chat that is longer than a row is split, as the peer's are."""
-    return one_pass(_opened(folder, tokenizer, ROWS, {"seq_len": SEQ_LEN, "overlong": "split"}))
+    pipeline = _pipeline(folder, tokenizer, ROWS, {"seq_len": SEQ_LEN, "overlong": "split"})
+    pipeline.loader().close()  # This opens the files, and loads the tokenizer and its template.
+    finish_loading(pipeline)
+    return one_pass(pipeline)
 
 
 def in_layout(tokenizer: str, folder: Path) -> Batches:
@@ -26,12 +29,6 @@ def for_objective(objective: str, folder: Path) -> Batches:
     with _pipeline(source, tokenizer, OBJECTIVE_ROWS, {"seq_len": seq_len}, objective=objective).loader() as loader:
         for batch in loader:
             yield TightBatch.of(batch, batch.num_tokens)
-
-
-def _opened(folder: Path, tokenizer: str, rows: int, packing: dict[str, Any]) -> raypipe.Pipeline:
-    pipeline = _pipeline(folder, tokenizer, rows, packing)
-    pipeline.loader().close()  # This opens the files, and loads the tokenizer and its template.
-    return pipeline
 
 
 def _pipeline(source: Any, tokenizer: str, rows: int, packing: dict[str, Any], **more: Any) -> raypipe.Pipeline:

@@ -8,6 +8,8 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+import pyarrow as pa
+
 import raypipe
 from benchmarks.shape import ROWS, SEQ_LEN, Batch, Batches
 
@@ -33,9 +35,15 @@ def import_everything() -> None:
 def on_local(folder: Path, tokenizer: str | None = None) -> Batches:
     import_everything()
     source = pipeline(folder, tokenizer)
-    if tokenizer and source.tokenizer:
-        source.tokenizer.encode("")  # It finishes loading at its first use.
+    if tokenizer:
+        finish_loading(source)
     return one_pass(source)
+
+
+def finish_loading(source: raypipe.Pipeline) -> None:
+    """A tokenizer loads its engine once it has had some text. This is one word, so the caches stay cold."""
+    assert source.tokenizer
+    source.tokenizer.encode_plain(pa.array([" a" * 1000] * 500, pa.large_string()))
 
 
 def on_local_cold(folder: Path, tokenizer: str) -> Batches:

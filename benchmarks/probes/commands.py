@@ -7,6 +7,7 @@ import statistics
 import subprocess
 import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -34,12 +35,12 @@ def command(name: str, folder: Path, tokenizer: str, warm_runs: int = 0) -> Figu
     """Times a whole process. With `warm_runs` it gives their median, after a first run that fills the caches."""
     out = scratch_folder()
     config = write_config(folder, tokenizer, **({"manifest": str(out / "text.manifest")} if name == "index" else {}))
-    arguments = {
+    arguments: dict[str, list[object]] = {
         "inspect": [folder, "--tokenizer", tokenizer],
         "report": [config, "--output", out / "report.html"],
         "prepare": [config, out / "shards"],
-    }.get(name, [config])
-    runs = [_run("-m", "raypipe", name, *arguments) for _ in range(1 + warm_runs)][-warm_runs:]
+    }
+    runs = [_run("-m", "raypipe", name, *arguments.get(name, [config])) for _ in range(1 + warm_runs)][-warm_runs:]
     return {figure: statistics.median(run[figure] for run in runs) for figure in runs[0]}
 
 
@@ -58,7 +59,7 @@ def call(name: str, small: Path, large: Path) -> Figures:
 
 def _time_call(name: str, folder: Path) -> float:
     pipeline = raypipe.Pipeline.from_yaml(write_config(folder, GPT2, holdout=_HELD_OUT if name == "validation" else 0))
-    calls: dict[str, Any] = {
+    calls: dict[str, Callable[[], object]] = {
         "loader": lambda: _take_one(pipeline),
         "num_steps": pipeline.num_steps,
         "texts": lambda: sum(1 for _ in pipeline.texts()),
@@ -69,10 +70,15 @@ def _time_call(name: str, folder: Path) -> float:
         return _milliseconds(calls[name])
     with pipeline.loader(read_ahead=0) as loader:
         middle, start, batch = pipeline.num_steps() // 2, loader.state_dict(), next(iter(loader))
+
+        def move(method: Callable[[Any], None], to: object) -> None:
+            method(to)
+            next(iter(loader))
+
         calls = {
             "state_dict": loader.state_dict,
-            "load_state_dict": lambda: (loader.load_state_dict(start), next(iter(loader))),
-            "seek": lambda: (loader.seek(middle), next(iter(loader))),
+            "load_state_dict": lambda: move(loader.load_state_dict, start),
+            "seek": lambda: move(loader.seek, middle),
             "stats": lambda: (loader.stats(), loader.metrics()),
             "segments": batch.segments,
         }
@@ -84,7 +90,7 @@ def _take_one(pipeline: raypipe.Pipeline) -> None:
         next(iter(loader))
 
 
-def _milliseconds(call: Any) -> float:
+def _milliseconds(call: Callable[[], object]) -> float:
     started = time.process_time()
     call()
     return 1000 * (time.process_time() - started)

@@ -11,7 +11,7 @@ from benchmarks.shape import GPT2, SMOLLM2
 
 _TURNS = 3
 # Where a whole pass would take a minute, the data is every nth document, or one copy of the corpus and not several.
-_TEXT_SAMPLE, _CHAT_SAMPLE, _SHORT_SAMPLE, _PAIR_SAMPLE = 4, 16, 32, 8
+_TEXT_SAMPLE, _CHAT_SAMPLE, _SHORT_SAMPLE, _PAIR_SAMPLE = 4, 8, 32, 8
 _GROWTH = 10
 
 
@@ -107,5 +107,5 @@ def variants(data: Data) -> Iterator[Contest]:
 def _chat_contenders(data: Data, replies: int, turn_bytes: int, every: int) -> list[Contender]:
     return [
         timed("layouts.chats", data.chats(replies, turn_bytes, every), SMOLLM2),
-        timed("chat_template.chats", data.chats(replies, turn_bytes, every * _CHAT_SAMPLE // 2), SMOLLM2),
+        timed("chat_template.chats", data.chats(replies, turn_bytes, every * _CHAT_SAMPLE), SMOLLM2),
     ]
