@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from raypipe.batch.batch import Batch, to_device
-from raypipe.batch.layout import BatchArrays, lay_out, number_sequences, real_tokens, with_empty_sequences
+from raypipe.batch.layout import BatchArrays, lay_out, real_tokens, with_empty_sequences
 from raypipe.batch.spec import BatchSpec
 from raypipe.errors import ConfigError
 from raypipe.objectives.base import LaidOut
@@ -52,8 +52,9 @@ class BatchBuilder:
         if spec.layout == "padded":
             block, line_offsets = spec.objective.as_lines(block, np.array(batch_offsets))
             batch_offsets, batch_rows = line_offsets.tolist(), batch_rows * spec.objective.sides
-        rows = replace(block, token_columns={})  # A batch keeps this, and must not keep the window's tokens alive.
-        segments = starmap(slice, pairwise(block.row_offsets[list(batch_offsets)].tolist()))
+        # A batch keeps these rows, and must not keep the window's tokens alive.
+        rows = Block({}, block.starts, block.lengths, block.segment_columns, block.row_offsets, report=block.report)
+        segments = starmap(slice, pairwise(map(block.row_offsets.item, batch_offsets)))
         arrays = lay_out(block, batch_offsets, spec, batch_rows if spec.is_static else 1)
         batches = map(self._build, arrays, repeat(rows), segments, repeat(source))
         per_token = [kept for kept in spec.kept if kept.shape is not None]
@@ -91,14 +92,13 @@ class BatchBuilder:
         return with_empty_sequences(cu_seq_lens, height * min((self._row_segments or width) + 1, width))
 
     def _build(self, arrays: BatchArrays, block: Block, segments: slice, source: int) -> Batch:
-        ids, labels, position_ids, cu_seq_lens, max_length, line_tokens = arrays
+        ids, labels, position_ids, seq_idx, cu_seq_lens, max_length, line_tokens = arrays
         spec, to_tensor = self.spec, self._to_tensor
         inputs: dict[str, Any] = {"input_ids": to_tensor(ids)}
         if spec.first_position:
             position_ids += spec.first_position
         if spec.layout == "packed":
             inputs["position_ids"] = to_tensor(position_ids)
-            seq_idx = number_sequences(cu_seq_lens, *ids.shape)
             if spec.is_static:
                 cu_seq_lens, max_length = self._make_static(cu_seq_lens, *ids.shape), ids.shape[1]
             inputs["cu_seq_lens_q"] = inputs["cu_seq_lens_k"] = to_tensor(cu_seq_lens)

@@ -17,18 +17,14 @@ from raypipe.util.arrays import Array
 from raypipe.util.compiled import compiled
 from raypipe.util.documents import NO_TARGET, Documents
 
-BatchArrays = tuple[Array, Array, Array, Array, int, list[int]]
-"""Ids, labels, position ids, `cu_seq_lens`, the length of its longest sequence, and the real tokens in each line."""
+BatchArrays = tuple[Array, Array, Array, Array, Array, int, list[int]]
+"""Ids, labels, position ids, `seq_idx`, `cu_seq_lens`, its longest sequence's length, and each line's real tokens."""
 
 
 def lay_out(block: Block, batch_offsets: Sequence[int], spec: BatchSpec, height: int = 1) -> Iterator[BatchArrays]:
     """Gives the arrays of a batch for each run of the block's rows. Lines of padding bring it up to `height`."""
     tokens = block.token_columns["input_ids"]
     labels = block.token_columns.get("labels", tokens)
-    if (
-        (block.starts < 0) | (block.lengths < 1) | (block.lengths > min(len(tokens), len(labels)) - block.starts)
-    ).any():
-        raise IndexError("A segment lies outside its block's tokens.")  # The compiled loop checks no bounds.
     segments = block.starts, block.lengths, block.segment_columns["next_label"], block.trains_first
     fill = partial(
         _fill,
@@ -46,8 +42,8 @@ def lay_out(block: Block, batch_offsets: Sequence[int], spec: BatchSpec, height:
             raise ConfigError(
                 f"A batch of {len(line_tokens)} x {width} has over 2^31 places. Set a smaller batch.micro_size."
             )
-        ids, labels, position_ids, cu_seq_lens, max_length = fill(first, stop, len(line_tokens), width)
-        yield ids, labels, position_ids, cu_seq_lens, max_length, line_tokens
+        ids, labels, position_ids, seq_idx, cu_seq_lens, max_length = fill(first, stop, len(line_tokens), width)
+        yield ids, labels, position_ids, seq_idx, cu_seq_lens, max_length, line_tokens
 
 
 def real_tokens(line_tokens: Array, width: int, side: Side) -> Array:
@@ -72,7 +68,7 @@ def with_empty_sequences(cu_seq_lens: Array, sequences: int) -> Array:
 def _read_only(array: Array) -> Array:
     """Ray's arrays are read-only. To Numba that is another type, for which it would compile the loop again."""
     view = np.ascontiguousarray(array).view()
-    view.flags.writeable = False
+    view.setflags(write=False)
     return view
 
 
@@ -95,12 +91,12 @@ def _fill(
     stop_row: int,
     height: int,
     width: int,
-) -> tuple[Array, Array, Array, Array, int]:
-    """Gives the first five of `BatchArrays`. Numba makes them, since it aligns its arrays for vector instructions."""
+) -> tuple[Array, Array, Array, Array, Array, int]:
+    """Gives the first six of `BatchArrays`. Numba makes them, since it aligns its arrays for vector instructions."""
     shape = height, width
     out_ids, out_labels = np.empty(shape, np.int64), np.empty(shape, np.int64)
     num_segments = row_offsets[stop_row] - row_offsets[first_row]
-    out_position_ids = np.empty(shape, np.int64)
+    out_position_ids, seq_idx = np.empty(shape, np.int64), np.empty(shape, np.int32)
     cu_seq_lens = np.empty(num_segments + height + 1, np.int32)
     sequences = max_length = cu_seq_lens[0] = 0
     for line in range(height):
@@ -108,17 +104,22 @@ def _fill(
         first, stop = row_offsets[row], row_offsets[stop_row if height == 1 else min(row + 1, stop_row)]
         padding = width
         for segment in range(first, stop):
-            padding -= lengths[segment]
+            length = lengths[segment]
+            if starts[segment] < 0 or length < 1 or length > min(len(tokens), len(labels)) - starts[segment]:
+                raise IndexError("A segment lies outside its block's tokens.")  # Numba itself checks no bounds.
+            padding -= length
         at = padding if pads_left else 0
         for segment in range(first, stop):
             length = lengths[segment]
             # With signed indices, Numba's test for negative ones keeps it from using vector instructions.
             source, target, shift = np.uint64(starts[segment]), np.uint64(at), np.uint64(is_shifted)
-            # Each array has a loop of its own, since one loop for all three can take twice as long.
+            # Each array has a loop of its own, since one loop for them all can take twice as long.
             for i in range(np.uint64(length)):
                 out_ids[line, target + i] = tokens[source + i]
             for i in range(np.uint64(length)):
                 out_position_ids[line, target + i] = i
+            for i in range(np.uint64(length)):
+                seq_idx[line, target + i] = sequences
             for i in range(np.uint64(length - is_shifted)):
                 label = labels[source + shift + i]
                 out_labels[line, target + i] = ignore_index if label == NO_TARGET else label
@@ -134,9 +135,10 @@ def _fill(
             for place in range(padding):
                 out_ids[line, at + place], out_labels[line, at + place] = pad_id, ignore_index
                 out_position_ids[line, at + place] = place if is_packed else 0
+                seq_idx[line, at + place] = sequences
             sequences, max_length = sequences + 1, max(max_length, padding)
             cu_seq_lens[sequences] = (line + 1) * width
-    return out_ids, out_labels, out_position_ids, cu_seq_lens[: sequences + 1], max_length
+    return out_ids, out_labels, out_position_ids, seq_idx, cu_seq_lens[: sequences + 1], max_length
 
 
 # Numba starts up at the first call. Making that call here keeps it from holding up the first batch.

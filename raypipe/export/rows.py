@@ -52,7 +52,7 @@ def _to_columns(block: Block, epoch: int, spec: BatchSpec) -> Iterator[Mapping[s
     starts = range(0, len(block), max(_SLICE_TOKENS // (spec.width or 1), 1))
     edges = [*starts, len(block)]
     for (first, stop), arrays in zip(pairwise(edges), lay_out(block, edges, spec)):
-        ids, labels, position_ids, _, _, line_tokens = arrays
+        ids, labels, position_ids, *_, line_tokens = arrays
         columns = {"input_ids": ids} | ({} if spec.alignment == "none" else {"labels": labels})
         columns |= {"position_ids": position_ids, "length": np.array(line_tokens)}
         if "token_type_ids" in block.token_columns:

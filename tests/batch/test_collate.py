@@ -124,6 +124,9 @@ def test_to_moves_every_tensor_and_leaves_the_rest():
         ({"input_ids": [1], "labels": [-1]}, "label -1.*ignore_index"),
         ({"input_ids": [1, 2, 3, 4]}, "4 tokens, more than max_length"),
         ({"input_ids": [1.5]}, "integers"),
+        ({"input_ids": [1, 1.5]}, "integers"),
+        ({"input_ids": [True]}, "integers"),
+        ({"input_ids": [1, 2], "attention_mask": [1]}, "2 input_ids but 1 attention_mask"),
         ({"input_ids": [[1], [2, 3]]}, "integers"),
         ({"input_ids": [2**63]}, "integers"),
         ({"ids": [1]}, "input_ids"),
@@ -146,6 +149,8 @@ def test_a_bad_example_is_refused_by_its_index(example, message):
         {"labels": "next"},
         {"padding_side": "up"},
         {"layout": "flat"},
+        {"layout": ["packed"]},
+        {"pad_id": False},
     ],
 )
 def test_a_bad_option_is_refused_by_its_name(options):
