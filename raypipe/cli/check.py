@@ -1,7 +1,6 @@
 """`raypipe check`: reading and tokenizing everything, and going on after each fault."""
 
 import json
-import os
 from collections import Counter, deque
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -31,6 +30,7 @@ from raypipe.stages.opening import complete_metadata, open_sources
 from raypipe.stages.packing import fit
 from raypipe.stages.trial import lenient, try_records, try_selection
 from raypipe.util.documents import Documents
+from raypipe.util.machine import count_cores
 from raypipe.util.progress import progress_bar
 from raypipe.util.report import Report
 from raypipe.util.threads import cancellable, check_unset
@@ -107,7 +107,7 @@ def check_data(config: Config, parallelism: int | None = None) -> CheckResult:
 
     tokens = [0] * len(sources)
     left_out = Counter(tail_tokens=sum(shard.tail_tokens for shard in metadata.shards))
-    for outcome in _try_all(metadata, config.order, parallelism or os.cpu_count() or 1):
+    for outcome in _try_all(metadata, config.order, parallelism or count_cores()):
         number = metadata.source_numbers[outcome.shard]
         if not outcome.is_held_out:
             tokens[number] += outcome.tokens

@@ -1,6 +1,6 @@
 """The `local` engine: tasks run on threads of this process. It does not import Ray."""
 
-import os
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
@@ -15,20 +15,27 @@ from raypipe.stages import run_stages
 from raypipe.stages.context import TaskContext
 from raypipe.stages.metadata import Metadata
 from raypipe.stages.open_pieces import LocalReaders
+from raypipe.util.machine import count_cores, count_local_ranks, count_memory
 from raypipe.util.pool import Call, Latch, Pool
 from raypipe.util.threads import Check, cancellable, check_unset
 
-_MOST_DEFAULT_THREADS = 4
-"""Every rank of a machine runs its own engine, and the tokenizer has threads of its own."""
+_LEAST_DEFAULT_THREADS, _MOST_DEFAULT_THREADS = 2, 16
+"""With two, a task can wait for storage while another works. Beyond the most, they would wait for the GIL."""
+_MEMORY_A_THREAD = 2**31
+"""A thread takes up to about an eighth of this, which leaves most of a rank's memory to its model."""
 
-_AllCores = Callable[[], AbstractContextManager[None]]
+_Turn = Callable[[], AbstractContextManager[None]]
 _Part = tuple[Window | None, list[Block]]
 """What one thread makes: some blocks, and the window if it had to read that first."""
 
 
 class LocalEngine(Engine):
-    def __init__(self, parallelism: int | None, read_ahead: int | None) -> None:
-        self.parallelism = parallelism or min(os.cpu_count() or 1, _MOST_DEFAULT_THREADS)
+    def __init__(self, parallelism: int | None, read_ahead: int | None, world_size: int = 1) -> None:
+        """Every rank of a machine runs its own engine, so by default each takes its share of the cores."""
+        ranks = count_local_ranks(world_size)
+        self.cores = count_cores(ranks)
+        fitting = min(self.cores, int(count_memory(ranks) // _MEMORY_A_THREAD), _MOST_DEFAULT_THREADS)
+        self.parallelism = parallelism or max(fitting, _LEAST_DEFAULT_THREADS)
         self.read_ahead = read_ahead
         self._pool: Pool | None = None
 
@@ -72,7 +79,7 @@ class _LocalFuture:
 
 
 class LocalPrefetcher(Prefetcher[_LocalFuture]):
-    """Its tasks use all the cores in turns, so that the first window is ready soonest."""
+    """The first task tokenizes alone, so that it is ready soonest. Then the earliest tasks do, one for each core."""
 
     _engine: LocalEngine
 
@@ -83,7 +90,8 @@ class LocalPrefetcher(Prefetcher[_LocalFuture]):
         self._check_open = partial(check_unset, self._closed)
         self._readers = LocalReaders(metadata.shards, self._check_open)
         self._latest_handover: Handover | None = None
-        self._latest_turn: Latch | None = None
+        self._turns: deque[Latch] = deque(maxlen=engine.cores)
+        """The ends of the latest turns. The next turn waits for the oldest of them."""
 
     def submit(self, window: PlannedWindow) -> _LocalFuture:
         before, run = self._latest_handover, partial(_run, self._metadata, self._check_open)
@@ -93,9 +101,9 @@ class LocalPrefetcher(Prefetcher[_LocalFuture]):
         self._latest_handover = handover = Handover(before)
         read, readers = self._route.plan.read, self._readers
 
-        def read_and_run(unread: PlannedWindow, all_cores: _AllCores) -> _Part:
+        def read_and_run(unread: PlannedWindow, take_turn: _Turn) -> _Part:
             found = handover.run(unread, read, readers)
-            return run(found.without_tasks(), found.tasks, all_cores) if found else (None, [])
+            return run(found.without_tasks(), found.tasks, take_turn) if found else (None, [])
 
         known = window if isinstance(window, Window) else None
         return _LocalFuture(known, [self._start(partial(read_and_run, window), handover)], before)
@@ -108,9 +116,9 @@ class LocalPrefetcher(Prefetcher[_LocalFuture]):
     def _withdraw(self, future: _LocalFuture) -> None:
         self._latest_handover = future.before
 
-    def _start(self, work: Callable[[_AllCores], _Part], handover: Handover | None = None) -> Call[_Part]:
-        earlier, over, check_open = self._latest_turn, Latch(), self._check_open
-        self._latest_turn = over
+    def _start(self, work: Callable[[_Turn], _Part], handover: Handover | None = None) -> Call[_Part]:
+        earlier, over, check_open = self._turns[0] if self._turns else None, Latch(), self._check_open
+        self._turns.append(over)
 
         def run() -> _Part:
             check_open()
@@ -125,8 +133,8 @@ class LocalPrefetcher(Prefetcher[_LocalFuture]):
         return self._engine.pool.submit(cancellable(run, check_open), end_turns)
 
 
-def _run(metadata: Metadata, check_open: Check, read: Window | None, tasks: list[Task], all_cores: _AllCores) -> _Part:
-    return read, [run_stages(TaskContext(metadata, task, all_cores, check_open)) for task in tasks]
+def _run(metadata: Metadata, check_open: Check, read: Window | None, tasks: list[Task], take_turn: _Turn) -> _Part:
+    return read, [run_stages(TaskContext(metadata, task, take_turn, check_open)) for task in tasks]
 
 
 @contextmanager

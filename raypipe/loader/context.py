@@ -55,7 +55,7 @@ def make_engine(
         from raypipe.engine.ray_data.engine import RayEngine
 
         return RayEngine(parallelism, read_ahead, world_size)
-    return LocalEngine(parallelism, read_ahead)
+    return LocalEngine(parallelism, read_ahead, world_size)
 
 
 def check_outside_workers() -> None:

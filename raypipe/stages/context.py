@@ -20,8 +20,8 @@ class TaskContext:
 
     metadata: Metadata
     task: Task
-    all_cores: Callable[[], AbstractContextManager[object]] = nullcontext
-    """Entered once, around work that uses every core. The tasks of one process take turns at it, in their order."""
+    take_turn: Callable[[], AbstractContextManager[object]] = nullcontext
+    """Entered around tokenizing, which can use several cores. An engine may let earlier tasks go first."""
     check_cancelled: Callable[[], object] = lambda: None
     """Called between parts of a long stage. It raises if the result is no longer wanted."""
     seconds: Seconds = field(default_factory=lambda: defaultdict(float))

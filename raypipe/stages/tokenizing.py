@@ -19,13 +19,14 @@ from raypipe.stages.skipping import Faults
 from raypipe.tokenize.long_words import LONGEST_WORD, LongWordError
 from raypipe.util.arrays import Array
 from raypipe.util.documents import Columns, Documents, take_columns
+from raypipe.util.machine import sharing_cores
 
 _JOINED_BYTES = 2**22
 
 
 def tokenize(context: TaskContext, by_source: dict[int, Records]) -> dict[int, Documents]:
     sources, held_out = context.metadata.sources, context.metadata.held_out
-    with context.all_cores():
+    with context.take_turn(), sharing_cores():
         return {
             number: held_out.without_copies(number, _to_documents(context, sources[number], records))
             for number, records in by_source.items()

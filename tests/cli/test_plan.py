@@ -1,11 +1,11 @@
 """A plan is right if a loader then does what it said."""
 
 import itertools
-import os
 
 import pytest
 
 import raypipe
+from raypipe.engine.local import LocalEngine
 from tests import command, writers
 from tests.command import about, exactly
 from tests.support import left_out, numbered, random_lengths, rows_of, run
@@ -158,7 +158,7 @@ def test_the_memory_of_a_streamed_source_counts_its_records_as_well_as_their_byt
         memory = command.data("plan", config)["memory"]
         return memory["loader_bytes"]["value"], memory["block_bytes"]["value"]
 
-    threads = min(os.cpu_count(), 4)
+    threads = LocalEngine(None, None).parallelism
     (short, short_block), (long, long_block) = planned(1), planned(2000)
     beyond_blocks = short - long - (2 * threads + 2) * (short_block - long_block)
     assert beyond_blocks > threads * 150 * 10**6 // 13

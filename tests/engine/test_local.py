@@ -6,7 +6,7 @@ from tests import writers
 from tests.support import eventually, pipeline, run
 
 
-def test_tasks_tokenize_in_their_order_even_if_a_later_one_has_read_first(tmp_path, monkeypatch):
+def test_the_first_task_tokenizes_first_even_if_a_later_one_has_read_first(tmp_path, monkeypatch):
     writers.parquet(tmp_path / "a.parquet", text=[f"Text {number:03}" for number in range(64)])
     read, to_documents, second_has_read, firsts = Shard.slice, tokenizing._to_documents, threading.Event(), []
 
@@ -21,7 +21,7 @@ def test_tasks_tokenize_in_their_order_even_if_a_later_one_has_read_first(tmp_pa
     monkeypatch.setattr(Shard, "slice", read_second_first)
     monkeypatch.setattr(tokenizing, "_to_documents", note_first)
     run(pipeline(tmp_path, {"type": "byte"}, sampler="sequential", window_bytes=200), parallelism=2)
-    assert firsts[0] == 0 < firsts[1] < firsts[2]
+    assert firsts[0] == 0 < min(firsts[1:3])
 
 
 def test_closing_stops_the_windows_that_are_being_tokenized(tmp_path, monkeypatch):

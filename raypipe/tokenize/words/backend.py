@@ -11,6 +11,7 @@ from raypipe.tokenize.words.models import load_model
 from raypipe.tokenize.words.recipe import Recipe
 from raypipe.tokenize.words.splitting import Splitter
 from raypipe.util.arrays import Array, string_bytes
+from raypipe.util.machine import spare_cores
 from raypipe.util.threads import in_parallel
 
 _MOST_THREADS = 4
@@ -59,5 +60,4 @@ def _allowed_threads() -> int:
     if os.environ.get("TOKENIZERS_PARALLELISM", "true").lower() in ("", "off", "false", "f", "no", "n", "0"):
         return 1
     limit = os.environ.get("RAYON_NUM_THREADS", "")
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(int(limit) if limit.isdecimal() and int(limit) else cores, _MOST_THREADS)
+    return min(int(limit) if limit.isdecimal() and int(limit) else spare_cores(), _MOST_THREADS)
