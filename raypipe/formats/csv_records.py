@@ -5,16 +5,21 @@ import csv
 import io
 import re
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from functools import partial
 from itertools import accumulate
 from typing import Any
 
+import numpy as np
+import pyarrow as pa
+
 from raypipe.errors import DataError
+from raypipe.formats.csv_blocks import read_fields, split_rows
 from raypipe.formats.records import OVER_LIMIT, RECORD_LIMIT
 from raypipe.formats.strings import explain_not_utf8
 from raypipe.formats.tables.columns import SPLIT_COLUMN
-from raypipe.formats.tables.finder import RawRecord, RecordFinder
+from raypipe.formats.tables.finder import RecordFinder
+from raypipe.formats.tables.found import RawRecord, RawRecords
 from raypipe.formats.tables.roles import EXTRA_COLUMNS, USUAL_COLUMNS, Shape
 from raypipe.formats.tables.sequential import HEAD_BYTES, SequentialReader
 from raypipe.storage.compression import open_stream
@@ -43,15 +48,20 @@ class CsvReader(SequentialReader):
 
 
 class CsvRows(RecordFinder):
-    """The first row that is not empty names the columns. Empty rows, and repeats of that one, are not records."""
+    """The first row that is not empty names the columns. Empty rows, and repeats of that one, are not records.
+
+    Whatever the file's dialect, a record's text has no backslash escapes and no space after a delimiter.
+    """
 
     format = "csv"
 
     def __init__(self, file: File, codec: str | None, head: bytes) -> None:
         super().__init__(file, codec)
         (self._dialect, self._has_escapes), self._header = _find_dialect(file, head), list[str]()
+        self._delimiter, self._is_quoted = self._dialect["delimiter"], self._dialect["quoting"] != csv.QUOTE_NONE
         with open_stream(file, codec, buffer_size=len(head) + 1) as stream:
-            line, self._header, *_ = next(self.find(stream, 1, True), (1, []))
+            line, header, *_ = next(self.find(stream, 1, True), (1, b""))
+        self._header = self._to_fields(header)
         try:
             self.names = [name.strip() for name in _decoded(self._header)]
         except ValueError as error:
@@ -82,19 +92,58 @@ class CsvRows(RecordFinder):
         try:
             for fields in reader:
                 first, line = line, first_line + reader.line_num
-                if fields != self._header and any(field.strip(" \t") for field in fields):
-                    yield first, fields, sum(map(len, fields)), offset, line
+                if self._is_record(fields):
+                    yield first, self._to_text(fields), sum(map(len, fields)), offset, line
         except csv.Error as error:
             raise DataError(f"{self.file}, line {line}, is not valid CSV: {error}. Is a quote left open?") from None
 
-    def parse(self, raw: list[str]) -> dict[str, Any]:
+    def _is_record(self, fields: list[str]) -> bool:
+        return fields != self._header and any(field.strip(" \t") for field in fields)
+
+    def _to_text(self, fields: list[str]) -> bytes:
+        written = ['"' + field.replace('"', '""') + '"' for field in fields] if self._is_quoted else fields
+        return f"{self._delimiter.join(written)}\n".encode("latin-1")
+
+    def _to_fields(self, text: bytes) -> list[str]:
+        csv.field_size_limit(max(csv.field_size_limit(), RECORD_LIMIT))
+        row = text.decode("latin-1").replace("\r\n", "\n")
+        return next(csv.reader([row], delimiter=self._delimiter, quoting=self._dialect["quoting"]), [])
+
+    def split(self, data: bytes, is_start: bool, is_counted: bool) -> RawRecords | None:
+        start = len(_BOM) * (is_start and data.startswith(codecs.BOM_UTF8))
+        if self._has_escapes or self._dialect["skipinitialspace"] or (is_start and data.startswith(b"sep=", start)):
+            return None
+        if not (split := split_rows(data, start, self._delimiter, self._is_quoted)):
+            return None
+        rows, may_be_blank = split
+        is_record = ~may_be_blank & (rows.sizes != sum(map(len, self._header)))
+        for row in np.flatnonzero(~is_record).tolist():
+            is_record[row] = self._is_record(self._to_fields(rows.texts[row].as_py()))
+        return rows[is_record]
+
+    @property
+    def dialect(self) -> object:
+        return self._delimiter, self._is_quoted, self.names
+
+    def parse_columns(
+        self, texts: pa.Array, types: dict[str, pa.DataType], others: Collection[str]
+    ) -> dict[str, pa.ChunkedArray] | None:
+        places = {name: place for place, name in enumerate(self.names)}
+        places |= {alias: places[name] for alias, name in self._aliases.items()}
+        if any(types.get(name) == pa.null() for name in places):
+            return None
+        wanted = {name: places.get(name) for name in (*types, *others)}
+        return read_fields(texts, len(self.names), wanted, self._delimiter, self._is_quoted)
+
+    def parse(self, raw: bytes) -> dict[str, Any]:
+        fields = self._to_fields(raw)
         # A delimiter may end each row, except that in a single column it would be part of the text.
-        if len(raw) < len(self.names) or any(raw[len(self.names) :]) or len(raw) > len(self.names) == 1:
+        if len(fields) < len(self.names) or any(fields[len(self.names) :]) or len(fields) > len(self.names) == 1:
             raise ValueError(
-                f"has {len(raw)} fields, but the first row names {len(self.names)}: {self.names!s:.200}. That row "
-                f"should be the header, and text with a {self._dialect['delimiter']!r} or a line break needs quotes."
+                f"has {len(fields)} fields, but the first row names {len(self.names)}: {self.names!s:.200}. That row "
+                f"should be the header, and text with a {self._delimiter!r} or a line break needs quotes."
             )
-        record = dict(zip(self.names, _decoded(raw)))
+        record = dict(zip(self.names, _decoded(fields)))
         return record | {alias: record[name] for alias, name in self._aliases.items()}
 
 

@@ -4,23 +4,29 @@ import codecs
 import io
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from functools import partial
 from typing import Any
 
+import numpy as np
+import pyarrow as pa
 from pydantic_core import from_json
 
 from raypipe.errors import DataError
+from raypipe.formats.json_blocks import read_columns, split_lines, split_objects
 from raypipe.formats.records import OVER_LIMIT, RECORD_LIMIT
-from raypipe.formats.tables.finder import RawRecord, RecordFinder
+from raypipe.formats.tables.finder import RecordFinder
+from raypipe.formats.tables.found import RawRecord, RawRecords, content_ends
 from raypipe.formats.tables.roles import Shape
 from raypipe.formats.tables.sequential import SequentialReader
 from raypipe.storage.files import File
+from raypipe.util.arrays import string_bytes
 
 _READ_BYTES = 2**18
 _DECODER = json.JSONDecoder(strict=False)
 _GAP = re.compile("(?:[ \t\r\n,]|\xef\xbb\xbf)*")
 """This matches what may stand between records. The last alternative is a byte-order mark."""
+_ARRAY_OPENING, _NO_OPENING = re.compile(rb"(\xef\xbb\xbf)?[ \t\r\n]*\["), re.compile(rb"(\xef\xbb\xbf)?")
 _NUMBERED = re.compile(r'\{\s*("[^"]*"\s*:\s*\{\s*)?"\d+"\s*:')
 _ESCAPES = re.compile(
     rb"\\\\|\\ud[89ab]..\\ud[c-f]..|(?P<lone>\\ud[89a-f][0-9a-f]{2}|\xed[\xa0-\xbf][\x80-\xbf])", re.IGNORECASE
@@ -79,13 +85,26 @@ class JsonLines(RecordFinder):
             offset += len(line)
             if len(line) > RECORD_LIMIT:
                 raise DataError(f"{self.file}, line {number}, is {OVER_LIMIT}")
-            # Files joined by `cat` have byte-order marks in the middle.
-            if line := line.removeprefix(codecs.BOM_UTF8).strip():
-                yield number, line, len(line), offset, number + 1
+            if size := len(_bare(line)):
+                yield number, line, size, offset, number + 1
+
+    def split(self, data: bytes, is_start: bool, is_counted: bool) -> RawRecords | None:
+        return split_lines(data, _bare)
+
+    def parse_columns(
+        self, texts: pa.Array, types: dict[str, pa.DataType], others: Collection[str]
+    ) -> dict[str, pa.ChunkedArray] | None:
+        return read_columns(texts, types, others, self.parse) if self._are_single(texts) else None
+
+    def _are_single(self, texts: pa.Array) -> bool:
+        """Whether no object goes on into the next record. Within an object, `{` cannot follow `}` with no comma."""
+        data, offsets = string_bytes(texts)
+        firsts, lasts = data[offsets[:-1]], data[content_ends(data, offsets[1:]) - 1]
+        return bool(np.all((firsts == ord("{")) & (lasts == ord("}"))))
 
     def parse(self, raw: bytes) -> dict[str, Any]:
         try:
-            value = _parse(raw)
+            value = _parse(raw := _bare(raw))
         except ValueError as error:
             reason = f"is not valid JSON in UTF-8 ({str(error).replace('line 1 ', '')})"
             if b"}\r{" in raw:
@@ -105,6 +124,14 @@ class JsonValues(JsonLines):
     def __init__(self, file: File, codec: str | None, is_array: bool) -> None:
         super().__init__(file, codec)
         self._is_array = is_array
+
+    def split(self, data: bytes, is_start: bool, is_counted: bool) -> RawRecords | None:
+        if not (opening := (_ARRAY_OPENING if self._is_array and is_start else _NO_OPENING).match(data)):
+            return None
+        return split_objects(data, opening.end(), is_counted)
+
+    def _are_single(self, texts: pa.Array) -> bool:
+        return True
 
     def find(self, stream: io.BufferedReader, first_line: int, is_start: bool) -> Iterator[RawRecord]:
         # As Latin-1, each byte is one character, so the standard decoder tells at which byte a value ends.
@@ -149,6 +176,11 @@ class JsonValues(JsonLines):
                 raise DataError(f"{self.file}, line {line}, starts a record {OVER_LIMIT}")
             more = stream.read(max(_READ_BYTES, len(text) - at))
             text, at, passed, at_end = text[at:] + more.decode("latin-1"), 0, passed + at, not more
+
+
+def _bare(text: bytes) -> bytes:
+    """Files joined by `cat` have byte-order marks in the middle."""
+    return text.removeprefix(codecs.BOM_UTF8).strip()
 
 
 def _parse(raw: bytes) -> Any:

@@ -1,6 +1,6 @@
 """A file's records as a reader gives them, and the kinds of sample that they can hold."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
@@ -77,6 +77,15 @@ class Contents:
     def parse(self, loaded: Any) -> Parsed:
         """Turns what `Reader.read` gave into records with all the columns that were read."""
         return loaded
+
+    def parse_columns(self, loaded: Any, others: Collection[str]) -> Parsed | None:
+        """Gives a table of just the columns that have a role and these others, where that is quicker than `parse`."""
+        return None
+
+    @property
+    def likeness(self) -> object:
+        """The records of contents with equal likenesses can be parsed and converted together. None equals no other."""
+        return None
 
     def convert(self, parsed: Any) -> pa.Table | Documents:
         """Gives token ids as documents, and anything else as a table of strings with a column for each role."""

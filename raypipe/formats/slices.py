@@ -86,11 +86,14 @@ class BatchSliceReader(SliceReader):
         return self._batch
 
 
-def cut_slice(whole: Slice, run: range) -> Slice:
-    """Gives those of these records that a slice has, in memory of their own."""
+def cut_slice(whole: Slice, run: range, was_cut: bool = False) -> Slice:
+    """Gives those of these records that a slice has, in memory of their own. That is quicker if it `was_cut` so."""
     start, stop = (min(record - whole.first, whole.count) for record in (run.start, run.stop))
     if isinstance(whole.loaded, Documents):
         return Slice(whole.contents, run.start, stop - start, whole.loaded.take(np.arange(start, stop)))
+    if was_cut and stop > start and isinstance(whole.loaded, pa.Table):
+        copied = pa.concat_batches(whole.loaded.slice(start, stop - start).to_batches())
+        return Slice(whole.contents, run.start, stop - start, pa.Table.from_batches([copied]))
     with whole.contents.file.naming_errors():
         return Slice(whole.contents, run.start, stop - start, _join([whole.loaded[start:stop]]))
 

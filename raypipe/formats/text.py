@@ -16,7 +16,8 @@ from raypipe.formats.records import RECORD_LIMIT, ReadSettings, Slice
 from raypipe.formats.scans import Scanner
 from raypipe.formats.slices import Place, SliceReader
 from raypipe.formats.strings import explain_not_utf8
-from raypipe.formats.tables.finder import RawRecord, RecordFinder
+from raypipe.formats.tables.finder import RecordFinder
+from raypipe.formats.tables.found import RawRecord
 from raypipe.formats.tables.sequential import SequentialReader
 from raypipe.storage.compression import codec_of, find_codec, open_stream
 from raypipe.storage.files import File

@@ -25,7 +25,12 @@ def column_values(source: Source, slice_: Slice, parsed: Parsed, name: str, as_t
         if name in table.other_fields:
             return table.values_at(parsed, name)
         return pa.chunked_array([pa.repeat(shared, len(parsed))])
-    values = [look_up(record, name) for record in as_dicts(parsed)]
+    if isinstance(parsed, pa.Table) and name in parsed.column_names:  # It is from `parse_columns`.
+        if shared is None and not table.is_untyped:
+            return parsed[name]
+        values = parsed[name].to_pylist()
+    else:
+        values = [look_up(record, name) for record in as_dicts(parsed)]
     return values if shared is None else [shared if value is None else value for value in values]
 
 

@@ -78,7 +78,7 @@ def _may_raise_doubts(encoder: RecordEncoder) -> bool:
 def _first_runs(metadata: Metadata, source: Source, faults: Faults) -> Iterator[Tried]:
     """Gives the first records of each of the first files. It opens no file that is not needed."""
     count, size = 0, 0
-    files = groupby(try_records(source, metadata.config, faults), lambda run: run[0].contents.file.url)
+    files = groupby(try_records(source, metadata.config, faults, _MOST_RECORDS), lambda run: run[0].contents.file.url)
     for _, runs in islice(files, _MOST_FILES):
         kept = []
         for piece, records, parsed in runs:

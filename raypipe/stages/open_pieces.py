@@ -1,6 +1,5 @@
 """Reading the pieces that stay open over many windows. Their slices then go to a task, as its first stage's input."""
 
-import os
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -12,6 +11,7 @@ from raypipe.formats.records import Contents, Slice
 from raypipe.formats.slices import Place, SliceReader, as_damage, cut_slice
 from raypipe.plan.lanes import HeldPiece, Lane, OpenLanes, StreamedLane, Taken
 from raypipe.sources.shard import Shard
+from raypipe.util.machine import count_cores, count_local_ranks
 from raypipe.util.threads import READ_THREADS, Check, in_parallel
 
 _SLACK = 1.25
@@ -33,7 +33,7 @@ class LocalReaders:
             number for lane in lanes for number in ([lane.shard] if isinstance(lane, HeldPiece) else lane.shards)
         )
         is_remote = any(self._shards[number].file.scheme for number in numbers)
-        threads = READ_THREADS if is_remote else min(os.cpu_count() or 1, READ_THREADS)
+        threads = READ_THREADS if is_remote else min(count_cores(count_local_ranks()), READ_THREADS)
         return _LocalLanes(list(map(self._open_lane, lanes)), threads)
 
     def _open_lane(self, lane: Lane) -> "_PieceHolder | _LaneReader":
@@ -61,7 +61,7 @@ class _PieceHolder:
         if not self.has(run):
             self._check_cancelled()
             self._load(self._choose_part(run), run)
-        taken = self._cut(run)
+        taken = self._cut(run, was_cut=True)
         if run == self._all:
             self._covered, self._held = range(0), _NOTHING
         return Taken([(self._piece.shard, run.start, len(run), 0)], [taken])
@@ -94,11 +94,12 @@ class _PieceHolder:
         slices = max(len(self._all) * self._piece.room // size // len(run), 1)
         return range(run.start, min(run.start + slices * (len(run) + 1), self._all.stop))
 
-    def _cut(self, run: range) -> Slice:
+    def _cut(self, run: range, was_cut: bool = False) -> Slice:
         """Damage that lies after the piece goes with its last record."""
         if self._held.is_lost:
             return self._held
-        return replace(cut_slice(self._held, run), damage=self._held.damage if run.stop == self._all.stop else None)
+        part, damage = cut_slice(self._held, run, was_cut), self._held.damage
+        return replace(part, damage=damage) if damage and run.stop == self._all.stop else part
 
 
 class _LaneReader:

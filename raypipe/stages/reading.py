@@ -5,14 +5,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from itertools import groupby
+from itertools import groupby, pairwise
 from typing import NamedTuple, cast
 
 import numpy as np
 import pyarrow as pa
 
 from raypipe.errors import DataError, StorageError
-from raypipe.formats.records import Slice, pick
+from raypipe.formats.records import Contents, Slice, pick
+from raypipe.formats.tables.sequential import SequentialReader
 from raypipe.formats.tokens.flat import TokenReader
 from raypipe.plan.tasks import SampleRange
 from raypipe.sources.shard import Shard
@@ -32,6 +33,8 @@ _PARSED_AT_ONCE = 2**16
 """As Python objects, short records take ten times their size. So a slice of many is parsed in parts."""
 _JOINED_PIECES = 64
 """So many small pieces of a table have about the size of a row group."""
+_JOINED_BYTES = 2**21
+"""Pieces that were read apart are parsed, judged by `where` and converted together up to about this size."""
 _MOST_GAPS = 512
 """So many further reads of a token file cost about as much as copying a window."""
 
@@ -93,8 +96,11 @@ class _SourceReader:
 
         def read_group(group: list[int]) -> tuple[list[_Part], list[Fault]]:
             if len(group) > 1:
+                its = items[bounds[group[0]] : bounds[group[-1] + 1]]
+                together = self._parse_together if self._is_read_apart(group[0]) else self._read_together
                 with _unless_faulty():
-                    return [self._read_together(np.array(group), items[bounds[group[0]] : bounds[group[-1] + 1]])], []
+                    if part := together(np.array(group), its):
+                        return [part], []
             faults = Faults(self._source.config)
             return [part for piece in group for part in read_alone(piece, faults)], faults.skipped
 
@@ -122,19 +128,53 @@ class _SourceReader:
 
         The pieces of a table with no groups are as small as theirs, so a few dozen of one file are a read too.
         A user's sampler may keep so little of each piece that whole ones would not fit in memory, so those stay apart.
+        Other small pieces are read apart, but those that are alike are then parsed together.
         """
-        may_join = isinstance(self._task.wanted, SampleRange) and not (
-            self._source.config.transform or self._task.slices
-        )
+        is_dense = isinstance(self._task.wanted, SampleRange)
+        batches = (offsets_of(self._task.pieces.sizes) // _JOINED_BYTES).tolist()
 
         def storage(piece: int) -> object:
-            if not (may_join and (reader := self._shards[piece].reader)):
+            if self._source.config.transform or not (contents := self._contents(piece)):
                 return piece
-            if isinstance(reader, TokenReader):
-                return reader.storage
-            return (reader, piece // _JOINED_PIECES) if self._shards[piece].groups is None else piece
+            if self._is_read_apart(piece):  # A partition's value comes from the path of a record's file.
+                likeness = None if self._source.partitions else contents.likeness
+                return (batches[piece], likeness) if likeness else piece
+            if not is_dense:
+                return piece
+            if isinstance(contents, TokenReader):
+                return contents.storage
+            return (contents, piece // _JOINED_PIECES) if self._shards[piece].groups is None else piece
 
         return [list(group) for _, group in groupby(pieces, storage)]
+
+    def _is_read_apart(self, piece: int) -> bool:
+        return bool(self._task.slices) or isinstance(self._shards[piece].reader, SequentialReader)
+
+    def _contents(self, piece: int) -> Contents | None:
+        return self._task.slices[piece].contents if self._task.slices else self._shards[piece].reader
+
+    def _load(self, piece: int) -> Slice:
+        if self._task.slices:
+            return self._task.slices[piece]
+        start = int(self._task.pieces.starts[piece])
+        return self._shards[piece].load(start, start + int(self._task.pieces.counts[piece]))
+
+    def _parse_together(self, group: Array, items: Array) -> _Part | None:
+        """Parses several pieces as one slice, unless one is damaged or they have different types."""
+        bounds, records = offsets_of_equal(self._pieces[items]).tolist(), self._columns["record"][items]
+        if len(items) > _PARSED_AT_ONCE or len(bounds) <= len(group):
+            return None
+        tables: list[pa.Table] = []
+        for piece, count, (start, stop) in zip(group.tolist(), self._task.pieces.counts[group], pairwise(bounds)):
+            self._context.check_cancelled()
+            if (loaded := self._load(piece)).damage or loaded.count < count or not isinstance(loaded.loaded, pa.Table):
+                return None
+            tables.append(loaded.pick(records[start:stop]))
+        try:
+            joined = Slice(loaded.contents, 0, len(items), pa.concat_tables(tables))
+        except pa.ArrowInvalid:
+            return None
+        return self._convert(joined, items, np.arange(len(items)))
 
     def _read_together(self, group: Array, items: Array) -> _Part:
         """A few samples that are left out are read around. For many, it is quicker to read all and copy the others."""
@@ -159,7 +199,7 @@ class _SourceReader:
         pieces = self._task.pieces
         shard, start, count = (int(column[piece]) for column in (pieces.shards, pieces.starts, pieces.counts))
         try:
-            loaded = self._task.slices[piece] if self._task.slices else self._shards[piece].load(start, start + count)
+            loaded = self._load(piece)
             if loaded.is_lost and loaded.damage:
                 raise loaded.damage
         except DataError as error:
@@ -167,7 +207,8 @@ class _SourceReader:
             return []
         if loaded.count < count:  # The others lie in a damaged frame, and are lost with the rest of the file.
             items = items[self._columns["record"][items] < start + loaded.count]
-        at_once = _PARSED_AT_ONCE if isinstance(loaded.loaded, list) else len(items) + 1
+        makes_objects = isinstance(loaded.loaded, list) or isinstance(loaded.contents, SequentialReader)
+        at_once = _PARSED_AT_ONCE if makes_objects else len(items) + 1
         parts = [
             part
             for first in range(0, len(items), at_once)
@@ -178,9 +219,10 @@ class _SourceReader:
             faults.meet(loaded.damage, shard)
         return parts
 
-    def _convert(self, loaded: Slice, items: Array) -> _Part:
-        source, records, copies = self._source, self._columns["record"][items], 0
-        kept, parsed = apply_where(source, loaded, records)
+    def _convert(self, loaded: Slice, items: Array, records: Array | None = None) -> _Part:
+        """`records` are the items' numbers in the slice, where those are not their numbers in their files."""
+        source, records, copies = self._source, self._columns["record"][items] if records is None else records, 0
+        kept, parsed = apply_where(source, loaded, records, needs_all=False)
         held = self._context.metadata.held_out
         # Copies are otherwise found by their ids, once they are encoded.
         is_transformed = source.config.transform and self._number in held.compared
@@ -192,7 +234,7 @@ class _SourceReader:
         kept, filtered = kept[returned], len(items) - copies - len(returned)
         if not len(kept):
             return _Part(items[:0], None, filtered, copies)
-        with loaded.naming_records(self._columns["record"][items[kept]]):
+        with loaded.naming_records(records[kept]):
             content = (self._source.output or loaded.contents).convert(parsed)
             columns = read_kept(self._source, loaded, parsed)
             if isinstance(content, Documents) and columns:

@@ -4,6 +4,7 @@ import errno
 import traceback
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -11,13 +12,14 @@ import numpy as np
 from raypipe.config.transform import Transform
 from raypipe.errors import SampleError, UnavailableError, printable
 from raypipe.formats.records import Contents, Parsed, Slice, pick
+from raypipe.formats.tables.columns import SPLIT_COLUMN
 from raypipe.plan.permutation import scramble
 from raypipe.sources.holdout import HeldOut
 from raypipe.sources.source import Source
 from raypipe.sources.where import Condition, Values
 from raypipe.stages.columns import as_dicts, column_values
 from raypipe.stages.held_out import digest_stored
-from raypipe.stages.split_column import doubt_other_splits, read_splits
+from raypipe.stages.split_column import doubt_other_splits, is_in_question, read_splits
 from raypipe.util.arrays import Array, offsets_of_equal
 from raypipe.util.digest import derive_key
 
@@ -55,16 +57,31 @@ def refine(source: Source, slice_: Slice, records: Array, pass_seed: int) -> tup
     return kept[returned], parsed
 
 
-def apply_where(source: Source, slice_: Slice, records: Array) -> tuple[Array, Parsed]:
-    """Parses some of a slice's records. Gives the indices of those that the condition keeps, and their values."""
-    kept = np.arange(len(records))
+def apply_where(source: Source, slice_: Slice, records: Array, needs_all: bool = True) -> tuple[Array, Parsed]:
+    """Parses some of a slice's records. Gives the indices of those that the condition keeps, and their values.
+
+    Unless it `needs_all`, the values may lack the columns that no setting reads.
+    """
     with slice_.naming_records(records):
-        parsed = slice_.contents.parse(slice_.pick(records))
-        if source.condition:
-            values = values_for(source, source.condition, slice_, parsed)
-            kept = np.flatnonzero(source.condition.holds(values, len(records), slice_.contents.is_untyped))
-            parsed = pick(parsed, kept)
-    return kept, parsed
+        contents, loaded = slice_.contents, slice_.pick(records)
+        if not needs_all and (columns := contents.parse_columns(loaded, _other_columns(source, contents))) is not None:
+            with suppress(SampleError):  # Whole records are judged by their own types, and so tell which is at fault.
+                return _keep_where(source, slice_, columns, len(records))
+        return _keep_where(source, slice_, contents.parse(loaded), len(records))
+
+
+def _other_columns(source: Source, contents: Contents) -> list[str]:
+    """Gives the columns that are read beside those that are trained on."""
+    judged = map(".".join, source.condition.paths if source.condition else ())
+    return [*judged, *(kept.name for kept in source.kept), *[SPLIT_COLUMN] * is_in_question(source, contents)]
+
+
+def _keep_where(source: Source, slice_: Slice, parsed: Parsed, count: int) -> tuple[Array, Parsed]:
+    if not source.condition:
+        return np.arange(count), parsed
+    values = values_for(source, source.condition, slice_, parsed)
+    kept = np.flatnonzero(source.condition.holds(values, count, slice_.contents.is_untyped))
+    return kept, pick(parsed, kept)
 
 
 def apply_transform(

@@ -98,14 +98,16 @@ def selection_rules(source: Source) -> dict[str, object]:
     return {name: rule for name, rule in rules.items() if rule}
 
 
-def try_records(source: Source, config: Config, faults: Faults) -> Iterator[tuple[Slice, Array, Parsed]]:
-    """Gives short runs of the records in the source's head, as the first pass keeps them, and what they become."""
+def try_records(
+    source: Source, config: Config, faults: Faults, run: int = _RESULTS
+) -> Iterator[tuple[Slice, Array, Parsed]]:
+    """Gives runs of the records in the source's head, as the first pass keeps them, and what they become."""
     for shard, slice_ in head(source):
-        yield from _try_slice(source, config, faults, shard, slice_)
+        yield from _try_slice(source, config, faults, shard, slice_, run)
 
 
 def _try_slice(
-    source: Source, config: Config, faults: Faults, shard: int, slice_: Slice
+    source: Source, config: Config, faults: Faults, shard: int, slice_: Slice, run: int = _RESULTS
 ) -> Iterator[tuple[Slice, Array, Parsed]]:
     def work(records: Array) -> tuple[Slice, Array, Parsed]:
         kept, parsed = refine(source, slice_, records, seed_pass(config.order, 0))
@@ -113,8 +115,8 @@ def _try_slice(
 
     records = np.arange(min(slice_.count, _FILE_RECORDS))
     records = records[choose(source, records * 0 + shard, records)[0]]
-    for start in range(0, len(records), _RESULTS):
-        yield from faults.around(work, records[start : start + _RESULTS], lambda _: 0)
+    for start in range(0, len(records), run):
+        yield from faults.around(work, records[start : start + run], lambda _: 0)
 
 
 def lenient(source: Source) -> Faults:

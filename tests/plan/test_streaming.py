@@ -145,8 +145,8 @@ def test_a_pass_decodes_every_byte_once_also_if_the_loop_is_left_and_asks_for_mo
 
 def test_a_late_resume_decodes_the_open_files_and_parses_nothing_that_it_skips(tmp_path, decoded, monkeypatch):
     source = streamed(corpus(tmp_path, [300] * 12))
-    state, parse, parsed, encoded = state_after(source, 850), JsonLines.parse, [], []
-    monkeypatch.setattr(JsonLines, "parse", lambda finder, raw: parsed.append(raw) or parse(finder, raw))
+    state, parse, parsed, encoded = state_after(source, 850), JsonLines.parse_columns, [], []
+    monkeypatch.setattr(JsonLines, "parse_columns", lambda *a: parsed.append(len(a[1])) or parse(*a))
     encode = tokenizing.encode_records
     monkeypatch.setattr(tokenizing, "encode_records", lambda *a: encoded.append(len(a[2])) or encode(*a))
     decoded.clear()
@@ -155,7 +155,7 @@ def test_a_late_resume_decodes_the_open_files_and_parses_nothing_that_it_skips(t
         next(iter(loader))
     assert 2 * 11_000 < sum(decoded) < 4 * 12_000  # A file has 11,590 bytes.
     assert sum(encoded) <= 2 * 28
-    assert len(parsed) == sum(encoded) + 4  # And one record of each file, for its columns.
+    assert sum(parsed) == sum(encoded)
 
 
 @pytest.mark.parametrize("form", ["parquet", "feather"])

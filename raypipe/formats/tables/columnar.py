@@ -139,6 +139,10 @@ class TypedReader(Reader, Table):
             names = [next(iter(self.columns.values())), *self.passed_over]
             self.check_guess(table.select(names).to_pylist())
 
+    @property
+    def likeness(self) -> object:
+        return type(self), self.roles, self.fields, self.other_fields
+
     def convert(self, table: pa.Table) -> pa.Table | Documents:
         columns, plain_chats = {}, dict[str, pa.Array]()
         for role, ((top, *inner), datatype, rest) in self.fields.items():

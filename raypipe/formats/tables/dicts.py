@@ -48,7 +48,23 @@ class DictTable(Table):
         optional = optional_columns(self.settings.source, self.kind, self.roles.columns)
         self.roles.extra.update({name: name for name in optional if self.kind != "tokens"})
 
-    def convert(self, records: list[dict[str, Any]]) -> pa.Table | Documents:
+    def plain_types(self) -> dict[str, pa.DataType]:
+        """Gives the types with which the columns need no Python to become samples, or nothing if there are none.
+
+        Those are strings, and nulls for the optional columns that hold more.
+        """
+        roles = self.roles
+        if self.settings.reads_all_columns or self.kind == "tokens" or any(map(roles.is_json, roles.main)):
+            return {}
+        strings = {name: pa.large_string() for role, name in roles.columns.items() if not roles.is_json(role)}
+        return strings | {name: pa.null() for role, name in roles.columns.items() if roles.is_json(role)}
+
+    def convert(self, records: list[dict[str, Any]] | pa.Table) -> pa.Table | Documents:
+        """A table has the `plain_types`."""
+        if isinstance(records, pa.Table):
+            plain = {role: records[name] for role, name in self.roles.columns.items()}
+            filled = (role for role in plain if role in self.roles.main or plain[role].null_count < len(records))
+            return self.from_columns({role: plain[role] for role in filled}, {})
         self._check_nothing_is_missed(records)
         columns, plain_chats = {}, dict[str, pa.Array]()
         keys = set().union(*records) if self.roles.extra and self.kind != "tokens" else None

@@ -2,36 +2,33 @@
 
 import codecs
 from abc import abstractmethod
+from collections.abc import Collection
 from contextlib import suppress
 from copy import copy
 from dataclasses import replace
 from functools import lru_cache
-from itertools import islice, starmap
+from itertools import islice
 from typing import Annotated, Any
 
+import pyarrow as pa
 from pydantic import AfterValidator, Field, TypeAdapter
 
 from raypipe.config import SourceConfig
 from raypipe.errors import DataError, RecordError, UnavailableError, advise_skipping
 from raypipe.formats.other_files import SIGNATURE_BYTES, refuse_other_files
 from raypipe.formats.reader import Reader, Totals
-from raypipe.formats.records import ReadSettings, Slice, record_fault
+from raypipe.formats.records import Parsed, ReadSettings, Slice, record_fault
 from raypipe.formats.scans import Scanner
 from raypipe.formats.slices import Place, SliceReader
 from raypipe.formats.tables.dicts import DictTable
-from raypipe.formats.tables.finder import (
-    COLUMN_RECORDS,
-    FoundSliceReader,
-    NumberedRecord,
-    RawRecord,
-    RecordFinder,
-    sound_records,
-)
+from raypipe.formats.tables.finder import COLUMN_RECORDS, FoundSliceReader, RecordFinder
+from raypipe.formats.tables.found import LOADED
 from raypipe.formats.tables.roles import Shape
 from raypipe.storage.checksums import Damage, find_damage
 from raypipe.storage.compression import find_codec, open_stream, stored_offset
 from raypipe.storage.files import File
 from raypipe.util import order_constants
+from raypipe.util.arrays import single_chunk
 from raypipe.util.progress import Report
 from raypipe.util.threads import Check
 
@@ -53,7 +50,7 @@ _Marks = list[Annotated[tuple[_Size, _Size, _Size, _Size, _Size], AfterValidator
 class SequentialReader(Reader, DictTable):
     """A format of this family only has to say how its records are found, in `find_syntax`."""
 
-    record_overhead = 190  # A `NumberedRecord` is four Python objects.
+    record_overhead = 24  # Each has a number, a line and an offset.
     scan_shape = TypeAdapter(tuple[dict[str, Shape], _Marks] | tuple[dict[str, Shape], _Marks, str])
 
     def __init__(self, file: File, settings: ReadSettings) -> None:
@@ -95,11 +92,27 @@ class SequentialReader(Reader, DictTable):
         super().use_columns(present, has_records)
         self.refuse_repeated(self._finder.names)
 
-    def parse(self, loaded: list[NumberedRecord]) -> list[dict[str, Any]]:
-        return list(starmap(self._finder.parse_numbered, loaded))
+    def parse(self, loaded: pa.Table) -> list[dict[str, Any]]:
+        try:
+            return list(map(self._finder.parse, loaded["text"].to_pylist()))
+        except ValueError:  # Only an error needs the records' numbers and lines.
+            return list(map(self._finder.parse_numbered, *(column.to_pylist() for column in loaded.columns)))
 
-    def line_of(self, loaded: list[NumberedRecord], index: int) -> int:
-        return loaded[index][1]
+    def parse_columns(self, loaded: pa.Table, others: Collection[str]) -> Parsed | None:
+        if not len(loaded) or not (types := self.plain_types()):
+            return None
+        columns = self._finder.parse_columns(single_chunk(loaded["text"]), types, set(others) - types.keys())
+        # What a record means that lacks a main column depends on all of its others.
+        if not columns or any(columns[name].null_count for name in self.columns.values()):
+            return None
+        return pa.table(columns)
+
+    @property
+    def likeness(self) -> object:
+        return self._finder.dialect, self.roles, self.has_split_column
+
+    def line_of(self, loaded: pa.Table, index: int) -> int:
+        return int(loaded["line"][index].as_py())
 
     def portable(self) -> "SequentialReader":
         light = copy(self)
@@ -127,22 +140,27 @@ class SequentialReader(Reader, DictTable):
         present: dict[str, Shape] = {}
         marks: list[list[int]] = []
         mark, faults, damage = [0, 1, 0, 0, 0], list[DataError](), list[str]()
+        first = 0
         report(0)
         try:
             with open_stream(self.file, self._finder.codec, 0, SCAN_BLOCK_BYTES) as stream:
-                for record, (line, raw, size, stop, next_line) in enumerate(self._finder.find_whole(stream, 0, 1)):
-                    if record < COLUMN_RECORDS:
+                for found in self._finder.find_all(stream, Place()):
+                    for record in found[: max(COLUMN_RECORDS - first, 0)].each(first):
                         try:
-                            self.note_columns(self._finder.parse_numbered(record, line, raw), present)
+                            self.note_columns(self._finder.parse_numbered(*record), present)
                         except RecordError as error:
                             faults.append(error)
-                    elif faults and not self.settings.skips:
+                    if (first := first + len(found)) > COLUMN_RECORDS and faults and not self.settings.skips:
                         break
-                    mark[2:] = stop, mark[3] + 1, mark[4] + size
-                    if mark[4] >= order_constants.PIECE_BYTES:
-                        marks.append(mark)
-                        mark = [stop, next_line, stop, 0, 0]
-                        report(stored_offset(stream, stop))
+                    while len(found):
+                        sizes = mark[4] + found.sizes.cumsum()
+                        last = min(int(sizes.searchsorted(order_constants.PIECE_BYTES)), len(found) - 1)
+                        mark[2:] = (stop := int(found.stops[last])), mark[3] + last + 1, int(sizes[last])
+                        if mark[4] >= order_constants.PIECE_BYTES:
+                            marks.append(mark)
+                            mark = [stop, int(found.next_lines[last]), stop, 0, 0]
+                            report(stored_offset(stream, stop))
+                        found = found[last + 1 :]
         except UnavailableError:
             raise
         except DataError as error:
@@ -168,26 +186,30 @@ class SequentialReader(Reader, DictTable):
         is_in_doubt = self._damage or (self.is_cut and self.settings.skips)
         return find_damage(self.file, self._finder.codec) if self._finder.codec and is_in_doubt else None
 
-    def read(self, start: int, stop: int) -> list[NumberedRecord]:
+    def read(self, start: int, stop: int) -> pa.Table:
         offset, first_line, end = self._places[start]
         known, ends_file = self._find_damage(), stop == self._records and not self._damage
         if known and known.sound_bytes <= offset:
-            return []
-        found, further = list[RawRecord](), 0
+            return pa.Table.from_batches([], LOADED)
+        parts, record, reached = [], start, offset
         try:
             with open_stream(self.file, self._finder.codec, offset, min(end - offset, 2**22)) as stream:
-                records = sound_records(self._finder.find(stream, first_line, not offset), offset, known)
-                found.extend(islice(records, stop - start))
-                further = sum(1 for _ in records) if ends_file else 0  # This reaches the checksum.
+                for found in self._finder.find_all(stream, Place(start, offset, first_line), known, end):
+                    if wanted := found[: max(stop - record, 0)]:
+                        parts.append(wanted.numbered(record))
+                        reached = int(wanted.stops[-1])
+                    record += len(found if ends_file else wanted)
+                    if record == stop and not ends_file:  # The last group is read on, to reach the checksum.
+                        break
         except DataError as error:
             # Once the group is whole, only reading ahead can have met the damage that the scan has noted.
-            if isinstance(error, UnavailableError) or (not known and (ends_file or len(found) < stop - start)):
+            if isinstance(error, UnavailableError) or (not known and (ends_file or record < stop)):
                 raise
-        if not known and (further or len(found) < stop - start or offset + found[-1][3] != end):
+        if not known and (record, reached) != (stop, end):
             raise self.file.unavailable(
                 f"has changed: its records from record {start} on are not where they were when it was counted."
             )
-        return [(record, each[0], each[1]) for record, each in enumerate(found, start)]
+        return pa.Table.from_batches(parts, LOADED)
 
     def fault(self, record: int, reason: str) -> DataError:
         first = max(start for start in self._places if start <= record)
@@ -214,4 +236,4 @@ def _merge(marks: list[list[int]]) -> list[list[int]]:
 def _line_numbers(reader: SequentialReader, first: int) -> list[int]:
     """Gives the lines of a group's records. They are kept, because a group may have many faults."""
     stop = min((start for start in reader._places if start > first), default=reader._records)
-    return [line for _, line, _ in reader.read(first, stop)]
+    return list(reader.read(first, stop)["line"].to_pylist())
