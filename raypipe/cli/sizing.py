@@ -16,7 +16,7 @@ from raypipe.util.arrays import Array
 _FEWEST_STEP_EXAMPLES, _MOST_STEP_EXAMPLES = 4, 128
 _MOST_STEP_TOKENS = 2**22
 _BATCH_TOKENS = 8192
-_SHORTEST_ROW = 256
+_SHORTEST_ROW, _WANTED_ROWS = 256, 8
 
 
 class Amount(NamedTuple):
@@ -51,14 +51,14 @@ def choose_sizes(config: Config, amount: Amount, has_examples: bool, drops: bool
     else:
         steps = max(math.sqrt(amount.tokens) / 8, amount.tokens / _MOST_STEP_TOKENS, 1)
 
-    # Where one row is more than a step should hold, rows get shorter, but keep room for twice the longest sample.
-    # That length is known only where every sample was measured.
+    # A step of one or two rows cannot be shared among ranks, and holds samples of like length. So rows get shorter, but
+    # keep room for twice the longest sample. That length is known only where every sample was measured.
     if not is_padded and amount.lengths is not None and amount.lengths.sum() == amount.tokens:
-        shortest = max(_SHORTEST_ROW, 2 * amount.lengths.max(), amount.tokens / steps / 2)
+        shortest = max(_SHORTEST_ROW, 2 * amount.lengths.max(), amount.tokens / steps / _WANTED_ROWS)
         while seq_len // 2 >= shortest:
             seq_len //= 2
 
-    rows = max(amount.samples or 0 if is_padded else _count_packed_rows(amount, seq_len, has_examples), 1)
+    rows = (amount.samples if is_padded else _count_packed_rows(amount, seq_len, has_examples)) or 1
     batch = {"global_size": 2 ** max(round(math.log2(rows / steps)), 0)}
     if batch["global_size"] * seq_len > _BATCH_TOKENS and not has_negatives:
         batch["micro_size"] = _BATCH_TOKENS // seq_len
