@@ -21,12 +21,14 @@ from raypipe.config.hub import Commits
 from raypipe.config.section import anchor
 from raypipe.config.source import is_list_of_rows
 from raypipe.engine.base import Engine
-from raypipe.errors import ConfigError
+from raypipe.errors import ConfigError, RaypipeError
 from raypipe.formats.registry import check_format
 from raypipe.formats.tables.roles import TEXT_LIST
+from raypipe.loader.commits import may_depend_on_commit, open_at_commits
 from raypipe.loader.context import EngineName, advise_sharing, check_same_files, find_device, find_rank, make_engine
 from raypipe.loader.mesh import rank_in_mesh
 from raypipe.loader.seeking import StepFinder
+from raypipe.loader.state_format import parse_state
 from raypipe.objectives.encoders import PLAIN_KINDS
 from raypipe.objectives.preference import Preference
 from raypipe.plan.orders import Plan
@@ -42,6 +44,7 @@ from raypipe.stages.reading import read
 from raypipe.tokenize.base import Tokenizer
 from raypipe.tokenize.kinds import TokenizerLike, fit_tokenizer, needs_fitting
 from raypipe.util.arguments import check_integer
+from raypipe.util.threads import Result
 
 if TYPE_CHECKING:
     import ray.data
@@ -69,6 +72,7 @@ _TEXT_ROLES = (
 
 SourceLike = SourceConfig | Mapping[str, Any] | str | os.PathLike[str] | Any
 """Beside settings and paths, a source may be an object that has rows, such as a `datasets.Dataset`."""
+Planned = tuple[Metadata, list[Plan]]
 
 
 class FileInfo(NamedTuple):
@@ -85,7 +89,9 @@ class Pipeline:
     Making a pipeline only checks its settings. The data is first opened when something needs it.
     """
 
-    _planned: tuple[Metadata, list[Plan]] | None = None
+    _planned: Planned | None = None
+    _has_commits = False
+    """Whether the latest opening met a repository or a table that has versions."""
     _has_sound_model = False
     """Whether `check_model` has seen a model keep packed documents apart. That overrules the tokenizer's family."""
     _model_config: dict[str, Any] | None = None
@@ -152,9 +158,9 @@ class Pipeline:
         called windows. `parallelism` is the most tasks that run at once, and `read_ahead` is the number of windows that
         are prepared beyond the one in use.
         """
-        from raypipe.batch.builder import BatchBuilder
+        from raypipe.batch.builder import BatchBuilder, check_device
         from raypipe.loader.iterator import LoaderContext
-        from raypipe.loader.loader import Loader
+        from raypipe.loader.loader import Loader, Opening
 
         if mesh is not None and (rank, world_size) != (None, None):
             raise ConfigError("The mesh gives rank and world_size. Pass either it or them.")
@@ -163,18 +169,26 @@ class Pipeline:
         world_size = check_integer("world_size", usual_size if world_size is None else world_size, least=1)
         if rank >= world_size:
             raise ConfigError(f"rank is {rank}, but ranks count from 0 and world_size is {world_size}.")
+        used_device = check_device(find_device() if device is None else device)
         self._notice_blocklists()
         running = make_engine(engine, world_size, parallelism, read_ahead)
-        try:
-            metadata, plans = self._plan(running)
-            if model is not None:
-                self.check_model(model)
+        unchecked = [] if model is None else [model]
+
+        def context_of(metadata: Metadata, plans: list[Plan]) -> LoaderContext:
+            if unchecked:  # After the check, the loader does not keep the model alive.
+                self._check_model(unchecked[0], metadata)
+                unchecked.clear()
             check_same_files(running, metadata, world_size)
             advise_sharing(running, metadata, world_size)
-            builder = BatchBuilder(self._checked_spec(), find_device() if device is None else device)
-            return Loader(
-                LoaderContext(self.config, metadata, plans, running, builder, rank, world_size, self._commits)
-            )
+            builder = BatchBuilder(self._checked_spec(metadata), used_device)
+            return LoaderContext(self.config, metadata, plans, running, builder, rank, world_size)
+
+        def open_at(commits: Commits) -> LoaderContext:
+            return context_of(*self._open_at(commits, running))
+
+        try:
+            first = self._attempt(lambda: context_of(*self._plan(running)), running)
+            return Loader(Opening(rank, world_size, used_device, running, self.config, self._commits, first, open_at))
         except BaseException:
             running.close()
             raise
@@ -185,10 +199,7 @@ class Pipeline:
         It runs a few tiny forward passes, and leaves the model, its gradients and the random state as they were.
         All ranks must call it together, because the forward pass of a sharded model involves them all.
         """
-        from raypipe.batch.agreement import check_agreement
-
-        self._model_config = read_model_config(model)
-        self._has_sound_model = check_agreement(model, self._plan()[0], self._batch_spec())
+        self._check_model(model, self._plan()[0])
 
     @property
     def source_names(self) -> list[str]:
@@ -286,7 +297,8 @@ class Pipeline:
         metadata, (plan,) = self._plan()
         if held := metadata.objective.holds:
             raise ConfigError(f"A dataset's rows cannot hold {held}. Use pipeline.loader().")
-        return rows_dataset(metadata, plan, [check_integer("epoch", epoch) for epoch in epochs], self._checked_spec())
+        numbers = [check_integer("epoch", epoch) for epoch in epochs]
+        return rows_dataset(metadata, plan, numbers, self._checked_spec(metadata))
 
     def collate_fn(self) -> "Callable[[Mapping[str, Any]], Batch]":
         """Returns the function with which `iter_torch_batches` makes a `Batch` of the rows of `dataset`."""
@@ -294,7 +306,7 @@ class Pipeline:
 
         if self.config.batch.shape == "static":
             raise ConfigError("Ray decides the rows of these batches, so they cannot be static. Use pipeline.loader().")
-        return RowCollator(self._checked_spec())
+        return RowCollator(self._checked_spec(self._plan()[0]))
 
     def prepare(
         self, out: str | os.PathLike[str], format: "ShardFormat | None" = None, parallelism: int | None = None
@@ -336,35 +348,82 @@ class Pipeline:
         """Returns a copy of the pipeline whose lists of files are fixed by manifests in a folder.
 
         Manifests that the folder lacks are written first, so call this in one process only. A file that is damaged or
-        lost later can then be put on a blocklist, on any machine.
+        lost later can then be put on a blocklist, on any machine. A data set on the hub is pinned to a commit instead.
         """
+        from raypipe.export.commit_pins import CommitPins
         from raypipe.export.index import pin_sources
 
-        return Pipeline(**dict(pin_sources(self.config, anchor(os.fspath(folder), Path.cwd()), _find_workers())))
+        url = anchor(os.fspath(folder), Path.cwd())
+        pinned = Pipeline(**dict(pin_sources(self.config, url, _find_workers())))
+        if (pins := CommitPins(pinned.config, url)).repositories:
+            pinned._commits.update(pins.read())
+            if pinned._commits and pinned._attempt(lambda: None):
+                pinned._commits.clear()  # Those commits are gone. A state decides whether the newest may replace them.
+            pins.write(pinned._plan()[0].commits)
+        return pinned
 
     def _notice_blocklists(self) -> None:
         """Has the sources opened again if a blocklist's file was edited since."""
         if self._planned and any(has_old_blocklist(source, self.config.storage) for source in self._planned[0].sources):
             self._planned = None
 
-    def _plan(self, engine: Engine | None = None) -> tuple[Metadata, list[Plan]]:
-        if self._planned is None or not self._planned[0].commits.items() <= self._commits.items():
-            if engine is None and (world_size := find_rank()[1]) > 1:
-                with closing(make_engine("auto", world_size)) as own:
-                    return self._plan(own)
-            config = self.config.at_commits(self._commits)
-            metadata = engine.read_metadata(config) if engine else read_metadata(config, _find_workers())
-            self._commits.update(metadata.commits)
-            self._planned = metadata, metadata.plans(self.config.order)
+    def _plan(self, engine: Engine | None = None) -> Planned:
+        commits = dict(self._commits)
+        try:
+            self._planned = self._open_at(commits, engine)
+        finally:
+            self._has_commits = bool(commits)
+        self._commits.update(self._planned[0].commits)
         return self._planned
 
-    def _checked_spec(self) -> BatchSpec:
-        if not self._has_sound_model:
-            check_family(self._plan()[0])
-        return self._batch_spec()
+    def _open_at(self, commits: Commits, engine: Engine | None = None) -> Planned:
+        """A repository that `commits` lacks is opened at its newest. That is added to them, even if opening fails."""
+        if self._planned and self._planned[0].commits.items() <= commits.items():
+            return self._planned
+        if engine is None and (world_size := find_rank()[1]) > 1:
+            with closing(make_engine("auto", world_size)) as own:
+                return self._open_at(commits, own)
+        config = self.config.at_commits(commits)
+        try:
+            metadata = engine.read_metadata(config) if engine else read_metadata(config, _find_workers())
+        finally:
+            commits.update(config.storage.commits)
+        commits.update(metadata.commits)
+        return metadata, metadata.plans(self.config.order)
 
-    def _batch_spec(self) -> BatchSpec:
-        metadata, batch = self._plan()[0], self.config.batch
+    def _attempt(self, work: Callable[[], Result], engine: Engine | None = None) -> Result | RaypipeError:
+        """Opens the sources and does some work that needs them, before it is known whether a state will be loaded.
+
+        An error is returned and not raised if a state's commits might avoid it. The caller must then meet it again
+        before the first step of a new run.
+        """
+        try:
+            self._plan(engine)
+            return work()
+        except RaypipeError as error:
+            if self._has_commits and may_depend_on_commit(error):
+                return error
+            raise
+
+    def _go_to_commits(self, state: Any, allow_source_changes: bool) -> None:
+        """Opens the sources at a state's commits, for a trainer that checks them before it makes its loader."""
+        known = self._planned[0].commits if self._planned else {}
+        self._planned = open_at_commits(parse_state(state), known, self._open_at, allow_source_changes)
+        self._commits.update(self._planned[0].commits)
+
+    def _check_model(self, model: "torch.nn.Module", metadata: Metadata) -> None:
+        from raypipe.batch.agreement import check_agreement
+
+        self._model_config = read_model_config(model)
+        self._has_sound_model = check_agreement(model, metadata, self._batch_spec(metadata))
+
+    def _checked_spec(self, metadata: Metadata) -> BatchSpec:
+        if not self._has_sound_model:
+            check_family(metadata)
+        return self._batch_spec(metadata)
+
+    def _batch_spec(self, metadata: Metadata) -> BatchSpec:
+        batch = self.config.batch
         width = None if self.config.is_tight else self.config.packing.first_len
         is_bert = bool(metadata.tokenizer and metadata.tokenizer.is_bert)
         is_one_a_row = not shares_lines(metadata) and len(set(self.config.packing.lengths)) == 1

@@ -109,7 +109,7 @@ def texts(source, **settings):
 def refusal(source, tokenizer=None):
     """The message with which a source is refused before the first batch."""
     with pytest.raises(raypipe.RaypipeError) as caught:
-        pipeline(source, tokenizer or {"type": "byte"}).loader(engine="local")
+        pipeline(source, tokenizer or {"type": "byte"}).loader(engine="local").stats()  # It reads no batch.
     return str(caught.value)
 
 

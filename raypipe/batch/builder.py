@@ -22,12 +22,17 @@ from raypipe.util.documents import Kept
 logger = logging.getLogger(__name__)
 
 
+def check_device(device: torch.device | str | int) -> torch.device:
+    """Gives the device as its tensors name it, with its index."""
+    try:
+        return torch.empty(0, device=device).device
+    except (RuntimeError, AssertionError) as error:  # A build without CUDA asserts.
+        raise ConfigError(f"device is {device!r}, which torch cannot use here: {error}") from None
+
+
 class BatchBuilder:
     def __init__(self, spec: BatchSpec, device: torch.device | str | int) -> None:
-        try:
-            self.device = torch.empty(0, device=device).device
-        except (RuntimeError, AssertionError) as error:  # A build without CUDA asserts.
-            raise ConfigError(f"device is {device!r}, which torch cannot use here: {error}") from None
+        self.device = check_device(device)
         self.spec, self._row_segments = spec, spec.row_segments
         self._to_tensor = torch.from_numpy if self.device.type == "cpu" else partial(to_device, device=self.device)
 

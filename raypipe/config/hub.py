@@ -33,6 +33,8 @@ class Repository(NamedTuple):
 
 Commits = dict[Repository, str]
 """The commit at which each repository is read, whatever its revision has become since."""
+NO_COMMIT = ""
+"""This stands for the commit of a revision that does not exist."""
 
 
 @dataclass(frozen=True)

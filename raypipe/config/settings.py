@@ -116,7 +116,7 @@ class StorageConfig(Section):
     cache_bytes: Natural | None = None
     """With None, only the hub's files are cached."""
     _access: HubAccess | None = PrivateAttr(None)
-    _commits: Commits = PrivateAttr({})
+    _commits: Commits | None = PrivateAttr(None)
     """`Config.at_commits` sets these two. They are no settings, and so never written out."""
 
     @property
@@ -127,20 +127,20 @@ class StorageConfig(Section):
     @property
     def commits(self) -> Commits:
         """The commit at which each repository of the Hugging Face hub is read."""
-        return self._commits
+        return self._commits or {}
 
     def note_commit(self, repository: Repository, commit: str) -> None:
         """Records a repository's commit, so that the pipeline's other sources read the same one.
 
         Only settings that came from `at_commits` record anything.
         """
-        if self._access:
+        if self._commits is not None:
             self._commits[repository] = commit
 
-    def at_commits(self, commits: Commits) -> Self:
-        """Returns a copy that reads the Hugging Face hub at these commits, with this process's token and endpoint."""
+    def at_commits(self, commits: Commits, access: HubAccess | None) -> Self:
+        """Returns a copy that reads repositories and tables at these commits, with the given token and endpoint."""
         pinned = self.model_copy()
-        pinned._access, pinned._commits = HubAccess.find(), dict(commits)
+        pinned._access, pinned._commits = access, dict(commits)
         return pinned
 
     def uncached(self) -> Self:
@@ -277,7 +277,8 @@ class Config(Section):
     def at_commits(self, commits: Commits) -> Self:
         """Gives a config that reads the hub at these commits, and as this process would, wherever it is opened."""
         is_on_hub = any(path.startswith(SCHEME) for source in self.sources for path in source.paths)
-        return self.model_copy(update={"storage": self.storage.at_commits(commits)}) if is_on_hub or commits else self
+        storage = self.storage.at_commits(commits, HubAccess.find() if is_on_hub else None)
+        return self.model_copy(update={"storage": storage})
 
     def anchored(self, base: Path) -> Self:
         """Makes local paths absolute, since workers run in other folders."""

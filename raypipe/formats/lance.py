@@ -96,10 +96,12 @@ def _count_fragments(files: list[File], table: str) -> int:
 
 def _find_manifest(folder: File, table: str, source: SourceConfig) -> File:
     """Finds the version that the run began with, or else the one that the source names, or else the latest."""
-    wanted = folder.storage.commits.get(_as_repository(folder.scheme + table, source), source.revision)
+    repository = _as_repository(folder.scheme + table, source)
+    wanted = folder.storage.commits.get(repository, source.revision)
     version = int(wanted) if wanted and wanted.isdecimal() else wanted
     if not isinstance(version, int):
         version = _request(folder, lambda: _open_table(folder, table, version).version)
+    folder.storage.note_commit(repository, str(version))
     if not (manifest := folder.sibling(f"{_LAST_NUMBER - version:020}.manifest", f"{version}.manifest")):
         raise folder.fault(f"has no version {version}. It was never written, or was removed as an old version.")
     return manifest

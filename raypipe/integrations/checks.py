@@ -1,6 +1,6 @@
 """What an integration checks before training: its packages, the pipelines that it was given, and the model."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from importlib.util import find_spec
 from typing import Any
 from weakref import WeakSet
@@ -28,6 +28,13 @@ def list_pipelines(pipeline: Pipeline, eval_pipeline: EvalPipelines) -> list[Pip
         if not isinstance(given, Pipeline):
             raise ConfigError(f"pipeline and eval_pipeline take a raypipe.Pipeline, not a {type(given).__name__}.")
     return pipelines
+
+
+def share_commits(pipeline: Pipeline, evaluated: Sequence[Pipeline]) -> None:
+    """Has evaluation read a repository at the commit of training. At another, its split might hold trained records."""
+    for one in evaluated:
+        pipeline._commits.update(one._commits | pipeline._commits)
+        one._commits = pipeline._commits
 
 
 def refuse_broken(rules: Mapping[str, object]) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 from raypipe.batch.batch import Batch
 from raypipe.batch.masks import read_model_config
 from raypipe.errors import StateError
-from raypipe.integrations.checks import EvalPipelines, ModelCheck, list_pipelines, refuse_broken, require
+from raypipe.integrations.checks import EvalPipelines, ModelCheck, list_pipelines, refuse_broken, require, share_commits
 from raypipe.integrations.feeding import StepQueue, list_cuts
 from raypipe.loader.loader import Loader
 from raypipe.pipeline import Pipeline
@@ -43,7 +43,9 @@ class PipelineDataModule(LightningDataModule):
     ) -> None:
         super().__init__()
         self.pipeline, self.eval_pipeline = pipeline, eval_pipeline
-        self._model_check = ModelCheck(list_pipelines(pipeline, eval_pipeline), check_model)
+        _, *evaluated = pipelines = list_pipelines(pipeline, eval_pipeline)
+        share_commits(pipeline, evaluated)
+        self._model_check = ModelCheck(pipelines, check_model)
         self._feeder, self._allow_source_changes = EpochFeeder(), allow_source_changes
         if eval_pipeline is not None:  # Lightning validates if a data module has this hook of its own.
             self.val_dataloader = self._validation_epochs  # type: ignore[method-assign]
@@ -65,6 +67,8 @@ class PipelineDataModule(LightningDataModule):
         """Opens this rank's loader, at the place of any state that was loaded, and returns its batches."""
         state = self.state_dict()
         self.teardown("fit")
+        if state:
+            self.pipeline._go_to_commits(state["loader"], self._allow_source_changes)
         self.loader = self._open(self.pipeline)
         if state:
             self.loader.load_state_dict(state["loader"], self._allow_source_changes)

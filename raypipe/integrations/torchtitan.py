@@ -69,8 +69,10 @@ class PipelineDataLoader(BaseDataLoader):
         self._is_step_checked, self._handed_out = "dp_ranks" not in others, 0
         if "dp_ranks" in others:
             PipelineDataLoader._trained_commits = pipeline._commits
-        elif pipeline.config.sources[0].is_validation and pipeline._commits.keys() & self._trained_commits.keys():
+        elif pipeline.config.sources[0].is_validation and self._trained_commits:
             pipeline._commits = self._trained_commits
+        self._pipeline = pipeline
+        pipeline._attempt(self._refuse_pairs)
         self.max_num_documents, self._repeat = config.max_num_documents, config.repeat
         self._allow_source_changes = config.allow_source_changes
         context = DatasetBuildContext(
@@ -84,6 +86,7 @@ class PipelineDataLoader(BaseDataLoader):
         self.loader = pipeline.loader(rank=dp_rank, world_size=dp_world_size, device="cpu")
 
     def __iter__(self) -> Iterator[TokenizedTrainingMicrobatch]:
+        self._refuse_pairs()
         for batch in iter(partial(next, self.loader, None), None) if self._repeat else self.loader:
             microbatch = self._flatten(batch)
             self._handed_out += 1
@@ -96,8 +99,9 @@ class PipelineDataLoader(BaseDataLoader):
         """Returns the loader's state for torchtitan's checkpoint.
 
         The state is one string, because its keys depend on the sources and a checkpoint's keys cannot change.
+        torchtitan asks for a state before it loads one. That state is empty if the newest commit cannot be opened.
         """
-        return {"loader": json.dumps(self.loader.state_dict())}
+        return {"loader": json.dumps(self.loader.state_dict() if self.loader._opened else None)}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Resumes from what `state_dict` returned, with any number of ranks."""
@@ -106,6 +110,12 @@ class PipelineDataLoader(BaseDataLoader):
     def close(self) -> None:
         """Releases the loader's threads, actors and memory."""
         self.loader.close()
+
+    def _refuse_pairs(self) -> None:
+        if self._pipeline.has_pairs:
+            raise ConfigError(
+                "The pipeline holds preference pairs, and torchtitan would train on the rejected sides too."
+            )
 
     def _flatten(self, batch: Batch) -> TokenizedTrainingMicrobatch:
         """The rows' real tokens go end to end, as torchtitan has room for only a few stretches of padding."""
@@ -156,6 +166,4 @@ def _fit_pipeline(pipeline: Pipeline, max_context_length: int, microbatch_tokens
     decided["first_position"] = 0  # To torchtitan, each position 0 starts a document.
     fitted = copy.copy(pipeline)  # A copy stays at the same commits of hub data sets as the validation pipelines.
     fitted.config = pipeline.config.model_copy(update={"batch": batch.model_copy(update=decided)})
-    if fitted.has_pairs:
-        raise ConfigError("The pipeline holds preference pairs, and torchtitan would train on the rejected sides too.")
     return fitted

@@ -14,7 +14,9 @@ from raypipe.batch.batch import Batch
 from raypipe.errors import ConfigError
 from raypipe.integrations.checks import EvalPipelines, list_pipelines, refuse_broken, require, require_next_token
 from raypipe.pipeline import Pipeline
+from raypipe.stages.metadata import Metadata
 from raypipe.tokenize.huggingface import HuggingFaceTokenizer
+from raypipe.tokenize.kinds import load_tokenizer
 
 require("raypipe.integrations.trl", "trl")
 
@@ -44,9 +46,14 @@ class WithoutDatasets(Trainer):
 
     def __init__(self, train_dataset: Any = None, **options: Any) -> None:
         # TRL insists on a data set. If its first record is a chat, it also makes generation stop at a turn's end.
-        record = {"messages": [{"role": "user", "content": ""}]} if self.pipeline._plan()[0].chat else {"text": ""}
+        pipeline, settings = self.pipeline, self.pipeline.config.tokenizer
+        if isinstance(opened := pipeline._attempt(lambda: pipeline._plan()[0]), Metadata):
+            tokenizer, is_chat = opened.tokenizer, bool(opened.chat)
+        else:  # Only a resume can go on. The records are unknown until then, so the tokenizer stands in for them.
+            tokenizer = load_tokenizer(settings) if settings else None
+            is_chat = bool(tokenizer and tokenizer.chat_template)
+        record = {"messages": [{"role": "user", "content": ""}]} if is_chat else {"text": ""}
         self._placeholder = Dataset.from_list([record])
-        tokenizer = self.pipeline.tokenizer
         if options.get("processing_class") is None and isinstance(tokenizer, HuggingFaceTokenizer):
             # TRL would load the model's tokenizer and save it with the result, though another may have made the ids.
             with tempfile.TemporaryDirectory() as folder:
@@ -100,7 +107,6 @@ class PipelineSFTTrainer(PipelineTrainer, WithoutDatasets, SFTTrainer):
         on_all = {source.train_on == "all" for one in pipelines for source in one.config.sources}
         completion_only = getattr(args, "completion_only_loss", None)
         rules = {
-            "The pipeline holds preference pairs. Use PipelineDPOTrainer.": any(one.has_pairs for one in pipelines),
             "The pipeline makes the examples. Remove formatting_func, and set sources.transform.": (
                 options.get("formatting_func")
             ),
@@ -123,6 +129,11 @@ class PipelineSFTTrainer(PipelineTrainer, WithoutDatasets, SFTTrainer):
         with self._measuring(inputs):
             return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
 
+    def _check_data(self) -> None:
+        if any(one.has_pairs for one in list_pipelines(self.pipeline, self.eval_pipeline)):
+            raise ConfigError("The pipeline holds preference pairs. Use PipelineDPOTrainer.")
+        super()._check_data()
+
 
 class PipelineDPOTrainer(PipelineTrainer, WithoutDatasets, DPOTrainer):
     """TRL's `DPOTrainer`, with `PipelineTrainer`'s arguments in place of its data sets."""
@@ -143,8 +154,6 @@ class PipelineDPOTrainer(PipelineTrainer, WithoutDatasets, DPOTrainer):
         require_next_token("DPOTrainer", pipelines, ("next_token",))
         rules = {
             f"args should be a DPOConfig, not a {type(args).__name__}.": not isinstance(args, DPOConfig),
-            "DPO needs preference pairs, whose records have `chosen` and `rejected`. For other records, use "
-            "PipelineSFTTrainer.": not all(one.has_pairs for one in pipelines),
             "A pipeline has no place for the reference's results. Remove precompute_ref_log_probs.": (
                 getattr(args, "precompute_ref_log_probs", False)
             ),
@@ -160,6 +169,14 @@ class PipelineDPOTrainer(PipelineTrainer, WithoutDatasets, DPOTrainer):
             given = DPOTrainer.compute_loss(self, model, _side_rows(inputs), return_outputs)
         loss = inputs.scale(given[0] if return_outputs else given, per="example")
         return (loss, given[1]) if return_outputs else loss
+
+    def _check_data(self) -> None:
+        if not all(one.has_pairs for one in list_pipelines(self.pipeline, self.eval_pipeline)):
+            raise ConfigError(
+                "DPO needs preference pairs, whose records have `chosen` and `rejected`. For other records, use "
+                "PipelineSFTTrainer."
+            )
+        super()._check_data()
 
 
 def _data_rules(args: TrainingArguments, defaults: type, pipeline: Pipeline) -> dict[str, object]:

@@ -11,7 +11,6 @@ import numpy as np
 from raypipe.batch.batch import Batch
 from raypipe.batch.builder import BatchBuilder
 from raypipe.config import Config
-from raypipe.config.hub import Commits
 from raypipe.deal.choice import make_dealer
 from raypipe.deal.dealer import Position
 from raypipe.deal.schedule import Schedule
@@ -35,7 +34,7 @@ _MOST_LOADED = 4
 
 @dataclass(frozen=True)
 class LoaderContext:
-    """What stays the same for a loader's whole life."""
+    """What a loader works with. It stays the same until a state is loaded or weights are set."""
 
     config: Config
     metadata: Metadata
@@ -44,8 +43,6 @@ class LoaderContext:
     builder: BatchBuilder
     rank: int
     world_size: int
-    commits: Commits
-    """The pipeline's own, which a resume changes."""
     first_uses: FirstUses = field(default_factory=FirstUses)
     weights: Sequence[NewWeights] = ()
 

@@ -2,35 +2,62 @@
 
 import time
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
+
+import torch
 
 from raypipe.batch.batch import Batch
+from raypipe.config import Config
 from raypipe.config.hub import Commits
 from raypipe.deal.dealer import Position
 from raypipe.deal.schedule import may_run_out
 from raypipe.deal.windows import WindowRows
 from raypipe.engine.base import Engine
-from raypipe.errors import ConfigError, DataError, StateError
+from raypipe.errors import ConfigError, DataError, RaypipeError, StateError
 from raypipe.loader.commits import open_at_commits
 from raypipe.loader.context import check_outside_workers, refuse_lightning
 from raypipe.loader.iterator import BatchIterator, LoaderContext, Progress
 from raypipe.loader.metrics import Counters, source_metrics
 from raypipe.loader.notices import NoticeLog
 from raypipe.loader.seeking import StepFinder
-from raypipe.loader.state import StateCodec
+from raypipe.loader.state import Course, StateCodec
 from raypipe.loader.state_format import parse_state
 from raypipe.loader.weights import in_force, read_call
 from raypipe.pack.slabs import SlabLostError
 from raypipe.plan.orders import Plan
 from raypipe.plan.tasks import Cursor
-from raypipe.stages.metadata import Metadata
 from raypipe.util.arguments import check_integer
 
 _MOST_LOSSES = 8
 """In a row, with no batch between them."""
+
+
+class Opening(NamedTuple):
+    """What a pipeline gives a new loader."""
+
+    rank: int
+    world_size: int
+    device: torch.device
+    engine: Engine
+    config: Config
+    commits: Commits
+    """The pipeline's own, which a resume changes."""
+    first: LoaderContext | RaypipeError
+    """The pipeline at its present commits, or the error that it met there."""
+    open_at: Callable[[Commits], LoaderContext]
+    """Opens the pipeline at other commits, as `open_at_commits` needs it."""
+
+
+class _UntilOpened:
+    """Stands for the attributes that a loader lacks if its pipeline could not be opened. Using one raises the error."""
+
+    def __get__(self, loader: "Loader | None", owner: type) -> Any:
+        if loader and isinstance(error := loader._opening.first, RaypipeError):
+            raise error
+        return self
 
 
 class Loader:
@@ -39,13 +66,20 @@ class Loader:
     Iterating gives the rest of the current epoch. After a `break`, iterating again goes on with the next batch.
     """
 
-    def __init__(self, context: LoaderContext) -> None:
-        self.rank, self.world_size, self.device = context.rank, context.world_size, context.builder.device
-        self._context = context
-        self._codec = StateCodec(context.config, context.metadata, context.plans)
-        self._finder = StepFinder(context.config, context.metadata, context.plans, context.engine)
-        self._position = self._origin = Position.first(len(context.plans))
-        self._metadata, self._course = context.metadata, self._codec.start()
+    _UNOPENED: Any = _UntilOpened()
+    _context: LoaderContext = _UNOPENED
+    _codec: StateCodec = _UNOPENED
+    _finder: StepFinder = _UNOPENED
+    _course: Course = _UNOPENED
+
+    def __init__(self, opening: Opening) -> None:
+        self.rank, self.world_size, self.device, self._engine = opening[:4]
+        self._opening = opening
+        self._opened: LoaderContext | None = None
+        """The context as the pipeline gave it, before any state was applied."""
+        self._position = self._origin = Position.first(len(opening.config.sources) // opening.config.sources_a_stream)
+        if isinstance(opening.first, LoaderContext):
+            self._start(opening.first)
         self._handed_out = 0
         """How many batches of the current step were handed out."""
         self._iterator: BatchIterator | None = None
@@ -56,7 +90,7 @@ class Loader:
         """This stands for the call of `__iter__` that last asked for a batch. It is None after `__next__`."""
         self._tally = Counters()
         self._log = NoticeLog()
-        weakref.finalize(self, _pause, context.engine).atexit = False
+        weakref.finalize(self, _pause, self._engine).atexit = False
 
     def __enter__(self) -> Self:
         return self
@@ -78,11 +112,11 @@ class Loader:
                     yield batch
         except GeneratorExit:
             # An iterator that was dropped halfway may be collected long after, while a newer one is running.
-            if self._in_use_by is token and not self._context.engine.is_inherited:
+            if self._in_use_by is token and not self._engine.is_inherited:
                 with self._using_iterator() as iterator:
                     if iterator:
                         iterator.pause()
-                self._context.engine.pause()
+                self._engine.pause()
             raise
 
     def __next__(self) -> Batch:
@@ -100,9 +134,9 @@ class Loader:
 
     def close(self) -> None:
         """Release threads, actors and memory. The position is kept, and iterating again starts the work again."""
-        if not self._context.engine.is_inherited:
+        if not self._engine.is_inherited:
             self._drop_iterator()
-            self._context.engine.close()
+            self._engine.close()
 
     @property
     def epoch(self) -> int:
@@ -150,6 +184,12 @@ class Loader:
         A resume starts at the first step whose batches were not all handed out. If your framework fetches batches ahead
         of training, pass the last batch that it trained on as `after`.
         """
+        if not self._opened:
+            raise StateError(
+                f"The loader has no state, as its sources cannot be opened: {self._opening.first} A resume can still "
+                "read an earlier commit. Call load_state_dict first, or for torch.distributed.checkpoint, which asks "
+                "for a state before it loads one, set sources.revision to that commit."
+            )
         if after is None:
             return self._codec.write(self._position, self._origin, self._course)
         if getattr(after, "_resume_at", None) is None:
@@ -162,13 +202,13 @@ class Loader:
         A state that was saved with other data or settings raises a `StateError`, and the loader stays as it was.
         `allow_source_changes` accepts sources that were added, removed or replaced, or that select other records.
         """
-        opened = open_at_commits(parse_state(state), self._metadata, self._read_at, allow_source_changes)
-        config = self._context.config
-        codec = self._codec if opened is self._metadata else StateCodec(config, opened, opened.plans(config.order))
+        known = self._opened.metadata.commits if self._opened else {}
+        opened = open_at_commits(parse_state(state), known, self._open_at, allow_source_changes)
+        codec = self._codec if opened is self._opened else StateCodec(opened.config, opened.metadata, opened.plans)
         position, self._origin, self._course, metadata, plans, may_differ = codec.read(state, allow_source_changes)
-        self._metadata, self._codec = opened, codec
-        self._context.commits.update(opened.commits)
-        self._use(replace(self._context, metadata=metadata, plans=plans))
+        self._opened, self._codec = opened, codec
+        self._opening.commits.update(opened.metadata.commits)
+        self._use(replace(opened, metadata=metadata, plans=plans))
         self._move_to(position)  # What follows may wait for a window, and so be interrupted.
         if (
             may_differ
@@ -272,21 +312,25 @@ class Loader:
     def _using_iterator(self) -> Iterator[BatchIterator | None]:
         """Give the iterator, if there is one. After an error or an interrupt inside, the next step makes a new one."""
         was_intact, self._is_intact = self._is_intact, False
-        yield self._iterator if was_intact and not self._context.engine.is_inherited else None
+        yield self._iterator if was_intact and not self._engine.is_inherited else None
         self._is_intact = was_intact
 
-    def _read_at(self, commits: Commits) -> Metadata:
-        return self._context.engine.read_metadata(self._context.config.at_commits(commits))
+    def _start(self, opened: LoaderContext) -> None:
+        self._opened, self._codec = opened, StateCodec(opened.config, opened.metadata, opened.plans)
+        self._course = self._codec.start()
+        self._opening.commits.update(opened.metadata.commits)
+        self._use(opened)
+
+    def _open_at(self, commits: Commits) -> LoaderContext:
+        if self._opened and self._opened.metadata.commits.items() <= commits.items():
+            return self._opened
+        return self._opening.open_at(commits)
 
     def _follow_training(self) -> None:
         """A validation loader follows a resume to its commits. At others, it might hold out what was trained on."""
-        context = self._context
-        is_between_passes = context.config.sources[0].is_validation and not self._position.epoch_step
-        if is_between_passes and not self._metadata.commits.items() <= context.commits.items():
-            self._metadata = metadata = self._read_at(context.commits)
-            self._use(context := replace(context, metadata=metadata, plans=metadata.plans(context.config.order)))
-            self._codec = StateCodec(context.config, metadata, context.plans)
-            self._course = self._codec.start()
+        is_between_passes = self._opening.config.sources[0].is_validation and not self._position.epoch_step
+        if is_between_passes and (opened := self._open_at(dict(self._opening.commits))) is not self._opened:
+            self._start(opened)
             self._move_to(self._position)
 
     def _next(self) -> Batch | None:
@@ -297,14 +341,14 @@ class Loader:
         """
         tally, since = self._tally, time.perf_counter()
         tally.since = tally.since or since
-        if not self._is_intact or self._context.engine.is_inherited:
+        if not self._is_intact or self._engine.is_inherited:
             self._drop_iterator()
         self._is_intact = False
         try:
             batch, after, left_out, step_tokens = self._deal()
         except BaseException:
             self._drop_iterator()
-            _pause(self._context.engine)
+            _pause(self._engine)
             raise
         position, tokens, padding, all_left_out = after or self._position, 0, 0, tally.left_out
         if left_out:
@@ -329,7 +373,7 @@ class Loader:
         try:
             if self._iterator is None:
                 check_outside_workers()
-                self._context.engine.claim()
+                self._engine.claim()
                 self._iterator = BatchIterator(self._context, self._position, self._log, self._tally)
                 self._dealt = self._iterator.run()
                 for _ in range(self._handed_out):
@@ -346,7 +390,7 @@ class Loader:
                     f"The rows of step {self.step} were lost {_MOST_LOSSES} times in a row, with the Ray worker or "
                     "node that held them. Ray's logs tell why those die."
                 ) from error
-        self._context.engine.note_loss()
+        self._engine.note_loss()
         self._drop_iterator()
         return self._deal(losses + 1)
 
@@ -372,7 +416,7 @@ class Loader:
 
     def _drop_iterator(self) -> None:
         iterator, self._iterator, self._dealt = self._iterator, None, iter(())
-        if iterator and not self._context.engine.is_inherited:
+        if iterator and not self._engine.is_inherited:
             iterator.close()
 
 

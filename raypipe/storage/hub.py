@@ -13,7 +13,7 @@ from typing import Any
 from pyarrow import fs
 
 from raypipe.config import StorageConfig
-from raypipe.config.hub import Repository
+from raypipe.config.hub import NO_COMMIT, Repository
 from raypipe.storage.handlers import FsspecHandler, TaggedInfo
 from raypipe.storage.hub_cache import Entry, HubCache
 from raypipe.util.cache import cached, recall, remember
@@ -29,6 +29,10 @@ _redirected: set[str] = set()
 """The files for which the hub has sent this process to another host."""
 
 
+class _NoRevisionError(OSError):
+    pass
+
+
 def pin(filesystem: fs.FileSystem, path: str, storage: StorageConfig, commit: str | None) -> fs.FileSystem:
     """The file system of a path's repository at a commit, by default the one that the path's revision has now."""
     if not (repository := Repository.of(path)):
@@ -37,7 +41,11 @@ def pin(filesystem: fs.FileSystem, path: str, storage: StorageConfig, commit: st
     is_offline = access.is_offline or (access.are_datasets_offline and repository.type == "dataset")
     if not commit:
         wanted = storage.commits.get(repository)
-        commit = _find_commit(hub, repository, wanted or repository.revision, is_offline)
+        try:
+            commit = _find_commit(hub, repository, wanted or repository.revision, is_offline)
+        except _NoRevisionError:  # A branch may have been deleted, while the commit that a state holds still exists.
+            storage.note_commit(repository, wanted or NO_COMMIT)
+            raise
         if not wanted and in_process_group():  # A push may fall between the starts of two ranks.
             commit = agree(f"commit of {hub.endpoint} {repository.root}", commit)
         storage.note_commit(repository, commit)
@@ -92,7 +100,7 @@ def _advising() -> Iterator[None]:
             f"If it is private, {_LOG_IN}. {_OR_LOCAL}."
         ) from error
     except errors.RevisionNotFoundError as error:
-        raise OSError("the repository has no such branch, tag or commit (Revision Not Found).") from error
+        raise _NoRevisionError("the repository has no such branch, tag or commit (Revision Not Found).") from error
     except errors.HFValidationError as error:
         raise OSError(str(error)) from error
 

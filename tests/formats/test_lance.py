@@ -55,6 +55,16 @@ def test_a_run_and_its_resume_stay_at_their_version(tmp_path):
         run(pipeline(**settings), state=state)
 
 
+def test_a_version_that_cannot_be_read_stops_a_new_run_and_no_resume(tmp_path):
+    write(path := tmp_path / "a.lance")
+    with pipeline(path, BYTES).loader(engine="local") as loader:
+        next(loader)
+        state, rest = loader.state_dict(), list(map(plain, loader))
+    lance.write_dataset(pa.table({"number": [1.5]}), path, mode="overwrite")
+    assert "number" in refusal(path)
+    assert list(map(plain, run(pipeline(path, BYTES), state=state))) == rest
+
+
 def test_a_table_that_was_written_again_is_another_table(tmp_path):
     write(path := tmp_path / "a.lance")
     with pipeline(path, BYTES).loader(engine="local") as loader:

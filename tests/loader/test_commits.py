@@ -6,7 +6,7 @@ import json
 import pytest
 from torch.distributed import checkpoint
 
-from raypipe import StateError
+from raypipe import ConfigError, DataError, StateError
 from tests import writers
 from tests.support import pipeline, plain, run, segments_of, torchrun
 
@@ -127,6 +127,82 @@ def test_a_state_that_is_refused_for_another_reason_leaves_the_commit_alone(hub)
         with pytest.raises(StateError, match="order.seed"):
             loader.load_state_dict(state)
         assert min(ids[0] for batch in [*loader, *run(source)] for ids in segments_of(batch)) == 500
+
+
+def break_card(hub, repo=REPO):
+    """Pushes a README with several configs and no default, so that no source without `config` can be opened."""
+    card = b"---\nconfigs:\n- {config_name: a, data_files: 0.jsonl}\n- {config_name: b, data_files: 1.jsonl}\n---\n"
+    hub.push(repo, {"README.md": card})
+
+
+def delete_branch(hub):
+    del hub.branches[REPO, "main"]
+
+
+BREAKS = {
+    "several configs": break_card,
+    "no files": lambda hub: hub.push(REPO, {"0.jsonl": None, "1.jsonl": None, "README.md": b"Moved."}),
+    "damage": lambda hub: hub.push(REPO, {"2.parquet": b"PAR1 and no more", "0.jsonl": None, "1.jsonl": None}),
+    "no branch": delete_branch,
+}
+
+
+@pytest.mark.parametrize("kind", MAKERS)
+@pytest.mark.parametrize("breaking", BREAKS)
+def test_a_push_that_cannot_be_read_stops_a_new_run_and_no_resume(hub, kind, breaking):
+    push(hub, 300, "old")
+    push(hub, 100)
+    state, rest = interrupted(MAKERS[kind]())
+    BREAKS[breaking](hub)
+    hub.push(REPO, {"0.jsonl": None, "1.jsonl": None, "README.md": b"Moved."}, "old")
+    with (source := MAKERS[kind]()).loader(engine="local") as loader:
+        with pytest.raises(StateError, match="order.seed"):
+            loader.load_state_dict(state | {"settings": state["settings"] | {"order.seed": 1}})
+        for use in next, list, type(loader).has_next, type(loader).metrics, lambda its: its.seek(1):
+            with pytest.raises((ConfigError, DataError), match=REPO):
+                use(loader)
+        with pytest.raises(StateError, match="has no state.*Call load_state_dict first"):
+            loader.state_dict()
+        loader.load_state_dict(state)
+        assert loader.state_dict() == state
+        assert list(map(plain, loader)) == rest
+    assert source.files
+
+
+def test_a_resume_finds_its_commit_in_each_of_several_broken_repositories(hub):
+    def made():
+        return pipeline([{"path": REPO, "holdout": 4}, "other/notes"])
+
+    push(hub, 100)
+    hub.push("other/notes", {"0.jsonl": lines([7]), "1.jsonl": lines([8])})
+    state, rest = interrupted(first := made())
+    break_card(hub)
+    break_card(hub, "other/notes")
+    with (source := made()).validation().loader(engine="local") as early:
+        assert list(map(plain, run(source, state=state))) == rest
+        assert list(map(plain, early)) == list(map(plain, run(first.validation())))
+
+
+def test_batches_have_the_form_of_the_states_commit(hub):
+    def made():
+        return pipeline({"path": REPO, "keep": "score"})
+
+    hub.push(REPO, {"0.jsonl": b'{"input_ids": [1, 2, 3, 4, 5, 6, 7, 8], "score": 0.5}\n' * 40})
+    state, _ = interrupted(made())
+    hub.push(REPO, {"0.jsonl": b'{"input_ids": [1, 2, 3, 4, 5, 6, 7, 8], "score": "high"}\n' * 40})
+    assert run(made(), state=state)[0].columns["score"].tolist() == [0.5] * 4
+
+
+def test_a_pinned_pipeline_opens_the_commit_that_it_first_found(hub, tmp_path):
+    first = push(hub, 100)
+    assert pipeline(REPO).pinned(tmp_path).num_samples == 40
+    break_card(hub)
+    assert pipeline(REPO).pinned(tmp_path).num_samples == 40
+    hub.push(REPO, {"README.md": None, "1.jsonl": None})
+    del hub.commits[REPO, first]
+    assert pipeline(REPO).pinned(tmp_path).num_samples == 20
+    break_card(hub)
+    assert pipeline(REPO).pinned(tmp_path).num_samples == 20
 
 
 def push_after_the_first_listing(hub):

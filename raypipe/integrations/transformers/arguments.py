@@ -95,8 +95,6 @@ def check_trainer(trainer: Trainer, pipeline: Pipeline, evaluated: Sequence[Pipe
         ),
     }
     refuse_broken(rules)
-    for one in evaluated:
-        check_evaluation(args, one._plan()[0], predicts=bool(trainer.compute_metrics) and not args.prediction_loss_only)
 
 
 def check_evaluation(args: TrainingArguments, metadata: Metadata, predicts: bool) -> None:

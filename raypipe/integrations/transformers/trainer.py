@@ -2,8 +2,8 @@
 
 import math
 import sys
-from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ from raypipe.batch.batch import Batch, Segment
 from raypipe.batch.contrast import contrastive_loss
 from raypipe.batch.masks import read_model_config
 from raypipe.errors import ConfigError
-from raypipe.integrations.checks import EvalPipelines, ModelCheck, list_pipelines
+from raypipe.integrations.checks import EvalPipelines, ModelCheck, list_pipelines, share_commits
 from raypipe.integrations.transformers.arguments import (
     check_evaluation,
     check_trainer,
@@ -76,12 +76,13 @@ class PipelineTrainer(Trainer):
             raise ConfigError("A pipeline makes its own batches. Remove data_collator.")
         self.pipeline, self.eval_pipeline = pipeline, eval_pipeline
         self._allow_source_changes = allow_source_changes
+        share_commits(pipeline, evaluated)
         super().__init__(model=model, args=fit_arguments(args or TrainingArguments(), pipeline, evaluated), **options)
         check_trainer(self, pipeline, evaluated)
         self._model_check = ModelCheck(pipelines, check_model)
         if self.is_deepspeed_enabled:
             fit_deepspeed(self.accelerator.state.deepspeed_plugin.deepspeed_config, pipeline, self.args.world_size)
-        self._check_model()
+        pipeline._attempt(self._check_data)
 
     def train(self, resume_from_checkpoint: str | bool | None = None, *more: Any, **options: Any) -> TrainOutput:
         """Trains on the pipeline, with the arguments of `Trainer.train`.
@@ -90,9 +91,7 @@ class PipelineTrainer(Trainer):
         """
         if self.pipeline.config.objective.type == "generation":
             raise ConfigError("objective generation has no targets to train on. It is for eval_pipeline and predict.")
-        with find_checkpoint(resume_from_checkpoint, self.args) as checkpoint, self._open(self.pipeline) as loader:
-            if checkpoint:
-                loader.load_state_dict(read_loader_state(checkpoint), self._allow_source_changes)
+        with find_checkpoint(resume_from_checkpoint, self.args) as checkpoint, self._resume(checkpoint) as loader:
             self.loader = loader
             self._steps = StepFeeder(loader, self.pipeline.config.is_mixture, *self._plan_run(checkpoint))
             # It goes first, so that the other callbacks see the epoch and the last step as it sets them.
@@ -252,6 +251,24 @@ class PipelineTrainer(Trainer):
         """A batch is on its device already, so it needs no copy."""
         return inputs if isinstance(inputs, Batch) else super()._prepare_inputs(inputs)
 
+    @contextmanager
+    def _resume(self, checkpoint: Path | None) -> Iterator[Loader]:
+        """Gives the training loader. The data is checked as it was at the checkpoint, whatever was pushed since."""
+        if checkpoint:
+            self.pipeline._go_to_commits(state := read_loader_state(checkpoint), self._allow_source_changes)
+        self._check_data()
+        with self._open(self.pipeline) as loader:
+            if checkpoint:
+                loader.load_state_dict(state, self._allow_source_changes)
+            yield loader
+
+    def _check_data(self) -> None:
+        """Makes the checks that must open the pipelines."""
+        predicts = bool(self.compute_metrics) and not self.args.prediction_loss_only
+        for one in list_pipelines(self.pipeline, self.eval_pipeline)[1:]:
+            check_evaluation(self.args, one._plan()[0], predicts)
+        self._check_model()
+
     def _check_model(self, *more: Pipeline) -> None:
         """FSDP and DeepSpeed give the model its weights and its device only when training begins."""
         assert self.model is not None
@@ -260,6 +277,7 @@ class PipelineTrainer(Trainer):
                 self._model_check(self.model, *more)
 
     def _open_checked(self, pipeline: Pipeline) -> Loader:
+        self._check_data()
         self._check_model(pipeline)
         return self._open(pipeline)
 
