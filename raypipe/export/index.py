@@ -14,7 +14,7 @@ from raypipe.export.destination import Destination
 from raypipe.formats.records import ReadSettings
 from raypipe.sources.blocklist import read_blocklist
 from raypipe.sources.carrying import Listed, refuse_faults
-from raypipe.sources.cataloguing import complete_manifest, digest_of_listing, entries_to_count
+from raypipe.sources.cataloguing import complete_manifest, digest_of_listing, entries_to_count, pinned_name
 from raypipe.sources.counted import Count
 from raypipe.sources.counting import Counting, ThisProcess, Workers
 from raypipe.sources.discovery import DataFiles, find_data, name_apart
@@ -22,7 +22,6 @@ from raypipe.sources.manifest import READING, Entry, Manifest, read_bytes, setti
 from raypipe.sources.remembered import Known
 from raypipe.sources.source import Source, check_catalog, source_name
 from raypipe.storage.listing import open_filesystem, shown
-from raypipe.util.digest import digest
 from raypipe.util.progress import progress_bar
 from raypipe.util.threads import in_parallel
 
@@ -68,12 +67,13 @@ def pin_sources(config: Config, folder: str, workers: Workers | None) -> Config:
     for number, source in enumerate(sources):
         if source.manifest or source.data or any(path.startswith("hf://") for path in source.paths):
             continue
-        files, settings = digest_of_listing(source), settings_of(source, list(map(shown, source.paths)))
         before, mark, options = folder.partition("?") if "://" in folder else (folder, "", "")
-        url = f"{before.rstrip('/')}/{files}-{digest(settings)}.manifest{mark}{options}"
+        url = f"{before.rstrip('/')}/{pinned_name(source)}{mark}{options}"
         sources[number] = source = source.model_copy(update={"manifest": url})
         if read_bytes(url, config.storage) is None:
-            _Indexer(ReadSettings.of(config, source)).run(lambda: workers or ThisProcess(), f"{files}-")
+            _Indexer(ReadSettings.of(config, source)).run(
+                lambda: workers or ThisProcess(), f"{digest_of_listing(source)}-"
+            )
     return config.model_copy(update={"sources": tuple(sources)})
 
 

@@ -14,6 +14,7 @@ from raypipe.formats.records import ReadSettings
 from raypipe.loader.state_format import StoredSource
 from raypipe.sources.catalog import Catalog
 from raypipe.sources.cataloguing import count_otherwise
+from raypipe.storage.pinned import is_lost
 
 
 def store_columns(config: SourceConfig) -> list[str]:
@@ -31,6 +32,8 @@ def recount(
     if not (old.has_bytes_of(source) and old.samples == source.samples):
         return source, catalog
     columns, cause = old.columns if knows_columns else source.columns, "Name the columns that it named before."
+    if lost := [shard.file for shard in catalog.shards if shard.is_blocked and is_lost(shard.file)]:
+        cause = f"{lost[0]} is lost, and the manifest no longer has its counts of that time. Restore it."
     try:
         named = {role: json.loads(name) for role, name in (unquote(word).split(":", 1) for word in columns)}
         if (catalog := count_otherwise(catalog, settings, named)).fingerprint == old.data:

@@ -9,10 +9,10 @@ from raypipe.config import SourceConfig
 from raypipe.errors import DataError, StorageError, printable
 from raypipe.sources.counted import as_json, sidecar_row, sidecars_of
 from raypipe.sources.discovery import name_apart
-from raypipe.sources.manifest import CHOOSING, READING, Entry, Manifest
+from raypipe.sources.manifest import CHOOSING, OF_COLUMNS, READING, Entry, Manifest
 from raypipe.storage.files import File
 from raypipe.storage.listing import shown
-from raypipe.storage.pinned import REMEDY, PinnedFile
+from raypipe.storage.pinned import REMEDY, PinnedFile, is_lost
 from raypipe.util.threads import in_parallel
 
 logger = logging.getLogger(__name__)
@@ -56,8 +56,11 @@ class Listed:
         for (number, _, _), found in zip(pairs, in_parallel(self._confirm, pairs)):
             if isinstance(found, str):
                 faults.append(found)
-            else:
-                kept[number] = found._replace(counted=None) if changed & set(READING) else found
+            elif not (recounted := changed & set(READING)):
+                kept[number] = found
+            else:  # A blocked file that is lost cannot be counted anew. It only has to keep its place in the order.
+                keeps_count = recounted <= set(OF_COLUMNS) and is_lost(self.files[number])
+                kept[number] = found if keeps_count else found._replace(counted=None)
         return kept, faults
 
     def keep_names(self, kept: dict[int, Entry]) -> list[str | None]:

@@ -84,8 +84,9 @@ class Catalog(ABC):
 
     @property
     def example(self) -> Shard:
-        """The first shard that may have a sample."""
-        return next(shard for shard in self.shards if not shard.is_empty)
+        """The first shard that may have a sample. It is a blocked one only if there is no other."""
+        filled = (shard for shard in self.shards if not shard.is_empty)
+        return next((shard for shard in self.shards if not (shard.is_empty or shard.is_blocked)), None) or next(filled)
 
     @property
     def readable(self) -> list[int]:

@@ -33,11 +33,12 @@ from raypipe.sources.counted import Count
 from raypipe.sources.counting import Counting
 from raypipe.sources.discovery import find_data, source_name
 from raypipe.sources.holdout import HeldOut
-from raypipe.sources.manifest import Entry, Manifest, read_manifest, settings_of
+from raypipe.sources.manifest import OF_COLUMNS, Entry, Manifest, read_bytes, read_manifest, settings_of
 from raypipe.sources.remembered import RememberedCatalogs, as_they_were
 from raypipe.sources.shard import Example, Shard, open_slices
 from raypipe.storage.files import File
 from raypipe.storage.listing import shown
+from raypipe.storage.pinned import is_lost
 from raypipe.util.collector import collector_paused
 from raypipe.util.digest import digest
 
@@ -45,8 +46,6 @@ logger = logging.getLogger(__name__)
 
 _ANY_TRANSFORM = Transform.of(len)
 """Counting asks only whether a source has a transform, and never calls it."""
-_OF_COLUMNS = ("transform", *NAMED_ROLES)
-"""These settings decide which of a file's columns are read."""
 
 
 def files_to_count(source: SourceConfig, storage: StorageConfig) -> list[File]:
@@ -72,12 +71,18 @@ def skips_files(source: SourceConfig) -> bool:
 def digest_of_listing(source: SourceConfig) -> str:
     """Names the settings that decide which files a source has, and whether a run counts them."""
     settings = settings_of(source, list(map(shown, source.paths)))
-    return digest({key: value for key, value in settings.items() if key not in _OF_COLUMNS}, source.stream)
+    return digest({key: value for key, value in settings.items() if key not in OF_COLUMNS}, source.stream)
+
+
+def pinned_name(source: SourceConfig) -> str:
+    """Names the manifest that `Pipeline.pinned` writes. The first part is the same whatever columns are read."""
+    return f"{digest_of_listing(source)}-{digest(settings_of(source, list(map(shown, source.paths))))}.manifest"
 
 
 def remembered_catalogs(source: SourceConfig) -> RememberedCatalogs:
     """Gives the catalogs that this machine has opened with the source's present settings."""
-    return RememberedCatalogs(source, ["catalogs", source.stream, settings_of(source, list(source.paths))])
+    key = ["catalogs", source.stream, settings_of(source, list(source.paths))]
+    return RememberedCatalogs(source, key, ["catalogs", source.paths, digest_of_listing(source)])
 
 
 def open_catalog(
@@ -120,7 +125,25 @@ def count_otherwise(catalog: Catalog, settings: ReadSettings, named: Mapping[str
     source = settings.source.model_copy(update=update)
     earlier = remembered_catalogs(source).with_blocked_files(read_blocklist(source, settings.storage))
     files, counts = as_they_were([shard.file for shard in catalog.shards], earlier)
+    counts = counts or _counts_of_lost(catalog, settings, source)
     return _catalog(files, None, replace(settings, source=source), not source.stream, counts=counts)
+
+
+def _counts_of_lost(catalog: Catalog, settings: ReadSettings, earlier: SourceConfig) -> list[Count | None]:
+    """Gives the counts that a manifest's blocked files had under earlier settings, for those that are lost by now.
+
+    A pinned source has a manifest of that time beside its own. Any other manifest has kept the count if the file was
+    lost before the settings changed.
+    """
+    lost = {
+        shard.file.url: shard.portable_count for shard in catalog.shards if shard.is_blocked and is_lost(shard.file)
+    }
+    url = (settings.source.manifest or "").replace(pinned_name(settings.source), pinned_name(earlier))
+    if lost and url and (stored := read_bytes(url, settings.storage)):
+        then = Manifest.decode(stored, shown(url))
+        entries = zip(then.files(earlier, settings.storage), then.entries)
+        lost |= {file.url: entry.counted for file, entry in entries if file.url in lost}
+    return [lost.get(shard.file.url) for shard in catalog.shards]
 
 
 def choose_holdout(catalog: Catalog, settings: ReadSettings) -> HeldOut:
@@ -165,10 +188,11 @@ def _catalog(
         if source.stream:  # These counts give no order, so a blocked file needs none.
             counts = [Count("") if number in blocked.files else count for number, count in enumerate(counts)]
         on_fault = partial(_advise_blocking, on_fault, source, {files[number].url for number in blocked.files})
-        found = _keep_alike(_counted(files, counts, settings, on_fault, counting or Counting()), on_fault)
+        found = _counted(files, counts, settings, on_fault, counting or Counting())
     else:
         found = _listed(files, manifest, settings, blocked.files)
     _block(found, blocked)
+    found = _keep_alike(found, on_fault) if is_counted else found
     shards = list(filter(None, found))
     if all(shard.is_empty for shard in shards):
         tails = " No file fills one row, and tail is drop." if any(shard.tail_tokens for shard in shards) else ""
@@ -204,7 +228,8 @@ def _advise_blocking(
     if file in blocked:
         advice = (
             "It is on the blocklist, but it keeps its place in the order, and neither a manifest nor this machine's "
-            "cache has its counts. Restore it for one start, or for a new run leave it out with `exclude`."
+            "cache has its counts. Restore it for one start, or for a new run leave it out with `exclude`. If the "
+            "source has gained or lost a transform since, move the file away, and its earlier counts will serve."
         )
     elif not source.manifest and remembered_catalogs(source).had_file(file):
         advice = "It was sound before. To go on without it, put it on the source's `blocklist`."
@@ -272,10 +297,17 @@ def _leave_out(error: RaypipeError, file: str) -> None:
 
 
 def _keep_alike(shards: list[Shard | None], on_fault: OnFault) -> list[Shard | None]:
-    """Keeps the files of the commonest kind, so that the odd one out is blamed even if it comes first."""
+    """Keeps the files of the commonest kind, so that the odd one out is blamed even if it comes first.
+
+    A blocked file of the usual format may be of any kind, as its count may date from before a transform.
+    """
     filled = [shard for shard in shards if shard and shard.num_samples]
-    kind = mode([shard.kind for shard in filled] or [None])
+    readable = [shard for shard in filled if not shard.is_blocked] or filled
+    kind = mode([shard.kind for shard in readable] or [None])
+    odd = set()
     for shard in [shard for shard in filled if shard.kind != kind]:
-        usual = next(shard for shard in filled if shard.kind == kind)
-        on_fault(shard.file.fault(explain_other_kind(shard.kind, usual.kind, usual.file)), shard.file.url)
-    return [shard if shard and (shard.kind == kind or not shard.num_samples) else None for shard in shards]
+        usual = next(shard for shard in readable if shard.kind == kind)
+        if not (shard.is_blocked and shard.format == usual.format):
+            on_fault(shard.file.fault(explain_other_kind(shard.kind, usual.kind, usual.file)), shard.file.url)
+            odd.add(shard)
+    return [None if shard in odd else shard for shard in shards]

@@ -27,7 +27,9 @@ from raypipe.storage.pinned import PinnedFile
 from raypipe.util.collector import collector_paused
 
 VERSION = 2
-READING = ("format", "dtype", "separator", "transform", "reads_prompts", *NAMED_ROLES)
+OF_COLUMNS = ("transform", *NAMED_ROLES)
+"""These settings decide which of a file's columns are read."""
+READING = ("format", "dtype", "separator", "reads_prompts", *OF_COLUMNS)
 """The settings that a file's count depends on."""
 CHOOSING = ("path", "split", "config", "exclude", "read_copies", "format", "dtype")
 """The settings that decide which files are listed."""

@@ -6,6 +6,7 @@ A blocked file keeps its place in the order, so its size and counts are needed a
 import json
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 from pyarrow import fs
@@ -26,6 +27,8 @@ class Known(NamedTuple):
     file: File
     counted: Count | None
     is_blocked: bool = False
+    is_borrowed: bool = False
+    """Whether it was counted with other columns than the source reads now, as before it gained a transform."""
 
     @property
     def urls(self) -> list[str]:
@@ -35,8 +38,9 @@ class Known(NamedTuple):
 class RememberedCatalogs:
     """The catalogs that one source has had. The key holds the settings under which two catalogs can be compared."""
 
-    def __init__(self, source: SourceConfig, key: object) -> None:
-        self._source, self._key = source, key
+    def __init__(self, source: SourceConfig, key: object, wider_key: object) -> None:
+        """`wider_key` also stands for the same files when they are read by other columns."""
+        self._source, self._key, self._wider_key = source, key, wider_key
 
     def add(self, files: Sequence[File], catalog: Catalog) -> None:
         """An earlier catalog stays ahead of this one, which may be that of a restart after a file was damaged."""
@@ -50,18 +54,20 @@ class RememberedCatalogs:
                 stored = count and [value.hex() if isinstance(value, bytes) else value for value in count]
                 rows.append([file.scheme, file.path, file.name, file.size, stored])
             cache.remember(["catalog", self._source.paths, catalog.fingerprint], rows)
-            return [*fingerprints[: _MOST_CATALOGS - 1], catalog.fingerprint]
+            return _with_fingerprint(catalog.fingerprint, fingerprints)
 
         if not (self._source.data or any(file.commit for file in files)):  # Objects and commits never change.
             cache.update(self._key, append)
+            cache.update(self._wider_key, partial(_with_fingerprint, catalog.fingerprint))
 
     def prefer(self, fingerprint: str) -> None:
         """Puts a catalog ahead of the others, as a state was saved over it."""
-        if (cache.recall(self._key) or [fingerprint])[0] != fingerprint:
-            cache.update(self._key, lambda known: sorted(known or [], key=fingerprint.__ne__))
+        for key in self._key, self._wider_key:
+            if (cache.recall(key) or [fingerprint])[0] != fingerprint:
+                cache.update(key, lambda known: sorted(known or [], key=fingerprint.__ne__))
 
     def had_file(self, url: str) -> bool:
-        return any(one.file.url == url for known in self._recall_all() for one in known)
+        return any(one.file.url == url and not one.is_borrowed for known in self._recall_all() for one in known)
 
     def with_blocked_files(self, blocklist: Blocklist) -> list[list[Known]]:
         """Gives the catalogs that have a file which is blocked now, the preferred one first."""
@@ -72,20 +78,29 @@ class RememberedCatalogs:
         return found
 
     def _recall_all(self) -> Iterator[list[Known]]:
-        for fingerprint in cache.update(self._key, lambda known: known) or ():
-            yield _recall(self._source, fingerprint)
+        own, wider = (cache.update(key, lambda known: known) or [] for key in (self._key, self._wider_key))
+        for fingerprint in dict.fromkeys([*wider, *own]):
+            yield [one._replace(is_borrowed=fingerprint not in own) for one in _recall(self._source, fingerprint)]
+
+
+def _with_fingerprint(fingerprint: str, known: list[str] | None) -> list[str]:
+    return known if known and fingerprint in known else [*(known or [])[: _MOST_CATALOGS - 1], fingerprint]
 
 
 def as_they_were(files: list[File], earlier: list[list[Known]]) -> tuple[list[File], list[Count | None]]:
     """Gives the files of the first catalog from which only blocked files differ, and the counts of those.
 
-    If there is no such catalog, it gives the files as they are, and no counts.
+    If there is no such catalog, it gives the files as they are, and no counts. A borrowed catalog serves only if a
+    blocked file is gone or has another size, and so cannot be counted anew.
     """
     listed = {file.url: file for file in files} if earlier else {}
+    now = {url: file.size for url, file in listed.items()}
     for known in earlier:
         blocked = {one.file.url for one in known if one.is_blocked}
         sizes = {one.file.url: one.file.size for one in known if not one.is_blocked}
-        if sizes == {url: file.size for url, file in listed.items() if url not in blocked}:
+        if all(one.is_borrowed and one.file.size == now.get(one.file.url) for one in known):
+            continue
+        if sizes == {url: size for url, size in now.items() if url not in blocked}:
             files = [replace(listed.get(then.url, then), name=then.name, size=then.size) for then, *_ in known]
             return files, [one.counted if one.is_blocked else None for one in known]
     return files, []

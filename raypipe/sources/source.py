@@ -129,7 +129,7 @@ def check_blocklists(sources: Sequence[Source]) -> None:
                     f"use it, {[other.name for other in sharing]}, and so blocks nothing. Correct it, remove it, or "
                     f"give the blocklist to the file's source too. It is matched against names such as {file.name!r} "
                     f"and {file.url!r}. If the file was lost, block the whole of it, which needs a manifest or this "
-                    "machine's cache to know it. Neither does once the source has gained or lost a transform."
+                    "machine's cache to know it."
                 )
 
 

@@ -3,7 +3,7 @@
 import platform
 from dataclasses import dataclass, fields, replace
 
-from raypipe.errors import DataError
+from raypipe.errors import DataError, StorageError
 from raypipe.storage.files import File
 from raypipe.util.digest import digest_bytes
 
@@ -64,6 +64,18 @@ class PinnedFile(File):
 
     def changed(self, sign: str) -> DataError:
         return self.unavailable(f"changed since the source's manifest was written: {sign}. {REMEDY}")
+
+
+def is_lost(file: File) -> bool:
+    """Tells whether it is a manifest's file that is gone or has changed."""
+    try:
+        if isinstance(file, PinnedFile):
+            file.check_unchanged()
+    except StorageError:
+        raise
+    except DataError:
+        return True
+    return False
 
 
 def sample_of(file: File) -> str:

@@ -12,6 +12,7 @@ import torch
 
 from raypipe import ConfigError, StateError
 from tests import writers
+from tests.indexing import index
 from tests.support import as_version_2, numbered, pipeline, plain, random_lengths, rows_of, run
 
 FILES, RECORDS, WINDOW_RECORDS = 6, 50, 60
@@ -247,11 +248,41 @@ def test_a_pinned_source_keeps_its_files_and_its_holdout_when_it_gains_or_loses_
     assert {place for place in places(run(pinned(now).validation())) if place[2] % 10 != 3} <= held
 
 
-def test_a_first_transform_is_named_as_the_cause_once_a_blocked_file_is_gone(tmp_path):
-    _, state = go_on(pipeline(source := corpus(tmp_path, "a"), **SETTINGS), None, 3)
-    (tmp_path / "a/1.parquet").unlink()
-    with pytest.raises(ConfigError, match="1.parquet.*gained or lost a transform"):
-        go_on(pipeline(source | {"blocklist": ["1.parquet"], "transform": drop_threes}, **SETTINGS), state, 1)
+@pytest.mark.parametrize("is_lost_first", [True, False])
+@pytest.mark.parametrize(("then", "now"), [(None, drop_threes), (drop_threes, None)])
+@pytest.mark.parametrize("kind", ["counted", "streamed", "pinned", "streamed and pinned", "indexed"])
+def test_a_source_gains_or_loses_a_transform_and_a_blocked_file_is_lost(
+    tmp_path, monkeypatch, kind, then, now, is_lost_first
+):
+    def made(transform, blocklist=()):
+        settings = {"holdout": 12, "stream": "streamed" in kind, "transform": transform, "blocklist": blocklist}
+        source = corpus(tmp_path, "a", tokens=None if transform else "input_ids", **settings)
+        if "pinned" in kind or kind == "indexed":  # Each start is on a new machine.
+            monkeypatch.setenv("RAYPIPE_CACHE_DIR", str(tmp_path / f"cache {next(starts)}"))
+        if kind == "indexed":
+            index(source := source | {"manifest": tmp_path / "manifest"})
+        opened = pipeline(source, **SETTINGS)
+        return opened.pinned(tmp_path / "run") if "pinned" in kind else opened
+
+    starts, blocked = itertools.count(), ["0.parquet", "4.parquet"]
+    held = set(places(run(made(then).validation())))
+    batches, state = go_on(made(then), None, 6)
+    if not is_lost_first:
+        more, state = go_on(made(now), state, 3)
+        batches += more
+    (tmp_path / "a/0.parquet").unlink()
+    writers.write(tmp_path / "a/4.parquet", "garbage")
+    if kind == "indexed" and not is_lost_first:  # Indexing has replaced the counts on which the order rests.
+        with pytest.raises(StateError, match="0.parquet is lost, and the manifest no longer has its counts"):
+            go_on(made(now, blocked), state, 1)
+        return
+    after, state = go_on(made(now, blocked), state, 3)
+    after += go_on(made(now, blocked), state, 999, allow=False)[0]
+    sound = {place for place in itertools.product("a", [1, 2, 3, 5], range(RECORDS)) if place not in held}
+    wanted = {place for place in sound if place[2] % 10 != 3}
+    assert set(places(after)) <= (wanted if now else sound)
+    assert wanted <= set(places(batches + after))
+    assert len(places(batches + after)) - len(set(places(batches + after))) <= 2 * WINDOW_RECORDS
 
 
 def from_body(record, seed):
