@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 
 from raypipe.errors import StateError
 from raypipe.loader.state_format import State, StoredSource
+from raypipe.sources.catalog import UNSAMPLED
 
 logger = logging.getLogger(__name__)
 
@@ -56,6 +57,9 @@ def match_sources(
     for is_match in tests:
         for number in range(len(sources)):
             if matches[number] is None and (alike := [n for n, old in unmatched.items() if is_match(old, number)]):
+                if len(alike := [n for n in alike if unmatched[n].rules == sources[number].rules] or alike) > 1:
+                    olds = [unmatched[n].name for n in alike]
+                    raise refuse_doubt(olds, names[number], "those have the same data, so only a name can tell which")
                 matches[number] = alike[0]
                 del unmatched[alike[0]]
     added = [name for name, match in zip(names, matches) if match is None]
@@ -72,9 +76,13 @@ def match_sources(
     return matches
 
 
-def tell_renamed(old: StoredSource, source: StoredSource) -> None:
-    if old.name != source.name:
-        doubt = "" if old.contents else " Make sure that it is the same data: this state has no sample of its bytes."
-        logger.warning(
-            "Source %r goes on from where %.99r was, as their files are alike.%s", source.name, old.name, doubt
-        )
+def is_surely_renamed(old: StoredSource, source: StoredSource) -> bool:
+    """Token shards of other data often have the same names and sizes, so only a sample of the bytes can tell."""
+    return old.contents == source.contents and old.contents not in (None, UNSAMPLED)
+
+
+def refuse_doubt(olds: Sequence[str], name: str, cause: str, other: str = "") -> StateError:
+    return StateError(
+        f"Source {name!r} may be the state's source {' or '.join(f'{old!r:.99}' for old in olds)}, but {cause}. "
+        f"To go on from where that one was, give the source its former name, as in `name: {olds[0]!r:.99}`.{other}"
+    )

@@ -13,7 +13,7 @@ from raypipe.errors import ConfigError
 from raypipe.formats.records import ReadSettings
 from raypipe.loader import differences
 from raypipe.loader.commits import store_commits
-from raypipe.loader.matching import match_sources, tell_renamed
+from raypipe.loader.matching import is_surely_renamed, match_sources, refuse_doubt
 from raypipe.loader.moving import Continued, Mover
 from raypipe.loader.positions import check_distance, check_order, check_position
 from raypipe.loader.recounting import recount, store_columns
@@ -227,13 +227,23 @@ class StateCodec:
                 raise differences.refuse_other_data(source.name, config, cause, is_old, self._has_own_streams)
             logger.warning("Source %r is a new source, and starts from its beginning, as %s.", source.name, cause)
             return None
+        if old.name != source.name and not is_surely_renamed(old, source):
+            cause = "its files are only known to have the same names and sizes, as their bytes cannot be compared"
+            if not (allow_changes and self._has_own_streams):
+                other = (
+                    "pass allow_source_changes=True to start it anew" if self._has_own_streams else "start a new run"
+                )
+                raise refuse_doubt([old.name], source.name, cause, f" If it is other data, {other}.")
+            logger.warning("Source %r has a new name, and starts from its beginning, as %s.", source.name, cause)
+            return None
 
         before = old.rules.get("window_bytes", saved.settings.get("order.window_bytes"))
         if before != (now := config.window_bytes or self._config.order.window_bytes):
             name = "window_bytes" if config.window_bytes else "order.window_bytes"
             raise differences.differs(f"{name} of source {source.name!r}", before, now)
         found.restarts = differences.check_rules(old, source, config, allow_changes)
-        tell_renamed(old, source)
+        if old.name != source.name:
+            logger.warning("Source %r goes on from where %.99r was, as their data is the same.", source.name, old.name)
         if found.restarts:
             logger.warning("Source %r selects other records now, so its open window starts again.", source.name)
         return found
