@@ -141,7 +141,8 @@ def _name_folders(sources: list[Source]) -> list[str]:
 def _manifest(metadata: Metadata, shard_format: ShardFormat, order: OrderConfig) -> dict[str, object]:
     """Describe all that the shards depend on."""
     data = [[source.fingerprint, [shard.file.mtime_ns for shard in source.shards]] for source in metadata.sources]
-    data += [[source.catalog.blocked_digest] for source in metadata.sources if source.catalog.blocked_digest]
+    blocked = [source.catalog.blocked_digest for source in metadata.sources]
+    data += [blocked] if any(blocked) else []
     rules = [metadata.encoding_rules(source) for source in metadata.sources]
     tokenizer = digest(
         metadata.tokenizer_name,

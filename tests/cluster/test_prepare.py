@@ -95,6 +95,24 @@ def test_output_is_the_same_at_any_parallelism_and_after_a_full_disk(tmp_path, t
     assert text().prepare(tmp_path / "two").written == {}
 
 
+def test_a_destination_does_not_go_on_under_another_blocklist(tmp_path):
+    def block(first, second):
+        for name, records in ("a", first), ("b", second):
+            writers.jsonl(tmp_path / f"{name}.jsonl", [{"file": "0.parquet", "record": record} for record in records])
+
+    for name in "ab":
+        writers.parquet(tmp_path / name / "0.parquet", input_ids=[[1], [2], [3]])
+    block([1], [])
+    source = pipeline([{"path": tmp_path / name, "blocklist": tmp_path / f"{name}.jsonl"} for name in "ab"])
+    assert documents(source.prepare(tmp_path / "out").sources) == [[1], [3], [1], [2], [3]]
+    for lists in ([1, 2], []), ([], []), ([], [1]):
+        block(*lists)
+        with pytest.raises(ConfigError, match="prepared from other data or settings"):
+            source.prepare(tmp_path / "out")
+    block([1, 1], [])
+    assert source.prepare(tmp_path / "out").written == {}
+
+
 def test_other_data_is_never_overwritten(tmp_path, text):
     text().prepare(tmp_path / "out")
     before = contents(tmp_path)
