@@ -1,11 +1,23 @@
 """The errors that raypipe raises."""
 
-from collections.abc import Callable, Container
+import re
+from collections.abc import Callable, Container, Iterator
+from contextlib import contextmanager
+from hashlib import sha256
 from typing import Any
+
+_USER = re.compile(r"(?<=://)(?:[^/?\s]+|[^/@:[\s]*:(?!:|\d+[/?])[^@\s]+)@")
+"""A name and a password before a URL's host. The password may have a slash that should have been escaped."""
+_QUERY = re.compile(r"""(://[^\s'"`?]{0,2000})\?[\w.%-]+=[^\s'"`\\]*?(?=[.,:]?(?:[\s'"`\\]|$))""")
+_SIGNING = r"[?&][\w.-]{0,40}(?:sig|token|key|secret|passw|credential|auth\b|policy)[\w.-]{0,40}="
+_SIGNATURE = re.compile(rf"""(?i)({_SIGNING}|Bearer (?=\S{{16}}))(?!hidden-)([^&\s'"`]+)""")
 
 
 class RaypipeError(Exception):
-    """The base of every error that raypipe raises on purpose."""
+    """The base of every error that raypipe raises on purpose. Its message shows no URL's credentials or query."""
+
+    def __init__(self, *args: object) -> None:
+        super().__init__(*(without_secrets(arg) if isinstance(arg, str) else arg for arg in args))
 
 
 class ConfigError(RaypipeError):
@@ -110,3 +122,31 @@ def printable(text: str) -> str:
     if text.isprintable():
         return text
     return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)
+
+
+def mask_signatures(text: str) -> str:
+    """Replaces tokens, and the parameters that usually sign a link, by digests. Links that differed still do."""
+    return _SIGNATURE.sub(lambda found: f"{found[1]}hidden-{sha256(ascii(found[2]).encode()).hexdigest()[:12]}", text)
+
+
+def without_secrets(text: str) -> str:
+    """Gives a message in which each URL lacks its credentials and its query."""
+    return mask_signatures(_QUERY.sub(r"\1", _USER.sub("", text)))
+
+
+@contextmanager
+def hiding_secrets() -> Iterator[None]:
+    """A traceback shows an error's causes too, so an error is cut off from them if one of them quotes a secret.
+
+    A library's error then becomes an `OSError`.
+    """
+    try:
+        yield
+    except Exception as error:
+        chain: list[BaseException] = [error]
+        while (cause := chain[-1].__cause__ or chain[-1].__context__) and cause not in chain:
+            chain.append(cause)
+        if all(without_secrets(text) == text for text in map(str, chain)):
+            raise
+        kind = FileNotFoundError if isinstance(error, FileNotFoundError) else OSError
+        raise (error if isinstance(error, RaypipeError) else kind(without_secrets(str(error)))) from None

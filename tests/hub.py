@@ -105,6 +105,8 @@ class Hub(Server):
         """For each gated repository, the token that opens its files."""
         self.signature = "first"
         """Links with any other have expired."""
+        self.link_options = ""
+        """This ends each link."""
         self.closed_until, self.refused = 0, 0
         """The time until which it answers 429, and how often it has."""
 
@@ -146,6 +148,7 @@ class Hub(Server):
             if "lfs" not in entry:
                 return 200, headers | {"ETag": f'"{entry["oid"]}"'}, files[inner]
             link = f"{self.cdn.url}/{self.signature}?repo={repo}&commit={commit}&path={quote(inner)}"
+            link += self.link_options
             linked = {"X-Linked-ETag": f'"{entry["lfs"]["oid"]}"', "X-Linked-Size": entry["size"], "Location": link}
             return 302, headers | linked, b""
         is_recursive = query.get("recursive", [""])[0].lower() == "true"

@@ -18,7 +18,7 @@ from pyarrow import fs
 
 from raypipe.config import StorageConfig
 from raypipe.config.hub import Repository
-from raypipe.errors import DataError, StorageError, UnavailableError, printable
+from raypipe.errors import DataError, StorageError, UnavailableError, mask_signatures, printable, without_secrets
 from raypipe.storage.clients import renewing
 from raypipe.storage.disk_cache import CachedReads, warn_once
 from raypipe.storage.handlers import look_up, tag_of
@@ -61,11 +61,14 @@ class File:
         return hash(self.path)  # Listing puts each file in several dicts, and hashing all fields would be slow.
 
     def __str__(self) -> str:
-        return printable(self.url)
+        return printable(without_secrets(self.url) if self.scheme else self.url)
 
     @property
     def url(self) -> str:
-        return self.scheme + self.path.removeprefix(self.scheme)  # fsspec's paths over HTTP are whole URLs.
+        """The file's address as users see it, as in `segments()`. A link's signature is masked."""
+        if self.scheme.startswith("http"):  # fsspec's paths over HTTP are whole URLs.
+            return mask_signatures(self.path)
+        return self.scheme + self.path.removeprefix(self.scheme)
 
     @property
     def version(self) -> list[object]:

@@ -16,7 +16,7 @@ from raypipe.util.digest import digest
 from raypipe.util.threads import in_parallel
 
 _CONTENT_TAGS = ("ETag", "etag", "xet_hash", "blob_id")
-_SECRETS = re.compile("secret|token|password|credential")
+_SECRETS = re.compile("secret|token|password|credential|Authorization")
 
 
 class TaggedInfo(fs.FileInfo):  # type: ignore[misc]

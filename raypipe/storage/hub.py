@@ -7,6 +7,7 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import lru_cache
 from typing import Any
 
@@ -14,6 +15,7 @@ from pyarrow import fs
 
 from raypipe.config import StorageConfig
 from raypipe.config.hub import NO_COMMIT, Repository
+from raypipe.errors import without_secrets
 from raypipe.storage.handlers import FsspecHandler, TaggedInfo
 from raypipe.storage.hub_cache import Entry, HubCache
 from raypipe.util.cache import cached, recall, remember
@@ -27,6 +29,7 @@ _OR_LOCAL = "If a local path was meant, it does not exist"
 _OFFLINE = "the hub is offline, as HF_HUB_OFFLINE or HF_DATASETS_OFFLINE is set"
 _redirected: set[str] = set()
 """The files for which the hub has sent this process to another host."""
+_is_fetching = ContextVar("is_fetching", default=False)
 
 
 class _NoRevisionError(OSError):
@@ -105,6 +108,24 @@ def _advising() -> Iterator[None]:
         raise OSError(str(error)) from error
 
 
+@contextmanager
+def _hiding_links() -> Iterator[None]:
+    """The hub's HTTP library logs each URL at the level INFO. Inside this, those lines lack a link's signature."""
+    for name in "httpx", "httpx2":
+        logging.getLogger(name).addFilter(_hide_link)
+    outside = _is_fetching.set(True)
+    try:
+        yield
+    finally:
+        _is_fetching.reset(outside)
+
+
+def _hide_link(record: logging.LogRecord) -> bool:
+    if _is_fetching.get():
+        record.msg, record.args = without_secrets(record.getMessage()), ()
+    return True
+
+
 class HubHandler(FsspecHandler):
     """A file is missing only if its folder's listing lacks it. So every error of the hub is a failure."""
 
@@ -165,7 +186,7 @@ class HubHandler(FsspecHandler):
             timeout = constants.HF_HUB_DOWNLOAD_TIMEOUT
             return get_session().get(url, headers=headers, follow_redirects=True, timeout=timeout)
 
-        with _advising():
+        with _advising(), _hiding_links():
             location = _locate(url, self.fs.token) if url in _redirected else url
             if (reply := get(location)).status_code in (400, 401, 403, 404, 410) and location != url:
                 _locate.cache_clear()  # Such a link expires.

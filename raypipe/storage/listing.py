@@ -6,10 +6,12 @@ import os
 import platform
 import posixpath
 import re
+from base64 import b64encode
 from collections.abc import Callable, Sequence
 from fnmatch import fnmatchcase
 from functools import partial
 from typing import Any, NamedTuple
+from urllib.parse import unquote
 
 from pyarrow import fs
 
@@ -22,6 +24,8 @@ from raypipe.storage.handlers import FsspecHandler, look_up, store_of, tag_of
 from raypipe.storage.retrying import with_retries
 
 _GLOB = re.compile(r"[*?\[]")
+_USER = re.compile(r"(?<=://)([^/?]*|[^/@:[]*:(?!:|\d+[/?])[^@]*)@")
+"""A name and a password before a URL's host, even if they have characters that should have been escaped."""
 
 Look = Callable[[Any], Any]
 """A look works as `get_file_info` does, for a path or of a selector."""
@@ -59,7 +63,7 @@ class _Misnamed(NamedTuple):
 
 def shown(path: str) -> str:
     """A path for messages, without the credentials that a URL may hold."""
-    return printable(re.sub(r"(?<=://)[^/@]*@|\?\w+=.*", "", path))
+    return printable(re.sub(r"\?[\w.-]+=.*", "", _USER.sub("", path)))
 
 
 def list_path(url: str, storage: StorageConfig, on_fault: OnFault) -> Listing:
@@ -125,6 +129,10 @@ def open_filesystem(url: str, storage: StorageConfig | None = None) -> tuple[fs.
     """The file system of a path or URL, its scheme, and the path within it."""
     if "://" not in url:
         return fs.LocalFileSystem(), "", posixpath.normpath(url)
+    if (user := _USER.search(url)) and re.search(r"[/\s?#]", user[1]):
+        raise ConfigError(
+            f"The credentials in {shown(url)} must be percent-encoded. Write a slash as %2F, for example."
+        )
     parts = re.fullmatch(r"(.*?://)([^/]*)(.*?)(\?\w+=.*)?", url, re.DOTALL)
     assert parts
     scheme, bucket, inner, options = parts.groups("")
@@ -143,7 +151,11 @@ def open_filesystem(url: str, storage: StorageConfig | None = None) -> tuple[fs.
         return copy.copy(filesystem), scheme, (root.rstrip("/") + inner).rstrip("/")
     import fsspec
 
-    settings = {}
+    settings: dict[str, Any] = {}
+    if user and scheme in ("http://", "https://"):  # In the path, they would reach manifests and `segments()`.
+        name, _, password = map(unquote, user[1].partition(":"))
+        settings = {"headers": {"Authorization": f"Basic {b64encode(f'{name}:{password}'.encode()).decode()}"}}
+        url = _USER.sub("", url, count=1)
     if scheme == "hf://":  # The hub's shared instance would carry its listings into every task.
         access = (storage or StorageConfig()).hub_access
         settings = {"endpoint": access.endpoint, "token": access.token, "skip_instance_cache": True}

@@ -10,7 +10,7 @@ from functools import partial
 
 import tenacity
 
-from raypipe.errors import RaypipeError, StorageError, printable
+from raypipe.errors import RaypipeError, StorageError, hiding_secrets, printable, without_secrets
 from raypipe.util.threads import Check, Result, current_checks
 
 logger = logging.getLogger(__name__)
@@ -45,6 +45,7 @@ _PASSING_TEXT = re.compile(
 """Arrow gives every failure of a store as a bare OSError, so only its text tells."""
 
 
+@hiding_secrets()
 def with_retries(
     request: Callable[[], Result], failure: str, seconds: float, checks: Sequence[Check] | None = None
 ) -> Result:
@@ -60,7 +61,7 @@ def with_retries(
 
     def describe(state: tenacity.RetryCallState) -> str:
         assert state.outcome
-        return f"{failure}: {printable(str(state.outcome.exception())):.500}".removesuffix(".")
+        return f"{failure}: {printable(without_secrets(str(state.outcome.exception()))):.500}".removesuffix(".")
 
     def warn(state: tenacity.RetryCallState) -> None:
         global _warned_at

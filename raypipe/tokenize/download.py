@@ -7,10 +7,11 @@ from huggingface_hub import constants, hf_hub_download, try_to_load_from_cache
 from huggingface_hub.errors import GatedRepoError
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
-from raypipe.errors import ConfigError
+from raypipe.errors import ConfigError, hiding_secrets
 from raypipe.util import cache
 
 
+@hiding_secrets()
 def download(model: str, required: str, optional: Sequence[str], revision: str | None = None) -> dict[str, Path]:
     """The local copies, by name. An optional file is left out only if the model is known not to have it."""
     with disable_progress_bars():
