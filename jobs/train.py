@@ -65,7 +65,11 @@ def train_loop(job: Job) -> None:
         if checkpoint := ray.train.get_checkpoint():
             with checkpoint.as_directory() as folder:
                 states = torch.load(Path(folder, "state.pt"), map_location="cpu")
-            loader.load_state_dict(states.pop("loader"), job.allow_source_changes)
+            try:
+                loader.load_state_dict(states.pop("loader"), job.allow_source_changes)
+            except raypipe.StateError as error:  # The remedy is named as the command line spells it.
+                message = str(error).replace("allow_source_changes=True", "--allow-source-changes")
+                raise raypipe.StateError(message) from None
             for name, state in states.items():
                 parts[name].load_state_dict(state)
             say(loader, f"resuming at epoch {loader.epoch}, step {loader.step}")

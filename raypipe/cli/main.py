@@ -258,4 +258,5 @@ def main(arguments: list[str] | None = None) -> None:
     try:
         app(arguments, prog_name="raypipe")
     except (RaypipeError, OSError) as error:
-        raise SystemExit("\n".join(map(printable, f"Error: {error}".split("\n")))) from None
+        message = f"Error: {error}".replace("allow_source_changes=True", "--allow-source-changes")
+        raise SystemExit("\n".join(map(printable, message.split("\n")))) from None

@@ -122,6 +122,17 @@ def test_a_step_and_a_ranks_share_are_those_of_training(config):
     assert command.data("show", config, "--rank", 7, "--world-size", 8)["rows"] == []
 
 
+def test_a_state_from_before_a_filter_needs_allow_source_changes(tmp_path):
+    path = writers.jsonl(tmp_path / "a.jsonl", [{"input_ids": [n] * 8, "odd": n % 2} for n in range(40)])
+    with raypipe.Pipeline.from_yaml(command.config(tmp_path, path, seq_len=8, global_size=4)).loader() as loader:
+        next(loader)
+        state = writers.write(tmp_path / "state.json", json.dumps(loader.state_dict()))
+    config = command.config(tmp_path, {"path": path, "where": "odd = 1"}, seq_len=8, global_size=4)
+    assert "pass --allow-source-changes to go on" in command.text("show", config, "--state", state, status=1)
+    shown = command.data("show", config, "--state", state, "--allow-source-changes")
+    assert (shown["step"], [row[0] % 2 for row in rows(shown)]) == (1, [1] * 4)
+
+
 def test_a_state_gives_its_own_step_or_a_later_one_of_its_own_stream(config, tmp_path):
     with raypipe.Pipeline.from_yaml(config).loader(engine="local") as loader:
         loader.seek(2)

@@ -193,7 +193,8 @@ def test_a_mixture_trains_to_a_count_of_tokens_with_each_sources_loss_and_holdou
 
 def test_a_file_that_is_damaged_during_a_run_is_blocked_and_the_run_goes_on(shared, tmp_path):
     for part in range(8):
-        writers.parquet(tmp_path / f"data/{part}.parquet", 5, text=[f"Part {part}, line {n}. " * 3 for n in range(60)])
+        lines = [f"Part {part}, line {n}. " * 3 for n in range(60)]
+        writers.parquet(tmp_path / f"data/{part}.parquet", 5, text=lines, part=[part] * 60)
     config = {"sources": [{"path": "data", "holdout": 4}], "tokenizer": {"type": "byte"}}
     config |= {"order": {"window_bytes": 3000}, "packing": {"seq_len": 64}, "batch": {"global_size": 24}}
     path, checkpoints = writers.write(tmp_path / "run.yaml", yaml.safe_dump(config)), tmp_path / "run"
@@ -213,15 +214,16 @@ def test_a_file_that_is_damaged_during_a_run_is_blocked_and_the_run_goes_on(shar
             job.kill()
     assert re.search(r"3.parquet.*`blocklist`", (tmp_path / "log").read_text())
 
-    config["sources"][0]["blocklist"] = [{"file": "3.parquet"}]
+    config["sources"][0] |= {"blocklist": [{"file": "3.parquet"}], "where": "part != 5"}
     writers.write(path, yaml.safe_dump(config))
     epochs = last_checkpoint(checkpoints)["loader"]["position"]["epoch"] + 2
     elsewhere = {"RAYPIPE_CACHE_DIR": str(tmp_path / "another cache")}
-    printed = python(*train, "--epochs", epochs, env=shared.env | elsewhere)
+    printed = python(*train, "--epochs", epochs, "--allow-source-changes", env=shared.env | elsewhere)
     assert int(re.search(r"resuming at epoch \d+, step (\d+)", printed)[1]) >= 5
     assert re.search(
         rf"finished epoch {epochs - 1}, loss [\d.]+, loss/data [\d.]+, bits_per_byte/data \d\.\d+", printed
     )
     reported = ray.train.Result.from_path(checkpoints).metrics
     assert 60 <= reported["left_out/blocked_records"] <= 120
+    assert 56 <= reported["left_out/filtered_records"] <= 120
     assert reported["bits_per_byte/data"] == pytest.approx(reported["loss/data"] / math.log(2), rel=0.05)
