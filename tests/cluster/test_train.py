@@ -2,18 +2,26 @@
 
 import json
 
+import pyarrow as pa
 import pytest
 import ray.train
 from ray.train.torch import TorchTrainer
 
 from raypipe import ConfigError
 from tests import spy, training, writers
+from tests.objects import makers
 from tests.support import numbered, pipeline, plain, random_lengths, real_texts, run, segments_of, steps
 
 
 def test_a_killed_worker_changes_no_step(tmp_path):
-    texts = writers.parquet(tmp_path / "a.parquet", text=real_texts(120))
-    source = pipeline(texts, {"type": "byte"}, seq_len=128, global_size=5, micro_size=2, splits=2, window_bytes=4000)
+    """The sources are a file, a `datasets.Dataset` and a Ray dataset, of which only the driver has the last two."""
+    texts = real_texts(120)
+    sources = [
+        writers.parquet(tmp_path / "a.parquet", text=texts[:40]),
+        makers.dataset(tmp_path, [{"text": text} for text in texts[40:80]]),
+        ray.data.from_arrow([pa.table({"text": texts[start : start + 20]}) for start in (80, 100)]),
+    ]
+    source = pipeline(sources, {"type": "byte"}, seq_len=128, global_size=5, micro_size=2, splits=2, window_bytes=4000)
     training.trainer(source, tmp_path, ray.train.ScalingConfig(num_workers=2), epochs=2, save_at=[7], die_at=9).fit()
     found, attempts = training.trained_steps(tmp_path)
     assert attempts == [(0, 2), (7, 2)]

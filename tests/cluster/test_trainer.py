@@ -1,4 +1,4 @@
-"""PipelineTrainer in two real Train workers."""
+"""The trainers on the Ray engine: PipelineTrainer in two real Train workers, and the others in the driver."""
 
 import json
 import os
@@ -8,7 +8,7 @@ import pytest
 import ray.train
 from ray.train.torch import TorchTrainer
 
-from tests.support import tiny_llama
+from tests.support import pipeline, tiny_llama
 
 pytestmark = pytest.mark.model
 
@@ -52,3 +52,47 @@ def test_a_killed_worker_changes_no_loss(tmp_path):
     held_out = runs.held_out_loss(model, source.validation())
     assert runs.logged(found, "eval_loss")[-1] == pytest.approx(held_out, rel=1e-4)
     assert stats["batches"] == 2 * (len(expected) - 3)
+
+
+def noting_tasks(folder):
+    """Gives a transform that changes nothing, and leaves a file if it runs in a task of Ray's."""
+    driver = os.getpid()
+
+    def note(record, seed):
+        if os.getpid() != driver:
+            (folder / "in a task").touch()
+        return record
+
+    return note
+
+
+def test_lightning_trains_and_resumes_on_ray(tmp_path):
+    from tests.integrations import modules, runs
+
+    settings = {"path": runs.corpus(tmp_path / "a.parquet", 32), "holdout": 9, "transform": noting_tasks(tmp_path)}
+    source = pipeline(settings, seq_len=16, global_size=3, micro_size=2)
+    (gradients, model), saver = modules.plain_loop(source, epochs=1), modules.SaveAlways(tmp_path)
+    modules.assert_same_steps(modules.fit(source, max_steps=2, callbacks=[saver]).noted, gradients[:2])
+    (tmp_path / "in a task").unlink()
+    resumed = modules.fit(source, next(path for path, done in saver.saved.items() if done == 1), True, max_epochs=1)
+    modules.assert_same_steps(resumed.noted, gradients, 1)
+    assert resumed.validated == [pytest.approx(runs.held_out_loss(model, source.validation()), rel=1e-4)]
+    assert (tmp_path / "in a task").exists()
+
+
+@pytest.mark.parametrize("kind", ["sft", "dpo"])
+def test_trl_trains_and_resumes_on_ray(tmp_path, kind):
+    from tests.integrations import tuning
+
+    def made():
+        settings = {"path": files / kind / "train.jsonl", "transform": noting_tasks(tmp_path)}
+        source = pipeline(settings, str(files / "model"), sampler="sequential", layout="padded", seq_len=64)
+        args = tuning.arguments(kind, tmp_path / "out", **one_epoch)
+        return tuning.KINDS[kind][2](str(files / "model"), args=args, pipeline=source)
+
+    files, one_epoch = tuning.lay_out(tmp_path), {"num_train_epochs": 1, "eval_strategy": "no"}
+    expected = tuning.history(tuning.theirs(files, kind, tmp_path / "theirs", **one_epoch))
+    tuning.assert_same_log(tuning.history(made()), expected, ["loss", "grad_norm"])
+    (tmp_path / "in a task").unlink()
+    tuning.assert_same_log(tuning.history(made(), tmp_path / "out/checkpoint-2"), expected, ["loss", "grad_norm"])
+    assert (tmp_path / "in a task").exists()
