@@ -29,7 +29,10 @@ def make(name, model=None, **settings):
 
 
 def train(name, resume=None, model=None, **settings):
-    trainer = make(name, model, **settings)
+    return note(name, make(name, model, **settings), resume)
+
+
+def note(name, trainer, resume=None):
     trainer.train(resume)
     found[name] = trainer.state.log_history
     pathlib.Path("found " + os.environ["RANK"]).write_text(json.dumps(found))
@@ -45,13 +48,19 @@ os.environ["ACCELERATE_USE_DEEPSPEED"] = "true"
 PartialState(backend="gloo")
 
 
-def zero(stage):
-    return dict(use_cpu=False, deepspeed=dict(zero_optimization=dict(stage=stage), gradient_clipping="auto"))
+def zero(stage, *offloaded, device="cpu"):
+    settings = {"stage": stage} | {f"offload_{name}": {"device": device, "pin_memory": False} for name in offloaded}
+    config = {"zero_optimization": settings, "gradient_clipping": "auto", "zero_force_ds_cpu_optimizer": False}
+    return {"use_cpu": False, "deepspeed": config}
 
 
 for stage in 1, 2, 3:
     assert train(f"stage {stage}", **zero(stage)).deepspeed.zero_optimization_stage() == stage
 train("resumed", "stage 3/checkpoint-3", **zero(3))
+assert train("offloaded 2", **zero(2, "optimizer")).deepspeed.zero_offload_optimizer()
+assert train("offloaded 3", **zero(3, "optimizer", "param")).deepspeed.zero_offload_param()
+with pytest.raises(raypipe.ConfigError, match="not been tested with offloading to NVMe"):
+    make("nvme", **zero(3, "param", device="nvme"))
 make("learned positions", tiny("gpt2"), max_steps=1, **zero(3)).train()
 with pytest.raises(raypipe.ConfigError, match="see each other"):
     make("leaky", tiny("bloom"), **zero(3)).train()
@@ -82,10 +91,19 @@ model = AutoModelForCausalLM.from_pretrained("model", distributed_config=Distrib
 trainer = train("sharded when loaded", model=model, save_strategy="no")
 assert isinstance(trainer.model.model.layers[0].mlp.up_proj.weight, DTensor)
 
-for name, resume in ("sharded by accelerate", None), ("resumed", "sharded by accelerate/checkpoint-3"):
+
+def shard(name, **config):
     state.distributed_type = DistributedType.MULTI_GPU  # accelerate shards only among what it takes for GPUs.
-    trainer = train(name, resume, fsdp=True, fsdp_config={"version": 2, "cpu_ram_efficient_loading": False})
-    assert isinstance(trainer.model.model.layers[0].mlp.up_proj.weight, DTensor)
+    return make(name, fsdp=True, fsdp_config={"version": 2, "cpu_ram_efficient_loading": False} | config)
+
+
+for name, resume in ("sharded by accelerate", None), ("resumed", "sharded by accelerate/checkpoint-3"):
+    assert isinstance(note(name, shard(name), resume).model.model.layers[0].mlp.up_proj.weight, DTensor)
+trainer = shard("offloaded", cpu_offload=True)
+trainer.accelerator.state.fsdp_plugin.cpu_offload.pin_memory = False  # Pinned memory needs a GPU.
+note("offloaded", trainer)
+with pytest.raises(raypipe.ConfigError, match="not been tested with FSDP1"):  # On CPUs, saving it crashes torch.
+    shard("first version", version=1, sync_module_states=False)
 """
 
 
@@ -107,8 +125,8 @@ def test_each_stage_of_deepspeed_trains_as_one_process_does(tmp_path):
     docs.lay_out(tmp_path)
     writers.write(tmp_path / "deepspeed.json", json.dumps(FOR_ACCELERATE))
     finding = f"import sys; sys.path.append({str(DEEPSPEED)!r})"
-    assert_trains_as_one_process_does(finding + COMMON + UNDER_DEEPSPEED, tmp_path, 4)
+    assert_trains_as_one_process_does(finding + COMMON + UNDER_DEEPSPEED, tmp_path, 6)
 
 
 def test_fsdp_trains_as_one_process_does(tmp_path):
-    assert_trains_as_one_process_does(COMMON + UNDER_FSDP, tmp_path, 3)
+    assert_trains_as_one_process_does(COMMON + UNDER_FSDP, tmp_path, 4)

@@ -57,6 +57,9 @@ def fit_arguments(given: TrainingArguments, pipeline: Pipeline, evaluated: Seque
 
 def fit_deepspeed(settings: dict[str, Any], pipeline: Pipeline, world_size: int) -> None:
     """Tells DeepSpeed the sizes that it would otherwise ask a data loader for. `training_step` ends each step."""
+    zero = settings.get("zero_optimization") or {}
+    if any((zero.get(name) or {}).get("device") == "nvme" for name in ("offload_optimizer", "offload_param")):
+        raise ConfigError("PipelineTrainer has not been tested with offloading to NVMe. Set that `device` to cpu.")
     _, batch_rows, batches = _largest_cut(pipeline, world_size)
     settings.update(train_micro_batch_size_per_gpu=batch_rows, gradient_accumulation_steps=batches)
     settings.update(train_batch_size=batch_rows * batches * world_size)
@@ -90,6 +93,8 @@ def check_trainer(trainer: Trainer, pipeline: Pipeline, evaluated: Sequence[Pipe
         "DataParallel cannot split a pipeline's batch. Use torchrun, or show one GPU with CUDA_VISIBLE_DEVICES.": (
             args.n_gpu > 1
         ),
+        "PipelineTrainer has not been tested with FSDP1. Set `version` to 2 in fsdp_config, or `fsdp_version` to 2 in "
+        "accelerate's config.": trainer.is_fsdp_enabled and not trainer.accelerator.is_fsdp2,
         "PipelineTrainer has data parallelism alone. For other kinds, write a loop over pipeline.loader(mesh=mesh).": (
             trainer.get_tp_size() * trainer.get_cp_size() * trainer.get_sp_size() * stages > 1
         ),
