@@ -357,7 +357,7 @@ class Pipeline:
         pinned = Pipeline(**dict(pin_sources(self.config, url, _find_workers())))
         if (pins := CommitPins(pinned.config, url)).repositories:
             pinned._commits.update(pins.read())
-            if pinned._commits and pinned._attempt(lambda: None):
+            if isinstance(pinned._attempt(pinned._plan), RaypipeError):
                 pinned._commits.clear()  # Those commits are gone. A state decides whether the newest may replace them.
             pins.write(pinned._plan()[0].commits)
         return pinned

@@ -142,7 +142,6 @@ def _manifest(metadata: Metadata, shard_format: ShardFormat, order: OrderConfig)
     """Describe all that the shards depend on."""
     data = [[source.fingerprint, [shard.file.mtime_ns for shard in source.shards]] for source in metadata.sources]
     blocked = [source.catalog.blocked_digest for source in metadata.sources]
-    data += [blocked] if any(blocked) else []
     rules = [metadata.encoding_rules(source) for source in metadata.sources]
     tokenizer = digest(
         metadata.tokenizer_name,
@@ -156,7 +155,7 @@ def _manifest(metadata: Metadata, shard_format: ShardFormat, order: OrderConfig)
         "version": 1,
         "format": shard_format,
         "window_bytes": order.window_bytes,
-        "data": digest(data),
+        "data": digest([*data, blocked] if any(blocked) else data),
         "tokenizer": tokenizer,
     }
 

@@ -10,7 +10,7 @@ from tokenizers import Tokenizer, models
 
 from raypipe import ConfigError, Pipeline
 from tests import docs, writers
-from tests.loader.test_commits import REPO, push
+from tests.loader.test_commits import REPO, break_card, push
 from tests.support import ROOT, numbered, pipeline, random_lengths, real_texts, steps, torchrun
 
 pytestmark = pytest.mark.slow
@@ -64,6 +64,20 @@ def test_a_mixture_may_gain_a_source_when_it_resumes_from_a_checkpoint(data, tmp
     dcp.load({"dataloader": after}, checkpoint_id=tmp_path / "saved")
     assert after.loader.step == 1
     assert next(iter(after)).input.max() >= 1000
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_push_that_cannot_be_read_stops_a_new_run_and_no_resume(hub, tmp_path):
+    push(hub, 100)
+    microbatches = iter(before := build(pipeline(REPO, global_size=2)))
+    next(microbatches)
+    dcp.save({"dataloader": before}, checkpoint_id=tmp_path)
+    break_card(hub)
+    with pytest.raises(ConfigError, match="config"):
+        next(iter(build(pipeline(REPO, global_size=2))))
+    after = build(pipeline(REPO, global_size=2))
+    dcp.load({"dataloader": after}, checkpoint_id=tmp_path)
+    assert next(iter(after)).input.tolist() == next(microbatches).input.tolist()
 
 
 def test_a_separate_pipeline_validates_at_the_commit_that_training_resumed_at(hub):
