@@ -363,5 +363,5 @@ def test_prompts_go_one_at_a_time_to_a_model_that_reads_their_padding(tmp_path, 
     model, prompts = tiny("rwkv"), writers.jsonl(tmp_path / "a.jsonl", [{"prompt": "a"}, {"prompt": "b c"}])
     given = prompts, {"type": "byte"}
     model.resize_token_embeddings(259, mean_resizing=False)
-    settings = remedy("Padding before", model, *given, objective="generation")
+    settings = remedy("Padding before", model, *given, objective="generation", global_size=2)
     assert all(batch.attention_mask.all() for batch in run(accepts(model, *given, **settings)))

@@ -475,7 +475,6 @@ def test_with_a_transform_the_seed_counts_in_stored_order_too(tmp_path):
         ({"holdout": -1}, "sources.holdout is -1"),
         ({"holdout": True}, "sources.holdout is True"),
         ({"holdout": 0.1, "stream": True}, "Give a count"),
-        ({"where": "a", "format": "raw"}, "token files have none"),
         ({"on_error": "ignore"}, "'raise' or 'skip'"),
     ],
 )
@@ -485,6 +484,8 @@ def test_what_makes_no_sense_is_refused_at_once(settings, message):
 
 
 def test_token_files_refuse_what_they_cannot_do_before_the_first_step(tmp_path):
+    with pytest.raises(ConfigError, match="token files have none"):
+        pipeline({"path": "a", "format": "raw", "where": "a"})
     with pytest.raises(ConfigError, match="sources.where needs columns, but .*a.bin is a token file"):
         pipeline({"path": writers.megatron(tmp_path / "a.bin", [[1]]), "where": "true"}).loader()
     with pytest.raises(ConfigError, match="sources.transform needs documents"):
