@@ -21,6 +21,7 @@ spec:
       - duckdb==2.0.1
       - fastokens==0.3.5
       - filelock==4.7.0
+      - fsspec==2026.9.0
       - huggingface_hub==2.8.0
       - jinja2==3.1.6
       - numba==0.68.1
