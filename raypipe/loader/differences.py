@@ -86,7 +86,7 @@ def check_rules(saved: StoredSource, source: StoredSource, config: SourceConfig,
     changes = sorted(_differences(rules, source.rules), key=lambda change: change[0] != "stream")
     for name, before, now in changes:
         if name != "window_bytes" and not (allow_changes and name in SELECTING):
-            if name == "open_files":  # The rules have the old default where the shuffle chooses the number.
+            if name == "open_files":  # The rules have `DEFAULT_OPEN_FILES` where the shuffle chooses the number.
                 raise _rule_differs(name, None if saved.shuffle.pieces else before, config.open_files, source, config)
             raise _rule_differs(name, before, now, source, config)
     for name, items in saved.meaning.items():

@@ -1,4 +1,4 @@
-"""The Trainer recipe that the manual once gave. Programs copied it, so it must go on working as it stands."""
+"""A recipe for the stock Trainer, without `PipelineTrainer`. Programs have copied it, so it must go on working."""
 
 OLD_RECIPE = """
 # trainer.py
