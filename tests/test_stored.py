@@ -38,6 +38,18 @@ def test_a_saved_state_is_followed_by_the_saved_batches(tmp_path, config):
         assert following(loader) == stored["batches"]
 
 
+@pytest.mark.parametrize("name", ["shuffled-tokens", "shuffled-table", "shuffled-stream"])
+def test_the_states_of_version_3_pin_an_order_that_needs_shuffle_bytes(name):
+    config = raypipe.Pipeline.from_yaml(ROOT / f"tests/stored/version-3/{name}.yaml").config
+    stored = json.loads((ROOT / f"tests/stored/version-3/{name}.json").read_text())
+    unmixed = raypipe.Pipeline(**dict(config) | {"order": config.order.model_copy(update={"shuffle_bytes": 0})})
+    with unmixed.loader(engine="local") as loader:
+        loader.seek(stored["state"]["position"]["step"])
+        assert following(loader) != stored["batches"]
+        loader.load_state_dict(stored["state"])  # The state brings its own shuffle.
+        assert following(loader) == stored["batches"]
+
+
 @pytest.mark.parametrize("folder", VERSIONS, ids=lambda folder: folder.name)
 def test_saved_tokenizers_give_the_saved_ids(folder, monkeypatch):
     monkeypatch.chdir(folder)

@@ -12,5 +12,6 @@ FOLLOWING_BATCHES = 12
 def following(loader):
     """The next batches, as JSON holds them. They run on into later epochs."""
     batches = (plain(batch) for _ in range(FOLLOWING_BATCHES) for batch in loader)
-    keys = "input_ids", "labels", "marks", "origins"
-    return json.loads(json.dumps([{key: batch[key] for key in keys} for batch in islice(batches, FOLLOWING_BATCHES)]))
+    endings = "input_ids", "marks", "origins"
+    pinned = ({key: its for key, its in batch.items() if key == "labels" or key.endswith(endings)} for batch in batches)
+    return json.loads(json.dumps(list(islice(pinned, FOLLOWING_BATCHES))))

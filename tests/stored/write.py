@@ -6,6 +6,8 @@ import random
 from dataclasses import replace
 from pathlib import Path
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import yaml
 
 import raypipe
@@ -23,6 +25,11 @@ SAVED = {"path": "huggingface", "eos_token": "a"}
 CHUNKS = {"path": "data/chunks.bin", "eos_id": 7}
 SHUFFLE = {"window_bytes": 256, "splits": 2}
 STREAMED = {"path": "data/shards", "stream": True, "open_files": 2}
+BYTES = {"type": "byte"}
+LONG = {"packing": {"seq_len": 4, "strategy": "none", "overlong": "truncate"}, "batch": {"global_size": 8}}
+"""Pieces only overlap if they have several kilobytes. Of such long documents, the first tokens are enough to store."""
+LABELLED = {"path": "data/labelled.jsonl"}
+MIXED = {"tokenizer": BPE, "order": {"window_bytes": 256, "epoch_steps": 10}}
 CASES = {
     "text": {"sources": "data/text.parquet", "tokenizer": BPE, "order": SHUFFLE},
     "hub": {"sources": "data/text.parquet", "tokenizer": GPT2, "order": SHUFFLE},
@@ -57,6 +64,54 @@ CASES = {
         "packing": {"seq_len": {0: 12, 5: 20, 9: 8}},
         "batch": {"global_size": {0: 2, 8: 3}},
     },
+    "shuffled-tokens": {"sources": "data/long.bin", "order": {"window_bytes": 48 * 2**10}, **LONG},
+    "shuffled-table": {"sources": "data/long.parquet", "tokenizer": BYTES, "order": {"window_bytes": 2**16}, **LONG},
+    "shuffled-stream": {
+        "sources": [{"path": "data/many", "stream": True}],
+        "tokenizer": BYTES,
+        "order": {"window_bytes": 80 * 2**10},
+        **LONG,
+    },
+    "same-files": {"sources": [CHUNKS | {"name": name, "weight": 1} for name in "ab"], **MIXED},
+    "blocklist": {
+        "sources": [{"path": "data/shards", "blocklist": "data/blocked.jsonl"}],
+        "tokenizer": BPE,
+        "order": SHUFFLE,
+    },
+    "weights": {"sources": [{"path": "data/text.parquet", "weight": 1}, CHUNKS | {"weight": {0: 2, 14: 1}}], **MIXED},
+    "object": {
+        "sources": [{"data": [{"text": f"{n} {TEXT[n:]}"} for n in range(24)], "name": "rows", "holdout": 2}],
+        "tokenizer": BPE,
+        "order": SHUFFLE,
+    },
+    "separated": {"sources": [{"path": "data/joined.txt", "separator": "\n\n"}], "tokenizer": BPE, "order": SHUFFLE},
+    "mds": {"sources": "data/mds", "tokenizer": BPE, "order": SHUFFLE},
+    "masked": {
+        "sources": "data/text.parquet",
+        "tokenizer": BPE,
+        "order": SHUFFLE,
+        "objective": {"type": "masked", "mask_id": 0, "rate": 0.3},
+    },
+    "classification": {
+        "sources": [LABELLED | {"text": "text", "text_pair": "query"}],
+        "tokenizer": BYTES,
+        "order": SHUFFLE,
+        "objective": {"type": "classification", "classes": ["even", "odd"]},
+    },
+    "contrastive": {
+        "sources": [
+            LABELLED | {"name": "a", "texts": ["query", "text"], "ignore": ["label"], "weight": 1},
+            {"path": "data/pairs.jsonl", "texts": ["prompt", "chosen", "rejected"], "weight": 2},
+        ],
+        **MIXED | {"tokenizer": BYTES},
+        "objective": "contrastive",
+    },
+    "generation": {
+        "sources": [LABELLED | {"prompt": "query", "completion": "text"}],
+        "tokenizer": BYTES,
+        "order": SHUFFLE,
+        "objective": "generation",
+    },
 }
 
 
@@ -74,6 +129,18 @@ def write_data():
     writers.table(Path("data/scored.csv"), [{"text": text, "score": n % 3} for n, text in enumerate(texts)])
     pairs = [{"prompt": text[:12], "chosen": text[:9], "rejected": f"No {len(text)}"} for text in texts]
     writers.jsonl(Path("data/pairs.jsonl"), pairs)
+    labelled = [{"text": text, "query": f"q{n // 2}", "label": ["even", "odd"][n % 2]} for n, text in enumerate(texts)]
+    writers.jsonl(Path("data/labelled.jsonl"), labelled)
+    blocked = [{"file": "1.jsonl.zst"}, *({"file": "2.jsonl", "record": record} for record in range(0, 15, 2))]
+    writers.jsonl(Path("data/blocked.jsonl"), blocked)
+    writers.write(Path("data/joined.txt"), "\n\n".join(texts))
+    writers.mds(Path("data/mds"), [[{"text": text} for text in texts[n::2]] for n in range(2)], {"text": "str"})
+    for number in range(22):  # Even compressed, they must be larger than a window.
+        long = [f"{number:02}{n} {generator.randbytes(400).hex()}".ljust(3000) for n in range(8)]
+        writers.table(Path(f"data/many/{number}.jsonl.gz"), [{"text": text} for text in long])
+    writers.megatron(Path("data/long.bin"), [[number] * 256 for number in range(192)])
+    table = pa.table({"text": [f"{number:03} " * 512 for number in range(256)]})
+    pq.write_table(table, "data/long.parquet", row_group_size=8, compression="zstd", write_statistics=False)
     return texts
 
 
@@ -100,6 +167,9 @@ def write_case(name, sections):
     if name == "manifest":
         write_manifest(config)
     with raypipe.Pipeline.from_yaml(config).loader(engine="local") as loader:
+        if name == "weights":
+            loader.seek(3)
+            loader.set_weights({"text": 5})
         loader.seek(6)
         state = loader.state_dict()
     if name == "manifest":  # A file arrives within the state's pass, and waits for the next.

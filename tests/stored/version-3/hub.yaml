@@ -1,0 +1,9 @@
+sources: data/text.parquet
+tokenizer: openai-community/gpt2
+order:
+  window_bytes: 256
+  splits: 2
+packing:
+  seq_len: 12
+batch:
+  global_size: 2
