@@ -311,8 +311,9 @@ class Pipeline:
     def prepare(
         self, out: str | os.PathLike[str], format: "ShardFormat | None" = None, parallelism: int | None = None
     ) -> "Prepared":
-        """Tokenize every source once into shards under `out`, as a Ray Data job. Run it again to go on after a failure.
+        """Tokenize every source once into shards under `out`. Run it again to go on after a failure.
 
+        It is a Ray Data job, except that threads prepare up to 256 MiB of data where no Ray is running or named.
         A `bpe` or `char` tokenizer with no vocabulary yet is fitted first. `format` is by default `megatron`, or
         `parquet` where there are loss masks or columns to keep.
         """

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import chain, islice
+from itertools import chain, islice, pairwise
 from threading import Event
 from typing import NamedTuple
 
@@ -17,7 +17,7 @@ from raypipe.cli.sampling import task_of
 from raypipe.config import Config, OrderConfig, SourceConfig
 from raypipe.errors import DataError, RaypipeError, RecordError, StorageError, UnavailableError, printable
 from raypipe.formats.records import ReadSettings
-from raypipe.plan.pieces import PieceTable
+from raypipe.plan.pieces import Pieces, PieceTable
 from raypipe.plan.tasks import Task
 from raypipe.sources.cataloguing import is_as_in_a_run, skips_files
 from raypipe.sources.source import Source, check_blocklists, open_source, source_name
@@ -29,6 +29,7 @@ from raypipe.stages.metadata import Metadata
 from raypipe.stages.opening import complete_metadata, open_sources
 from raypipe.stages.packing import fit
 from raypipe.stages.trial import lenient, try_records, try_selection
+from raypipe.util.arrays import Array, offsets_of, offsets_of_equal
 from raypipe.util.documents import Documents
 from raypipe.util.machine import count_cores
 from raypipe.util.progress import progress_bar
@@ -36,6 +37,9 @@ from raypipe.util.report import Report
 from raypipe.util.threads import cancellable, check_unset
 
 _TRIED_RUNS = 16
+_TASK_BYTES = 2**22
+"""Small pieces are checked together up to about this size, because each task costs some hundred calls."""
+_PLANNED_PIECES = 2**14
 
 
 @dataclass(frozen=True)
@@ -169,21 +173,39 @@ def _try_all(metadata: Metadata, order: OrderConfig, parallelism: int) -> Iterat
         for window in (held.stored_order(number, order).windows(0) if source.held_out else ())
         for task in window.tasks
     ]
-    pieces = ((metadata, task_of(table[np.array([number])], order)) for number in range(len(table)))
-    tasks, total = chain(pieces, held_tasks), len(table) + len(held_tasks)
+    pieces = ((metadata, task_of(some, order)) for some in _in_groups(table, np.array(metadata.source_numbers)))
+    tasks, total = chain(pieces, held_tasks), len(table) + sum(len(task.pieces) for _, task in held_tasks)
     pool, over = ThreadPoolExecutor(parallelism, "raypipe-check"), Event()
-    try_task = cancellable(_try_task, partial(check_unset, over))
+    try_task = cancellable(partial(_try_pieces, order), partial(check_unset, over))
     # `map` would make a future for every piece of the corpus at once.
-    under_way: deque[Future[_Outcome]] = deque()
+    under_way, done = deque[tuple[Future[list[_Outcome]], int]](), 0
     try:
         with progress_bar("Checking pieces", total) as report:
-            for done in range(total):
-                under_way += (pool.submit(try_task, *task) for task in islice(tasks, 4 * parallelism - len(under_way)))
-                yield under_way.popleft().result()
-                report(done + 1)
+            while done < total:
+                for its, task in islice(tasks, 4 * parallelism - len(under_way)):
+                    under_way.append((pool.submit(try_task, its, task), len(task.pieces)))
+                outcomes, count = under_way.popleft()
+                yield from outcomes.result()
+                report(done := done + count)
     finally:
         over.set()
         pool.shutdown(cancel_futures=True)
+
+
+def _in_groups(table: PieceTable, source_numbers: Array) -> Iterator[Pieces]:
+    """Gives all pieces, in runs that are of one source."""
+    for first in range(0, len(table), _PLANNED_PIECES):
+        pieces = table[np.arange(first, min(first + _PLANNED_PIECES, len(table)))]
+        groups = offsets_of(pieces.sizes)[:-1] // _TASK_BYTES + source_numbers[pieces.shards]
+        yield from (pieces[start:stop] for start, stop in pairwise(offsets_of_equal(groups).tolist()))
+
+
+def _try_pieces(order: OrderConfig, metadata: Metadata, task: Task) -> list[_Outcome]:
+    """An error ends a task and hides what follows it, so the pieces are then tried one by one."""
+    outcome, pieces = _try_task(metadata, task), task.pieces
+    if not outcome.error or outcome.is_held_out or len(pieces) == 1:
+        return [outcome]
+    return [_try_task(metadata, task_of(pieces[piece : piece + 1], order)) for piece in range(len(pieces))]
 
 
 def _try_task(metadata: Metadata, task: Task) -> _Outcome:

@@ -1,18 +1,19 @@
 """Tokenizing once, into shards. Each task of the sequential order is one shard, whatever the parallelism."""
 
 import logging
+import os
 import re
+import sys
 import tempfile
 from collections import Counter
+from collections.abc import Generator
 from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from raypipe.config import OrderConfig
-from raypipe.engine.ray_data.dataset import dataset_of, results_of, task_as_read
-from raypipe.engine.ray_data.shared_metadata import SharedMetadata
-from raypipe.engine.ray_data.start import init_ray
 from raypipe.errors import ConfigError
 from raypipe.export.destination import Destination
 from raypipe.export.writers import SUFFIXES, ShardFormat, encode_shard
@@ -22,20 +23,27 @@ from raypipe.pack.fitting import split_packed
 from raypipe.plan.tasks import Task
 from raypipe.sources.discovery import UNFINISHED
 from raypipe.sources.source import Source
-from raypipe.stages import TO_DOCUMENTS, Stage
+from raypipe.stages import TO_DOCUMENTS, Stage, run_stages
 from raypipe.stages.context import TaskContext
 from raypipe.stages.metadata import Metadata
 from raypipe.stages.skipping import limit_skipping
 from raypipe.util.arguments import check_choice, check_integer
 from raypipe.util.digest import digest
 from raypipe.util.documents import NO_TARGET, Documents
+from raypipe.util.machine import count_cores
+from raypipe.util.pool import Latch, Pool
 from raypipe.util.progress import progress_bar
 from raypipe.util.report import Report
+from raypipe.util.threads import cancellable, check_unset
 
 logger = logging.getLogger(__name__)
 
 _TASKS_AT_ONCE = 1000
 """Ray Data plans all of an execution's tasks before it runs the first."""
+_WORTH_RAY_BYTES = 2**28
+"""Threads of this process prepare less data than this in about the time that Ray and its workers take to start."""
+
+_Job = tuple[Task, tuple[Stage, ...]]
 
 
 @dataclass(frozen=True)
@@ -67,21 +75,18 @@ def prepare_shards(
     _save_tokenizer(metadata, destination)
     written: Counter[str] = Counter()
     if missing:
-        init_ray(include_dashboard=False)
-        shared, log = SharedMetadata.of(metadata), NoticeLog()
-        with progress_bar("Preparing shards", len(tasks)) as report:
+        log = NoticeLog()
+        jobs = [(tasks[name], (*TO_DOCUMENTS, _writing(destination, name, shard_format))) for name in missing]
+        run = _run_on_ray if _is_for_ray(jobs) else _run_here
+        with (
+            progress_bar("Preparing shards", len(tasks)) as report,
+            closing(run(metadata, jobs, parallelism)) as results,
+        ):
             report(len(tasks) - len(missing))
-            for first in range(0, len(missing), _TASKS_AT_ONCE):
-                names = missing[first : first + _TASKS_AT_ONCE]
-                reads = [
-                    task_as_read(shared, tasks[name], (*TO_DOCUMENTS, _writing(destination, name, shard_format)))
-                    for name in names
-                ]
-                with closing(results_of(dataset_of(reads, 1, parallelism or len(names)))) as results:
-                    for done in results:
-                        written += done.left_out
-                        log.tell_faults(done.faults)
-                        report(len(tasks) - len(missing) + written["shards"])
+            for done in results:
+                written += done.left_out
+                log.tell_faults(done.faults)
+                report(len(tasks) - len(missing) + written["shards"])
         if absent := [name for name in missing[-1:] if not destination.exists(name + SUFFIXES[shard_format])]:
             raise ConfigError(f"{absent[0]} was written on another node and is not seen here. Use shared storage.")
     for folder in folders:
@@ -90,6 +95,38 @@ def prepare_shards(
     paths = [f"{root}/{folder}{'?' + options if options else ''}" for folder in folders]
     sources = [_describe(metadata, source, path, shard_format) for source, path in zip(metadata.sources, paths)]
     return Prepared(sources, len(tasks), dict(written))
+
+
+def _is_for_ray(jobs: list[_Job]) -> bool:
+    has_ray = os.environ.get("RAY_ADDRESS") or ("ray" in sys.modules and sys.modules["ray"].is_initialized())
+    return bool(has_ray) or sum(int(task.pieces.sizes.sum()) for task, _ in jobs) > _WORTH_RAY_BYTES
+
+
+def _run_here(metadata: Metadata, jobs: list[_Job], parallelism: int | None) -> Generator[Report, None, None]:
+    over = Latch()
+    check = partial(check_unset, over)
+    run = cancellable(run_stages, check)
+    with closing(Pool(parallelism or count_cores(), "raypipe-prepare")) as pool:
+        try:
+            calls = [
+                pool.submit(partial(run, TaskContext(metadata, task, check_cancelled=check), its)) for task, its in jobs
+            ]
+            yield from (call.result() for call in calls)
+        finally:
+            over.set()
+
+
+def _run_on_ray(metadata: Metadata, jobs: list[_Job], parallelism: int | None) -> Generator[Report, None, None]:
+    from raypipe.engine.ray_data.dataset import dataset_of, results_of, task_as_read
+    from raypipe.engine.ray_data.shared_metadata import SharedMetadata
+    from raypipe.engine.ray_data.start import init_ray
+
+    init_ray(include_dashboard=False)
+    shared = SharedMetadata.of(metadata)
+    for first in range(0, len(jobs), _TASKS_AT_ONCE):
+        reads = [task_as_read(shared, *job) for job in jobs[first : first + _TASKS_AT_ONCE]]
+        with closing(results_of(dataset_of(reads, 1, parallelism or len(reads)))) as results:
+            yield from results
 
 
 def _writing(destination: Destination, name: str, shard_format: ShardFormat) -> Stage:
