@@ -1,7 +1,7 @@
 """The first stage: a task's samples from their files, without those that its sources leave out."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from raypipe.errors import DataError, StorageError
-from raypipe.formats.records import Contents, Slice, pick
+from raypipe.formats.records import Slice, pick
 from raypipe.formats.tables.sequential import SequentialReader
 from raypipe.formats.tokens.flat import TokenReader
 from raypipe.plan.tasks import SampleRange
@@ -130,28 +130,31 @@ class _SourceReader:
         A user's sampler may keep so little of each piece that whole ones would not fit in memory, so those stay apart.
         Other small pieces are read apart, but those that are alike are then parsed together.
         """
-        is_dense = isinstance(self._task.wanted, SampleRange)
+        if self._source.config.transform:
+            return [[piece] for piece in pieces]
+        is_dense, shards = isinstance(self._task.wanted, SampleRange), self._task.pieces.shards.tolist()
         batches = (offsets_of(self._task.pieces.sizes) // _JOINED_BYTES).tolist()
+        parts = [piece // _JOINED_PIECES for piece in range(len(shards))]
+        alone, whole = range(len(shards)), [0] * len(shards)
 
-        def storage(piece: int) -> object:
-            if self._source.config.transform or not (contents := self._contents(piece)):
-                return piece
-            if self._is_read_apart(piece):  # A partition's value comes from the path of a record's file.
+        def rule(piece: int) -> tuple[object, Sequence[int]]:
+            """Tells from a file's first piece what a group must share: a value, and each piece's entry in a list."""
+            contents = self._task.slices[piece].contents if self._task.slices else self._shards[piece].reader
+            if contents and self._is_read_apart(piece):  # A partition's value comes from the path of a record's file.
                 likeness = None if self._source.partitions else contents.likeness
-                return (batches[piece], likeness) if likeness else piece
-            if not is_dense:
-                return piece
-            if isinstance(contents, TokenReader):
-                return contents.storage
-            return (contents, piece // _JOINED_PIECES) if self._shards[piece].groups is None else piece
+                return (likeness, batches) if likeness else (piece, alone)
+            if is_dense and isinstance(contents, TokenReader):
+                return contents.storage, whole
+            is_seekable = is_dense and contents and self._shards[piece].groups is None
+            return piece, parts if is_seekable else alone
 
-        return [list(group) for _, group in groupby(pieces, storage)]
+        firsts = {shards[piece]: piece for piece in reversed(pieces)}
+        rules = {shard: rule(piece) for shard, piece in firsts.items()}
+        keys = {piece: (rules[shards[piece]][1][piece], rules[shards[piece]][0]) for piece in pieces}
+        return [list(group) for _, group in groupby(pieces, keys.get)]
 
     def _is_read_apart(self, piece: int) -> bool:
         return bool(self._task.slices) or isinstance(self._shards[piece].reader, SequentialReader)
-
-    def _contents(self, piece: int) -> Contents | None:
-        return self._task.slices[piece].contents if self._task.slices else self._shards[piece].reader
 
     def _load(self, piece: int) -> Slice:
         if self._task.slices:

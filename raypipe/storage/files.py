@@ -285,19 +285,19 @@ class OpenFile:
 
     def fill(self, targets: list[tuple[int, memoryview]]) -> None:
         """Fill each buffer from its byte offset. Those that are neighbours in the file are one read."""
-        reads: list[tuple[int, list[memoryview]]] = []
-        ending_at: dict[int, list[memoryview]] = {}
+        ending_at: dict[int, tuple[int, list[memoryview]]] = {}
+        reads = []
         for offset, target in targets:
-            if not 0 < len(neighbours := ending_at.pop(offset, [])) < _MOST_TARGETS:
-                reads.append((offset, neighbours := []))
-            neighbours.append(target)
-            ending_at[offset + len(target)] = neighbours
+            if (read := ending_at.pop(offset, None)) and len(read[1]) < _MOST_TARGETS:
+                read[1].append(target)
+            else:
+                reads.append(read := (offset, [target]))
+            ending_at[offset + len(target)] = read
+        descriptor = self.handle.fileno() if isinstance(self.handle, pa.OSFile) else None
         for offset, buffers in reads:
             size = sum(map(len, buffers))
             # A local read needs no copy. If it comes short, as it may beyond 2 GB, Arrow's read has the last word.
-            if size and not (
-                isinstance(self.handle, pa.OSFile) and os.preadv(self.handle.fileno(), buffers, offset) == size
-            ):
+            if size and (descriptor is None or os.preadv(descriptor, buffers, offset) != size):
                 data = self.view(offset, size)
                 for buffer in buffers:
                     buffer[:], data = data[: len(buffer)], data[len(buffer) :]

@@ -12,7 +12,7 @@ from tests import writers
 from tests.support import ROOT, numbered, pipeline, python, run, segments_of
 
 
-@pytest.mark.parametrize(("start", "length"), [(-1, 2), (9, 2), (3, 0), (2**62, 2**62)])
+@pytest.mark.parametrize(("start", "length"), [(-1, 2), (9, 2), (3, 0), (2**63 - 1, 2)])
 def test_a_segment_outside_the_tokens_is_refused(start, length):
     one = np.ones(1, np.int64)
     block = Block({"input_ids": np.arange(99)[:10]}, start * one, length * one, {"next_label": one}, np.arange(2))

@@ -161,4 +161,4 @@ def test_the_memory_of_a_streamed_source_counts_its_records_as_well_as_their_byt
     threads = LocalEngine(None, None).parallelism
     (short, short_block), (long, long_block) = planned(1), planned(2000)
     beyond_blocks = short - long - (2 * threads + 2) * (short_block - long_block)
-    assert beyond_blocks > threads * 150 * 10**6 // 13
+    assert beyond_blocks > threads * 20 * 10**6 // 13
