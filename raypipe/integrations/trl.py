@@ -42,6 +42,7 @@ class WithoutDatasets(Trainer):
     """Stands between `PipelineTrainer` and one of TRL's trainers, and keeps that from preparing data of its own."""
 
     pipeline: Pipeline
+    eval_pipeline: EvalPipelines
     _metrics: dict[str, dict[str, list[float]]]
 
     def __init__(self, train_dataset: Any = None, **options: Any) -> None:
@@ -49,6 +50,7 @@ class WithoutDatasets(Trainer):
         pipeline, settings = self.pipeline, self.pipeline.config.tokenizer
         if isinstance(opened := pipeline._attempt(lambda: pipeline._plan()[0]), Metadata):
             tokenizer, is_chat = opened.tokenizer, bool(opened.chat)
+            pipeline._attempt(self._check_pairs)  # TRL may take minutes to load the model.
         else:  # Only a resume can go on. The records are unknown until then, so the tokenizer stands in for them.
             tokenizer = load_tokenizer(settings) if settings else None
             is_chat = bool(tokenizer and tokenizer.chat_template)
@@ -62,6 +64,16 @@ class WithoutDatasets(Trainer):
         super().__init__(train_dataset=self._placeholder, **options)
         self.train_dataset = train_dataset
         self.current_gradient_accumulation_steps = 1  # TRL reads it in evaluation too, which may come before training.
+
+    def _check_pairs(self) -> None:
+        has_pairs = {one.has_pairs for one in list_pipelines(self.pipeline, self.eval_pipeline)}
+        is_dpo = isinstance(self, DPOTrainer)
+        rules = {
+            "The pipeline holds preference pairs. Use PipelineDPOTrainer.": not is_dpo and True in has_pairs,
+            "DPO needs preference pairs, whose records have `chosen` and `rejected`. For other records, use "
+            "PipelineSFTTrainer.": is_dpo and False in has_pairs,
+        }
+        refuse_broken(rules)
 
     def _prepare_dataset(self, dataset: Any, *_: Any) -> Any:
         if not (dataset is self._placeholder or isinstance(dataset, Pipeline)):
@@ -130,8 +142,7 @@ class PipelineSFTTrainer(PipelineTrainer, WithoutDatasets, SFTTrainer):
             return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
 
     def _check_data(self) -> None:
-        if any(one.has_pairs for one in list_pipelines(self.pipeline, self.eval_pipeline)):
-            raise ConfigError("The pipeline holds preference pairs. Use PipelineDPOTrainer.")
+        self._check_pairs()
         super()._check_data()
 
 
@@ -171,11 +182,7 @@ class PipelineDPOTrainer(PipelineTrainer, WithoutDatasets, DPOTrainer):
         return (loss, given[1]) if return_outputs else loss
 
     def _check_data(self) -> None:
-        if not all(one.has_pairs for one in list_pipelines(self.pipeline, self.eval_pipeline)):
-            raise ConfigError(
-                "DPO needs preference pairs, whose records have `chosen` and `rejected`. For other records, use "
-                "PipelineSFTTrainer."
-            )
+        self._check_pairs()
         super()._check_data()
 
 

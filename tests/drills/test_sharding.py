@@ -59,11 +59,11 @@ for stage in 1, 2, 3:
 train("resumed", "stage 3/checkpoint-3", **zero(3))
 assert train("offloaded 2", **zero(2, "optimizer")).deepspeed.zero_offload_optimizer()
 assert train("offloaded 3", **zero(3, "optimizer", "param")).deepspeed.zero_offload_param()
-with pytest.raises(raypipe.ConfigError, match="not been tested with offloading to NVMe"):
-    make("nvme", **zero(3, "param", device="nvme"))
 make("learned positions", tiny("gpt2"), max_steps=1, **zero(3)).train()
 with pytest.raises(raypipe.ConfigError, match="see each other"):
     make("leaky", tiny("bloom"), **zero(3)).train()
+with pytest.raises(raypipe.ConfigError, match="not been tested with offloading to NVMe"):
+    make("nvme", **zero(2, "optimizer", device="nvme"))
 with pytest.raises(raypipe.ConfigError, match="not been tested with DeepSpeed"):
     make("trl", kind=PipelineSFTTrainer, **zero(2))
 
