@@ -86,7 +86,9 @@ def _of(key: str, who: str, figure: str) -> Callable[[Results], float]:
 
 
 def _median(results: Results, key: str, who: str, figure: str) -> float:
-    return _entries(results, key, who)[0].median(figure)
+    if not (entry := _entries(results, key, who)[0]).values(figure):
+        raise NotMeasuredError
+    return entry.median(figure)
 
 
 def _streamed_growth(who: str) -> Callable[[Results], float]:

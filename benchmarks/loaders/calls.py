@@ -41,7 +41,7 @@ def collate(is_ours: bool, folder: Path) -> Iterator[Any]:
 def fit_tokenizer(is_ours: bool, folder: Path) -> Iterator[Any]:
     def fit(texts: list[str]) -> object:
         if is_ours:
-            return raypipe.fit_tokenizer({"type": "bpe", "vocab_size": _VOCAB_SIZE}, texts)
+            return raypipe.fit_tokenizer({"type": "bpe", "mergeable_vocab_size": _VOCAB_SIZE}, texts)
         return tokenizers.ByteLevelBPETokenizer().train_from_iterator(texts, _VOCAB_SIZE, show_progress=False)
 
     return map(fit, [_texts(folder)])

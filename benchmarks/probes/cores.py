@@ -13,6 +13,8 @@ from contextlib import nullcontext, redirect_stdout
 from io import StringIO
 from pathlib import Path
 
+import psutil
+
 from benchmarks.loaders import ours
 from benchmarks.probes.commands import write_config
 from benchmarks.process import on_one_core, scratch_folder
@@ -23,7 +25,9 @@ Work = Callable[[Path, int | None], object]
 """It takes a folder and the most tasks at once."""
 
 _IN_A_TASK = re.compile(r"\b(run_stages|read_and_run) \(")
-_SAMPLES_A_SECOND, _ATTACHING_SECONDS = 200, 0.5
+_SAMPLING, _SAMPLING_WORKERS = ["--rate=400"], ["--rate=100", "--subprocesses"]
+"""A profiler of all Ray's processes could not keep up with the higher rate."""
+_ATTACHING_SECONDS = 1
 
 
 def load(tokenizer: str | None, folder: Path, parallelism: int | None) -> None:
@@ -61,28 +65,24 @@ def gil_share(work: Work, warm_up: Path, folder: Path) -> Figures:
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
     work(warm_up, 1)
     program = shutil.which("py-spy", path=f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}") or "py-spy"
-    command = [
-        program,
-        "record",
-        f"--pid={os.getpid()}",
-        f"--rate={_SAMPLES_A_SECOND}",
-        "--format=raw",
-        "--nonblocking",
-    ]
+    sampling = _SAMPLING_WORKERS if psutil.Process().children() else _SAMPLING
+    command = [program, "record", f"--pid={os.getpid()}", "--format=raw", "--nonblocking", *sampling]
     files = {option: scratch_folder() / "stacks" for option in ("--gil", "--idle")}
     profilers = [
-        subprocess.Popen([*command, "--subprocesses", option, f"--output={file}"], stdout=subprocess.DEVNULL)
+        subprocess.Popen([*command, option, f"--output={file}"], stdout=subprocess.PIPE)
         for option, file in files.items()
     ]
     try:
+        if not all(profiler.stdout and profiler.stdout.readline() for profiler in profilers):
+            raise RuntimeError("py-spy did not start. It needs permission to trace this process.")
         time.sleep(_ATTACHING_SECONDS)
         work(folder, 1)
     finally:
         for profiler in profilers:
             profiler.send_signal(signal.SIGINT)
-            profiler.wait()
+            profiler.communicate()
     holding, samples = map(_count_in_tasks, files.values())
-    return {"gil": holding / samples, "samples": samples}
+    return {"samples": samples} | ({"gil": holding / samples} if samples else {})
 
 
 def _count_in_tasks(file: Path) -> int:

@@ -12,7 +12,7 @@ from benchmarks.data import Data
 from benchmarks.process import Process, named
 from benchmarks.shape import GPT2, SMOLLM2, Input
 
-_PEER_SAMPLE, _SHOWS = 8, 3
+_PEER_SAMPLE, _SHOWS, _LINKS = 8, 3, 3
 
 
 def commands(data: Data) -> Iterator[Contest]:
@@ -38,18 +38,19 @@ def commands(data: Data) -> Iterator[Contest]:
 
 
 def cores(data: Data) -> Iterator[Contest]:
-    text, chats, documents = data.inputs("Text"), data.inputs("Plain chats"), data.megatron(data.copies)
-    few, corpus = text["small"].folder, _measured(data.text(GPT2).folder)
+    text, chats = data.inputs("Text"), data.inputs("Plain chats")
+    documents = data.linked(data.megatron(data.copies), _LINKS)
+    few, corpus = text["warm-up"].folder, _measured(data.text(GPT2).folder)
     lines = writers.build_once(data.root / "short-lines", lambda folder: _write_lines(data, folder))
     works = {
         "Parquet text": ("load", GPT2, few, corpus),
         "Short records in JSON Lines": ("load", GPT2, few, text["short"]._replace(folder=lines)),
-        "Short chats": ("load", SMOLLM2, chats["small"].folder, chats["short"]),
+        "Short chats": ("load", SMOLLM2, chats["warm-up"].folder, chats["short"]),
         "Megatron documents": (
             "load",
             None,
             data.megatron(1).folder,
-            Input(documents.folder, documents.num_tokens / 5e5),
+            Input(documents.folder, 2 * documents.num_tokens / 1e6),
         ),
         "check": ("check", GPT2, few, corpus),
     }
