@@ -15,7 +15,7 @@ import raypipe
 from benchmarks import plot, report, targets
 from benchmarks.contest import Contest, Entry, Result, hold
 from benchmarks.data import Data, parquet_files
-from benchmarks.process import Processes
+from benchmarks.process import Processes, named
 from benchmarks.sections import DEFAULT, SECTIONS
 from benchmarks.shape import GPT2, OBJECTIVE_SHAPES, ROWS, SEQ_LEN
 
@@ -52,6 +52,7 @@ def main(
     processes = Processes(None if sections else _MOST_SECONDS)
     with nullcontext(data) if data else tempfile.TemporaryDirectory() as scratch, processes:
         forms = Data(corpus, Path(scratch), scale)
+        processes.run(named("loaders.ours.compile_loops", corpus), "forked")
         for name in chosen:
             started = time.perf_counter()
             for result in run_section(name, forms, processes, peers, turns):

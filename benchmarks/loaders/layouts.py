@@ -20,13 +20,15 @@ def chats(folder: Path, tokenizer: str) -> Batches:
 
 
 def in_layout(tokenizer: str, folder: Path) -> Batches:
-    yield from one_pass(_pipeline(folder, tokenizer, ROWS * SEQ_LEN // _LONG_SEQ_LEN, {"seq_len": _LONG_SEQ_LEN}))
+    pipeline = _pipeline(folder, tokenizer, ROWS * SEQ_LEN // _LONG_SEQ_LEN, {"seq_len": _LONG_SEQ_LEN})
+    yield from one_pass(pipeline, read_ahead=0)
 
 
 def for_objective(objective: str, folder: Path) -> Batches:
     tokenizer, seq_len = OBJECTIVE_SHAPES[objective]
     source = {"path": folder, "texts": ["query", "positive"] if objective == "contrastive" else None}
-    with _pipeline(source, tokenizer, OBJECTIVE_ROWS, {"seq_len": seq_len}, objective=objective).loader() as loader:
+    pipeline = _pipeline(source, tokenizer, OBJECTIVE_ROWS, {"seq_len": seq_len}, objective=objective)
+    with pipeline.loader(read_ahead=0) as loader:
         for batch in loader:
             yield TightBatch.of(batch, batch.num_tokens)
 

@@ -11,9 +11,10 @@ from typing import Any
 import pyarrow as pa
 
 import raypipe
-from benchmarks.shape import ROWS, SEQ_LEN, Batch, Batches
+from benchmarks.shape import GPT2, ROWS, SEQ_LEN, Batch, Batches
 
 _NOT_FOR_LOCAL_LOADING = ("__main__", "cli", "export", "engine.ray_data", "integrations")
+_COMPILING_MEGABYTES = 80
 
 
 def pipeline(folder: Path, tokenizer: str | None = None, seq_len: int = SEQ_LEN, **batch: Any) -> raypipe.Pipeline:
@@ -34,16 +35,21 @@ def import_everything() -> None:
 
 def on_local(folder: Path, tokenizer: str | None = None) -> Batches:
     import_everything()
-    source = pipeline(folder, tokenizer)
-    if tokenizer:
-        finish_loading(source)
+    finish_loading(source := pipeline(folder, tokenizer))
     return one_pass(source)
 
 
-def finish_loading(source: raypipe.Pipeline) -> None:
-    """A tokenizer loads its engine once it has had some text. This is one word, so the caches stay cold."""
-    assert source.tokenizer
-    source.tokenizer.encode_plain(pa.array([" a" * 1000] * 500, pa.large_string()))
+def finish_loading(source: raypipe.Pipeline, megabytes: int = 1) -> None:
+    """Compiled loops are loaded once they have work. This work has one word, so a tokenizer's caches stay cold."""
+    documents = pa.table({"input_ids": [[50_000] * length for length in range(1, 400)]})
+    next(one_pass(raypipe.Pipeline(documents, packing={"seq_len": SEQ_LEN}, batch={"global_size": ROWS}), 0))
+    if source.config.tokenizer and source.tokenizer:
+        source.tokenizer.encode_plain(pa.array([" a" * 1000] * 500 * megabytes, pa.large_string()))
+
+
+def compile_loops(folder: Path) -> None:
+    """A new machine puts off compiling until it has had much text. Only one section is to measure that."""
+    finish_loading(pipeline(folder, GPT2), _COMPILING_MEGABYTES)
 
 
 def on_local_cold(folder: Path, tokenizer: str) -> Batches:
@@ -71,6 +77,6 @@ def _pass_over(folder: Path, tokenizer: str | None) -> Batches:
     return one_pass(pipeline(folder, tokenizer))
 
 
-def one_pass(source: raypipe.Pipeline) -> Batches:
-    with source.loader() as loader:
+def one_pass(source: raypipe.Pipeline, read_ahead: int | None = None) -> Batches:
+    with source.loader(read_ahead=read_ahead) as loader:
         yield from map(take, loader)

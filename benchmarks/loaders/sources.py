@@ -28,7 +28,8 @@ def in_form(form: str, setting: str | None, folder: Path) -> Batches:
     table = pq.read_table(folder)
     made = folder if form == "Parquet" else _MAKERS[form](table, scratch_folder())
     source = {"path" if isinstance(made, Path) else "data": made} | _SETTINGS.get(form, {})
-    return _one_pass(source | (_SETTINGS[setting] if setting else {}), GPT2 if "text" in table.column_names else None)
+    source |= _SETTINGS[setting] if setting else {}
+    return _one_pass(source, GPT2 if "text" in table.column_names else None, read_ahead=0)
 
 
 def from_ray_dataset(folder: Path) -> Batches:
@@ -42,9 +43,9 @@ def _ray_dataset_pass(folder: Path) -> Batches:
     yield from _one_pass({"data": ray.data.read_parquet(str(folder))}, GPT2)
 
 
-def _one_pass(source: dict[str, Any], tokenizer: str | None) -> Batches:
+def _one_pass(source: dict[str, Any], tokenizer: str | None, read_ahead: int | None = None) -> Batches:
     pipeline = raypipe.Pipeline(source, tokenizer, packing={"seq_len": SEQ_LEN}, batch={"global_size": ROWS})
-    with pipeline.loader() as loader:
+    with pipeline.loader(read_ahead=read_ahead) as loader:
         yield from (ours.take(batch) for batch in loader if "keep" not in source or batch.columns)
 
 

@@ -13,8 +13,6 @@ from contextlib import nullcontext, redirect_stdout
 from io import StringIO
 from pathlib import Path
 
-import psutil
-
 from benchmarks.loaders import ours
 from benchmarks.probes.commands import write_config
 from benchmarks.process import on_one_core, scratch_folder
@@ -24,10 +22,8 @@ from raypipe.cli.main import main
 Work = Callable[[Path, int | None], object]
 """It takes a folder and the most tasks at once."""
 
-_IN_A_TASK = re.compile(r"\b(run_stages|read_and_run) \(")
-_SAMPLING, _SAMPLING_WORKERS = ["--rate=400"], ["--rate=100", "--subprocesses"]
-"""A profiler of all Ray's processes could not keep up with the higher rate."""
-_ATTACHING_SECONDS = 1
+_IN_A_TASK = re.compile(r"\brun_stages \(|util/pool\.py|futures/thread\.py")
+_SAMPLES_A_SECOND, _ATTACHING_SECONDS = 400, 1
 
 
 def load(tokenizer: str | None, folder: Path, parallelism: int | None) -> None:
@@ -65,12 +61,18 @@ def gil_share(work: Work, warm_up: Path, folder: Path) -> Figures:
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
     work(warm_up, 1)
     program = shutil.which("py-spy", path=f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}") or "py-spy"
-    sampling = _SAMPLING_WORKERS if psutil.Process().children() else _SAMPLING
-    command = [program, "record", f"--pid={os.getpid()}", "--format=raw", "--nonblocking", *sampling]
-    files = {option: scratch_folder() / "stacks" for option in ("--gil", "--idle")}
+    command = [
+        program,
+        "record",
+        f"--pid={os.getpid()}",
+        "--format=raw",
+        "--nonblocking",
+        f"--rate={_SAMPLES_A_SECOND}",
+    ]
+    files = {options: scratch_folder() / "stacks" for options in (("--gil",), ())}
     profilers = [
-        subprocess.Popen([*command, option, f"--output={file}"], stdout=subprocess.PIPE)
-        for option, file in files.items()
+        subprocess.Popen([*command, *options, f"--output={file}"], stdout=subprocess.PIPE)
+        for options, file in files.items()
     ]
     try:
         if not all(profiler.stdout and profiler.stdout.readline() for profiler in profilers):

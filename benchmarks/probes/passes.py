@@ -46,6 +46,7 @@ def over_inputs(loader: Callable[[Path], Iterator[Any]], inputs: dict[str, Input
     """Gives the CPU time for the small input, and the rate for a CPU second on each large one.
 
     The inputs share no records, so a tokenizer's caches hold only what other text left there, as in a long run.
+    A loader must not read ahead, or its work on the next pass would count too.
     """
     figures: Figures = {}
     for kind, (folder, millions, expected_tokens) in inputs.items():

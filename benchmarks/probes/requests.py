@@ -3,6 +3,7 @@
 import os
 import threading
 from collections import Counter
+from contextlib import suppress
 from datetime import UTC, datetime
 from email.utils import formatdate
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -73,7 +74,8 @@ def _handler(folder: Path, counts: Counter[str]) -> type[BaseHTTPRequestHandler]
             self.send_header("Content-Length", str(size))
             self.send_header("Last-Modified", formatdate(1, usegmt=True))
             self.end_headers()
-            self.wfile.write(body)
+            with suppress(ConnectionError):  # A loader that is closed gives up its requests.
+                self.wfile.write(body)
 
     return Handler
 

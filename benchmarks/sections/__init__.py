@@ -9,7 +9,7 @@ from benchmarks.sections import clusters, commands, engines, interfaces, order, 
 Section = Callable[[Data], Iterator[Contest]]
 
 _DEFAULT: list[Section] = [
-    *(speed.gpt2, speed.chat, speed.packed, speed.chunks, speed.parquet, commands.prepare),
+    *(speed.gpt2, speed.chat, speed.packed, speed.chunks, speed.parquet),
     *(interfaces.layouts, interfaces.formats, interfaces.calls, engines.tokenizers, commands.commands, commands.cores),
     *(interfaces.objectives, interfaces.ids, interfaces.methods, speed.variants, clusters.costs, clusters.mixtures),
     *(starts.resume, starts.streaming, selection.holdout, selection.blocklist, order.shuffle, order.pieces),

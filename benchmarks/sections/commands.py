@@ -8,11 +8,11 @@ import pyarrow.parquet as pq
 
 from benchmarks import writers
 from benchmarks.contest import Contender, Contest, Role
-from benchmarks.data import Data
-from benchmarks.process import Process, named
+from benchmarks.data import Data, Files
+from benchmarks.process import named
 from benchmarks.shape import GPT2, SMOLLM2, Input
 
-_PEER_SAMPLE, _SHOWS, _LINKS = 8, 3, 3
+_PEER_SAMPLE, _SHOWS, _LINKS = 8, 3, 4
 
 
 def commands(data: Data) -> Iterator[Contest]:
@@ -32,47 +32,44 @@ def commands(data: Data) -> Iterator[Contest]:
 
     contenders = [enter(command, text, GPT2) for command in ("show", "inspect", "plan", "check", "report", "prepare")]
     contenders.append(enter("index", data.jsonl(".jsonl").folder, GPT2))
-    yield Contest(
-        "commands-large", "Commands on the corpus, with the start of Ray where they need it", contenders, "seconds"
-    )
+    yield Contest("commands-large", "Commands on the corpus", contenders, "seconds")
 
 
 def cores(data: Data) -> Iterator[Contest]:
+    """Each input has several windows, for which all but the corpus are linked under several names."""
     text, chats = data.inputs("Text"), data.inputs("Plain chats")
-    documents = data.linked(data.megatron(data.copies), _LINKS)
     few, corpus = text["warm-up"].folder, _measured(data.text(GPT2).folder)
     lines = writers.build_once(data.root / "short-lines", lambda folder: _write_lines(data, folder))
+    documents, num_tokens = data.megatron(data.copies)
+
+    def linked(folder: Path, megabytes: float) -> Input:
+        return Input(data.linked(Files(folder, 0), _LINKS).folder, _LINKS * megabytes)
+
     works = {
         "Parquet text": ("load", GPT2, few, corpus),
-        "Short records in JSON Lines": ("load", GPT2, few, text["short"]._replace(folder=lines)),
-        "Short chats": ("load", SMOLLM2, chats["warm-up"].folder, chats["short"]),
-        "Megatron documents": (
-            "load",
-            None,
-            data.megatron(1).folder,
-            Input(documents.folder, 2 * documents.num_tokens / 1e6),
-        ),
+        "Short records in JSON Lines": ("load", GPT2, few, linked(lines, text["short"].millions)),
+        "Short chats": ("load", SMOLLM2, chats["warm-up"].folder, linked(*chats["short"][:2])),
+        "Megatron documents": ("load", None, data.megatron(1).folder, linked(documents, 2 * num_tokens / 1e6)),
         "check": ("check", GPT2, few, corpus),
+        "prepare": ("prepare", GPT2, few, corpus),
     }
     for title, (function, tokenizer, warm_up, timed) in works.items():
-        contenders = _on_cores(named(f"probes.cores.{function}", tokenizer), warm_up, timed, "forked")
+        contenders = _on_cores(named(f"probes.cores.{function}", tokenizer), warm_up, timed)
+        if function == "prepare":
+            contenders += _datatrove(_measured(data.text(GPT2, _PEER_SAMPLE).folder))
         yield Contest(f"cores-{title}", f"{title}, on all cores and on one", contenders, "wall_rate")
 
 
-def prepare(data: Data) -> Iterator[Contest]:
-    """Ray's workers live on, so an untimed pass over the same text gives every contender equally warm caches."""
-    corpus, sample = _measured(data.text(GPT2).folder), _measured(data.text(GPT2, _PEER_SAMPLE).folder)
-    contenders = _on_cores(named("probes.cores.prepare", GPT2), corpus.folder, corpus, "ray")
+def _datatrove(sample: Input) -> Iterator[Contender]:
     for name, has_all_cores in ("datatrove", True), ("datatrove, one core", False):
         measure = named("probes.cores.rate", named("loaders.datatrove.prepare"), None, sample, has_all_cores)
-        contenders.append(Contender(name, "peer", measure, "a task for each core, no shuffle"))
-    yield Contest("cores-prepare", "prepare, with Ray started already", contenders, "wall_rate")
+        yield Contender(name, "peer", measure, "a task for each core, no shuffle")
 
 
-def _on_cores(work: Any, warm_up: Path, timed: Input, process: Process) -> list[Contender]:
+def _on_cores(work: Any, warm_up: Path, timed: Input) -> list[Contender]:
     def enter(name: str, role: Role, probe: str, *arguments: Any) -> Contender:
         measure = named(f"probes.cores.{probe}", work, warm_up, *arguments)
-        return Contender(name, role, measure, folder=timed.folder, needs_peers=probe == "gil_share", process=process)
+        return Contender(name, role, measure, folder=timed.folder, needs_peers=probe == "gil_share")
 
     return [
         enter("all cores", "raypipe", "rate", timed, True),

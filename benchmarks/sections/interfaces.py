@@ -47,7 +47,7 @@ _ID_FORMS = (
     "Dataset",
 )
 _METHODS = "loader num_steps texts validation pinned state_dict load_state_dict seek stats segments"
-_SAMPLE, _CALL_SAMPLE, _PEER_SAMPLE = 4, 16, 32
+_SAMPLE, _CALL_SAMPLE, _PEER_SAMPLE = 2, 16, 32
 """Of how many records a contender gets one."""
 
 
