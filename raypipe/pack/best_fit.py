@@ -3,12 +3,11 @@
 import numpy as np
 
 from raypipe.util.arrays import Array
-from raypipe.util.compiled import compiled
+from raypipe.util.compiled import compiled, compiled_step, signed
 
 _NO_RUN = -1
 
 
-@compiled
 def place(lengths: Array, counts: Array, seq_len: int) -> Array:
     """The row of each segment, given their distinct lengths from the longest down, and how many have each.
 
@@ -16,12 +15,31 @@ def place(lengths: Array, counts: Array, seq_len: int) -> Array:
     one amount of room, the latest is filled first. That decides the order, so it must stay.
     """
     rows = np.empty(counts.sum(), np.int64)
-    rooms, latest = np.empty_like(rows), np.empty_like(rows)  # The distinct amounts, ascending, and a run for each.
-    firsts, sizes, earlier = np.empty_like(rows), np.empty_like(rows), np.empty_like(rows)  # For each run.
-    placed = num_rows = num_rooms = num_runs = 0
-    for length, left in zip(lengths, counts):
+    _place(lengths, counts, seq_len, rows, *np.empty((5, len(rows)), np.int64))
+    return rows
+
+
+@compiled
+def _place(
+    lengths: Array,
+    counts: Array,
+    seq_len: int,
+    rows: Array,
+    rooms: Array,
+    latest: Array,
+    firsts: Array,
+    sizes: Array,
+    earlier: Array,
+) -> None:
+    """`rooms` has the distinct amounts of room, ascending, and `latest` a run for each. The last three describe runs.
+
+    It calls nothing of NumPy's, which would triple the time that it takes to compile.
+    """
+    placed = num_rows = num_rooms = num_runs = signed(0)
+    for number in range(len(lengths)):
+        length, left = signed(lengths[number]), counts[number]
         while left:
-            tightest = np.searchsorted(rooms[:num_rooms], length)
+            tightest = _count_less(rooms, num_rooms, length)
             room = seq_len if tightest == num_rooms else rooms[tightest]
             each = min(left, room // length)
             used = left // each
@@ -38,15 +56,24 @@ def place(lengths: Array, counts: Array, seq_len: int) -> Array:
                     for at in range(tightest, num_rooms):
                         rooms[at], latest[at] = rooms[at + 1], latest[at + 1]
             for row in range(first, first + used):
-                rows[placed : placed + each] = row
+                for at in range(placed, placed + each):
+                    rows[at] = row
                 placed += each
             left, room = left - used * each, room - each * length
             if room:
-                slot = np.searchsorted(rooms[:num_rooms], room)
+                slot = _count_less(rooms, num_rooms, room)
                 if slot == num_rooms or rooms[slot] != room:
                     for at in range(num_rooms, slot, -1):
                         rooms[at], latest[at] = rooms[at - 1], latest[at - 1]
                     rooms[slot], latest[slot], num_rooms = room, _NO_RUN, num_rooms + 1
                 firsts[num_runs], sizes[num_runs], earlier[num_runs] = first, used, latest[slot]
                 latest[slot], num_runs = num_runs, num_runs + 1
-    return rows
+
+
+@compiled_step
+def _count_less(ascending: Array, stop: int, value: int) -> int:
+    start = 0
+    while start < stop:
+        middle = start + stop >> 1
+        start, stop = (middle + 1, stop) if ascending[middle] < value else (start, middle)
+    return start

@@ -1,9 +1,11 @@
 """Chooses among the backends that are faster than the reference, and uses none that gets a probe wrong."""
 
+import re
 import threading
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, Protocol
+from functools import partial
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 import pyarrow as pa
@@ -12,6 +14,9 @@ import pyarrow.compute as pc
 from raypipe.errors import DataError
 from raypipe.tokenize.words.recipe import Recipe
 from raypipe.util.arrays import Array, gather, offsets_of, take_rows, to_numpy
+
+if TYPE_CHECKING:
+    from raypipe.tokenize.words.backend import WordBackend
 
 Encoded = tuple[Array, Array]
 """All ids end to end, and how many each text has."""
@@ -37,6 +42,10 @@ _PROBES = [
 ]
 _MOST_SOUGHT_CHARACTERS = 2**15
 """Arrow cannot compile a pattern of any length."""
+_SPARE_BYTES, _CALL_BYTES = 2**18, 64
+"""The reference encodes so much text in less time than a backend takes to load. A call costs as much as some text."""
+_FIRST_BYTES = 2**26
+"""On a new machine fastokens encodes so much text, if it can, so that the first batches do not wait for compiling."""
 _LOADING = threading.Lock()
 
 
@@ -57,9 +66,11 @@ class Backends:
         reference: Reference,
     ) -> None:
         """`sought` are the added tokens that are read from text. A recipe knows nothing of them."""
-        self._load_fastokens, self._loaded = load_fastokens, dict[str, Backend | None]()
+        self._load_fastokens, self._loaded = load_fastokens, dict[str, Any]()
+        self._num_bytes, self._spare_bytes = 0, _SPARE_BYTES
         self._recipe = recipe if sum(map(len, sought)) <= _MOST_SOUGHT_CHARACTERS else None
         self._sought = "|".join("".join(rf"\x{{{ord(letter):x}}}" for letter in token) for token in sought)
+        self._sought_in_one = re.compile("|".join(map(re.escape, sought))) if sought and self._recipe else None
         probes = _PROBES + [form.format(token) for token in added[:50] + added[-50:] for form in ("{0}", "a {0} b{0}c")]
         self._probes = to_array(probes)
         try:
@@ -68,26 +79,35 @@ class Backends:
             self._loaded = {"fastokens": None, "words": None}
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_loaded": {name: None for name, backend in list(self._loaded.items()) if not backend}}
+        failed = {name: None for name, backend in list(self._loaded.items()) if not backend}
+        return vars(self) | {"_loaded": failed, "_num_bytes": 0, "_spare_bytes": 0}
 
-    def fastokens(self, loading: Callable[[], Backend] | None = None) -> Backend | None:
-        """`loading` waits for one that was started ahead."""
-        with _LOADING:
-            if "fastokens" not in self._loaded:
-                everything = np.arange(len(self._probes))
-                self._loaded["fastokens"] = self._if_right(loading or self._load_fastokens, everything)
-            return self._loaded["fastokens"]
+    def fastokens(self) -> Backend | None:
+        return self._once("fastokens", lambda: self._if_right(self._load_fastokens, np.arange(len(self._probes))))
 
-    def words(self) -> Backend | None:
-        if not (recipe := self._recipe):
+    def words(self) -> "WordBackend | None":
+        return self._once("words", self._load_words)
+
+    def _once(self, name: str, load: Callable[[], Backend | None]) -> Any:
+        if name not in self._loaded:
+            with _LOADING:
+                if name not in self._loaded:
+                    self._loaded[name] = load()
+        return self._loaded[name]
+
+    def _load_words(self) -> Backend | None:
+        if not self._recipe:
             return None
-        with _LOADING:
-            if "words" not in self._loaded:
-                from raypipe.tokenize.words.backend import WordBackend
+        from raypipe.tokenize.words.backend import WordBackend
 
-                plain = np.flatnonzero(~self._spell_sought(self._probes))
-                self._loaded["words"] = self._if_right(lambda: WordBackend(recipe), plain)
-            return self._loaded["words"]
+        return self._if_right(partial(WordBackend, self._recipe), np.flatnonzero(~self._spell_sought(self._probes)))
+
+    def _puts_off_words(self) -> bool:
+        if "words" in self._loaded or not self._recipe or self._num_bytes > _FIRST_BYTES:
+            return False
+        from raypipe.tokenize.words.backend import WordBackend
+
+        return not WordBackend.has_compiled_bpe() and bool(self.fastokens())
 
     def _if_right(self, load: Callable[[], Backend], probes: Array) -> Backend | None:
         with suppress(ValueError):
@@ -102,14 +122,30 @@ class Backends:
         return to_numpy(pc.match_substring_regex(texts, self._sought)).astype(bool)
 
     def encode(self, texts: pa.Array, reference: Reference) -> Encoded:
-        if not (words := self.words()):
-            return _encode(self.fastokens(), texts, reference)
-        if not (spell_sought := self._spell_sought(texts)).any():
-            return _encode(words, texts, reference)
+        self._num_bytes += texts.nbytes + _CALL_BYTES
+        if self._num_bytes < self._spare_bytes:  # A small job neither loads Numba nor waits for it to compile.
+            return reference(texts.to_pylist())
+
+        def encode_otherwise(texts: pa.Array) -> Encoded:
+            return _encode(self.fastokens(), texts, lambda refused: reference(refused.to_pylist()))
+
+        words = None if self._puts_off_words() else self.words()
+        if not words or not (spell_sought := self._spell_sought(texts)).any():
+            return _encode(words, texts, encode_otherwise)
         plain, others = np.flatnonzero(~spell_sought), np.flatnonzero(spell_sought)
-        first = _encode(words, take_rows(texts, plain), reference)
-        second = _encode(self.fastokens(), take_rows(texts, others), reference)
+        first = _encode(words, take_rows(texts, plain), encode_otherwise)
+        second = encode_otherwise(take_rows(texts, others))
         return taken(_joined(first, second), np.concatenate([plain, others]).argsort())
+
+    def encode_one(self, text: str) -> list[int] | None:
+        """Spares one text the cost of Arrow's arrays. Gives None for a text that needs `encode`."""
+        if (words := self._loaded.get("words")) and not (self._sought_in_one and self._sought_in_one.search(text)):
+            try:
+                data = np.frombuffer(text.encode(), np.uint8)
+                return words.encode_bytes(data, np.array([0, len(data)]))[0].tolist()
+            except ValueError:
+                pass
+        return None
 
 
 def to_array(texts: list[str]) -> pa.Array:
@@ -120,13 +156,13 @@ def to_array(texts: list[str]) -> pa.Array:
     return pa.Array.from_buffers(pa.large_string(), len(texts), buffers)
 
 
-def _encode(backend: Backend | None, texts: pa.Array, reference: Reference) -> Encoded:
+def _encode(backend: Backend | None, texts: pa.Array, otherwise: Callable[[pa.Array], Encoded]) -> Encoded:
     if backend:
         with suppress(ValueError):
             return backend.encode(texts)
-        if half := len(texts) // 2:  # Narrow down which text needs the reference.
-            return _joined(_encode(backend, texts[:half], reference), _encode(backend, texts[half:], reference))
-    return reference(texts.to_pylist())
+        if half := len(texts) // 2:  # Narrow down which text it refuses.
+            return _joined(_encode(backend, texts[:half], otherwise), _encode(backend, texts[half:], otherwise))
+    return otherwise(texts)
 
 
 def _joined(left: Encoded, right: Encoded) -> Encoded:

@@ -4,6 +4,7 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
+from itertools import filterfalse
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -49,22 +50,27 @@ class Tokenizer(ABC):
 
         `add_bos` and `add_eos` add BOS and EOS, unless the ids have them already or the tokenizer has none.
         """
-        return self.frame(self.encode_plain(to_strings([text])), add_bos, add_eos).tokens.tolist()
+        ids = self._encode_one(text) if isinstance(text, str) else None
+        if ids is None:
+            ids = self._encode(to_strings([text]))[0].tolist()
+        before, after = self.affixes(add_bos, add_eos)
+        has_bos = not self.opening and ids[:1] == before
+        has_eos = not self.closing and ids[-1:] == after
+        return ([] if has_bos else before) + ids + ([] if has_eos else after)
 
     def decode(self, ids: Iterable[int], stop_at_eos: bool = True) -> str:
         """Returns the text of ids, without BOS, EOS and PAD. With `stop_at_eos`, the text ends at the first EOS.
 
         If BOS and EOS are the same id, that id counts as BOS when it comes first.
         """
-        kept = []
-        for position, token in enumerate(map(int, ids)):
-            if not 0 <= token < len(self):
-                raise DataError(f"Id {token} at position {position} is outside the vocabulary of {len(self)}.")
-            if stop_at_eos and token == self.eos_id and not (position == 0 and token == self.bos_id):
-                break
-            if token not in (self.bos_id, self.eos_id, self.pad_id):
-                kept.append(token)
-        return self.decode_plain(kept)
+        kept, eos = list(map(int, ids.tolist() if hasattr(ids, "tolist") else ids)), self.eos_id
+        start = int(kept[:1] == [self.bos_id])
+        if stop_at_eos and eos is not None and eos in kept[start:]:
+            del kept[kept.index(eos, start) :]
+        if kept and (min(kept) < 0 or max(kept) >= len(self)):
+            position, token = next(each for each in enumerate(kept) if not 0 <= each[1] < len(self))
+            raise DataError(f"Id {token} at position {position} is outside the vocabulary of {len(self)}.")
+        return self.decode_plain(list(filterfalse({self.bos_id, eos, self.pad_id}.__contains__, kept)))
 
     def validate_corpus(self, texts: Iterable[str]) -> None:
         """Raise a `DataError` that names the first text, and the place in it, that cannot be encoded."""
@@ -145,6 +151,10 @@ class Tokenizer(ABC):
         """
         outline = digest(self._identity(), *self._identity_ids(), self.opening, self.closing)
         return f"{outline}.{digest(self._details())[:8]}"
+
+    def _encode_one(self, text: str) -> list[int] | None:
+        """The ids of one text, where there is a quicker way to them than `_encode`."""
+        return None
 
     def _identity_ids(self) -> tuple[int | None, ...]:
         return self.bos_id, self.eos_id, self.unk_id

@@ -13,8 +13,9 @@ from raypipe.config import TokenizerConfig
 from raypipe.errors import ConfigError, DataError
 from raypipe.tokenize.base import Tokenizer, batches_of, read_vocabulary
 from raypipe.tokenize.encoder import Encoder
-from raypipe.tokenize.fastokens_backend import GPT4_PATTERN, split_bytes_by
+from raypipe.tokenize.specs import split_bytes_by
 from raypipe.tokenize.token_bytes import count_token_bytes
+from raypipe.tokenize.words.recipe import GPT4_PATTERN
 from raypipe.tokenize.words.vocabularies import byte_characters
 from raypipe.util.arrays import Array
 
@@ -80,6 +81,9 @@ class BpeTokenizer(Tokenizer):
 
     def _encode(self, texts: pa.Array) -> tuple[Array, Array]:
         return self.encoder.encode(texts)
+
+    def _encode_one(self, text: str) -> list[int] | None:
+        return self.encoder.backends.encode_one(text)
 
     def _identity(self) -> str:
         return self.encoder.fingerprint

@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Sequence
-from contextlib import closing
 from functools import cached_property, lru_cache, partial
 from itertools import chain
 from typing import Any
@@ -13,59 +12,53 @@ import tokenizers
 
 from raypipe.errors import DataError, SampleError
 from raypipe.tokenize.backends import IDENTITY_TEXT, Backends, Encoded, to_array
+from raypipe.tokenize.decoding import TokenDecoder
 from raypipe.tokenize.fastokens_backend import FastokensBackend, for_fastokens
 from raypipe.tokenize.long_words import refuse_long_words
 from raypipe.tokenize.model_files import TOKENIZER
-from raypipe.tokenize.specs import continuing, digest_options, with_parsed
+from raypipe.tokenize.specs import continuing, digest_options, steps, with_parsed
 from raypipe.tokenize.words.recipe import Recipe, find_recipe
 from raypipe.util.digest import digest
-from raypipe.util.pool import Pool
 
 
 class Encoder:
     """Ids of plain text, with no template, truncation or padding. Text that spells a special token stays text."""
 
     def __init__(self, content: bytes | str, name: str) -> None:
-        # fastokens takes longer to load than all the rest, and does not hold the GIL.
-        with closing(Pool(1, "raypipe-load")) as pool:
-            try:
-                spec = json.loads(content)
-                self.saved_padding = spec.get("padding") or {}
-                # It knows only BPE. The text is kept, so that a worker need not parse the vocabulary in Python.
-                text = for_fastokens(spec) if "merges" in spec["model"] else ""
-                load_fastokens = partial(FastokensBackend, text)
-                loading = pool.submit(load_fastokens) if _may_need_fastokens(spec) else None
-                self.json = json.dumps(spec | {"truncation": None, "padding": None})
-                vocabulary = self.reference.get_vocab()
-            except Exception as error:  # `tokenizers` raises nothing narrower.
-                raise DataError(f"{name} is not a tokenizer.json that `tokenizers` can load: {error}") from None
-            if spec["model"].get("dropout"):
-                raise DataError(f"{name} has BPE dropout, so its ids differ from run to run. Set dropout to null.")
-            self.fingerprint = self._take_fingerprint(spec, vocabulary)
-            self.details = digest_options(spec, type(self.reference.model).__name__)
-            """A digest of what decides the ids beyond `fingerprint`, which must never change."""
-            self.size = max(vocabulary.values(), default=0) + 1
-            self.drops_last_space = self._drops_last_space()
-            self.unk_token = spec["model"].get("unk_token")
-            self.processor = (spec.get("post_processor") or {}).get("type")
-            added = spec.get("added_tokens", [])
-            self.specials = {token["content"]: token["id"] for token in added if token["special"]}
-            entries = spec["model"]["vocab"] if isinstance(self.reference.model, tokenizers.models.Unigram) else []
-            self.special_entries = [entry for entry, _ in entries if entry in self.specials]
-            """Special tokens that the model itself would find in text, as a Unigram model does."""
-            del spec, vocabulary, entries  # They are large, and the backends can use their memory.
-            if loading:
-                loading.ended.wait()
+        try:
+            spec = json.loads(content)
+            self.saved_padding = spec.get("padding") or {}
+            # fastokens knows only BPE. Its text is kept, so that a worker need not parse the vocabulary in Python.
+            text = for_fastokens(spec) if "merges" in spec["model"] else ""
+            normalizers = {step.get("type", "") for step in steps(spec.get("normalizer"))}
+            self.json = json.dumps(spec | {"truncation": None, "padding": None})
+            vocabulary = self.reference.get_vocab()
+        except Exception as error:  # `tokenizers` raises nothing narrower.
+            raise DataError(f"{name} is not a tokenizer.json that `tokenizers` can load: {error}") from None
+        if spec["model"].get("dropout"):
+            raise DataError(f"{name} has BPE dropout, so its ids differ from run to run. Set dropout to null.")
+        self.fingerprint = self._take_fingerprint(spec, vocabulary)
+        self.details = digest_options(spec, type(self.reference.model).__name__)
+        """A digest of what decides the ids beyond `fingerprint`, which must never change."""
+        self.size = max(vocabulary.values(), default=0) + 1
+        self.drops_last_space = self._drops_last_space()
+        self.unk_token = spec["model"].get("unk_token")
+        self.processor = (spec.get("post_processor") or {}).get("type")
+        added = spec.get("added_tokens", [])
+        self.specials = {token["content"]: token["id"] for token in added if token["special"]}
+        entries = spec["model"]["vocab"] if isinstance(self.reference.model, tokenizers.models.Unigram) else []
+        self.special_entries = [entry for entry, _ in entries if entry in self.specials]
+        """Special tokens that the model itself would find in text, as a Unigram model does."""
+        del spec, vocabulary, entries  # They are large, and the backends can use their memory.
 
-            sought = [token for token in added if not token["special"]]
-            all_spelt, sought_spelt = ([token["content"] for token in tokens] for tokens in (added, sought))
-            recipe = self._find_recipe(sought)
-            self.backends = Backends(load_fastokens, recipe, all_spelt, sought_spelt, self.encode_by_reference)
-        if loading:
-            self.backends.fastokens(loading.result)
+        sought = [token for token in added if not token["special"]]
+        all_spelt, sought_spelt = ([token["content"] for token in tokens] for tokens in (added, sought))
+        load_fastokens = partial(FastokensBackend, text, normalizers)
+        recipe = self._find_recipe(sought)
+        self.backends = Backends(load_fastokens, recipe, all_spelt, sought_spelt, self.encode_by_reference)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {key: value for key, value in vars(self).items() if key not in ("reference", "_for_text")}
+        return {key: value for key, value in vars(self).items() if key not in ("reference", "_for_text", "decoder")}
 
     def with_tokens(self, listed: Sequence[tokenizers.AddedToken], name: str) -> "Encoder":
         """Gives an encoder that also has the listed tokens. As in transformers, a new one takes the next free id."""
@@ -97,6 +90,10 @@ class Encoder:
         tokenizer = tokenizers.Tokenizer.from_str(self.json)
         tokenizer.encode_special_tokens = True
         return tokenizer
+
+    @cached_property
+    def decoder(self) -> TokenDecoder:
+        return TokenDecoder(self.reference)
 
     def _drops_last_space(self) -> bool:
         """Whether a space at the end of a text leaves no token."""
@@ -162,9 +159,3 @@ def continuing_encoder(encoder: Encoder) -> Encoder:
     """An encoder that puts no space before a text."""
     changed = continuing(spec := json.loads(encoder.json))
     return encoder if changed is spec else load_encoder(json.dumps(changed), TOKENIZER)
-
-
-def _may_need_fastokens(spec: dict[str, Any]) -> bool:
-    """A guess, which only decides whether it is loaded ahead."""
-    splitting = json.dumps(spec.get("pre_tokenizer"))
-    return "ByteLevel" in splitting and "Digits" not in splitting

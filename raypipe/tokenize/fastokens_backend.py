@@ -1,6 +1,9 @@
-"""Runs a `tokenizer.json` on fastokens, which knows byte-level BPE."""
+"""Runs a `tokenizer.json` on fastokens, which knows byte-level BPE with any pattern, and added tokens."""
 
 import json
+import sys
+import unicodedata
+from functools import cache
 from itertools import chain
 from typing import Any
 
@@ -9,30 +12,26 @@ import numpy as np
 import pyarrow as pa
 
 from raypipe.tokenize.long_words import LONGEST_WORD, has_long_word
+from raypipe.tokenize.words.vocabularies import code_points, matching
 from raypipe.util.arrays import Array, string_bytes
 
-GPT4_PATTERN = (
-    r"'(?i:[sdmt]|ll|ve|re)|[^\r\n\p{L}\p{N}]?+\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]++[\r\n]*|\s*[\r\n]|\s+(?!\S)|\s+"
-)
-_GPT4_AS_FASTOKENS_KNOWS_IT = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
-    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
-_GPT2_WITH_SINGLE_DIGITS = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+|\s+(?![^\s\p{N}])|\s+"
-
-_DISPUTED = [chr(point).encode() for point in (0x180E, *range(0x11DE0, 0x11DEA), *range(0x16FF4, 0x16FF7))]
-"""The two libraries' regex engines disagree on whether the first is a space, and the others (Unicode 17) digits."""
+_PLANES = (0, 1, 2, 3, 14)
+"""The others have no characters, or private ones."""
+_RECLASSED = [0x0295, 0x180E]
+"""Unicode has changed whether the first is a small letter, and whether the second is a space."""
 
 
 class FastokensBackend:
-    def __init__(self, text: str) -> None:
+    def __init__(self, text: str, normalizers: set[str]) -> None:
         """Raises a `ValueError` for a tokenizer that fastokens does not know."""
-        self._tokenizer = fastokens.Tokenizer.from_json_str(text)
+        if not normalizers <= {"NFC", "Prepend", "Replace"}:
+            raise ValueError("The normalizer may depend on the version of Unicode.")
+        self._tokenizer, self._is_settled = fastokens.Tokenizer.from_json_str(text), _settled("NFC" in normalizers)
 
     def encode(self, texts: pa.Array) -> tuple[Array, Array]:
         """fastokens itself refuses a byte that has no token, where the reference skips it."""
         data, offsets = string_bytes(texts)
-        if _has_disputed(data):
+        if not self._is_settled[code_points(str(data[data >= 0x80].data, "utf-8"))].all():
             raise ValueError("The backends may disagree.")
         long_texts = np.flatnonzero(np.diff(offsets) >= LONGEST_WORD)
         if any(has_long_word(data[offsets[text] : offsets[text + 1]]) for text in long_texts):
@@ -43,11 +42,18 @@ class FastokensBackend:
         return np.frombuffer(ids, "<u4"), np.diff(np.frombuffer(offsets, "<i8"))
 
 
-def _has_disputed(data: Array) -> bool:
-    """Few characters start as these do, so only those are looked at."""
-    starts = np.flatnonzero((data == _DISPUTED[0][0]) | (data == _DISPUTED[1][0]))
-    suspects = data.take(starts[:, None] + np.arange(4), mode="clip").tobytes()
-    return any(character in suspects for character in _DISPUTED)
+@cache
+def _settled(composes: bool) -> Array:
+    """For each code point, whether both libraries know the same about it. fastokens has a later version of Unicode."""
+    points = (np.array(_PLANES)[:, None] << 16 | np.arange(2**16)).astype("<u4")
+    text = points.tobytes().decode("utf-32-le", "ignore")
+    is_settled = np.zeros(sys.maxunicode + 1, bool)
+    is_settled[matching(r"\P{Cn}", text)] = True
+    if composes:  # The reference's NFC is older still. Since 3.2, only these have gained an order or a composition.
+        later = matching(r"\p{M}\x{10000}-\x{1EFFF}", text).tolist()
+        is_settled[[point for point in later if unicodedata.ucd_3_2_0.category(chr(point)) == "Cn"]] = False
+    is_settled[_RECLASSED] = False
+    return is_settled
 
 
 def for_fastokens(spec: dict[str, Any]) -> str:
@@ -55,26 +61,4 @@ def for_fastokens(spec: dict[str, Any]) -> str:
     merges = model.get("merges")
     if merges and not isinstance(merges[0], str) and " " not in "".join(chain.from_iterable(merges)):
         model = model | {"merges": list(map(" ".join, merges))}  # As pairs, they take half as much memory again.
-    return json.dumps(spec | plain | {"model": model, "pre_tokenizer": _faster_equivalent(spec.get("pre_tokenizer"))})
-
-
-def split_bytes_by(pattern: str) -> dict[str, Any]:
-    """The pre-tokenizer of a byte-level BPE with its own pattern."""
-    split = {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
-    to_bytes = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": False}
-    return {"type": "Sequence", "pretokenizers": [split, to_bytes]}
-
-
-def _faster_equivalent(pre_tokenizer: Any) -> Any:
-    """The same splits, spelt in a way that fastokens runs three to four times as fast."""
-    match pre_tokenizer:
-        case {
-            "pretokenizers": [
-                {"type": "Digits", "individual_digits": True},
-                {"type": "ByteLevel", "add_prefix_space": False, "use_regex": True},
-            ]
-        }:
-            return split_bytes_by(_GPT2_WITH_SINGLE_DIGITS)
-    return (
-        split_bytes_by(_GPT4_AS_FASTOKENS_KNOWS_IT) if pre_tokenizer == split_bytes_by(GPT4_PATTERN) else pre_tokenizer
-    )
+    return json.dumps(spec | plain | {"model": model})

@@ -184,13 +184,16 @@ class HuggingFaceTokenizer(Tokenizer):
         return tuple(token for token in self.encoder.specials if token.strip() and token not in words - framing)
 
     def decode_plain(self, ids: list[int]) -> str:
-        return self.encoder.reference.decode(ids, skip_special_tokens=False)
+        return self.encoder.decoder.decode(ids)
 
     def count_token_bytes(self) -> Array:
         return count_token_bytes(self.encoder, len(self))
 
     def _encode(self, texts: pa.Array) -> tuple[Array, Array]:
         return self.encoder.encode(texts)
+
+    def _encode_one(self, text: str) -> list[int] | None:
+        return self.encoder.backends.encode_one(text)
 
     def _identity(self) -> str:
         return self._stored_fingerprint

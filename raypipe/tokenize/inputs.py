@@ -58,7 +58,7 @@ class InputEncoder:
         """Gives the tokenizer's template for one text or two, with BOS and EOS where the config adds them."""
         tokenizer, config = self._tokenizer, self._config
         if isinstance(tokenizer, HuggingFaceTokenizer):
-            ids, types = _find_template(tokenizer.inference.encoder, texts)
+            ids, types = find_template(tokenizer.inference.encoder, texts)
         else:  # It has no template, so EOS parts the texts.
             ids = [_TEXT, *([] if tokenizer.eos_id is None else [tokenizer.eos_id]), _TEXT] if texts > 1 else [_TEXT]
             types = [0] * len(ids)
@@ -73,7 +73,7 @@ class InputEncoder:
 
 
 @lru_cache(8)
-def _find_template(encoder: Encoder, texts: int) -> InputTemplate:
+def find_template(encoder: Encoder, texts: int) -> InputTemplate:
     """Finds it from its effect on stand-in texts, so that any kind of post-processor is understood."""
     stand_ins = [encoder.reference.encode("", add_special_tokens=False) for _ in range(texts)]
     for number, text in enumerate(stand_ins):

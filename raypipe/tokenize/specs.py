@@ -24,10 +24,10 @@ _AS_ONE_SPACE: list[Spec] = [
 
 
 def steps(part: Spec | None) -> list[Spec]:
-    """The steps of a normalizer or a pre-tokenizer, with nested sequences flattened and defaults filled in."""
+    """The steps of a normalizer, pre-tokenizer or decoder, with nested sequences flattened and defaults filled in."""
     if not part:
         return []
-    if (nested := part.get("normalizers", part.get("pretokenizers"))) is not None:
+    if (nested := part.get("normalizers", part.get("pretokenizers", part.get("decoders")))) is not None:
         return [step for each in nested for step in steps(each)]
     step = _DEFAULTS.get(part.get("type", ""), {}) | part
     if step.get("type") == "Metaspace" and not step.pop("add_prefix_space", True):
@@ -89,3 +89,10 @@ def continuing(spec: Spec) -> Spec:
 
 def _sequence(key: str, parts: list[Spec]) -> Spec | None:
     return {"type": "Sequence", key: parts} if parts[1:] else next(iter(parts), None)
+
+
+def split_bytes_by(pattern: str) -> Spec:
+    """The pre-tokenizer of a byte-level BPE with its own pattern."""
+    split = {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
+    to_bytes = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": False}
+    return {"type": "Sequence", "pretokenizers": [split, to_bytes]}

@@ -7,18 +7,38 @@ from pathlib import Path
 from typing import Any
 
 import numba
+import numpy as np
 from numba.core.caching import CompileResultCacheImpl, NullCache
 from numba.core.registry import CPUDispatcher
 from numba.core.serialize import dumps
 
 from raypipe.util.digest import digest, digest_bytes
 
+signed: Any = np.int64
+unsigned: Any = np.uint64
+"""Numba tests every signed index for being negative, so the busiest loops cast theirs."""
+_OPTIONS = {"nopython": True, "nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
+
 
 def compiled(function: Callable[..., object]) -> Any:
     """Compiles a function without fast-math, so that floats are rounded exactly as in Python."""
     if numba.config.DISABLE_JIT:  # type: ignore[attr-defined]
         return function
-    return _Loop(function, targetoptions={"nopython": True, "nogil": True, "error_model": "numpy"})
+    return _Loop(function, targetoptions=_OPTIONS)
+
+
+def compiled_step(function: Callable[..., object]) -> Any:
+    """Compiles a function that only compiled loops call, which takes less time. It must be in their module."""
+    if numba.config.DISABLE_JIT:  # type: ignore[attr-defined]
+        return function
+    return CPUDispatcher(function, targetoptions=_OPTIONS | {"no_cpython_wrapper": True})
+
+
+def is_compiled(loop: Any) -> bool:
+    """Whether some version of a loop is loaded or in the cache. That is a good guess that a call will not compile."""
+    if not isinstance(loop, _Loop) or loop.signatures:
+        return True
+    return isinstance(loop._cache, _LoopCache) and loop._cache.has_any()
 
 
 class _Loop(CPUDispatcher):
@@ -64,6 +84,9 @@ class _LoopCache(NullCache):
             code = dumps(self._format.reduce(result))  # type: ignore[no-untyped-call]
             with suppress(OSError):
                 path.write_bytes(self._check(path, code) + b"\n" + code)
+
+    def has_any(self) -> bool:
+        return any(Path(self._format.locator.get_cache_path()).glob(f"{self._format.filename_base}.*.nbc"))
 
     def _path(self, signature: Any, codegen: Any) -> Path:
         """Machines that share the folder may have different processors, so the name tells those apart too."""

@@ -35,8 +35,10 @@ def test_batches_equal_those_of_transformers(name, max_length):
         BertTokenizer.from_dir(folder_of(name), max_length),
         BertTokenizer.from_bytes(*files_of(name), max_length),
     ):
-        batch = ours.encode_batch(texts)
-        torch.testing.assert_close(dict(batch), dict(expected))
+        for _ in "by the reference", "by a backend":
+            batch = ours.encode_batch(texts)
+            torch.testing.assert_close(dict(batch), dict(expected))
+            ours.encode_batch(["So much text calls for a backend. " * 10_000])
         assert batch.seq_len == batch.input_ids.shape[1] == min(max_length, 512)
 
 

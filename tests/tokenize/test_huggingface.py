@@ -10,9 +10,10 @@ from huggingface_hub import hf_hub_download
 from hypothesis import given
 from hypothesis import strategies as st
 
-from raypipe import ConfigError, DataError, fit_tokenizer, load_tokenizer
+from raypipe import ConfigError, DataError, load_tokenizer
 from raypipe.engine.ray_data.dataset import ONE_THREAD
-from raypipe.tokenize import base, encoder, fastokens_backend
+from raypipe.tokenize import backends, base, encoder
+from raypipe.tokenize.specs import split_bytes_by
 from tests import writers
 from tests.support import BERT, GPT2, MINILM, ROBERTA, SMOL, documents, left_out, pipeline, python, real_texts
 
@@ -43,7 +44,8 @@ def reference(name):
 
 @pytest.fixture(scope="module", params=[GPT2, SMOL, ROBERTA, BERT, MINILM, "google-t5/t5-small"])
 def pair(request):
-    return load_tokenizer(request.param), reference(request.param), request.param
+    (ours := load_tokenizer(request.param)).encode("So much text calls for a backend. " * 10_000)
+    return ours, reference(request.param), request.param
 
 
 @given(texts=AWKWARD)
@@ -60,23 +62,22 @@ def test_ids_equal_the_reference_on_real_text_and_a_fast_engine_serves(pair, mon
     expected = [encoding.ids for encoding in theirs.encode_batch(texts)]
     assert (found.tokens.tolist(), found.lengths.tolist()) == (writers.flat(expected), list(map(len, expected)))
     assert bool(ours.encoder.backends.fastokens()) == (name in (GPT2, SMOL, ROBERTA))
-    assert bool(ours.encoder.backends.words()) == (name not in (GPT2, ROBERTA))
+    assert ours.encoder.backends.words()
 
 
-@given(texts=AWKWARD)
-def test_the_faster_spelling_of_the_default_pattern_splits_alike(default_bpe, texts):
-    assert default_bpe.backends.fastokens()
-    for fast, slow in zip(default_bpe.encode(texts), default_bpe.encode_by_reference(texts)):
-        assert fast.tolist() == slow.tolist()
-
-
-@pytest.fixture(scope="module")
-def default_bpe():
-    return fit_tokenizer({"type": "bpe", "mergeable_vocab_size": 900}, real_texts() + ["".join(PIECES)] * 9).encoder
+@given(data=st.data(), texts=AWKWARD)
+def test_decoding_gives_the_references_text(pair, data, texts):
+    ours, theirs, _ = pair
+    anything = st.lists(st.integers(0, 300) | st.integers(0, len(ours) + 9), max_size=9)
+    for ids in data.draw(anything), *(theirs.encode(text).ids for text in texts):
+        assert ours.decode_plain(ids) == theirs.decode(ids, skip_special_tokens=False)
 
 
 def test_an_engine_that_gets_a_probe_wrong_is_not_used(monkeypatch, gpt2):
-    monkeypatch.setattr(fastokens_backend, "_faster_equivalent", lambda _: fastokens_backend.split_bytes_by(r"\S+|\s"))
+    wrong = {"pre_tokenizer": split_bytes_by(r"\S+|\s"), "post_processor": None}
+    monkeypatch.setattr(encoder, "for_fastokens", lambda spec: json.dumps(spec | wrong))
+    monkeypatch.setattr(encoder, "find_recipe", lambda *_: None)
+    monkeypatch.setattr(backends, "_SPARE_BYTES", 0)
     fresh = encoder.Encoder(gpt2.encoder.json, GPT2)
     assert fresh.encode(["Hello world"])[0].tolist() == [15496, 995]
     assert fresh.backends.fastokens() is None

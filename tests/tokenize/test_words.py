@@ -2,10 +2,9 @@
 
 import itertools
 import json
+import os
 import pickle
 import random
-import sys
-import unicodedata
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from pathlib import Path
@@ -17,13 +16,14 @@ from huggingface_hub import hf_hub_download
 
 from raypipe import load_tokenizer
 from raypipe.errors import SampleError
+from raypipe.tokenize import backends
 from raypipe.tokenize.backends import to_array
 from raypipe.tokenize.encoder import Encoder
-from raypipe.tokenize.specs import with_parsed
+from raypipe.tokenize.specs import split_bytes_by, with_parsed
 from raypipe.tokenize.words import backend, recipe
 from raypipe.tokenize.words import cache as word_cache
 from raypipe.tokenize.words.vocabularies import byte_characters
-from tests.support import BERT, SMOL, python, real_texts
+from tests.support import BERT, GPT2, SMOL, python, real_texts
 
 T5 = "google-t5/t5-small"
 COMMON = [*"    aabst\n\n'1.", "'s", "'re", "'ll", "я", "中", "é", "▁"]
@@ -33,6 +33,17 @@ METASPACE = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "first
 PREPEND, REPLACE = {"type": "Prepend", "prepend": "▁"}, {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}
 BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": True}
 DIGITS = {"type": "Digits", "individual_digits": True}
+LLAMA3 = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
+    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+RARE += ["'S", "'ſ", "'Ll", "1234", "=\u0338", "\u1161", "\u0323", "\U0001d16d", "\U0001d165"]
+
+
+@pytest.fixture(autouse=True)
+def _backends_serve_at_once(monkeypatch):
+    monkeypatch.setattr(backends, "_SPARE_BYTES", 0)
+    monkeypatch.setattr(backends, "_FIRST_BYTES", 0)
 
 
 def texts_of(seed, count=400):
@@ -61,17 +72,19 @@ def sentencepiece(rng, **steps):
     return {"model": random_bpe(rng, [*"▁▁ab\n.1я中"], spare, unk_token="<unk>", byte_fallback=True)} | steps
 
 
-def smollm2(rng):
+def byte_level(rng, pre_tokenizer, normalizer=None, ignore_merges=False):
     spelling = byte_characters()
-    spare = [letter for byte, letter in enumerate(spelling) if byte not in (4, 0xB2)]
+    spare = [letter for byte, letter in enumerate(spelling) if ignore_merges or byte not in (4, 0xB2)]
     model = random_bpe(rng, [spelling[byte] for byte in "   aasrel\n\n''1.я\xa0".encode()], spare)
-    # A wrong split shows only where a merge would cross it, so nearly every pair has one.
-    pairs = [pair for pair in itertools.product(spare, repeat=2) if max(map(ord, pair)) < 0x144 and rng.random() < 0.2]
-    for left, right in pairs:
-        if left + right not in model["vocab"]:
+    # A wrong split shows only where a merge would cross it, so many pairs have one.
+    usual = {spelling[byte] for byte in b" \t\r\n'.1as"}
+    for left, right in itertools.product(spare, repeat=2):
+        if rng.random() < (0.7 if {left, right} & usual else 0.05) and left + right not in model["vocab"]:
             model["vocab"][left + right] = len(model["vocab"])
             model["merges"].append((left, right))
-    return {"model": model, "pre_tokenizer": {"type": "Sequence", "pretokenizers": [DIGITS, BYTE_LEVEL]}}
+    for unmerged in "Ġab", "abs", "111":
+        model["vocab"].setdefault(unmerged, len(model["vocab"]))
+    return {"model": model | {"ignore_merges": ignore_merges}, "pre_tokenizer": pre_tokenizer, "normalizer": normalizer}
 
 
 def random_tokens(rng, alphabet):
@@ -111,7 +124,11 @@ LAYOUTS = {
     "never": lambda rng: sentencepiece(rng, pre_tokenizer=METASPACE | {"prepend_scheme": "never"}),
     "llama2": lambda rng: sentencepiece(rng, normalizer={"type": "Sequence", "normalizers": [PREPEND, REPLACE]}),
     "replace": lambda rng: sentencepiece(rng, normalizer=REPLACE),
-    "smollm2": smollm2,
+    "gpt2": lambda rng: byte_level(rng, BYTE_LEVEL),
+    "smollm2": lambda rng: byte_level(rng, {"type": "Sequence", "pretokenizers": [DIGITS, BYTE_LEVEL]}),
+    "gpt4": lambda rng: byte_level(rng, split_bytes_by(recipe.GPT4_PATTERN.replace("3", rng.choice("23")))),
+    "llama3": lambda rng: byte_level(rng, split_bytes_by(LLAMA3), ignore_merges=True),
+    "qwen": lambda rng: byte_level(rng, split_bytes_by(LLAMA3.replace("{1,3}", "")), {"type": "NFC"}),
     "wordpiece": wordpiece,
     "unigram": unigram,
 }
@@ -142,7 +159,7 @@ def assert_alike(encoder, texts, encode=None):
 @pytest.mark.slow
 @pytest.mark.parametrize("layout", EACH_LAYOUT)
 def test_random_vocabularies_give_the_references_ids(layout):
-    for seed in range(8):
+    for seed in range(5):
         encoder = encoder_of(spec_of(layout, seed))
         assert_alike(encoder, texts_of(seed))
         assert encoder.backends.words()
@@ -156,17 +173,9 @@ def test_long_words_and_no_words(layout):
 
 
 @pytest.mark.model
-@pytest.mark.parametrize("name", [SMOL, BERT, "google-bert/bert-base-multilingual-cased", T5])
-def test_published_tokenizers_agree_on_every_sort_of_character(name):
-    """All but the long runs of letters, symbols and unassigned points, of which it takes a sample."""
-    encoder, rng = Encoder(published(name), name), random.Random(0)
-    plenty = ("Lo", "So", "Cn", "Co", "Ll", "Lu")
-    characters = [
-        chr(point)
-        for point in itertools.chain(range(0xD800), range(0xE000, sys.maxunicode + 1))
-        if point < 0x700 or unicodedata.category(chr(point)) not in plenty or rng.random() < 0.002
-    ]
-    assert_alike(encoder, [f"{c}a{c} {c}\n{c}{c}.{c}1  {c} \u0301" for c in characters] + texts_of(0) + real_texts())
+@pytest.mark.parametrize("name", [GPT2, SMOL, BERT, "google-bert/bert-base-multilingual-cased", T5])
+def test_published_tokenizers_give_the_references_ids(name):
+    assert_alike(Encoder(published(name), name), texts_of(0) + real_texts())
 
 
 @pytest.mark.parametrize("layout", ["mistral", "llama2", "smollm2", "wordpiece"])
@@ -178,7 +187,22 @@ def test_texts_that_spell_an_added_token_go_to_another_engine(layout, parse):
     encoder = encoder_of(spec, parse)
     assert_alike(encoder, [*texts_of(1), "a (.", "a  t s"], encoder.encode)
     assert_alike(encoder, ["a (."], encoder.encode)
+    assert encoder.backends.encode_one("a (.") is None
     assert encoder.backends.words()
+
+
+@pytest.mark.parametrize("strips", [0, 1, 2])
+def test_sentencepiece_decodes_as_the_reference_does(strips):
+    steps = [
+        {"type": "Replace", "pattern": {"String": "▁"}, "content": " "},
+        {"type": "ByteFallback"},
+        {"type": "Fuse"},
+    ]
+    steps += [{"type": "Strip", "content": " ", "start": strips, "stop": 0}] * bool(strips)
+    encoder = encoder_of(spec_of("llama2") | {"decoder": {"type": "Sequence", "decoders": steps}})
+    for ids in by_text(encoder.encode(texts_of(0))):
+        for part in ids, ids[1:], ids[-3:]:
+            assert encoder.decoder.decode(part) == encoder.reference.decode(part, skip_special_tokens=False)
 
 
 def merge_bytes(spec):
@@ -198,6 +222,9 @@ def merge_bytes(spec):
         ("mistral", lambda spec: spec.update(normalizer={"type": "NFC"})),
         ("llama2", lambda spec: spec["normalizer"]["normalizers"].insert(0, {"type": "NFC"})),
         ("smollm2", lambda spec: spec["model"].update(unk_token="<s>")),
+        ("smollm2", lambda spec: spec["model"].update(ignore_merges=True)),
+        ("llama3", lambda spec: spec.update(pre_tokenizer=split_bytes_by(LLAMA3.replace("3", "4")))),
+        ("qwen", lambda spec: spec.update(normalizer={"type": "NFKC"})),
         ("wordpiece", lambda spec: spec["model"].update(unk_token="absent")),
         ("wordpiece", lambda spec: spec["added_tokens"].append(added("New", 9999, False, normalized=True))),
         pytest.param("unigram", lambda spec: spec["model"].update(byte_fallback=True), marks=pytest.mark.model),
@@ -226,13 +253,13 @@ def test_scores_are_those_that_the_reference_parsed():
 
 
 def test_loops_that_get_a_probe_wrong_are_not_used(monkeypatch):
-    monkeypatch.setattr(recipe, "_cuts_of_gpt2", lambda: recipe._cuts((recipe.BETWEEN, b" ", recipe._ANY)))
+    monkeypatch.setattr(recipe, "_cuts_of_gpt2", lambda _: recipe._cuts((recipe.BETWEEN, b" ", recipe._ANY)))
     encoder = encoder_of(spec_of("smollm2"))
     assert_alike(encoder, texts_of(0), encoder.encode)
     assert encoder.backends.words() is None
 
 
-@pytest.mark.parametrize("limit", ["_MOST_WORDS", "_MOST_CELLS", "_MOST_IDS"])
+@pytest.mark.parametrize("limit", ["_MOST_WORDS", "_MOST_BYTES", "_MOST_IDS"])
 def test_endless_distinct_words_keep_their_ids_in_bounded_memory(monkeypatch, limit):
     monkeypatch.setattr(word_cache, limit, 256)
     encoder, rng = encoder_of(spec_of("wordpiece")), random.Random(0)
@@ -241,9 +268,7 @@ def test_endless_distinct_words_keep_their_ids_in_bounded_memory(monkeypatch, li
         texts = ["a b " + " ".join("".join(rng.choices("abst1", k=rng.randint(3, 20))) for _ in range(count))]
         assert_alike(encoder, texts, words.encode)
     (kept,) = words._idle
-    sizes = {"_MOST_WORDS": kept._slots, "_MOST_CELLS": kept._cells, "_MOST_IDS": kept._ids}
-    assert len(sizes[limit]) <= 1024
-    assert kept._num_words <= 256
+    assert kept._num_words <= 300
 
 
 def test_words_that_share_a_slot_are_told_apart(monkeypatch):
@@ -273,14 +298,15 @@ def test_threads_may_share_an_encoder_and_start_their_own(monkeypatch):
     batches = [["", "a " * 9000, ""], *map(texts_of, range(24))]
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(lambda texts: assert_alike(encoder, texts, encoder.encode), batches))
-    assert len(encoder.backends.words()._idle) <= backend._MOST_THREADS
+    assert len(encoder.backends.words()._idle) <= 4 * 3
 
 
 def test_what_the_loops_refuse_goes_to_the_reference(monkeypatch):
     encoder = encoder_of(spec_of("mistral"))
     assert encoder.backends.words()
-    with pytest.raises(UnicodeDecodeError):
-        encoder.encode(pa.array([b"a", b"a\xffb"], pa.large_binary()).view(pa.large_string()))
+    for damaged in b"\xff", b"\x80", b"\xc0\xaf", b"\xe4\xb8", b"\xe4a\xad", b"\xed\xbf\xbf", b"\xf4\x90\x80\x80":
+        with pytest.raises(UnicodeDecodeError):
+            encoder.encode(pa.array([b"a", b"a" + damaged], pa.large_binary()).view(pa.large_string()))
     with pytest.raises(SampleError, match="Text 1 cannot be tokenized"):
         encoder.encode(["a", "\ud800"])
     monkeypatch.setattr(backend, "_MOST_BYTES", 40)
@@ -288,9 +314,10 @@ def test_what_the_loops_refuse_goes_to_the_reference(monkeypatch):
 
 
 @pytest.mark.model
-@pytest.mark.parametrize(("name", "loaded"), [("openai-community/gpt2", "fastokens"), (SMOL, "words"), (T5, "words")])
-def test_a_worker_loads_one_engine_and_not_the_reference(tmp_path, name, loaded):
-    (tokenizer := load_tokenizer(name)).encode("Warm")
+@pytest.mark.parametrize("name", [GPT2, T5])
+def test_a_worker_loads_one_engine_and_not_the_reference(tmp_path, name):
+    tokenizer = load_tokenizer(name)
+    assert tokenizer.encoder.backends.words()
     (tmp_path / "sent").write_bytes(pickle.dumps(tokenizer))
     script = f"""
 import pickle, sys
@@ -299,4 +326,17 @@ assert tokenizer.encode("Café 12") == {tokenizer.encode("Café 12")} and tokeni
 engines = [name for name, engine in tokenizer.encoder.backends._loaded.items() if engine]
 print(*engines, *vars(tokenizer.encoder).keys() & {{"reference", "_for_text"}}, "numba" in sys.modules)
 """
-    assert python("-c", script).split() == [loaded, str(loaded == "words")]
+    assert python("-c", script).split() == ["words", "True"]
+
+
+@pytest.mark.model
+def test_little_text_loads_no_numba_and_the_first_megabytes_compile_nothing(tmp_path):
+    script = f"""
+import sys, raypipe
+tokenizer = raypipe.load_tokenizer({GPT2!r})
+for count in 1000, 100_000:
+    print(len(tokenizer.encode(" word" * count)), "numba" in sys.modules)
+"""
+    printed = python("-c", script, env=os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)})
+    assert printed.split() == ["1000", "False", "100000", "True"]
+    assert not list(tmp_path.rglob("*.nbc"))

@@ -2,4 +2,6 @@
 
 A *word* is text between two places where the tokenizer's result cannot depend on the other side. A *pretoken* is what
 the tokenizer's own pre-tokenizer hands its model, and a word has any number of them.
+
+The loops fill arrays that their callers make, since Numba takes longer to compile an allocation than a loop.
 """

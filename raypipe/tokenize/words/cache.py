@@ -5,165 +5,221 @@ from collections.abc import Callable
 import numpy as np
 
 from raypipe.tokenize.words.recipe import BEFORE, BETWEEN, Recipe
-from raypipe.tokenize.words.splitting import WORD_END
 from raypipe.tokenize.words.vocabularies import MARK
 from raypipe.util.arrays import Array
-from raypipe.util.compiled import compiled
+from raypipe.util.compiled import compiled, signed, unsigned
 
-_MOST_WORDS, _MOST_CELLS, _MOST_IDS = 2**19, 2**21, 2**22
-"""36 MiB in all. A cache that has no room for its next texts is emptied, and made larger only while they need that."""
+_MOST_WORDS, _MOST_BYTES, _MOST_IDS = 3 * 2**17, 2**23, 2**22
+"""A cache that has reached one of these is emptied. It then held at most about 45 MiB."""
+_USUAL_BYTES = 2**21
+"""A cache has room for so much more text, and is made larger only for a call that needs it."""
 
-_HEAD_CELLS = 2
-"""An entry is cells of 8 bytes: the word's length, where its ids are with their count, and the word itself."""
-_COPIED_IDS = 4
-"""So many are copied for every word, which is quicker than asking how many it has."""
+_KEY_BYTES, _SLOT_IDS = 15, 3
+"""A slot has 32 bytes, so most words take one read from memory. They hold 15 bytes of a word, its length, three ids and
+their count. A longer word is hashed. For that, or for more ids, the count is `_NUMBERED` plus the word's number."""
+_NUMBERED = _SLOT_IDS + 1
+_MASKS = np.array([[2 ** (8 * min(size, 8)) - 1, 2 ** (8 * max(size - 8, 0)) - 1] for size in range(16)], np.uint64)
+_MASKS = _MASKS.view(np.int64)
+_WORDS_AT_ONCE = 256
 _SCATTER = -0x61C8864680B583EB
 _LEADS = ("never", "always", "if missing")
-_SPACE, _MARK = ord(" "), tuple(MARK.encode())
+_SPACE, _MARK = ord(" "), int.from_bytes(MARK.encode(), "little")
 
 
 class WordCache:
     """A cache serves one thread at a time. After an exception it may hold words without ids, and must be dropped."""
 
-    def __init__(self, recipe: Recipe, encode_words: Callable[[Array], tuple[Array, Array]]) -> None:
-        self._cuts, self._lead, self._encode_words = recipe.cuts.ravel(), _LEADS.index(recipe.lead), encode_words
-        self._empty(0, 0)
+    def __init__(self, recipe: Recipe, encode_words: Callable[[Array, Array], tuple[Array, Array]]) -> None:
+        """`encode_words` takes bytes and the offsets of words among them, and gives ids and the words' offsets."""
+        self._cuts, self._lead, self._encode_words = recipe.cuts.T.ravel(), _LEADS.index(recipe.lead), encode_words
+        self._room = self._num_words = self._num_bytes = self._num_ids = 0
 
-    def _empty(self, words: int, cells: int) -> None:
-        self._slots = np.zeros(2 ** (2 * max(words, _MOST_WORDS) - 1).bit_length(), np.uint32)
-        self._cells = np.empty(1 + max(cells, _MOST_CELLS), np.int64)
-        self._cells[0] = 0
-        self._ids = np.empty(_MOST_IDS + _COPIED_IDS, np.uint32)
-        self._num_words, self._num_cells, self._num_ids = 0, 1, 0  # A slot of 0 is free.
+    def _empty(self, room: int) -> None:
+        self._room, self._num_words, self._num_bytes, self._num_ids = room, 0, 0, 0
+        size = 4 * 2 ** _MOST_WORDS.bit_length()
+        memory = np.zeros(size + 4, np.int64)
+        self._keys = memory[-memory.ctypes.data // 8 % 4 :][:size]  # No slot lies across two of the processor's lines.
+        self._values = self._keys.view(np.uint32)
+        # For each word by its number: its bytes, its ids and its slot. Only the part that is written takes memory.
+        self._spelt, self._ids = np.empty(_MOST_BYTES + room, np.uint8), np.empty(_MOST_IDS, np.uint32)
+        self._byte_offsets, self._id_offsets, self._slots = np.zeros((3, _MOST_WORDS + room), np.uint32)
+        # For one call: a text with the 8 bytes from each of its places on, its words' ends, and the ids so far.
+        self._text = np.zeros(room, np.uint8)
+        self._eights = np.ndarray(room - 7, "<i8", self._text.data, strides=1)
+        self._ends, self._found, self._gaps = (np.empty(each * room, np.uint32) for each in (1, _SLOT_IDS, 2))
+        self._sought = np.empty((_WORDS_AT_ONCE, 4), np.int64)
 
     def encode(self, data: Array, offsets: Array) -> tuple[Array, Array]:
         """Takes the bytes and offsets of texts. Gives all ids end to end, and how many each text has."""
-        text, ends, word_offsets = _cut(data, offsets, self._cuts, self._lead)
-        words, cells = len(ends), (_HEAD_CELLS + 1) * len(ends) + len(text) // 8
-        if self._num_words + words > _MOST_WORDS or self._num_cells + cells > _MOST_CELLS or self._num_ids > _MOST_IDS:
-            self._empty(words, cells)
-        eights = np.ndarray(len(text) - 7, "<i8", text.data, strides=1)
-        entries, new, spelt, self._num_cells = _look_up(text, eights, ends, self._slots, self._cells, self._num_cells)
-        if len(new):
-            self._store(new, *self._encode_words(spelt))
-        return _gather(entries, word_offsets, self._cells, self._ids)
+        room = len(data) + len(offsets) + 2 * _KEY_BYTES
+        is_full = self._num_words >= _MOST_WORDS or self._num_bytes > _MOST_BYTES or self._num_ids > _MOST_IDS
+        if is_full or not room <= self._room <= max(room, _USUAL_BYTES):
+            self._empty(max(room, _USUAL_BYTES))
+        first, stops = self._num_words, np.empty((len(offsets) - 1, 2), np.int64)
+        self._num_words, self._num_bytes, count = _look_up(
+            *(data, offsets, self._cuts, self._lead, self._text, self._eights, self._ends, self._sought),
+            *(self._keys, self._values, self._spelt, self._byte_offsets, self._id_offsets, self._slots),
+            *(first, _MOST_WORDS, self._found, self._gaps, stops),
+        )
+        if self._num_words > first:
+            count += self._store(first)
+        ids, lengths = np.empty(count, np.uint32), np.empty(len(stops), np.int64)
+        _fill_gaps(self._found, self._gaps, stops, self._ids, self._id_offsets, ids, lengths)
+        return ids, lengths
 
-    def _store(self, entries: Array, ids: Array, offsets: Array) -> None:
-        first, self._num_ids = self._num_ids, self._num_ids + len(ids)
-        self._num_words += len(entries)
+    def _store(self, first: int) -> int:
+        """Encodes the new words. Gives how many ids they add to the texts."""
+        ids, offsets = self._encode_words(self._spelt, self._byte_offsets[first : self._num_words + 1])
+        start, self._num_ids = self._num_ids, self._num_ids + len(ids)
         if self._num_ids > _MOST_IDS:
-            self._ids = np.resize(self._ids[:first], self._num_ids + _COPIED_IDS)
-        _store(entries, ids, offsets, self._cells, self._ids, first)
-
-
-@compiled
-def _cut(data: Array, offsets: Array, cuts: Array, lead: int) -> tuple[Array, Array, Array]:
-    """The texts with their leading spaces and 8 spare bytes, each word's end, and each text's offset among words."""
-    text, size = np.empty(len(data) + len(offsets) + 8, np.uint8), 0
-    ends, count, word_offsets = np.empty(len(text), np.uint32), np.uint64(0), np.zeros_like(offsets)
-    for number in range(len(offsets) - 1):
-        source, first = data[offsets[number] : offsets[number + 1]], size
-        if len(source):
-            has_lead = source[0] == _SPACE or (len(source) > 2 and (source[0], source[1], source[2]) == _MARK)
-            text[size] = _SPACE
-            size += lead == 1 or (lead == 2 and not has_lead)
-            target = text[size:]
-            for at in range(len(source)):
-                target[at] = source[at]
-            size += len(source)
-            whole, pending = text[first:size], 0
-            rest = whole[1:]
-            # With no branch, as no processor could foresee where words end.
-            for at in range(len(rest)):
-                rule = cuts[np.uint64(whole[at]) << np.uint64(8) | np.uint64(rest[at])]
-                ends[count] = first + at
-                count += np.uint64((pending | rule & BEFORE != 0) & (at > 0))
-                pending = rule & BETWEEN
-            ends[count] = size - 1
-            count += np.uint64(pending != 0)
-            ends[count] = size
-            count += np.uint64(1)
-        word_offsets[number + 1] = count
-    return text, ends[:count], word_offsets
+            self._ids = np.resize(self._ids[:start], self._num_ids)
+        self._ids[start : self._num_ids] = ids
+        return _store(offsets, first, self._ids, self._id_offsets, self._slots, self._values)
 
 
 @compiled
 def _look_up(
-    text: Array, eights: Array, ends: Array, slots: Array, cells: Array, num_cells: int
-) -> tuple[Array, Array, Array, int]:
-    """Each word's entry; the new entries, which have no ids yet; their words; and how many cells are now in use.
+    data: Array,
+    offsets: Array,
+    cuts: Array,
+    lead: int,
+    text: Array,
+    eights: Array,
+    ends: Array,
+    sought: Array,
+    keys: Array,
+    values: Array,
+    spelt: Array,
+    byte_offsets: Array,
+    id_offsets: Array,
+    slots: Array,
+    first_new: int,
+    most_words: int,
+    found: Array,
+    gaps: Array,
+    stops: Array,
+) -> tuple[int, int, int]:
+    """Copies to `found` the ids that slots hold. Any other word is a gap there: a place and the word's number.
 
-    `eights` has the 8 bytes from each place of the text on.
+    `stops` gets the counts of found ids and of gaps after each text. A new word has no ids yet, so its end in
+    `id_offsets` counts its uses. Gives how many words and bytes the cache has, and the ids but for new words'.
     """
-    homes, tails, start, mask = np.empty(len(ends), np.uint32), np.empty(len(ends), np.int64), 0, len(slots) - 1
-    for word in range(len(ends)):
-        length = ends[word] - start
-        whole = length - 1 >> 3
-        tail = eights[np.uint64(start + 8 * whole)] << 8 * (-length & 7)
-        mixed = tail + length
-        for part in range(whole):
-            mixed = (mixed ^ mixed >> 32) * _SCATTER + eights[np.uint64(start + 8 * part)]
-        homes[word], tails[word] = (mixed ^ mixed >> 32) * _SCATTER >> 32 & mask, tail
-        start += length
+    num_words, num_bytes, mask = first_new, signed(byte_offsets[first_new]), len(keys) - 4
+    num_found = num_gaps = num_known = 0
+    for number in range(len(stops)):
+        source, size = offsets[number], offsets[number + 1] - offsets[number]
+        if source < 0 or size < 0 or source + size > len(data):
+            raise ValueError("A text lies outside its array.")
+        for at in range(unsigned(size)):
+            text[at + unsigned(1)] = data[unsigned(source) + at]
+        text[0], text[size + 1] = _SPACE, 0
+        has_lead = (text[1] == _SPACE) | (eights[1] & 0xFFFFFF == _MARK)
+        start = 1 - ((lead == 1) | (lead == 2) & (not has_lead))
 
-    # Most words are short and in their first slot. With no branch, the processor waits for many of them at once.
-    entries, others, num_others, start = np.empty_like(homes), np.empty_like(homes), np.uint64(0), 0
-    for word in range(len(ends)):
-        entry, length = slots[homes[word]], ends[word] - start
-        entries[word], others[num_others] = entry, word
-        num_others += np.uint64((length > 8) | (cells[entry] != length) | (cells[entry + _HEAD_CELLS] != tails[word]))
-        start += length
+        # This has no branch, as no processor could foresee where words end.
+        count = pending = 0
+        for at in range(start, size):
+            rule = cuts[unsigned(eights[unsigned(at)] & 0xFFFF)]
+            ends[unsigned(count)] = at
+            count += (pending | rule & BEFORE != 0) & (at > start)
+            pending = rule & BETWEEN
+        ends[count] = size
+        count += pending != 0
+        ends[count] = size + 1
+        count += size > 0
 
-    new, num_new, spelt, num_spelt = np.empty_like(homes), 0, np.empty(len(text) + len(ends), np.uint8), 0
-    for word in others[:num_others]:
-        start = ends[word - 1] if word else 0
-        length, slot, tail = ends[word] - start, np.int64(homes[word]), tails[word]
-        whole = length - 1 >> 3
-        entry = slots[np.uint64(slot)]
-        while entry:
-            if cells[entry] == length and cells[entry + _HEAD_CELLS] == tail:
-                part = 0
-                while part < whole and cells[entry + _HEAD_CELLS + 1 + part] == eights[start + 8 * part]:
-                    part += 1
-                if part == whole:
-                    break
-            slot = slot + 1 & mask
-            entry = slots[slot]
-        entries[word] = entry
-        if not entry:
-            entries[word], slots[slot], new[num_new] = num_cells, num_cells, num_cells
-            cells[num_cells], cells[num_cells + _HEAD_CELLS] = length, tail
-            for part in range(whole):
-                cells[num_cells + _HEAD_CELLS + 1 + part] = eights[start + 8 * part]
-            for at in range(length):
-                spelt[num_spelt + at] = text[start + at]
-            spelt[num_spelt + length] = WORD_END
-            num_new, num_cells, num_spelt = num_new + 1, num_cells + _HEAD_CELLS + 1 + whole, num_spelt + length + 1
-    return entries, new[:num_new], spelt[:num_spelt], num_cells
+        for word in range(count):
+            row = unsigned(word % _WORDS_AT_ONCE)
+            if not row:  # Reading the next slots with no branch lets the processor wait for many of them at once.
+                at = start
+                for ahead in range(unsigned(min(count - word, _WORDS_AT_ONCE))):
+                    length = min(ends[unsigned(word) + ahead] - at, _KEY_BYTES + 1)
+                    low = eights[unsigned(at)] & _MASKS[unsigned(min(length, _KEY_BYTES)), 0]
+                    high = eights[unsigned(at + 8)] & _MASKS[unsigned(length & _KEY_BYTES), 1] | length << 56
+                    slot = (low ^ low >> 29 ^ high * _SCATTER) * _SCATTER >> 38 & mask
+                    sought[ahead, 0], sought[ahead, 1], sought[ahead, 2] = low, high, slot
+                    sought[ahead, 3] = keys[unsigned(slot + 1)]
+                    at = signed(ends[unsigned(word) + ahead])
+            low, high, slot, length = sought[row, 0], sought[row, 1], sought[row, 2], ends[unsigned(word)] - start
+            if length > _KEY_BYTES:
+                at = 0
+                while at < length:
+                    at += 8
+                    low = (low ^ low >> 29) * _SCATTER + eights[start + min(at, length) - 8]
+                high, slot = high | length, (low ^ low >> 29) * _SCATTER >> 38 & mask
+
+            held = -1
+            while keys[unsigned(slot + 1)]:
+                if (keys[unsigned(slot)] == low) & (keys[unsigned(slot + 1)] == high):
+                    held = signed(values[unsigned(2 * slot + 7)])
+                    if length <= _KEY_BYTES:
+                        break
+                    at, other = 0, byte_offsets[held - _NUMBERED]
+                    while at < length and spelt[unsigned(other + at)] == text[unsigned(start + at)]:
+                        at += 1
+                    if at == length:
+                        break
+                held, slot = -1, slot + 4 & mask
+
+            if held < 0:
+                held, slots[num_words] = _NUMBERED + num_words, 0
+                if num_words < most_words:
+                    keys[slot], keys[slot + 1], values[2 * slot + 7] = low, high, held
+                    slots[num_words] = (2 * slot + 4) * (length <= _KEY_BYTES)
+                for at in range(unsigned(length)):
+                    spelt[unsigned(num_bytes) + at] = text[unsigned(start) + at]
+                num_words, num_bytes = num_words + 1, num_bytes + length
+                byte_offsets[num_words] = num_bytes
+            if held < _NUMBERED:
+                for at in range(_SLOT_IDS):
+                    found[unsigned(num_found + at)] = values[unsigned(2 * slot + 4 + at)]
+                num_found += held
+            else:
+                held -= _NUMBERED
+                gaps[unsigned(2 * num_gaps)], gaps[unsigned(2 * num_gaps + 1)] = num_found, held
+                num_gaps += 1
+                if held < first_new:
+                    num_known += signed(id_offsets[unsigned(held + 1)]) - id_offsets[unsigned(held)]
+                else:
+                    id_offsets[unsigned(held + 1)] += 1
+            start += length
+        stops[number, 0], stops[number, 1] = num_found, num_gaps
+    return num_words, num_bytes, num_found + num_known
 
 
 @compiled
-def _store(entries: Array, ids: Array, offsets: Array, cells: Array, stored: Array, first: int) -> None:
-    for at in range(len(ids)):
-        stored[first + at] = ids[at]
-    for word in range(len(entries)):
-        cells[entries[word] + 1] = first + offsets[word] << 32 | offsets[word + 1] - offsets[word]
-
-
-@compiled
-def _gather(entries: Array, word_offsets: Array, cells: Array, stored: Array) -> tuple[Array, Array]:
+def _store(offsets: Array, first: int, ids: Array, id_offsets: Array, slots: Array, values: Array) -> int:
+    """Notes where the new words' ids are, and copies those that fit into slots. Gives how many ids all uses make."""
     total = 0
-    for entry in entries:
-        total += cells[entry + 1] & 0xFFFFFFFF
-    ids, size, lengths = np.empty(total + _COPIED_IDS, np.uint32), 0, np.empty(len(word_offsets) - 1, np.int64)
-    for number in range(len(lengths)):
+    for word in range(len(offsets) - 1):
+        start, count, slot = id_offsets[first + word], offsets[word + 1] - offsets[word], slots[first + word]
+        total += count * id_offsets[first + word + 1]
+        id_offsets[first + word + 1] = start + count
+        if slot and count <= _SLOT_IDS:
+            values[slot + _SLOT_IDS] = count
+            for at in range(count):
+                values[slot + at] = ids[start + at]
+    return total
+
+
+@compiled
+def _fill_gaps(
+    found: Array, gaps: Array, stops: Array, stored: Array, id_offsets: Array, ids: Array, lengths: Array
+) -> None:
+    size = taken = gap = 0
+    for number in range(len(stops)):
         before = size
-        for entry in entries[word_offsets[number] : word_offsets[number + 1]]:
-            first, count = cells[entry + 1] >> 32, cells[entry + 1] & 0xFFFFFFFF
-            for at in range(_COPIED_IDS):
-                ids[np.uint64(size + at)] = stored[np.uint64(first + at)]
-            for at in range(_COPIED_IDS, count):
-                ids[np.uint64(size + at)] = stored[np.uint64(first + at)]
-            size += count
+        while True:
+            is_last = gap == stops[number, 1]
+            count = (stops[number, 0] if is_last else gaps[2 * gap]) - taken
+            for at in range(unsigned(count)):
+                ids[unsigned(size) + at] = found[unsigned(taken) + at]
+            size, taken = size + count, taken + count
+            if is_last:
+                break
+            start = id_offsets[gaps[2 * gap + 1]]
+            count = signed(id_offsets[gaps[2 * gap + 1] + 1]) - start
+            for at in range(unsigned(count)):
+                ids[unsigned(size) + at] = stored[start + at]
+            size, gap = size + count, gap + 1
         lengths[number] = size - before
-    return ids[:size], lengths

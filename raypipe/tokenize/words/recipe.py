@@ -27,6 +27,24 @@ _ANY = bytes(range(256))
 _NO_BLANK = _ANY.translate(None, _BLANKS)
 _IDEOGRAPHS = bytes(range(0xE5, 0xEA))
 """The first bytes of U+5000 to U+9FFF."""
+_NO_SPACES = _VISIBLE + bytes([*range(0xC3, 0xE1), *range(0xE4, 0xF5)])
+"""No space starts with one of these bytes."""
+_NO_DIGITS = _LETTERS + _PUNCTUATION + b"\xc3\xce\xcf\xd0\xd1\xd7\xd8\xe4\xeb\xec\xed" + _IDEOGRAPHS
+"""No space and no digit starts with one of these bytes."""
+
+GPT4_PATTERN = (
+    r"'(?i:[sdmt]|ll|ve|re)|[^\r\n\p{L}\p{N}]?+\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]++[\r\n]*|\s*[\r\n]|\s+(?!\S)|\s+"
+)
+_LLAMA3_PATTERN = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
+    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+_MOST_DIGITS = {
+    pattern.replace("{1,3}", count): most
+    for pattern in (GPT4_PATTERN, _LLAMA3_PATTERN)
+    for count, most in {"": 1, "{1,2}": 2, "{1,3}": 3}.items()
+}
+"""These patterns differ only in their spelling, and in how many digits a pretoken may have. Qwen's has one."""
 
 Settings = dict[str, Any]
 Lead = Literal["never", "always", "if missing"]
@@ -36,25 +54,36 @@ Lead = Literal["never", "always", "if missing"]
 class Recipe:
     cuts: Array
     vocabulary: Merges | WordPieces | Unigrams
-    splitting: Literal["none", "spaces", "marked spaces", "gpt2"] = "none"
+    splitting: Literal["none", "spaces", "marked spaces", "gpt2", "gpt4"] = "none"
     pre_tokenizers: Sequence[Settings] = ()
-    """They are asked what kind of character each is."""
+    """They are asked which characters they drop, and which they set apart."""
     normalizer: Settings | None = None
-    """On printable ASCII it does nothing but what its `lowercase` says."""
     lead: Lead = "never"
     """When a text that is not empty gets a space in front."""
+    most_digits: int = 0
+    """How many digits a pretoken of GPT-4's pattern may have."""
 
 
 def find_recipe(reference: tokenizers.Tokenizer, hidden: Collection[str]) -> Recipe | None:
     """A recipe serves text that spells no added token. `hidden` are Unigram tokens that no text may become."""
     model, splitters = reference.model, _steps(reference.pre_tokenizer)
     match type(model).__name__, _steps(reference.normalizer), splitters:
+        case "BPE", [], [{"type": "ByteLevel", "add_prefix_space": False, "use_regex": True}]:
+            if merges := Merges.of_bytes(_settings(model)):
+                return Recipe(_cuts_of_gpt2(False), merges, "gpt2")
+        case "BPE", [] | [{"type": "NFC"}] as normalizers, [
+            {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False},
+            {"type": "ByteLevel", "add_prefix_space": False, "use_regex": False},
+        ]:
+            if pattern in _MOST_DIGITS and (merges := Merges.of_bytes(_settings(model))):
+                composing = next(iter(normalizers), None)
+                return Recipe(_cuts_of_gpt4(), merges, "gpt4", (), composing, most_digits=_MOST_DIGITS[pattern])
         case "BPE", [], [
             {"type": "Digits", "individual_digits": True},
             {"type": "ByteLevel", "add_prefix_space": False, "use_regex": True},
         ]:
             if merges := Merges.of_bytes(_settings(model)):
-                return Recipe(_cuts_of_gpt2(), merges, "gpt2", splitters)
+                return Recipe(_cuts_of_gpt2(True), merges, "gpt2", splitters[:1])
         case "BPE", [], [{"type": "Metaspace", "replacement": "▁", "split": False, "prepend_scheme": scheme}]:
             return _sentencepiece(_settings(model), "never" if scheme == "never" else "if missing")
         case "BPE", [*first, {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}], []:
@@ -120,15 +149,25 @@ def _cuts_of_bert(parts_ideographs: bool) -> Array:
     )
 
 
-def _cuts_of_gpt2() -> Array:
-    """The last of several spaces belongs to what follows, unless that is a digit. An apostrophe may own letters."""
-    # No space and no digit starts with one of these bytes.
-    solid = _LETTERS + _PUNCTUATION + b"\xc3\xd0\xd1" + _IDEOGRAPHS
+def _cuts_of_gpt2(parts_digits: bool) -> Array:
+    """The last of several spaces belongs to what follows, unless that is set apart. An apostrophe may own letters."""
     return _cuts(
-        (BEFORE, _BLANKS, solid),
+        (BEFORE, _BLANKS, _NO_DIGITS if parts_digits else _NO_SPACES),
         (BETWEEN, _VISIBLE, _BLANKS),
         (BETWEEN, _LETTERS, _PUNCTUATION),
         (BETWEEN, _PUNCTUATION.replace(b"'", b""), _LETTERS),
-        (BETWEEN, _ANY, _DIGITS),
-        (BETWEEN, _DIGITS, solid),
+        (BETWEEN, _ANY if parts_digits else _LETTERS + _PUNCTUATION, _DIGITS),
+        (BETWEEN, _DIGITS, _NO_DIGITS),
+    )
+
+
+def _cuts_of_gpt4() -> Array:
+    """Here a sign may own the letters or the line breaks after it, and a line break owns nothing that is visible."""
+    return _cuts(
+        (BEFORE, b" \t", _NO_SPACES),
+        (BETWEEN, b"\r\n", _NO_SPACES),
+        (BETWEEN, _VISIBLE, b" \t"),
+        (BETWEEN, _LETTERS, _PUNCTUATION + _DIGITS + _BLANKS),
+        (BETWEEN, _PUNCTUATION, _DIGITS),
+        (BETWEEN, _DIGITS, _NO_DIGITS + _BLANKS),
     )
