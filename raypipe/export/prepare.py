@@ -43,7 +43,7 @@ _TASKS_AT_ONCE = 1000
 _WORTH_RAY_BYTES = 2**28
 """Threads of this process prepare less data than this in about the time that Ray and its workers take to start."""
 
-_Job = tuple[Task, tuple[Stage, ...]]
+_StagedTask = tuple[Task, tuple[Stage, ...]]
 
 
 @dataclass(frozen=True)
@@ -97,12 +97,12 @@ def prepare_shards(
     return Prepared(sources, len(tasks), dict(written))
 
 
-def _is_for_ray(jobs: list[_Job]) -> bool:
+def _is_for_ray(jobs: list[_StagedTask]) -> bool:
     has_ray = os.environ.get("RAY_ADDRESS") or ("ray" in sys.modules and sys.modules["ray"].is_initialized())
     return bool(has_ray) or sum(int(task.pieces.sizes.sum()) for task, _ in jobs) > _WORTH_RAY_BYTES
 
 
-def _run_here(metadata: Metadata, jobs: list[_Job], parallelism: int | None) -> Generator[Report, None, None]:
+def _run_here(metadata: Metadata, jobs: list[_StagedTask], parallelism: int | None) -> Generator[Report, None, None]:
     over = Latch()
     check = partial(check_unset, over)
     run = cancellable(run_stages, check)
@@ -116,7 +116,7 @@ def _run_here(metadata: Metadata, jobs: list[_Job], parallelism: int | None) -> 
             over.set()
 
 
-def _run_on_ray(metadata: Metadata, jobs: list[_Job], parallelism: int | None) -> Generator[Report, None, None]:
+def _run_on_ray(metadata: Metadata, jobs: list[_StagedTask], parallelism: int | None) -> Generator[Report, None, None]:
     from raypipe.engine.ray_data.dataset import dataset_of, results_of, task_as_read
     from raypipe.engine.ray_data.shared_metadata import SharedMetadata
     from raypipe.engine.ray_data.start import init_ray

@@ -3,7 +3,7 @@
 import codecs
 import io
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -22,6 +22,7 @@ from raypipe.formats.tables.sequential import SequentialReader
 from raypipe.storage.compression import codec_of, find_codec, open_stream
 from raypipe.storage.files import File
 from raypipe.storage.names import suffix_of
+from raypipe.util.arrays import string_bytes
 from raypipe.util.threads import Check
 
 _READ_BYTES, _PART_BYTES = 2**18, 2**22
@@ -152,6 +153,16 @@ class SeparatedText(RecordFinder):
             return {"text": raw.decode()}
         except UnicodeDecodeError as error:
             raise ValueError(f"starts a document that {explain_not_utf8(error)}") from None
+
+    def parse_columns(
+        self, texts: pa.Array, types: dict[str, pa.DataType], others: Collection[str]
+    ) -> dict[str, pa.ChunkedArray] | None:
+        if others or types.keys() != {"text"} or not string_bytes(texts)[0].all():
+            return None
+        try:
+            return {"text": pa.chunked_array([texts.cast(pa.large_string())])}
+        except pa.ArrowInvalid:
+            return None
 
     def _split(self, stream: io.BufferedReader) -> Iterator[tuple[bytes, int]]:
         """Gives the bytes before each separator and before the end, and how many bytes are used up with them."""

@@ -83,7 +83,7 @@ class RecordFinder(ABC):
                 unread, found = unread[found.stops[-1] :], _moved(found, offset, line)
                 offset, line = int(found.stops[-1]), int(found.next_lines[-1])
                 yield found
-        rest: io.BufferedReader = io.BufferedReader(_Continued(unread, stream))
+        rest: io.BufferedReader = io.BufferedReader(_Prefixed(unread, stream))
         for records in _in_groups(self.find(rest, line, not offset), end - offset):
             yield _moved(RawRecords.of(records), offset, 0)
 
@@ -128,7 +128,7 @@ def _in_groups(records: Iterator[RawRecord], end: int) -> Iterator[list[RawRecor
     yield from filter(None, [group])
 
 
-class _Continued(io.RawIOBase):
+class _Prefixed(io.RawIOBase):
     """Bytes that were read from a stream, and then the rest of it."""
 
     def __init__(self, start: bytes, rest: io.BufferedReader) -> None:
