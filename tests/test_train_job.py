@@ -1,12 +1,15 @@
 """The loop of jobs/train.py, on one rank and without a cluster."""
 
 import importlib
+import shutil
 
 import pytest
 import ray.train
 import torch
+import typer
 
-from tests import writers
+from raypipe import StateError
+from tests import command, writers
 from tests.support import ROOT, pipeline, tiny_llama
 
 pytestmark = pytest.mark.slow
@@ -26,3 +29,31 @@ def test_each_notice_of_a_preemption_saves_one_checkpoint(tmp_path, monkeypatch,
     with source.loader(engine="local") as loader:
         train.train_epoch(model, optimizer, loader, job, None, lambda metrics: saved.append(loader.step))
     assert saved == ([3, 5] if has_notices else [])
+
+
+def test_a_tighter_filter_needs_the_flag_and_then_holds(tmp_path, monkeypatch):
+    def report(metrics, checkpoint=None):
+        reported.append(metrics)
+        shutil.copytree(checkpoint.path, tmp_path / "last", dirs_exist_ok=True)
+        monkeypatch.setattr(ray.train, "get_checkpoint", lambda: ray.train.Checkpoint.from_directory(tmp_path / "last"))
+
+    def start(source, *flags):
+        config = command.config(tmp_path, source, seq_len=8, global_size=4)
+        arguments = [config, "--storage", tmp_path, "--vocab-size", 64, *flags]
+        app(list(map(str, arguments)), standalone_mode=False)
+
+    monkeypatch.syspath_prepend(ROOT / "jobs")
+    train, app, reported = importlib.import_module("train"), typer.Typer(), []
+    app.command()(train.main)
+    monkeypatch.setattr(torch.distributed, "all_reduce", lambda total: None)
+    monkeypatch.setattr(train, "fit", lambda job, *others: train.train_loop(job))
+    for name, stand_in in ("get_device", lambda: "cpu"), ("prepare_model", lambda model: model):
+        monkeypatch.setattr(train, name, stand_in)
+    for name, stand_in in ("get_checkpoint", lambda: None), ("get_preemption_info", lambda: None), ("report", report):
+        monkeypatch.setattr(ray.train, name, stand_in, raising=False)
+    path = writers.jsonl(tmp_path / "a.jsonl", [{"input_ids": [n + 1] * 8, "odd": n % 2} for n in range(16)])
+    start(path, "--epochs", 1)
+    with pytest.raises(StateError, match="where of source 'a'.*pass --allow-source-changes"):
+        start({"path": path, "where": "odd = 1"}, "--epochs", 2)
+    start({"path": path, "where": "odd = 1"}, "--epochs", 2, "--allow-source-changes")
+    assert [(metrics["step"], metrics["tokens_seen"]) for metrics in reported] == [(4, 128), (6, 192)]
