@@ -6,7 +6,8 @@ from collections.abc import Iterable, Iterator, Mapping, MutableMapping
 from itertools import islice
 from typing import TYPE_CHECKING, Any, Self
 
-import torch
+if TYPE_CHECKING:
+    import torch
 
 _last_read = threading.local()
 """Its `batch` is a weak reference to the batch whose keys this thread went through last."""
@@ -36,6 +37,8 @@ class ModelArguments(MutableMapping[str, Any]):
         del self._arguments[key]
 
     def __iter__(self) -> Iterator[str]:
+        import torch
+
         if not torch.compiler.is_compiling():
             _last_read.batch = weakref.ref(self)
         return iter(self._arguments)
@@ -63,11 +66,13 @@ class ModelArguments(MutableMapping[str, Any]):
         return _as_numpy(self)
 
     @property
-    def _first(self) -> torch.Tensor:
+    def _first(self) -> "torch.Tensor":
         return next(iter(self._arguments.values()))
 
 
 def _is_same(new: Any, old: Any) -> bool:
+    import torch
+
     if new is old:
         return True
     are_readable = all(isinstance(one, torch.Tensor) and not one.is_meta for one in (new, old))
@@ -75,6 +80,8 @@ def _is_same(new: Any, old: Any) -> bool:
 
 
 def _as_numpy(value: Any) -> Any:
+    import torch
+
     if isinstance(value, Mapping):
         return {key: _as_numpy(item) for key, item in value.items()}
     return value.numpy(force=True) if torch.is_tensor(value) else value

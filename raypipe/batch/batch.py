@@ -1,12 +1,13 @@
 """A batch: the model's arguments as a mapping, and what a training loop needs to know as attributes."""
 
+from __future__ import annotations
+
 import copy
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, Literal, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self
 
 import numpy as np
-import torch
 
 from raypipe.batch.arguments import ModelArguments
 from raypipe.batch.layout import number_sequences, real_tokens, with_empty_sequences
@@ -20,6 +21,9 @@ from raypipe.pack.block import Block
 from raypipe.util.arguments import check_choice, check_integer
 from raypipe.util.arrays import Array, offsets_of
 from raypipe.util.documents import Kept
+
+if TYPE_CHECKING:  # `raypipe show` needs no tensors, and importing torch would double its time.
+    import torch
 
 Reduction = Literal["mean", "sum"]
 Per = Literal["token", "example"]
@@ -227,10 +231,10 @@ class Batch(ModelArguments):
             count, in_step = self.num_examples, self.step_examples
         if not count:
             # The mean over nothing is NaN, and this rank must still join the all-reduce in the backward pass.
-            return torch.nan_to_num(loss) * 0
+            return loss.nan_to_num() * 0
         return loss * ((count if reduction == "mean" else 1) * ranks / in_step)
 
-    def split_sequence(self, rank: int, size: int, zigzag: bool = False) -> "SequenceSlice":
+    def split_sequence(self, rank: int, size: int, zigzag: bool = False) -> SequenceSlice:
         """Returns the part of each row that belongs to one of `size` context-parallel ranks.
 
         The part has shifted labels, and keeps the `position_ids` of the whole rows. Its `scale` is right when gradients
@@ -247,15 +251,17 @@ class Batch(ModelArguments):
         found = zip(*(column[self._segments].tolist() for column in columns))
         return [Segment(*self._files[shard], *rest) for shard, *rest in found]
 
-    def to(self, device: torch.device | str | int, non_blocking: bool = False) -> "Batch":
+    def to(self, device: torch.device | str | int, non_blocking: bool = False) -> Batch:
         """Returns a copy of the batch with its tensors on a device. The copy keeps all attributes."""
         return self._moved(lambda tensor: tensor.to(device, non_blocking=non_blocking))
 
-    def pin_memory(self) -> "Batch":
+    def pin_memory(self) -> Batch:
         """Returns a copy of the batch in pinned memory. A `DataLoader` calls this if it is told to pin batches."""
-        return self._moved(torch.Tensor.pin_memory)
+        return self._moved(lambda tensor: tensor.pin_memory())
 
-    def _moved(self, move: Callable[[torch.Tensor], torch.Tensor]) -> "Batch":
+    def _moved(self, move: Callable[[torch.Tensor], torch.Tensor]) -> Batch:
+        import torch
+
         moved = copy.copy(self)
         # A tensor that stands under two keys is moved once, and stays one.
         tensors = {id(value): value for value in self.values() if isinstance(value, torch.Tensor)}
@@ -290,8 +296,8 @@ class Batch(ModelArguments):
         ids[is_real] = np.arange(len(lengths)).repeat(lengths)
         return ids
 
-    def _on_device(self, array: Array) -> torch.Tensor:
-        return to_device(array, self._first.device)
+    def _on_device(self, array: Array) -> Any:
+        return array if isinstance(self._first, np.ndarray) else to_device(array, self._first.device)
 
 
 class SequenceSlice(Batch):
@@ -356,6 +362,8 @@ class SequenceSlice(Batch):
         return np.pad(lines, ((0, 0), (0, self._whole_width - lines.shape[1])), constant_values=fill)
 
     def _slice(self, key: str, value: Any, width: int) -> Any:
+        import torch
+
         if not isinstance(value, torch.Tensor) or value.dim() < 2:
             return value
         indices = self._on_device(self._indices)
@@ -384,5 +392,7 @@ class SequenceSlice(Batch):
 
 def to_device(array: Array, device: torch.device) -> torch.Tensor:
     """A copy to a GPU goes through pinned memory, so the host does not wait for it."""
+    import torch
+
     tensor = torch.from_numpy(array)
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)

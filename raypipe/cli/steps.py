@@ -3,15 +3,17 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import accumulate, chain, groupby, islice
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from raypipe.cli.decoding import Decoder
 from raypipe.config import Alignment, Config
 from raypipe.errors import StateError
+from raypipe.objectives.causal import Causal
 from raypipe.pipeline import Pipeline
 
 if TYPE_CHECKING:
     from raypipe.batch.batch import Batch
+    from raypipe.batch.builder import BatchBuilder
     from raypipe.loader.loader import Loader
 
 
@@ -70,10 +72,19 @@ class ShownStep:
     objective: str
 
 
+class _ShownPipeline(Pipeline):
+    def _make_builder(self, device: Any) -> "BatchBuilder":
+        """Its batches hold NumPy's arrays where the objective allows, as torch takes seconds to import."""
+        from raypipe.batch.builder import BatchBuilder
+
+        spec = replace(self._checked_spec(), masks=None)
+        return BatchBuilder(spec, None if isinstance(spec.objective, Causal) else device)
+
+
 def row_by_row(config: Config) -> Pipeline:
     """The same steps with one row in each batch, since a tight batch does not show where its rows end."""
     batch = config.batch.model_copy(update={"micro_size": 1})
-    return Pipeline(**dict(config.model_copy(update={"batch": batch})))
+    return _ShownPipeline(**dict(config.model_copy(update={"batch": batch})))
 
 
 def each_step(loader: "Loader") -> Iterator[list["Batch"]]:
@@ -116,7 +127,7 @@ def show_step(
 
 def _show_segments(batch: "Batch", decoder: Decoder, edges: bool) -> Iterator[ShownSegment]:
     """The keys of a contrastive batch start with the names of its columns, and each line of theirs is a segment."""
-    prefixes = [key.removesuffix("input_ids") for key in batch if key.endswith("input_ids")]
+    prefixes = [key.removesuffix("input_ids") for key in batch._arguments if key.endswith("input_ids")]
     masks = [batch[f"{prefix}attention_mask"].bool() if prefix else batch.attention_mask for prefix in prefixes]
     tokens = chain.from_iterable(batch[f"{prefix}input_ids"][mask].tolist() for prefix, mask in zip(prefixes, masks))
     token_labels = iter(batch["labels"][masks[0]].tolist()) if batch.alignment != "none" else None

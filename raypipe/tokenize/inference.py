@@ -7,11 +7,14 @@ import tempfile
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import lru_cache
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from raypipe.tokenize.encoder import Encoder, load_encoder
 from raypipe.tokenize.model_files import TOKENIZER, ModelFiles
+from raypipe.util import cache
+from raypipe.util.digest import digest_bytes
 
 
 class InferenceTokenizer(NamedTuple):
@@ -37,6 +40,17 @@ def build_with_transformers(files: ModelFiles) -> InferenceTokenizer | None:
 
 @lru_cache(4)
 def _build(name: str, *files: tuple[str, bytes]) -> InferenceTokenizer | None:
+    """The result is kept on disk, because importing transformers takes seconds."""
+    digests = {file_name: digest_bytes(content) for file_name, content in files}
+    key = ["built by transformers", version("transformers"), version("tokenizers"), name, digests]
+    if not (built := cache.cached(key, lambda: _describe_built(name, files))):
+        return None
+    content, *details = built
+    return InferenceTokenizer(load_encoder(content, name), *details)
+
+
+def _describe_built(name: str, files: tuple[tuple[str, bytes], ...]) -> list[Any] | None:
+    """Gives the text of the `tokenizer.json`, and then the other fields of an `InferenceTokenizer`."""
     from transformers import AutoTokenizer
 
     with tempfile.TemporaryDirectory() as folder:
@@ -49,10 +63,8 @@ def _build(name: str, *files: tuple[str, bytes]) -> InferenceTokenizer | None:
             return None
     if not hasattr(built, "backend_tokenizer"):
         return None
-    encoder = load_encoder(built.backend_tokenizer.to_str(), name)
-    return InferenceTokenizer(
-        encoder, built.special_tokens_map, type(built).__name__, "token_type_ids" in built.model_input_names
-    )
+    takes_token_types = "token_type_ids" in built.model_input_names
+    return [built.backend_tokenizer.to_str(), built.special_tokens_map, type(built).__name__, takes_token_types]
 
 
 def _named_config(folder: str, name: str) -> Mapping[str, Any]:
