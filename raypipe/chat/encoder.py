@@ -1,6 +1,7 @@
 """Batches of chats to ids and labels."""
 
 import json
+import marshal
 from collections import Counter
 from collections.abc import Mapping
 from contextlib import suppress
@@ -14,6 +15,7 @@ import pyarrow as pa
 
 from raypipe.chat.holes import hole, spells_hole
 from raypipe.chat.messages import read_messages
+from raypipe.chat.pairs import read_sides
 from raypipe.chat.records import Chat, depends_on_contents, read_chat
 from raypipe.chat.rendering import ChatRenderer, Rendering, reference_of
 from raypipe.chat.stencils import Stencil, Stencils, fill
@@ -35,11 +37,13 @@ RECORD_INDEX = "record_index"
 """A segment column: the place in the batch of the record that each segment came from."""
 REFERENCE = "reference"
 """A segment column: the reply that was taken off each prompt, or None."""
-Form = Literal["replies", "whole", "prompt"]
-"""What a chat is rendered for: to train its replies, to be read whole, or to be gone on from."""
+Form = Literal["replies", "pair", "whole", "prompt"]
+"""What a chat is rendered for: to be trained on, alone or as a side of a pair, to be read whole, or as a prompt."""
 _BYTES_AT_ONCE = 2**19
+_WITHOUT_REFERENCES = 2
+"""In this version of `marshal`, equal values give equal bytes."""
 Encoded = tuple[Array, Documents]
-"""The place in the batch of each document's record, and the documents."""
+"""The place in the batch of each document's chat, and the documents."""
 
 
 @dataclass(frozen=True)
@@ -58,7 +62,7 @@ class _Job:
     def render(self, renderer: ChatRenderer, chat: Chat) -> list[Rendering]:
         if not chat.messages:
             return []
-        if self.form == "replies":
+        if self.form in ("replies", "pair"):
             return renderer.render(chat, self.source, self.parsed)
         return renderer.render_input(chat, self.source, self.parsed, as_prompt=self.form == "prompt")
 
@@ -94,7 +98,10 @@ class ChatEncoder:
         return self._make_renderer(source, tools=[SAMPLE_TOOL]) if source else self._renderer
 
     def encode(self, batch: pa.RecordBatch, source: SourceConfig, form: Form = "replies") -> Documents:
-        """The batch has the columns that `read_chat` takes. Each chat gives one segment or more. It may be empty."""
+        """The batch has the columns that `read_chat` takes. Each chat gives one segment or more, which may be empty.
+
+        The segments of a pair's chosen side come before those of its rejected side.
+        """
         for name in self._unread_variables if len(batch) else ():
             with naming_sample(0):
                 reason = f"is rendered by a chat template that never reads {name!r} of tokenizer.chat_template_kwargs."
@@ -105,7 +112,8 @@ class ChatEncoder:
 
     def _encode(self, batch: pa.RecordBatch, first: int, job: _Job) -> Documents:
         """Each of three ways takes the chats that the ones before it have left."""
-        parts, references, is_left = list[Encoded](), np.full(len(batch), None), np.ones(len(batch), bool)
+        sides = 2 if job.form == "pair" else 1
+        parts, references, is_left = list[Encoded](), np.full(len(batch), None), np.ones(sides * len(batch), bool)
 
         def keep(places: Array, found: Encoded | None) -> None:
             if found:
@@ -117,17 +125,17 @@ class ChatEncoder:
             if job.form == "prompt":
                 references = _last_replies(batch, np.flatnonzero(~is_left), job.source)
         places = np.flatnonzero(is_left)
-        chats, failure = _read_chats(pick(batch, places), job.source)
+        chats, failure = _read_chats(pick(batch, places[::sides] // sides), job)
         if self._vocabulary.passages and chats:
             keep(places, self._fill(*self._shape_stencils(chats, job)))
         rendered, records = [], []
         for number in np.flatnonzero(is_left[places[: len(chats)]]).tolist():
-            with naming_sample(first + int(places[number])):
+            with naming_sample(first + int(places[number]) // sides):
                 renderings = job.render(self._renderer_of(chats[number]), chats[number])
             rendered += [rendering[:2] for rendering in renderings] or [("", [])]
             records += [number] * (len(renderings) or 1)
         if failure:
-            failure.index = first + int(places[len(chats)])
+            failure.index = first + int(places[len(chats)]) // sides
             raise failure
         if rendered or not parts:
             keep(places, (np.array(records, np.int64), self._vocabulary.encode(rendered)))
@@ -135,8 +143,8 @@ class ChatEncoder:
         indices, documents = np.concatenate([its for its, _ in parts]), Documents.join([its for _, its in parts])
         if len(parts) > 1:
             documents, indices = documents.take(indices.argsort(kind="stable")), np.sort(indices)
-        if job.form == "replies":  # Only then may a chat give several segments.
-            return documents.with_segment_columns(**{RECORD_INDEX: first + indices})
+        if job.form in ("replies", "pair"):  # Only then may a chat give several segments.
+            return documents.with_segment_columns(**{RECORD_INDEX: first + indices // sides})
         if job.form == "prompt":
             references[places] = objects(list(map(reference_of, chats)))
             return documents.with_segment_columns(**{REFERENCE: references})
@@ -167,7 +175,7 @@ class ChatEncoder:
 
     def _shape_stencils(self, chats: list[Chat], job: _Job) -> tuple[list[Stencil | None], pa.Array]:
         shapes = [self._stencils.shape(self._renderer_of(chat), chat) for chat in chats]
-        keys = [(job.key, repr(shape.chat)) for shape in shapes]
+        keys = [(job.key, marshal.dumps(tuple(shape.chat), _WITHOUT_REFERENCES)) for shape in shapes]
         places, by_key = dict(zip(keys, range(len(keys)))), {}
         for key, uses in Counter(keys).items():
             chat, shape = chats[places[key]], shapes[places[key]]
@@ -193,12 +201,13 @@ class ChatEncoder:
         return records[kept], documents.take(kept)
 
 
-def _read_chats(batch: pa.RecordBatch, source: SourceConfig) -> tuple[list[Chat], SampleError | None]:
+def _read_chats(batch: pa.RecordBatch, job: _Job) -> tuple[list[Chat], SampleError | None]:
     """Reads up to the first record that fails. Its error has to wait, as rendering may refuse an earlier record."""
-    chats, names = [], batch.column_names
+    chats, names = list[Chat](), batch.column_names
     try:
         for row in zip(*(column.to_pylist() for column in batch.columns)):
-            chats.append(read_chat(with_messages(dict(zip(names, row))), source))
+            record = with_messages(dict(zip(names, row)))
+            chats += read_sides(record, job.source) if job.form == "pair" else [read_chat(record, job.source)]
     except SampleError as error:
         return chats, error
     return chats, None

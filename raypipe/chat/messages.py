@@ -5,6 +5,7 @@ A message has a `role` and a `content`. Content is a string or a list of text pa
 """
 
 import re
+from functools import lru_cache
 from typing import Any
 
 from raypipe.chat.parts import MEDIA_KEYS, read_parts, reasoning_in, refuse_other_than_text, text_of
@@ -44,10 +45,18 @@ _ROLES |= {role: role for role in SPELLINGS["other role"]}
 _FLAGS = (*SPELLINGS["trained"], *SPELLINGS["masked"])
 _KNOWN_KEYS = {*_FLAGS, *(key for name in ("speaker", "content", "reasoning", "identity") for key in SPELLINGS[name])}
 _SUGGESTS_FLAG = re.compile(r"(?i)(?<![a-z])(mask|weight|loss(?!l)|train|learn(able)?$)|(?-i:Mask|Weight|Loss|Train)")
+_suggests_flag = lru_cache(256)(_SUGGESTS_FLAG.search)
 
 
 def is_message(value: object) -> bool:
-    return isinstance(value, dict) and any(isinstance(value.get(key), str) for key in SPELLINGS["speaker"])
+    return isinstance(value, dict) and _speaker_key(value) is not None
+
+
+def _speaker_key(message: Message) -> str | None:
+    for key in SPELLINGS["speaker"]:
+        if isinstance(message.get(key), str):
+            return key
+    return None
 
 
 def usual_role(speaker: str) -> str | None:
@@ -89,16 +98,17 @@ def read_messages(turns: list[Any], source: SourceConfig) -> list[Message]:
 
 
 def _read_turn(stored: Any, number: int, source: SourceConfig) -> list[Message]:
-    match stored := decoded(stored):
-        case {"role": "user" | "assistant" | "system", "content": str()} if len(stored) == 2 and not source.roles:
-            return [stored]
-    if not is_message(stored):
+    stored = stored if type(stored) is dict else decoded(stored)
+    if not (isinstance(stored, dict) and (speaker_key := _speaker_key(stored))):
         raise unusable(f"has a message (number {number}) that is no object with a role.")
+    is_plain = len(stored) == 2 and type(stored.get("content")) is str and not source.roles
+    if is_plain and stored.get("role") in ("user", "assistant", "system"):
+        return [stored]
     # Tables cannot tell a null from a missing key, and many templates fail on a null.
     rest = {key: value for key, value in stored.items() if value is not None}
-    speaker = rest.pop(next(key for key in SPELLINGS["speaker"] if isinstance(rest.get(key), str)))
+    speaker = rest.pop(speaker_key)
     role = source.roles.get(speaker) or usual_role(speaker) or speaker
-    content = rest.pop(next((key for key in SPELLINGS["content"] if key in rest), ""), None)
+    content = rest.pop(next(filter(rest.__contains__, SPELLINGS["content"]), ""), None)
     results: list[Message] = []
     if role == "call":
         if not all(map(is_call, calls := listed(content))):
@@ -108,7 +118,7 @@ def _read_turn(stored: Any, number: int, source: SourceConfig) -> list[Message]:
                 roles={speaker: "assistant"},
             )
         role, content, rest = "assistant", "", {"tool_calls": list(map(as_function, calls))} | rest
-    elif isinstance(content, list | dict) and (
+    elif isinstance(content, (list, dict)) and (
         parts := read_parts(content, role in ("tool", "ipython"), number, source)
     ):
         content = parts.texts or ""
@@ -126,7 +136,7 @@ def _read_turn(stored: Any, number: int, source: SourceConfig) -> list[Message]:
 
 
 def _read_other_keys(rest: Message, role: str, content: Any, number: int, source: SourceConfig) -> None:
-    for key in sorted(MEDIA_KEYS & rest.keys()):
+    for key in sorted(MEDIA_KEYS.intersection(rest)):
         if rest.pop(key):
             refuse_other_than_text(key, number, source)
     calls = listed(rest.pop("tool_calls", None)) or list(map(as_function, listed(rest.pop("function_call", None))))
@@ -146,8 +156,8 @@ def _read_other_keys(rest: Message, role: str, content: Any, number: int, source
 def _gather_reasoning(reply: Message, content: Any) -> None:
     """Writers often store the same reasoning under several keys, or both under a key and in the content."""
     texts: list[str] = []
-    for key in SPELLINGS["reasoning"]:
-        if key in reply and (text := reasoning_in(reply.pop(key))).strip():
+    for key in filter(reply.__contains__, SPELLINGS["reasoning"]):
+        if (text := reasoning_in(reply.pop(key))).strip():
             inline = str(text_of(content)).rpartition("</think>")[0]
             if not any(text.strip() in other for other in [inline, *texts]):
                 texts.append(text)
@@ -166,7 +176,7 @@ def _check_flags(reply: Message, number: int, source: SourceConfig) -> None:
                     "weight does not scale the loss."
                 )
                 refuse_unless_ignored(source, reason, key)
-        elif _SUGGESTS_FLAG.search(key):
+        elif _suggests_flag(key):
             reason = (
                 f"has a reply (message {number}) with the key {key!r:.60}, which may say what is trained, but is not "
                 "read. To keep loss off a reply, give it `weight: 0`."

@@ -5,7 +5,7 @@ from typing import Any
 
 from raypipe.chat.messages import Message
 from raypipe.chat.parts import text_of
-from raypipe.chat.records import Record, read_turns, with_context
+from raypipe.chat.records import Chat, Record, chat_of, read_turns, with_context
 from raypipe.chat.unusable import refuse_unless_ignored
 from raypipe.config import SourceConfig
 from raypipe.formats.tables.roles import PAIR_COLUMNS
@@ -14,6 +14,12 @@ NO_PROMPT = (
     "is a pair with no prompt, and its sides do not open alike. If a column holds the prompt, name it, as in "
     "`prompt: question`."
 )
+
+
+def read_sides(record: Record, source: SourceConfig) -> list[Chat]:
+    """Gives the chosen chat and the rejected one."""
+    prompt, *sides = divide_pair(record, source)
+    return [chat_of(with_context(prompt, side, record), side, record, source) for side in sides]
 
 
 def divide_pair(record: Record, source: SourceConfig) -> tuple[list[Message], list[Message], list[Message]]:
@@ -37,6 +43,8 @@ def divide_pair(record: Record, source: SourceConfig) -> tuple[list[Message], li
 
 def _lacking(prompt: list[Message], side: list[Message], source: SourceConfig) -> list[Message]:
     """Gives the turns of a prompt that go before a side. A side that is a whole chat has some or all of them itself."""
+    if side[0]["role"] == "assistant" and prompt[:1] and prompt[0]["role"] != "assistant":
+        return prompt
     asked, said = list(map(_gist, prompt)), list(map(_gist, side))
     if not prompt or (side[0]["role"] == "assistant" and asked != said[: len(asked)]):
         return prompt

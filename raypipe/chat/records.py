@@ -33,6 +33,7 @@ Record = Mapping[str, str | None]
 """Each column's text, by role. A column that is missing is null."""
 
 _BESIDE = {*SYSTEM_COLUMNS, *CONTEXT_COLUMNS, *TOOL_COLUMNS, *UNREAD_COLUMNS}
+_UNREAD_BY_ALPACA = [name for name in UNREAD_COLUMNS if name not in ("instruction", "history")]
 TELLING_LENGTH = 20
 """A text that is shorter than this may well stand in another by chance."""
 SPELLS_MESSAGES = r"""(?s)^\[?\s*\{.*["'](role|from)["']:\s*["'](assistant|gpt|user|human)["'].*\}\s*\]?\s*$"""
@@ -89,14 +90,21 @@ def read_chat(record: Record, source: SourceConfig) -> Chat:
         turns = read_messages(stored or [], source)
     else:
         raise unusable("has no list of messages.")
+    return chat_of(prompt, turns, record, source)
+
+
+def chat_of(prompt: list[Message], turns: list[Message], record: Record, source: SourceConfig) -> Chat:
+    """Joins the turns that were read from a record with its system prompt, its tools and its variables."""
     if not turns:
         return Chat([], None, {}, 0)
     messages, tools = prompt + turns, None
     if not _BESIDE.isdisjoint(record):
         for name in filter(record.get, SYSTEM_COLUMNS):
             _add_system(messages, name, record[name] or "", source)
-        tools = next(filter(None, (read_tools(parse_json(record.get(name))) for name in TOOL_COLUMNS)), None)
-        unread = [name for name in UNREAD_COLUMNS if "output" not in record or name not in ("instruction", "history")]
+        tools = next(
+            filter(None, (read_tools(parse_json(text)) for text in filter(None, map(record.get, TOOL_COLUMNS)))), None
+        )
+        unread = _UNREAD_BY_ALPACA if "output" in record else UNREAD_COLUMNS
         _refuse_unread(record, [*CONTEXT_COLUMNS, *unread], messages, source)
     for message in messages:
         if "tool_calls" in message:
@@ -124,6 +132,8 @@ def read_turns(text: str | None, role: str, source: SourceConfig) -> list[Messag
 
 def with_context(prompt: list[Message], others: list[Message], record: Record) -> list[Message]:
     """The prompt, with the record's input and context after its last question, unless the chat has them already."""
+    if not any(map(record.get, CONTEXT_COLUMNS)):
+        return prompt
     if not (added := _lacking(record, CONTEXT_COLUMNS, prompt + [one for one in others if one["role"] != "assistant"])):
         return prompt
     for number in reversed(range(len(prompt))):
@@ -227,7 +237,7 @@ def _plain_prompt(record: Record, source: SourceConfig) -> str:
     if "output" in record:
         last, turns = "", [message["content"] for message in _alpaca_turns(record)[:-1]]
         before = [record.get("system"), *_lacking(record, SYSTEM_COLUMNS[1:], [record.get("system"), turns]), *turns]
-        unread = [name for name in UNREAD_COLUMNS if name not in ("instruction", "history")]
+        unread = _UNREAD_BY_ALPACA
     elif instruction := record.get(INSTRUCTED):
         last, unread = "", list(UNREAD_COLUMNS)
         before = [*_lacking(record, SYSTEM_COLUMNS, instruction), instruction]

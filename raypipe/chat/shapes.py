@@ -41,7 +41,7 @@ class Shape:
         elif is_parts(content):  # A template may join several parts, and so make a tag of their ends.
             content = [content[0] | {"text": self._content(content[0]["text"])}] if len(content) == 1 else content
         elif role == "tool":
-            content = self._value(content) if isinstance(content, dict | list) else content
+            content = self._value(content) if isinstance(content, (dict, list)) else content
         shape = message | {"content": content}
         if len(shape) > 2:
             if role == "assistant" and REASONING in shape:
@@ -66,13 +66,13 @@ class Shape:
         if isinstance(value, str):
             return hole(self._add(value)) if value.strip() else value
         is_number = type(value) in (int, float) and value - value == 0  # JSON spells NaN otherwise than Python.
-        if is_number or (value and isinstance(value, dict | list)):
+        if is_number or (value and isinstance(value, (dict, list))):
             return data_hole(self._add(_dump(value)), type(value))
         return value
 
     def _hide_names(self, holder: dict[str, Any]) -> None:
-        for key in SPELLINGS["identity"]:
-            name = holder.get(key)
+        for key in filter(holder.__contains__, SPELLINGS["identity"]):
+            name = holder[key]
             if name and isinstance(name, str) and key.rpartition("_")[2] in self._hidden and name == name.strip():
                 if name not in self._names:
                     self._names[name] = bare_hole(self._add(name), NAME)

@@ -6,6 +6,8 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from pydantic_core import from_json
+
 from raypipe.chat.unusable import unusable
 from raypipe.errors import SampleError
 
@@ -15,10 +17,16 @@ _MISSING_COMMA = re.compile(r"\}\r?\n \{")
 
 def parse_json(text: str | None) -> Any:
     """A list of objects may also be spelt as Python prints it, which is how pandas writes one to CSV."""
+    if not text:
+        return None
     try:
-        return json.loads(text) if text else None
+        return from_json(text)
+    except (ValueError, TypeError):  # Python's parser is slower, but takes lone surrogates and deep nesting too.
+        pass
+    try:
+        return json.loads(text)
     except ValueError as error:
-        if text and text.startswith(("[{", "{'")):
+        if text.startswith(("[{", "{'")):
             try:
                 return json.loads(json.dumps(ast.literal_eval(_MISSING_COMMA.sub("}, {", text))))
             except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
@@ -36,7 +44,7 @@ def decoded(value: Any) -> Any:
 
 def listed(value: Any) -> list[Any]:
     """A list, from a list or one item. Either may be JSON text."""
-    value = decoded(value)
+    value = value and decoded(value)
     return list(map(decoded, value if isinstance(value, list) else [value])) if value else []
 
 

@@ -26,7 +26,8 @@ def as_function(call: Any) -> Any:
 
 
 def with_decoded(value: Any, key: str) -> Any:
-    return value | {key: decoded(value[key])} if isinstance(value, dict) and key in value else value
+    is_text = isinstance(value, dict) and isinstance(value.get(key), str)
+    return value | {key: decoded(value[key])} if is_text else value
 
 
 def read_tools(stored: Any) -> Any:
@@ -36,6 +37,8 @@ def read_tools(stored: Any) -> Any:
     if isinstance(stored, dict) and not is_call(stored) and not _declarations(stored):
         return stored or None
     tools = [_read_tool(tool) for entry in listed(stored) for tool in _declarations(entry) or [entry]]
+    if not _may_have_null(tools):
+        return tools or None
     # A schema may give null as a default. Any other null shows that Arrow has added keys.
     bare = _without_null_keys(tools)
     return (tools if _without_null_keys(tools, "default") == tools else bare) or None
@@ -49,11 +52,16 @@ def _read_tool(tool: Any) -> Any:
     if not isinstance(tool, dict):
         return tool
     tool = tool.get("toolSpec") or tool
-    if isinstance(schema := decoded(first_of(tool, *_SCHEMAS)), dict):
+    if not tool.keys().isdisjoint(_SCHEMAS) and isinstance(schema := decoded(first_of(tool, *_SCHEMAS)), dict):
         rest = {key: value for key, value in tool.items() if key not in _SCHEMAS}
         return as_function(rest | {"parameters": decoded(schema.get("json", schema))})
     tool = with_decoded(with_decoded(tool, "function"), "parameters")
     return tool | {"function": with_decoded(tool["function"], "parameters")} if tool.get("function") else tool
+
+
+def _may_have_null(value: Any) -> bool:
+    """It is much quicker than a walk through the value."""
+    return "None" in repr(value)
 
 
 def _without_null_keys(value: Any, kept: str | None = None) -> Any:
@@ -68,11 +76,11 @@ def without_added_nulls(call: dict[str, Any], tools: Any) -> dict[str, Any]:
     A null stays only where the tool's schema asks for it. Arguments that are JSON text have no added keys.
     """
     function = function_of(call)
+    key = "arguments" if function.get("arguments") is not None else "parameters"
+    if not (isinstance(function.get(key), dict) and _may_have_null(function[key])):
+        return call
     known = [function_of(tool) for tool in tools if is_call(tool)] if isinstance(tools, list) else []
     schema = next((tool.get("parameters") for tool in known if tool["name"] == function["name"]), None)
-    key = "arguments" if function.get("arguments") is not None else "parameters"
-    if not isinstance(function.get(key), dict):
-        return call
     function = function | {key: _meant(function[key], schema)}
     return call | {"function": function} if call.get("function") else function
 

@@ -1,13 +1,12 @@
 """The objective of preference pairs. An example has a chosen side and a rejected one, each a prompt and its reply."""
 
-import json
 from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
 
 from raypipe.chat.encoder import RECORD_INDEX
-from raypipe.chat.pairs import NO_PROMPT, divide_pair
+from raypipe.chat.pairs import NO_PROMPT
 from raypipe.chat.records import TELLING_LENGTH, plain_prompts
 from raypipe.chat.unusable import naming_sample, refuse_unless_ignored
 from raypipe.config import Config, Overlong
@@ -90,21 +89,14 @@ class TextPairs(Completions):
 class ChatPairs(Chats):
     def encode(self, batch: pa.RecordBatch) -> Documents:
         assert self.chat
-        batch, config, divided = self._columns(batch), self.source.config, []
-        for index, record in enumerate(batch.to_pylist()):
-            with naming_sample(index):
-                divided.append([json.dumps(turns) for turns in divide_pair(record, config)])
-        prompts, *texts = (to_strings([its[number] for its in divided]) for number in range(3))
-        shared = batch.drop_columns(["prompt", *PAIR_COLUMNS]).append_column("prompt", prompts)
-        sides = [self.chat.encode(shared.append_column("completion", side), config) for side in texts]
-        for records in (side.segment_columns[RECORD_INDEX] for side in sides):
-            for index in records[1:][np.diff(records) == 0][:1]:
-                raise DoubtError(
-                    index,
-                    "is a pair with several replies in one side, and the chat template strips the earlier reasoning.",
-                    ignore=["reasoning"],
-                )
-        return join_sides(sides)
+        sides = self.chat.encode(self._columns(batch), self.source.config, "pair")
+        for index in np.flatnonzero(np.bincount(sides.segment_columns[RECORD_INDEX]) > 2)[:1]:
+            raise DoubtError(
+                index,
+                "is a pair with several replies in one side, and the chat template strips the earlier reasoning.",
+                ignore=["reasoning"],
+            )
+        return join_sides([sides.take(np.arange(first, len(sides), 2)) for first in range(2)])
 
 
 def _without_repeated_prompt(batch: pa.RecordBatch) -> list[pa.Array]:

@@ -10,6 +10,8 @@ from raypipe.formats.strings import is_string
 from raypipe.formats.tables.id_lists import holds_integers
 from raypipe.formats.tables.roles import CONTEXT_COLUMNS, LABEL_COLUMNS, SYSTEM_COLUMNS, TEXT_LIST, TURN_ROLES, Roles
 
+_dump = json.JSONEncoder(default=str).encode
+
 
 def look_up(record: Any, path: str) -> Any:
     """The value at a dotted path, or None. A key that itself holds dots is found too."""
@@ -46,7 +48,7 @@ def to_column(roles: Roles, role: str, values: list[Any]) -> pa.ChunkedArray:
 
 def _to_json(value: Any) -> str:
     """Labels are mostly integers, for which setting up `json` would take longer than reading the whole record."""
-    return str(value) if type(value) is int else json.dumps(value, default=str)
+    return str(value) if type(value) is int else _dump(value)
 
 
 def _as_text(value: Any, name: str, index: int) -> str | None:
