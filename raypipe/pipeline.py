@@ -158,7 +158,7 @@ class Pipeline:
         called windows. `parallelism` is the most tasks that run at once, and `read_ahead` is the number of windows that
         are prepared beyond the one in use.
         """
-        from raypipe.batch.builder import BatchBuilder, check_device
+        from raypipe.batch.builder import BatchBuilder
         from raypipe.loader.iterator import LoaderContext
         from raypipe.loader.loader import Loader, Opening
 
@@ -169,7 +169,7 @@ class Pipeline:
         world_size = check_integer("world_size", usual_size if world_size is None else world_size, least=1)
         if rank >= world_size:
             raise ConfigError(f"rank is {rank}, but ranks count from 0 and world_size is {world_size}.")
-        used_device = check_device(find_device() if device is None else device)
+        used_device = self._check_device(find_device() if device is None else device)
         self._notice_blocklists()
         running = make_engine(engine, world_size, parallelism, read_ahead)
         unchecked = [] if model is None else [model]
@@ -417,6 +417,11 @@ class Pipeline:
 
         self._model_config = read_model_config(model)
         self._has_sound_model = check_agreement(model, metadata, self._batch_spec(metadata))
+
+    def _check_device(self, device: "torch.device | str | int") -> Any:
+        from raypipe.batch.builder import check_device
+
+        return check_device(device)
 
     def _checked_spec(self, metadata: Metadata) -> BatchSpec:
         if not self._has_sound_model:

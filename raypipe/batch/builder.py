@@ -1,17 +1,16 @@
 """Building batches on a device."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import pairwise, repeat, starmap
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import torch
 
 from raypipe.batch.batch import Batch, to_device
-from raypipe.batch.layout import BatchArrays, lay_out, real_tokens, with_empty_sequences
+from raypipe.batch.layout import BatchArrays, lay_out, load_loop, real_tokens, with_empty_sequences
 from raypipe.batch.spec import BatchSpec
 from raypipe.errors import ConfigError
 from raypipe.objectives.base import LaidOut
@@ -19,11 +18,16 @@ from raypipe.pack.block import Block
 from raypipe.util.arrays import Array, gather
 from raypipe.util.documents import Kept
 
+if TYPE_CHECKING:
+    import torch
+
 logger = logging.getLogger(__name__)
 
 
-def check_device(device: torch.device | str | int) -> torch.device:
+def check_device(device: "torch.device | str | int") -> "torch.device":
     """Gives the device as its tensors name it, with its index."""
+    import torch
+
     try:
         return torch.empty(0, device=device).device
     except (RuntimeError, AssertionError) as error:  # A build without CUDA asserts.
@@ -31,9 +35,17 @@ def check_device(device: torch.device | str | int) -> torch.device:
 
 
 class BatchBuilder:
-    def __init__(self, spec: BatchSpec, device: torch.device | str | int) -> None:
+    def __init__(self, spec: BatchSpec, device: "torch.device | str | int | None") -> None:
+        """Without a device, batches hold NumPy arrays and no masks, and need no torch. Only `Causal` allows that."""
+        self.spec = replace(spec, masks=None) if device is None else spec
+        self._row_segments = spec.row_segments
+        self._to_tensor: Callable[[Array], Any] = np.asarray
+        if device is None:
+            return
+        import torch
+
+        load_loop()
         self.device = check_device(device)
-        self.spec, self._row_segments = spec, spec.row_segments
         self._to_tensor = torch.from_numpy if self.device.type == "cpu" else partial(to_device, device=self.device)
 
     def build_each(
@@ -71,7 +83,7 @@ class BatchBuilder:
         is_real = real_tokens(np.array(batch._line_tokens), batch._labels.shape[1], self.spec.padding_side)
         starts, lengths = block.starts[batch._segments], block.lengths[batch._segments]
 
-        def fill(lines: Array, column: str) -> torch.Tensor:
+        def fill(lines: Array, column: str) -> "torch.Tensor":
             if column in block.token_columns:  # Or all of the block is from sources that do not keep it.
                 lines[is_real] = gather(block.token_columns[column], starts, lengths)
             return self._to_tensor(lines)

@@ -4,7 +4,7 @@ A line is a row of the batch's tensors. It holds one row of the block, or all of
 """
 
 from collections.abc import Iterator, Sequence
-from functools import partial
+from functools import cache
 from itertools import pairwise
 
 import numpy as np
@@ -14,7 +14,7 @@ from raypipe.config import Side
 from raypipe.errors import ConfigError
 from raypipe.pack.block import Block
 from raypipe.util.arrays import Array
-from raypipe.util.compiled import compiled
+from raypipe.util.deferred import DeferredLoop
 from raypipe.util.documents import NO_TARGET, Documents
 
 BatchArrays = tuple[Array, Array, Array, Array, Array, int, list[int]]
@@ -26,8 +26,7 @@ def lay_out(block: Block, batch_offsets: Sequence[int], spec: BatchSpec, height:
     tokens = block.token_columns["input_ids"]
     labels = block.token_columns.get("labels", tokens)
     segments = block.starts, block.lengths, block.segment_columns["next_label"], block.trains_first
-    fill = partial(
-        _fill,
+    given = (
         *map(_read_only, (tokens, labels, *segments, block.row_offsets)),
         *(spec.alignment == "shifted", spec.alignment == "next_token", spec.ignore_index),
         *(spec.padding_side == "left", spec.layout == "packed", spec.pad_id),
@@ -42,7 +41,8 @@ def lay_out(block: Block, batch_offsets: Sequence[int], spec: BatchSpec, height:
             raise ConfigError(
                 f"A batch of {len(line_tokens)} x {width} has over 2^31 places. Set a smaller batch.micro_size."
             )
-        ids, labels, position_ids, seq_idx, cu_seq_lens, max_length = fill(first, stop, len(line_tokens), width)
+        fill = _fill.for_turns(len(line_tokens) * width)
+        ids, labels, position_ids, seq_idx, cu_seq_lens, max_length = fill(*given, first, stop, len(line_tokens), width)
         yield ids, labels, position_ids, seq_idx, cu_seq_lens, max_length, line_tokens
 
 
@@ -72,7 +72,7 @@ def _read_only(array: Array) -> Array:
     return view
 
 
-@compiled
+@DeferredLoop
 def _fill(
     tokens: Array,
     labels: Array,
@@ -141,5 +141,8 @@ def _fill(
     return out_ids, out_labels, out_position_ids, seq_idx, cu_seq_lens[: sequences + 1], max_length
 
 
-# Numba starts up at the first call. Making that call here keeps it from holding up the first batch.
-next(lay_out(Block.of(Documents.join([]), np.zeros(1, np.int64)), [0, 0], BatchSpec("packed", None, "none", 0, 0)))
+@cache
+def load_loop() -> None:
+    """Numba starts up at the first call. Making that call ahead keeps it from holding up a batch."""
+    _fill.compile()
+    next(lay_out(Block.of(Documents.join([]), np.zeros(1, np.int64)), [0, 0], BatchSpec("packed", None, "none", 0, 0)))

@@ -27,9 +27,8 @@ from raypipe.config import SourceConfig
 from raypipe.errors import ConfigError, SampleError
 from raypipe.formats.records import pick
 from raypipe.formats.tables.outlines import CONTENTS, OUTLINE, with_messages
-from raypipe.tokenize.backends import to_array
 from raypipe.tokenize.huggingface import HuggingFaceTokenizer
-from raypipe.util.arrays import Array, objects, offsets_of, take_rows, to_arrow, to_numpy
+from raypipe.util.arrays import Array, objects, offsets_of, string_array, take_rows, to_arrow, to_numpy
 from raypipe.util.digest import digest
 from raypipe.util.documents import Documents
 
@@ -184,7 +183,7 @@ class ChatEncoder:
             by_key[key] = self._stencils.known.get(key)
         offsets = offsets_of(np.array([len(shape.values) for shape in shapes]))
         try:
-            values = to_array(list(chain.from_iterable(shape.values for shape in shapes)))
+            values = string_array(list(chain.from_iterable(shape.values for shape in shapes)))
         except UnicodeEncodeError:  # Rendering tells which chat has a lone surrogate.
             return [], pa.nulls(0)
         return [by_key[key] for key in keys], pa.LargeListArray.from_arrays(to_arrow(offsets), values)

@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from raypipe.chat.holes import END, LEADING, START, TRAILING
 from raypipe.chat.template import CLOSE, OPEN, Span
-from raypipe.util.arrays import Array
+from raypipe.util.arrays import Array, string_array
 
 TEXT = -1
 """In place of a control token's id."""
@@ -33,9 +33,7 @@ class Fragments(NamedTuple):
     def of(chats: Sequence[Sequence[Fragment]]) -> "Fragments":
         texts, controls, trained = list(zip(*chain.from_iterable(chats))) or [()] * 3
         counts = np.fromiter(map(len, chats), np.int64)
-        return Fragments(
-            pa.array(texts, pa.large_string()), np.array(controls, np.int32), np.array(trained, bool), counts
-        )
+        return Fragments(string_array(texts), np.array(controls, np.int32), np.array(trained, bool), counts)
 
 
 def cut(text: str, spans: list[Span], controls: Mapping[str, int]) -> list[Fragment] | None:

@@ -16,7 +16,17 @@ from tokenizers.pre_tokenizers import ByteLevel
 from raypipe.chat.fragments import TEXT, Fragments
 from raypipe.chat.template import OPEN, control
 from raypipe.tokenize.encoder import Encoder
-from raypipe.util.arrays import Array, gather, id_dtype, offsets_of, ranges, run_of, string_bytes, to_arrow
+from raypipe.util.arrays import (
+    Array,
+    binary_array,
+    gather,
+    id_dtype,
+    offsets_of,
+    ranges,
+    run_of,
+    string_bytes,
+    to_arrow,
+)
 from raypipe.util.documents import Documents, masked
 
 _NO_TEXT = b"\xff"
@@ -36,7 +46,7 @@ class PassageEncoder:
     def __init__(self, encoder: Encoder, spec: dict[str, Any], spaced: str) -> None:
         self._encoder, self._spaced = encoder, spaced
         """Which passages get a space in front if they lack one: Metaspace's `always`, `first` or `never`."""
-        self._spellings = pa.array(_spell_all(spec, encoder.size), pa.large_binary())
+        self._spellings = binary_array(_spell_all(spec, encoder.size), pa.large_binary())
         self._widths = np.diff(string_bytes(self._spellings)[1])
         specials = [token for token in spec["added_tokens"] if token["special"]]
         self.controls = {control(token["id"]): token["id"] for token in specials}

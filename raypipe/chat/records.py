@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterable, Mapping
+from functools import lru_cache
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -101,9 +102,7 @@ def chat_of(prompt: list[Message], turns: list[Message], record: Record, source:
     if not _BESIDE.isdisjoint(record):
         for name in filter(record.get, SYSTEM_COLUMNS):
             _add_system(messages, name, record[name] or "", source)
-        tools = next(
-            filter(None, (read_tools(parse_json(text)) for text in filter(None, map(record.get, TOOL_COLUMNS)))), None
-        )
+        tools = next(filter(None, map(_tools_in, filter(None, map(record.get, TOOL_COLUMNS)))), None)
         unread = _UNREAD_BY_ALPACA if "output" in record else UNREAD_COLUMNS
         _refuse_unread(record, [*CONTEXT_COLUMNS, *unread], messages, source)
     for message in messages:
@@ -113,6 +112,12 @@ def chat_of(prompt: list[Message], turns: list[Message], record: Record, source:
     if not isinstance(variables, dict):
         raise unusable("has chat_template_kwargs that are no object of names and values.")
     return Chat(messages, tools, variables, len(messages) - len(turns))
+
+
+@lru_cache(64)
+def _tools_in(text: str) -> Any:
+    """Records often have the same tools. They then share these objects, so nothing may change them."""
+    return read_tools(parse_json(text))
 
 
 def depends_on_contents(turns: list[Message], record: Record) -> bool:

@@ -154,7 +154,7 @@ class ReplyFinder:
             return len(prompt)
         # Failing that, start where its header departs from a plain reply's.
         if before and any(header[1:].endswith(before[shared:]) for header in self._around_messages(variables)[1::2]):
-            return _outside_tags(text, shared)
+            return self._outside_tags(text, shared)
         return None
 
     def _find_stop(self, messages: list[Message], variables: Variables, text: str, number: int) -> int | None:
@@ -169,7 +169,7 @@ class ReplyFinder:
         if not (without and PLACEHOLDER in with_it and PLACEHOLDER in whole):
             return None
         with_it, whole = with_it.split(PLACEHOLDER)[0], whole.split(PLACEHOLDER)[0]
-        shared = _outside_tags(with_it, shared_length(without, with_it))
+        shared = self._outside_tags(with_it, shared_length(without, with_it))
         header = with_it[shared:]
         if not whole.endswith(header) or not text.startswith(through := whole.removesuffix(header).rstrip()):
             return None
@@ -177,6 +177,11 @@ class ReplyFinder:
         if is_open or self.closing.is_left_to_next_speaker:
             return len(through) + self.closing.length(text, len(through))
         return len(through)
+
+    def _outside_tags(self, text: str, place: int) -> int:
+        """Two tags that differ may start alike, so a place inside one moves to its start."""
+        tag = _UNFINISHED_TAG.search(text, max(place - 40, 0), place)
+        return tag.start() if tag else place
 
     @cached_property
     def results_need_call(self) -> bool:
@@ -201,9 +206,3 @@ class ReplyFinder:
 def shared_length(first: str, second: str) -> int:
     """The length of the common prefix."""
     return bisect_left(range(len(first)), True, key=lambda last: not second.startswith(first[: last + 1]))
-
-
-def _outside_tags(text: str, place: int) -> int:
-    """Two tags that differ may start alike, so a place inside one moves to its start."""
-    tag = _UNFINISHED_TAG.search(text, max(place - 40, 0), place)
-    return tag.start() if tag else place

@@ -67,7 +67,7 @@ class Shape:
             return hole(self._add(value)) if value.strip() else value
         is_number = type(value) in (int, float) and value - value == 0  # JSON spells NaN otherwise than Python.
         if is_number or (value and isinstance(value, (dict, list))):
-            return data_hole(self._add(_dump(value)), type(value))
+            return data_hole(self._add(repr(value) if is_number else _dump(value)), type(value))
         return value
 
     def _hide_names(self, holder: dict[str, Any]) -> None:

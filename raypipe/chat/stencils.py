@@ -19,8 +19,7 @@ from raypipe.chat.shapes import OPTIONAL_HOLES, Shape
 from raypipe.chat.tools import SAMPLE_TOOL
 from raypipe.chat.unknowns import UntraceableError
 from raypipe.errors import SampleError
-from raypipe.tokenize.backends import to_array
-from raypipe.util.arrays import Array, offsets_of, ranges, run_of, take_rows, to_numpy
+from raypipe.util.arrays import Array, offsets_of, ranges, run_of, string_array, take_rows, to_numpy
 
 _MOST_KEPT, _MOST_COUNTED = 1024, 2**15
 _LEAST_USES = 3
@@ -38,7 +37,7 @@ class Style(NamedTuple):
     def apply(self, values: pa.Array) -> pa.Array:
         values = pc.utf8_ltrim(values, WHITE_SPACE) if self.strips_left else values
         values = pc.utf8_rtrim(values, WHITE_SPACE) if self.strips_right else values
-        return to_array(list(map(self.printer, values.to_pylist()))) if self.printer else values
+        return string_array(list(map(self.printer, values.to_pylist()))) if self.printer else values
 
 
 @dataclass(frozen=True, eq=False)

@@ -34,6 +34,8 @@ _KINDS = {START + kind.__name__: kind for kind in (dict, list, int, float)}
 _DUMPED_DATA = re.compile(rf'\{{"{START}\w+": "({HOLE.pattern})"\}}')
 """A hole for data, where the adapter has made JSON text of it."""
 _QUOTED_DATA = re.compile(rf'"{PLACEHOLDER}({HOLE.pattern})"')
+_AFTER_HOLE = re.compile(rf"{END}{TRAILING}?[^<>\s]*\Z")
+_IN_TAG = re.compile(rf"<[^<>\s]*(?:{HOLE.pattern}[^<>\s]*)+\Z")
 _TELLING_LENGTH = 6
 """A value that has so much of a special token's start may have all of it. Few starts are quicker to look for."""
 _TRACER = "raypipe tracer"
@@ -188,9 +190,13 @@ class TracingFinder(ReplyFinder):
         self, messages: list[Message], variables: Variables, text: str, numbers: list[int]
     ) -> list[Reply]:
         """A reply that is printed as it is stays so, whichever way its content turns out to be stripped."""
-        replies = super()._find_verbatim(messages, variables, str(text), numbers)
-        self._tracer.met_tags |= not replies
-        return replies
+        return super()._find_verbatim(messages, variables, str(text), numbers)
+
+    def _outside_tags(self, text: str, place: int) -> int:
+        self._tracer.met_tags |= bool(_AFTER_HOLE.search(text, 0, place))
+        if _IN_TAG.search(text, 0, place):
+            give_up()
+        return super()._outside_tags(text, place)
 
 
 class _Generator(NativeCodeGenerator):

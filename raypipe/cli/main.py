@@ -1,5 +1,7 @@
 """The command's arguments and help."""
 
+import atexit
+import gc
 import re
 from decimal import Decimal
 from pathlib import Path
@@ -255,6 +257,7 @@ def _save(path: Path, text: str, mode: str) -> None:
 
 def main(arguments: list[str] | None = None) -> None:
     """Typer itself ends quietly on Ctrl-C and on a closed pipe."""
+    atexit.register(gc.freeze)  # Otherwise Python would look through every module for garbage before it ends.
     try:
         app(arguments, prog_name="raypipe")
     except (RaypipeError, OSError) as error:

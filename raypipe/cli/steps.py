@@ -8,12 +8,10 @@ from typing import TYPE_CHECKING, Any
 from raypipe.cli.decoding import Decoder
 from raypipe.config import Alignment, Config
 from raypipe.errors import StateError
-from raypipe.objectives.causal import Causal
 from raypipe.pipeline import Pipeline
 
 if TYPE_CHECKING:
     from raypipe.batch.batch import Batch
-    from raypipe.batch.builder import BatchBuilder
     from raypipe.loader.loader import Loader
 
 
@@ -73,12 +71,10 @@ class ShownStep:
 
 
 class _ShownPipeline(Pipeline):
-    def _make_builder(self, device: Any) -> "BatchBuilder":
-        """Its batches hold NumPy's arrays where the objective allows, as torch takes seconds to import."""
-        from raypipe.batch.builder import BatchBuilder
-
-        spec = replace(self._checked_spec(), masks=None)
-        return BatchBuilder(spec, None if isinstance(spec.objective, Causal) else device)
+    def _check_device(self, device: Any) -> Any:
+        """Its batches hold NumPy arrays where the objective allows that, as torch takes seconds to import."""
+        needs_torch = self.config.objective.type in ("classification", "contrastive", "generation")
+        return super()._check_device(device) if needs_torch else None
 
 
 def row_by_row(config: Config) -> Pipeline:

@@ -5,9 +5,7 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
-from typing import Any, NamedTuple, Self
-
-import torch
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from raypipe.batch.batch import Batch
 from raypipe.config import Config
@@ -31,6 +29,9 @@ from raypipe.plan.orders import Plan
 from raypipe.plan.tasks import Cursor
 from raypipe.util.arguments import check_integer
 
+if TYPE_CHECKING:
+    import torch
+
 _MOST_LOSSES = 8
 """In a row, with no batch between them."""
 
@@ -40,7 +41,7 @@ class Opening(NamedTuple):
 
     rank: int
     world_size: int
-    device: torch.device
+    device: "torch.device"
     engine: Engine
     config: Config
     commits: Commits

@@ -1,9 +1,11 @@
-"""Best-fit decreasing. It is compiled, as in Python it would keep the GIL from the thread that builds batches."""
+"""Best-fit decreasing. Beyond small inputs it is compiled, which leaves the GIL to the thread that builds batches."""
+
+from typing import Any
 
 import numpy as np
 
 from raypipe.util.arrays import Array
-from raypipe.util.compiled import compiled, compiled_step, signed
+from raypipe.util.deferred import DeferredLoop
 
 _NO_RUN = -1
 
@@ -15,11 +17,12 @@ def place(lengths: Array, counts: Array, seq_len: int) -> Array:
     one amount of room, the latest is filled first. That decides the order, so it must stay.
     """
     rows = np.empty(counts.sum(), np.int64)
-    _place(lengths, counts, seq_len, rows, *np.empty((5, len(rows)), np.int64))
+    loop = _place.for_turns(len(rows) + len(lengths) ** 2)
+    loop(lengths, counts, seq_len, rows, *np.empty((5, len(rows)), np.int64))
     return rows
 
 
-@compiled
+@DeferredLoop
 def _place(
     lengths: Array,
     counts: Array,
@@ -35,11 +38,19 @@ def _place(
 
     It calls nothing of NumPy's, which would triple the time that it takes to compile.
     """
-    placed = num_rows = num_rooms = num_runs = signed(0)
+
+    def count_less(ascending: Array, stop: Any, value: Any) -> int:
+        start = 0
+        while start < stop:
+            middle = start + stop >> 1
+            start, stop = (middle + 1, stop) if ascending[middle] < value else (start, middle)
+        return start
+
+    placed = num_rows = num_rooms = num_runs = np.int64(0)
     for number in range(len(lengths)):
-        length, left = signed(lengths[number]), counts[number]
+        length, left = np.int64(lengths[number]), counts[number]
         while left:
-            tightest = _count_less(rooms, num_rooms, length)
+            tightest = count_less(rooms, num_rooms, length)
             room = seq_len if tightest == num_rooms else rooms[tightest]
             each = min(left, room // length)
             used = left // each
@@ -61,19 +72,10 @@ def _place(
                 placed += each
             left, room = left - used * each, room - each * length
             if room:
-                slot = _count_less(rooms, num_rooms, room)
+                slot = count_less(rooms, num_rooms, room)
                 if slot == num_rooms or rooms[slot] != room:
                     for at in range(num_rooms, slot, -1):
                         rooms[at], latest[at] = rooms[at - 1], latest[at - 1]
                     rooms[slot], latest[slot], num_rooms = room, _NO_RUN, num_rooms + 1
                 firsts[num_runs], sizes[num_runs], earlier[num_runs] = first, used, latest[slot]
                 latest[slot], num_runs = num_runs, num_runs + 1
-
-
-@compiled_step
-def _count_less(ascending: Array, stop: int, value: int) -> int:
-    start = 0
-    while start < stop:
-        middle = start + stop >> 1
-        start, stop = (middle + 1, stop) if ascending[middle] < value else (start, middle)
-    return start

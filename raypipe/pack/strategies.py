@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from raypipe.config import Strategy
+from raypipe.pack.best_fit import place
 from raypipe.util.arrays import Array, offsets_of, ramps, run_of
 
 
@@ -39,8 +40,6 @@ def assign_rows(lengths: Array, seq_len: int, strategy: Strategy) -> RowAssignme
 
 def best_fit(lengths: Array, seq_len: int) -> Array:
     """The row of each segment: longest first, each into the fullest row that has room."""
-    from raypipe.pack.best_fit import place  # It loads Numba.
-
     distinct, counts = np.unique(lengths, return_counts=True)
     if len(distinct) and not 0 < distinct[0] <= distinct[-1] <= seq_len:
         raise ValueError("A segment is empty, or longer than a row.")  # The compiled loop would never end.

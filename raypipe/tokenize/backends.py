@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 
 from raypipe.errors import DataError
 from raypipe.tokenize.words.recipe import Recipe
-from raypipe.util.arrays import Array, gather, offsets_of, take_rows, to_numpy
+from raypipe.util.arrays import Array, gather, offsets_of, string_array, take_rows, to_numpy
 
 if TYPE_CHECKING:
     from raypipe.tokenize.words.backend import WordBackend
@@ -72,7 +72,7 @@ class Backends:
         self._sought = "|".join("".join(rf"\x{{{ord(letter):x}}}" for letter in token) for token in sought)
         self._sought_in_one = re.compile("|".join(map(re.escape, sought))) if sought and self._recipe else None
         probes = _PROBES + [form.format(token) for token in added[:50] + added[-50:] for form in ("{0}", "a {0} b{0}c")]
-        self._probes = to_array(probes)
+        self._probes = string_array(probes)
         try:
             self._answers = reference(probes)
         except DataError:
@@ -146,14 +146,6 @@ class Backends:
             except ValueError:
                 pass
         return None
-
-
-def to_array(texts: list[str]) -> pa.Array:
-    """`pa.array` would first import pandas."""
-    encoded = list(map(str.encode, texts))
-    offsets = offsets_of(np.fromiter(map(len, encoded), np.int64, len(encoded)))
-    buffers = [None, pa.py_buffer(offsets), pa.py_buffer(b"".join(encoded))]
-    return pa.Array.from_buffers(pa.large_string(), len(texts), buffers)
 
 
 def _encode(backend: Backend | None, texts: pa.Array, otherwise: Callable[[pa.Array], Encoded]) -> Encoded:

@@ -11,13 +11,14 @@ import pyarrow as pa
 import tokenizers
 
 from raypipe.errors import DataError, SampleError
-from raypipe.tokenize.backends import IDENTITY_TEXT, Backends, Encoded, to_array
+from raypipe.tokenize.backends import IDENTITY_TEXT, Backends, Encoded
 from raypipe.tokenize.decoding import TokenDecoder
 from raypipe.tokenize.fastokens_backend import FastokensBackend, for_fastokens
 from raypipe.tokenize.long_words import refuse_long_words
 from raypipe.tokenize.model_files import TOKENIZER
 from raypipe.tokenize.specs import continuing, digest_options, steps, with_parsed
 from raypipe.tokenize.words.recipe import Recipe, find_recipe
+from raypipe.util.arrays import string_array
 from raypipe.util.digest import digest
 
 
@@ -124,7 +125,9 @@ class Encoder:
     def encode(self, texts: pa.Array | list[str]) -> Encoded:
         """Gives all ids end to end, and how many each text has. An array is of `large_string`, with no nulls."""
         try:
-            return self.backends.encode(to_array(texts) if isinstance(texts, list) else texts, self.encode_by_reference)
+            return self.backends.encode(
+                string_array(texts) if isinstance(texts, list) else texts, self.encode_by_reference
+            )
         except (UnicodeEncodeError, SampleError):  # Only with all the texts can the error name the right one.
             return self.encode_by_reference(texts if isinstance(texts, list) else texts.to_pylist())
 

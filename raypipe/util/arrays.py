@@ -125,6 +125,20 @@ def to_arrow(numbers: Array) -> pa.Array:
     return pa.Array.from_buffers(pa.from_numpy_dtype(numbers.dtype), len(numbers), [None, buffer])
 
 
+def string_array(texts: Sequence[str | None]) -> pa.Array:
+    """Makes an array of large strings. `pa.array` would first import pandas."""
+    if None not in texts:
+        return binary_array(list(map(str.encode, texts)), pa.large_string())  # type: ignore[arg-type]
+    is_valid = np.packbits([text is not None for text in texts], bitorder="little")
+    buffers = string_array([text or "" for text in texts]).buffers()[1:]
+    return pa.Array.from_buffers(pa.large_string(), len(texts), [pa.py_buffer(is_valid), *buffers])
+
+
+def binary_array(values: Sequence[bytes], datatype: pa.DataType) -> pa.Array:
+    offsets = offsets_of(np.fromiter(map(len, values), np.int64, len(values)))
+    return pa.Array.from_buffers(datatype, len(values), [None, pa.py_buffer(offsets), pa.py_buffer(b"".join(values))])
+
+
 def to_numpy(numbers: pa.Array) -> Array:
     """The stored numbers, whatever lies under nulls. Arrow's own `to_numpy` would first import pandas."""
     is_float = pa.types.is_floating(numbers.type)

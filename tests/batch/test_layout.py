@@ -60,6 +60,7 @@ def test_the_loop_runs_where_the_packages_folder_cannot_be_written(tmp_path, has
     script = """
 import numpy as np
 from raypipe.batch import layout
+layout.load_loop()
 block = layout.Block.of(layout.Documents.of(np.array([5, 6], np.uint16), np.array([2])), np.arange(2))
 print(layout.__file__, next(layout.lay_out(block, [0, 1], layout.BatchSpec("packed", 3, "shifted", -1, 0)))[1].tolist())
 """

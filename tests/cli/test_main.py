@@ -16,6 +16,7 @@ from raypipe.util import progress
 from tests import command, docs, writers
 from tests.command import BYTES, ESCAPED, HOSTILE
 from tests.support import ROOT, python
+from tests.tokenize.tiny import TEMPLATE, reply, save_tokenizer, user
 
 # A background job inherits an ignored SIGINT.
 INTERRUPTIBLE = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler); import raypipe.__main__"
@@ -42,11 +43,29 @@ def test_help_loads_nothing_heavy():
 
 
 @pytest.mark.slow
-def test_no_command_loads_ray_and_only_those_that_need_batches_load_torch(tmp_path):
+def test_no_command_loads_ray_or_torch_for_text(tmp_path):
     data = writers.parquet(tmp_path / "a.parquet", text=["a", "b"])
     config = command.config(tmp_path, data, BYTES)
     assert modules_after(["inspect", data], ["plan", config, "--exact"], ["check", config]) & {"torch", "ray"} == set()
-    assert "ray" not in modules_after(["show", config], ["report", config, "-o", tmp_path / "a.html"])
+    assert (
+        modules_after(["show", config], ["report", config, "-o", tmp_path / "a.html"]) & {"torch", "ray", "numba"}
+        == set()
+    )
+
+
+@pytest.mark.model
+def test_a_few_chats_are_shown_without_the_large_libraries_once_the_tokenizer_is_known(tmp_path):
+    data = writers.jsonl(tmp_path / "a.jsonl", [{"messages": [user(f"Q{n}"), reply()]} for n in range(9)])
+    (folder := tmp_path / "model").mkdir()
+    save_tokenizer(folder)
+    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "<eos>", "chat_template": TEMPLATE}
+    writers.write(folder / "tokenizer_config.json", json.dumps(settings))
+    config = command.config(tmp_path, data, str(folder))
+    expected = command.text("show", config)
+    assert modules_after(["show", config]) & {"torch", "transformers", "pandas", "ray"} == set()
+    assert python("-m", "raypipe", "show", config).strip() == expected.strip()
+    writers.write(folder / "tokenizer_config.json", json.dumps(settings | {"extra_special_tokens": ["Q1"]}))
+    assert "transformers" in modules_after(["show", config])
 
 
 @pytest.mark.slow

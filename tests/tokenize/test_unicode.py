@@ -6,8 +6,8 @@ from functools import cache
 
 import pytest
 
-from raypipe.tokenize.backends import to_array
 from raypipe.tokenize.specs import split_bytes_by
+from raypipe.util.arrays import string_array
 from tests.tokenize.test_words import assert_alike, byte_level, encoder_of, spec_of
 
 pytestmark = pytest.mark.slow
@@ -63,7 +63,7 @@ def test_fastokens_gives_the_references_ids_for_every_code_point_that_it_takes(n
 
     def is_taken(text):
         try:
-            return bool(fast.encode(to_array([text])))
+            return bool(fast.encode(string_array([text])))
         except ValueError:
             return False
 

@@ -17,12 +17,12 @@ from huggingface_hub import hf_hub_download
 from raypipe import load_tokenizer
 from raypipe.errors import SampleError
 from raypipe.tokenize import backends
-from raypipe.tokenize.backends import to_array
 from raypipe.tokenize.encoder import Encoder
 from raypipe.tokenize.specs import split_bytes_by, with_parsed
 from raypipe.tokenize.words import backend, recipe
 from raypipe.tokenize.words import cache as word_cache
 from raypipe.tokenize.words.vocabularies import byte_characters
+from raypipe.util.arrays import string_array
 from tests.support import BERT, GPT2, SMOL, python, real_texts
 
 T5 = "google-t5/t5-small"
@@ -151,7 +151,7 @@ def by_text(encoded):
 def assert_alike(encoder, texts, encode=None):
     """By default on the loops themselves, as a failed probe would otherwise hide their fault behind the reference."""
     encode = encode or backend.WordBackend(encoder.backends._recipe).encode
-    found, expected = by_text(encode(to_array(texts))), by_text(encoder.encode_by_reference(texts))
+    found, expected = by_text(encode(string_array(texts))), by_text(encoder.encode_by_reference(texts))
     assert len(found) == len(texts)
     assert [text[:200] for text, ours, theirs in zip(texts, found, expected) if ours != theirs][:3] == []
 

@@ -193,7 +193,8 @@ class FoundSliceReader(SliceReader):
             return None
         self.stored = stored_offset(self._found.stream, self.place.offset)
         # The records are copied, or sending the slice to a task would send all that was read with them.
-        return Slice(self._table, first, self.place.record - first, pa.table(pa.concat_batches(parts)), taken)
+        records = pa.Table.from_batches([pa.concat_batches(parts)])
+        return Slice(self._table, first, self.place.record - first, records, taken)
 
     def _find_columns(self) -> list[RawRecords]:
         """Gives the records that it read. A bad one among them is left for the task that reads it."""

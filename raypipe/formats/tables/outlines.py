@@ -16,7 +16,7 @@ import pyarrow.compute as pc
 
 from raypipe.formats import records as shard
 from raypipe.formats.strings import is_string
-from raypipe.util.arrays import Array, offsets_of, single_chunk, string_bytes, to_arrow, to_numpy
+from raypipe.util.arrays import Array, offsets_of, single_chunk, string_array, string_bytes, to_arrow, to_numpy
 
 OUTLINE, CONTENTS = "outline", "contents"
 """The columns that stand for `messages` in a plain chat."""
@@ -43,7 +43,7 @@ def outline_values(chats: list[Any]) -> Outlined:
         contents += its
         counts.append(len(its))
     try:
-        columns = _columns(pa.array(outlines, pa.large_string()), pa.array(contents, pa.large_string()), counts)
+        columns = _columns(string_array(outlines), string_array(contents), counts)
     except UnicodeEncodeError:
         columns = {}
     return Outlined(
@@ -80,7 +80,7 @@ def outline_column(column: pa.ChunkedArray) -> Outlined:
         if plain and (key := codes[start:stop].tobytes()) not in known:
             known[key] = _outline(keys, tuple(names[code] for code in codes[start:stop].tolist()))
         outlines.append(known[key] if plain else None)
-    if not (columns := _columns(pa.array(outlines, pa.large_string()), contents, counts)):
+    if not (columns := _columns(string_array(outlines), contents, counts)):
         return unchanged
     # The same lists with more of them null, which copies nothing.
     others = type(chats).from_arrays(

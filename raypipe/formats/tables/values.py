@@ -9,6 +9,7 @@ from raypipe.errors import DoubtError, SampleError
 from raypipe.formats.strings import is_string
 from raypipe.formats.tables.id_lists import holds_integers
 from raypipe.formats.tables.roles import CONTEXT_COLUMNS, LABEL_COLUMNS, SYSTEM_COLUMNS, TEXT_LIST, TURN_ROLES, Roles
+from raypipe.util.arrays import string_array
 
 _dump = json.JSONEncoder(default=str).encode
 
@@ -79,9 +80,9 @@ def type_fault(roles: Roles, role: str, datatype: pa.DataType) -> str | None:
 
 
 def _convert(roles: Roles, role: str, values: list[Any]) -> pa.ChunkedArray | None:
-    is_text = roles.kind != "tokens" and set(map(type, values)) == {str}
+    is_text = roles.kind != "tokens" and set(map(type, values)) <= {str, type(None)}
     try:
-        column = pa.chunked_array([values], pa.large_string() if is_text else None)  # Guessing takes a second pass.
+        column = pa.chunked_array([string_array(values) if is_text else values])
     except (pa.ArrowException, OverflowError):
         return None
     except UnicodeEncodeError as error:
