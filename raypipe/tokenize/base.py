@@ -1,5 +1,6 @@
 """What every tokenizer does, given a way to encode and decode plain text."""
 
+import operator
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
@@ -63,14 +64,14 @@ class Tokenizer(ABC):
 
         If BOS and EOS are the same id, that id counts as BOS when it comes first.
         """
-        kept, eos = list(map(int, ids.tolist() if hasattr(ids, "tolist") else ids)), self.eos_id
-        start = int(kept[:1] == [self.bos_id])
-        if stop_at_eos and eos is not None and eos in kept[start:]:
+        kept = list(map(operator.index, ids.tolist() if hasattr(ids, "tolist") else ids))
+        left_out = {self.bos_id, self.eos_id, self.pad_id}.intersection(kept)
+        if stop_at_eos and (eos := self.eos_id) in left_out and eos in kept[(start := int(kept[0] == self.bos_id)) :]:
             del kept[kept.index(eos, start) :]
         if kept and (min(kept) < 0 or max(kept) >= len(self)):
             position, token = next(each for each in enumerate(kept) if not 0 <= each[1] < len(self))
             raise DataError(f"Id {token} at position {position} is outside the vocabulary of {len(self)}.")
-        return self.decode_plain(list(filterfalse({self.bos_id, eos, self.pad_id}.__contains__, kept)))
+        return self.decode_plain(list(filterfalse(left_out.__contains__, kept)) if left_out else kept)
 
     def validate_corpus(self, texts: Iterable[str]) -> None:
         """Raise a `DataError` that names the first text, and the place in it, that cannot be encoded."""

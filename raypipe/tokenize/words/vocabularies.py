@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass, replace
+from functools import cache
 from itertools import chain
 from typing import Any
 
@@ -24,7 +25,12 @@ def code_points(text: str) -> Array:
 
 def matching(members: str, text: str) -> Array:
     """The code points of a text that the reference's regular expressions count in a class, such as `\\p{L}`."""
-    return code_points(tokenizers.normalizers.Replace(tokenizers.Regex(f"[^{members}]+"), "").normalize_str(text))
+    return code_points(_keeping(members).normalize_str(text))
+
+
+@cache
+def _keeping(members: str) -> tokenizers.normalizers.Replace:
+    return tokenizers.normalizers.Replace(tokenizers.Regex(f"[^{members}]+"), "")
 
 
 def byte_characters() -> list[str]:
