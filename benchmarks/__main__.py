@@ -33,6 +33,7 @@ def main(
     sections: Annotated[str | None, typer.Option(help=_SECTIONS_HELP)] = None,
     peers: Annotated[bool, typer.Option(help="Without them, only raypipe and the references run.")] = True,
     turns: Annotated[int | None, typer.Option(min=1, help="Runs of each contender. By default one to three.")] = None,
+    minutes: Annotated[float | None, typer.Option(help="No section starts after so long.")] = None,
     scale: Annotated[float, typer.Option(min=0.01, help="Shrinks or grows all the data. Targets are set for 1.")] = 1,
     data: Annotated[Path | None, typer.Option(help="Keep the built data here, and use what is here already.")] = None,
     out: Annotated[Path, typer.Option(help="The folder for the tables, the JSON and the plot.")] = Path("runs/bench"),
@@ -54,6 +55,9 @@ def main(
         forms = Data(corpus, Path(scratch), scale)
         processes.run(named("loaders.ours.compile_loops", corpus), "forked")
         for name in chosen:
+            if minutes is not None and sum(seconds.values()) > 60 * minutes:
+                print(f"The section {name} is left out, as the time is up.")
+                continue
             started = time.perf_counter()
             for result in run_section(name, forms, processes, peers, turns):
                 results.append(result)

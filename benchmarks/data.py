@@ -28,7 +28,7 @@ _PAIR_PART_WORDS, _ID_COPIES = 150, 3
 _CHATS_AT_ONCE = 256
 _SHARDS, _SHARD_BYTES = 2000, 250 * 10**6
 _JSONL_FILES, _JSONL_COPIES, _SORTED_JSONL_SAMPLE = 31, 4, 4
-LINKED_FORMS = {"chunks": 200, "megatron": 200, "jsonl": 20, "parquet": 200, "large-parquet": 1000, "jsonl.zst": 1000}
+LINKED_FORMS = {"chunks": 200, "megatron": 200, "jsonl": 20, "parquet": 200, "jsonl.zst": 1000}
 """How many links each form has. JSON Lines has few, as it is read through to be counted."""
 _TOPIC_CHARACTERS, _TOPIC_LINKS = 4000, 100
 
@@ -103,14 +103,6 @@ class Data:
             return int(tokens[is_kept].sum())
 
         return self._files(f"pairs-{every}", write)
-
-    def wide_arrow(self) -> Path:
-        def write(folder: Path) -> None:
-            table = pa.table({"text": self._texts, "html": self._texts})
-            with pa.ipc.new_file(folder / "000.arrow", table.schema) as writer:
-                writer.write_table(table, writers.GROUP_ROWS)
-
-        return writers.build_once(self.root / "wide-arrow", write)
 
     def text_with_giants(self) -> Files:
         return self._text("giants", GPT2, lambda: writers.with_giants(self._texts, _GIANTS, _GIANT_SIZE))
@@ -228,9 +220,6 @@ class Data:
                 writers.write_megatron(folder, self._documents)
             elif form == "parquet":
                 writers.write_table(folder, table, 1)
-            elif form == "large-parquet":  # These are the options with which `datasets` writes.
-                options = {"write_page_index": True, "use_content_defined_chunking": True}
-                pq.write_table(table, folder / "text.parquet", len(table), **options)
             else:
                 writers.write_jsonl(folder / f"text.{form}", "text", self._texts)
 

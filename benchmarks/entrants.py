@@ -37,8 +37,10 @@ ENTRANTS = {
     "memmap.chunks": Entrant("memmap loop", "one index, two casts and a copy a batch", "reference"),
     "memmap.documents": Entrant("uniform shuffle", "of all documents, joined and cut", "reference"),
     "torchdata.chunks": Entrant("torchdata", "__getitems__ on a memmap, no workers"),
-    "litdata.chunks": Entrant("litdata", "TokensLoader, 64 MB chunks, no workers", convert="litdata.convert"),
-    "grain.chunks": Entrant("grain", "one read a batch, no threads"),
+    "litdata.chunks": Entrant(
+        "litdata", "TokensLoader, 64 MB chunks, no workers", convert="litdata.convert", is_slow=True
+    ),
+    "grain.chunks": Entrant("grain", "one read a batch, no threads", is_slow=True),
     "grain.first_fit": Entrant("grain", "first-fit in 1,000 bins, no threads", is_slow=True),
     "trl.best_fit": Entrant("TRL", "bfd_split ahead and untimed, numpy format", convert="trl.pack"),
     "trl_pairs.preferences": Entrant("TRL", "DPOTrainer's preprocessing and collator, padded"),

@@ -28,7 +28,7 @@ def cut(documents: Sequence[str]) -> dict[str, list[str]]:
     few = _cut(latin[2::_SHARE][: 2 * SMALL_RECORDS], SHORT_BYTES)
     warming = " ".join(few[: LONG_BYTES // SHORT_BYTES])
     kinds = {
-        "warm-up": [warming[start:] + warming[:start] for start in range(_WARM_UPS)],
+        "warm-up": [(warming[start:] + warming[:start]).strip() for start in range(_WARM_UPS)],
         "small": few[SMALL_RECORDS : 2 * SMALL_RECORDS],
         "short": _cut(latin[::_SHARE], SHORT_BYTES),
         "long": _cut(latin[1::_SHARE], LONG_BYTES),

@@ -92,7 +92,7 @@ def _median(results: Results, key: str, who: str, figure: str) -> float:
 
 
 def _streamed_growth(who: str) -> Callable[[Results], float]:
-    return lambda results: abs(1 / _ratio("streaming-start", who, "peak_mib")(results) - 1)
+    return lambda results: abs(1 / _ratio("streaming-growth", who, "peak_mib")(results) - 1)
 
 
 def _streamed_resume(results: Results) -> float:
@@ -118,7 +118,7 @@ def _most(figure: str) -> Callable[[Results], float]:
     return find
 
 
-_LEAST_PIECES = {"chunks": 512, "megatron": 512, "jsonl": 512, "parquet": 200, "large-parquet": 64, "jsonl.zst": 128}
+_LEAST_PIECES = {"chunks": 512, "megatron": 512, "jsonl": 512, "parquet": 200, "jsonl.zst": 128}
 _LEAST_CALLS = {"encode_batch": 3, "encode": 2, "decode": 1, "collate": 1.5}
 _LEAST_FORMS = {
     **dict.fromkeys(["CSV", "JSON array", "JSON Lines with where"], 0.7),

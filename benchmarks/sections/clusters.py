@@ -35,28 +35,28 @@ def costs(data: Data) -> Iterator[Contest]:
 
 
 def mixtures(data: Data) -> Iterator[Contest]:
-    kinds = {"documents": data.megatron(data.copies).folder, "chunks": data.flat().folder}
+    folder = data.megatron(data.copies).folder
 
-    def probe(name: str, role: Role, function: str, kind: str, *arguments: Any) -> Contender:
+    def probe(name: str, role: Role, function: str, *arguments: Any) -> Contender:
         process: Process = "spawned" if function == "memory" else "forked"
         return Contender(
             name,
             role,
-            named(f"probes.mixtures.{function}", kinds[kind], *arguments),
-            folder=kinds[kind],
+            named(f"probes.mixtures.{function}", folder, *arguments),
+            folder=folder,
             process=process,
         )
 
     contenders = [
-        probe("20 sources", "raypipe", "step", "documents", 20, _RANKS),
-        probe("one source", "reference", "step", "documents", 0, _RANKS),
-        probe("one source with balance", "reference", "step", "documents", 0, _RANKS, True),
+        probe("20 sources", "raypipe", "step", 20, _RANKS),
+        probe("one source", "reference", "step", 0, _RANKS),
+        probe("one source with balance", "reference", "step", 0, _RANKS, True),
     ]
     yield Contest("mixture-step", f"A step of 4,096 rows on one of {_RANKS:,} ranks", contenders, "ms")
-    contenders = [probe(kind, "raypipe", "memory", kind, 30) for kind in kinds]
+    contenders = [probe("documents", "raypipe", "memory", 30)]
     yield Contest("mixture-memory", "Thirty sources of token files", contenders, "peak_mib")
     steps = round(_SOUGHT_STEP * data.scale)
-    contenders = [probe(kind, "raypipe", "seek", kind, 20, steps) for kind in kinds]
+    contenders = [probe("documents", "raypipe", "seek", 20, steps)]
     yield Contest(
         "mixture-seek", f"Seeking to step {steps:,} of 20 sources, with nothing cached", contenders, "seconds"
     )
@@ -68,11 +68,8 @@ def requests(data: Data) -> Iterator[Contest]:
         "Chunks of one file": data.flat().folder,
         f"Megatron, {data.copies} files": megatron.folder,
         f"Megatron, {_MANY * data.copies} files": data.linked(megatron, _MANY).folder,
-        "Parquet ids": data.parquet_ids(data.copies).folder,
         "Parquet text": data.text(GPT2).folder,
-        "Arrow text beside a column as large": data.wide_arrow(),
         "JSON Lines": data.jsonl(".jsonl").folder,
-        "zstd JSON Lines, streamed": data.jsonl(".jsonl.zst").folder,
     }
     contenders = [Contender(name, "raypipe", named("probes.requests.count", its)) for name, its in folders.items()]
     yield Contest("requests", "Requests to S3 for each window", contenders, "requests")

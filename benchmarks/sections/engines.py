@@ -32,9 +32,7 @@ def tokenizers(data: Data) -> Iterator[Contest]:
     texts = writers.build_once(data.root / "records", partial(_write_records, data)) / "records.json"
 
     def enter(engine: str, role: Role, file: Path) -> Contender:
-        return Contender(
-            engine, role, named("probes.encoding.encode", engine, file, texts), is_slow=role == "reference"
-        )
+        return Contender(engine, role, named("probes.encoding.encode", engine, file, texts))
 
     for title, (name, peers) in TOKENIZERS.items():
         if name or APART.exists():
@@ -42,7 +40,7 @@ def tokenizers(data: Data) -> Iterator[Contest]:
             file = folder / "tokenizer.json"
             contenders = [enter("tokenizers", "reference", file), enter("raypipe", "raypipe", file)]
             contenders += [enter(peer, "peer", file) for peer in peers if APART.exists()]
-            yield Contest(f"tokenizer-{title}", f"Encoding, {title}, in MB a CPU second", contenders, "short", 2)
+            yield Contest(f"tokenizer-{title}", f"Encoding, {title}, in MB a CPU second", contenders, "short")
 
 
 def vocabulary(data: Data) -> Iterator[Contest]:

@@ -13,16 +13,10 @@ from benchmarks.entrants import on_inputs
 from benchmarks.process import named
 from benchmarks.shape import GPT2, OBJECTIVE_SHAPES, SMOLLM2
 
-CHAT_LAYOUTS = {
-    "Plain chats": 3,
-    "Alpaca": 3,
-    "Pairs of chats": 3,
-    "Chats with tools": 3,
-    "Chats with reasoning": 3,
-    "ShareGPT": 1,
-    "Completions of chats": 1,
-}
-"""The turns of each layout."""
+CHAT_LAYOUTS = (
+    *("Plain chats", "ShareGPT", "Alpaca", "Completions of chats", "Pairs of chats"),
+    *("Chats with tools", "Chats with reasoning"),
+)
 CALLS = {
     "encode_batch": "tokenizers, into NumPy",
     "encode": "tokenizers",
@@ -47,21 +41,21 @@ _ID_FORMS = (
     "Dataset",
 )
 _METHODS = "loader num_steps texts validation pinned state_dict load_state_dict seek stats segments"
-_SAMPLE, _CALL_SAMPLE, _PEER_SAMPLE = 2, 16, 32
+_SAMPLE, _CALL_SAMPLE, _PEER_SAMPLE = 4, 16, 32
 """Of how many records a contender gets one."""
 
 
 def formats(data: Data) -> Iterator[Contest]:
     inputs = data.counted_inputs()
 
-    def enter(form: str, setting: str | None = None, turns: int = 1) -> Contender:
+    def enter(form: str, setting: str | None = None, is_slow: bool = True) -> Contender:
         name = f"{form} with {setting}" if setting else form
-        return replace(on_inputs("sources.in_form", inputs, form, setting, name=name), is_slow=turns == 1)
+        return replace(on_inputs("sources.in_form", inputs, form, setting, name=name), is_slow=is_slow)
 
-    contenders = [enter(form, turns=3) for form in ("Parquet", "CSV", "JSON array")]
-    contenders += [enter("JSON Lines", "where", 3), *map(enter, _TEXT_FORMS)]
+    contenders = [enter(form, is_slow=False) for form in ("Parquet", "CSV", "JSON array")]
+    contenders += [enter("JSON Lines", "where", is_slow=False), *map(enter, _TEXT_FORMS)]
     contenders += [enter("Parquet", setting) for setting in ("where", "transform", "keep")]
-    yield Contest("formats", "Text in each form to packed batches, GPT-2, in MB a CPU second", contenders, "short", 3)
+    yield Contest("formats", "Text in each form to packed batches, GPT-2, in MB a CPU second", contenders, "short", 2)
 
 
 def ids(data: Data) -> Iterator[Contest]:
@@ -71,7 +65,7 @@ def ids(data: Data) -> Iterator[Contest]:
 
 
 def layouts(data: Data) -> Iterator[Contest]:
-    for layout, turns in CHAT_LAYOUTS.items():
+    for layout in CHAT_LAYOUTS:
         is_plain = "with" not in layout
         tokenizer = SMOLLM2 if is_plain else str(writers.build_once(data.root / "qwen3-template", _write_qwen3))
         contenders = [
@@ -79,7 +73,7 @@ def layouts(data: Data) -> Iterator[Contest]:
             on_inputs("chat_template.in_layout", data.inputs(layout, _PEER_SAMPLE), tokenizer),
         ]
         title = f"{layout}, SmolLM2{'' if is_plain else ' with the template of Qwen3'}, in MB a CPU second"
-        yield Contest(f"layout-{layout}", title, contenders, "short", turns)
+        yield Contest(f"layout-{layout}", title, contenders, "short")
     contenders = [
         on_inputs("layouts.in_layout", data.inputs(layout, _SAMPLE), GPT2, name=layout)
         for layout in ("Completions of text", "Pairs of text")
@@ -108,8 +102,7 @@ def calls(data: Data) -> Iterator[Contest]:
             enter("raypipe", "raypipe", f"loaders.calls.{call}"),
             enter(peer, "peer", f"loaders.calls.{call}"),
         ]
-        turns = 1 if call == "fit_tokenizer" else 2
-        yield Contest(f"call-{call}", f"The call {call}, in MB a CPU second", contenders, "short", turns)
+        yield Contest(f"call-{call}", f"The call {call}, in MB a CPU second", contenders, "short")
 
 
 def methods(data: Data) -> Iterator[Contest]:

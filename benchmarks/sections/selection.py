@@ -8,7 +8,7 @@ from benchmarks.data import Data
 from benchmarks.process import named
 from benchmarks.shape import GPT2
 
-_HELD_OUT, _BLOCKED, _PASSES = 10_000, 10_000_000, 5
+_HELD_OUT, _BLOCKED, _PASSES = 10_000, 10_000_000, 3
 
 
 def holdout(data: Data) -> Iterator[Contest]:

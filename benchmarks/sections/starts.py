@@ -29,6 +29,8 @@ def resume(data: Data) -> Iterator[Contest]:
         ]
         yield Contest(f"resume-{kind}", f"Time to the first batch, {kind}", contenders, "seconds")
 
+
+def planning(data: Data) -> Iterator[Contest]:
     shards = max(round(_PLANNED_SHARDS * data.scale), 1)
     contenders = [
         Contender(form, "raypipe", named("probes.planning.plan", form, shards), process="spawned")
@@ -39,19 +41,11 @@ def resume(data: Data) -> Iterator[Contest]:
 
 
 def streaming(data: Data) -> Iterator[Contest]:
-    shards = data.zstd_shards()
-    sizes = {"raypipe": shards, "ten times the files": data.zstd_shards(files=10)}
-
-    def start(loader: str, folder: Path, batches: int, name: str = "", role: Role | None = None) -> Contender:
-        measure = named("probes.streaming.start", named(f"loaders.{loader}", folder, GPT2), batches)
-        return replace(ENTRANTS[loader].enter(measure, folder, name, role), process="spawned")
-
-    batches = round(_STREAMED_BATCHES * data.scale)
+    shards, batches = data.zstd_shards(), round(_STREAMED_BATCHES * data.scale)
     contenders = [
-        start("ours.on_local_cold", its, batches, name, "raypipe" if its == shards else "reference")
-        for name, its in sizes.items()
+        _start("ours.on_local_cold", shards, batches),
+        _start("streaming.text_as_usual", shards, batches // _PEER_SHARE),
     ]
-    contenders.append(start("streaming.text_as_usual", shards, batches // _PEER_SHARE))
     title = f"The first batch of {len(list(shards.iterdir())):,} zstd files of {250 * data.scale:g} MB of text, GPT-2"
     yield Contest("streaming-start", title, contenders, "seconds")
 
@@ -62,9 +56,23 @@ def streaming(data: Data) -> Iterator[Contest]:
     ]
     yield Contest("streaming-resume", "A resume on the same files", contenders, "seconds")
 
+
+def steady(data: Data) -> Iterator[Contest]:
+    batches = round(_STREAMED_BATCHES * data.scale)
+    contenders = [
+        _start("ours.on_local_cold", data.zstd_shards(), batches),
+        _start("ours.on_local_cold", data.zstd_shards(files=10), batches, "ten times the files", "reference"),
+    ]
+    yield Contest("streaming-growth", "The memory for streaming ten times the files", contenders, "peak_mib")
+
     plain, zstd = data.jsonl(".jsonl").folder, data.jsonl(".jsonl.zst").folder
     contenders = [
         Contender("zstd, streamed", "raypipe", named("probes.streaming.steady", zstd, GPT2), folder=zstd),
         Contender("plain, counted", "reference", named("probes.steady.on_local", plain, GPT2, 1, 2), folder=plain),
     ]
     yield Contest("streaming-rate", "JSON Lines in the steady state, GPT-2", contenders)
+
+
+def _start(loader: str, folder: Path, batches: int, name: str = "", role: Role | None = None) -> Contender:
+    measure = named("probes.streaming.start", named(f"loaders.{loader}", folder, GPT2), batches)
+    return replace(ENTRANTS[loader].enter(measure, folder, name, role), process="spawned")
