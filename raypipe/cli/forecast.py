@@ -60,6 +60,8 @@ class Forecast:
     pass_rows: Figure
     pass_tokens: Figure
     fill: Figure
+    step_examples: Figure
+    """The mean number of examples in a full step, with the settings of step 0."""
     step_pieces: Figure | None
     """How many pieces a step mixes, after the opening of a pass. This is None in a user's order."""
     left_out: dict[str, Figure]
@@ -109,7 +111,8 @@ def forecast(dry_run: DryRun, steps: int | None = None, exact: bool = False, tok
         if len(config.sources) > len(all_stats):
             given = Figure.count(given.value * stats.source_tokens[number] / (stats.tokens or 1), estimated=True)
         counts = source.name, len(source.shards), source.num_samples
-        sources.append(SourceForecast(*counts, known, run.passes[stream], given, run.spent_at[stream]))
+        runs_out_at = run.spent_at[stream] if config.is_mixture else None
+        sources.append(SourceForecast(*counts, known, run.passes[stream], given, runs_out_at))
     run_tokens = Figure(sum(given.value for given in run.tokens), run.tokens[0].estimated)
     return Forecast(
         epoch_steps=epoch_steps,
@@ -121,6 +124,7 @@ def forecast(dry_run: DryRun, steps: int | None = None, exact: bool = False, tok
         fill=Figure(
             pass_tokens / max(sum(stats.lines for stats in all_stats) * config.packing.first_len, 1), estimated
         ),
+        step_examples=_step_examples(dry_run, all_stats, stages[0]),
         step_pieces=_step_pieces(dry_run, all_stats, stages[0]),
         left_out=left_out,
         sources=sources,
@@ -128,6 +132,14 @@ def forecast(dry_run: DryRun, steps: int | None = None, exact: bool = False, tok
         memory=_memory(all_stats, dry_run.engine.parallelism),
         notes=list(_notes(dry_run, sources, run)),
     )
+
+
+def _step_examples(dry_run: DryRun, all_stats: list[PassStats], stage: Stage) -> Figure:
+    """A mixture's shares are of tokens, so a source with emptier rows gets more of a step's rows."""
+    rows = [share * stats.rows / (stats.tokens or 1) for share, stats in zip(stage.shares or [1.0], all_stats)]
+    segments_a_row = sum(count * stats.segments_a_row for count, stats in zip(rows, all_stats)) / (sum(rows) or 1)
+    step_rows = stage.global_size if dry_run.config.is_mixture else min(stage.global_size, all_stats[0].rows)
+    return Figure.count(step_rows * segments_a_row / dry_run.metadata.objective.sides, estimated=True)
 
 
 def _step_pieces(dry_run: DryRun, all_stats: list[PassStats], stage: Stage) -> Figure | None:

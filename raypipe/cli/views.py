@@ -31,7 +31,9 @@ def inspection(found: Inspection) -> Output:
     )
     yield ""
     files = [[f.path, _bytes(f.bytes), _figure(f.documents), _figure(f.tokens)] for f in found.files[:_LISTED_FILES]]
-    yield Grid(files, ["File", "Size", "Documents", "Tokens"])
+    # Only token files state their tokens. The total for text is measured on the records.
+    width = 4 if any(file.tokens is not None for file in found.files) else 3
+    yield Grid([row[:width] for row in files], ["File", "Size", "Documents", "Tokens"][:width])
     if len(found.files) > _LISTED_FILES:
         yield f"and {len(found.files) - _LISTED_FILES:,} more, which --json lists"
     if found.columns:
@@ -81,6 +83,7 @@ def forecast_tables(found: Forecast) -> Iterator[Grid]:
             [f"Left out of {a_pass}", left_out or ("nothing in the sample" if found.fill.estimated else "nothing")],
             ["Tokens in the run", _figure(found.run_tokens)],
             ["Fill of rows", _figure(found.fill, "{:.2%}".format)],
+            ["Examples in a step", _figure(found.step_examples)],
             *([["Pieces mixed in a step", _figure(found.step_pieces)]] if found.step_pieces else []),
             [
                 "Memory for a window",

@@ -162,3 +162,25 @@ def test_the_memory_of_a_streamed_source_counts_its_records_as_well_as_their_byt
     (short, short_block), (long, long_block) = planned(1), planned(2000)
     beyond_blocks = short - long - (2 * threads + 2) * (short_block - long_block)
     assert beyond_blocks > threads * 20 * 10**6 // 13
+
+
+@pytest.mark.parametrize("kind", ["documents", "pairs", "mixture"])
+def test_a_plan_tells_the_examples_in_a_step(tmp_path, documents, kind):
+    pairs = [{"prompt": f"{n}?", "chosen": " Yes.", "rejected": " No."} for n in range(600)]
+    sources = {
+        "documents": [{"path": documents}],
+        "pairs": [{"path": writers.jsonl(tmp_path / "pairs.jsonl", pairs)}],
+        "mixture": [
+            {"path": writers.megatron(tmp_path / f"{size}.bin", numbered([size] * 900)), "weight": 1}
+            for size in (4, 33)
+        ],
+    }[kind]
+    settings = {"tokenizer": {"type": "byte"}} if kind == "pairs" else {}
+    settings |= {"epoch_steps": 20} if kind == "mixture" else {}
+    sources = [source | {"path": str(source["path"])} for source in sources]
+    config = command.config(tmp_path, sources, seq_len=64, global_size=8, **settings)
+    found = command.data("plan", config)
+    full_steps = run(raypipe.Pipeline.from_yaml(config))[:-1]
+    delivered = sum(batch.step_examples for batch in full_steps) / len(full_steps)
+    assert found["step_examples"] == about(delivered)
+    assert [source["runs_out_at"] for source in found["sources"]] == [None] * len(sources)

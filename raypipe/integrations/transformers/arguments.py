@@ -40,7 +40,7 @@ def fit_arguments(given: TrainingArguments, pipeline: Pipeline, evaluated: Seque
     ]
     if overridden and given.process_index == 0:
         logger.warning(
-            "The pipeline decides the batches (rows in a step: up to %d, ranks: %d, batches of each: %d), "
+            "The pipeline decides the batches (rows in a step: up to %d, ranks: %d, batches for each rank: %d), "
             "which overrides %s.",
             *(rows, given.world_size, batches, ", ".join(overridden)),
         )
