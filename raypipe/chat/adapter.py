@@ -34,7 +34,9 @@ class TemplateAdapter:
         with_object, with_text = (
             self._sample([_QUESTION, _calling(self._no_content, arguments)]) for arguments in (as_object, as_text)
         )
-        self.takes_text = self._arguments == as_text or with_object == with_text or repr(as_object) in with_object
+        self.needs_text = self._arguments == as_text
+        """Whether the template fails on arguments that are an object, which `adapt` then turns into JSON text."""
+        self.takes_text = self.needs_text or with_object == with_text or repr(as_object) in with_object
 
         calling = _calling(self._no_content, self._arguments)
         self.reasoning = ReasoningForm(template, calling)
@@ -94,7 +96,7 @@ class TemplateAdapter:
                 arguments = inner
             if not self.takes_text:
                 arguments = decoded(arguments.strip() or "{}")
-        elif isinstance(self._arguments, str):
+        elif self.needs_text:
             arguments = json.dumps(arguments, ensure_ascii=False)
         return function | {"arguments": arguments}
 

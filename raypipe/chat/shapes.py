@@ -15,6 +15,7 @@ from raypipe.chat.stored import decoded
 OPTIONAL_HOLES = ("id", "name", "tools", "arguments")
 """Some templates look into these. Then they stay in the shape, but for the values of arguments."""
 _THINK_TAG = re.compile("(</?think>)")
+_NUMBERED_ESCAPE = re.compile(r"\\[uUx0-7]")
 _dump = json.JSONEncoder(ensure_ascii=False, check_circular=False).encode
 
 
@@ -80,18 +81,21 @@ class Shape:
 
     def _call(self, call: dict[str, Any]) -> dict[str, Any]:
         self._hide_names(call := dict(call))
-        if function := call.get("function"):
-            call["function"] = self._call(function)
-        elif "arguments" in call:
-            call["arguments"] = self._arguments(call["arguments"])
+        function = call
+        if call.get("function"):
+            function = call["function"] = dict(call["function"])
+            self._hide_names(function)
+        if "arguments" in function:
+            function["arguments"] = self._arguments(function["arguments"])
         return call
 
     def _arguments(self, stored: Any) -> Any:
         if not (isinstance(arguments := decoded(stored), dict) and arguments):
             return stored
         if isinstance(stored, str) and self._takes_text:
-            # With other escapes than Python's, it takes the real text to tell whether all of it is printed.
-            return self._value(stored) if "\\u" not in stored or stored == json.dumps(arguments) else stored
+            # The check that nothing vanishes knows only the escapes of `json.dumps`, so it must see any others.
+            is_known = not _NUMBERED_ESCAPE.search(stored) or stored == json.dumps(arguments)
+            return self._value(stored) if is_known else stored
         if "arguments" in self._hidden:
             return self._value(arguments)
         return {key: self._value(value) for key, value in arguments.items()}

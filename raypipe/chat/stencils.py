@@ -71,7 +71,9 @@ class Stencils:
 
     def shape(self, renderer: ChatRenderer, chat: Chat) -> Shape:
         if renderer not in self._hidden:
-            self._hidden[renderer] = frozenset(part for part in OPTIONAL_HOLES if _only_prints(renderer, part))
+            hidden = {part for part in OPTIONAL_HOLES if _only_prints(renderer, part)}
+            # Where the adapter turns arguments into JSON text, a hole for each value would be filled without escapes.
+            self._hidden[renderer] = frozenset(hidden | {"arguments"} if renderer.adapter.needs_text else hidden)
         return Shape(chat, self._hidden[renderer], renderer.adapter.takes_text)
 
     def make(

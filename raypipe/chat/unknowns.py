@@ -11,6 +11,9 @@ from typing import Any, NoReturn
 
 from raypipe.chat.holes import END, HOLE, LEADING, NAME, START, TRAILING, WHITE_SPACE, split_at_holes
 
+_LONGEST_SOUGHT = 1000
+"""Seeking a text among holes takes a time that grows with the square of its length."""
+
 
 class UntraceableError(BaseException):
     """The result depends on a hole's value. Jinja would swallow an `Exception` in some places."""
@@ -96,7 +99,8 @@ class Unknown(_Unreadable):
     def _seek(self, text: Any) -> str:
         """Assumes that no hole has this text. It can then be sought in the text with holes, which this gives."""
         pieces = split_at_holes(self._text)
-        if type(text) is not str or not text or any(style for _, style in HOLE.findall(self._text)):
+        is_styled = any(style for _, style in HOLE.findall(self._text))
+        if is_styled or type(text) is not str or not 0 < len(text) <= _LONGEST_SOUGHT:
             give_up()
         if sum(piece.count(text) for piece in pieces) != self._text.count(text):
             give_up()

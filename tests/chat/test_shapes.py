@@ -165,3 +165,39 @@ def test_the_ids_are_those_of_transformers(name, layout):
     settings = {"chat_template": template, "return_dict": False}
     expected = [theirs.apply_chat_template(one["messages"], one.get("tools"), **settings) for one in records]
     assert [ids for ids, _ in found] == expected
+
+
+def calling(arguments, **others):
+    return [user(), reply("", tool_calls=[{"function": {"name": "f", "arguments": arguments, **others}}])]
+
+
+def simple(body):
+    turns = "{% for m in messages %}<|turn|>{{ m.role }}\n" + body + "</s>{% endfor %}"
+    return turns + "{% if add_generation_prompt %}<|turn|>assistant\n{% endif %}"
+
+
+JOINS_ARGUMENTS = simple(
+    "{{ m.content[:99] if m.role == 'tool' else m.content }}"
+    "{% for call in m.tool_calls %}{{ call.function.name + ' ' + call.function.arguments }}{% endfor %}"
+)
+
+
+@pytest.mark.parametrize(
+    "messages",
+    [calling({"a": 'say "b"\n'}), calling(r"{'a': 'caf\xe9'}"), calling({"a": 1}, function="sum")],
+    ids=["escapes in arguments that become text", "escapes of Python", "a key that is named function"],
+)
+def test_a_call_gives_the_same_alone_as_among_others_of_its_shape(messages):
+    fast, slow = (ChatEncoder(tokenizer(JOINS_ARGUMENTS), {}) for _ in range(2))
+    slow._vocabulary.passages = None
+    records, source = [{"messages": messages}] * 3, SourceConfig(path="data")
+    assert outcomes(fast, records, source, "replies") == outcomes(slow, records, source, "replies")
+
+
+def test_a_chat_is_rendered_alone_if_the_template_compares_a_hole_with_a_long_text():
+    """Noting what a value must lack would take a time that grows with the square of that text's length."""
+    encoder = ChatEncoder(tokenizer(simple("{{ m.content }}{{ '!' if m == messages[0] }}")), {})
+    parts = [{"type": "text", "text": "word " * 500}] * 2
+    records = [{"messages": [user(parts), reply(), user(), reply()]}] * 3
+    assert outcomes(encoder, records, SourceConfig(path="data"), "replies")[:3] == [None] * 3
+    assert list(encoder._stencils.known.values()) == [None]
