@@ -23,7 +23,7 @@ from raypipe.util.documents import NO_TARGET, Documents
 
 _PER_TOKEN = "labels", "attention_mask", *LOSS_MASKS
 _MAPPINGS = dict, Mapping
-"""Asking for the first alone is several times as quick."""
+"""`isinstance` tries these in order, and is several times as quick for `dict` as for `Mapping`."""
 _INT64 = np.dtype(np.int64)
 
 

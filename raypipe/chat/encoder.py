@@ -110,7 +110,11 @@ class ChatEncoder:
         return Documents.join([self._encode(batch.slice(at, size), at, job) for at in range(0, len(batch) or 1, size)])
 
     def _encode(self, batch: pa.RecordBatch, first: int, job: _Job) -> Documents:
-        """Each of three ways takes the chats that the ones before it have left."""
+        """Takes each chat by the quickest of three ways that holds for it.
+
+        Those are the stencil of its outline, the stencil of its shape, and rendering it alone. A place counts chats,
+        so a pair has two.
+        """
         sides = 2 if job.form == "pair" else 1
         parts, references, is_left = list[Encoded](), np.full(len(batch), None), np.ones(sides * len(batch), bool)
 

@@ -13,7 +13,10 @@ from raypipe.chat.records import Chat
 from raypipe.chat.stored import decoded
 
 OPTIONAL_HOLES = ("id", "name", "tools", "arguments")
-"""Some templates look into these. Then they stay in the shape, but for the values of arguments."""
+"""The parts of a chat that become holes only if the template does not look into them. Otherwise they stay in the shape.
+
+Where arguments stay, that is only their keys, and each value gets a hole.
+"""
 _THINK_TAG = re.compile("(</?think>)")
 _NUMBERED_ESCAPE = re.compile(r"\\[uUx0-7]")
 _dump = json.JSONEncoder(ensure_ascii=False, check_circular=False).encode
@@ -23,7 +26,7 @@ class Shape:
     """`chat` is the given chat with holes, and `values` has the text that fills each hole."""
 
     def __init__(self, chat: Chat, hidden: Container[str], takes_text: bool) -> None:
-        """`hidden` has some of `OPTIONAL_HOLES`. `takes_text` tells whether arguments may stay JSON text."""
+        """`hidden` has the `OPTIONAL_HOLES` to make. `takes_text` tells whether arguments may stay JSON text."""
         self.values: list[str] = []
         self._hidden, self._takes_text, self._names = hidden, takes_text, dict[str, str]()
         tools = chat.tools

@@ -1,4 +1,6 @@
-"""Chats without running the template: it is run once for each shape, and the values of the holes are filled in."""
+"""A stencil is the rendering of a chat with holes for its texts. It serves all chats of that shape, so the template
+runs once for them all.
+"""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
@@ -22,6 +24,7 @@ from raypipe.errors import SampleError
 from raypipe.util.arrays import Array, offsets_of, ranges, run_of, string_array, take_rows, to_numpy
 
 _MOST_KEPT, _MOST_COUNTED = 1024, 2**15
+"""With more stencils, or more shapes whose uses are counted, all are forgotten."""
 _LEAST_USES = 3
 """Making a stencil costs about as much as rendering so many chats."""
 _NO_HOLE = -1
@@ -43,7 +46,7 @@ class Style(NamedTuple):
 @dataclass(frozen=True, eq=False)
 class Stencil:
     fragments: Fragments
-    """Those of each of the chat's segments."""
+    """The fragments of all of the chat's segments."""
     holes: list[int]
     styles: list[Style]
     """For each fragment, the number of the value that fills it, and how that is printed."""
@@ -52,10 +55,13 @@ class Stencil:
 
 
 class Stencils:
+    """The stencils of one encoder. Threads share it with no lock, as a lost entry or count only costs time."""
+
     def __init__(self, controls: Mapping[str, int]) -> None:
         self._controls, self._uses = controls, Counter[int]()
         self._hidden: dict[ChatRenderer, frozenset[str]] = {}
         self.known: dict[object, Stencil | None] = {}
+        """A shape has None here if no stencil can be made for it."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Stencils, (self._controls,)
@@ -112,7 +118,7 @@ class Stencils:
 
 
 def _only_prints(renderer: ChatRenderer, part: str) -> bool:
-    """Tells whether the template leaves this optional part of a chat unread."""
+    """Tells whether the template prints this part of a sample chat without looking into it, or leaves it out."""
     from raypipe.chat.tracing import Tracer
 
     adapter = renderer.adapter

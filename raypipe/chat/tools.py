@@ -60,7 +60,7 @@ def _read_tool(tool: Any) -> Any:
 
 
 def _may_have_null(value: Any) -> bool:
-    """It is much quicker than a walk through the value."""
+    """Searching the printed value is much quicker than a walk through it. A text may give a false alarm."""
     return "None" in repr(value)
 
 

@@ -37,7 +37,7 @@ _QUOTED_DATA = re.compile(rf'"{PLACEHOLDER}({HOLE.pattern})"')
 _AFTER_HOLE = re.compile(rf"{END}{TRAILING}?[^<>\s]*\Z")
 _IN_TAG = re.compile(rf"<[^<>\s]*(?:{HOLE.pattern}[^<>\s]*)+\Z")
 _TELLING_LENGTH = 6
-"""A value that has so much of a special token's start may have all of it. Few starts are quicker to look for."""
+"""Values are searched for only so many first characters of each special token. Many tokens share those."""
 _TRACER = "raypipe tracer"
 """The variable that hands the tracer to filters. No template can spell its name."""
 Printer = Callable[[str], str]
@@ -123,7 +123,7 @@ def _escape(text: str) -> str:
 
 @lru_cache(64)
 def _restyling(margin: str, style: str) -> Printer:
-    """Records often have the same tools, and Python is slow to indent JSON."""
+    """Gives what prints JSON text in this style. It remembers, as records often share tools and indenting is slow."""
     options = json.loads(style)
     return lru_cache(256)(lambda text: to_json(json.loads(text), **options).replace("\n", "\n" + margin))
 
@@ -158,7 +158,10 @@ class _Compared(str):
 
 
 def _opens(text: str, prefix: str, hole_parts: str, assumed: set[str]) -> bool:
-    """`hole_parts` has the four characters around a hole, in the order in which the comparison meets them."""
+    """Tells whether a text starts with a prefix. If a hole meets a character there, that is added to `assumed`.
+
+    `hole_parts` has the four characters around a hole, in the order in which the comparison meets them.
+    """
     if text.startswith(prefix):
         return True
     (before, opening, closing, after), at = tuple(hole_parts), shared_length(prefix, text)
@@ -224,7 +227,7 @@ class TracingSandbox(Sandbox):
 
     def __init__(self) -> None:
         super().__init__()
-        # The first serves where a length is only compared with 0.
+        # `_Generator` puts `least_length` in place of `length` where that is only compared with 0.
         self.filters["least_length"] = lambda value: int(bool(value)) if _is_unknown(value) else len(value)
         self.filters["join"], self.filters["tojson"] = _join, _to_json
         self.filters["string"] = lambda value: value if isinstance(value, str) else concatenate([value])
