@@ -12,8 +12,6 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
-import psutil
-
 Returned = TypeVar("Returned")
 Process = Literal["forked", "spawned", "ray"]
 """A forked process has made the slow imports already, and a spawned one holds nothing else, so its memory tells.
@@ -54,9 +52,10 @@ class Processes(ExitStack):
             with self._open(process) as run:
                 return run(call)
         if not self._ray:
-            self._ray = self.enter_context(self._open("spawned"))
+            run = self.enter_context(self._open("spawned"))
+            run(named("loaders.cluster.start_cluster"))  # If this fails, no contender may start a Ray in its own way.
+            self._ray = run
             self.callback(setattr, self, "_ray", None)
-            self._ray(named("loaders.cluster.start_cluster"))
         return self._ray(call)
 
 
@@ -71,14 +70,12 @@ def go_offline() -> None:
 
 @contextmanager
 def on_one_core() -> Iterator[None]:
-    """Holds every thread of this process and of its descendants, which may be Ray's, to one core."""
+    """Holds every thread of this process to one core. The threads and processes that it starts inherit that."""
 
     def allow(cores: set[int]) -> None:
-        for process in psutil.Process(), *psutil.Process().children(recursive=True):
-            with suppress(psutil.NoSuchProcess):
-                for thread in process.threads():
-                    with suppress(ProcessLookupError):
-                        os.sched_setaffinity(thread.id, cores)
+        for thread in Path("/proc/self/task").iterdir():
+            with suppress(ProcessLookupError):
+                os.sched_setaffinity(int(thread.name), cores)
 
     allow({min(every := os.sched_getaffinity(0))})
     try:
