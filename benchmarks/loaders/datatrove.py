@@ -13,7 +13,6 @@ from benchmarks.shape import GPT2
 
 
 def prepare(folder: Path, parallelism: int | None) -> None:
-    os.environ["LOGURU_LEVEL"] = "ERROR"
     file, tasks = hf_hub_download(GPT2, "tokenizer.json"), parallelism or len(os.sched_getaffinity(0))
     writer = DocumentTokenizer(str(scratch_folder()), file, eos_token="<|endoftext|>", shuffle_documents=False)
     steps = [ParquetReader(str(folder)), writer]

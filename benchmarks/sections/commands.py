@@ -12,7 +12,7 @@ from benchmarks.data import Data, Files
 from benchmarks.process import named
 from benchmarks.shape import GPT2, SMOLLM2, Input
 
-_PEER_SAMPLE, _SHOWS, _LINKS = 8, 3, 3
+_PEER_SAMPLE, _SHOWS, _LINKS = 4, 3, 3
 
 
 def commands(data: Data) -> Iterator[Contest]:
