@@ -44,7 +44,7 @@ class FastokensBackend:
 
 @cache
 def _settled(composes: bool) -> Array:
-    """For each code point, whether both libraries know the same about it. fastokens has a later version of Unicode."""
+    """For each code point, whether the reference knows it. fastokens may come to have a later version of Unicode."""
     points = (np.array(_PLANES)[:, None] << 16 | np.arange(2**16)).astype("<u4")
     text = points.tobytes().decode("utf-32-le", "ignore")
     is_settled = np.zeros(sys.maxunicode + 1, bool)

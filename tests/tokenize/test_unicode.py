@@ -15,9 +15,9 @@ pytestmark = pytest.mark.slow
 BY_CASE = (
     r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+"
     r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*"
-    r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+    r"|\p{N}{1,4}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
-"""Mistral's later pattern, which has no recipe."""
+"""It is like Mistral's later pattern, but no model has it, so fastokens runs it as a regular expression."""
 VARIED = [*range(0x3400), *range(0xA000, 0xAD00), *range(0xF900, 0x13000), *range(0x16000, 0x17000)]
 VARIED += [*range(0x1CC00, 0x1FC00), *range(0xE0000, 0xE0200)]
 """Outside these lie long stretches of ideographs, syllables, and points that are private or not yet assigned."""
