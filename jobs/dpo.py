@@ -53,6 +53,7 @@ def main(
     batch |= {"layout": layout, "pad_id": pad_id}
     source = {"path": pairs, "chosen": "chosen", "chat": chat}
     pipeline = raypipe.Pipeline(source, model, packing={"seq_len": seq_len}, batch=batch)
+    pipeline = train.pin_commits(pipeline, storage, name)
     job = train.Job(load_model, pipeline, {}, epochs, learning_rate)
     job = job._replace(make_loss=lambda device: partial(dpo_loss, load_model().to(device), beta))
     ray.cloudpickle.register_pickle_by_value(train)  # Workers do not have this folder on their path.

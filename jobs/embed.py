@@ -43,6 +43,7 @@ def main(
         {"global_size": global_size},
     )
     pipeline = raypipe.Pipeline(source, model, packing=packing, batch=batch, objective="contrastive")
+    pipeline = train.pin_commits(pipeline, storage, name)
     job = train.Job(load_model, pipeline, {}, epochs, learning_rate, make_loss=lambda device: embedding_loss)
     ray.cloudpickle.register_pickle_by_value(train)  # Workers do not have this folder on their path.
     train.fit(job, workers, use_gpu, storage, name)

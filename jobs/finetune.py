@@ -37,6 +37,7 @@ def main(
     batch: dict[str, Any] = {"global_size": global_size, "micro_size": 1, "shape": "tight", "balance": True}
     batch |= {"layout": layout, "pad_id": pad_id}
     pipeline = raypipe.Pipeline({"path": chats, "chat": chat}, model, packing={"seq_len": seq_len}, batch=batch)
+    pipeline = train.pin_commits(pipeline, storage, name)
     ray.cloudpickle.register_pickle_by_value(train)  # Workers do not have this folder on their path.
     train.fit(train.Job(load_model, pipeline, {}, epochs, learning_rate), workers, use_gpu, storage, name)
 

@@ -28,6 +28,7 @@ def main(
     pipeline = raypipe.Pipeline(
         source, tokenizer, packing=packing, batch=batch | {"layout": "packed"}, objective="masked"
     )
+    pipeline = train.pin_commits(pipeline, storage, name)
     settings: dict[str, Any] = {"hidden_size": 96, "intermediate_size": 256, "num_hidden_layers": 2}
     settings |= {"num_attention_heads": 3, "vocab_size": pipeline.vocab_size}
     settings |= {f"{role}_token_id": None for role in ("pad", "bos", "eos", "cls", "sep")}
@@ -38,7 +39,7 @@ def main(
         torch.manual_seed(0)
         return ModernBertForMaskedLM(ModernBertConfig(**settings))
 
-    job = train.Job(make_model, pipeline, train.find_validations(pipeline, None), epochs, learning_rate)
+    job = train.Job(make_model, pipeline, train.find_validations(pipeline), epochs, learning_rate)
     ray.cloudpickle.register_pickle_by_value(train)  # Workers do not have this folder on their path.
     train.fit(job, workers, use_gpu, storage, name)
 

@@ -209,10 +209,8 @@ def say(loader: raypipe.Loader, line: str) -> None:
         sys.stdout.write(f"{line}\n")  # Ray Train would show a `print` twice.
 
 
-def find_validations(training: raypipe.Pipeline, config: Path | None) -> dict[str, raypipe.Pipeline]:
-    """The pipeline of this config, or else the holdout: that of each source apart, in a mixture."""
-    if config:
-        return {"validation_loss": raypipe.Pipeline.from_yaml(config)}
+def find_validations(training: raypipe.Pipeline) -> dict[str, raypipe.Pipeline]:
+    """Gives a pipeline over the holdout, or in a mixture one for each source's holdout."""
     held = [name for name, source in zip(training.source_names, training.config.sources) if source.holdout]
     if training.config.is_mixture:
         return {f"validation_loss/{name}": training.validation(name) for name in held}
@@ -229,6 +227,18 @@ class FailureLog(ray.train.UserCallback):
 
 def absolute(storage: str) -> str:
     return storage if "://" in storage else str(Path(storage).expanduser().absolute())
+
+
+def pin(pipeline: raypipe.Pipeline, storage: str, name: str) -> raypipe.Pipeline:
+    """Fixes the pipeline's files, and its commits on the hub, beside the run's checkpoints."""
+    root, mark, options = absolute(storage).partition("?")  # A URL may end in options for its store.
+    return pipeline.pinned(f"{root.rstrip('/')}/{name}/manifests{mark}{options}")
+
+
+def pin_commits(pipeline: raypipe.Pipeline, storage: str, name: str) -> raypipe.Pipeline:
+    """Pins a pipeline that reads from the hub, so that no push stops a restart. One over files is left as it is."""
+    paths = [path for source in pipeline.config.sources for path in source.paths]
+    return pin(pipeline, storage, name) if any(path.startswith("hf://") for path in paths) else pipeline
 
 
 def fit(job: Job, workers: int, use_gpu: bool, storage: str, name: str, max_failures: int = 3) -> None:
@@ -283,13 +293,14 @@ def main(
 ) -> None:
     """Train a small Llama, with a checkpoint after each epoch."""
     name = name or config.stem
-    root, mark, options = absolute(storage).partition("?")  # A URL may end in options for its store.
-    training = raypipe.Pipeline.from_yaml(config).pinned(f"{root.rstrip('/')}/{name}/manifests{mark}{options}")
+    training = pin(raypipe.Pipeline.from_yaml(config), storage, name)
     if not (vocab_size := vocab_size or training.vocab_size):
         raise typer.BadParameter("The files do not state their vocabulary.", param_hint="--vocab-size")
     make_model = partial(make_llama, vocab_size, max(training.config.packing.lengths))
     most_epochs = epochs if epochs is not None else math.inf if max_tokens else 4
-    validations = find_validations(training, validation)
+    validations = find_validations(training)
+    if validation:
+        validations = {"validation_loss": pin_commits(raypipe.Pipeline.from_yaml(validation), storage, name)}
     job = Job(make_model, training, validations, most_epochs, learning_rate, checkpoint_every, max_tokens)
     fit(job._replace(allow_source_changes=allow_source_changes), workers, use_gpu, storage, name, max_failures)
 

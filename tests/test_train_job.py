@@ -57,3 +57,14 @@ def test_a_tighter_filter_needs_the_flag_and_then_holds(tmp_path, monkeypatch):
         start({"path": path, "where": "odd = 1"}, "--epochs", 2)
     start({"path": path, "where": "odd = 1"}, "--epochs", 2, "--allow-source-changes")
     assert [(metrics["step"], metrics["tokens_seen"]) for metrics in reported] == [(4, 128), (6, 192)]
+
+
+def test_a_job_on_a_hub_data_set_restarts_after_a_push_that_cannot_be_read(tmp_path, monkeypatch, hub):
+    monkeypatch.syspath_prepend(ROOT / "jobs")
+    train, finetune, counts = *map(importlib.import_module, ("train", "finetune")), []
+    monkeypatch.setattr(train, "fit", lambda job, *others: counts.append(job.training.num_samples))
+    hub.push("some/data", {"train.jsonl": b'{"input_ids": [1, 2, 3]}\n' * 5})
+    for _ in range(2):
+        finetune.main("some/data", model={"type": "byte"}, storage=str(tmp_path))
+        hub.push("some/data", {"train.jsonl": None})
+    assert counts == [5, 5]

@@ -46,7 +46,7 @@ Encoded = tuple[Array, Documents]
 
 
 @dataclass(frozen=True)
-class _Job:
+class _RenderJob:
     """All that a chat's rendering depends on, besides the chat and the template."""
 
     source: SourceConfig
@@ -105,11 +105,11 @@ class ChatEncoder:
             with naming_sample(0):
                 reason = f"is rendered by a chat template that never reads {name!r} of tokenizer.chat_template_kwargs."
                 refuse_unless_ignored(source, f"{reason} Correct the name, or remove it.", name)
-        job = _Job(source, self._tokenizer.parsed_tokens(source.special_tokens, in_examples=True), form)
+        job = _RenderJob(source, self._tokenizer.parsed_tokens(source.special_tokens, in_examples=True), form)
         size = max(len(batch) * _BYTES_AT_ONCE // max(batch.nbytes, 1), 1)
         return Documents.join([self._encode(batch.slice(at, size), at, job) for at in range(0, len(batch) or 1, size)])
 
-    def _encode(self, batch: pa.RecordBatch, first: int, job: _Job) -> Documents:
+    def _encode(self, batch: pa.RecordBatch, first: int, job: _RenderJob) -> Documents:
         """Takes each chat by the quickest of three ways that holds for it.
 
         Those are the stencil of its outline, the stencil of its shape, and rendering it alone. A place counts chats,
@@ -156,7 +156,7 @@ class ChatEncoder:
     def _renderer_of(self, chat: Chat) -> ChatRenderer:
         return self._tool_renderer if chat.tools else self._renderer
 
-    def _outline_stencils(self, batch: pa.RecordBatch, job: _Job) -> list[Stencil | None]:
+    def _outline_stencils(self, batch: pa.RecordBatch, job: _RenderJob) -> list[Stencil | None]:
         """Plain chats that agree in their outline and their other columns are read once, with holes as contents."""
         names = [name for name in batch.column_names if name != CONTENTS and batch[name].null_count < len(batch)]
         rows = list(zip(*(batch[name].to_pylist() for name in names))) if OUTLINE in names else [()] * len(batch)
@@ -168,7 +168,7 @@ class ChatEncoder:
             by_row[row] = record.get(OUTLINE) and self._stencils.known.get(key)
         return [by_row[row] for row in rows]
 
-    def _outline_stencil(self, record: dict[str, Any], job: _Job) -> Stencil | None:
+    def _outline_stencil(self, record: dict[str, Any], job: _RenderJob) -> Stencil | None:
         turns = json.loads(record[OUTLINE])
         with suppress(SampleError):
             if not depends_on_contents(turns, record) and not spells_hole(record):
@@ -176,7 +176,7 @@ class ChatEncoder:
                 return self._stencils.make(self._renderer_of(chat), chat, job.render)
         return None
 
-    def _shape_stencils(self, chats: list[Chat], job: _Job) -> tuple[list[Stencil | None], pa.Array]:
+    def _shape_stencils(self, chats: list[Chat], job: _RenderJob) -> tuple[list[Stencil | None], pa.Array]:
         shapes = [self._stencils.shape(self._renderer_of(chat), chat) for chat in chats]
         keys = [(job.key, marshal.dumps(tuple(shape.chat), _WITHOUT_REFERENCES)) for shape in shapes]
         places, by_key = dict(zip(keys, range(len(keys)))), {}
@@ -204,7 +204,7 @@ class ChatEncoder:
         return records[kept], documents.take(kept)
 
 
-def _read_chats(batch: pa.RecordBatch, job: _Job) -> tuple[list[Chat], SampleError | None]:
+def _read_chats(batch: pa.RecordBatch, job: _RenderJob) -> tuple[list[Chat], SampleError | None]:
     """Reads up to the first record that fails. Its error has to wait, as rendering may refuse an earlier record."""
     chats, names = list[Chat](), batch.column_names
     try:

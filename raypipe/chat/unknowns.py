@@ -33,14 +33,14 @@ class Assumptions:
     """The characters that are not at its start or its end, whether or not white space is stripped there."""
 
 
-class _Unreadable:
+class _Opaque:
     __str__ = __repr__ = __format__ = __hash__ = __len__ = __int__ = __float__ = give_up
 
     def __iter__(self) -> Iterator[str]:
         return map(give_up, [None])  # Asking whether it is iterable reads nothing.
 
 
-class UnknownData(_Unreadable):
+class UnknownData(_Opaque):
     """A number, or a list or an object that is not empty. It can be printed as JSON, and asked for its type."""
 
     def __init__(self, kind: type, json: "Unknown") -> None:
@@ -62,7 +62,7 @@ class UnknownData(_Unreadable):
         return False if other is None or isinstance(other, str) else give_up()
 
 
-class Unknown(_Unreadable):
+class Unknown(_Opaque):
     """A text that has holes."""
 
     def __init__(self, text: str, assumed: Assumptions) -> None:
