@@ -131,7 +131,9 @@ class JsonValues(JsonLines):
         return split_objects(data, opening.end(), is_counted)
 
     def _are_single(self, texts: pa.Array) -> bool:
-        return True
+        """Whether each is an object. Arrow 25 crashes on a text that starts with `null`."""
+        data, offsets = string_bytes(texts)
+        return bool(np.all(data[offsets[1:] - 1] == ord("}")))
 
     def find(self, stream: io.BufferedReader, first_line: int, is_start: bool) -> Iterator[RawRecord]:
         # As Latin-1, each byte is one character, so the standard decoder tells at which byte a value ends.

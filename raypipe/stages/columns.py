@@ -26,7 +26,8 @@ def column_values(source: Source, slice_: Slice, parsed: Parsed, name: str, as_t
             return table.values_at(parsed, name)
         return pa.chunked_array([pa.repeat(shared, len(parsed))])
     if isinstance(parsed, pa.Table) and name in parsed.column_names:  # It is from `parse_columns`.
-        if shared is None and not table.is_untyped:
+        # A null of JSON has no type. In a column it would get that of its neighbours, which can change a verdict.
+        if shared is None and not table.is_untyped and not parsed[name].null_count:
             return parsed[name]
         values = parsed[name].to_pylist()
     else:

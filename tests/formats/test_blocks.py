@@ -108,3 +108,15 @@ def test_files_that_are_parsed_together_keep_their_own_columns_and_partitions(tm
     source = {"path": str(tmp_path), "stream": stream}
     assert sorted(texts(source | {"where": "n = 1"})) == ["text 0 1", "text 1 1", "text 2 1"]
     assert sorted(texts(source | {"where": "n = part"})) == ["text 0 0", "text 1 1", "text 2 2"]
+
+
+@pytest.mark.parametrize("neighbours", [[], [5]])
+def test_a_null_is_judged_alike_whatever_its_neighbours_hold(tmp_path, neighbours):
+    records = [{"text": "null", "n": None}, *({"text": "number", "n": n} for n in neighbours)]
+    (tmp_path / "a.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records))
+    assert "null" in texts({"path": str(tmp_path), "where": "coalesce(n, '3.4') > '3'"})
+
+
+def test_an_array_may_start_with_null(tmp_path):
+    (tmp_path / "a.json").write_text('[null, {"text": "a"}, null, {"text": "b"}]')
+    assert texts(str(tmp_path / "a.json")) == ["a", "b"]
