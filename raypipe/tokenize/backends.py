@@ -12,6 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from raypipe.errors import DataError
+from raypipe.tokenize.long_words import LONGEST_WORD
 from raypipe.tokenize.words.recipe import Recipe
 from raypipe.util.arrays import Array, gather, offsets_of, string_array, take_rows, to_numpy
 
@@ -102,8 +103,9 @@ class Backends:
 
         return self._if_right(partial(WordBackend, self._recipe), np.flatnonzero(~self._spell_sought(self._probes)))
 
-    def _puts_off_words(self) -> bool:
-        if "words" in self._loaded or not self._recipe or self._num_bytes > _FIRST_BYTES:
+    def _puts_off_words(self, texts: pa.Array) -> bool:
+        """Only the loops encode an enormous word, and whether one is refused must not depend on what is compiled."""
+        if "words" in self._loaded or not self._recipe or self._num_bytes > _FIRST_BYTES or texts.nbytes > LONGEST_WORD:
             return False
         from raypipe.tokenize.words.backend import WordBackend
 
@@ -129,7 +131,7 @@ class Backends:
         def encode_otherwise(texts: pa.Array) -> Encoded:
             return _encode(self.fastokens(), texts, lambda refused: reference(refused.to_pylist()))
 
-        words = None if self._puts_off_words() else self.words()
+        words = None if self._puts_off_words(texts) else self.words()
         if not words or not (spell_sought := self._spell_sought(texts)).any():
             return _encode(words, texts, encode_otherwise)
         plain, others = np.flatnonzero(~spell_sought), np.flatnonzero(spell_sought)

@@ -18,6 +18,7 @@ from raypipe import load_tokenizer
 from raypipe.errors import SampleError
 from raypipe.tokenize import backends
 from raypipe.tokenize.encoder import Encoder
+from raypipe.tokenize.long_words import LONGEST_WORD
 from raypipe.tokenize.specs import split_bytes_by, with_parsed
 from raypipe.tokenize.words import backend, recipe
 from raypipe.tokenize.words import cache as word_cache
@@ -340,3 +341,13 @@ for count in 1000, 100_000:
     printed = python("-c", script, env=os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)})
     assert printed.split() == ["1000", "False", "100000", "True"]
     assert not list(tmp_path.rglob("*.nbc"))
+
+
+def test_an_enormous_word_is_encoded_whether_or_not_the_loops_are_compiled_yet(monkeypatch):
+    monkeypatch.setattr(backends, "_FIRST_BYTES", 2**26)
+    monkeypatch.setattr(backend.WordBackend, "has_compiled_bpe", lambda: False)
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE({one: n for n, one in enumerate(byte_characters())}, []))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    encoder = Encoder(tokenizer.to_str(), "bytes")
+    assert encoder.backends.fastokens()
+    assert encoder.encode(["a" * LONGEST_WORD])[1].tolist() == [LONGEST_WORD]
