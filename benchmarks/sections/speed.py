@@ -52,7 +52,7 @@ def parquet(data: Data) -> Iterator[Contest]:
     contenders = [
         timed("ours.on_ray", ids),
         timed("ray_data.ids", ids),
-        timed("ray_data.ids_as_usual", data.parquet_ids(2)),
+        timed("ray_data.ids_as_usual", ids),
         timed("streaming.ids", one_copy),
         timed("zephon.ids", one_copy),
     ]
