@@ -76,11 +76,13 @@ Planned = tuple[Metadata, list[Plan]]
 
 
 class FileInfo(NamedTuple):
+    """The path and the counts of one file, as `Pipeline.files` gives them."""
+
     path: str
     num_samples: int | None
-    """None in a streamed source."""
+    """The number of samples, or None in a streamed source."""
     num_tokens: int | None
-    """None where only reading the file would tell."""
+    """The number of tokens, or None if only reading the file would tell."""
 
 
 class Pipeline:
@@ -91,13 +93,16 @@ class Pipeline:
 
     _planned: Planned | None = None
     _has_commits = False
-    """Whether the latest opening met a repository or a table that has versions."""
+    """Whether the sources, when they were last opened, included a hub repository or a table that has versions."""
     _has_sound_model = False
-    """Whether `check_model` has seen a model keep packed documents apart. That overrules the tokenizer's family."""
+    """Whether `check_model` has seen a model keep packed documents apart.
+
+    If so, the pipeline skips the cruder check, which judges the model by the `config.json` beside the tokenizer.
+    """
     _model_config: dict[str, Any] | None = None
-    """What the batches must know of the model that `check_model` has last seen."""
+    """The settings that batches depend on, from the config of the model that `check_model` last saw."""
     _training: "Pipeline | None" = None
-    """The pipeline whose holdout this one reads. A model that is shown to that one is this one's too."""
+    """The pipeline whose holdout this one reads. Its `_model_config` is used if this pipeline has seen no model."""
 
     def __init__(
         self,
@@ -121,7 +126,7 @@ class Pipeline:
         for source in self.config.sources:
             check_format(source)
         self._commits: Commits = {}
-        """The commits that were listed, or that a resume went back to. Its validation pipelines share them."""
+        """The commits that were first opened, or that a resume went back to. Validation pipelines share this dict."""
 
     @classmethod
     def from_yaml(cls, path: str | os.PathLike[str]) -> Self:
@@ -129,7 +134,10 @@ class Pipeline:
         return cls(**dict(read_config(Path(path))))
 
     def __getstate__(self) -> dict[str, Any]:
-        """The config alone, so that it travels small. While Ray is running, a source's object stays where it is."""
+        """Leaves out the opened sources, so that a pickled pipeline is small.
+
+        While Ray is running, a source's in-memory data is pickled as the name of an actor that serves it.
+        """
         if any(source.data for source in self.config.sources) and _find_workers():
             from raypipe.engine.ray_data.holder import share_objects_for_good
 
@@ -194,10 +202,10 @@ class Pipeline:
             raise
 
     def check_model(self, model: "torch.nn.Module") -> None:
-        """Raise a `ConfigError` that names the remedy if `model(**batch)` would learn the wrong thing.
+        """Raises a `ConfigError` that names the remedy if `model(**batch)` would learn the wrong thing.
 
-        It runs a few tiny forward passes, and leaves the model, its gradients and the random state as they were.
-        All ranks must call it together, because the forward pass of a sharded model involves them all.
+        It runs a few tiny forward passes, and leaves the model, its gradients and the random state as they were. All
+        ranks must call it together, because the forward pass of a sharded model involves them all.
         """
         self._check_model(model, self._plan()[0])
 
@@ -311,11 +319,11 @@ class Pipeline:
     def prepare(
         self, out: str | os.PathLike[str], format: "ShardFormat | None" = None, parallelism: int | None = None
     ) -> "Prepared":
-        """Tokenize every source once into shards under `out`. Run it again to go on after a failure.
+        """Tokenizes every source once into shards under `out`. Run it again to go on after a failure.
 
-        It is a Ray Data job, except that threads prepare up to 256 MiB of data where no Ray is running or named.
-        A `bpe` or `char` tokenizer with no vocabulary yet is fitted first. `format` is by default `megatron`, or
-        `parquet` where there are loss masks or columns to keep.
+        It runs as a Ray Data job. Up to 256 MiB of data are prepared on threads instead, unless Ray is initialised or
+        `RAY_ADDRESS` is set. A `bpe` or `char` tokenizer with no vocabulary yet is fitted first. `format` is by default
+        `megatron`, or `parquet` where there are loss masks or columns to keep.
         """
         from raypipe.export.prepare import prepare_shards
 
@@ -329,7 +337,7 @@ class Pipeline:
         return prepare_shards(metadata, self.config.order, os.fspath(out), format, parallelism)
 
     def index(self, parallelism: int | None = None) -> "Indexed":
-        """Write the manifests that sources name, as a Ray Data job. Run it again to go on, or to add new files.
+        """Writes the manifests that sources name, as a Ray Data job. Run it again to go on, or to add new files.
 
         Loaders that exist keep the files that they have.
         """
@@ -359,16 +367,19 @@ class Pipeline:
         if (pins := CommitPins(pinned.config, url)).repositories:
             pinned._commits.update(pins.read())
             if isinstance(pinned._attempt(pinned._plan), RaypipeError):
-                pinned._commits.clear()  # Those commits are gone. A state decides whether the newest may replace them.
+                # The pinned commits cannot be read, so the newest are pinned in their place. `load_state_dict` decides
+                # later whether a state may go on with those.
+                pinned._commits.clear()
             pins.write(pinned._plan()[0].commits)
         return pinned
 
     def _notice_blocklists(self) -> None:
-        """Has the sources opened again if a blocklist's file was edited since."""
+        """Forgets the opened sources if a blocklist's file was edited after they were opened."""
         if self._planned and any(has_old_blocklist(source, self.config.storage) for source in self._planned[0].sources):
             self._planned = None
 
     def _plan(self, engine: Engine | None = None) -> Planned:
+        """Gives the metadata and the plans, and opens the sources first if that is needed."""
         commits = dict(self._commits)
         try:
             self._planned = self._open_at(commits, engine)
@@ -378,7 +389,11 @@ class Pipeline:
         return self._planned
 
     def _open_at(self, commits: Commits, engine: Engine | None = None) -> Planned:
-        """A repository that `commits` lacks is opened at its newest. That is added to them, even if opening fails."""
+        """Opens the sources at these commits, unless they are open at them already.
+
+        A repository that `commits` lacks is opened at its newest commit, which is written into `commits` even if
+        opening then fails.
+        """
         if self._planned and self._planned[0].commits.items() <= commits.items():
             return self._planned
         if engine is None and (world_size := find_rank()[1]) > 1:
@@ -395,8 +410,8 @@ class Pipeline:
     def _attempt(self, work: Callable[[], Result], engine: Engine | None = None) -> Result | RaypipeError:
         """Opens the sources and does some work that needs them, before it is known whether a state will be loaded.
 
-        An error is returned and not raised if a state's commits might avoid it. The caller must then meet it again
-        before the first step of a new run.
+        An error that might not occur at a state's commits is returned and not raised. If no state is loaded, the caller
+        must see to it that the error is raised before the first step.
         """
         try:
             self._plan(engine)
@@ -452,7 +467,7 @@ class Pipeline:
 
 
 def _find_workers() -> Workers | None:
-    """Ray's, if it is running. An engine would cost importing Ray Data."""
+    """Gives Ray workers for counting files, if Ray is running. It makes no `Engine`, as Ray Data is slow to import."""
     if "ray" in sys.modules and sys.modules["ray"].is_initialized():
         from raypipe.engine.ray_data.counting import RayTasks
 

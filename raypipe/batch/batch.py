@@ -37,7 +37,7 @@ class Segment(NamedTuple):
     file: str | None
     record: int
     offset: int
-    """How many tokens into the record it starts."""
+    """How many tokens into the record the segment starts."""
     length: int
 
 
@@ -88,8 +88,8 @@ class Batch(ModelArguments):
     ) -> Self:
         """Makes a batch of tensors that are laid out already. Programs get batches from a loader or from `collate`.
 
-        `segments` tells which of the block's segments the batch has. `labels` stay on the host, so that counting them
-        needs no GPU.
+        `segments` tells which of the block's segments the batch has. The argument `labels` is a NumPy array of the
+        labels, which is kept beside the tensors so that counting targets never waits for a GPU.
         """
         batch = cls.__new__(cls)
         batch._arguments = arguments
@@ -115,7 +115,7 @@ class Batch(ModelArguments):
 
     @property
     def lengths(self) -> torch.Tensor:
-        """An int32 tensor with the number of tokens in each segment, in order. Padding is no segment."""
+        """An int32 tensor with the number of tokens in each segment, in order. Padding is not a segment."""
         return self._on_device(self._block.lengths[self._segments].astype(np.int32))
 
     @property
@@ -273,7 +273,7 @@ class Batch(ModelArguments):
         return moved
 
     def _objective_column(self, name: str) -> Array:
-        """It is empty under an objective that has no such column."""
+        """Gives this batch's values of a segment column, or an empty array if the objective has no such column."""
         return self._block.segment_columns.get(name, np.zeros(0))[self._segments]
 
     def _kept(self, kept: Kept) -> torch.Tensor | list[Any]:
@@ -339,12 +339,12 @@ class SequenceSlice(Batch):
 
     @property
     def sequence_indices(self) -> torch.Tensor:
-        """int64: the column of the whole rows that each of its columns is."""
+        """An int64 tensor that gives, for each column of this slice, the index of that column in the whole rows."""
         return self._on_device(self._indices)
 
     @property
     def whole_segment_ids(self) -> torch.Tensor:
-        """`segment_ids` of the whole rows, as all ranks' slices make them up."""
+        """The `segment_ids` of the whole rows, including any padding that was added to split them evenly."""
         return self._on_device(self._whole_segment_ids())
 
     @property
@@ -358,7 +358,7 @@ class SequenceSlice(Batch):
         return self._widened(self._number_segments(self._batch_width), -1)
 
     def _widened(self, lines: Array, fill: int) -> Array:
-        """Rows that do not divide evenly get padding on the right."""
+        """Pads lines on the right to a width that divides evenly among the ranks."""
         return np.pad(lines, ((0, 0), (0, self._whole_width - lines.shape[1])), constant_values=fill)
 
     def _slice(self, key: str, value: Any, width: int) -> Any:
@@ -376,7 +376,7 @@ class SequenceSlice(Batch):
         return torch.where((indices < width).view(-1, *[1] * (value.dim() - 2)), taken, fill).to(value.dtype)
 
     def _end_lines_with_padding(self) -> None:
-        """The added padding is one more sequence in each line."""
+        """Updates the keys that describe sequences, so that the added padding is one more sequence in each line."""
         ids = self._whole_segment_ids()
         starts = np.ones(ids.shape, bool)
         starts[:, 1:] = ids[:, 1:] != ids[:, :-1]
@@ -391,7 +391,7 @@ class SequenceSlice(Batch):
 
 
 def to_device(array: Array, device: torch.device) -> torch.Tensor:
-    """A copy to a GPU goes through pinned memory, so the host does not wait for it."""
+    """Makes a tensor on a device. A copy to a GPU goes through pinned memory, so the host does not wait for it."""
     import torch
 
     tensor = torch.from_numpy(array)

@@ -21,9 +21,15 @@ Side = Literal["right", "left"]
 RowLength = Annotated[Positive, Field(le=2**30)]
 
 WIDEST_ROW = 2**24
-"""A row of fixed shape takes 24 bytes a token however little it holds. In a tight batch `seq_len` only sets a limit."""
+"""The largest `seq_len` to which rows may be padded. Such a row takes 24 bytes a token, however little it holds.
+
+This limit does not apply to tight batches, which are only as wide as their rows need.
+"""
 _MOST_ROWS = 2**24
-"""The most rows of a step. A step that only holds the rest of its epoch may ask for any number."""
+"""The largest `global_size` for a mixture, with a `micro_size`, or with a static shape.
+
+In other configs any size is allowed, because a step then holds no more than the rest of its epoch.
+"""
 
 
 def _check_seed(seed: int) -> int:
@@ -114,10 +120,10 @@ class StorageConfig(Section):
 
     retry_seconds: Weight = 900
     cache_bytes: Natural | None = None
-    """With None, only the hub's files are cached."""
+    """The size of the disk cache. With None, only files from the Hugging Face hub are cached."""
     _access: HubAccess | None = PrivateAttr(None)
     _commits: Commits | None = PrivateAttr(None)
-    """`Config.at_commits` sets these two. They are no settings, and so never written out."""
+    """`Config.at_commits` sets `_access` and `_commits`. They are not settings, so they are never written out."""
 
     @property
     def hub_access(self) -> HubAccess:
@@ -177,7 +183,7 @@ class Config(Section):
 
     @model_validator(mode="after")
     def _suit_objective(self) -> Self:
-        """The config is not yet frozen in anyone's hands, so its sections can still take the objective's defaults."""
+        """Applies the objective's defaults. Changing the frozen config is safe here, as no caller has it yet."""
         sections = {name: its for name in ("tokenizer", "packing", "batch") if (its := getattr(self, name))}
         vars(self).update({name: self.objective.suit(section) for name, section in sections.items()})
         vars(self).update(sources=tuple(map(self.objective.suit_source, self.sources)))
@@ -243,30 +249,38 @@ class Config(Section):
 
     @property
     def is_mixture(self) -> bool:
+        """Whether the sources have weights."""
         return any(source.weight is not None for source in self.sources)
 
     @property
     def sources_a_stream(self) -> int:
+        """How many sources share each stream."""
         return 1 if self.is_mixture else len(self.sources)
 
     def stream_of(self, source: int) -> int:
-        """Each source of a mixture has a stream of its own. Sources without weights share one."""
+        """Gives the number of a source's stream. In a mixture each source has its own, and otherwise all share one."""
         return source if self.is_mixture else 0
 
     @property
     def layout(self) -> Layout:
+        """The setting `batch.layout`, with its default applied."""
         return self.batch.layout or "packed"
 
     @property
     def strategy(self) -> Strategy:
+        """The setting `packing.strategy`, with its default applied."""
         return self.packing.strategy or ("none" if self.batch.layout == "padded" else "best_fit")
 
     @property
     def is_tight(self) -> bool:
+        """Whether each batch is only as wide as its rows need, and not padded to `seq_len`."""
         return self.batch.shape == "tight" if self.batch.shape else self.strategy == "none"
 
     def validation(self, sources: Sequence[SourceConfig]) -> Self:
-        """Gives a config that reads all held-out samples of these sources, in stored order, in steps like the first."""
+        """Returns a config that reads all held-out samples of these sources, in stored order.
+
+        Where the batch sizes or `seq_len` have a schedule, the new config uses their values at step 0.
+        """
         order = OrderConfig(sampler="sequential", seed=self.order.seed, window_bytes=self.order.window_bytes)
         first_sizes = {name: sizes[0] for name, sizes in self.batch if isinstance(sizes, dict)}
         batch = self.batch.model_copy(update=first_sizes | {"last": "pad"})
@@ -275,13 +289,16 @@ class Config(Section):
         return self.model_copy(update={"sources": held, "order": order, "packing": packing, "batch": batch})
 
     def at_commits(self, commits: Commits) -> Self:
-        """Gives a config that reads the hub at these commits, and as this process would, wherever it is opened."""
+        """Returns a config that reads hub repositories and versioned tables at these commits.
+
+        It carries this process's token and endpoint for the hub, so another process that opens it reads the same data.
+        """
         is_on_hub = any(path.startswith(SCHEME) for source in self.sources for path in source.paths)
         storage = self.storage.at_commits(commits, HubAccess.find() if is_on_hub else None)
         return self.model_copy(update={"storage": storage})
 
     def anchored(self, base: Path) -> Self:
-        """Makes local paths absolute, since workers run in other folders."""
+        """Returns a config whose local paths are absolute, since workers run in other folders."""
         sources = tuple(source.anchored(base) for source in self.sources)
         tokenizer = self.tokenizer and self.tokenizer.anchored(base)
         return self.model_copy(update={"sources": sources, "tokenizer": tokenizer})

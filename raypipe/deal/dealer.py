@@ -1,4 +1,4 @@
-"""Rows to steps: what all dealers share, and the dealer of one stream."""
+"""Dealing, which divides rows into steps. This file has what all dealers share, and the dealer of a single stream."""
 
 from abc import ABC, abstractmethod
 from bisect import bisect_right
@@ -19,11 +19,11 @@ from raypipe.util.arrays import Array
 
 
 class Account(NamedTuple):
-    """A source's standing in a mixture."""
+    """How many tokens a source has given to a mixture, and how far it is behind its share."""
 
     tokens: int = 0
     credit: float = 0.0
-    """Its share of all tokens so far, less those it has given."""
+    """The tokens that the source should have given by its weight, minus those that it gave."""
 
 
 class Position(NamedTuple):
@@ -36,11 +36,14 @@ class Position(NamedTuple):
     cursors: tuple[Cursor, ...]
     accounts: tuple[Account, ...]
     tokens: int | None
-    """The tokens in all earlier steps. It is None after a state that did not hold it."""
+    """The tokens in all earlier steps. It is None after a resume from an old state that lacks this count."""
     source_tokens: tuple[int, ...] = ()
-    """Those tokens by source, where several sources share the stream. It is empty until there are any."""
+    """The same count for each source, if several sources share the stream. It is empty before the first step."""
     open_tokens: tuple[int, ...] = ()
-    """For each stream, the tokens of the window from which it last gave a row, or 0. They show if that has changed."""
+    """For each stream, the number of tokens in the window from which it last gave a row, or 0.
+
+    A resume compares this with the window as it is then, to detect that the window has changed.
+    """
 
     @staticmethod
     def first(streams: int) -> "Position":
@@ -51,33 +54,44 @@ class Position(NamedTuple):
 
 
 class Steps(NamedTuple):
-    """Neighbouring steps of one epoch, with equally many rows of one length."""
+    """Consecutive steps of one epoch, which all have the same number of rows and the same `seq_len`."""
 
     rows: list[RowRange]
-    """The list is empty where an epoch ends without another step."""
+    """The rows of all the steps. The list is empty if the epoch ended without another step."""
     order: Array | None
-    """Where each row of the steps lies among those, if they are not in order."""
+    """For each row of the steps, its index into `rows` laid end to end. It is None if they are in order already."""
     size: int
     """The rows in a step, unless it is an epoch's short last one."""
     seq_len: int
     positions: list[Position]
     """The position before each step, and after the last."""
     left_out: Counter[str]
-    """What the first step left out. The others enter no new window, so they leave out nothing."""
+    """The counts of what the first step left out. The later steps enter no new window, so they leave out nothing."""
     source: int = 0
-    """Where sources take turns, the one that gave the rows. A rank that gets none of them cannot tell otherwise."""
+    """The source that gave the rows, if each step comes from one source.
+
+    It is stated here because a rank that gets only filler has no row from which to learn it.
+    """
 
 
 class Outlook(NamedTuple):
-    """What the next steps will need. Each field has an entry for the streams that it concerns."""
+    """What the next steps will need from the streams, so that their windows can be prepared in time."""
 
     step_rows: dict[int, float]
-    """About how many rows a stream gives to the next step."""
+    """By the number of a stream, about how many rows it gives to the next step."""
     waits: dict[int, tuple[float, float]]
-    """In a mixture, the tokens until a stream needs a window, and the tokens between two such times."""
+    """By the number of a mixture's stream, how long until it needs its next window, and how long a window lasts.
+
+    Both are measured in tokens of the whole mixture.
+    """
 
 
 class Dealer(ABC):
+    """Divides the rows of its streams into steps, and keeps the position.
+
+    Every rank has a dealer, and all of them deal the same steps, so the ranks need not communicate.
+    """
+
     has_run_out = False
     """Whether no step can follow, as every source has reached its `max_passes`."""
 
@@ -88,14 +102,17 @@ class Dealer(ABC):
         self.notices: dict[str, str] = {}
         """What the user should be told, by topic."""
         self.spent_at: dict[int, int] = {}
-        """For each source that was found to have reached `max_passes`, in which step."""
+        """The step in which each source was found to have reached `max_passes`, by the source's number."""
         self._config, self._starts = config, stage_starts(config)
         self._changes = sorted({*self._starts, *Schedule(config.batch.micro_size or 0).starts})
-        """The steps at which the rows change, or the way in which they are cut into batches."""
+        """The steps at which a schedule changes a step's rows, or the way in which they are cut into batches."""
         self._sizes, self._lengths = Schedule(config.batch.global_size), Schedule(config.packing.seq_len)
 
     def deal(self, most_steps: int = 1, most_rows: int = 2**62) -> Steps:
-        """Deal the next step, and further ones that need no other window, so that none of them waits or fails."""
+        """Deals the next step, and further ones up to these limits.
+
+        The further steps use only windows that are loaded already, so they cannot wait or fail.
+        """
         before = self.position
         size, seq_len = self._sizes.at(before.step), self._lengths.at(before.step)
         rows, order = self._step(size)
@@ -117,10 +134,13 @@ class Dealer(ABC):
 
     @abstractmethod
     def skip(self, most_steps: int) -> None:
-        """Move on by one step or more, as `deal` would and within an epoch. It is quicker, as it keeps no rows."""
+        """Moves on by one step or more within the epoch. It is quicker than `deal`, as it keeps no rows."""
 
     def _steps_alike(self, step: int, most: int) -> int:
-        """Count the steps from this one on that have its settings, as has the step after each, which it may look at."""
+        """Counts the steps from this one to the next scheduled change, less one, and gives at most `most`.
+
+        The last step before a change is not counted, because dealing a step looks ahead to the next.
+        """
         later = self._changes[bisect_right(self._changes, step) :][:1]
         return min([most, *(start - step - 1 for start in later)])
 
@@ -128,7 +148,7 @@ class Dealer(ABC):
         stream.use_length(self._lengths.at(step), self._lengths.values[0])
 
     def _move(self, steps: int, tokens: int, progress: float | None, accounts: tuple[Account, ...]) -> None:
-        """Move the position to where the streams are. With no progress, the epoch is over."""
+        """Moves the position to where the streams now are. A `progress` of None means that the epoch is over."""
         step, epoch, epoch_step, *_ = before = self.position
         in_epoch = (epoch + 1, 0, 0.0) if progress is None else (epoch, epoch_step + steps, progress)
         cursors = tuple([stream.cursor for stream in self.streams])
@@ -138,14 +158,16 @@ class Dealer(ABC):
 
     @abstractmethod
     def _step(self, size: int) -> tuple[list[RowRange], Array | None]:
-        """Deal one step, and give the first two fields of its `Steps`."""
+        """Deals one step, and gives the `rows` and the `order` of its `Steps`."""
 
     @abstractmethod
     def _extend(self, steps: Steps, most: int) -> Steps:
-        """Add further steps from within the windows that are in use."""
+        """Adds up to `most` further steps, from the windows that are in use."""
 
 
 class EpochDealer(Dealer):
+    """The dealer of sources without weights. It takes the rows of their one stream in order, an epoch at a time."""
+
     _empty_epochs = 0
 
     def skip(self, most_steps: int) -> None:
@@ -180,7 +202,8 @@ class EpochDealer(Dealer):
     def _extend(self, steps: Steps, most: int) -> Steps:
         (stream,), size = self.streams, steps.size
         more = min(most, self._steps_in_window(size))
-        if more > 0 and len(steps.rows) == 1:  # Rows of two windows are copied, so such a step stays alone.
+        # The rows of a step that spans two windows must be copied, so no further steps are added to it.
+        if more > 0 and len(steps.rows) == 1:
             step, epoch, epoch_step, _, ((_, window, row, bookmark, repacking),), accounts, tokens, *_ = self.position
             (taken,) = stream.take(more * size)
             steps.rows.append(taken)
@@ -204,7 +227,7 @@ class EpochDealer(Dealer):
         self._move(steps, count_tokens(rows), progress, self.position.accounts)
 
     def _by_source(self, rows: list[RowRange], parts: int) -> list[tuple[int, ...]]:
-        """Give the position's `source_tokens` after each of so many equal parts of these rows."""
+        """Cuts these rows into equal parts, and gives what the position's `source_tokens` will be after each part."""
         if len(self._config.sources) == 1:
             return [()] * parts
         lines = np.concatenate([its.source_tokens[:, start:stop] for its, start, stop in rows], axis=1)
@@ -212,7 +235,7 @@ class EpochDealer(Dealer):
         return list(map(tuple, sums.tolist()))
 
     def _steps_in_window(self, size: int) -> int:
-        """Count the steps in the current window after which the epoch still goes on."""
+        """Counts the further steps that the current window can give without one of them ending the epoch."""
         return (self.streams[0].rows_in_window - (size if self._config.batch.last == "drop" else 1)) // size
 
 
@@ -221,6 +244,7 @@ def count_tokens(rows: list[RowRange]) -> int:
 
 
 def explain_loss(left_out: Mapping[str, float]) -> str:
+    """Explains, for an error message, why no rows remain, and names the setting that is the likely cause."""
     if not left_out:  # A streamed file that is blocked ends at once, so none of its records is counted.
         return "No record was read. Check that there are some, and that sources.blocklist does not name every file."
     settings = {"filtered_records": "sources.where or transform", "unsampled_records": "sources.fraction"}

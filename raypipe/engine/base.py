@@ -24,9 +24,9 @@ from raypipe.util.order_constants import TASK_BYTES
 logger = logging.getLogger(__name__)
 
 PATIENCE_SECONDS = 30.0
-"""How long to wait for a window before saying so."""
+"""How long to wait for a window before logging a warning."""
 _RANK_MIXTURE_BYTES = 2**30
-"""Where each rank has its own copy of a mixture's windows, it prepares only one at a time beyond this."""
+"""The memory for a mixture's windows on the local engine. If they need more, only one window is prepared ahead."""
 
 Blocks = Sequence[Block | SlabbedBlock]
 Packed = tuple[Window, Blocks]
@@ -36,10 +36,10 @@ class WindowFuture(Protocol):
     """A window that was submitted."""
 
     def wait(self, timeout: float) -> bool:
-        """Tell whether it is done, after waiting for at most so many seconds."""
+        """Waits for at most `timeout` seconds, and tells whether the window is done."""
 
     def result(self) -> Packed | None:
-        """Once it is done, give its blocks or raise its error. None means that its epoch ended before it."""
+        """Gives a finished window with its blocks, or raises its error. Gives None if the epoch ended before it."""
 
 
 Submitted = TypeVar("Submitted", bound=WindowFuture, covariant=True)
@@ -47,34 +47,36 @@ Submitted = TypeVar("Submitted", bound=WindowFuture, covariant=True)
 
 @dataclass
 class _Pending(Generic[Submitted]):
+    """A window that was submitted and not yet handed over."""
+
     window: PlannedWindow
-    """It becomes a `Window` once reading has told what it is."""
+    """An `UnreadWindow` here is replaced by a `Window` as soon as it has been read."""
     future: Submitted
     task_bytes: list[int]
     tasks_so_far: int
-    """A running count that includes its own tasks. A window with none counts as one."""
+    """The number of tasks submitted so far, this window's included. A window with no task counts as one."""
 
 
 class Prefetcher(ABC, Generic[Submitted]):
-    """The blocks of a route's windows, in order.
+    """Yields a route's windows with their blocks, in order, and keeps the next few under way.
 
-    Where only reading a window tells whether it is its epoch's last, the later ones are submitted as if it were not.
-    If it is, they are withdrawn, and the next epoch's take their place.
+    Only reading a streamed window tells whether it is the last of its epoch. So the following windows are submitted as
+    if the epoch went on. If it does not, they are withdrawn, and windows of the next epoch take their place.
     """
 
     step_rows: float | None = None
-    """How many of its rows a step takes. Blocks may come in slabs only if this is set."""
+    """About how many rows each step takes from this prefetcher. Blocks may come in slabs only if this is set."""
 
     def __init__(self, engine: "Engine", metadata: Metadata, route: Route) -> None:
         engine.claim()
         self.read_ahead = engine.read_ahead
-        """How many windows it prepares beyond the one that is asked for. With None, it decides that itself."""
+        """How many windows are prepared beyond the one that is asked for. With None, the prefetcher decides."""
         self._engine, self._metadata, self._route = engine, metadata, route
         self._requests: deque[_Pending[Submitted]] = deque()
         self._cursor = route.start
         """Where the first window that was not handed over starts."""
         self._frontier, self._unread = route.start, 0
-        """Where the last window with a known end ends, and how many requests follow that one."""
+        """`_frontier` is the cursor after the last window whose end is known. `_unread` counts the later requests."""
         self._given_up = 0
         self._plan_error: Exception | None = None
 
@@ -98,50 +100,50 @@ class Prefetcher(ABC, Generic[Submitted]):
 
     @property
     def ready(self) -> int:
-        """How many of those are done. Any thread may ask."""
+        """How many of the windows under way are done. Any thread may read this."""
         return sum(request.future.wait(0) for request in tuple(self._requests))
 
     def peek(self, skip: int) -> Iterator[Packed]:
-        """Give the windows after the first few, as far as they are ready and sound."""
+        """Yields the windows under way after the first `skip`, up to the first that is not ready or has failed."""
         for request in islice(self._requests, skip, None):
             if (packed := _if_ready(request.future)) is None:
                 return
             yield packed
 
     def prepare(self, count: int) -> None:
-        """Have at least so many windows under way."""
+        """Submits windows until at least `count` are under way, or the route ends."""
         self._request_until(lambda: len(self._requests) >= count)
 
     def resume(self) -> None:
-        """Submit again the windows that were given up in a pause of the engine."""
+        """Submits again the windows that were given up when the engine paused."""
         count, self._given_up = self._given_up, 0
         self.prepare(count)
 
     @abstractmethod
     def submit(self, window: PlannedWindow) -> Submitted:
-        """Start on the window that follows those under way."""
+        """Starts work on a window, which must be the next after those under way."""
 
     @abstractmethod
     def close(self) -> None:
-        """Give up the windows that are under way."""
+        """Gives up the windows that are under way."""
 
     @abstractmethod
     def _withdraw(self, future: Any) -> None:
-        """Take back the latest submission, which lies beyond the end of its epoch."""
+        """Takes back the latest submission, which has turned out to lie beyond the end of its epoch."""
 
     def _send_due(self) -> None:
-        """Start on the windows that `submit` has only noted, unless they can wait for more."""
+        """Sends off the windows that `submit` has queued, unless there is time to collect more of them first."""
 
     def _pass(self, future: Any) -> None:
-        """Note that a window is handed over."""
+        """Notes that a window is being handed over to the caller."""
 
     @property
     def _tasks_ahead(self) -> int:
-        """How many tasks it has under way beyond the first window's, when `read_ahead` is None."""
+        """How many tasks to keep under way beyond those of the first window, when `read_ahead` is None."""
         return self._engine.parallelism
 
     def _give_up(self) -> None:
-        """Forget all submissions. The windows are planned again from the first that was not handed over."""
+        """Forgets all submissions. The windows are planned again from the first that was not handed over."""
         self._given_up = max(self._given_up, len(self._requests))
         self._requests.clear()
         self._frontier, self._unread, self._plan_error = self._cursor, 0, None
@@ -171,6 +173,7 @@ class Prefetcher(ABC, Generic[Submitted]):
         return None if window is None else (window, window.task_bytes)
 
     def _learn_ends(self) -> None:
+        """Moves the frontier past the streamed windows that are now read, and withdraws any beyond an epoch's end."""
         while self._unread and (packed := _if_ready((request := self._requests[-self._unread]).future)):
             request.window = window = packed[0]
             self._frontier, self._unread = window.next_cursor, self._unread - 1
@@ -179,6 +182,7 @@ class Prefetcher(ABC, Generic[Submitted]):
                 self._unread -= 1
 
     def _has_enough(self) -> bool:
+        """Tells whether enough windows are under way."""
         if not self._requests:
             return False
         first, last, ahead = self._requests[0], self._requests[-1], len(self._requests) - 1
@@ -188,7 +192,8 @@ class Prefetcher(ABC, Generic[Submitted]):
             return True  # With short epochs, or a validation set, work further ahead would be wasted.
         if last.tasks_so_far - first.tasks_so_far >= self._tasks_ahead:
             return True
-        # Three more must fit: the next request, the window in use, and the one before it until Ray frees that.
+        # Memory must hold three more windows: the next request, the one in use, and the previous one until Ray frees
+        # it.
         return ahead > 0 and (ahead + 3) * sum(last.task_bytes) > self._engine.room
 
     def _collect(self) -> Packed:
@@ -203,6 +208,7 @@ class Prefetcher(ABC, Generic[Submitted]):
 
 
 def _if_ready(future: WindowFuture) -> Packed | None:
+    """Gives a window's result without waiting, or None if the window is not done or has failed."""
     if not future.wait(0):
         return None
     try:
@@ -214,7 +220,10 @@ def _if_ready(future: WindowFuture) -> Packed | None:
 
 
 def _fails_again(work: Callable[[], object]) -> bool:
-    """An error that does not come again was raised by a signal handler, and must not be put off."""
+    """Runs failed work again, to tell whether the error was the work's own.
+
+    An error that does not recur came from a signal handler, and the caller must raise it at once.
+    """
     try:
         work()
     except Exception:
@@ -223,13 +232,14 @@ def _fails_again(work: Callable[[], object]) -> bool:
 
 
 def wait_patiently(wait: Callable[[float], bool], describe: Callable[[], str]) -> None:
+    """Waits for as long as it takes, and logs a warning every `PATIENCE_SECONDS` that says what is awaited."""
     since = time.monotonic()
     while not wait(PATIENCE_SECONDS):
         logger.warning("Waited %.0f s for %s", time.monotonic() - since, describe())
 
 
 class Engine(ABC):
-    """An engine serves one loader. It can be used again after `pause` and after `close`."""
+    """Runs the tasks of one loader. An engine can be used again after `pause` and after `close`."""
 
     parallelism: int
     read_ahead: int | None
@@ -237,7 +247,7 @@ class Engine(ABC):
     """Whether blocks lie in Ray's object store, which a paused loader should give back."""
     cuts_slabs = False
     _process: int | None = None
-    """The process that has its threads or its connection to Ray."""
+    """The id of the process that owns the engine's threads or its connection to Ray."""
 
     @property
     def is_inherited(self) -> bool:
@@ -245,7 +255,7 @@ class Engine(ABC):
         return self._process not in (None, os.getpid())
 
     def claim(self) -> None:
-        """Tie the engine to this process. A fork copies no threads, so a child would wait for them for ever."""
+        """Ties the engine to this process. A fork copies no threads, so a child would wait for them for ever."""
         if self.is_inherited:
             raise ConfigError(
                 "This loader was in use before its process was forked, and its threads stayed in the parent. Iterate "
@@ -259,7 +269,7 @@ class Engine(ABC):
         return math.inf
 
     def count_ahead(self, window_bytes: list[int]) -> int:
-        """How many windows the streams of a mixture prepare between them, beside the one that each is using."""
+        """Gives how many windows a mixture's streams may prepare in all, beyond the one that each stream is using."""
         if self.read_ahead is not None:
             return self.read_ahead
         tasks = -(-max(window_bytes) // TASK_BYTES)
@@ -276,12 +286,12 @@ class Engine(ABC):
     def explain_wait(self) -> str: ...
 
     def note_loss(self) -> None:  # noqa: B027
-        """Note that a slab was lost, so that work which is done already is not shared again."""
+        """Notes that a slab was lost, so that the next request computes its window again and gets no lost result."""
 
     @abstractmethod
     def pause(self) -> None:
-        """Let go of threads, actors and shared memory, without waiting. Prefetchers go on when they are next used."""
+        """Releases threads, actors and shared memory, without waiting. Prefetchers go on when they are next used."""
 
     @abstractmethod
     def close(self) -> None:
-        """Do as `pause` does, but keep no work for a loop that may go on."""
+        """Acts like `pause`, but also discards the prepared windows that `pause` keeps for a later loop."""

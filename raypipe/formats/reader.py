@@ -28,14 +28,14 @@ class Totals(NamedTuple):
     """What counting a file tells."""
 
     samples: int | None
-    """This is None for a file that is cut into chunks, whose number depends on `seq_len`."""
+    """The number of samples. It is None for a file that is cut into chunks, whose number depends on `seq_len`."""
     num_bytes: int
     """The decoded size, as far as metadata tells it."""
     tokens: int | None = None
     extreme_id: int | None = None
     """The file's least id if that is negative, and else its largest. It is None where metadata does not tell."""
     groups: Array | None = None
-    """The samples and bytes of each group that can only be read whole. With None, any run of samples can be read."""
+    """The samples and bytes of each group. It is None if the file has no groups, so that any run can be read."""
 
     @staticmethod
     def of_groups(groups: list[tuple[int, int]]) -> "Totals":
@@ -47,41 +47,47 @@ class Totals(NamedTuple):
 class Reader(Contents, ABC):
     """A subclass is a format, and an instance is one file of that format.
 
-    A format declares its `names` and `suffixes`, and implements `count` and `read`. All else has a default.
-    A file is either counted and then read in any order, or streamed from front to back.
+    A format declares its `names` and `suffixes`, and implements `count` and `read`. All else has a default. A file is
+    either counted and then read in any order, or streamed from front to back.
+
+    A group is a run of records that is stored as a unit, such as a row group of Parquet. A scan is work that reads a
+    whole file, for example to find where its records start. Its result is saved in the cache and in manifests.
     """
 
     names: ClassVar[tuple[str, ...]]
     """The values of a source's `format` that choose this format."""
     suffixes: ClassVar[tuple[str, ...]]
     magics: ClassVar[tuple[bytes, ...]] = ()
-    """The bytes that its files may start with."""
+    """The bytes that the format's files may start with."""
     holds: ClassVar[Literal["columns", "text", "ids"]] = "columns"
-    """Files of ids are counted from their headers, and so are never streamed."""
+    """What the format's files hold. Files of ids are counted from their headers, and so are never streamed."""
     sidecar_suffixes: ClassVar[tuple[str, ...]] = ()
     """The endings of the files that belong to a data file, such as its index."""
     may_lack_suffix: ClassVar[bool] = False
-    """Whether writers leave files with no suffix, which are then known by their magic."""
+    """Whether the format's files often have no suffix. Such files are recognised by `magics`."""
     is_headerless: ClassVar[bool] = False
-    """Whether any bytes can pass for this format, so that another format's header has to be refused."""
+    """Whether any bytes can pass for this format. A file that starts with another format's header is then refused."""
     has_index: ClassVar[bool] = False
-    """Whether its own metadata tells which of a folder's files are data. `claims` must then go by the path alone."""
+    """Whether the format's metadata lists which of a folder's files are data. `claims` must then use only the path."""
     has_versions: ClassVar[bool] = False
     """Whether a source's `revision` may choose among versions of its data."""
     has_footer: ClassVar[bool] = False
     """Whether one small read tells a file's counts, and the statistics of its columns."""
     streams_whole_groups: ClassVar[bool] = False
-    """Whether a stream holds a whole group in memory, so that streaming is no remedy for large groups."""
+    """Whether streaming a file keeps a whole group in memory. If so, `stream: true` does not help with large groups."""
     record_overhead: ClassVar[int] = 0
     """The memory that each record of a slice takes beyond its own bytes."""
     reads_runs: ClassVar[bool] = False
     """Whether `read` also takes a part of a group. It may have to decode the records before that part."""
     scan_shape: ClassVar[TypeAdapter[Any]] = TypeAdapter(Any)
-    """What the result of its scan must look like, when that comes from a manifest."""
+    """Validates the saved result of a file's scan, when that result comes from a manifest."""
 
     vocab_size: int | None = None
     is_cut = False
-    """Whether a part of the file was too large for one group, so that later groups decode the earlier ones again."""
+    """Whether a stored unit of the file was so large that it was cut into several groups.
+
+    Reading a later one of those groups may have to decode the earlier ones again.
+    """
 
     def __init__(self, file: File, settings: ReadSettings) -> None:
         self.file, self.format, self.settings = file, self.names[0], settings
@@ -99,16 +105,20 @@ class Reader(Contents, ABC):
 
     @abstractmethod
     def read(self, start: int, stop: int) -> Any:
-        """Gives one group of a counted file, or any run if it has no groups, in the form that `parse` takes."""
+        """Reads the records from `start` to `stop` of a counted file, in the form that `parse` takes.
+
+        They are one whole group, or any run of records if the file has no groups.
+        """
 
     def stream(self, place: Place, check_cancelled: Check) -> SliceReader:
         """Opens the file at a place, to be read from there to its end."""
         return BatchSliceReader(self, self.batches(place.record), place, check_cancelled)
 
     def batches(self, record: int) -> Iterator[StoredBatch]:
-        """Gives the batches from the one that holds this record. They must be alike wherever they start.
+        """Yields the file's stored batches, starting with the batch that holds this record.
 
-        By default they are the file's groups. A format that is slow to count overrides this method, or `stream`.
+        The boundaries of the batches must not depend on where reading starts. By default the batches are the file's
+        groups. A format that is slow to count overrides this method, or `stream`.
         """
         with self.file.naming_errors():
             totals, first = self.count(through_cache(self.file, self.settings)), 0
@@ -130,11 +140,11 @@ class Reader(Contents, ABC):
             raise self.fault(start + error.index, error.reason) from None
 
     def read_runs(self, runs: list[range]) -> Any:
-        """Gives several runs of a table that has no groups, end to end. By default `read` must give lists."""
+        """Reads several runs of a table that has no groups, and joins them. This default needs `read` to give lists."""
         return [record for run in runs for record in self.read(run.start, run.stop)]
 
     def load_runs(self, numbers: Array) -> Slice:
-        """Loads the records of these sorted numbers from a table that has no groups."""
+        """Loads the records with these numbers, which must be sorted, from a table that has no groups."""
         bounds = offsets_of_equal(numbers - np.arange(len(numbers))).tolist()
         runs = [range(int(numbers[start]), int(numbers[stop - 1]) + 1) for start, stop in pairwise(bounds)]
         with self.file.naming_errors():
@@ -156,9 +166,11 @@ class Reader(Contents, ABC):
         return records
 
     def fault(self, record: int, reason: str) -> DataError:
+        """Makes the error for a bad record of this file."""
         return record_fault(self.file, record, None, reason)
 
     def check_place(self, record: int, records: int) -> None:
+        """Refuses a state that points beyond the end of this file, which has `records` records."""
         if record > records:
             raise StateError(f"The state points at record {record} of {self.file}, which has only {records}.")
 
@@ -175,7 +187,7 @@ class Reader(Contents, ABC):
 
     @classmethod
     def follow_index(cls, files: list[File], listing: Listing, source: SourceConfig, on_fault: OnFault) -> list[File]:
-        """Gives these files of a listing, with those of this format replaced by the ones that its metadata lists."""
+        """Replaces this format's files among `files` with the data files that the format's own metadata lists."""
         return files
 
     @classmethod
@@ -190,12 +202,12 @@ class Reader(Contents, ABC):
 
     @classmethod
     def reads_empty(cls, file: File) -> bool:
-        """Tells whether a file of no bytes has a meaning. Otherwise it is passed over."""
+        """Tells whether an empty file has a meaning in this format. If it has none, the file is ignored."""
         return False
 
     @classmethod
     def is_surely_data(cls, basename: str) -> bool:
-        """Tells whether a name with one of the format's suffixes is enough to tell data from the notes beside it."""
+        """Tells whether a file of this name is certainly data, and not a note or metadata with the same suffix."""
         return True
 
     @classmethod
@@ -205,7 +217,7 @@ class Reader(Contents, ABC):
 
     @classmethod
     def lost_suffix(cls, sidecar: File, paths: Container[str]) -> str | None:
-        """Gives the suffix of the data file that a sidecar needs, if that is not among these lower-case paths."""
+        """Gives the suffix of a sidecar's data file if that file is missing from `paths`, which are in lower case."""
         return None
 
     @classmethod

@@ -33,7 +33,7 @@ if TYPE_CHECKING:
     import torch
 
 _MOST_LOSSES = 8
-"""In a row, with no batch between them."""
+"""The loader gives up when slabs were lost this many times with no batch in between."""
 
 
 class Opening(NamedTuple):
@@ -45,15 +45,18 @@ class Opening(NamedTuple):
     engine: Engine
     config: Config
     commits: Commits
-    """The pipeline's own, which a resume changes."""
+    """The pipeline's own dict of commits. It is shared and not copied, so that a resume updates the pipeline too."""
     first: LoaderContext | RaypipeError
-    """The pipeline at its present commits, or the error that it met there."""
+    """The pipeline as it was opened at its present commits, or the error that opening it raised."""
     open_at: Callable[[Commits], LoaderContext]
     """Opens the pipeline at other commits, as `open_at_commits` needs it."""
 
 
 class _UntilOpened:
-    """Stands for the attributes that a loader lacks if its pipeline could not be opened. Using one raises the error."""
+    """Stands in for the attributes that a loader lacks if its pipeline could not be opened.
+
+    Reading one of them raises the error of that opening.
+    """
 
     def __get__(self, loader: "Loader | None", owner: type) -> Any:
         if loader and isinstance(error := loader._opening.first, RaypipeError):
@@ -86,9 +89,9 @@ class Loader:
         self._iterator: BatchIterator | None = None
         self._dealt: Iterator[Progress] = iter(())
         self._is_intact = False
-        """Whether the iterator stands at the position. It is false while the iterator works, and after any error."""
+        """Whether the iterator is at the position. It is false while the iterator works, and after any error."""
         self._in_use_by: object = None
-        """This stands for the call of `__iter__` that last asked for a batch. It is None after `__next__`."""
+        """A token that identifies the `for` loop that last asked for a batch. It is None after a call of `__next__`."""
         self._tally = Counters()
         self._log = NoticeLog()
         weakref.finalize(self, _pause, self._engine).atexit = False
@@ -121,7 +124,7 @@ class Loader:
             raise
 
     def __next__(self) -> Batch:
-        """The next batch, going on into the next epoch. It stops only when a mixture has run out."""
+        """Returns the next batch, and goes on into the next epoch. It stops only when a mixture has run out."""
         self._follow_training()
         if self._in_use_by is not None:
             with self._using_iterator() as iterator:
@@ -134,7 +137,7 @@ class Loader:
         return batch
 
     def close(self) -> None:
-        """Release threads, actors and memory. The position is kept, and iterating again starts the work again."""
+        """Releases threads, actors and memory. The position is kept, and iterating again starts the work again."""
         if not self._engine.is_inherited:
             self._drop_iterator()
             self._engine.close()
@@ -210,7 +213,9 @@ class Loader:
         self._opened, self._codec = opened, codec
         self._opening.commits.update(opened.metadata.commits)
         self._use(replace(opened, metadata=metadata, plans=plans))
-        self._move_to(position)  # What follows may wait for a window, and so be interrupted.
+        # The check below may wait for a window and be interrupted. So the loader moves first, and corrects its position
+        # afterwards.
+        self._move_to(position)
         if (
             may_differ
             and (cursors := tuple(map(self._within_window, plans, position.cursors, position.open_tokens)))
@@ -242,9 +247,10 @@ class Loader:
         step = check_integer("step", step)
         if step < self._origin.step:
             raise StateError(
-                f"Cannot seek to step {step}: the stream is known only from step {self._origin.step} on. There it was "
-                "changed by a resume, set_weights, set_epoch or skip, or its state had no room for an earlier place. "
-                "Load a state from before then, with the settings of that time."
+                f"Cannot seek to step {step}: the run is known only from step {self._origin.step} on. At that step it "
+                "was changed by a resume, set_weights, set_epoch or skip, or resumed from a state that cannot describe "
+                "earlier steps, as when a source is streamed or has gained files. Load a state from before then, with "
+                "the settings of that time."
             )
         self._move_to(self._find(step))
 
@@ -257,10 +263,10 @@ class Loader:
             self._move_to(self._origin)
 
     def set_weights(self, weights: Mapping[str, float]) -> None:
-        """Change a mixture from the next step on. Every rank must call it at the same step.
+        """Changes a mixture's weights from the next step on. Every rank must call it at the same step.
 
-        A source that is not named keeps its weight. The weights hold until the next call, or until the next entry of
-        a schedule of weights in the config. A state keeps them.
+        A source that is not named keeps its weight. The weights hold until the next call, or until the next entry of a
+        schedule of weights in the config. A state keeps them.
         """
         calls, step = self._course.weights, self.step + bool(self._handed_out)
         call = read_call(self._context.reweighted, step, weights)
@@ -276,8 +282,9 @@ class Loader:
     def stats(self) -> dict[str, Any]:
         """Returns counts of what this loader has done since it was made.
 
-        `batches`, `tokens`, `padding` and `wait_seconds` are for this rank. `left_out` is for all ranks together. A
-        mixture also has `sources`, with each source's tokens and passes since the start of the run.
+        `batches`, `tokens`, `padding` and `wait_seconds` are for this rank. `left_out` is for all ranks together, and
+        counts a record again in each pass. A mixture also has `sources`, with each source's tokens and completed passes
+        since the start of the run. In `metrics`, the passes include the fraction of the current one.
         """
         stats, position = self._tally.stats(), self._position
         if self._context.config.is_mixture:
@@ -311,7 +318,7 @@ class Loader:
 
     @contextmanager
     def _using_iterator(self) -> Iterator[BatchIterator | None]:
-        """Give the iterator, if there is one. After an error or an interrupt inside, the next step makes a new one."""
+        """Yields the iterator, if there is one. After an error or an interrupt inside, the next step replaces it."""
         was_intact, self._is_intact = self._is_intact, False
         yield self._iterator if was_intact and not self._engine.is_inherited else None
         self._is_intact = was_intact
@@ -328,14 +335,17 @@ class Loader:
         return self._opening.open_at(commits)
 
     def _follow_training(self) -> None:
-        """A validation loader follows a resume to its commits. At others, it might hold out what was trained on."""
+        """Opens a validation loader again, between its passes, if a resume has moved training to other commits.
+
+        Another commit has another holdout, which may overlap the data that was trained on.
+        """
         is_between_passes = self._opening.config.sources[0].is_validation and not self._position.epoch_step
         if is_between_passes and (opened := self._open_at(dict(self._opening.commits))) is not self._opened:
             self._start(opened)
             self._move_to(self._position)
 
     def _next(self) -> Batch | None:
-        """Move on by one batch. After an error, or an interrupt at any point, the loader stays where it was.
+        """Moves on by one batch. After an error, or an interrupt at any point, the loader stays where it was.
 
         Python runs signal handlers only at calls and at the ends of loops. So the loader moves last, and nothing may be
         called from then until the caller has the batch.
@@ -370,7 +380,7 @@ class Loader:
         return batch
 
     def _deal(self, losses: int = 0) -> Progress:
-        """When a slab is lost, the work starts again from the position, as on a resume."""
+        """Gives the iterator's next result. If a slab is lost, work starts again from the position, as on a resume."""
         try:
             if self._iterator is None:
                 check_outside_workers()
@@ -396,9 +406,10 @@ class Loader:
         return self._deal(losses + 1)
 
     def _within_window(self, plan: Plan, cursor: Cursor, tokens: int) -> Cursor:
-        """A window that no longer has these tokens starts again, so that no sample is lost.
+        """Gives a state's cursor, or the start of its window if that window has changed, so that no sample is lost.
 
-        A state of version 1 or 2 has 0 for them, and shows only if the window now lacks the cursor's row.
+        The window has changed if its number of tokens differs from `tokens`. A state of version 1 or 2 lacks that count
+        and has 0. A change is then detected only if the cursor's row lies past the window's end.
         """
         if not cursor.row or (plan.is_chunked and not tokens):
             return cursor

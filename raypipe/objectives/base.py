@@ -30,29 +30,38 @@ class LaidOut(NamedTuple):
     segments: slice
     """This batch's segments among those of the block."""
     line_tokens: list[int]
-    """The real tokens in each line of the tensors."""
+    """The number of real tokens in each line of the tensors.
+
+    A line is one index of a tensor's first dimension. It is usually a row, but a padded pair is one row and two lines.
+    """
     source: int
-    """Where sources take turns, the one whose step it is. Otherwise it is 0."""
+    """The number of the source that gave this step, if each step comes from one source. Otherwise it is 0."""
     to_tensor: Callable[[Array], Any]
 
 
 class Objective(ABC):
-    """It travels with every batch, so it holds a few settings and no tokenizer or source."""
+    """Decides what a record becomes, and what the record's batch holds.
+
+    Every batch refers to its objective, so an objective holds only a few settings, and no tokenizer or source.
+    """
 
     model: ClassVar[ModelKind] = "causal"
     """The kind of model that its batches are for."""
     holds: ClassVar[str | None] = None
-    """What its examples hold beyond tokens and their labels, in words. Plain rows and shards have no place for that."""
+    """A phrase for error messages that names what the examples hold beyond tokens and their labels.
+
+    If it is set, `Pipeline.dataset` and `prepare` refuse the objective, since their output could not hold that.
+    """
     sides: ClassVar[int] = 1
     """How many of a block's segments make one example. `pack/sides.py` keeps them in one row, and so in one batch."""
     is_seeded: ClassVar[bool] = False
-    """Whether it has a use for `perturb`."""
+    """Whether the objective draws random numbers, so that `perturb` must be called."""
     pad_id: int | None = None
-    """What pads its batches if neither the config nor the tokenizer tells."""
+    """The id that pads the batches if neither the config nor the tokenizer names one."""
 
     @classmethod
     def of(cls, config: Config, sources: Sequence[Source], tokenizer: Tokenizer | None) -> Self:
-        """It refuses nothing, as some callers have no tokenizer yet. That is left to `check`."""
+        """Builds the objective. The settings are checked later, by `check`, as some callers have no tokenizer yet."""
         return cls()
 
     @property
@@ -62,7 +71,7 @@ class Objective(ABC):
 
     @property
     def takes_blank_lines(self) -> bool:
-        """Whether its loss passes over the blank lines that fill up a static batch."""
+        """Whether the objective's loss ignores the blank lines that fill up a static batch."""
         return True
 
     @abstractmethod
@@ -74,7 +83,10 @@ class Objective(ABC):
         """Raises a `ConfigError` for settings that cannot work with this objective and the encoder's source."""
 
     def perturb(self, documents: Documents, seeds: Array) -> Documents:
-        """Changes whole documents by chance. Each has a seed that depends only on the run's seed, pass and record."""
+        """Makes random changes to whole documents, such as hiding tokens.
+
+        Each document's seed depends only on the run's seed, the pass and the record.
+        """
         return documents
 
     def examples(self, documents: Documents, encoder: RecordEncoder) -> Documents:
@@ -94,11 +106,14 @@ class Objective(ABC):
         return examples
 
     def arrange(self, examples: Documents, seq_len: int) -> Documents:
-        """Has the last word on the examples of all of a task's sources, and on their keys, before they are packed."""
+        """Changes the examples, or the keys that they are sorted by, as the last thing before they are packed.
+
+        Unlike the methods above, this one gets the examples of all of a task's sources together.
+        """
         return examples
 
     def as_lines(self, block: Block, batch_offsets: Array) -> tuple[Block, Array]:
-        """Gives a rank's rows as the lines of padded batches, and where each batch starts among those."""
+        """Turns a rank's rows into the lines of padded batches. Also gives the line at which each batch starts."""
         return block, batch_offsets
 
     @abstractmethod
@@ -110,7 +125,7 @@ class Objective(ABC):
         return (segments.stop - segments.start) // self.sides
 
     def check_outputs(self, count: int) -> None:  # noqa: B027
-        """Raises a `ConfigError` if a model that gives so many outputs for each example cannot learn the labels."""
+        """Raises a `ConfigError` if a model with `count` outputs for each example cannot learn the labels."""
 
 
 def unsuited(source: Source, name: str, needs: str) -> ConfigError:
@@ -119,7 +134,7 @@ def unsuited(source: Source, name: str, needs: str) -> ConfigError:
 
 
 def check_whole_examples(objective: Objective, config: Config, encoder: RecordEncoder, overlong: Overlong) -> None:
-    """Refuses what cannot apply where an example is a whole record, and no token is a target."""
+    """Refuses the settings that have no meaning if each example is a whole record and no token is a target."""
     source, name = encoder.source, config.objective.type
     if config.batch.shape == "static" and config.batch.last == "pad" and not objective.takes_blank_lines:
         raise ConfigError(

@@ -34,7 +34,7 @@ from raypipe.util.digest import derive_key, digest, digest_bytes
 
 _PIECES_AT_ONCE = 2**15
 _LOOKED_UP_AT_ONCE = 2**12
-"""About so many pieces are looked up for neighbouring windows together. Each lookup has a high fixed cost."""
+"""About how many pieces are looked up at once, for several neighbouring windows. Each lookup has a high fixed cost."""
 
 
 class Extent(NamedTuple):
@@ -42,7 +42,7 @@ class Extent(NamedTuple):
 
     before: int
     size: int
-    """If only reading tells the window's size, this is the most that it can be."""
+    """The window's size. If only reading would tell that, this is an upper bound."""
     epoch_size: int
 
 
@@ -53,10 +53,16 @@ class Route:
     plan: "Plan"
     start: Cursor
     at: Callable[[Cursor, int], PlannedWindow | None]
-    """It is as `Plan.window_at`, for the start or the end of a visited window, and gives None where the route ends."""
+    """Finds a window as `Plan.window_at` does, but gives None where the route ends.
+
+    The cursor must be the route's start, or the end of one of the route's windows.
+    """
 
     def windows(self, readers: Readers | None = None) -> Iterator[Window]:
-        """Visit them without an engine. Where pieces stay open, a task can only run if `readers` gave its slices."""
+        """Yields the route's windows in this process, with no engine. Pass `readers` if their tasks are to be run.
+
+        Without `readers`, tasks lack the slices that they take from open pieces.
+        """
         cursor, handover = self.start, None
         while planned := self.at(cursor, 0):
             handover = Handover(handover)
@@ -67,7 +73,10 @@ class Route:
 
 
 class Plan(ABC):
-    """The order of one stream: of all shards, or in a mixture of those `chosen` for one source."""
+    """The order of one stream, as a sequence of windows for each epoch.
+
+    A plan covers all shards of the pipeline, except in a mixture, where each source has a plan of its own shards.
+    """
 
     order: OrderConfig
     shuffle = Shuffle()
@@ -78,42 +87,43 @@ class Plan(ABC):
     """Whether every sample is one row, so that metadata tells the rows of each window."""
     tail_tokens = 0
     mixed_pieces: int | None = None
-    """How many pieces a window draws on, after the opening of a pass. It is None in a user's order."""
+    """How many pieces a window draws on, except at the very start of a pass. It is None with a user's sampler."""
     keeps_pieces_open = False
-    """Whether pieces stay open from window to window. To start in a second place then costs as much as a resume."""
+    """Whether pieces stay open from window to window. If so, reading from another cursor must open them all again."""
     unverified_shards: Sequence[int] = ()
-    """The shards whose first records are used before the rest was read, so that damage may show only afterwards."""
+    """The shards whose first records are trained on before the rest is read, so that damage may be found too late."""
 
     @abstractmethod
     def window_at(self, cursor: Cursor, ahead: int = 0) -> PlannedWindow | None:
-        """Give the cursor's window, or None if its epoch has no such window. Every epoch has at least one.
+        """Gives the cursor's window, or None if the epoch has no such window. Every epoch has at least one.
 
-        After unread windows there is no cursor yet. `ahead` then counts the unread windows from the cursor on.
+        A streamed window's end is unknown until it is read, so the windows after it have no cursor yet. Such a window
+        is named by the last known cursor, and by how many windows it lies `ahead` of that cursor.
         """
 
     @abstractmethod
     def read(self, cursor: Cursor, readers: Readers) -> Iterator[Window]:
-        """Give the windows from the cursor's on, with their tasks, and at most to the end of its pass."""
+        """Yields windows with their tasks, starting at the cursor. It stops at the end of the pass, or earlier."""
 
     @abstractmethod
     def sample(self, epoch: int, most: int, repacking: Repacking | None = None) -> Route:
-        """Visit a few windows by which to estimate an epoch."""
+        """Gives a route through at most `most` windows, from which the epoch's size can be estimated."""
 
     @abstractmethod
     def sampler_name(self, epoch: int) -> str:
-        """What a loader state remembers of the sampler, as it is in this epoch."""
+        """Gives the name by which a state recognises the sampler, as the sampler is in this epoch."""
 
     @abstractmethod
     def check(self, cursor: Cursor) -> None:
-        """Refuse a cursor from a state, if its bookmark does not fit."""
+        """Refuses a state's cursor if its bookmark, which is its place in the streamed files, is impossible here."""
 
     @abstractmethod
     def locate(self, cursor: Cursor) -> Extent | None:
-        """Tell where the cursor's window lies, as it was before any repacking. None means that there is no such."""
+        """Tells where the cursor's window lay in its epoch before any repacking. Gives None if there is none."""
 
     @abstractmethod
     def pieces_holding(self, shards: Array, records: Array) -> Array:
-        """Give a number for the piece of each of these records. A streamed file is one piece."""
+        """Gives the number of the piece that holds each of these records. A streamed file counts as one piece."""
 
     @property
     def open_shards(self) -> list[Shard]:
@@ -122,19 +132,19 @@ class Plan(ABC):
 
     @property
     def open_bytes(self) -> int:
-        """About how much memory its open pieces take up."""
+        """About how much memory the plan's open pieces take up."""
         return sum(shard.reader_class.open_bytes(shard.file) for shard in self.open_shards)
 
     def at(self, epoch: int) -> "Plan":
-        """The plan of this epoch's files, where a source gains some on the way."""
+        """Gives the plan for this epoch. That is another plan only if a source gained files during the run."""
         return self
 
     def onwards(self, cursor: Cursor) -> Route:
-        """Visit the windows from the cursor's on, through all epochs."""
+        """Gives the route that starts at the cursor's window and goes on through all later epochs."""
         return Route(self, cursor, self.window_at)
 
     def epochs(self, first: int, stop: int, repacking: Repacking | None = None) -> Route:
-        """Visit all windows of these epochs."""
+        """Gives the route through all windows of the epochs from `first` up to `stop`."""
 
         def at(cursor: Cursor, ahead: int) -> PlannedWindow | None:
             return self.window_at(cursor, ahead) if cursor.epoch < stop else None
@@ -142,7 +152,7 @@ class Plan(ABC):
         return Route(self, Cursor(first, repacking=repacking), at)
 
     def windows(self, epoch: int, first: int = 0, readers: Readers | None = None) -> Iterator[Window]:
-        """Give an epoch's windows from number `first` on, as `Route.windows` does."""
+        """Yields an epoch's windows from number `first` on, as `Route.windows` does."""
         return replace(self.epochs(epoch, epoch + 1), start=Cursor(epoch, first)).windows(readers)
 
 
@@ -164,7 +174,7 @@ class CountedPlan(Plan):
         return window and window.repacked(cursor.repacking)
 
     def read(self, cursor: Cursor, readers: Readers) -> Iterator[Window]:
-        """Its windows are known without reading, so each is found by its own cursor."""
+        """Yields only the cursor's window, since a counted plan can find each later window from its own cursor."""
         return filter(None, [self.window_at(cursor)])
 
     def sample(self, epoch: int, most: int, repacking: Repacking | None = None) -> Route:
@@ -174,7 +184,7 @@ class CountedPlan(Plan):
         return self.table.holding_samples(self.table.shard_offsets[shards] + records)
 
     def spread(self, epoch: int, most: int, repacking: Repacking | None = None) -> Route:
-        """Visit windows that are spread evenly over the epoch, which are all of them if it has few."""
+        """Gives a route through `most` windows spread evenly over the epoch, or through all if there are no more."""
         total = next(self.windows(epoch)).epoch_windows or 0
         indices = sorted({(2 * number + 1) * total // (2 * most) for number in range(most)})
 
@@ -197,7 +207,11 @@ class CountedPlan(Plan):
 
 
 class PiecePlan(CountedPlan):
-    """The two-level shuffle: pieces across all files, then samples within a window. Or both in stored order."""
+    """The built-in order of counted files.
+
+    It shuffles the pieces of all files, and then the samples within each window. With the sampler `sequential`, both
+    stay in stored order.
+    """
 
     def __init__(
         self, shards: Sequence[Shard], chosen: Sequence[int], order: OrderConfig, shuffle: Shuffle, salt: str = ""
@@ -216,17 +230,17 @@ class PiecePlan(CountedPlan):
         self.mixed_pieces = int(np.diff(self._piece_offsets).max()) if self._shuffled else 1
 
     def __getstate__(self) -> dict[str, object]:
-        """Its caches cannot be pickled, and are made again where they are needed."""
+        """Leaves out the plan's caches, which cannot be pickled. They are made again when they are needed."""
         return {name: value for name, value in vars(self).items() if not callable(value)}
 
     def sampler_name(self, epoch: int) -> str:
         return self.order.sampler
 
     def _divide_pass(self) -> Array:
-        """Gives the offsets, in a pass's order, of the pieces that are mixed together."""
+        """Divides a pass into windows, and gives the offset at which each starts in the pass's order of pieces."""
         table, wanted = self.table, count_windows(self.table.num_bytes, self.order.window_bytes)
         if self._shuffled:
-            # Equal numbers of pieces, so that a window is found without looking at the ones before it.
+            # All windows get equally many pieces, so that a window is found without looking at the earlier ones.
             windows = max(min(wanted, len(table) // order_constants.MIN_WINDOW_PIECES), 1)
             return slice_start(len(table), windows, np.arange(windows + 1))
         windows = min(wanted, len(table) * order_constants.SEQUENTIAL_WINDOWS_A_PIECE)
@@ -235,11 +249,12 @@ class PiecePlan(CountedPlan):
 
     @cached_property
     def _pass(self) -> Callable[[int], tuple[Permutation | None, Array]]:
+        """A function from a pass's number to the result of `_lay_out_pass`, which remembers its latest results."""
         return lru_cache(2)(partial(_lay_out_pass, self.table, self._piece_offsets, self._shuffled, self._seed))
 
     @cached_property
     def _pieces_of(self) -> Callable[[int, int], Pieces]:
-        """It takes the number of a pass, and gives the pieces from one of the offsets to the next."""
+        """A function from the numbers of a pass and of a window to that window's pieces."""
         size = max(_LOOKED_UP_AT_ONCE * (len(self._piece_offsets) - 1) // len(self.table), 1)
         lay_out, look_up = self._pass, lru_cache(2)(partial(_look_up, self.table, self._piece_offsets, size))
         return lambda pass_number, number: look_up(lay_out(pass_number)[0], number // size)[number % size]
@@ -248,7 +263,7 @@ class PiecePlan(CountedPlan):
         return int(run_of(self._pass(pass_number)[1], sample))
 
     def _span(self, pass_number: int, window: int) -> tuple[int, int]:
-        """Gives the samples of the pass that lie before a window, and before its end."""
+        """Gives a window's start and end, as offsets among the samples of its pass."""
         base, end = self._pass(pass_number)[1][window : window + 2].tolist()
         return base, end
 
@@ -295,7 +310,10 @@ class PiecePlan(CountedPlan):
 
 
 def _look_up(table: PieceTable, offsets: Array, size: int, shuffle: Permutation | None, group: int) -> list[Pieces]:
-    """The pieces of each window in a group. They are in stored order, so that a task reads each file forwards."""
+    """Gives the pieces of each window in a run of `size` windows, where `group` is the number of the run.
+
+    A window's pieces are in stored order, so that a task reads each file forwards.
+    """
     offsets = offsets[group * size : (group + 1) * size + 1]
     numbers = np.arange(offsets[0], offsets[-1])
     windows = list(starmap(slice, pairwise((offsets - offsets[0]).tolist())))
@@ -309,7 +327,7 @@ def _look_up(table: PieceTable, offsets: Array, size: int, shuffle: Permutation 
 def _lay_out_pass(
     table: PieceTable, piece_offsets: Array, shuffled: bool, seed: tuple[int, str], pass_number: int
 ) -> tuple[Permutation | None, Array]:
-    """A pass's order of pieces, and the offsets of its windows in samples.
+    """Gives a pass's order of pieces, and the offset in samples at which each of its windows starts.
 
     Most pieces of a large corpus hold the same number of samples, so only the others are looked up.
     """
@@ -329,7 +347,7 @@ def _lay_out_pass(
 
 
 class SamplerPlan(CountedPlan):
-    """A user's order: each window is the next run of the sampler's indices, read from wherever they lie."""
+    """The order of a user's sampler. Each window holds the next run of its indices, wherever those samples lie."""
 
     def __init__(self, shards: Sequence[Shard], order: OrderConfig, chosen: Sequence[int] | None = None) -> None:
         super().__init__(shards, chosen or range(len(shards)), order)

@@ -1,4 +1,4 @@
-"""The first stage: a task's samples from their files, without those that its sources leave out."""
+"""The first stage, which reads a task's samples from their files and drops those that the sources leave out."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -30,13 +30,13 @@ from raypipe.util.report import Fault, Report
 from raypipe.util.threads import in_parallel
 
 _PARSED_AT_ONCE = 2**16
-"""As Python objects, short records take ten times their size. So a slice of many is parsed in parts."""
+"""The most records that are parsed at once. As Python objects, short records take ten times their stored size."""
 _JOINED_PIECES = 64
-"""So many small pieces of a table have about the size of a row group."""
+"""The most small pieces of one table that are read together. This many are about as large as a row group."""
 _JOINED_BYTES = 2**21
-"""Pieces that were read apart are parsed, judged by `where` and converted together up to about this size."""
+"""About how many bytes of separately loaded pieces are parsed, filtered by `where` and converted together."""
 _MOST_GAPS = 512
-"""So many further reads of a token file cost about as much as copying a window."""
+"""The most gaps that reading token files skips. This many extra reads cost about as much as copying a window."""
 
 
 @dataclass(frozen=True)
@@ -44,13 +44,17 @@ class Records:
     """What a task read from one source."""
 
     content: pa.Table | Documents
-    """Strings, or ids where the files hold those."""
+    """A table of strings, or documents of token ids if the files store ids."""
     columns: Columns
     """The segment columns that the documents will have."""
     report: Report
 
 
 def read(context: TaskContext, _: None) -> dict[int, Records]:
+    """Reads a task's samples, and gives the records of each source under that source's number.
+
+    Every stage takes the result of the stage before it. This one is the first, so its second argument is None.
+    """
     task, pieces = context.task, context.task.pieces
     context.seconds["read"] += task.read_seconds
     selection = task.wanted.resolve(pieces.counts)
@@ -69,6 +73,8 @@ def read(context: TaskContext, _: None) -> dict[int, Records]:
 
 
 class _Part(NamedTuple):
+    """What one read gave: the items that were kept, their content, and counts of the items that were not."""
+
     items: Array
     content: pa.Table | Documents | None
     filtered: int = 0
@@ -77,7 +83,10 @@ class _Part(NamedTuple):
 
 
 class _SourceReader:
-    """An item is an index into the task's samples, and so into the columns, the pieces and the samples given here."""
+    """Reads one source's part of a task.
+
+    An item is the index of one of the task's samples. It indexes the parallel arrays `columns`, `pieces` and `samples`.
+    """
 
     def __init__(self, context: TaskContext, source: int, columns: Columns, pieces: Array, samples: Array) -> None:
         self._context, self._task, self._columns = context, context.task, columns
@@ -86,9 +95,11 @@ class _SourceReader:
         self._shards = [context.metadata.shards[number] for number in self._task.pieces.shards.tolist()]
 
     def read(self, items: Array, left_out: Counter[str]) -> Records:
+        """Reads these items, and adds the records that it leaves out to the counts in `left_out`."""
         bounds = np.searchsorted(self._pieces[items], np.arange(len(self._shards) + 1))
         needed = np.diff(bounds) > 0
-        for piece in np.flatnonzero(self._task.pieces.counts == 0).tolist():  # These tell of damage.
+        # A piece with no records marks a damaged file. It is read all the same, so that its fault is reported.
+        for piece in np.flatnonzero(self._task.pieces.counts == 0).tolist():
             needed[piece] = self._task.pieces.shards[piece] in self._own_shards
 
         def read_alone(piece: int, faults: Faults) -> list[_Part]:
@@ -124,11 +135,13 @@ class _SourceReader:
         return Records(content, columns, Report(+left_out, tuple(one for _, its in results for one in its)))
 
     def _group(self, pieces: list[int]) -> list[list[int]]:
-        """Gives the pieces of each read. Those of token files are one read, if the files are stored alike.
+        """Divides the pieces into lists, each of which is read as one.
 
-        The pieces of a table with no groups are as small as theirs, so a few dozen of one file are a read too.
-        A user's sampler may keep so little of each piece that whole ones would not fit in memory, so those stay apart.
-        Other small pieces are read apart, but those that are alike are then parsed together.
+        Pieces of token files are read together if the files are stored alike. A table with no groups has equally small
+        pieces, so up to `_JOINED_PIECES` of one file are read together. Neither is done for a user's sampler, which may
+        want so little of each piece that the whole pieces would not fit in memory.
+
+        Other small pieces are loaded one by one, and those that are stored alike are then parsed together.
         """
         if self._source.config.transform:
             return [[piece] for piece in pieces]
@@ -138,9 +151,13 @@ class _SourceReader:
         alone, whole = range(len(shards)), [0] * len(shards)
 
         def rule(piece: int) -> tuple[object, Sequence[int]]:
-            """Tells from a file's first piece what a group must share: a value, and each piece's entry in a list."""
+            """Gives the rule for the file whose first piece this is: a value, and a list with an entry for each piece.
+
+            Neighbouring pieces are read as one if they have equal values and equal entries.
+            """
             contents = self._task.slices[piece].contents if self._task.slices else self._shards[piece].reader
-            if contents and self._is_read_apart(piece):  # A partition's value comes from the path of a record's file.
+            # Pieces of a partitioned source are not joined, as a partition's value comes from each file's path.
+            if contents and self._is_read_apart(piece):
                 likeness = None if self._source.partitions else contents.likeness
                 return (likeness, batches) if likeness else (piece, alone)
             if is_dense and isinstance(contents, TokenReader):
@@ -154,6 +171,7 @@ class _SourceReader:
         return [list(group) for _, group in groupby(pieces, keys.get)]
 
     def _is_read_apart(self, piece: int) -> bool:
+        """Tells whether a piece must be loaded alone, as it is a slice of an open piece or lies in a text format."""
         return bool(self._task.slices) or isinstance(self._shards[piece].reader, SequentialReader)
 
     def _load(self, piece: int) -> Slice:
@@ -180,7 +198,11 @@ class _SourceReader:
         return self._convert(joined, items, np.arange(len(items)))
 
     def _read_together(self, group: Array, items: Array) -> _Part:
-        """A few samples that are left out are read around. For many, it is quicker to read all and copy the others."""
+        """Reads several pieces of token files, or of one table that has no groups, in one call.
+
+        If few samples of token files are left out, only the runs between them are read. If many are, it is quicker to
+        read the whole pieces and copy the wanted samples.
+        """
         pieces, samples = self._task.pieces, self._samples[items]
         if (reader := self._shards[group[0]].reader) and not isinstance(reader, TokenReader):
             self._context.check_cancelled()
@@ -198,6 +220,7 @@ class _SourceReader:
         return _Part(items, self._checked(documents, items))
 
     def _read_piece(self, piece: int, items: Array, faults: Faults) -> list[_Part]:
+        """Reads the items of one piece, and hands any fault to `faults`, which raises or skips it."""
         self._context.check_cancelled()
         pieces = self._task.pieces
         shard, start, count = (int(column[piece]) for column in (pieces.shards, pieces.starts, pieces.counts))
@@ -208,7 +231,8 @@ class _SourceReader:
         except DataError as error:
             faults.meet(error, shard, len(items))
             return []
-        if loaded.count < count:  # The others lie in a damaged frame, and are lost with the rest of the file.
+        # The records past `loaded.count` lie in a damaged frame, and are lost with the rest of the file.
+        if loaded.count < count:
             items = items[self._columns["record"][items] < start + loaded.count]
         makes_objects = isinstance(loaded.loaded, list) or isinstance(loaded.contents, SequentialReader)
         at_once = _PARSED_AT_ONCE if makes_objects else len(items) + 1
@@ -217,17 +241,23 @@ class _SourceReader:
             for first in range(0, len(items), at_once)
             for part in faults.around(partial(self._convert, loaded), items[first : first + at_once], lambda _: shard)
         ]
-        # Epochs may share a counted piece. What lies after its last record is lost in the one that has that.
+        # A counted piece may span two epochs. Damage after its last record is reported only in the epoch that has that
+        # record, so that it counts once.
         if loaded.damage and (not count or pieces.counts[: piece + 1].sum() - 1 in self._samples):
             faults.meet(loaded.damage, shard)
         return parts
 
     def _convert(self, loaded: Slice, items: Array, records: Array | None = None) -> _Part:
-        """`records` are the items' numbers in the slice, where those are not their numbers in their files."""
+        """Parses these items of a slice, applies `where` and `transform`, and converts what remains.
+
+        `records` gives the items' numbers in the slice. It is needed only if those differ from their numbers in their
+        files.
+        """
         source, records, copies = self._source, self._columns["record"][items] if records is None else records, 0
         kept, parsed = apply_where(source, loaded, records, needs_all=False)
         held = self._context.metadata.held_out
-        # Copies are otherwise found by their ids, once they are encoded.
+        # Copies of held-out samples are usually found after tokenizing, by their ids. Stored records are compared here
+        # only if a transform may give equal records different ids, or if there are no ids to compare.
         is_transformed = source.config.transform and self._number in held.compared
         if (held_out := held.stored_digests) and (is_transformed or not held.compared):
             with loaded.naming_records(records[kept]):
@@ -257,7 +287,10 @@ def _open(shard: Shard) -> None:
 
 @contextmanager
 def _unless_faulty() -> Iterator[None]:
-    """A fault is met again when its piece is read alone, which tells what is wrong and may skip it."""
+    """Swallows a fault in the data, but not one of storage.
+
+    The caller then reads each piece alone, which finds the fault again and either reports it in detail or skips it.
+    """
     try:
         yield
     except StorageError:
