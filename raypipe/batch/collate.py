@@ -1,4 +1,4 @@
-"""Examples to a batch, without a pipeline."""
+"""`collate`, which makes a batch of tokenized examples without a pipeline."""
 
 import struct
 from collections.abc import Iterable, Mapping
@@ -45,7 +45,7 @@ def collate(
     """
     try:
         builder = _builder(layout, labels, ignore_index, pad_id, padding_side, max_length)
-    except TypeError:  # An argument cannot be hashed, and its check tells which.
+    except TypeError:  # An argument cannot be hashed. The uncached call names that argument in its error.
         builder = _builder.__wrapped__(layout, labels, ignore_index, pad_id, padding_side, max_length)
     parts = [_take_apart(example, index, ignore_index, max_length) for index, example in enumerate(examples)]
     if not parts:
@@ -68,7 +68,7 @@ def collate(
 
 
 def collate_rows(documents: Documents, row_offsets: Array, spec: BatchSpec, device: str) -> Batch:
-    """Makes a batch that is a whole step, of segments that come from no file. An index stands for each record."""
+    """Makes a batch that is a whole step, from segments that have no file. A segment's `record` is its index."""
     return _build(BatchBuilder(spec, device), documents, row_offsets)
 
 
@@ -76,7 +76,7 @@ def collate_rows(documents: Documents, row_offsets: Array, spec: BatchSpec, devi
 def _builder(
     layout: Layout, labels: Alignment, ignore_index: int, pad_id: int | None, padding_side: Side, max_length: int | None
 ) -> BatchBuilder:
-    """Checks the arguments of `collate`, which are the same for batch after batch."""
+    """Checks the arguments of `collate` and makes its builder. It is cached, as every batch has the same arguments."""
     check_choice("layout", layout, Layout)
     check_choice("labels", labels, Alignment)
     check_choice("padding_side", padding_side, Side)
@@ -107,7 +107,7 @@ def _build(builder: BatchBuilder, documents: Documents, row_offsets: Array) -> B
 def _take_apart(
     example: Mapping[str, Any], index: int, ignore_index: int, max_length: int | None
 ) -> tuple[Array, Array]:
-    """Gives an example's ids and labels as 64-bit integers. They are one object where it has no labels or masks."""
+    """Gives an example's ids and labels as 64-bit integers. Without labels or masks, both are the same array."""
     if not isinstance(example, _MAPPINGS) or (stored := example.get("input_ids")) is None:
         raise DataError(f"Example {index} is not a mapping with input_ids.")
     ids = labels = _integers(stored, index, "input_ids")

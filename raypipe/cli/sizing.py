@@ -24,7 +24,7 @@ class Amount(NamedTuple):
 
     tokens: float
     samples: int | None
-    """This is None in a token file with no document index."""
+    """The number of samples, or None for a token file with no document index."""
     lengths: Array | None = None
     """The tokens in each of the samples that were measured, if any were."""
 
@@ -46,7 +46,7 @@ def choose_sizes(config: Config, amount: Amount, has_examples: bool, drops: bool
     amount = _what_fits(amount, seq_len, drops, truncates=is_padded and not has_negatives)
     if has_examples and amount.samples:
         examples = min(max(math.sqrt(amount.samples) / 2, _FEWEST_STEP_EXAMPLES), _MOST_STEP_EXAMPLES)
-        # The other examples of a batch are a query's negatives, so a contrastive step is larger and is never cut up.
+        # A query's negatives come from its batch, so a contrastive step is larger and has no micro-batches.
         steps = amount.samples / (2 * examples if has_negatives else examples)
     else:
         steps = max(math.sqrt(amount.tokens) / 8, amount.tokens / _MOST_STEP_TOKENS, 1)
@@ -69,7 +69,7 @@ def choose_sizes(config: Config, amount: Amount, has_examples: bool, drops: bool
 
 
 def _what_fits(amount: Amount, seq_len: int, drops: bool, truncates: bool) -> Amount:
-    """Gives what remains once long samples are dropped or truncated. It keeps the lengths only if some remain."""
+    """Gives what remains once long samples are dropped or truncated. It has no `lengths` if no measured one remains."""
     tokens, samples, lengths = amount
     if lengths is not None and samples:
         kept = lengths[lengths <= seq_len] if drops else np.minimum(lengths, seq_len) if truncates else lengths

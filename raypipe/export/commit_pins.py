@@ -1,6 +1,7 @@
-"""The commits of a run's hub data sets, in a file beside its manifests.
+"""The commits of a run's hub data sets, in files beside the run's manifests.
 
-A job looks at its data before it has found its checkpoint. With this file, it then never meets a later push.
+A job opens its data before it has found its checkpoint. These files keep a restarted job from opening a commit that was
+pushed after the run began.
 """
 
 from raypipe.config import Config
@@ -11,6 +12,8 @@ from raypipe.util.digest import digest
 
 
 class CommitPins:
+    """Reads and writes a folder's `.commit` files, one for each hub repository of a config."""
+
     def __init__(self, config: Config, folder: str) -> None:
         self._destination = Destination(folder, config.storage)
         self.repositories = {
@@ -19,7 +22,7 @@ class CommitPins:
             for path in source.paths
             if not source.manifest and path.startswith(SCHEME) and (repository := Repository.of(path[len(SCHEME) :]))
         }
-        """Each has a digest of the settings that choose its files. Other settings may need a later commit."""
+        """A digest of the settings that choose each repository's files. If those change, a new commit is pinned."""
 
     def read(self) -> Commits:
         """Gives the commits that were written before. A repository that has no file yet is left out."""

@@ -39,15 +39,17 @@ from raypipe.util.threads import cancellable, check_unset
 logger = logging.getLogger(__name__)
 
 _TASKS_AT_ONCE = 1000
-"""Ray Data plans all of an execution's tasks before it runs the first."""
+"""The most tasks in one Ray Data execution, which plans all of its tasks before it runs the first."""
 _WORTH_RAY_BYTES = 2**28
-"""Threads of this process prepare less data than this in about the time that Ray and its workers take to start."""
+"""The size above which Ray is started. Threads prepare this much in about the time that Ray takes to start."""
 
 _StagedTask = tuple[Task, tuple[Stage, ...]]
 
 
 @dataclass(frozen=True)
 class Prepared:
+    """The result of `Pipeline.prepare`."""
+
     sources: list[dict[str, Any]]
     """The `sources` of a config that trains on the shards."""
     num_shards: int
@@ -58,6 +60,7 @@ class Prepared:
 def prepare_shards(
     metadata: Metadata, order: OrderConfig, out: str, shard_format: ShardFormat | None, parallelism: int | None
 ) -> Prepared:
+    """Writes the shards that `out` still lacks, on threads or on Ray."""
     shard_format = _choose_format(metadata, shard_format)
     if parallelism is not None:
         check_integer("parallelism", parallelism, least=1)
@@ -130,7 +133,7 @@ def _run_on_ray(metadata: Metadata, jobs: list[_StagedTask], parallelism: int | 
 
 
 def _writing(destination: Destination, name: str, shard_format: ShardFormat) -> Stage:
-    """Give the last stage of the task that makes the shard of this name."""
+    """Gives the last stage of the task that makes the shard of this name."""
 
     def write_shard(context: TaskContext, by_source: dict[int, Documents]) -> Report:
         ((number, documents),) = by_source.items()
@@ -176,7 +179,7 @@ def _name_folders(sources: list[Source]) -> list[str]:
 
 
 def _manifest(metadata: Metadata, shard_format: ShardFormat, order: OrderConfig) -> dict[str, object]:
-    """Describe all that the shards depend on."""
+    """Describes all that the shards depend on, so that a later run can tell whether it may go on with them."""
     data = [[source.fingerprint, [shard.file.mtime_ns for shard in source.shards]] for source in metadata.sources]
     blocked = [source.catalog.blocked_digest for source in metadata.sources]
     rules = [metadata.encoding_rules(source) for source in metadata.sources]
@@ -198,7 +201,7 @@ def _manifest(metadata: Metadata, shard_format: ShardFormat, order: OrderConfig)
 
 
 def _save_tokenizer(metadata: Metadata, destination: Destination) -> None:
-    """Save it beside the shards, because one that a submitted job fitted would vanish with the job's folder."""
+    """Saves the tokenizer beside the shards. One that a submitted job fitted would vanish with the job's folder."""
     if metadata.tokenizer:
         with tempfile.TemporaryDirectory() as folder:
             metadata.tokenizer.save(folder)
@@ -210,7 +213,7 @@ def _describe(metadata: Metadata, source: Source, path: str, shard_format: Shard
     described = {"path": path} | source.config.model_dump(include={"name", "weight", "max_passes"}, exclude_none=True)
     described |= source.config.model_dump(mode="json", include={"keep", "keep_per_token"}, exclude_defaults=True)
     if shard_format == "llmq":
-        # It has no document index. In a chat, EOS ends every turn and so cannot stand for the end.
+        # This format has no document index. In a chat, EOS ends every turn, and so cannot mark the chat's end.
         encoder, config = metadata.encoder(source), metadata.config.tokenizer
         adds_eos = encoder.tokenizes and not encoder.is_chat and config and config.add_eos
         if adds_eos and metadata.tokenizer and metadata.tokenizer.eos_id is not None:

@@ -1,4 +1,7 @@
-"""Finding and parsing many rows of CSV at once, with NumPy and Arrow. None means that they are not plain."""
+"""Finding and parsing many rows of CSV at once, with NumPy and Arrow.
+
+A function gives None if the rows are unusual or faulty. The caller then takes them one at a time.
+"""
 
 import codecs
 
@@ -21,7 +24,7 @@ from raypipe.util.arrays import Array, offsets_of, single_chunk, string_bytes
 
 
 def split_rows(text: bytes, start: int, delimiter: str, is_quoted: bool) -> tuple[RawRecords, Array] | None:
-    """Gives the whole rows from `start` on, and a mask that is true at least for those whose fields are all blank."""
+    """Gives the whole rows from `start` on, and a mask that is true for all blank rows and perhaps for some others."""
     data = np.frombuffer(text, np.uint8, max(text.rfind(b"\n") + 1 - start, 0), start)
     syntax = f"{delimiter}\r\n".encode("latin-1") + b'"' * is_quoted
     places = np.flatnonzero(is_among(data, syntax))
@@ -29,7 +32,7 @@ def split_rows(text: bytes, start: int, delimiter: str, is_quoted: bool) -> tupl
     is_quote = marks == QUOTE
     is_inside = np.logical_xor.accumulate(is_quote)
     # A quote that opens a field follows other syntax, and one that closes it is followed by some. A doubled quote
-    # closes the field and opens it again. The data ends in a line feed, which so also stands before its first byte.
+    # closes the field and opens it again. Index -1 is the last line feed, so the first byte follows syntax too.
     opening, closing = np.flatnonzero(is_quote & is_inside), places[is_quote & ~is_inside]
     before, breaks = data[places[opening] - 1], places[marks == LINE_FEED]
     if not (is_among(before, syntax).all() and is_among(data[closing + 1], syntax).all()):
@@ -54,7 +57,7 @@ def split_rows(text: bytes, start: int, delimiter: str, is_quoted: bool) -> tupl
 def read_fields(
     texts: pa.Array, width: int, wanted: dict[str, int | None], delimiter: str, is_quoted: bool
 ) -> dict[str, pa.ChunkedArray] | None:
-    """Gives each name the fields at its place in the rows, which have `width` of them, or nulls if it has no place."""
+    """Parses rows of `width` fields. `wanted` maps each column's name to its index in a row, or to None for nulls."""
     data = string_bytes(texts)[0]
     read = {str(place): pa.large_string() for place in wanted.values() if place is not None}
     size, names = min(len(data) + 1, 2**31 - 1), list(map(str, range(width)))

@@ -32,6 +32,8 @@ _USUAL_NAMES.add(SPLIT_COLUMN)
 
 
 class CsvReader(SequentialReader):
+    """The reader of a CSV or TSV file."""
+
     names = ("csv",)
     suffixes = ".csv", ".tsv"
     is_untyped = True
@@ -48,9 +50,10 @@ class CsvReader(SequentialReader):
 
 
 class CsvRows(RecordFinder):
-    """The first row that is not empty names the columns. Empty rows, and repeats of that one, are not records.
+    """The syntax of one CSV file.
 
-    Whatever the file's dialect, a record's text has no backslash escapes and no space after a delimiter.
+    The first row that is not empty names the columns. Empty rows, and repeats of that header, are not records. Whatever
+    the file's dialect, a record's text has no backslash escapes and no space after a delimiter.
     """
 
     format = "csv"
@@ -81,7 +84,8 @@ class CsvRows(RecordFinder):
             for line in iter(partial(text.readline, RECORD_LIMIT + 1), ""):
                 if len(line) > RECORD_LIMIT:
                     raise DataError(f"{self.file} has a line {OVER_LIMIT}")
-                is_hint = is_start and not offset and line.removeprefix(_BOM).startswith("sep=")  # For Excel.
+                # Excel reads such a line.
+                is_hint = is_start and not offset and line.removeprefix(_BOM).startswith("sep=")
                 offset += len(line)
                 if self._has_escapes:  # The parser's own `escapechar` would also drop the backslash of C:\dir.
                     line = _ESCAPE.sub(lambda found: '""' if found[1] == '"' else "\\", line)
@@ -178,7 +182,7 @@ def _find_dialect(file: File, head: bytes) -> tuple[dict[str, Any], bool]:
         finally:
             memory.rm_file(sample)
     header = text.lstrip().partition("\n")[0]
-    if delimiter not in header and ".tsv" in file.basename.lower():  # It has one column.
+    if delimiter not in header and ".tsv" in file.basename.lower():  # The file has one column.
         delimiter = "\t"
     has_escapes = (quote, escape) == ('"', "\\") and '""' not in _ESCAPE.sub("x", text)
     # TSV is often written with no quoting, and its text may then start with a quote.

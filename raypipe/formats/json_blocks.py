@@ -1,4 +1,7 @@
-"""Finding and parsing many records of JSON at once, with NumPy and Arrow. None means that they are not plain."""
+"""Finding and parsing many records of JSON at once, with NumPy and Arrow.
+
+A function gives None if the records are unusual or faulty. The caller then takes them one at a time.
+"""
 
 from collections.abc import Callable, Collection
 from typing import Any
@@ -25,11 +28,14 @@ _OPEN, _CLOSE, _BACKSLASH, _COLON = b"{}\\:"
 _NULL = np.frombuffer(b"null", np.uint8)
 _TYPES = {str: pa.large_string(), bool: pa.bool_(), int: pa.int64(), float: pa.float64(), type(None): pa.null()}
 _TYPING_RECORDS = 8
-"""A column is taken to have the type of its first value among so many records."""
+"""How many records are searched for a column's first value, whose type the column is assumed to have."""
 
 
 def split_lines(text: bytes, bare: Callable[[bytes], bytes]) -> RawRecords:
-    """Gives the whole lines that are not blank. `bare` gives what counts of a line that is not just an object."""
+    """Gives the whole lines that are not blank.
+
+    If a line does not start and end with a brace, `bare` is asked for the part that counts towards its size.
+    """
     data = np.frombuffer(text, np.uint8)
     offsets = np.concatenate([[0], np.flatnonzero(data == LINE_FEED) + 1])
     starts, stops = offsets[:-1], offsets[1:]
@@ -75,7 +81,7 @@ def split_objects(text: bytes, start: int, is_valid: bool) -> RawRecords | None:
 
 
 def _are_escaped(data: Array, places: Array) -> Array:
-    """Whether an odd number of backslashes stands before each place."""
+    """Tells for each place whether an odd number of backslashes stands before it."""
     is_odd, suspects, back = np.zeros(len(places), bool), np.flatnonzero(data[places - 1] == _BACKSLASH), 1
     while len(suspects := suspects[places[suspects] >= back]):
         is_odd[suspects] ^= True
@@ -87,7 +93,7 @@ def _are_escaped(data: Array, places: Array) -> Array:
 def read_columns(
     texts: pa.Array, types: dict[str, pa.DataType], others: Collection[str], parse: Callable[[bytes], dict[str, Any]]
 ) -> dict[str, pa.ChunkedArray] | None:
-    """Gives the same values, of the same types, as `parse` and `look_up` would."""
+    """Parses records into columns, with the same values and types that `parse` and `look_up` would give."""
     try:
         firsts = list(map(parse, texts[: _TYPING_RECORDS if others else 0].to_pylist()))
         for name in others:
@@ -113,7 +119,10 @@ def read_columns(
 
 
 def _to_fields(types: dict[str, pa.DataType]) -> dict[str, pa.DataType] | None:
-    """A dotted name is a field of an object. No record may also have a key with that whole name."""
+    """Gives Arrow's fields for these columns, where a dotted name is a field of a nested object.
+
+    The whole dotted name also gets a field of nulls, so that parsing fails if a record has a key of that name.
+    """
     fields, nested = dict(types), dict[str, dict[str, pa.DataType]]()
     for name, datatype in types.items():
         outer, dot, inner = name.partition(".")
@@ -125,8 +134,8 @@ def _to_fields(types: dict[str, pa.DataType]) -> dict[str, pa.DataType] | None:
 
 
 def _read(data: Array, count: int, fields: dict[str, pa.DataType]) -> pa.Table | None:
-    """Parses so many objects that lie end to end. Arrow checks the syntax of the other keys too."""
-    if data[-1] != LINE_FEED:  # Arrow would cut the text at its last one.
+    """Parses `count` objects that lie end to end. Arrow also checks the syntax of the keys that `fields` lacks."""
+    if data[-1] != LINE_FEED:  # Arrow would cut the text at its last line feed.
         data = np.append(data, np.uint8(LINE_FEED))
     reading = pyarrow.json.ReadOptions(use_threads=False, block_size=min(len(data) + 1, 2**31 - 1))
     parsing = pyarrow.json.ParseOptions(pa.schema(fields), unexpected_field_behavior="ignore")
@@ -140,7 +149,10 @@ def _read(data: Array, count: int, fields: dict[str, pa.DataType]) -> pa.Table |
 
 
 def _has_plain_words(data: Array) -> bool:
-    """Checks what Arrow does not. It takes any word that starts with `n` for null, and passes over some keys."""
+    """Tells whether every bare word that starts with `n` is `null`, and no key has an escape.
+
+    Arrow does not check this. It takes any such word for null, and passes over some keys.
+    """
     quotes = np.flatnonzero(data == QUOTE)
     quotes = quotes[~_are_escaped(data, quotes)]
     opening, after = quotes[::2], quotes[1::2] + 1

@@ -1,4 +1,7 @@
-"""Best-fit decreasing. Beyond small inputs it is compiled, which leaves the GIL to the thread that builds batches."""
+"""Packing by best-fit decreasing.
+
+For all but small inputs the loop is compiled, which leaves the GIL to the thread that builds batches.
+"""
 
 from typing import Any
 
@@ -11,7 +14,7 @@ _NO_RUN = -1
 
 
 def place(lengths: Array, counts: Array, seq_len: int) -> Array:
-    """The row of each segment, given their distinct lengths from the longest down, and how many have each.
+    """Gives the row of each segment, from the distinct lengths in descending order and the count of each.
 
     Segments of one length are placed together, and so are runs of neighbouring rows with equal room. Of the runs with
     one amount of room, the latest is filled first. That decides the order, so it must stay.
@@ -34,9 +37,13 @@ def _place(
     sizes: Array,
     earlier: Array,
 ) -> None:
-    """`rooms` has the distinct amounts of room, ascending, and `latest` a run for each. The last three describe runs.
+    """Fills `rows` for `place`. The five arrays after `rows` are scratch space.
 
-    It calls nothing of NumPy's, which would triple the time that it takes to compile.
+    `rooms` holds the distinct amounts of free room in ascending order, and `latest` the latest run of rows with each
+    amount. For each run, `firsts` holds its first row, `sizes` its number of rows, and `earlier` the previous run with
+    the same room.
+
+    The loop calls no function of NumPy, as that would triple the time that it takes to compile.
     """
 
     def count_less(ascending: Array, stop: Any, value: Any) -> int:

@@ -45,7 +45,7 @@ from raypipe.util.digest import digest
 logger = logging.getLogger(__name__)
 
 _ANY_TRANSFORM = Transform.of(len)
-"""Counting asks only whether a source has a transform, and never calls it."""
+"""A stand-in for a transform. Counting asks only whether a source has a transform, and never calls it."""
 
 
 def files_to_count(source: SourceConfig, storage: StorageConfig) -> list[File]:
@@ -59,17 +59,17 @@ def entries_to_count(source: SourceConfig, entries: Sequence[Entry]) -> list[int
 
 
 def is_as_in_a_run(catalog: Catalog, source: SourceConfig) -> bool:
-    """Tells whether a run would open this catalog. One that was opened with `count_all` may be another."""
+    """Tells whether a run would open this catalog. With `count_all`, a streamed source gets a different one."""
     return isinstance(catalog, ListedCatalog) == source.stream
 
 
 def skips_files(source: SourceConfig) -> bool:
-    """Tells whether a run passes a file that cannot be opened. A source that is counted refuses it at the start."""
+    """Tells whether a run skips a file that cannot be opened. A counted source refuses such a file at the start."""
     return source.stream and source.on_error == "skip"
 
 
 def digest_of_listing(source: SourceConfig) -> str:
-    """Names the settings that decide which files a source has, and whether a run counts them."""
+    """Gives a digest of the settings that decide which files a source has, and whether a run counts them."""
     settings = settings_of(source, list(map(shown, source.paths)))
     return digest({key: value for key, value in settings.items() if key not in OF_COLUMNS}, source.stream)
 
@@ -88,7 +88,10 @@ def remembered_catalogs(source: SourceConfig) -> RememberedCatalogs:
 def open_catalog(
     settings: ReadSettings, on_fault: OnFault = refuse, counting: Counting | None = None, count_all: bool = False
 ) -> Catalog:
-    """With `count_all` the files of a streamed source are counted too, for work that reads all data in no order."""
+    """Opens a source's catalog, from its manifest if it has one, and else by listing its files.
+
+    With `count_all` the files of a streamed source are counted too, for work that reads all data in any order.
+    """
     source = settings.source
     is_counted = not source.stream or (count_all and not source.is_validation)
     if source.manifest:
@@ -104,7 +107,10 @@ def open_catalog(
 
 
 def complete_manifest(manifest: Manifest, settings: ReadSettings) -> Catalog:
-    """Checks a new manifest by opening it in each way that loaders may, and notes in it what they would read."""
+    """Checks a new manifest by opening it both counted and streamed, as far as loaders may do each.
+
+    It also notes in the manifest the format and the columns that a streamed source would read.
+    """
     files = manifest.files(settings.source, settings.storage)
     counted = None if settings.source.stream else _catalog(files, manifest, settings, True)
     if counted and any(shard.reader_class.holds == "ids" for shard in counted.shards):
@@ -119,7 +125,10 @@ def complete_manifest(manifest: Manifest, settings: ReadSettings) -> Catalog:
 
 
 def count_otherwise(catalog: Catalog, settings: ReadSettings, named: Mapping[str, Any]) -> Catalog:
-    """Opens the same files as they would be with a transform, or if the source has one, with these named columns."""
+    """Opens a catalog's files as they would be counted if the source gained a transform, or lost the one it has.
+
+    In the second case, `named` gives the columns to read.
+    """
     update = dict.fromkeys(NAMED_ROLES) | {"manifest": None}
     update |= {**named, "transform": None} if settings.source.transform else {"transform": _ANY_TRANSFORM}
     source = settings.source.model_copy(update=update)
@@ -132,8 +141,8 @@ def count_otherwise(catalog: Catalog, settings: ReadSettings, named: Mapping[str
 def _counts_of_lost(catalog: Catalog, settings: ReadSettings, earlier: SourceConfig) -> list[Count | None]:
     """Gives the counts that a manifest's blocked files had under earlier settings, for those that are lost by now.
 
-    A pinned source has a manifest of that time beside its own. Any other manifest has kept the count if the file was
-    lost before the settings changed.
+    A pinned source still has the manifest of the earlier settings, beside its present one. Any other manifest has kept
+    the count only if the file was lost before the settings changed.
     """
     lost = {
         shard.file.url: shard.portable_count for shard in catalog.shards if shard.is_blocked and is_lost(shard.file)
@@ -147,7 +156,11 @@ def _counts_of_lost(catalog: Catalog, settings: ReadSettings, earlier: SourceCon
 
 
 def choose_holdout(catalog: Catalog, settings: ReadSettings) -> HeldOut:
-    """A streamed source holds out the same records when it is counted, although it may then lack damaged files."""
+    """Chooses the records that a source holds out.
+
+    If a streamed source was opened with `count_all`, its catalog may lack damaged files. The choice is then made in the
+    catalog that a run would open, so that it is the same.
+    """
     source = settings.source
     usual = catalog if is_as_in_a_run(catalog, source) else open_catalog(settings, lambda error, file: None)
     held = usual.hold_out(source_name(source), source.holdout)
@@ -179,7 +192,7 @@ def _catalog(
     counting: Counting | None = None,
     counts: Sequence[Count | None] = (),
 ) -> Catalog:
-    """`counts` are those that the cache has of blocked files, where there is no manifest."""
+    """Makes a catalog of these files. If there is no manifest, `counts` has the cached counts of blocked files."""
     source, blocklist = settings.source, read_blocklist(settings.source, settings.storage)
     blocked = blocklist.match(files)
     if is_counted:
@@ -224,7 +237,7 @@ def _block(shards: list[Shard | None], blocked: Blocked) -> None:
 def _advise_blocking(
     on_fault: OnFault, source: SourceConfig, blocked: set[str], error: RaypipeError, file: str
 ) -> None:
-    """Adds the way to go on to the error of a file that cannot be counted."""
+    """Adds advice on how to go on to the error of a file that cannot be counted."""
     if file in blocked:
         advice = (
             "It is on the blocklist, but it keeps its place in the order, and neither a manifest nor this machine's "
@@ -253,7 +266,7 @@ def _counted(
             f"counts for {len(uncounted)} files. Run `raypipe index` again, or set `stream: true`."
         )
     if uncounted:
-        # The warning of a long start would advise a streamed source to be streamed.
+        # The warning of a slow start advises `stream: true`, which a streamed source has already.
         counting = replace(counting, may_warn=False) if settings.source.stream else counting
         for number, shard in counting.count(uncounted, settings, on_fault).items():
             shards[number] = shard

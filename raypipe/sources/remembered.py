@@ -22,13 +22,13 @@ _MOST_CATALOGS = 8
 
 
 class Known(NamedTuple):
-    """A file as a catalog had it. It cannot be read."""
+    """A file as an earlier catalog described it. Its `file` has only a name and a size, and cannot be read."""
 
     file: File
     counted: Count | None
     is_blocked: bool = False
     is_borrowed: bool = False
-    """Whether it was counted with other columns than the source reads now, as before it gained a transform."""
+    """Whether the file was counted with other columns than the source reads now, as before it gained a transform."""
 
     @property
     def urls(self) -> list[str]:
@@ -36,14 +36,18 @@ class Known(NamedTuple):
 
 
 class RememberedCatalogs:
-    """The catalogs that one source has had. The key holds the settings under which two catalogs can be compared."""
+    """The catalogs that one source has had on this machine."""
 
     def __init__(self, source: SourceConfig, key: object, wider_key: object) -> None:
-        """`wider_key` also stands for the same files when they are read by other columns."""
+        """Takes two keys of the cache, under each of which a list of catalogs is kept.
+
+        `key` holds all the settings that must agree for two catalogs to be comparable. `wider_key` leaves out the
+        columns, and so also finds the same files as they were counted with other columns.
+        """
         self._source, self._key, self._wider_key = source, key, wider_key
 
     def add(self, files: Sequence[File], catalog: Catalog) -> None:
-        """An earlier catalog stays ahead of this one, which may be that of a restart after a file was damaged."""
+        """Remembers a catalog. Earlier ones stay preferred, as this may come from a restart after a file's damage."""
 
         def append(fingerprints: list[str] | None) -> list[str]:
             if catalog.fingerprint in (fingerprints := fingerprints or []):
@@ -61,7 +65,7 @@ class RememberedCatalogs:
             cache.update(self._wider_key, partial(_with_fingerprint, catalog.fingerprint))
 
     def prefer(self, fingerprint: str) -> None:
-        """Puts a catalog ahead of the others, as a state was saved over it."""
+        """Puts a catalog ahead of the others, because a state was saved with it."""
         for key in self._key, self._wider_key:
             if (cache.recall(key) or [fingerprint])[0] != fingerprint:
                 cache.update(key, lambda known: sorted(known or [], key=fingerprint.__ne__))
@@ -88,7 +92,7 @@ def _with_fingerprint(fingerprint: str, known: list[str] | None) -> list[str]:
 
 
 def as_they_were(files: list[File], earlier: list[list[Known]]) -> tuple[list[File], list[Count | None]]:
-    """Gives the files of the first catalog from which only blocked files differ, and the counts of those.
+    """Gives the files of the first earlier catalog that differs only in blocked files, and the blocked files' counts.
 
     If there is no such catalog, it gives the files as they are, and no counts. A borrowed catalog serves only if a
     blocked file is gone or has another size, and so cannot be counted anew.

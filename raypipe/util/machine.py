@@ -9,32 +9,36 @@ from pathlib import Path
 
 _RANK_VARIABLES = "LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "SLURM_NTASKS_PER_NODE"
 _USUAL_RANKS = 8
-"""A machine is taken to run up to so many ranks, if their launcher does not tell."""
+"""The most ranks that a machine is assumed to run, if their launcher does not give the number."""
 
 _sharing: list[None] = []
-"""It has an entry for each thread that is inside `sharing_cores`."""
+"""This list has an entry for each thread that is inside `sharing_cores`."""
 
 
 def count_local_ranks(world_size: int = 1) -> int:
+    """Gives the number of ranks on this machine, from the launcher's variables or else from the world size."""
     told = (int(value) for name in _RANK_VARIABLES if (value := os.environ.get(name, "")).isdecimal())
     return next(told, min(world_size, _USUAL_RANKS)) or 1
 
 
 def count_cores(ranks: int = 1) -> int:
-    """Gives the cores of one of so many ranks. They share the machine and a container's quota, but may be bound."""
+    """Gives the cores for one of a machine's `ranks`.
+
+    The ranks divide the machine's cores, or a container's quota. A rank gets no more than its CPU affinity allows.
+    """
     shared = min(os.cpu_count() or 1, own_limits()[0])
     bound = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else shared
     return math.ceil(min(bound, shared / ranks))
 
 
 def count_memory(ranks: int = 1) -> float:
-    """Gives the bytes of memory for one of so many ranks."""
+    """Gives the bytes of memory for one of a machine's `ranks`."""
     return min(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), own_limits()[1]) / ranks
 
 
 @contextmanager
 def sharing_cores() -> Iterator[None]:
-    """Marks work that starts as many threads as `spare_cores` gives."""
+    """Counts the caller among the tasks between which `spare_cores` divides the cores."""
     _sharing.append(None)
     try:
         yield
