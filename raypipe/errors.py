@@ -103,7 +103,7 @@ def refuse(error: RaypipeError, file: str) -> None:
 
 
 def excusing(on_fault: OnFault, files: Container[str]) -> OnFault:
-    """Gives a function that passes over the faults of these files."""
+    """Gives an `OnFault` that ignores the faults of these files."""
     return lambda error, file: None if file in files else on_fault(error, file)
 
 
@@ -111,14 +111,14 @@ SKIP_ADVICE = " To leave it out and go on, set `on_error: skip` on the source."
 
 
 def advise_skipping(error: DataError) -> DataError:
-    """Gives the same error, naming the setting that would pass it."""
+    """Gives the same error, with the setting that would skip the fault added to its message."""
     if not isinstance(error, UnavailableError) and not str(error).endswith(SKIP_ADVICE):
         error.args = f"{str(error).removesuffix('.')}{'.' * (str(error)[-1] != '?')}{SKIP_ADVICE}", *error.args[1:]
     return error
 
 
 def printable(text: str) -> str:
-    """Names and text come from the data, so a control character in them must not reach a terminal."""
+    """Escapes control characters. Names and text come from the data, and must not control a terminal."""
     if text.isprintable():
         return text
     return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)
@@ -136,7 +136,7 @@ def without_secrets(text: str) -> str:
 
 @contextmanager
 def hiding_secrets() -> Iterator[None]:
-    """A traceback shows an error's causes too, so an error is cut off from them if one of them quotes a secret.
+    """Cuts an error off from its causes if one of them quotes a secret, since a traceback would show them.
 
     A library's error then becomes an `OSError`.
     """

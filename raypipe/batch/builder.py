@@ -30,11 +30,13 @@ def check_device(device: "torch.device | str | int") -> "torch.device":
 
     try:
         return torch.empty(0, device=device).device
-    except (RuntimeError, AssertionError) as error:  # A build without CUDA asserts.
+    except (RuntimeError, AssertionError) as error:  # A build of torch without CUDA raises an `AssertionError`.
         raise ConfigError(f"device is {device!r}, which torch cannot use here: {error}") from None
 
 
 class BatchBuilder:
+    """Turns the rows of a block into batches on one device."""
+
     def __init__(self, spec: BatchSpec, device: "torch.device | str | int | None") -> None:
         """Without a device, batches hold NumPy arrays and no masks, and need no torch. Only `Causal` allows that."""
         self.spec = replace(spec, masks=None) if device is None else spec
@@ -97,7 +99,10 @@ class BatchBuilder:
         return batch
 
     def _make_static(self, cu_seq_lens: Array, height: int, width: int) -> Array:
-        """A line's padding is a sequence too. The room grows for good when a batch needs more, so that runs go on."""
+        """Fills up a batch's list of sequences to a fixed length. A line's padding counts as a sequence too.
+
+        If a batch needs a longer list, the length grows for all later batches, so that the run goes on.
+        """
         needed = -(-(len(cu_seq_lens) - 1) // height) - 1
         if self._row_segments and needed > self._row_segments:
             self._row_segments = max(2 * self._row_segments, needed)

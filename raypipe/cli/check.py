@@ -44,6 +44,8 @@ _PLANNED_PIECES = 2**14
 
 @dataclass(frozen=True)
 class Finding:
+    """One fault that the check found."""
+
     source: str
     file: str | None
     """The file is None for a fault of the whole source."""
@@ -51,11 +53,13 @@ class Finding:
     """The record is None for a fault of the whole file, or of a part of it."""
     message: str
     skipped: bool = False
-    """Whether a run would pass it, because of `on_error: skip`."""
+    """Whether a run would skip the fault, because of `on_error: skip`."""
 
 
 @dataclass(frozen=True)
 class CheckResult:
+    """What checking all of a pipeline's data found."""
+
     ok: bool
     files: int
     """The number of files that could be opened."""
@@ -82,7 +86,8 @@ def check_data(config: Config, parallelism: int | None = None) -> CheckResult:
         record = error.record if isinstance(error, RecordError) else None
         faults.add(Finding(source, file, record, str(error), skips and not isinstance(error, UnavailableError)))
 
-    # All is read anyway, and pieces can be checked side by side. Skipping is what goes on after a fault.
+    # All data is read anyway, and counted pieces can be checked side by side. Skipping lets the check go on after a
+    # fault.
     skipping = tuple(source.model_copy(update={"on_error": "skip"}) for source in config.sources)
     sources, as_given = list[Source](), list[SourceConfig]()
     for settings, given in zip(skipping, config.sources):
@@ -201,7 +206,7 @@ def _in_groups(table: PieceTable, source_numbers: Array) -> Iterator[Pieces]:
 
 
 def _try_pieces(order: OrderConfig, metadata: Metadata, task: Task) -> list[_Outcome]:
-    """An error ends a task and hides what follows it, so the pieces are then tried one by one."""
+    """Checks some pieces as one task. An error hides what follows it, so after one they are tried one by one."""
     outcome, pieces = _try_task(metadata, task), task.pieces
     if not outcome.error or outcome.is_held_out or len(pieces) == 1:
         return [outcome]

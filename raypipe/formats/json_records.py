@@ -34,12 +34,14 @@ _ESCAPES = re.compile(
 
 
 class JsonReader(SequentialReader):
+    """The reader of a JSON or JSON Lines file."""
+
     names = "jsonl", "json"
     suffixes = ".jsonl", ".ndjson", ".json"
 
     @classmethod
     def is_surely_data(cls, basename: str) -> bool:
-        """Settings and summaries are called `.json` too, but they are not compressed, as the files of C4 are."""
+        """Counts a plain `.json` file as doubtful, since settings and summaries have that suffix too."""
         return not basename.lower().endswith(".json")
 
     def explain_columns(self, present: Mapping[str, Shape]) -> str:
@@ -63,7 +65,7 @@ class JsonReader(SequentialReader):
 
 
 def _is_from_pandas(text: str) -> bool:
-    """Whether a file that starts so is one object whose values are all objects, with rows' numbers among the keys."""
+    """Tells from a file's start whether it is one object of objects, with row numbers among the keys."""
     if not _NUMBERED.match(text):
         return False
     try:
@@ -74,7 +76,7 @@ def _is_from_pandas(text: str) -> bool:
 
 
 class JsonLines(RecordFinder):
-    """Every line that is not blank is a record."""
+    """The syntax of JSON Lines, in which every line that is not blank is a record."""
 
     format = "jsonl"
     _rule = "JSON Lines has one whole object on each line."
@@ -181,7 +183,7 @@ class JsonValues(JsonLines):
 
 
 def _bare(text: bytes) -> bytes:
-    """Files joined by `cat` have byte-order marks in the middle."""
+    """Strips a line of blanks and of a byte-order mark. Files joined by `cat` have those marks in the middle."""
     return text.removeprefix(codecs.BOM_UTF8).strip()
 
 

@@ -56,7 +56,7 @@ def pin(filesystem: fs.FileSystem, path: str, storage: StorageConfig, commit: st
 
 
 def _find_commit(hub: Any, repository: Repository, revision: str, is_offline: bool) -> str:
-    """Where the hub cannot be asked, gives the commit that the revision had when this machine last saw it."""
+    """Gives a revision's commit. If the hub cannot be asked, gives the one that this machine last saw."""
     from huggingface_hub import HfApi, constants
 
     key, reason = ["commit", hub.endpoint, repository.type, repository.id, revision], _OFFLINE
@@ -110,7 +110,7 @@ def _advising() -> Iterator[None]:
 
 @contextmanager
 def _hiding_links() -> Iterator[None]:
-    """The hub's HTTP library logs each URL at the level INFO. Inside this, those lines lack a link's signature."""
+    """Hides the signatures of links in the lines that the hub's HTTP library logs at the level INFO."""
     for name in "httpx", "httpx2":
         logging.getLogger(name).addFilter(_hide_link)
     outside = _is_fetching.set(True)
@@ -127,7 +127,10 @@ def _hide_link(record: logging.LogRecord) -> bool:
 
 
 class HubHandler(FsspecHandler):
-    """A file is missing only if its folder's listing lacks it. So every error of the hub is a failure."""
+    """The file system of a repository at one commit.
+
+    A file counts as missing only if its folder's listing lacks it. So an error of the hub never means a missing file.
+    """
 
     commit: str
 
@@ -169,7 +172,7 @@ class HubHandler(FsspecHandler):
         return self._cache.find_file(self.commit, self._inside(path), tag, size)
 
     def fetch(self, path: str, offset: int, size: int) -> bytes:
-        """A range of a file. `HfFileSystem` would first ask the hub about the repository and the folder again."""
+        """Reads a range of a file. `HfFileSystem` would first ask the hub about the repository and the folder again."""
         from huggingface_hub import constants, get_session, hf_hub_url
         from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
 

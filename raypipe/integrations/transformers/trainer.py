@@ -1,4 +1,4 @@
-"""The Trainer itself."""
+"""`PipelineTrainer`, which is transformers' `Trainer` with its batches from a pipeline."""
 
 import math
 import sys
@@ -50,11 +50,11 @@ class PipelineTrainer(Trainer):
     loader: Loader | None = None
     """The loader of the latest `train`. It is one step ahead of the model."""
     _steps: StepFeeder | None = None
-    """While training."""
+    """What feeds the steps to `Trainer`. It is set only during training."""
     predicted_segments: Sequence[Segment] = ()
     """Where each row of the latest predictions on a pipeline came from. `compute_metrics` may read it."""
     _evaluation: Evaluation | None = None
-    """While evaluating a pipeline."""
+    """What gathers the results of an evaluation. It is set only while a pipeline is evaluated."""
 
     def __init__(
         self,
