@@ -1,4 +1,4 @@
-"""Batches of chats to ids and labels."""
+"""The encoder that turns batches of chats into ids and labels."""
 
 import json
 import marshal
@@ -40,7 +40,7 @@ Form = Literal["replies", "pair", "whole", "prompt"]
 """What a chat is rendered for: to be trained on, alone or as a side of a pair, to be read whole, or as a prompt."""
 _BYTES_AT_ONCE = 2**19
 _WITHOUT_REFERENCES = 2
-"""In this version of `marshal`, equal values give equal bytes."""
+"""The version of `marshal`'s format that has no references, so that equal values give equal bytes."""
 Encoded = tuple[Array, Documents]
 """The place in the batch of each document's chat, and the documents."""
 
@@ -67,6 +67,8 @@ class _RenderJob:
 
 
 class ChatEncoder:
+    """Renders chats with a tokenizer's template, and tokenizes them. It uses stencils wherever those hold."""
+
     def __init__(self, tokenizer: HuggingFaceTokenizer, variables: Mapping[str, Any]) -> None:
         if not tokenizer.chat_template:
             raise ConfigError(
@@ -92,14 +94,15 @@ class ChatEncoder:
 
     @cached_property
     def _tool_renderer(self) -> ChatRenderer:
-        """A template that is only used with tools may fail without any, so its samples have one."""
+        """The renderer for chats with tools. Its samples have a tool, as a template for tools may fail without one."""
         source = self._tokenizer.tool_template
         return self._make_renderer(source, tools=[SAMPLE_TOOL]) if source else self._renderer
 
     def encode(self, batch: pa.RecordBatch, source: SourceConfig, form: Form = "replies") -> Documents:
-        """The batch has the columns that `read_chat` takes. Each chat gives one segment or more, which may be empty.
+        """Encodes a batch of records, which has the columns that `read_chat` takes.
 
-        The segments of a pair's chosen side come before those of its rejected side.
+        Each chat gives one or more segments, which may be empty. The segments of a pair's chosen side come before those
+        of its rejected side.
         """
         for name in self._unread_variables if len(batch) else ():
             with naming_sample(0):
@@ -110,10 +113,10 @@ class ChatEncoder:
         return Documents.join([self._encode(batch.slice(at, size), at, job) for at in range(0, len(batch) or 1, size)])
 
     def _encode(self, batch: pa.RecordBatch, first: int, job: _RenderJob) -> Documents:
-        """Takes each chat by the quickest of three ways that holds for it.
+        """Encodes each chat in the quickest of three ways that is right for it.
 
-        Those are the stencil of its outline, the stencil of its shape, and rendering it alone. A place counts chats,
-        so a pair has two.
+        Those are the stencil of its outline, the stencil of its shape, and rendering it alone. `places` count chats and
+        not records, so a pair has two.
         """
         sides = 2 if job.form == "pair" else 1
         parts, references, is_left = list[Encoded](), np.full(len(batch), None), np.ones(sides * len(batch), bool)
@@ -157,7 +160,10 @@ class ChatEncoder:
         return self._tool_renderer if chat.tools else self._renderer
 
     def _outline_stencils(self, batch: pa.RecordBatch, job: _RenderJob) -> list[Stencil | None]:
-        """Plain chats that agree in their outline and their other columns are read once, with holes as contents."""
+        """Gives each plain chat the stencil of its outline, which is its messages without their contents.
+
+        Records that agree in their outline and their other columns are read only once, with holes as contents.
+        """
         names = [name for name in batch.column_names if name != CONTENTS and batch[name].null_count < len(batch)]
         rows = list(zip(*(batch[name].to_pylist() for name in names))) if OUTLINE in names else [()] * len(batch)
         by_row = {}
@@ -205,7 +211,10 @@ class ChatEncoder:
 
 
 def _read_chats(batch: pa.RecordBatch, job: _RenderJob) -> tuple[list[Chat], SampleError | None]:
-    """Reads up to the first record that fails. Its error has to wait, as rendering may refuse an earlier record."""
+    """Reads chats up to the first record that fails, and gives that record's error too.
+
+    The error is not raised yet, because rendering may still refuse an earlier record.
+    """
     chats, names = list[Chat](), batch.column_names
     try:
         for row in zip(*(column.to_pylist() for column in batch.columns)):

@@ -10,7 +10,7 @@ from typing import Any
 
 START, END, LEADING, TRAILING = "\ufdd6\ufdd7\u1680\u205f"
 HOLE = re.compile(rf"{LEADING}?{START}zq(\d+)[a-z]+(?::(\d+))?{END}{TRAILING}?")
-"""Its groups are the number of the value that fills it, and of the style of JSON that the value is printed in."""
+"""Matches a hole. The groups are the number of the value that fills it, and the number of its style of JSON."""
 WHITE_SPACE = "".join(filter(str.isspace, map(chr, range(0x3001))))
 NAME = "name"
 """The kind of hole for the names and ids of calls. Two such holes are equal exactly if their values are."""
@@ -18,7 +18,7 @@ NAME = "name"
 
 @cache
 def bare_hole(number: int, kind: str = "text") -> str:
-    """A hole is one word, so the check that nothing vanishes looks for it as for any other."""
+    """Spells a hole as one word, so that the check that nothing of a record vanishes finds it like any other word."""
     return f"{START}zq{number}{kind}{END}"
 
 
@@ -28,12 +28,12 @@ def hole(number: int) -> str:
 
 
 def data_hole(number: int, kind: type) -> dict[str, str]:
-    """Stands for a number, or for a list or an object that is not empty. Its value is the JSON text of that."""
+    """Gives a hole for a number, or for a list or an object that is not empty. JSON text fills such a hole."""
     return {START + kind.__name__: bare_hole(number)}
 
 
 def spells_hole(value: Any) -> bool:
-    """Whether real data has any of the characters that holes are made of."""
+    """Tells whether real data has any of the characters that holes are made of."""
     text = ascii(value)
     return any(ascii(character)[1:-1] in text for character in (START, END, LEADING, TRAILING))
 

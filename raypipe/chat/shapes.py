@@ -1,4 +1,4 @@
-"""Parts a chat into its shape, which many chats share, and the values that fill the shape's holes."""
+"""Separating a chat into its shape, which many chats share, and the values that fill the shape's holes."""
 
 import json
 import re
@@ -15,7 +15,7 @@ from raypipe.chat.stored import decoded
 OPTIONAL_HOLES = ("id", "name", "tools", "arguments")
 """The parts of a chat that become holes only if the template does not look into them. Otherwise they stay in the shape.
 
-Where arguments stay, that is only their keys, and each value gets a hole.
+If a call's arguments stay in the shape, only their keys do, and each of their values gets a hole.
 """
 _THINK_TAG = re.compile("(</?think>)")
 _NUMBERED_ESCAPE = re.compile(r"\\[uUx0-7]")
@@ -23,7 +23,7 @@ _dump = json.JSONEncoder(ensure_ascii=False, check_circular=False).encode
 
 
 class Shape:
-    """`chat` is the given chat with holes, and `values` has the text that fills each hole."""
+    """A chat without its texts. `chat` is the given chat with holes, and `values` has the text that fills each hole."""
 
     def __init__(self, chat: Chat, hidden: Container[str], takes_text: bool) -> None:
         """`hidden` has the `OPTIONAL_HOLES` to make. `takes_text` tells whether arguments may stay JSON text."""
@@ -59,7 +59,7 @@ class Shape:
         return self._tagged(text) if CLOSING in text else hole(self._add(text)) if text.strip() else text
 
     def _tagged(self, text: str) -> str:
-        """Templates look for the tags around reasoning and strip its line breaks, so those stay in the shape."""
+        """Makes holes in a text with reasoning. Its tags and line breaks stay, as templates look for and strip them."""
         pieces = _THINK_TAG.split(text)
         for place in range(0, len(pieces), 2):
             if core := pieces[place].strip():

@@ -1,5 +1,6 @@
-"""A stencil is the rendering of a chat with holes for its texts. It serves all chats of that shape, so the template
-runs once for them all.
+"""Stencils. A stencil is the rendering of a chat with holes in place of its texts.
+
+It serves all chats of the same shape, so the template runs once for them all.
 """
 
 from collections import Counter
@@ -24,9 +25,9 @@ from raypipe.errors import SampleError
 from raypipe.util.arrays import Array, offsets_of, ranges, run_of, string_array, take_rows, to_numpy
 
 _MOST_KEPT, _MOST_COUNTED = 1024, 2**15
-"""With more stencils, or more shapes whose uses are counted, all are forgotten."""
+"""The most stencils that are kept, and the most shapes whose uses are counted. At either limit, all are forgotten."""
 _LEAST_USES = 3
-"""Making a stencil costs about as much as rendering so many chats."""
+"""How often a shape must occur to get a stencil. Making one costs about as much as rendering this many chats."""
 _NO_HOLE = -1
 
 
@@ -45,13 +46,15 @@ class Style(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Stencil:
+    """The rendering of one shape of chat, cut into fragments of which some are holes."""
+
     fragments: Fragments
     """The fragments of all of the chat's segments."""
     holes: list[int]
     styles: list[Style]
-    """For each fragment, the number of the value that fills it, and how that is printed."""
+    """For each fragment, `holes` has the number of the value that fills it, and `styles` how that is printed."""
     excluded: str
-    """A regular expression for the values that it does not hold for."""
+    """A regular expression that matches the values for which the stencil would be wrong."""
 
 
 class Stencils:
@@ -61,7 +64,7 @@ class Stencils:
         self._controls, self._uses = controls, Counter[int]()
         self._hidden: dict[ChatRenderer, frozenset[str]] = {}
         self.known: dict[object, Stencil | None] = {}
-        """A shape has None here if no stencil can be made for it."""
+        """The stencil of each shape, or None if no stencil can be made for that shape."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Stencils, (self._controls,)
@@ -85,7 +88,7 @@ class Stencils:
     def make(
         self, renderer: ChatRenderer, chat: Chat, render: Callable[[ChatRenderer, Chat], list[Rendering]]
     ) -> Stencil | None:
-        """Renders a chat with holes as any other is rendered, with all of the checks."""
+        """Makes a stencil from a chat with holes, which passes all the checks of a real chat. Gives None on failure."""
         from raypipe.chat.tracing import Tracer, TracingFinder  # Only chats need Jinja, which is slow to import.
 
         tracer = Tracer(renderer.template)
@@ -130,7 +133,10 @@ def _only_prints(renderer: ChatRenderer, part: str) -> bool:
 
 
 def fill(stencils: list[Stencil | None], values: pa.Array) -> tuple[Array, Fragments] | None:
-    """Gives the segments of the chats whose stencil holds for their list of values, and the chat that each is from."""
+    """Fills each chat's stencil with that chat's list of values, and skips the chats that no stencil holds for.
+
+    Gives the number of the chat that each segment came from, and the segments' fragments.
+    """
     distinct = {stencil: number for number, stencil in enumerate(filter(None, dict.fromkeys(stencils)))}
     if not distinct:
         return None
@@ -144,7 +150,7 @@ def fill(stencils: list[Stencil | None], values: pa.Array) -> tuple[Array, Fragm
         return None
 
     def of_chats(sizes: list[int]) -> tuple[Array, Array]:
-        """The stencils have so many items each. Gives the places of the chats' items, and the chat of each."""
+        """Gives the index of each item that the chats use, and its chat. `sizes` counts each stencil's items."""
         counts = np.array(sizes)[numbers[chats]]
         return ranges(offsets_of(np.array(sizes))[numbers[chats]], counts), chats.repeat(counts)
 

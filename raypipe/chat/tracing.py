@@ -1,5 +1,6 @@
-"""Runs a chat template, and the search for replies, on a chat with holes. It notes what the holes' values must be like
-for the result to hold, or raises `UntraceableError`.
+"""Tracing, which runs a chat template and the search for replies on a chat with holes.
+
+It notes what the holes' values must be like for the result to hold, or raises `UntraceableError`.
 """
 
 import json
@@ -32,26 +33,26 @@ from raypipe.errors import SampleError
 
 _KINDS = {START + kind.__name__: kind for kind in (dict, list, int, float)}
 _DUMPED_DATA = re.compile(rf'\{{"{START}\w+": "({HOLE.pattern})"\}}')
-"""A hole for data, where the adapter has made JSON text of it."""
+"""Matches a hole for data that the adapter has turned into JSON text."""
 _QUOTED_DATA = re.compile(rf'"{PLACEHOLDER}({HOLE.pattern})"')
 _AFTER_HOLE = re.compile(rf"{END}{TRAILING}?[^<>\s]*\Z")
 _IN_TAG = re.compile(rf"<[^<>\s]*(?:{HOLE.pattern}[^<>\s]*)+\Z")
 _TELLING_LENGTH = 6
-"""Values are searched for only so many first characters of each special token. Many tokens share those."""
+"""How many first characters of each special token are sought in values. Many tokens share these characters."""
 _TRACER = "raypipe tracer"
 """The variable that hands the tracer to filters. No template can spell its name."""
 Printer = Callable[[str], str]
 
 
 class Tracer(ChatTemplate):
-    """A template that renders chats with holes. It serves one stencil, and gathers that stencil's assumptions."""
+    """A template that renders chats with holes. Each tracer serves one stencil, and gathers its assumptions."""
 
     def __init__(self, template: ChatTemplate) -> None:
         vars(self).update(vars(template))
         self._plain, self.assumed = template, Assumptions()
         self.assumed.lacks.update(RESERVED, (text[:_TELLING_LENGTH] for text in template.replaced))
         self.printers: list[Printer] = []
-        """For each style of JSON, what turns a hole's value into its text."""
+        """For each style of JSON, the function that prints a hole's value in that style."""
         self.met_tags = False
         """Whether a reply was found in a way that an unfinished tag at the end of a value would mislead."""
 
@@ -72,7 +73,7 @@ class Tracer(ChatTemplate):
             except SampleError as plain_error:
                 if plain_error.reason == error.reason:
                     raise
-            give_up()  # The template does not refuse the chat, but has failed on an unknown.
+            give_up()  # The template accepts the chat itself, and failed only because it was given an `Unknown`.
         self.assumed.lacks.update(_starts_of_tokens(tuple(split_at_holes(text)), self._plain.replaced))
         return text
 
@@ -80,6 +81,7 @@ class Tracer(ChatTemplate):
         return {**self._hide(dict(variables)), _TRACER: self}
 
     def _hide(self, value: Any) -> Any:
+        """Replaces each text that has holes with an `Unknown`, and each hole for data with an `UnknownData`."""
         if isinstance(value, str):
             return unknown(_DUMPED_DATA.sub(r"\1", value), self.assumed)
         if isinstance(value, dict):
@@ -123,14 +125,17 @@ def _escape(text: str) -> str:
 
 @lru_cache(64)
 def _restyling(margin: str, style: str) -> Printer:
-    """Gives what prints JSON text in this style. It remembers, as records often share tools and indenting is slow."""
+    """Gives a function that prints JSON text in this style.
+
+    The function caches its results, because records often share their tools and indenting is slow.
+    """
     options = json.loads(style)
     return lru_cache(256)(lambda text: to_json(json.loads(text), **options).replace("\n", "\n" + margin))
 
 
 @lru_cache(256)
 def _starts_of_tokens(pieces: tuple[str, ...], tokens: tuple[str, ...]) -> set[str]:
-    """Gives what values must lack, so as not to spell a special token together with the pieces between them."""
+    """Gives the texts that values must lack, or they could spell a special token with the pieces around them."""
     ends, starts = ({piece[end] for piece in its if piece} for its, end in ((pieces[:-1], -1), (pieces[1:], 0)))
     near = [token for token in tokens if "" in pieces[1:-1] or not (ends | starts).isdisjoint(token)]
     return {start[:_TELLING_LENGTH] for token in near for start in starts_completed(list(pieces), token)}
@@ -175,7 +180,7 @@ def _opens(text: str, prefix: str, hole_parts: str, assumed: set[str]) -> bool:
 
 
 class TracingFinder(ReplyFinder):
-    """Gives up where the places of replies may depend on the values of the holes."""
+    """Finds replies in a rendering with holes, and gives up if their places may depend on the holes' values."""
 
     def __init__(self, finder: ReplyFinder, tracer: Tracer) -> None:
         vars(self).update(vars(finder))
@@ -192,7 +197,7 @@ class TracingFinder(ReplyFinder):
     def _find_verbatim(
         self, messages: list[Message], variables: Variables, text: str, numbers: list[int]
     ) -> list[Reply]:
-        """A reply that is printed as it is stays so, whichever way its content turns out to be stripped."""
+        """Searches without noting assumptions, as a reply that is printed verbatim is found however it is stripped."""
         return super()._find_verbatim(messages, variables, str(text), numbers)
 
     def _outside_tags(self, text: str, place: int) -> int:
@@ -203,7 +208,7 @@ class TracingFinder(ReplyFinder):
 
 
 class _Generator(NativeCodeGenerator):
-    """Leaves it to `concatenate` to turn values into text."""
+    """A code generator for Jinja that lets `concatenate` turn values into text, so that they stay `Unknown`."""
 
     def visit_Concat(self, node: nodes.Concat, frame: Frame) -> None:
         self.write("environment.concat(")
@@ -218,10 +223,12 @@ class _Generator(NativeCodeGenerator):
         super().visit_Template(node, frame)
 
     def visit_EvalContextModifier(self, node: nodes.EvalContextModifier, frame: Frame) -> None:
-        give_up()  # It is {% autoescape %}.
+        give_up()  # This node stands for {% autoescape %}.
 
 
 class TracingSandbox(Sandbox):
+    """The Jinja environment for tracing. Its filters pass unknown values on without reading them."""
+
     code_generator_class = _Generator
     concat = staticmethod(concatenate)
 

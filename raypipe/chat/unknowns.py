@@ -1,8 +1,8 @@
 """Values that a template can print but not look at, so that its rendering holds for nearly all values.
 
-An `Unknown` passes for a string, but is none: every way to read it leads through one of its methods. It can be joined
-to other text and stripped. To a few questions it gives the usual answer, and notes that as an assumption. Anything else
-ends the run.
+An `Unknown` passes for a string but is not one, so every way to read it leads through one of its methods. It can be
+joined to other text and stripped. To a few questions, such as whether it contains a tag, it gives the usual answer and
+notes that as an assumption. Any other use raises `UntraceableError`.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -12,11 +12,11 @@ from typing import Any, NoReturn
 from raypipe.chat.holes import END, HOLE, LEADING, NAME, START, TRAILING, WHITE_SPACE, split_at_holes
 
 _LONGEST_SOUGHT = 1000
-"""Seeking a text among holes takes a time that grows with the square of its length."""
+"""The longest text that may be sought among holes. The search takes a time that is quadratic in its length."""
 
 
 class UntraceableError(BaseException):
-    """The result depends on a hole's value. Jinja would swallow an `Exception` in some places."""
+    """Raised when the result depends on a hole's value. It is no `Exception`, as Jinja would swallow that in places."""
 
 
 def give_up(*_: object) -> NoReturn:
@@ -30,7 +30,10 @@ class Assumptions:
     lacks: set[str] = field(default_factory=set)
     not_first: set[str] = field(default_factory=set)
     not_last: set[str] = field(default_factory=set)
-    """The characters that are not at its start or its end, whether or not white space is stripped there."""
+    """`lacks` has the texts that no value contains. The other two have the characters that none starts or ends with.
+
+    That must hold both with and without the white space around the value.
+    """
 
 
 class _Opaque:
@@ -70,7 +73,7 @@ class Unknown(_Opaque):
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        """This makes `isinstance` take it for a string, as Jinja's tests and filters need."""
+        """Makes `isinstance` take this object for a string, as Jinja's tests and filters need."""
         return str
 
     def __getattr__(self, name: str) -> NoReturn:
@@ -97,7 +100,7 @@ class Unknown(_Opaque):
         return False
 
     def _seek(self, text: Any) -> str:
-        """Assumes that no hole has this text. It can then be sought in the text with holes, which this gives."""
+        """Notes the assumption that no value contains `text`, and gives the text with holes in which to seek it."""
         pieces = split_at_holes(self._text)
         is_styled = any(style for _, style in HOLE.findall(self._text))
         if is_styled or type(text) is not str or not 0 < len(text) <= _LONGEST_SOUGHT:
@@ -147,9 +150,9 @@ def unknown(text: str, assumed: Assumptions) -> Any:
 
 
 def starts_completed(pieces: list[str], text: str) -> list[str]:
-    """Gives the starts of a text that one of these pieces would complete, if the hole before it ended in one.
+    """Gives the prefixes of `text` with which a hole must not end, as the piece after the hole would complete them.
 
-    It gives up where a piece starts the text or lies within it, so that the hole after it could complete it.
+    It gives up if a piece starts the text or lies within it, since the hole after that piece could complete it.
     """
     sizes = range(1, len(text))
     if any(piece.endswith(text[:size]) for piece in pieces[:-1] for size in sizes):
@@ -160,7 +163,10 @@ def starts_completed(pieces: list[str], text: str) -> list[str]:
 
 
 def spelling(value: Any) -> str:
-    """Gives a value as a template prints it, with its holes. Python prints only numbers as JSON does."""
+    """Gives a value as a template prints it, with its holes.
+
+    Among unknown data only numbers can be printed, because Python spells the other kinds differently from JSON.
+    """
     if type(value) is UnknownData and value._kind in (int, float):
         value = value._json
     return value._text if type(value) is Unknown else str(value)

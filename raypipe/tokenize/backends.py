@@ -42,21 +42,28 @@ _PROBES = [
     *["\n<0xAB>", "\n<unk>"],  # fastokens can take these for the tokens, though no merge makes them.
 ]
 _MOST_SOUGHT_CHARACTERS = 2**15
-"""Arrow cannot compile a pattern of any length."""
+"""The most characters of added tokens that are sought in texts, as Arrow cannot compile a very long pattern."""
 _SPARE_BYTES, _CALL_BYTES = 2**18, 64
-"""The reference encodes so much text in less time than a backend takes to load. A call costs as much as some text."""
+"""How much text goes to the reference at first, and how many bytes each call counts for beyond its text.
+
+The reference encodes this much in less time than a backend takes to load.
+"""
 _FIRST_BYTES = 2**26
-"""On a new machine fastokens encodes so much text, if it can, so that the first batches do not wait for compiling."""
+"""How much text goes to fastokens while the loops are not yet compiled, so that the first batches do not wait."""
 _LOADING = threading.Lock()
 
 
 class Backend(Protocol):
     def encode(self, texts: pa.Array) -> Encoded:
-        """The reference's ids of a `large_string` array without nulls, or a `ValueError` if it cannot be sure."""
+        """Gives the reference's ids for a `large_string` array without nulls. Raises a `ValueError` if it is unsure."""
 
 
 class Backends:
-    """Each is loaded when a text first needs it. The probes' answers travel along, so a worker needs no reference."""
+    """The fast backends of one tokenizer, each of which is loaded when a text first needs it.
+
+    The reference's ids for the probes are pickled with this object, so a worker can check a backend without the
+    reference.
+    """
 
     def __init__(
         self,
@@ -104,7 +111,11 @@ class Backends:
         return self._if_right(partial(WordBackend, self._recipe), np.flatnonzero(~self._spell_sought(self._probes)))
 
     def _puts_off_words(self, texts: pa.Array) -> bool:
-        """Only the loops encode an enormous word, and whether one is refused must not depend on what is compiled."""
+        """Tells whether these texts should go to fastokens, because the loops for words are not compiled yet.
+
+        Only the loops can encode an enormous word. Texts that may hold one are never put off, or whether they are
+        refused would depend on what is compiled.
+        """
         if "words" in self._loaded or not self._recipe or self._num_bytes > _FIRST_BYTES or texts.nbytes > LONGEST_WORD:
             return False
         from raypipe.tokenize.words.backend import WordBackend
@@ -140,7 +151,7 @@ class Backends:
         return taken(_joined(first, second), np.concatenate([plain, others]).argsort())
 
     def encode_one(self, text: str) -> list[int] | None:
-        """Spares one text the cost of Arrow's arrays. Gives None for a text that needs `encode`."""
+        """Encodes one text without the cost of Arrow's arrays. Gives None for a text that needs `encode`."""
         if (words := self._loaded.get("words")) and not (self._sought_in_one and self._sought_in_one.search(text)):
             try:
                 data = np.frombuffer(text.encode(), np.uint8)

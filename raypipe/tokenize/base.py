@@ -18,7 +18,7 @@ from raypipe.util.digest import digest
 from raypipe.util.documents import Documents
 
 _BATCH_BYTES = 2**20
-"""Text encoded in one call. An encoder's working memory is many times its input, and is fastest while it is reused."""
+"""The text for one call of an encoder. Its working memory is many times its input, and is fastest when it is reused."""
 
 
 class Tokenizer(ABC):
@@ -74,7 +74,7 @@ class Tokenizer(ABC):
         return self.decode_plain(list(filterfalse(left_out.__contains__, kept)) if left_out else kept)
 
     def validate_corpus(self, texts: Iterable[str]) -> None:
-        """Raise a `DataError` that names the first text, and the place in it, that cannot be encoded."""
+        """Raises a `DataError` that names the first text, and the place in it, that cannot be encoded."""
         for first, batch in batches_of(texts):
             try:
                 self.encode_plain(batch)
@@ -82,7 +82,7 @@ class Tokenizer(ABC):
                 raise DataError(str(SampleError(first + error.index, error.reason))) from None
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the vocabulary to a `.json` file, or into a folder under its usual name."""
+        """Writes the vocabulary to a `.json` file, or into a folder under its usual name."""
         if self.file_name:
             target = vocabulary_file(path, self.file_name)
             try:
@@ -154,7 +154,7 @@ class Tokenizer(ABC):
         return f"{outline}.{digest(self._details())[:8]}"
 
     def _encode_one(self, text: str) -> list[int] | None:
-        """The ids of one text, where there is a quicker way to them than `_encode`."""
+        """Gives the ids of one text if there is a quicker way to them than `_encode`, and otherwise None."""
         return None
 
     def _identity_ids(self) -> tuple[int | None, ...]:
@@ -208,7 +208,7 @@ def to_strings(texts: Sequence[str]) -> pa.Array:
 
 
 def batches_of(texts: Iterable[str]) -> Iterator[tuple[int, pa.Array]]:
-    """A corpus of any size in batches, each with the number of its first text."""
+    """Yields a corpus of any size in batches, each with the number of its first text."""
     if isinstance(texts, str):
         texts = [texts]
     first, size, batch = 0, 0, []

@@ -1,4 +1,4 @@
-"""Ids to text. The usual decoders treat each token alone, so the text of each id is worked out once."""
+"""Decoding ids to text. The usual decoders treat each token alone, so the text of each id is worked out only once."""
 
 import json
 from collections.abc import Callable
@@ -21,7 +21,7 @@ class _TokenTexts(dict[int, bytes]):
 
 
 class TokenDecoder:
-    """Gives the reference's text, with special tokens spelt out."""
+    """Decodes ids to the same text as the reference does, with special tokens spelt out."""
 
     def __init__(self, reference: tokenizers.Tokenizer) -> None:
         self._reference, self._bytes = reference, {one: byte for byte, one in enumerate(byte_characters())}
@@ -41,7 +41,8 @@ class TokenDecoder:
     def decode(self, ids: list[int]) -> str:
         if self._is_bytes:
             return b"".join(map(self._later.__getitem__, ids)).decode(errors="replace")
-        # A first token that leaves nothing may make the next one first. Parts of a character only decode together.
+        # A first token is decoded differently, and if its text is empty, the next may count as the first. The bytes of
+        # one character decode only together. Both cases go to the reference.
         if self._is_by_token and ids and (first := self._first[ids[0]]):
             text = first + b"".join(map(self._later.__getitem__, ids[1:]))
             if _DAMAGED not in text:

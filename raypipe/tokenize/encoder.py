@@ -23,7 +23,7 @@ from raypipe.util.digest import digest
 
 
 class Encoder:
-    """Ids of plain text, with no template, truncation or padding. Text that spells a special token stays text."""
+    """Encodes plain text, with no template, truncation or padding. Text that spells a special token stays text."""
 
     def __init__(self, content: bytes | str, name: str) -> None:
         try:
@@ -147,18 +147,18 @@ class Encoder:
 
 @lru_cache(4)
 def load_encoder(content: bytes | str, name: str) -> Encoder:
-    """Pipelines with one tokenizer, as for training and validation, share the cost of loading it."""
+    """Loads an encoder, and caches it for pipelines with the same tokenizer, as for training and validation."""
     return Encoder(content, name)
 
 
 @lru_cache(8)
 def parsing_encoder(encoder: Encoder, tokens: frozenset[str]) -> Encoder:
-    """An encoder that gives these special tokens their ids."""
+    """Gives an encoder that turns these special tokens into their ids when a text spells them."""
     return load_encoder(json.dumps(with_parsed(json.loads(encoder.json), tokens)), TOKENIZER) if tokens else encoder
 
 
 @lru_cache(8)
 def continuing_encoder(encoder: Encoder) -> Encoder:
-    """An encoder that puts no space before a text."""
+    """Gives an encoder that puts no space before a text."""
     changed = continuing(spec := json.loads(encoder.json))
     return encoder if changed is spec else load_encoder(json.dumps(changed), TOKENIZER)

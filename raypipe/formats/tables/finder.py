@@ -24,11 +24,11 @@ from raypipe.util.threads import Check
 COLUMN_RECORDS = 1000
 """A file's columns are the keys of this many records at its start."""
 _COLUMN_BYTES = 2**20
-"""Once a stream has found the columns to read, it searches no more of the file's start than this for others."""
+"""How much of a streamed file's start is searched for further columns, once the needed ones are found."""
 _SPLIT_BYTES = 2**19
-"""So much is read and split at a time."""
+"""How many bytes are read and split at a time."""
 _LONGEST_SPLIT_BYTES = 2**22
-"""Splitting starts again with each read, which would be slow for a longer record."""
+"""The longest record that `split` is tried on. It starts again after each read, which is slow for longer ones."""
 
 
 class RecordFinder(ABC):
@@ -99,7 +99,7 @@ class RecordFinder(ABC):
 
     @property
     def dialect(self) -> object:
-        """Finders with equal dialects parse a record alike."""
+        """A value that is equal for finders that parse a record in the same way."""
         return self.format
 
     def parse_numbered(self, record: int, line: int, raw: bytes) -> dict[str, Any]:
@@ -114,7 +114,10 @@ def _moved(found: RawRecords, offset: int, line: int) -> RawRecords:
 
 
 def _in_groups(records: Iterator[RawRecord], end: int) -> Iterator[list[RawRecord]]:
-    """One group ends at the offset `end`. The records before a fault are given before it is raised."""
+    """Gathers records into lists, one of which ends at the offset `end`.
+
+    If there is a fault, the records before it are yielded before it is raised.
+    """
     group, start = list[RawRecord](), 0
     try:
         for record in records:
@@ -163,7 +166,7 @@ class _Found:
 
 
 class FoundSliceReader(SliceReader):
-    """Opening one reads the file's first records, wherever its place is, to choose the table's columns."""
+    """Streams a table that is text. It first reads the file's start to choose the columns, wherever its place is."""
 
     def __init__(self, table: DictTable, finder: RecordFinder, place: Place, check_cancelled: Check) -> None:
         self._table, self._finder, self.place = table, finder, place
@@ -197,7 +200,10 @@ class FoundSliceReader(SliceReader):
         return Slice(self._table, first, self.place.record - first, records, taken)
 
     def _find_columns(self) -> list[RawRecords]:
-        """Gives the records that it read. A bad one among them is left for the task that reads it."""
+        """Chooses the table's columns from the file's first records, and gives the records that were read for that.
+
+        A bad record among them is left for the task that reads it.
+        """
         head, present, faults = list[RawRecords](), dict[str, Shape](), list[RecordError]()
 
         def each() -> Iterator[tuple[int, bytes, int]]:
@@ -214,6 +220,6 @@ class FoundSliceReader(SliceReader):
             if stop >= _COLUMN_BYTES and self._table.can_read(present):
                 break
         if faults and not self._table.can_read(present):
-            raise DataError(str(faults[0]))  # It is the whole file that is lost.
+            raise DataError(str(faults[0]))  # As a plain `DataError`, the fault loses the whole file.
         self._table.use_columns(present, has_records=bool(head))
         return head

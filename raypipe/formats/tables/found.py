@@ -37,7 +37,7 @@ class RawRecords:
         return len(self.lines)
 
     def __getitem__(self, which: slice | Array) -> "RawRecords":
-        """An array is a mask of the records to keep."""
+        """Gives some of the records. If `which` is an array, it is a mask of the records to keep."""
         if isinstance(which, slice):
             texts = self.texts[which]
         else:
@@ -69,12 +69,12 @@ def content_ends(data: Array, stops: Array) -> Array:
 
 
 def has_lone_return(data: Array, returns: Array) -> bool:
-    """Whether one of these carriage returns has no line feed. One at the very end may yet get it."""
+    """Tells whether one of these carriage returns has no line feed. One at the very end may get it in the next read."""
     return bool((data[returns[returns < len(data) - 1] + 1] != LINE_FEED).any())
 
 
 def is_among(data: Array, wanted: bytes) -> Array:
-    """`np.isin` for bytes. A few comparisons are many times as quick as its table."""
+    """Acts as `np.isin` for bytes. A few comparisons are many times as quick as the table that `np.isin` builds."""
     found = data == wanted[0]
     for byte in wanted[1:]:
         found |= data == byte

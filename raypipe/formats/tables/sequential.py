@@ -1,4 +1,4 @@
-"""What the formats share that are text, plain or compressed. Only reading such a file through finds its records."""
+"""What the text formats share, whether plain or compressed. Only reading a whole such file finds its records."""
 
 import codecs
 from abc import abstractmethod
@@ -33,9 +33,9 @@ from raypipe.util.progress import Report
 from raypipe.util.threads import Check
 
 HEAD_BYTES = 2**16
-"""A file's syntax is told from so much of its decoded start."""
+"""How much of a file's decoded start is used to recognise its syntax."""
 SCAN_BLOCK_BYTES = 2**22
-"""A scan decodes so much at a time, and counts no record of the block in which it meets damage."""
+"""How many bytes a scan decodes at a time. If it finds damage, it counts no record among those bytes."""
 _Size = Annotated[int, Field(ge=0, le=2**50)]
 
 
@@ -48,7 +48,7 @@ _Marks = list[Annotated[tuple[_Size, _Size, _Size, _Size, _Size], AfterValidator
 
 
 class SequentialReader(Reader, DictTable):
-    """A format of this family only has to say how its records are found, in `find_syntax`."""
+    """The base of the text formats. A subclass only has to say how its records are found, in `find_syntax`."""
 
     record_overhead = 24  # Each has a number, a line and an offset.
     scan_shape = TypeAdapter(tuple[dict[str, Shape], _Marks] | tuple[dict[str, Shape], _Marks, str])
@@ -59,7 +59,7 @@ class SequentialReader(Reader, DictTable):
         try:
             with open_stream(file, codec, buffer_size=HEAD_BYTES) as stream:
                 head = stream.read(HEAD_BYTES)
-        except DataError as error:  # The damage is met again after the records before it.
+        except DataError as error:  # The damage is reported later, after the records before it.
             if not head or isinstance(error, UnavailableError):
                 raise
         if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
@@ -80,7 +80,7 @@ class SequentialReader(Reader, DictTable):
         return FoundSliceReader(self, self._finder, place, check_cancelled)
 
     def peek(self, count: int) -> list[dict[str, Any]]:
-        """A file with no sound record gives none, where streaming it would be an error."""
+        """Gives a file's first sound records. A file that has none gives an empty list, and no error."""
         records = []
         with open_stream(self.file, self._finder.codec, buffer_size=HEAD_BYTES) as stream:
             for _, raw, *_ in islice(self._finder.find(stream, 1, True), count):
@@ -102,7 +102,7 @@ class SequentialReader(Reader, DictTable):
         if not len(loaded) or not (types := self.plain_types()):
             return None
         columns = self._finder.parse_columns(single_chunk(loaded["text"]), types, set(others) - types.keys())
-        # What a record means that lacks a main column depends on all of its others.
+        # If a record lacks a main column, its meaning depends on all its other columns, so it is parsed alone.
         if not columns or any(columns[name].null_count for name in self.columns.values()):
             return None
         return pa.table(columns)
@@ -174,7 +174,7 @@ class SequentialReader(Reader, DictTable):
         return [present, _merge(marks) if self._finder.codec else marks, *damage]
 
     def load(self, start: int, stop: int) -> Slice:
-        """The slice lacks the records that were counted in a damaged frame, as they may be garbled."""
+        """Loads a group, without any records that were counted in a damaged frame, as those may be garbled."""
         found, damage = super().load(start, stop), None
         if stop == self._records:
             known = self._find_damage()
@@ -182,7 +182,10 @@ class SequentialReader(Reader, DictTable):
         return replace(found, count=len(found.loaded), damage=damage)
 
     def _find_damage(self) -> Damage | None:
-        """A sound file of one group needs no pass of its own, because reading that group reaches the checksum."""
+        """Searches a compressed file for damage, if there is reason to.
+
+        A sound file of one group needs no such search, because reading that group reaches the checksum.
+        """
         is_in_doubt = self._damage or (self.is_cut and self.settings.skips)
         return find_damage(self.file, self._finder.codec) if self._finder.codec and is_in_doubt else None
 
@@ -221,7 +224,7 @@ def _is_too_large(marks: list[list[int]]) -> bool:
 
 
 def _merge(marks: list[list[int]]) -> list[list[int]]:
-    """A compressed file can only be read from its start, so it is one group unless it is very large."""
+    """Merges a compressed file's groups, as it can only be read from its start. A very large file keeps several."""
     is_cut, merged = _is_too_large(marks), marks[:1]
     for mark in marks[1:]:
         offset, line, _, count, size = merged[-1]

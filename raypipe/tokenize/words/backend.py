@@ -16,14 +16,16 @@ from raypipe.util.machine import spare_cores
 from raypipe.util.threads import in_parallel
 
 _MOST_THREADS = 4
-"""One call starts at most so many. Each has a cache of its own, and so encodes the common words again."""
+"""The most threads of one call. Each has a cache of its own, and so encodes the common words again."""
 _THREAD_BYTES = 2**17
-"""Less text is not worth a thread."""
+"""The least text that is worth a thread."""
 _MOST_BYTES = 2**26
-"""Places are held in 32 bits, and normalizing can make a text many times as long."""
+"""The most text in one call. Offsets are held in 32 bits, and normalizing can make a text many times as long."""
 
 
 class WordBackend:
+    """raypipe's own backend, which encodes each distinct word once and without the GIL."""
+
     has_compiled_bpe = staticmethod(has_compiled_bpe)
 
     def __init__(self, recipe: Recipe) -> None:
@@ -44,7 +46,7 @@ class WordBackend:
         """Encodes on the calling thread. The texts lie end to end in `data`."""
         if len(data) > _MOST_BYTES:
             raise ValueError("The text is too long.")
-        data.flags.writeable = False  # Or Numba would compile a loop for each kind of array.
+        data.flags.writeable = False  # Otherwise Numba would compile the loops twice, for writable arrays too.
         try:
             cache = self._idle.pop()
         except IndexError:

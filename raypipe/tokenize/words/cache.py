@@ -10,13 +10,17 @@ from raypipe.util.arrays import Array
 from raypipe.util.compiled import compiled, signed, unsigned
 
 _MOST_WORDS, _MOST_BYTES, _MOST_IDS = 3 * 2**17, 2**23, 2**22
-"""A cache that has reached one of these is emptied. It then held at most about 45 MiB."""
+"""The most words, bytes of words and ids in a cache. At any of these it is emptied, so it stays within about 45 MiB."""
 _USUAL_BYTES = 2**21
-"""A cache has room for so much more text, and is made larger only for a call that needs it."""
+"""How much text one call usually brings at most. A cache's buffers are made larger only for a call that needs it."""
 
 _KEY_BYTES, _SLOT_IDS = 15, 3
-"""A slot has 32 bytes, so most words take one read from memory. They hold 15 bytes of a word, its length, three ids and
-their count. A longer word is hashed. For that, or for more ids, the count is `_NUMBERED` plus the word's number."""
+"""How many of a word's bytes and ids fit into a slot of the hash table.
+
+A slot has 32 bytes, so most words take one read from memory. It holds 15 bytes of the word, the word's length, three
+ids and their count. A longer word is hashed. For such a word, or one with more ids, the count is replaced by
+`_NUMBERED` plus the word's number.
+"""
 _NUMBERED = _SLOT_IDS + 1
 _MASKS = np.array([[2 ** (8 * min(size, 8)) - 1, 2 ** (8 * max(size - 8, 0)) - 1] for size in range(16)], np.uint64)
 _MASKS = _MASKS.view(np.int64)
@@ -27,7 +31,10 @@ _SPACE, _MARK = ord(" "), int.from_bytes(MARK.encode(), "little")
 
 
 class WordCache:
-    """A cache serves one thread at a time. After an exception it may hold words without ids, and must be dropped."""
+    """Encodes texts a word at a time, and remembers the ids of each word.
+
+    A cache serves one thread at a time. After an exception it may hold words without ids, and must be dropped.
+    """
 
     def __init__(self, recipe: Recipe, encode_words: Callable[[Array, Array], tuple[Array, Array]]) -> None:
         """`encode_words` takes bytes and the offsets of words among them, and gives ids and the words' offsets."""
@@ -38,7 +45,8 @@ class WordCache:
         self._room, self._num_words, self._num_bytes, self._num_ids = room, 0, 0, 0
         size = 4 * 2 ** _MOST_WORDS.bit_length()
         memory = np.zeros(size + 4, np.int64)
-        self._keys = memory[-memory.ctypes.data // 8 % 4 :][:size]  # No slot lies across two of the processor's lines.
+        # The table is aligned, so that no slot lies across two of the processor's cache lines.
+        self._keys = memory[-memory.ctypes.data // 8 % 4 :][:size]
         self._values = self._keys.view(np.uint32)
         # For each word by its number: its bytes, its ids and its slot. Only the part that is written takes memory.
         self._spelt, self._ids = np.empty(_MOST_BYTES + room, np.uint8), np.empty(_MOST_IDS, np.uint32)
@@ -99,10 +107,13 @@ def _look_up(
     gaps: Array,
     stops: Array,
 ) -> tuple[int, int, int]:
-    """Copies to `found` the ids that slots hold. Any other word is a gap there: a place and the word's number.
+    """Cuts texts into words, looks each word up, and adds the new words to the cache.
 
-    `stops` gets the counts of found ids and of gaps after each text. A new word has no ids yet, so its end in
-    `id_offsets` counts its uses. Gives how many words and bytes the cache has, and the ids but for new words'.
+    Ids that a slot holds are copied to `found`. Any other word becomes an entry of `gaps`: its place in `found`, and
+    its number. `stops` gets the counts of found ids and of gaps after each text. A new word has no ids yet, so its end
+    in `id_offsets` counts its uses for now.
+
+    Gives the cache's numbers of words and of bytes, and the number of the texts' ids without those of new words.
     """
     num_words, num_bytes, mask = first_new, signed(byte_offsets[first_new]), len(keys) - 4
     num_found = num_gaps = num_known = 0
@@ -116,7 +127,7 @@ def _look_up(
         has_lead = (text[1] == _SPACE) | (eights[1] & 0xFFFFFF == _MARK)
         start = 1 - ((lead == 1) | (lead == 2) & (not has_lead))
 
-        # This has no branch, as no processor could foresee where words end.
+        # This loop has no branch, as no processor could predict where words end.
         count = pending = 0
         for at in range(start, size):
             rule = cuts[unsigned(eights[unsigned(at)] & 0xFFFF)]
@@ -189,7 +200,7 @@ def _look_up(
 
 @compiled
 def _store(offsets: Array, first: int, ids: Array, id_offsets: Array, slots: Array, values: Array) -> int:
-    """Notes where the new words' ids are, and copies those that fit into slots. Gives how many ids all uses make."""
+    """Notes where the new words' ids are, and copies those that fit into slots. Gives how many ids they add in all."""
     total = 0
     for word in range(len(offsets) - 1):
         start, count, slot = id_offsets[first + word], offsets[word + 1] - offsets[word], slots[first + word]
@@ -206,6 +217,7 @@ def _store(offsets: Array, first: int, ids: Array, id_offsets: Array, slots: Arr
 def _fill_gaps(
     found: Array, gaps: Array, stops: Array, stored: Array, id_offsets: Array, ids: Array, lengths: Array
 ) -> None:
+    """Writes the texts' ids to `ids` and their counts to `lengths`. Each gap's ids go between those of `found`."""
     size = taken = gap = 0
     for number in range(len(stops)):
         before = size

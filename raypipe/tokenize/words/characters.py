@@ -14,12 +14,15 @@ from raypipe.util.arrays import Array
 from raypipe.util.compiled import compiled, signed
 
 END = 0xDFFF
-"""It stands before and after each word. It is a surrogate, which no text has."""
+"""The code point that stands before and after each word. It is a surrogate, which no text has."""
 LETTER, SIGN, NUMBER, SPACE, SINGLE, NOTHING = range(6)
-"""Kinds of character. One that is single is always a pretoken of its own."""
+"""The kinds of character. A character of the kind `SINGLE` is always a pretoken of its own."""
 
 _UNSEEN, _IN_CONTEXT = 0, 1
-"""Any other form is where the normalized character's code points start, times 8, plus their count."""
+"""Two special entries of a table of forms. A character's form is what the normalizer makes of it.
+
+Any other entry is 8 times the offset of the form's code points, plus their count.
+"""
 _CLASSES = {LETTER: r"\p{L}", NUMBER: r"\p{N}", SPACE: r"\s"}
 _CONTEXTS = {
     "BertNormalizer": [("\U0001d16d", ""), ("", "\U0001d165")],  # It puts the marks that it keeps in order.
@@ -27,11 +30,11 @@ _CONTEXTS = {
 }
 """Neighbours that show whether a normalizer looks at a character's neighbours."""
 _LEAST = np.array([0, 0x80, 0x800, 0x10000])
-"""The first code point that UTF-8 spells with so many more bytes."""
+"""The first code point that UTF-8 spells with one, two, three and four bytes."""
 
 
 class Characters:
-    """Threads may share one."""
+    """The kind and the normalized form of each character, learnt when it first occurs. Threads may share one table."""
 
     def __init__(self, recipe: Recipe) -> None:
         # Not every normalizer can be pickled, so the recipe has only their settings.
@@ -80,7 +83,7 @@ class Characters:
             self._forms[points] = np.where([form is None for form in forms], _IN_CONTEXT, 8 * starts + counts)
 
     def _form_of(self, character: str) -> str | None:
-        """None stands for a character whose whole word the reference must normalize."""
+        """Gives a character's normalized form, or None if the reference must normalize the character's whole word."""
         if not (normalizer := self._recipe.normalizer):
             return character
         normalize = self._normalize
@@ -113,9 +116,10 @@ class Characters:
 def _normalize(
     data: Array, offsets: Array, forms: Array, normalized: Array, points: Array, left: Array
 ) -> tuple[int, int, int]:
-    """Fills `points`, and lists in `left` the words that it leaves empty for the reference. Gives both counts.
+    """Normalizes words into `points`. Gives the counts of those points, of unseen characters, and of words left out.
 
-    Unseen characters are listed from the end of `left`, and counted too. If there are any, the rest is of no use.
+    A word that needs the reference stays empty, and its number is listed from the start of `left`. Unseen characters
+    are listed from the end of `left`. If there are any, the caller must learn them and call again.
     """
     points[0], size, num_left, num_unseen = END, 1, 0, 0
     for word in range(len(offsets) - 1):

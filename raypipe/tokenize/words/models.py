@@ -40,12 +40,15 @@ def has_compiled_bpe() -> bool:
 
 
 def _table(size: int) -> Array:
-    """A hash table from a pair of numbers to a third. A slot holds all three, and -1 while it is free."""
+    """Makes an empty hash table from a pair of numbers to a third. A slot holds all three, or -1 while it is free."""
     return np.full(2 ** size.bit_length(), -1, np.int64)
 
 
 def _trie(spellings: Spellings) -> Array:
-    """A node is the slot of its parent and its code point. Its value is the id that it spells."""
+    """Makes a trie of the tokens, as a hash table.
+
+    A node is a slot, whose key is its parent's slot and its code point, and whose value is the id that it spells.
+    """
     trie = _table(min(len(spellings.points) * 5 // 4 + 2, _NOTHING))
     trie[_ROOT] = 2**63 - 1  # No code point has this key.
     _fill_trie(trie, spellings.points, spellings.offsets, spellings.ids)
@@ -54,7 +57,7 @@ def _trie(spellings: Spellings) -> Array:
 
 @compiled_step
 def _slot(table: Array, key: int) -> int:
-    """The slot that has the key, or else a free one."""
+    """Gives the slot that has the key, or else a free one."""
     slot = key * _SCATTER >> 40 & len(table) - 1
     while (table[unsigned(slot)] >= 0) & (table[unsigned(slot)] >> KEY_BITS != key):
         slot = slot + 1 & len(table) - 1
@@ -81,7 +84,7 @@ def _fill_trie(trie: Array, points: Array, offsets: Array, ids: Array) -> None:
 
 @compiled_step
 def _walk(trie: Array, points: Array, start: int, stop: int) -> int:
-    """The node that spells those points, or else a free slot."""
+    """Gives the node that spells these points, or else a free slot."""
     node = _ROOT
     while (start < stop) & (trie[node] >= 0):
         node, start = _slot(trie, node << KEY_BITS | points[start]), start + 1
@@ -89,7 +92,7 @@ def _walk(trie: Array, points: Array, start: int, stop: int) -> int:
 
 
 def _longest(points: Array, spans: Array) -> int:
-    """At least the length of the longest pretoken."""
+    """Gives an upper bound on the length of the longest pretoken."""
     return len(points) if len(points) < _FEW_POINTS else int((spans[:, 1] - spans[:, 0]).max(initial=0))
 
 
@@ -100,7 +103,10 @@ def _run_bpe(tables: tuple[Array, ...], points: Array, spans: Array, ids: Array,
 
 @compiled_step
 def _set_bid(tree: Array, leaf: int, bid: int) -> None:
-    """Each node has the lower bid of its two children, so that a long pretoken does not take quadratic time."""
+    """Changes one bid in a tree whose every node holds the lower bid of its two children.
+
+    The tree keeps a long pretoken from taking quadratic time.
+    """
     tree[unsigned(leaf)] = bid
     while leaf > 1:
         bid, leaf = min(bid, tree[unsigned(leaf ^ 1)]), leaf >> 1
@@ -109,7 +115,7 @@ def _set_bid(tree: Array, leaf: int, bid: int) -> None:
 
 @compiled_step
 def _bid(ranks: Array, left: int, right: int, place: int) -> int:
-    """The lowest is merged next: by rank, and then from the left."""
+    """Gives the bid of two neighbouring symbols. The lowest bid is merged next: by rank, and then from the left."""
     return (ranks[unsigned(_slot(ranks, left << KEY_BITS | right))] & _NOTHING) << _PLACE_BITS | place
 
 
@@ -128,9 +134,10 @@ def _bpe(
     links: Array,
     tree: Array,
 ) -> None:
-    """A pretoken's symbols are written after the ids so far. Each run of them that merges may join is merged there.
+    """Encodes pretokens by BPE.
 
-    For each place in a run, `links` has the places before and after it that still have a symbol.
+    A pretoken's symbols are written after the ids so far, and each run of them that merges may join is merged in place.
+    For each place in a run, `links` has the nearest places before and after it that still have a symbol.
     """
     count = offsets[0] = signed(0)
     for pretoken in range(len(spans)):
@@ -218,7 +225,10 @@ def _unigram(
     totals: Array,
     lasts: Array,
 ) -> None:
-    """For the best path to each place in a pretoken, `totals` has its score, and `lasts` its last token and start."""
+    """Encodes pretokens by the path of tokens with the highest score.
+
+    For the best path to each place in a pretoken, `totals` has its score, and `lasts` its last token and start.
+    """
     count = offsets[0] = 0
     for pretoken in range(len(spans)):
         first, size = signed(spans[pretoken, 0]), signed(spans[pretoken, 1] - spans[pretoken, 0])
@@ -238,7 +248,7 @@ def _unigram(
         at, left = size, count
         while at > 0:
             token, start = lasts[at, 0], lasts[at, 1]
-            if token == unknown:  # Neighbours are fused, and what they spell together is looked up.
+            if token == unknown:  # Neighbouring unknown tokens are fused, and what they spell together is looked up.
                 while start > 0 and lasts[start, 0] == unknown:
                     start = lasts[start, 1]
                 token = trie[_walk(trie, points, first + start, first + at)] & _NOTHING

@@ -16,7 +16,7 @@ from raypipe.util.compiled import compiled
 
 _SPACE_BAR, _APOSTROPHE, _LINE_FEED, _RETURN = b" '\n\r"
 _LONG_S = ord("ſ")
-"""It is the last character that can start a contraction, as a capital of it is S."""
+"""The highest code point that can start a contraction. It can because its capital is S."""
 
 
 def load_splitter(recipe: Recipe, kinds: Array) -> Callable[[Array, Array, Array], None]:
@@ -29,7 +29,7 @@ def load_splitter(recipe: Recipe, kinds: Array) -> Callable[[Array, Array, Array
 
 
 def _contractions(ignores_case: bool) -> Array:
-    """For each two code points after an apostrophe, how many of them make a contraction with it."""
+    """Gives a table of how many of the two code points after an apostrophe make a contraction with it."""
     sizes = np.zeros((_LONG_S + 2, _LONG_S + 2), np.uint8)
     for ending in "s", "t", "m", "d", "re", "ve", "ll":
         spellings = [one + (one.upper() + "ſ" * (one == "s")) * ignores_case for one in ending]
@@ -39,7 +39,10 @@ def _contractions(ignores_case: bool) -> Array:
 
 @compiled
 def _split_at_spaces(kinds: Array, mark: int, points: Array, spans: Array, words: Array) -> None:
-    """Spaces are dropped. With a mark, each pretoken starts with one, and each one in the text starts a pretoken."""
+    """Splits at spaces, and drops them.
+
+    If there is a `mark`, each pretoken starts with one, and each mark in the text starts a pretoken.
+    """
     count, num_words, is_open = 0, 0, False
     for at in range(len(points)):
         point = points[at]
@@ -50,7 +53,7 @@ def _split_at_spaces(kinds: Array, mark: int, points: Array, spans: Array, words
         elif kind != SPACE:
             if (not is_open) | (kind == SINGLE) | (point == mark):
                 spans[count, 0] = at
-                if (mark >= 0) & (point != mark):  # It takes the place of the space before.
+                if (mark >= 0) & (point != mark):  # The mark replaces the space before.
                     spans[count, 0], points[at - 1] = at - 1, mark
                 count += 1
             spans[count - 1, 1] = at + 1
