@@ -1,9 +1,13 @@
 """The actors that hold open pieces. Their slices go through the object store to the tasks, and never to the hub."""
 
+import asyncio
+import os
+import pickle
 import threading
 import uuid
 import weakref
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import count
@@ -20,26 +24,53 @@ from raypipe.formats.records import Slice
 from raypipe.plan.lanes import Lane, OpenLanes, Taken
 from raypipe.plan.tasks import Task
 from raypipe.stages.open_pieces import LocalReaders
-from raypipe.util.threads import cancellable, check_unset, current_checks
+from raypipe.util.threads import Check, cancellable, check_unset, current_checks
 
 _TASKS_A_READER, _MOST_READERS = 2, 16
 _STREAMS_AT_ONCE = 64
 """A reader has a thread for each stream that is being read."""
 _POLL_SECONDS = 0.25
 
+_Opening = tuple[SharedMetadata, list[Lane]]
+
+
+class _Pickled(NamedTuple):
+    """The slices of each lane, pickled with their buffers apart, so that a task reads those in the object store.
+
+    Ray's own serializer takes five times as long over many small tables. It trims each one to its own rows, which
+    `formats/slices.py` has done already.
+    """
+
+    head: bytes
+    buffers: list[pickle.PickleBuffer]
+
+    @staticmethod
+    def of(slices: list[list[Slice]]) -> "_Pickled":
+        buffers: list[pickle.PickleBuffer] = []
+        return _Pickled(pickle.dumps(slices, protocol=5, buffer_callback=buffers.append), buffers)
+
+    def load(self) -> list[list[Slice]]:
+        return pickle.loads(self.head, buffers=self.buffers)
+
 
 class PieceReader:
     """The actor. It holds some of the lanes of each stream, under a name that the hub gives them."""
 
     def __init__(self) -> None:
+        os.environ["RAY_WARN_BLOCKING_GET_INSIDE_ASYNC"] = "0"  # Reads block on threads of their own.
         self._lanes: dict[str, OpenLanes] = {}
         self._closed: dict[str, threading.Event] = {}
+        self._threads = ThreadPoolExecutor(_STREAMS_AT_ONCE)
+        """This pool reuses an idle thread. Ray's would use all in turn, and each would keep the memory of a window."""
 
-    def take(
-        self, name: str, amounts: Sequence[int | range], opening: tuple[SharedMetadata, list[Lane]] | None
-    ) -> tuple[Any, Any]:
+    async def take(self, name: str, amounts: Sequence[int | range], opening: _Opening | None) -> tuple[Any, Any]:
         """Give what each lane gave, or else the error, and apart from that the slices of each lane."""
         check_open = partial(check_unset, self._closed.setdefault(name, threading.Event()))
+        return await asyncio.wrap_future(self._threads.submit(self._take, name, amounts, opening, check_open))
+
+    def _take(
+        self, name: str, amounts: Sequence[int | range], opening: _Opening | None, check_open: Check
+    ) -> tuple[Any, Any]:
         try:
             if opening:
                 self._lanes[name] = LocalReaders(opening[0].get().shards, check_open).open(opening[1])
@@ -47,7 +78,7 @@ class PieceReader:
         except Exception as error:
             self.close(name)
             return portable(error), None
-        return [one._replace(slices=[]) for one in taken], [one.slices for one in taken]
+        return [one._replace(slices=[]) for one in taken], _Pickled.of([one.slices for one in taken])
 
     def close(self, name: str) -> None:
         self._lanes.pop(name, None)
@@ -67,7 +98,7 @@ class ReaderPool:
         with self._lock:
             numbers = [next(self._turns) % size for _ in range(min(lanes, size))]
             for number in set(numbers) - self._actors.keys():
-                options = placement(0) | {"scheduling_strategy": "SPREAD", "max_concurrency": _STREAMS_AT_ONCE}
+                options = placement(0) | {"scheduling_strategy": "SPREAD"}
                 self._actors[number] = ray.remote(PieceReader).options(**options).remote()
             return [self._actors[number] for number in numbers]
 
@@ -151,5 +182,5 @@ def fetch_slices(task: Task) -> Task:
         return task
     stored = cast(list[_StoredSlice], task.slices)
     references = list({one.reference for one in stored})
-    fetched: dict[Any, list[list[Slice]]] = dict(zip(references, ray.get(references)))
+    fetched = dict(zip(references, map(_Pickled.load, ray.get(references))))
     return replace(task, slices=[fetched[reference][lane][number] for reference, lane, number in stored])
