@@ -34,6 +34,10 @@ ENTRANTS = {
     "ours.on_local": Entrant("raypipe", "defaults, local engine", "raypipe"),
     "ours.on_local_cold": Entrant("raypipe", "stream: true, local engine, with loading the tokenizer", "raypipe"),
     "ours.on_ray": Entrant("raypipe", "defaults, Ray engine", "raypipe", process="ray"),
+    "ours.on_ray_with_short_shuffle": Entrant("short shuffle", "raypipe, shuffle_bytes: 0", "reference", process="ray"),
+    "ours.on_ray_starting": Entrant(
+        "starting", "raypipe, with starting its actors", "reference", process="ray", is_slow=True
+    ),
     "memmap.chunks": Entrant("memmap loop", "one index, two casts and a copy a batch", "reference"),
     "memmap.documents": Entrant("uniform shuffle", "of all documents, joined and cut", "reference"),
     "torchdata.chunks": Entrant("torchdata", "__getitems__ on a memmap, no workers"),

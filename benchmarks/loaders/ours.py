@@ -1,9 +1,9 @@
 """raypipe, with default settings. Compressed files are streamed."""
 
 import pkgutil
+import time
 from collections import deque
 from collections.abc import Callable, Iterator
-from functools import cache
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ from benchmarks.shape import GPT2, ROWS, SEQ_LEN, Batch, Batches
 
 _NOT_FOR_LOCAL_LOADING = ("__main__", "cli", "export", "engine.ray_data", "integrations")
 _COMPILING_MEGABYTES = 80
+_LINGER_SECONDS = 4
 
 
 def pipeline(folder: Path, tokenizer: str | None = None, seq_len: int = SEQ_LEN, **batch: Any) -> raypipe.Pipeline:
@@ -63,9 +64,25 @@ def on_ray(folder: Path, tokenizer: str | None = None) -> Batches:
     return _pass_over(folder, tokenizer)
 
 
-@cache
+def on_ray_with_short_shuffle(folder: Path) -> Batches:
+    """Mixes only the row groups of one window, which is still more than Ray Data's own shuffle of files does."""
+
+    def short_pass() -> Batches:
+        sizes: dict[str, Any] = {"packing": {"seq_len": SEQ_LEN}, "batch": {"global_size": ROWS}}
+        return one_pass(raypipe.Pipeline(folder, order={"shuffle_bytes": 0}, **sizes))
+
+    warm_up(short_pass)
+    return short_pass()
+
+
+def on_ray_starting(folder: Path) -> Batches:
+    """The actors of an earlier pass have exited by now, so this pass includes starting them."""
+    time.sleep(_LINGER_SECONDS)
+    return _pass_over(folder, None)
+
+
 def warm_up(loader: Callable[..., Iterator[object]], *arguments: Any) -> None:
-    """Makes one untimed pass in a process, in which all of Ray's workers start and make their imports."""
+    """Makes an untimed pass, in which Ray's workers and actors start. Each turn needs one, as idle actors exit."""
     deque(loader(*arguments), 0)
 
 

@@ -12,7 +12,8 @@ from benchmarks.data import Data, Files
 from benchmarks.process import named
 from benchmarks.shape import GPT2, SMOLLM2, Input
 
-_PEER_SAMPLE, _SHOWS, _LINKS = 4, 3, 3
+_PEER_SAMPLE, _SHOWS = 4, 3
+_LINKS, _SHORT_LINKS = 4, 12
 
 
 def commands(data: Data) -> Iterator[Contest]:
@@ -36,21 +37,24 @@ def commands(data: Data) -> Iterator[Contest]:
 
 
 def cores(data: Data) -> Iterator[Contest]:
-    """Each input has several windows, for which all but the corpus are linked under several names."""
+    """Files are linked under several names, so that they fill enough windows to keep the cores busy.
+
+    `prepare` gets the corpus once, as it would start Ray for more.
+    """
     text, chats = data.inputs("Text"), data.inputs("Plain chats")
     few, corpus = text["warm-up"].folder, _measured(data.text(GPT2).folder)
     lines = writers.build_once(data.root / "short-lines", lambda folder: _write_lines(data, folder))
     documents, num_tokens = data.megatron(data.copies)
 
-    def linked(folder: Path, megabytes: float) -> Input:
-        return Input(data.linked(Files(folder, 0), _LINKS).folder, _LINKS * megabytes)
+    def linked(folder: Path, megabytes: float, times: int = _LINKS) -> Input:
+        return Input(data.linked(Files(folder, 0), times).folder, times * megabytes)
 
     works = {
-        "Parquet text": ("load", GPT2, few, corpus),
-        "Short records in JSON Lines": ("load", GPT2, few, linked(lines, text["short"].millions)),
-        "Short chats": ("load", SMOLLM2, chats["warm-up"].folder, linked(*chats["short"][:2])),
+        "Parquet text": ("load", GPT2, few, linked(*corpus[:2])),
+        "Short records in JSON Lines": ("load", GPT2, few, linked(lines, text["short"].millions, _SHORT_LINKS)),
+        "Short chats": ("load", SMOLLM2, chats["warm-up"].folder, linked(*chats["short"][:2], _SHORT_LINKS)),
         "Megatron documents": ("load", None, data.megatron(1).folder, linked(documents, 2 * num_tokens / 1e6)),
-        "check": ("check", GPT2, few, corpus),
+        "check": ("check", GPT2, few, linked(*corpus[:2])),
         "prepare": ("prepare", GPT2, few, corpus),
     }
     for title, (function, tokenizer, warm_up, timed) in works.items():

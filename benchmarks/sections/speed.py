@@ -51,6 +51,8 @@ def parquet(data: Data) -> Iterator[Contest]:
     ids, one_copy = data.parquet_ids(data.copies), data.parquet_ids(1)
     contenders = [
         timed("ours.on_ray", ids),
+        timed("ours.on_ray_with_short_shuffle", ids),
+        timed("ours.on_ray_starting", ids),
         timed("ray_data.ids", ids),
         timed("ray_data.ids_as_usual", ids),
         timed("streaming.ids", one_copy),
