@@ -50,11 +50,11 @@ def test_an_exact_plan_is_what_the_loader_delivers(tmp_path, documents, settings
 def test_estimates_are_marked_in_the_text_too(tmp_path, documents):
     config = command.config(tmp_path, documents, window_bytes=2000)
     marked = [
-        {line.split("  ")[0] for line in command.text("plan", config, *flags).splitlines()[:10] if "~" in line}
+        {line.split("  ")[0] for line in command.text("plan", config, *flags).splitlines()[:11] if "~" in line}
         for flags in ([], ["--exact"])
     ]
     assert marked[0] > {"Steps in an epoch", "Fill of rows"}
-    assert marked[1] == {"Pieces mixed in a step", "Memory for a window", "Memory for a loader"}
+    assert marked[1] == {"Examples in a step", "Pieces mixed in a step", "Memory for a window", "Memory for a loader"}
 
 
 def test_chunks_need_no_estimate(tmp_path):

@@ -26,7 +26,8 @@ def test_the_first_task_tokenizes_first_even_if_a_later_one_has_read_first(tmp_p
 
 def test_closing_stops_the_windows_that_are_being_tokenized(tmp_path, monkeypatch):
     writers.parquet(tmp_path / "a.parquet", text=[f"Text {number:03}" for number in range(96)])
-    loader = pipeline(tmp_path, {"type": "byte"}, sampler="sequential", window_bytes=400).loader(engine="local")
+    source = pipeline(tmp_path, {"type": "byte"}, sampler="sequential", window_bytes=400)
+    loader = source.loader(engine="local", parallelism=1)  # With more threads, later windows may have begun too.
     encode, encoded, started = tokenizing.encode_records, [], threading.Event()
     window = next(loader._context.plans[0].windows(0))
 

@@ -4,8 +4,10 @@ import gzip
 import json
 import os
 import tracemalloc
+from collections import Counter
 
 import pytest
+import tokenizers
 
 import raypipe
 from raypipe.formats.records import RECORD_LIMIT
@@ -90,12 +92,24 @@ def as_chat(text):
 
 @pytest.mark.model
 @pytest.mark.parametrize(
-    ("tokenizer", "record", "letter"),
+    ("name", "record", "letter"),
     [(GPT2, lambda text: {"text": text}, "a"), (GPT2, lambda text: {"text": text}, "語"), (SMOL, as_chat, "a")],
 )
-def test_an_enormous_word_is_a_bad_record(tmp_path, tokenizer, record, letter):
+def test_an_enormous_word_is_a_bad_record_where_a_library_would_encode_it(tmp_path, name, record, letter):
+    from transformers import AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(name)
+    tokenizer.backend_tokenizer.normalizer = tokenizers.normalizers.NFC()  # raypipe's own backend then leaves it.
     word = letter * (2**24 // len(letter.encode()) + 1)
     path = writers.jsonl(tmp_path / "a.jsonl", [record("Short.")] * 1100 + [record(f"x{word}y"), record("Short.")])
     with pytest.raises(raypipe.DataError, match=r"record 1100 .* with no space.* `on_error: skip`"):
         run(pipeline(path, tokenizer, seq_len=256, global_size=64))
     assert left_out(pipeline({"path": path, "on_error": "skip"}, tokenizer, seq_len=256)) == {"bad_records": 1}
+
+
+@pytest.mark.model
+def test_an_enormous_word_is_encoded_where_raypipes_own_backend_serves(tmp_path):
+    path = writers.jsonl(tmp_path / "a.jsonl", [{"text": "a" * 2**24}])
+    four_letters, eos = 24794, 50256
+    found = documents(path, GPT2, strategy="concat", seq_len=2**16, global_size=64)
+    assert Counter(writers.flat(found)) == {four_letters: 2**22, eos: 1}

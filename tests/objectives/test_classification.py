@@ -212,7 +212,7 @@ def test_the_remedy_for_a_split_without_labels_keeps_its_records(tmp_path, form,
     with pytest.raises(raypipe.ConfigError, match="None of the first records has one") as caught:
         run(classify(path, classes=classes))
     assert "`where: " not in str(caught.value)
-    transform = eval(re.search("`transform: (.*?)`", str(caught.value))[1])
+    transform = eval(re.search("`(lambda .*?)`", str(caught.value))[1])
     (batch,) = run(classify({"path": path, "transform": transform}, classes=classes))
     assert batch["labels"].tolist() == [0] * 3
 
