@@ -31,7 +31,7 @@ from raypipe.loader.seeking import StepFinder
 from raypipe.loader.state_format import parse_state
 from raypipe.objectives.encoders import PLAIN_KINDS
 from raypipe.objectives.preference import Preference
-from raypipe.plan.orders import Plan
+from raypipe.plan.base import Plan
 from raypipe.sources.counting import Workers
 from raypipe.sources.objects import settle_objects
 from raypipe.sources.source import has_old_blocklist, source_name

@@ -8,7 +8,7 @@ import numpy as np
 from benchmarks.process import peak_mib
 from benchmarks.shape import SEQ_LEN, Figures
 from raypipe import OrderConfig
-from raypipe.plan.orders import PiecePlan
+from raypipe.plan.counted import PiecePlan
 from raypipe.plan.shuffle import Shuffle
 from raypipe.sources.shard import Shard
 

@@ -11,7 +11,7 @@ from raypipe.cli.forecast import Forecast, forecast
 from raypipe.cli.sampling import sample_lengths, take_sample
 from raypipe.cli.steps import ShownStep, each_step, next_step, row_by_row, show_step
 from raypipe.config import Config
-from raypipe.plan.orders import Plan
+from raypipe.plan.base import Plan
 from raypipe.plan.sketch import sketch_order
 from raypipe.stages.metadata import Metadata
 from raypipe.util.arrays import Array, offsets_of

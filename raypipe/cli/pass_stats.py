@@ -12,7 +12,8 @@ from raypipe.cli.dry_run import DryRun
 from raypipe.deal.windows import WindowRows
 from raypipe.loader.seeking import SAMPLED_WINDOWS
 from raypipe.pack.block import Block
-from raypipe.plan.orders import CountedPlan, Plan
+from raypipe.plan.base import Plan
+from raypipe.plan.counted import CountedPlan
 from raypipe.plan.permutation import slice_start
 from raypipe.plan.tasks import Repacking
 from raypipe.util.arrays import Array

@@ -7,7 +7,7 @@ from fractions import Fraction
 
 from raypipe.deal.windows import RowRange, WindowSummary
 from raypipe.errors import StateError
-from raypipe.plan.orders import Plan
+from raypipe.plan.base import Plan
 from raypipe.plan.tasks import Cursor, Repacking
 from raypipe.util.arrays import Array
 

@@ -15,7 +15,7 @@ from raypipe.config import Config
 from raypipe.errors import ConfigError
 from raypipe.pack.block import Block
 from raypipe.pack.slabs import SlabbedBlock
-from raypipe.plan.orders import Route
+from raypipe.plan.base import Route
 from raypipe.plan.tasks import PlannedWindow, Window
 from raypipe.stages.metadata import Metadata
 from raypipe.stages.opening import read_metadata

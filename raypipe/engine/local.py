@@ -8,8 +8,8 @@ from functools import partial
 
 from raypipe.engine.base import Engine, Packed, Prefetcher
 from raypipe.pack.block import Block
+from raypipe.plan.base import Route
 from raypipe.plan.handover import Handover
-from raypipe.plan.orders import Route
 from raypipe.plan.tasks import PlannedWindow, Task, Window
 from raypipe.stages import run_stages
 from raypipe.stages.context import TaskContext

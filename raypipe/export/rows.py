@@ -20,7 +20,7 @@ from raypipe.errors import ConfigError
 from raypipe.loader.context import find_device
 from raypipe.loader.notices import NoticeLog
 from raypipe.pack.block import Block
-from raypipe.plan.orders import Plan
+from raypipe.plan.base import Plan
 from raypipe.stages.metadata import Metadata
 from raypipe.util.arrays import Array, gather, offsets_of
 from raypipe.util.documents import NO_TARGET, Documents

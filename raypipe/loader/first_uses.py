@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 from raypipe.deal.dealer import Steps
 from raypipe.errors import DataError, RecordError, UnavailableError
-from raypipe.plan.orders import Plan
+from raypipe.plan.base import Plan
 from raypipe.stages.metadata import Metadata
 from raypipe.storage import compression
 from raypipe.storage.files import File

@@ -24,7 +24,7 @@ from raypipe.loader.metrics import Counters
 from raypipe.loader.notices import NoticeLog
 from raypipe.loader.read_ahead import ReadAhead
 from raypipe.loader.weights import NewWeights, reweighted
-from raypipe.plan.orders import Plan
+from raypipe.plan.base import Plan
 from raypipe.stages.metadata import Metadata
 
 _MOST_STEPS, _MOST_ROWS, _MOST_COPIED_TOKENS = 2**10, 2**14, 2**21

@@ -25,7 +25,7 @@ from raypipe.loader.state import Course, StateCodec
 from raypipe.loader.state_format import parse_state
 from raypipe.loader.weights import in_force, read_call
 from raypipe.pack.slabs import SlabLostError
-from raypipe.plan.orders import Plan
+from raypipe.plan.base import Plan
 from raypipe.plan.tasks import Cursor
 from raypipe.util.arguments import check_integer
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from raypipe.deal.dealer import Position
 from raypipe.deal.windows import WindowRows
-from raypipe.plan.orders import Plan
+from raypipe.plan.base import Plan
 from raypipe.plan.tasks import Cursor, Window
 from raypipe.stages import TO_BLOCK
 from raypipe.stages.context import Seconds

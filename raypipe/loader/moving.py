@@ -8,9 +8,9 @@ from raypipe.deal.dealer import Account, Position
 from raypipe.errors import StateError
 from raypipe.loader.positions import check_cursor
 from raypipe.loader.state_format import State, StoredSource
+from raypipe.plan.base import Plan
 from raypipe.plan.cursors import restart_window, without_splits
 from raypipe.plan.growth import grow
-from raypipe.plan.orders import Plan
 from raypipe.plan.tasks import Cursor
 from raypipe.sources.catalog import Catalog, Generation
 from raypipe.stages.metadata import Metadata

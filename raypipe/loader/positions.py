@@ -9,7 +9,7 @@ from raypipe.config import Config
 from raypipe.deal.dealer import Position
 from raypipe.errors import StateError
 from raypipe.formats.records import RECORD_LIMIT
-from raypipe.plan.orders import Plan
+from raypipe.plan.base import Plan
 from raypipe.plan.tasks import Cursor
 
 _MOST_CREDIT_ROWS = 1000

@@ -13,7 +13,7 @@ from raypipe.engine.base import Engine, Prefetcher, WindowFuture
 from raypipe.loader.anticipation import Anticipation
 from raypipe.loader.metrics import Counters
 from raypipe.loader.notices import NoticeLog
-from raypipe.plan.orders import Plan
+from raypipe.plan.base import Plan
 from raypipe.plan.tasks import Cursor
 from raypipe.stages.metadata import Metadata
 

@@ -19,7 +19,7 @@ from raypipe.deal.stream import Stream
 from raypipe.deal.windows import WindowRows, WindowSummary
 from raypipe.engine.base import Engine
 from raypipe.pack.strategies import stable_order
-from raypipe.plan.orders import Plan, Route
+from raypipe.plan.base import Plan, Route
 from raypipe.plan.tasks import Cursor, PlannedWindow, Repacking, Window
 from raypipe.stages.metadata import Metadata
 from raypipe.util import cache

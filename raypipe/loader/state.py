@@ -32,7 +32,7 @@ from raypipe.loader.state_format import (
 )
 from raypipe.loader.upgrade import upgrade
 from raypipe.loader.weights import NewWeights, in_force, restore_weights, store_weights
-from raypipe.plan.orders import Plan
+from raypipe.plan.base import Plan
 from raypipe.sources.cataloguing import remembered_catalogs
 from raypipe.sources.remembered import describe_changes
 from raypipe.sources.source import Generation, Source

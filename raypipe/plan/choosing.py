@@ -7,8 +7,9 @@ from itertools import count
 import numpy as np
 
 from raypipe.config import Config, OrderConfig
+from raypipe.plan.base import Plan
 from raypipe.plan.cohorts import CohortPlan
-from raypipe.plan.orders import PiecePlan, Plan, SamplerPlan
+from raypipe.plan.counted import PiecePlan, SamplerPlan
 from raypipe.plan.samplers import ListedSampler, Sampler
 from raypipe.plan.shuffle import Shuffle, shuffle_counted, shuffle_streamed
 from raypipe.plan.streamed import StreamedPlan

@@ -11,8 +11,9 @@ from functools import cached_property, lru_cache, partial
 import numpy as np
 
 from raypipe.config import OrderConfig
+from raypipe.plan.base import Route
+from raypipe.plan.counted import PiecePlan
 from raypipe.plan.lanes import HeldPiece, Holding
-from raypipe.plan.orders import PiecePlan, Route
 from raypipe.plan.permutation import scramble, slice_start
 from raypipe.plan.pieces import Pieces
 from raypipe.plan.shuffle import Shuffle, count_windows, slice_bytes

@@ -2,8 +2,8 @@
 
 from bisect import bisect_right
 
+from raypipe.plan.base import Plan
 from raypipe.plan.lanes import Bookmark
-from raypipe.plan.orders import Plan
 from raypipe.plan.permutation import epoch_slice
 from raypipe.plan.tasks import Cursor, Repacking
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
+from raypipe.plan.base import Extent, Plan, Route
 from raypipe.plan.lanes import Readers
-from raypipe.plan.orders import Extent, Plan, Route
 from raypipe.plan.tasks import Cursor, PlannedWindow, Repacking, Window
 from raypipe.util.arrays import Array
 

@@ -5,7 +5,8 @@ from typing import cast
 
 import numpy as np
 
-from raypipe.plan.orders import CountedPlan, Plan
+from raypipe.plan.base import Plan
+from raypipe.plan.counted import CountedPlan
 from raypipe.plan.pieces import Pieces, PieceTable
 from raypipe.plan.streamed import StreamedPlan
 from raypipe.sources.catalog import Catalog, CountedCatalog

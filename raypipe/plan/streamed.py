@@ -12,8 +12,8 @@ import numpy as np
 from raypipe.config import OrderConfig
 from raypipe.errors import ConfigError, StateError
 from raypipe.formats.slices import Place
+from raypipe.plan.base import Extent, Plan, Route
 from raypipe.plan.lanes import Bookmark, OpenLanes, Readers, StreamedLane
-from raypipe.plan.orders import Extent, Plan, Route
 from raypipe.plan.permutation import Permutation, epoch_slice
 from raypipe.plan.pieces import Pieces
 from raypipe.plan.shuffle import Shuffle

@@ -13,8 +13,8 @@ from raypipe.errors import ConfigError
 from raypipe.objectives import choose_objective
 from raypipe.objectives.base import Objective
 from raypipe.objectives.encoders import RecordEncoder
+from raypipe.plan.base import Plan
 from raypipe.plan.choosing import choose_plan, choose_shuffles, order_rules, stream_order
-from raypipe.plan.orders import Plan
 from raypipe.plan.shuffle import Shuffle
 from raypipe.sources.shard import Shard
 from raypipe.sources.source import Generation, Source

@@ -19,7 +19,7 @@ from raypipe.engine.ray_data.cpus import placement
 from raypipe.engine.ray_data.shared_metadata import SharedMetadata
 from raypipe.engine.ray_data.task_result import TaskResult
 from raypipe.pack.block import Block
-from raypipe.plan.orders import Plan
+from raypipe.plan.base import Plan
 from raypipe.plan.tasks import Task
 from raypipe.stages import TO_BLOCK, Stage, run_stages
 from raypipe.stages.context import TaskContext

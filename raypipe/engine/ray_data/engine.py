@@ -15,7 +15,7 @@ from raypipe.engine.ray_data.link import BROKER_LOST, RETRY_SECONDS, Link
 from raypipe.engine.ray_data.prefetcher import RayPrefetcher
 from raypipe.engine.ray_data.start import init_ray
 from raypipe.errors import StorageError
-from raypipe.plan.orders import Route
+from raypipe.plan.base import Route
 from raypipe.sources.counting import TICK_SECONDS
 from raypipe.sources.estimate import show_counting
 from raypipe.stages.metadata import Metadata

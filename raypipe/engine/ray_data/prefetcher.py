@@ -15,7 +15,7 @@ from raypipe.engine.ray_data.remote_window import RemoteWindow, await_answers
 from raypipe.engine.ray_data.shared_metadata import SharedMetadata
 from raypipe.errors import DataError
 from raypipe.pack.slabs import Cut
-from raypipe.plan.orders import Route
+from raypipe.plan.base import Route
 from raypipe.plan.tasks import PlannedWindow, Window
 from raypipe.stages.metadata import Metadata
 from raypipe.util.digest import digest
