@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from raypipe.config import Alignment
-from raypipe.util.arrays import Array, distinct, gather, offsets_of, ranges, run_sums
+from raypipe.util.arrays import Array, gather, offsets_of, ranges, run_sums
 from raypipe.util.documents import NO_TARGET, Columns, Documents, gather_columns, take_columns
 from raypipe.util.report import Report
 
@@ -93,5 +93,5 @@ def interleave(takers: Sequence[Callable[[Array], Block]], owners: Array, rows: 
     """Gathers rows from several places: row i is row `rows[i]` of what `takers[owners[i]]` takes from."""
     if len(takers) == 1 or not len(owners):
         return takers[0](rows)
-    parts = [takers[owner](rows[owners == owner]) for owner in distinct(owners).tolist()]
+    parts = [takers[owner](rows[owners == owner]) for owner in np.unique(owners).tolist()]
     return parts[0] if len(parts) == 1 else Block.join(parts).take(np.argsort(np.argsort(owners, kind="stable")))

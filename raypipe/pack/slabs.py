@@ -15,7 +15,7 @@ import numpy as np
 
 from raypipe.pack.block import SOURCE_TOKENS, Block, interleave
 from raypipe.pack.strategies import stable_order
-from raypipe.util.arrays import Array, distinct, offsets_of
+from raypipe.util.arrays import Array, offsets_of
 from raypipe.util.documents import Columns
 from raypipe.util.report import Report
 
@@ -77,12 +77,12 @@ class SlabbedBlock:
 
     def request(self, rows: Array) -> None:
         """Start to fetch the slabs of these rows."""
-        self._request_slabs(distinct(_slab_of(rows, self.period, self.num_slabs)))
+        self._request_slabs(np.unique(_slab_of(rows, self.period, self.num_slabs)))
 
     def take(self, rows: Array) -> Block:
         if not len(rows):
             return self.no_rows
-        numbers = distinct(slab_of_row := _slab_of(rows, self.period, self.num_slabs))
+        numbers = np.unique(slab_of_row := _slab_of(rows, self.period, self.num_slabs))
         self._request_slabs(numbers)
         takers = [partial(self._take_from, number) for number in numbers.tolist()]
         return interleave(takers, numbers.searchsorted(slab_of_row), rows)

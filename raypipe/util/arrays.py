@@ -33,11 +33,6 @@ def offsets_of_equal(values: Array) -> Array:
     return np.flatnonzero(is_boundary)
 
 
-def distinct(numbers: Array) -> Array:
-    """`np.unique` for small numbers from zero on, which need no sorting."""
-    return np.bincount(numbers).nonzero()[0]
-
-
 def ramps(lengths: Array) -> Array:
     """Counts that restart with each run: [3, 2] gives [0, 1, 2, 0, 1]."""
     return ranges(0, lengths)
