@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def collector_paused() -> Iterator[None]:
-    """It would walk all objects many times over, which takes as long as making them."""
+    """Pauses the garbage collector, which would otherwise walk all the new objects many times over."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

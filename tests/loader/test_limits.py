@@ -99,7 +99,8 @@ def test_an_enormous_word_is_a_bad_record_where_a_library_would_encode_it(tmp_pa
     from transformers import AutoTokenizer
 
     tokenizer = AutoTokenizer.from_pretrained(name)
-    tokenizer.backend_tokenizer.normalizer = tokenizers.normalizers.NFC()  # raypipe's own backend then leaves it.
+    # raypipe's own backend does not run these tokenizers once they have a normalizer.
+    tokenizer.backend_tokenizer.normalizer = tokenizers.normalizers.NFC()
     word = letter * (2**24 // len(letter.encode()) + 1)
     path = writers.jsonl(tmp_path / "a.jsonl", [record("Short.")] * 1100 + [record(f"x{word}y"), record("Short.")])
     with pytest.raises(raypipe.DataError, match=r"record 1100 .* with no space.* `on_error: skip`"):
