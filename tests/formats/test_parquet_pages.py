@@ -4,7 +4,6 @@ import random
 import re
 import struct
 from importlib import import_module
-from unittest import mock
 
 import numpy as np
 import pyarrow as pa
@@ -237,14 +236,6 @@ def test_usual_files_take_the_quick_way_and_come_narrow(tmp_path, writer):
     assert compare(shard)[1]
     read = shard.read(0, shard.num_samples)
     assert (read.tokens.dtype, read.token_column("labels").dtype) == (np.uint16, np.int32)
-
-
-def test_ids_with_a_dictionary_are_looked_up_and_else_decoded_as_a_flat_column(tmp_path):
-    pq.write_table(usual_table(), tmp_path / "a.parquet")
-    shard = open_shard(tmp_path / "a.parquet")
-    for unused, error in ("decode", AssertionError), ("_look_up", ValueError):
-        with mock.patch.object(parquet_pages, unused, side_effect=error):
-            assert compare(shard)[1]
 
 
 def test_other_codecs_and_short_rows_are_left_to_arrow(tmp_path):

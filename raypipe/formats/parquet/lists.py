@@ -1,7 +1,7 @@
 """A quick way to read a Parquet column chunk of integer lists.
 
 Arrow spends most of its time on the two levels that a list column has for each value. Here the rows are found from the
-levels' runs. The values are looked up in the dictionary, or else Arrow decodes them alone, as a flat column.
+levels' runs, and Arrow decodes the values alone, as a flat column.
 """
 
 from collections.abc import Iterable
@@ -16,13 +16,10 @@ from raypipe.formats.parquet.pages import Page, read_pages, require
 from raypipe.formats.parquet.values import decode
 from raypipe.formats.tables import thrift
 from raypipe.storage.files import OpenFile
-from raypipe.util.arrays import Array, allocate, as_type, id_dtype, offsets_of, to_arrow
+from raypipe.util.arrays import Array, allocate, as_type, id_dtype, to_arrow
 
 _LEAST_VALUES, _LEAST_ROW_VALUES = 2**18, 128
 """Arrow is as quick on a smaller row group, or on shorter rows."""
-_OF_DICTIONARIES, _OF_INDICES = (0, 2), (8, 2)
-"""The encodings PLAIN and RLE_DICTIONARY. Older files name both PLAIN_DICTIONARY."""
-_STORED_TYPES = {"INT32": "<i4", "INT64": "<i8"}
 
 
 def read_lists(opened: OpenFile, footer: pq.FileMetaData, part: int, leaves: dict[str, int]) -> pa.Table | None:
@@ -53,27 +50,8 @@ def _read_column(opened: OpenFile, footer: pq.FileMetaData, part: int, leaf: int
     offsets, counts = find_rows(pages, row_group.num_rows, empty, defined)
     require(not isinstance(field.type, pa.FixedSizeListType) or (np.diff(offsets) == field.type.list_size).all())
     pages = [Page(count, page.encoding, page.values) for count, page in zip(counts.tolist(), pages)]
-    items = None
-    if dictionary and all(page.encoding in _OF_INDICES for page in pages):  # A writer gives up one that grows large.
-        with suppress(ValueError):
-            items = _look_up(dictionary, pages, chunk.physical_type, field.type.value_type)
-    if items is None:
-        items = _narrowed(decode(dictionary, pages, chunk.physical_type), offsets[-1], field.type.value_type)
+    items = _narrowed(decode(dictionary, pages, chunk.physical_type), offsets[-1], field.type.value_type)
     return pa.LargeListArray.from_arrays(to_arrow(offsets), to_arrow(items))
-
-
-def _look_up(dictionary: Page, pages: list[Page], physical_type: str, datatype: pa.DataType) -> Array:
-    """Narrows the dictionary first, so that each id is written only once. A page starts with its bit width."""
-    from raypipe.formats.parquet.runs import look_up
-
-    stored = np.frombuffer(dictionary.values, _STORED_TYPES[physical_type])
-    require(len(stored) == dictionary.count and dictionary.encoding in _OF_DICTIONARIES)
-    entries, offsets = _narrowed([stored], len(stored), datatype), offsets_of(np.array([page.count for page in pages]))
-    items = allocate(offsets[-1], entries.dtype)
-    for page, start, stop in zip(pages, offsets, offsets[1:]):
-        require(page.count)
-        look_up(page.values[1:], page.values[0], entries, items[start:stop])
-    return items
 
 
 def _narrowed(batches: Iterable[Array], count: int, datatype: pa.DataType) -> Array:
