@@ -28,7 +28,7 @@ from raypipe.errors import ConfigError, SampleError
 from raypipe.formats.records import pick
 from raypipe.formats.tables.outlines import CONTENTS, OUTLINE, with_messages
 from raypipe.tokenize.huggingface import HuggingFaceTokenizer
-from raypipe.util.arrays import Array, objects, offsets_of, string_array, take_rows, to_arrow, to_numpy
+from raypipe.util.arrays import Array, objects, offsets_of, string_array, take_rows
 from raypipe.util.digest import digest
 from raypipe.util.documents import Documents
 
@@ -196,7 +196,7 @@ class ChatEncoder:
             values = string_array(list(chain.from_iterable(shape.values for shape in shapes)))
         except UnicodeEncodeError:  # Rendering tells which chat has a lone surrogate.
             return [], pa.nulls(0)
-        return [by_key[key] for key in keys], pa.LargeListArray.from_arrays(to_arrow(offsets), values)
+        return [by_key[key] for key in keys], pa.LargeListArray.from_arrays(offsets, values)
 
     def _fill(self, stencils: list[Stencil | None], values: pa.Array) -> Encoded | None:
         """Encodes those chats that have a stencil which holds for their values."""
@@ -231,6 +231,6 @@ def _last_replies(batch: pa.RecordBatch, places: Array, source: SourceConfig) ->
     last_roles = {text: read_messages(json.loads(text), source)[-1]["role"] for text in set(outlines)}
     wanted = places[np.array([last_roles[text] == "assistant" for text in outlines], bool)]
     if len(wanted):
-        lasts = to_numpy(batch[CONTENTS].offsets)[wanted + 1] - 1
+        lasts = batch[CONTENTS].offsets.to_numpy()[wanted + 1] - 1
         contents[wanted] = objects(take_rows(batch[CONTENTS].values, lasts).to_pylist())
     return contents

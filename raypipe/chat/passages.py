@@ -18,14 +18,12 @@ from raypipe.chat.template import OPEN, control
 from raypipe.tokenize.encoder import Encoder
 from raypipe.util.arrays import (
     Array,
-    binary_array,
     gather,
     id_dtype,
     offsets_of,
     ranges,
     run_of,
     string_bytes,
-    to_arrow,
 )
 from raypipe.util.documents import Documents, masked
 
@@ -46,7 +44,7 @@ class PassageEncoder:
     def __init__(self, encoder: Encoder, spec: dict[str, Any], spaced: str) -> None:
         self._encoder, self._spaced = encoder, spaced
         """Which passages get a space in front if they lack one: Metaspace's `always`, `first` or `never`."""
-        self._spellings = binary_array(_spell_all(spec, encoder.size), pa.large_binary())
+        self._spellings = pa.array(_spell_all(spec, encoder.size), pa.large_binary())
         self._widths = np.diff(string_bytes(self._spellings)[1])
         specials = [token for token in spec["added_tokens"] if token["special"]]
         self.controls = {control(token["id"]): token["id"] for token in specials}
@@ -135,7 +133,7 @@ class PassageEncoder:
 
         checked = np.flatnonzero(is_sure & (np.diff(starts, append=-1) != 0))  # A passage's last covers its others.
         needed = tokens[ranges(first_tokens[checked], (after - first_tokens)[checked])]
-        theirs = string_bytes(self._spellings.take(to_arrow(needed)))[0]
+        theirs = string_bytes(self._spellings.take(needed))[0]
         is_spaced, sizes = is_spaced[checked], sizes[checked]
         ours = np.insert(gather(data, starts[checked], sizes), offsets_of(sizes)[:-1][is_spaced], ord(" "))
         is_sure[checked[run_of(offsets_of(sizes + is_spaced), np.flatnonzero(theirs != ours))]] = False

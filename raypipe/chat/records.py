@@ -29,6 +29,7 @@ from raypipe.formats.tables.roles import (
     UNREAD_COLUMNS,
 )
 from raypipe.tokenize.base import to_strings
+from raypipe.util.arrays import string_array
 
 Record = Mapping[str, str | None]
 """Each column's text, by role. A column that is missing is null."""
@@ -212,7 +213,7 @@ def as_turns(batch: pa.RecordBatch) -> pa.RecordBatch:
 
     for number, name in enumerate(batch.column_names):
         if name in TURN_ROLES:
-            batch = batch.set_column(number, name, pa.array(map(as_turn, batch[name].to_pylist()), pa.large_string()))
+            batch = batch.set_column(number, name, string_array(map(as_turn, batch[name].to_pylist())))
     return batch
 
 

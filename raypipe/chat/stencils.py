@@ -22,7 +22,7 @@ from raypipe.chat.shapes import OPTIONAL_HOLES, Shape
 from raypipe.chat.tools import SAMPLE_TOOL
 from raypipe.chat.unknowns import UntraceableError
 from raypipe.errors import SampleError
-from raypipe.util.arrays import Array, offsets_of, ranges, run_of, string_array, take_rows, to_numpy
+from raypipe.util.arrays import Array, offsets_of, ranges, run_of, string_array, take_rows
 
 _MOST_KEPT, _MOST_COUNTED = 1024, 2**15
 """The most stencils that are kept, and the most shapes whose uses are counted. At either limit, all are forgotten."""
@@ -141,9 +141,9 @@ def fill(stencils: list[Stencil | None], values: pa.Array) -> tuple[Array, Fragm
     if not distinct:
         return None
     numbers = np.array([distinct[stencil] if stencil else -1 for stencil in stencils])
-    flat, offsets = values.flatten(), to_numpy(values.offsets) - values.offsets[0].as_py()
+    flat, offsets = values.flatten(), values.offsets.to_numpy() - values.offsets[0].as_py()
     for excluded in {stencil.excluded for stencil in distinct}:
-        found = run_of(offsets, to_numpy(pc.indices_nonzero(pc.match_substring_regex(flat, excluded))).astype(int))
+        found = run_of(offsets, np.flatnonzero(pc.match_substring_regex(flat, excluded).fill_null(False)))
         alike = [number for stencil, number in distinct.items() if stencil.excluded == excluded]
         numbers[found[np.isin(numbers[found], alike)]] = -1
     if not len(chats := np.flatnonzero(numbers >= 0)):

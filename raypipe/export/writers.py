@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 from raypipe.errors import ConfigError, SampleError
 from raypipe.formats import llmq, megatron
 from raypipe.formats.tables.id_lists import USUAL_IGNORE_INDEX
-from raypipe.util.arrays import run_of, to_arrow
+from raypipe.util.arrays import run_of
 from raypipe.util.documents import NO_TARGET, Documents, Kept
 from raypipe.util.order_constants import PIECE_BYTES
 
@@ -64,10 +64,8 @@ def _parquet(documents: Documents, kept: Sequence[Kept]) -> dict[str, bytes]:
         columns["labels"] = np.where(labels == NO_TARGET, USUAL_IGNORE_INDEX, labels)
     if (types := documents.token_columns.get("token_type_ids")) is not None:
         columns["token_type_ids"] = types.astype(np.int16)
-    offsets = to_arrow(documents.offsets)
-    table = pa.table(
-        {name: pa.LargeListArray.from_arrays(offsets, to_arrow(values)) for name, values in columns.items()}
-    )
+    offsets = documents.offsets
+    table = pa.table({name: pa.LargeListArray.from_arrays(offsets, values) for name, values in columns.items()})
     for own in kept if len(documents) else ():
         table = table.append_column(own.name, _kept_column(documents, own))
     # Small row groups, because they are the pieces that the shuffle permutes.
@@ -82,7 +80,7 @@ def _kept_column(documents: Documents, kept: Kept) -> pa.Array:
         values = pa.array(documents.token_columns[kept.column].astype(kept.dtype).ravel())
         for size in reversed(kept.shape):
             values = pa.FixedSizeListArray.from_arrays(values, size)
-        return pa.LargeListArray.from_arrays(to_arrow(documents.offsets), values)
+        return pa.LargeListArray.from_arrays(documents.offsets, values)
     values = documents.segment_columns[kept.column]
     try:
         column = pa.array(values.tolist() if kept.dtype == "object" else values)

@@ -22,7 +22,7 @@ from raypipe.formats.tables.found import (
     is_among,
 )
 from raypipe.formats.tables.values import look_up
-from raypipe.util.arrays import Array, offsets_of, ranges, run_of, single_chunk, string_bytes, to_arrow, to_numpy
+from raypipe.util.arrays import Array, offsets_of, ranges, run_of, string_bytes
 
 _OPEN, _CLOSE, _BACKSLASH, _COLON = b"{}\\:"
 _NULL = np.frombuffer(b"null", np.uint8)
@@ -108,9 +108,9 @@ def read_columns(
         outer, _, inner = name.partition(".")
         columns[name] = column = pc.struct_field(table[outer], [inner]) if inner else table[name]
         if datatype == pa.float64():  # Arrow reads 3 as 3.0, but a condition can tell them apart.
-            numbers = to_numpy(single_chunk(column))
+            numbers = column.to_numpy()
             try:
-                whole = map(parse, texts.take(to_arrow(np.flatnonzero(numbers == numbers.round()))).to_pylist())
+                whole = map(parse, texts.filter(numbers == numbers.round()).to_pylist())
                 if any(type(look_up(record, name)) is int for record in whole):
                     return None
             except ValueError:

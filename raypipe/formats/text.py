@@ -22,7 +22,7 @@ from raypipe.formats.tables.sequential import SequentialReader
 from raypipe.storage.compression import codec_of, find_codec, open_stream
 from raypipe.storage.files import File
 from raypipe.storage.names import suffix_of
-from raypipe.util.arrays import string_bytes
+from raypipe.util.arrays import string_array, string_bytes
 from raypipe.util.threads import Check
 
 _READ_BYTES, _PART_BYTES = 2**18, 2**22
@@ -91,7 +91,7 @@ class TextReader(Reader):
         return [data]
 
     def parse(self, loaded: list[bytes]) -> pa.Table:
-        return pa.Table.from_arrays([pa.array(list(map(self._decode, loaded)), pa.large_string())], schema=_SCHEMA)
+        return pa.Table.from_arrays([string_array(list(map(self._decode, loaded)))], schema=_SCHEMA)
 
     def _decode(self, data: bytes) -> str:
         try:

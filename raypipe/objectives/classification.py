@@ -20,7 +20,7 @@ from raypipe.pack.fitting import without_spans
 from raypipe.sources.source import Source
 from raypipe.tokenize.base import Tokenizer
 from raypipe.tokenize.huggingface import HuggingFaceTokenizer
-from raypipe.util.arrays import Array, to_numpy
+from raypipe.util.arrays import Array
 from raypipe.util.documents import Documents
 
 _LABEL, _SECOND_LENGTH = "label", "second_length"
@@ -148,7 +148,7 @@ class Labelled(RecordEncoder):
     def _labels(self, batch: pa.RecordBatch) -> Array:
         """Each distinct label is read once."""
         encoded = batch[_LABEL].fill_null("null").dictionary_encode()
-        codes, numbers = to_numpy(encoded.indices), list[float]()
+        codes, numbers = encoded.indices.to_numpy(), list[float]()
         firsts = map(_read, self.source.first_labels)
         takes_floats = self.objective.regression or any(isinstance(label, float) for label in firsts)
         for code, text in enumerate(encoded.dictionary.to_pylist()):
@@ -210,7 +210,7 @@ class Labelled(RecordEncoder):
 class LabelledTexts(Labelled, Inputs):
     def _encode_input(self, batch: pa.RecordBatch) -> Documents:
         first, second = (self.inputs.encode_plain(batch[name]) for name in ("text", "text_pair"))
-        has_text, is_pair = (to_numpy(batch[name].is_valid()).astype(bool) for name in ("text", "text_pair"))
+        has_text, is_pair = (np.asarray(batch[name].is_valid()) for name in ("text", "text_pair"))
         singles, pairs = np.flatnonzero(~is_pair), np.flatnonzero(is_pair)
         alone = self.inputs.template(1).fill([first.take(singles)], has_text[singles])
         paired = self.inputs.template(2).fill([first.take(pairs), second.take(pairs)], is_kept=True)

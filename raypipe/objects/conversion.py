@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from raypipe.errors import DataError
+from raypipe.util.arrays import string_array
 
 
 def table_of_dicts(records: Sequence[Any]) -> pa.Table:
@@ -36,7 +37,7 @@ def json_column(name: object, values: list[Any]) -> pa.Array:
                 "Convert it to text, numbers, lists or dicts, or leave the column out."
             ) from None
 
-    texts = pa.array(map(encode, values), pa.large_string())
+    texts = string_array(map(encode, values))
     return pa.ExtensionArray.from_storage(pa.json_(pa.large_string()), texts)
 
 

@@ -15,7 +15,6 @@ from raypipe.sources.shard import Example, Shard
 from raypipe.storage.files import File
 from raypipe.util import order_constants
 from raypipe.util.arrays import Array
-from raypipe.util.collector import collector_paused
 from raypipe.util.digest import digest, digest_bytes
 from raypipe.util.threads import in_parallel
 
@@ -192,7 +191,6 @@ class ListedCatalog(Catalog):
         return history.examples[generation]
 
 
-@collector_paused()
 def _fingerprint(shards: list[Shard]) -> str:
     return digest(
         [(each.file.name, each.num_samples, each.columns, each.sizes) for each in shards if not each.is_empty]

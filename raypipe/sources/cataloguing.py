@@ -39,7 +39,6 @@ from raypipe.sources.shard import Example, Shard, open_slices
 from raypipe.storage.files import File
 from raypipe.storage.listing import shown
 from raypipe.storage.pinned import is_lost
-from raypipe.util.collector import collector_paused
 from raypipe.util.digest import digest
 
 logger = logging.getLogger(__name__)
@@ -255,10 +254,7 @@ def _advise_blocking(
 def _counted(
     files: Sequence[File], counts: Sequence[Count | None], settings: ReadSettings, on_fault: OnFault, counting: Counting
 ) -> list[Shard | None]:
-    with collector_paused():
-        shards = [
-            Shard(file, settings, count) if count and count.layout else None for file, count in zip(files, counts)
-        ]
+    shards = [Shard(file, settings, count) if count and count.layout else None for file, count in zip(files, counts)]
     uncounted = {number: files[number] for number, count in enumerate(counts) if not count}
     if settings.source.manifest and uncounted and not settings.source.stream:
         raise ConfigError(
@@ -273,7 +269,6 @@ def _counted(
     return shards
 
 
-@collector_paused()
 def _listed(
     files: Sequence[File], manifest: Manifest | None, settings: ReadSettings, blocked: frozenset[int]
 ) -> list[Shard | None]:

@@ -24,7 +24,6 @@ from raypipe.storage.files import File
 from raypipe.storage.handlers import store_of
 from raypipe.storage.listing import open_data, open_filesystem, read_whole, shown
 from raypipe.storage.pinned import PinnedFile
-from raypipe.util.collector import collector_paused
 
 VERSION = 2
 OF_COLUMNS = ("transform", *NAMED_ROLES)
@@ -100,7 +99,6 @@ class Manifest:
         return MANIFEST_MAGIC + f"{VERSION} {hashlib.sha256(rest).hexdigest()}\n".encode() + rest
 
     @staticmethod
-    @collector_paused()
     def decode(data: bytes, where: str) -> "Manifest":
         """Nothing is parsed before the checksum agrees, as damaged Arrow data can crash its reader."""
         damaged = _damaged(where)
@@ -155,7 +153,6 @@ class Manifest:
         """Whether the files of a path were listed in this store. Version 1 does not tell, so there any store counts."""
         return not self.stores or self.stores[path] == store
 
-    @collector_paused()
     def files(self, source: SourceConfig, storage: StorageConfig) -> list[PinnedFile]:
         """Gives a file for each entry, under the paths that the source has now. Storage is not asked about them."""
         places = []

@@ -13,7 +13,7 @@ from raypipe.formats.arrow.headers import Header
 from raypipe.formats.records import Kind
 from raypipe.formats.registry import format_names
 from raypipe.formats.tables import expansion
-from raypipe.util.arrays import Array, offsets_of, single_chunk, string_bytes, take_rows, to_numpy
+from raypipe.util.arrays import Array, offsets_of, single_chunk, string_bytes, take_rows
 
 _MOST_BYTES = 2**44
 """No file may have more bytes than this."""
@@ -100,7 +100,7 @@ def check_values(header_line: bytes, table: pa.Table) -> None:
     if layouts:
         texts = single_chunk(table["layout"]).dictionary_encode(null_encoding="encode")
         kinds = np.array([text in layouts and layouts[text].kind for text in texts.dictionary.to_pylist()], object)
-        _check_counts(table, *(mask[to_numpy(texts.indices)] for mask in (kinds.astype(bool), kinds == "chunks")))
+        _check_counts(table, *(mask[texts.indices.to_numpy()] for mask in (kinds.astype(bool), kinds == "chunks")))
     for text in take_rows(table["layout"], np.flatnonzero(_numbers(table, "extreme_id") < 0)).unique().to_pylist():
         _require(text in layouts and "tokens" in layouts[text].columns)
 
@@ -122,11 +122,11 @@ def _check_counts(table: pa.Table, is_shard: Array, is_chunks: Array) -> None:
 
 def _numbers(table: pa.Table, name: str) -> Array:
     """0 for a null."""
-    return to_numpy(single_chunk(table[name])) * _is_given(table, name)
+    return table[name].fill_null(0).to_numpy()
 
 
 def _is_given(table: pa.Table, name: str) -> Array:
-    return to_numpy(single_chunk(table[name]).is_valid()).astype(bool)
+    return table[name].is_valid().to_numpy()
 
 
 def _require(condition: Any) -> None:

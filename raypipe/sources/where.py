@@ -13,7 +13,7 @@ import pyarrow as pa
 from raypipe.config.condition import Path, compared_with_text, connect, keys_of, paths_of
 from raypipe.errors import ConfigError, SampleError, printable
 from raypipe.formats.records import pick
-from raypipe.util.arrays import Array, single_chunk, to_numpy
+from raypipe.util.arrays import Array, single_chunk
 
 Values = Mapping[Path, pa.ChunkedArray | list[Any]]
 """For each column that a condition reads: an Arrow column, or Python values whose types may vary."""
@@ -108,7 +108,7 @@ class Condition:
             ) from error
         except (duckdb.Error, pa.ArrowException, OSError, OverflowError, TypeError, UnicodeError) as error:
             raise _FailedError(printable(str(error).partition("\n")[0].rstrip(".")[:300])) from None
-        return to_numpy(single_chunk(kept.column(0))).astype(bool)
+        return kept.column(0).to_numpy()
 
 
 class _FailedError(Exception):

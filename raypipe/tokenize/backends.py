@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 from raypipe.errors import DataError
 from raypipe.tokenize.long_words import LONGEST_WORD
 from raypipe.tokenize.words.recipe import Recipe
-from raypipe.util.arrays import Array, gather, offsets_of, string_array, take_rows, to_numpy
+from raypipe.util.arrays import Array, gather, offsets_of, string_array, take_rows
 
 if TYPE_CHECKING:
     from raypipe.tokenize.words.backend import WordBackend
@@ -132,7 +132,7 @@ class Backends:
     def _spell_sought(self, texts: pa.Array) -> Array:
         if not (self._sought and len(texts)):
             return np.zeros(len(texts), bool)
-        return to_numpy(pc.match_substring_regex(texts, self._sought)).astype(bool)
+        return np.asarray(pc.match_substring_regex(texts, self._sought).fill_null(False))
 
     def encode(self, texts: pa.Array, reference: Reference) -> Encoded:
         self._num_bytes += texts.nbytes + _CALL_BYTES

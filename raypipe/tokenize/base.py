@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 
 from raypipe.errors import ConfigError, DataError, SampleError
-from raypipe.util.arrays import Array, as_type, gather, id_dtype, run_of, string_bytes
+from raypipe.util.arrays import Array, as_type, gather, id_dtype, run_of, string_array, string_bytes
 from raypipe.util.digest import digest
 from raypipe.util.documents import Documents
 
@@ -202,7 +202,7 @@ def to_strings(texts: Sequence[str]) -> pa.Array:
         if not isinstance(text, str):
             raise SampleError(index, f"is a {type(text).__name__}, not a string.")
     try:
-        return pa.array(texts, pa.large_string())
+        return string_array(texts)
     except UnicodeEncodeError as error:
         raise SampleError(texts.index(error.object), f"has a lone surrogate at character {error.start}.") from None
 

@@ -10,7 +10,7 @@ from raypipe.config import SourceConfig, TokenizerConfig
 from raypipe.errors import SampleError
 from raypipe.tokenize.base import Tokenizer
 from raypipe.tokenize.huggingface import HuggingFaceTokenizer
-from raypipe.util.arrays import Array, ranges, take_rows, to_numpy
+from raypipe.util.arrays import Array, ranges, take_rows
 from raypipe.util.documents import NO_TARGET, Documents, gather_columns
 
 
@@ -88,7 +88,7 @@ def _encode_some(tokenizer: Tokenizer, texts: pa.Array, indices: Array) -> Docum
 
 
 def _matches(texts: pa.Array, pattern: str) -> Array:
-    return to_numpy(pc.match_substring_regex(texts.fill_null(""), pattern)).astype(bool)
+    return np.asarray(pc.match_substring_regex(texts.fill_null(""), pattern))
 
 
 def _emptied(documents: Documents, is_empty: Array) -> Documents:

@@ -1,6 +1,6 @@
 """Operations on runs of values that lie end to end in one flat array."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -114,39 +114,15 @@ def gather(values: Array, starts: Array, lengths: Array) -> Array:
     return np.frombuffer(runs.cast(pa.large_binary()).buffers()[2], values.dtype)
 
 
-def to_arrow(numbers: Array) -> pa.Array:
-    """Wrap numbers without a copy. `pa.array` would first import pandas, which takes longer than a first batch."""
-    buffer = pa.py_buffer(np.ascontiguousarray(numbers))
-    return pa.Array.from_buffers(pa.from_numpy_dtype(numbers.dtype), len(numbers), [None, buffer])
-
-
-def string_array(texts: Sequence[str | None]) -> pa.Array:
-    """Makes an array of large strings. `pa.array` would first import pandas."""
-    if None not in texts:
-        return binary_array(list(map(str.encode, texts)), pa.large_string())  # type: ignore[arg-type]
-    is_valid = np.packbits([text is not None for text in texts], bitorder="little")
-    buffers = string_array([text or "" for text in texts]).buffers()[1:]
-    return pa.Array.from_buffers(pa.large_string(), len(texts), [pa.py_buffer(is_valid), *buffers])
-
-
-def binary_array(values: Sequence[bytes], datatype: pa.DataType) -> pa.Array:
-    offsets = offsets_of(np.fromiter(map(len, values), np.int64, len(values)))
-    return pa.Array.from_buffers(datatype, len(values), [None, pa.py_buffer(offsets), pa.py_buffer(b"".join(values))])
-
-
-def to_numpy(numbers: pa.Array) -> Array:
-    """The stored numbers, whatever lies under nulls. Arrow's own `to_numpy` would first import pandas."""
-    is_float = pa.types.is_floating(numbers.type)
-    if not (is_float or pa.types.is_integer(numbers.type)):
-        numbers = numbers.cast(pa.uint8())
-    dtype = np.dtype(f"float{numbers.type.bit_width}" if is_float else str(numbers.type))
-    return np.frombuffer(numbers.buffers()[1] or b"", dtype, len(numbers), numbers.offset * dtype.itemsize)
+def string_array(texts: Iterable[str | None]) -> pa.Array:
+    """Makes an array of large strings, whose offsets are 64 bits wide, as `string_bytes` expects."""
+    return pa.array(texts, pa.large_string())
 
 
 def take_rows(values: Any, indices: Array) -> Any:
     """Takes rows of an Arrow table, batch or column, of any type."""
     try:
-        return values.take(to_arrow(indices))
+        return values.take(indices)
     except pa.ArrowNotImplementedError:  # Arrow cannot take from string views.
         offsets = offsets_of_equal(indices - np.arange(len(indices))).tolist()
         runs = [values[:0], *(values.slice(indices[start], stop - start) for start, stop in pairwise(offsets))]

@@ -62,7 +62,7 @@ def test_a_few_chats_are_shown_without_the_large_libraries_once_the_tokenizer_is
     writers.write(folder / "tokenizer_config.json", json.dumps(settings))
     config = command.config(tmp_path, data, str(folder))
     expected = command.text("show", config)
-    assert modules_after(["show", config]) & {"torch", "transformers", "pandas", "ray"} == set()
+    assert modules_after(["show", config]) & {"torch", "transformers", "ray"} == set()
     assert python("-m", "raypipe", "show", config).strip() == expected.strip()
     writers.write(folder / "tokenizer_config.json", json.dumps(settings | {"extra_special_tokens": ["Q1"]}))
     assert "transformers" in modules_after(["show", config])

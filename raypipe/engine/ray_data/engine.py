@@ -20,7 +20,6 @@ from raypipe.sources.counting import TICK_SECONDS
 from raypipe.sources.estimate import show_counting
 from raypipe.stages.metadata import Metadata
 from raypipe.stages.opening import read_metadata, without_order
-from raypipe.util.collector import collector_paused
 from raypipe.util.digest import digest
 
 _MOST_DEFAULT_TASKS = 64
@@ -45,10 +44,9 @@ class RayEngine(Engine):
         for pause in RETRY_SECONDS if self._link.world_size > 1 else ():
             try:
                 if answer := self._ask_for_metadata(without_order(config)):
-                    with collector_paused():
-                        if isinstance(found := pickle.loads(answer), StorageError):
-                            raise found
-                        return found
+                    if isinstance(found := pickle.loads(answer), StorageError):
+                        raise found
+                    return found
                 break
             except BROKER_LOST:
                 self.close()

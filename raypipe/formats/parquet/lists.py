@@ -16,7 +16,7 @@ from raypipe.formats.parquet.pages import Page, read_pages, require
 from raypipe.formats.parquet.values import decode
 from raypipe.formats.tables import thrift
 from raypipe.storage.files import OpenFile
-from raypipe.util.arrays import Array, allocate, as_type, id_dtype, to_arrow
+from raypipe.util.arrays import Array, allocate, as_type, id_dtype
 
 _LEAST_VALUES, _LEAST_ROW_VALUES = 2**18, 128
 """Arrow is as quick on a smaller row group, or on shorter rows."""
@@ -51,7 +51,7 @@ def _read_column(opened: OpenFile, footer: pq.FileMetaData, part: int, leaf: int
     require(not isinstance(field.type, pa.FixedSizeListType) or (np.diff(offsets) == field.type.list_size).all())
     pages = [Page(count, page.encoding, page.values) for count, page in zip(counts.tolist(), pages)]
     items = _narrowed(decode(dictionary, pages, chunk.physical_type), offsets[-1], field.type.value_type)
-    return pa.LargeListArray.from_arrays(to_arrow(offsets), to_arrow(items))
+    return pa.LargeListArray.from_arrays(offsets, items)
 
 
 def _narrowed(batches: Iterable[Array], count: int, datatype: pa.DataType) -> Array:

@@ -10,7 +10,7 @@ from raypipe.formats.parquet.footer import MAGIC
 from raypipe.formats.parquet.pages import DATA_PAGE, DETAILS, DICTIONARY_PAGE, RLE, Page, require
 from raypipe.formats.tables import thrift
 from raypipe.formats.tables.thrift import I64
-from raypipe.util.arrays import Array, join, to_numpy
+from raypipe.util.arrays import Array, join
 
 _TYPES = {"BOOLEAN": 0, "INT32": 1, "INT64": 2}
 _PLAIN = 0
@@ -24,7 +24,7 @@ def decode(dictionary: Page | None, pages: list[Page], physical_type: str) -> It
     reader.open(pa.BufferReader(_flat_file(dictionary, pages, _TYPES[physical_type])))
     for batch in reader.iter_batches(_BATCH_VALUES, [0], use_threads=False):
         left -= len(batch)
-        yield to_numpy(batch.column(0))
+        yield np.asarray(batch.column(0))
     require(not left)
 
 

@@ -5,7 +5,7 @@ import pyarrow as pa
 
 from raypipe.errors import DataError
 from raypipe.storage.files import File
-from raypipe.util.arrays import Array, to_numpy
+from raypipe.util.arrays import Array
 
 FREE_BYTES = 2**30
 """Any file may decode to this much."""
@@ -54,13 +54,13 @@ def _sizes(array: pa.Array, starts: Array, stops: Array) -> Array:
     stops, datatype = stops.astype(np.int64).clip(starts, len(array)), array.type
 
     def in_runs(each: Array) -> Array:
-        sums = np.append(0.0, np.cumsum(each * to_numpy(array.is_valid()) if array.null_count else each, dtype=float))
+        sums = np.append(0.0, np.cumsum(each * np.asarray(array.is_valid()) if array.null_count else each, dtype=float))
         return sums[stops] - sums[starts]
 
     if isinstance(array, pa.ExtensionArray):
         return _sizes(array.storage, starts, stops)
     if isinstance(array, pa.ListArray | pa.LargeListArray):
-        offsets = to_numpy(array.offsets)
+        offsets = array.offsets.to_numpy()
         return 4.0 * (stops - starts) + _sizes(array.values, offsets[starts], offsets[stops])
     if datatype in (pa.string(), pa.binary(), pa.large_string(), pa.large_binary()):
         width = 4 if datatype in (pa.string(), pa.binary()) else 8
@@ -69,15 +69,15 @@ def _sizes(array: pa.Array, starts: Array, stops: Array) -> Array:
     if datatype in (pa.string_view(), pa.binary_view()):
         return in_runs(4.0 + np.frombuffer(array.buffers()[1], np.uint32, 4 * len(array))[::4])
     if isinstance(array, pa.DictionaryArray):
-        indices = to_numpy(array.indices).astype(np.int64)
+        indices = array.indices.fill_null(0).to_numpy().astype(np.int64)
         return in_runs(_sizes(array.dictionary, indices, indices + 1))
     if isinstance(array, pa.ListViewArray | pa.LargeListViewArray):
-        firsts = to_numpy(array.offsets).astype(np.int64)
-        return in_runs(4.0 + _sizes(array.values, firsts, firsts + to_numpy(array.sizes)))
+        firsts = array.offsets.to_numpy().astype(np.int64)
+        return in_runs(4.0 + _sizes(array.values, firsts, firsts + array.sizes.to_numpy()))
     if isinstance(array, pa.FixedSizeListArray):
         return 4.0 * (stops - starts) + _sizes(array.values, starts * datatype.list_size, stops * datatype.list_size)
     if isinstance(array, pa.RunEndEncodedArray):
-        ends, runs = np.append(0, to_numpy(array.run_ends)), np.arange(len(array.run_ends))
+        ends, runs = np.append(0, array.run_ends.to_numpy()), np.arange(len(array.run_ends))
         sums = np.append(0.0, np.cumsum(_sizes(array.values, runs, runs + 1) * np.abs(np.diff(ends))))
         return np.abs(np.interp(stops, ends, sums) - np.interp(starts, ends, sums))
     fields = map(array.field, range(datatype.num_fields)) if pa.types.is_nested(datatype) else None

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
-from raypipe.util.arrays import Array, offsets_of, to_arrow
+from raypipe.util.arrays import Array, offsets_of
 
 LINE_FEED, CARRIAGE_RETURN, QUOTE = b'\n\r"'
 
@@ -41,12 +41,12 @@ class RawRecords:
         if isinstance(which, slice):
             texts = self.texts[which]
         else:
-            texts = self.texts if which.all() else self.texts.take(to_arrow(np.flatnonzero(which)))
+            texts = self.texts if which.all() else self.texts.filter(which)
         return RawRecords(self.lines[which], texts, self.sizes[which], self.stops[which], self.next_lines[which])
 
     def numbered(self, first: int) -> pa.RecordBatch:
         """Gives the records as a slice holds them: each one's number, line and text."""
-        columns = [to_arrow(np.arange(first, first + len(self))), to_arrow(self.lines), self.texts]
+        columns = [np.arange(first, first + len(self)), self.lines, self.texts]
         return pa.RecordBatch.from_arrays(columns, schema=LOADED)
 
     def each(self, first: int) -> Iterator[tuple[int, int, bytes]]:

@@ -10,7 +10,7 @@ from raypipe.errors import DoubtError, SampleError
 from raypipe.formats.records import check_record_sizes
 from raypipe.formats.strings import is_list
 from raypipe.formats.tables.roles import EXTRA_COLUMNS, LOSS_MASKS
-from raypipe.util.arrays import Array, allocate, objects, offsets_of, run_of, single_chunk, to_numpy
+from raypipe.util.arrays import Array, allocate, objects, offsets_of, run_of, single_chunk
 from raypipe.util.documents import NO_TARGET, Documents
 
 USUAL_IGNORE_INDEX = -100
@@ -165,10 +165,10 @@ def _flatten(column: pa.ChunkedArray, what: str) -> tuple[Array, Array]:
     if pa.types.is_null(column.type):
         return np.zeros(0, np.uint16), np.zeros(len(column), np.int64)
     lists = single_chunk(column)
-    sizes = pc.list_value_length(lists)
-    lengths = to_numpy(sizes) * to_numpy(sizes.is_valid()).astype(np.int64)
+    lengths = pc.list_value_length(lists).fill_null(0).to_numpy().astype(np.int64)
     values = lists.flatten()
     if values.null_count:
-        index = run_of(offsets_of(lengths), to_numpy(values.is_null()).argmax())
+        index = run_of(offsets_of(lengths), np.argmax(values.is_null()))
         raise SampleError(index, f"has a null in its {what}.")
-    return values.to_numpy() if pa.types.is_floating(values.type) else to_numpy(values), lengths
+    is_number = pa.types.is_integer(values.type) or pa.types.is_floating(values.type)
+    return (values if is_number else values.cast(pa.uint8())).to_numpy(), lengths

@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 
 from raypipe.errors import SampleError
 from raypipe.formats.strings import is_list, to_python
-from raypipe.util.arrays import Array, objects, offsets_of, single_chunk, to_numpy
+from raypipe.util.arrays import Array, objects, offsets_of, single_chunk
 from raypipe.util.documents import Kept
 
 Values: TypeAlias = pa.ChunkedArray | list[Any]
@@ -114,7 +114,7 @@ def _numbers_of_each(values: Values) -> list[Array | None]:
     if isinstance(values, pa.ChunkedArray) and is_list(values.type) and not values.null_count:
         lists = single_chunk(values)
         if (flat := _from_arrow(lists.flatten())) is not None and (flat := _numbers(flat)) is not None:
-            offsets = offsets_of(to_numpy(pc.list_value_length(lists))).tolist()
+            offsets = offsets_of(pc.list_value_length(lists).to_numpy()).tolist()
             return [flat[start:stop] for start, stop in pairwise(offsets)]
     return [_numbers([] if value is None else value) for value in _listed(values)]
 
@@ -124,8 +124,7 @@ def _from_arrow(values: pa.Array) -> Array | None:
     if values.null_count or not len(values):
         return None
     if is_list(values.type):
-        sizes, inner = to_numpy(pc.list_value_length(values)), _from_arrow(values.flatten())
+        sizes, inner = pc.list_value_length(values).to_numpy(), _from_arrow(values.flatten())
         return None if inner is None or (sizes != sizes[0]).any() else inner.reshape(len(sizes), -1, *inner.shape[1:])
-    if pa.types.is_boolean(values.type):
-        return to_numpy(values).view(bool)
-    return to_numpy(values) if pa.types.is_integer(values.type) or pa.types.is_floating(values.type) else None
+    is_number = pa.types.is_integer(values.type) or pa.types.is_floating(values.type)
+    return np.asarray(values) if is_number or pa.types.is_boolean(values.type) else None

@@ -16,7 +16,7 @@ import pyarrow.compute as pc
 
 from raypipe.formats import records as shard
 from raypipe.formats.strings import is_string
-from raypipe.util.arrays import Array, offsets_of, single_chunk, string_array, string_bytes, to_arrow, to_numpy
+from raypipe.util.arrays import Array, offsets_of, single_chunk, string_array, string_bytes
 
 OUTLINE, CONTENTS = "outline", "contents"
 """The columns that stand for `messages` in a plain chat."""
@@ -63,18 +63,18 @@ def outline_column(column: pa.ChunkedArray) -> Outlined:
         contents.validate(full=True)
     except pa.ArrowException:
         return unchanged
-    is_null = to_numpy(chats.is_null()).astype(bool)
-    counts = np.where(is_null, 0, to_numpy(pc.list_value_length(chats)))
+    is_null = np.asarray(chats.is_null())
+    counts = pc.list_value_length(chats).fill_null(0).to_numpy()
     offsets = offsets_of(counts)
     # A table gives each message the keys of all the others, as nulls.
     odd = [speakers.is_null(), contents.is_null(), *(field.is_valid() for field in fields.values())]
-    is_plain = (counts > 0) & (np.diff(offsets_of(np.any(list(map(to_numpy, odd)), axis=0))[offsets]) == 0)
+    is_plain = (counts > 0) & (np.diff(offsets_of(np.any(list(map(np.asarray, odd)), axis=0))[offsets]) == 0)
 
     if not is_plain.any():
         return unchanged
 
-    encoded = speakers.dictionary_encode()
-    names, codes = encoded.dictionary.to_pylist(), to_numpy(encoded.indices)
+    encoded = speakers.dictionary_encode(null_encoding="encode")
+    names, codes = encoded.dictionary.to_pylist(), encoded.indices.to_numpy()
     outlines, known = [], dict[bytes, str]()
     for start, stop, plain in zip(offsets.tolist(), offsets[1:].tolist(), is_plain.tolist()):
         if plain and (key := codes[start:stop].tobytes()) not in known:
@@ -84,7 +84,7 @@ def outline_column(column: pa.ChunkedArray) -> Outlined:
         return unchanged
     # The same lists with more of them null, which copies nothing.
     others = type(chats).from_arrays(
-        pa.array(to_numpy(chats.offsets)), chats.values, chats.type, mask=pa.array(is_plain | is_null)
+        chats.offsets.to_numpy(), chats.values, chats.type, mask=pa.array(is_plain | is_null)
     )
     return Outlined(pa.chunked_array([others]), columns)
 
@@ -130,4 +130,4 @@ def _columns(outlines: pa.Array, contents: pa.Array, counts: Array | list[int]) 
     sizes = np.diff(string_bytes(outlines)[1]) + _MOST_ESCAPED_BYTES * np.diff(string_bytes(contents)[1][offsets])
     if sizes.max(initial=0) > shard.RECORD_LIMIT:
         return {}
-    return {OUTLINE: outlines, CONTENTS: pa.LargeListArray.from_arrays(to_arrow(offsets), contents)}
+    return {OUTLINE: outlines, CONTENTS: pa.LargeListArray.from_arrays(offsets, contents)}
