@@ -1,11 +1,13 @@
 """A file system that reads local files under `spy://`, notes who reads them, and can delay or kill the reader."""
 
+import io
 import json
 import os
 import random
 import sys
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
@@ -67,6 +69,24 @@ def corpus(folder, files=48):
         records = [{"input_ids": list(range(100 * number + 10 * n, 100 * number + 10 * n + 1 + n))} for n in range(10)]
         writers.jsonl(folder / f"{number:02}.jsonl", records)
     return f"spy://{folder}"
+
+
+class Read(NamedTuple):
+    file: str
+    offset: int
+    size: int
+
+
+def watch(monkeypatch, on_read):
+    """Gives each `Read` that this process makes under `spy://` to a function, which may also hold the reader up."""
+
+    class WatchedFile(io.FileIO):
+        def read(self, size=-1):
+            offset, data = self.tell(), super().read(size)
+            on_read(Read(Path(self.name).name, offset, len(data)))
+            return data
+
+    monkeypatch.setattr(SpyFileSystem, "_open", lambda self, path, *arguments, **options: WatchedFile(path))
 
 
 def reads(folder, in_task=True):

@@ -1,9 +1,11 @@
 """Streamed sources: what is read, when, and how often. `test_promises.py` checks the six promises on them."""
 
+import base64
 import gc
 import gzip
 import itertools
 import json
+import os
 import pickle
 import random
 import threading
@@ -24,7 +26,6 @@ from raypipe.formats.json_records import JsonLines
 from raypipe.plan.lanes import Bookmark
 from raypipe.stages import tokenizing
 from raypipe.stages.open_pieces import LocalReaders
-from raypipe.storage import compression
 from raypipe.util import order_constants
 from tests import spy, writers
 from tests.support import eventually, left_out, pipeline, plain, run, segments_of, steps, texts
@@ -48,6 +49,24 @@ def corpus(folder, counts=(60,) * 8, form="jsonl.zst"):
     return folder
 
 
+def wide_corpus(folder, counts, width, form="jsonl.zst"):
+    """Gives a path under `spy://`. A column of noise that is not read makes each record about `width` bytes long."""
+    noise = random.Random(0)
+    for file, count in enumerate(counts):
+        fills = (base64.b64encode(noise.randbytes(width * 3 // 4)).decode() for _ in range(count))
+        records = [{"text": f"{file} {record}", "noise": fill} for record, fill in enumerate(fills)]
+        writers.table(folder / f"{file:02}.{form}", records)
+    return f"spy://{folder}"
+
+
+def stored_bytes(folder):
+    return sum(path.stat().st_size for path in folder.iterdir())
+
+
+def total(reads):
+    return sum(read.size for read in reads)
+
+
 def places(batches):
     return [tuple(map(int, bytes(ids).split()[:2])) for batch in batches for ids in segments_of(batch)]
 
@@ -64,15 +83,16 @@ def state_after(source, step):
 
 
 @pytest.fixture
-def decoded(monkeypatch):
-    """The sizes of all that is decompressed. Blocks and heads are made small, as the files are."""
-    monkeypatch.setattr(order_constants, "DECODED_BLOCK_BYTES", 256)
-    monkeypatch.setattr(compression, "_LEAST_BUFFER_BYTES", 256)
-    monkeypatch.setattr("raypipe.formats.tables.sequential.HEAD_BYTES", 256)
-    monkeypatch.setattr("raypipe.formats.tables.finder._COLUMN_BYTES", 1)
-    decode, sizes = compression._Frames.decode, []
-    monkeypatch.setattr(compression._Frames, "decode", lambda *a: sizes.append(len(data := decode(*a))) or data)
-    return sizes
+def reads(monkeypatch):
+    """All reads under `spy://`. Nothing caches their bytes, so what is decoded twice is also read twice."""
+    spy.watch(monkeypatch, (seen := []).append)
+    return seen
+
+
+@pytest.fixture
+def small_blocks(monkeypatch):
+    """Files of a few hundred kilobytes are then decoded in several blocks."""
+    monkeypatch.setattr(order_constants, "DECODED_BLOCK_BYTES", 2**16)
 
 
 @pytest.mark.slow
@@ -132,29 +152,32 @@ def test_a_start_opens_only_the_open_files_and_counts_nothing(tmp_path):
     assert len({note["file"] for note in spy.reads(tmp_path, in_task=False)}) == 4
 
 
-def test_a_pass_decodes_every_byte_once_also_if_the_loop_is_left_and_asks_for_more(tmp_path, decoded):
-    source = streamed(corpus(tmp_path, [600] * 6), splits=3)
-    stored = sum(len(pa.input_stream(path).read()) for path in tmp_path.iterdir())
+def test_a_pass_decodes_every_byte_once_also_if_the_loop_is_left_and_asks_for_more(tmp_path, reads):
+    source = streamed(wide_corpus(tmp_path, [60] * 6, 40_000), splits=3, window_bytes=10**6)
     with source.loader(engine="local", read_ahead=0) as loader:
-        decoded.clear()  # Opening the source has looked at its first records.
+        assert loader.has_next()
+        reads.clear()  # Opening the source and asking before any loop have looked at its first records.
         while loader.epoch < 3:
             assert loader.has_next()
             next(iter(loader))
-    assert stored <= sum(decoded) <= 1.1 * stored  # Each file's head is also decoded to tell its syntax.
+    assert 1 <= total(reads) / stored_bytes(tmp_path) <= 1.2  # Each file's head is also read to tell its syntax.
 
 
-def test_a_late_resume_decodes_the_open_files_and_parses_nothing_that_it_skips(tmp_path, decoded, monkeypatch):
-    source = streamed(corpus(tmp_path, [300] * 12))
-    state, parse, parsed, encoded = state_after(source, 850), JsonLines.parse_columns, [], []
+def test_a_late_resume_decodes_the_open_files_and_parses_nothing_that_it_skips(tmp_path, reads, monkeypatch):
+    source, first = streamed(wide_corpus(tmp_path, [100], 50_000), window_bytes=10**6), tmp_path / "00.jsonl.zst"
+    for number in range(1, 12):
+        os.link(first, tmp_path / f"{number:02}.jsonl.zst")
+    state, parse, parsed, encoded = state_after(source, 283), JsonLines.parse_columns, [], []
     monkeypatch.setattr(JsonLines, "parse_columns", lambda *a: parsed.append(len(a[1])) or parse(*a))
     encode = tokenizing.encode_records
     monkeypatch.setattr(tokenizing, "encode_records", lambda *a: encoded.append(len(a[2])) or encode(*a))
-    decoded.clear()
+    reads.clear()
     with source.loader(engine="local", read_ahead=0) as loader:
         loader.load_state_dict(state)
         next(iter(loader))
-    assert 2 * 11_000 < sum(decoded) < 4 * 12_000  # A file has 11,590 bytes.
-    assert sum(encoded) <= 2 * 28
+    assert len({read.file for read in reads}) == 4
+    assert 2 < total(reads) / first.stat().st_size < 4 * 1.6  # The start of each is also read to find its columns.
+    assert 0 < sum(encoded) <= 2 * 20
     assert sum(parsed) == sum(encoded)
 
 
@@ -206,9 +229,10 @@ def test_progress_steps_and_splits_go_by_stored_bytes(tmp_path, form):
 
 
 @pytest.mark.slow
-def test_a_resumed_run_has_the_states_of_one_that_was_not(tmp_path, decoded, monkeypatch):
-    monkeypatch.setattr(order_constants, "DECODER_INPUT_BYTES", 100)
-    source = streamed(corpus(tmp_path, form="csv.gz"), splits=3)
+@pytest.mark.usefixtures("small_blocks")
+def test_a_resumed_run_has_the_states_of_one_that_was_not(tmp_path):
+    wide_corpus(tmp_path, [60] * 6, 3000, "csv.gz")
+    source = streamed(tmp_path, splits=3, window_bytes=140_000)
 
     def states(start):
         with source.loader(engine="local") as loader:
@@ -220,29 +244,31 @@ def test_a_resumed_run_has_the_states_of_one_that_was_not(tmp_path, decoded, mon
         assert states(whole[step]) == whole[step + 1 :]
 
 
-def test_seeking_and_setting_an_epoch_give_what_streaming_does(tmp_path, decoded):
-    source = streamed(corpus(tmp_path), splits=3)
+@pytest.mark.usefixtures("small_blocks")
+def test_seeking_and_setting_an_epoch_give_what_streaming_does(tmp_path, reads):
+    source = streamed(wide_corpus(tmp_path, [60] * 8, 5000), splits=3, window_bytes=140_000)
     whole = run(source, epochs=5)
     with source.loader(engine="local", read_ahead=0) as loader:
         for step in 150, 7, 60:
             loader.seek(step)
             assert plain(next(iter(loader))) == plain(whole[step])
-        decoded.clear()
+        reads.clear()
         loader.seek(140)
-        assert not decoded  # The windows on the way were counted before.
+        assert not reads  # The windows on the way were counted before.
         loader.set_epoch(2)
         assert places(loader) == places(batch for batch in whole if batch.epoch == 2)
 
 
 @pytest.mark.parametrize("read_ahead", [None, 1, 40])
-def test_reading_ahead_beyond_an_epochs_end_changes_no_batch_and_decodes_nothing_twice(tmp_path, decoded, read_ahead):
-    source = streamed(corpus(tmp_path, [600] * 2), splits=4, window_bytes=5000)
+@pytest.mark.usefixtures("small_blocks")
+def test_reading_ahead_beyond_an_epochs_end_changes_no_batch_and_decodes_nothing_twice(tmp_path, reads, read_ahead):
+    source = streamed(wide_corpus(tmp_path, [100] * 2, 25_000), splits=4, window_bytes=500_000)
     expected = list(map(plain, run(source, epochs=5, read_ahead=0)))
     with source.loader(engine="local", read_ahead=read_ahead, parallelism=3) as loader:
-        decoded.clear()
+        reads.clear()
         assert [plain(batch) for _ in range(5) for batch in loader] == expected
-    windows_a_pass, stored = 10, sum(len(pa.input_stream(path).read()) for path in tmp_path.iterdir())
-    assert sum(decoded) < stored * (2 + (read_ahead or 3) / windows_a_pass)
+    windows_a_pass = 10
+    assert 1 < total(reads) / stored_bytes(tmp_path) < 2 + (read_ahead or 3) / windows_a_pass
 
 
 def test_a_mixture_resumes_exactly_through_its_sources_passes(tmp_path):
@@ -360,35 +386,36 @@ def test_a_file_that_changes_while_it_is_open_is_named(tmp_path):
             list(batches)
 
 
-def test_closing_the_loader_closes_the_files_and_ends_a_long_resume(tmp_path, decoded, monkeypatch):
+def test_closing_the_loader_closes_the_files_and_ends_a_long_resume(tmp_path, monkeypatch):
     import psutil
 
     def open_files():
         return [file for file in psutil.Process().open_files() if file.path.startswith(str(tmp_path))]
 
-    source = streamed(corpus(tmp_path, [3000] * 2))
-    state = state_after(source, 1400)
+    remote = wide_corpus(tmp_path, [100] * 2, 100_000)
+    source = streamed(tmp_path, window_bytes=10**6)
+    state = state_after(source, 46)
     assert not open_files()
     with source.loader(engine="local", read_ahead=0) as loader:
         next(iter(loader))
         assert len(open_files()) == 2
     assert not open_files()
 
-    skip, is_skipping, prefetcher = compression._Blocks.skip, threading.Event(), None
+    reads, is_skipping, prefetcher = [], threading.Event(), None
 
-    def held_skip(blocks, size, check_cancelled):
-        if size:
+    def hold_the_skipping(read):
+        """Only the way to the state's place leads beyond a file's first two megabytes."""
+        if prefetcher and read.offset >= 2 * 2**20:
+            reads.append(read)
             is_skipping.set()
             eventually(prefetcher._closed.is_set)
-        skip(blocks, size, check_cancelled)
 
-    monkeypatch.setattr(compression._Blocks, "skip", held_skip)
-    decoded.clear()
-    with source.loader(engine="local") as loader:
+    spy.watch(monkeypatch, hold_the_skipping)
+    with streamed(remote, window_bytes=10**6).loader(engine="local") as loader:
         loader.load_state_dict(state)
         context = loader._context
         prefetcher = context.engine.prefetch(context.metadata, context.plans[0].onwards(loader._position.cursors[0]))
         prefetcher.prepare(1)
         assert is_skipping.wait(60)
         prefetcher.close()
-    assert sum(decoded) < 3000
+    assert max(read.offset for read in reads) < 4 * 2**20  # The state's place is after more than six megabytes.
