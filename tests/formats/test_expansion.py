@@ -3,6 +3,7 @@
 import json
 import random
 import struct
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
@@ -171,18 +172,20 @@ def test_no_way_of_expanding_gets_past_the_limit(tmp_path):
 def test_one_part_may_take_more_than_its_share_as_long_as_the_file_is_within_its_limit(
     tmp_path, monkeypatch, name, stream
 ):
-    stored = ["x" * 2000] * 1000 + [str(number) for number in range(3000)]
+    stored = ["x" * 4000] * 1000 + [letter * 8 for letter in "abc" for _ in range(1000)]
     parts = [pa.table({"text": pa.array(stored[at : at + 1000]).dictionary_encode()}) for at in range(0, 4000, 1000)]
-    new = pq.ParquetWriter if name == "a.parquet" else pa.ipc.new_stream
+    parquet_writer = partial(pq.ParquetWriter, compression="zstd", write_statistics=False)
+    new = parquet_writer if name == "a.parquet" else pa.ipc.new_stream
     with new(path := tmp_path / name, parts[0].schema) as writer:
         for part in parts:
             writer.write_table(part)
-    monkeypatch.setattr(expansion, "_EXTREME", 1)
-    monkeypatch.setattr(expansion, "FREE_BYTES", 2_500_000)
-    assert texts({"path": path, "stream": stream}, seq_len=2000) == stored
-    monkeypatch.setattr(expansion, "FREE_BYTES", 2_030_000)
-    with pytest.raises(DataError, match="expands beyond its limit of 2,030,000"):
-        texts({"path": path, "stream": stream}, seq_len=2000)
+    # The file expands by more than any ratio allows, so its limit is the size that every file may have.
+    monkeypatch.setattr(expansion, "FREE_BYTES", 4_500_000)
+    source = {"path": path, "stream": stream, "overlong": "truncate"}
+    assert texts(source, seq_len=8) == [text[:8] for text in stored]
+    monkeypatch.setattr(expansion, "FREE_BYTES", 4_030_000)
+    with pytest.raises(DataError, match="expands beyond its limit of 4,030,000"):
+        texts(source, seq_len=8)
 
 
 @pytest.mark.parametrize("version", ["1.0", "2.0"])

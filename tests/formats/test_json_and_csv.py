@@ -15,7 +15,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from raypipe import DataError
-from raypipe.formats import json_records
 from raypipe.storage.compression import zstd
 from raypipe.util import order_constants
 from tests import writers
@@ -118,18 +117,29 @@ TEXT = st.text('ab ,;"\\[]{}\né🙂', min_size=1, max_size=30).filter(lambda te
 
 
 @given(st.lists(TEXT, min_size=1, max_size=30), st.sampled_from([None, 1]), st.integers(1, 40), st.booleans())
-def test_records_are_found_wherever_buffers_and_pieces_end(folder, stored, indent, size, is_compressed):
+def test_records_are_found_wherever_pieces_end(folder, stored, indent, size, is_compressed):
     records = [{"id": number, "text": text} for number, text in enumerate(stored)]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(json_records, "_READ_BYTES", size)
         for name, value in {"PIECE_BYTES": size, "UNCUT_BYTES": 4 * size, "CUT_PIECE_BYTES": 2 * size}.items():
             patch.setattr(order_constants, name, value)
         for name, text in (
             ("a.json", json.dumps(records, indent=indent, ensure_ascii=False)),
             ("a.csv", as_csv(records)),
         ):
-            suffix = ".xz" * is_compressed
-            assert texts(writers.write(folder() / (name + suffix), CODECS[suffix](text.encode()))) == stored
+            suffix, compress = (".xz", writers.CODECS["xz"]) if is_compressed else ("", bytes)
+            assert texts(writers.write(folder() / (name + suffix), compress(text.encode())), seq_len=128) == stored
+
+
+def test_a_read_may_end_anywhere_in_or_between_the_records_of_an_array(tmp_path):
+    """With byte-order marks between its records, an array is searched record by record, in reads of 256 KiB.
+
+    The column `id` is so long that each read ends one byte further into the end of a record.
+    """
+    data, end = "[\ufeff{".encode(), '","text":"\\"é"},\n\ufeff{'.encode()
+    for cut in range(len(end)):
+        data = (data + b'"id":"').ljust((cut + 1) * 2**18 - cut, b"x") + end
+    path = writers.write(tmp_path / "a.json", data + b'"text":"last"}]')
+    assert texts(path, seq_len=8) == ['"é'] * len(end) + ["last"]
 
 
 def test_indentation_and_line_ends_do_not_change_the_order(tmp_path, monkeypatch):

@@ -19,15 +19,27 @@ LINES = st.lists(st.text("ab é", min_size=1, max_size=5).filter(str.strip), min
     st.sampled_from(["\n", "\r\n", "\r"]),
     st.sampled_from(["a.txt", "a.txt.gz", "wiki.raw"]),
     st.booleans(),
-    st.integers(1, 9),
 )
-def test_documents_are_the_same_however_the_file_is_saved(folder, found, marks, line_end, name, stream, read_bytes):
+def test_documents_are_the_same_however_the_file_is_saved(folder, found, marks, line_end, name, stream):
     separator, stored = marks
     data = f"\ufeff{stored.join(found)}{stored}".replace("\n", line_end).encode()
     path = writers.write(folder() / name, writers.CODECS["gz"](data) if name.endswith("gz") else data)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(text, "_READ_BYTES", read_bytes)  # Reads then end inside separators and line ends.
-        assert texts({"path": path.parent, "separator": separator, "stream": stream}) == found
+    assert texts({"path": path.parent, "separator": separator, "stream": stream}, seq_len=64) == found
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(
+    ("separator", "stored"),
+    [("\n\n", "é\n\n"), ("\n\n", "é\r\r"), ("\n\n", "\r\né\r\n\r\n\r\n"), ("<e>", "é\r\n<e>\r\n")],
+)
+def test_a_read_may_end_anywhere_in_a_separator_or_a_line_end(tmp_path, separator, stored, stream):
+    """A file is read 256 KiB at a time. A line of spaces before each document moves another of its bytes there."""
+    data, stored = b"", stored.encode()
+    for cut in range(len(stored) + 1):
+        data = data.ljust((cut + 1) * 2**18 - cut - 2) + stored[-1:] + b"a" + stored
+    expected = ["a\né" if stored.startswith(b"\r") else "aé"] * (len(stored) + 1)
+    source = {"path": writers.write(tmp_path / "a.txt", data), "separator": separator, "stream": stream}
+    assert texts(source, seq_len=64) == expected
 
 
 @pytest.mark.parametrize("stream", [False, True])
