@@ -1,10 +1,10 @@
+import numpy as np
 import pyarrow as pa
 import pytest
 import yaml
 from pyarrow import feather
 
 import raypipe
-from raypipe.cli import sampling
 from tests import command, writers
 from tests.command import HOSTILE, about, exactly
 from tests.support import GPT2, numbered, random_lengths, real_texts, run, segments_of
@@ -94,11 +94,11 @@ def test_text_is_reckoned_by_its_bytes_or_counted_with_a_tokenizer(tmp_path, gpt
     assert command.data("inspect", glob, "--tokenizer", GPT2)["tokens"] == exactly(tokens)
 
 
-def test_a_large_source_is_sampled(tmp_path, monkeypatch):
-    monkeypatch.setattr(sampling, "_SAMPLE_BYTES", 2**13)
-    lengths = random_lengths(2000, 20)
-    table = pa.table({"input_ids": numbered(lengths)})
-    feather.write_feather(table, tmp_path / "a.arrow", chunksize=20)
+def test_a_large_source_is_sampled(tmp_path):
+    """The ids take 40 MB, and a sample 16 MiB."""
+    offsets = np.cumsum([0, *(lengths := random_lengths(2000, 5000))])
+    table = pa.table({"input_ids": pa.ListArray.from_arrays(offsets, np.ones(offsets[-1], np.int64))})
+    feather.write_feather(table, tmp_path / "a.arrow", compression="uncompressed", chunksize=20)
     assert command.data("inspect", tmp_path)["tokens"] == about(sum(lengths))
 
 

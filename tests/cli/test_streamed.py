@@ -8,7 +8,6 @@ import yaml
 
 from raypipe.cli import sampling, starter
 from raypipe.cli.overview import take_overview
-from raypipe.formats.tables.sequential import SequentialReader
 from raypipe.sources import catalog, estimate
 from raypipe.util import order_constants
 from tests import command, writers
@@ -28,11 +27,13 @@ def shards(folder, form="jsonl.gz", group_rows=10):
 
 
 @pytest.fixture
-def as_if_huge(monkeypatch):
-    """Counting seems to take hours, and fails if it is tried."""
+def as_if_huge(monkeypatch, folder):
+    """Counting seems to take hours. It must not be tried, which would leave a cache entry for each file."""
     monkeypatch.setattr(estimate, "_SCANNED_BYTES_A_SECOND", 100)
     monkeypatch.setattr(sampling, "_SAMPLE_BYTES", 50_000)
-    monkeypatch.delattr(SequentialReader, "_scan")
+    monkeypatch.setenv("RAYPIPE_CACHE_DIR", str(cache := folder()))
+    yield
+    assert len(list(cache.glob("*.json"))) < FILES / 2
 
 
 @pytest.mark.usefixtures("as_if_huge")

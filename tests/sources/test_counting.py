@@ -1,6 +1,9 @@
 """Slow counting is announced, and shared with other processes."""
 
+import io
 import itertools
+import os
+import sys
 import time
 from dataclasses import replace
 
@@ -10,15 +13,14 @@ from raypipe import DataError
 from raypipe.formats.records import ReadSettings
 from raypipe.formats.registry import open_reader
 from raypipe.formats.scans import through_cache
-from raypipe.formats.tables.sequential import SequentialReader
 from raypipe.sources import counting, estimate
 from raypipe.sources.source import open_source
 from raypipe.stages.opening import read_metadata
 from raypipe.util import progress
-from tests import writers
+from tests import spy, writers
 from tests.indexing import InProcess
 from tests.sources.test_manifests import corpus
-from tests.support import pipeline, steps
+from tests.support import eventually, pipeline, steps
 
 
 @pytest.fixture
@@ -63,8 +65,8 @@ def test_the_local_cache_spares_the_others_work_and_gains_from_it(tmp_path, impa
     assert pipeline(tmp_path / "data/1.jsonl").num_samples == 9
     count_elsewhere(source, workers := OnAnotherNode(), monkeypatch)
     assert workers.names == ["0.jsonl", "2.jsonl"]
-    monkeypatch.setattr(SequentialReader, "_scan", None)
-    assert pipeline(source).num_samples == 27
+    assert count_elsewhere(source, workers := OnAnotherNode(), monkeypatch).num_samples == 27
+    assert workers.names == []
 
 
 def test_a_bad_file_is_named_wherever_it_was_met(tmp_path, impatient, monkeypatch):
@@ -79,22 +81,29 @@ def test_quick_work_stays_here_and_is_silent(tmp_path, caplog, capsys):
     assert (workers.names, caplog.text, capsys.readouterr().err) == ([], "", "")
 
 
-def test_a_long_start_is_announced_once_before_the_first_file_is_done(tmp_path, impatient, monkeypatch, caplog, capsys):
-    def crawl(shard, report):
-        for done in range(10_000):
-            if caplog.records and done > 50:
-                break
-            report(done / 10**4)
-            time.sleep(0.001)
-        return scan(shard, report)
+def test_a_long_start_is_announced_once_before_the_first_file_is_done(tmp_path, impatient, monkeypatch, caplog):
+    """The file is sparse, and seems to have 100 GB. The zeros after its records are damage, which ends the scan."""
 
-    scan = SequentialReader._scan
-    monkeypatch.setattr(SequentialReader, "_scan", crawl)
+    def crawl(read):
+        """Until the warning, each block of the scan waits for two more lines of progress."""
+        if caplog.records:
+            time.sleep(0.005)
+        elif read.size > 2**20:
+            lines = log.getvalue().count("\n")
+            eventually(lambda: log.getvalue().count("\n") >= lines + 2)
+
+    path = writers.write(tmp_path / "data/a.jsonl", b'{"input_ids": [1], "fill": "%s"}\n' % (b"x" * 10**5) * 240)
+    os.truncate(path, 10**11)
+    spy.watch(monkeypatch, crawl)
+    monkeypatch.setattr(sys, "stderr", log := io.StringIO())
     monkeypatch.setattr(progress, "LINE_SECONDS", 0)
-    assert pipeline(corpus(tmp_path, files=1)[0]).num_samples == 9
+    try:
+        assert pipeline({"path": f"spy://{path.parent}", "on_error": "skip"}).num_samples == 240
+    finally:
+        path.unlink()
     (message,) = caplog.messages
     assert all(part in message for part in ("will take about", "`stream: true`", "`manifest`", "`raypipe index`"))
-    assert "Counting MB of 'data': 0" in capsys.readouterr().err
+    assert log.getvalue().startswith("Counting MB of 'data': 0 of 100,000\n")
 
 
 @pytest.mark.parametrize("form", ["jsonl", "jsonl.gz", "csv", "arrow", "feather"])

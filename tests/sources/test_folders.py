@@ -6,10 +6,10 @@ import os
 import tarfile
 import zipfile
 
+import psutil
 import pytest
 
 from raypipe import DataError
-from raypipe.formats.tables.sequential import SequentialReader
 from tests import writers
 from tests.support import documents, pipeline, refusal, remedy, texts
 
@@ -192,19 +192,28 @@ def test_a_saved_dataset_is_its_listed_shards_and_splits_are_not_mixed(tmp_path)
 
 
 def test_line_offsets_are_cached_elsewhere_until_the_file_changes(tmp_path, monkeypatch):
-    scan, scans = SequentialReader._scan, []
-    monkeypatch.setattr(SequentialReader, "_scan", lambda *given: scans.append(1) or scan(*given))
+    def is_scanned_to_count(records):
+        before = psutil.Process().io_counters().read_chars
+        assert pipeline(path).num_samples == records
+        return psutil.Process().io_counters().read_chars - before >= path.stat().st_size
+
+    def write(*stored):
+        """A column that is not read brings the file to the same size each time, which is far more than its head."""
+        lines = [f'{{"input_ids": {ids}, "fill": "'.ljust(2_000_000 // len(stored) - 3, "x") for ids in stored]
+        return writers.write(tmp_path / "data/a.jsonl", '"}\n'.join([*lines, ""]))
+
     monkeypatch.setenv("RAYPIPE_CACHE_DIR", str(tmp_path / "cache"))
-    path = writers.write(tmp_path / "data/a.jsonl", '{"input_ids": [1]}\n{"input_ids": [2]}\n')
-    assert documents(path) == documents(path) == [[1], [2]]
-    assert (len(scans), os.listdir(path.parent)) == (1, ["a.jsonl"])
+    path = write(*(stored := [[1], [2]] * 20))
+    assert [is_scanned_to_count(40), is_scanned_to_count(40)] == [True, False]
+    assert (documents(path, seq_len=8), os.listdir(path.parent)) == (stored, ["a.jsonl"])
 
     stamp = path.stat().st_mtime_ns
-    writers.write(path, '{"input_ids": [1, 2, 3, 4, 5, 6,  7]}\n')  # The same size.
+    write(*(stored := [[3, 4]] * 25))
     os.utime(path, ns=(stamp + 1000, stamp + 1000))
-    assert documents(path) == [[1, 2, 3, 4, 5, 6, 7]]
+    assert documents(path, seq_len=8) == stored
     for entry in (tmp_path / "cache").glob("*.json"):
-        entry.write_text(entry.read_text().replace("38", "37"))
-    assert documents(path) == [[1, 2, 3, 4, 5, 6, 7]]
+        entry.write_text(entry.read_text().replace("2000000", "1999999"))
+    assert is_scanned_to_count(25)
+    assert documents(path, seq_len=8) == stored
     monkeypatch.setenv("RAYPIPE_CACHE_DIR", str(path / "cannot be made"))
-    assert (pipeline(path).num_samples, len(scans)) == (1, 4)
+    assert is_scanned_to_count(25)

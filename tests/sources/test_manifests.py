@@ -11,8 +11,6 @@ import pytest
 
 import raypipe
 from raypipe import ConfigError, DataError
-from raypipe.formats.arrow.reader import ArrowReader
-from raypipe.formats.tables.sequential import SequentialReader
 from tests import command, docs, s3, spy, writers
 from tests.command import BYTES
 from tests.indexing import InProcess, index
@@ -69,16 +67,28 @@ def stream(source, form="jsonl", **settings):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("form", FORMS)
-def test_the_stream_and_the_state_are_those_of_the_files_and_nothing_is_scanned(tmp_path, form, monkeypatch):
+def test_the_stream_and_the_state_are_those_of_the_files(tmp_path, form, monkeypatch):
     source, pinned = corpus(tmp_path, form)
     if form in TABLES:
         (tmp_path / "data" / f"empty.{form}").touch()
     index(pinned, seq_len=100)
     expected = stream(source, form)
     monkeypatch.setenv("RAYPIPE_CACHE_DIR", str(tmp_path / "empty"))
-    monkeypatch.setattr(SequentialReader, "_scan", None)
-    monkeypatch.setattr(ArrowReader, "_walk", None)
     assert stream(pinned, form) == expected
+
+
+@pytest.mark.parametrize("form", ["jsonl", "json.zst", "csv", "arrow", "feather"])
+def test_nothing_is_scanned_so_a_pass_reads_nothing_twice(tmp_path, form, monkeypatch):
+    noise = random.Random(0)
+    records = [{"text": "a", "noise": noise.randbytes(5000).hex()} for _ in range(100)]
+    path = writers.table(tmp_path / f"data/a.{form}", records, group_rows=25)
+    index(pinned := {"path": f"spy://{path.parent}", "manifest": tmp_path / "data.manifest"})
+    monkeypatch.setenv("RAYPIPE_CACHE_DIR", str(tmp_path / "empty"))
+    spy.watch(monkeypatch, (reads := []).append)
+    assert len(run(pipeline(pinned, BYTES, strategy="none", global_size=50), read_ahead=0)) == 2
+    assert 0 < sum(read.size for read in reads) / path.stat().st_size < 1.5
+    beyond_head = [read.offset for read in reads if read.offset > 2**17]  # A scan of Arrow reads only headers.
+    assert len(beyond_head) == len(set(beyond_head))
 
 
 @pytest.mark.slow
