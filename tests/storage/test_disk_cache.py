@@ -11,6 +11,7 @@ import shutil
 import threading
 import time
 import uuid
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import replace
@@ -158,18 +159,18 @@ def test_the_least_recently_used_goes_first(tmp_path):
 
 
 def test_a_large_cache_makes_room_from_samples_and_keeps_what_is_recent(cache, monkeypatch):
-    monkeypatch.setattr(disk_cache, "_SAMPLE_ENTRIES", 64)
-    generator, scanned, scandir = random.Random(0), [], os.scandir
-    names = [generator.randbytes(16).hex() for _ in range(1000)]
-    store = disk_cache.DiskCache(str(cache), LEDGER + 600 * 4096)
-    store.put(dict.fromkeys(names[:600], b"old"))
+    generator, scans, scandir = random.Random(0), Counter(), os.scandir
+    names = [generator.randbytes(16).hex() for _ in range(5000)]
+    store = disk_cache.DiskCache(str(cache), LEDGER + 3000 * 4096)
+    store.put(dict.fromkeys(names[:3000], b"old"))
     with monkeypatch.context() as patch:
-        patch.setattr(os, "scandir", lambda path: scanned.append(path) or scandir(path))
-        for name in names[600:]:
-            store.put({name: b"new"})
-    assert 0 < len(scanned) < 10 * 400  # A scan of all for each write would be 256 times 400.
-    assert all(store.get(name) == b"new" for name in names[600:])
-    assert 590 <= len(entries(cache)) <= 600
+        patch.setattr(os, "scandir", lambda path: scans.update([first]) or scandir(path))
+        for first in range(3000, 5000, 20):
+            store.put(dict.fromkeys(names[first : first + 20], b"new"))
+    assert 0 < max(scans.values()) < 128  # The cache has 256 subfolders.
+    assert len(scans) < 50  # One scan makes room for several of the hundred writes.
+    assert all(store.get(name) == b"new" for name in names[3000:])
+    assert 2900 <= len(entries(cache)) <= 3000
 
 
 def test_a_lower_limit_shrinks_the_cache_at_the_next_write(tmp_path, cache):
@@ -270,18 +271,19 @@ def test_ranks_that_miss_together_fetch_once(tmp_path, monkeypatch):
 
 def read_at_random(file, seed, dies_at):
     """In four threads. The process dies, with the ledger's lock, halfway through one of its writes."""
-    save, saves = disk_cache._save, iter(range(10**6))
+    write, writes = os.write, iter(range(10**6))
 
-    def save_or_die(path, data):
-        save(path, data)
-        if next(saves) == dies_at:
-            os.truncate(path, 1000)
+    def write_or_die(descriptor, data):
+        if len(data) > 1000 and next(writes) == dies_at:
+            write(descriptor, data)
+            os.ftruncate(descriptor, 1000)
             os._exit(9)
+        return write(descriptor, data)
 
     def check(offset):
         assert read(file, offset, 2 * BLOCK) == DATA[offset : offset + 2 * BLOCK]
 
-    disk_cache._save = save_or_die
+    os.write = write_or_die
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(check, random.Random(seed).sample(range(18 * BLOCK), 100)))
 

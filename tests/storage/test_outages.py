@@ -33,7 +33,6 @@ def test_passing_failures_leave_the_stream_unchanged(s3, tmp_path, faults):
 @pytest.mark.parametrize("fault", PASSING)
 def test_each_failure_of_a_read_is_retried_and_logged(s3, tmp_path, fault, caplog, monkeypatch):
     monkeypatch.setattr(retrying, "_warned_at", -math.inf)
-    monkeypatch.setattr(retrying, "_QUIET_SECONDS", math.inf)
     source = pipeline(s3.upload(writers.llmq(tmp_path / "a.bin", range(400)).parent))
     assert source.files
     tries = itertools.count()
@@ -175,17 +174,26 @@ def test_failures_of_other_file_systems(tmp_path, monkeypatch, error, passes):
 
 
 def test_pauses_grow_with_jitter_and_end_at_the_limit(monkeypatch, caplog):
-    pauses = []
-    monkeypatch.undo()  # This test is about the real pauses.
-    monkeypatch.setattr(retrying, "_sleep", lambda checks, seconds: pauses.append(seconds))
-    monkeypatch.setattr(time, "monotonic", lambda: sum(pauses))
-    monkeypatch.setattr(retrying, "_warned_at", -math.inf)
+    now, tries, sleep, own_thread = 0, [], time.sleep, threading.current_thread()
+
+    def pass_time(seconds):
+        nonlocal now
+        if threading.current_thread() is own_thread:
+            now += seconds
+        else:
+            sleep(seconds)
 
     def request():
+        tries.append(now)
         raise TimeoutError("late")
 
+    monkeypatch.undo()  # This test is about the real pauses.
+    monkeypatch.setattr(time, "sleep", pass_time)
+    monkeypatch.setattr(time, "monotonic", lambda: now)
+    monkeypatch.setattr(retrying, "_warned_at", -math.inf)
     with caplog.at_level(logging.WARNING), pytest.raises(raypipe.StorageError, match="^It fails: late. The store"):
-        retrying.with_retries(request, "It fails", 900)
+        retrying.with_retries(request, "It fails", 900, checks=[lambda: None])
+    pauses = [later - earlier for earlier, later in itertools.pairwise(tries)]
     assert sum(pauses) == pytest.approx(900)
     assert max(pauses[:3]) < 1 < 10 < max(pauses) <= 30
     assert len(set(pauses)) == len(pauses)
