@@ -4,6 +4,7 @@ import pickle
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 import tokenizers
 from huggingface_hub import hf_hub_download
@@ -12,7 +13,7 @@ from hypothesis import strategies as st
 
 from raypipe import ConfigError, DataError, load_tokenizer
 from raypipe.engine.ray_data.dataset import ONE_THREAD
-from raypipe.tokenize import backends, base, encoder
+from raypipe.tokenize import base, encoder
 from raypipe.tokenize.specs import split_bytes_by
 from tests import writers
 from tests.support import BERT, GPT2, MINILM, ROBERTA, SMOL, documents, left_out, pipeline, python, real_texts
@@ -54,15 +55,25 @@ def test_ids_equal_the_reference_on_awkward_text(pair, texts):
     assert [ours.encode(text) for text in texts] == [theirs.encode(text).ids for text in texts]
 
 
-def test_ids_equal_the_reference_on_real_text_and_a_fast_engine_serves(pair, monkeypatch):
+def test_ids_equal_the_reference_on_real_text_and_a_fast_engine_serves(pair):
     ours, theirs, name = pair
-    monkeypatch.setattr(base, "_BATCH_BYTES", 2000)
     texts = ["x " * 3000, *real_texts(100), "", "a\x04b", "a \u180eb", "a  \U00011de0"]
     found = ours.frame(ours.encode_plain(base.to_strings(texts)), False, False)
     expected = [encoding.ids for encoding in theirs.encode_batch(texts)]
     assert (found.tokens.tolist(), found.lengths.tolist()) == (writers.flat(expected), list(map(len, expected)))
     assert bool(ours.encoder.backends.fastokens()) == (name in (GPT2, SMOL, ROBERTA))
     assert ours.encoder.backends.words()
+
+
+def test_texts_keep_their_ids_across_batches(pair):
+    """The first text is longer than a batch, and the others fill another."""
+    ours, theirs, _ = pair
+    word, texts = " international", real_texts(100)
+    words, copies = 2**20 // len(word) + 1, 2**20 // len("".join(texts)) + 2
+    found = ours.encode_plain(base.to_strings([word * words, *texts * copies]))
+    first, *others = (encoding.ids for encoding in theirs.encode_batch([word, *texts], add_special_tokens=False))
+    assert found.lengths.tolist() == [len(first) * words, *list(map(len, others)) * copies]
+    assert np.array_equal(found.tokens, np.append(np.tile(first, words), np.tile(writers.flat(others), copies)))
 
 
 @given(data=st.data(), texts=AWKWARD)
@@ -77,9 +88,9 @@ def test_an_engine_that_gets_a_probe_wrong_is_not_used(monkeypatch, gpt2):
     wrong = {"pre_tokenizer": split_bytes_by(r"\S+|\s"), "post_processor": None}
     monkeypatch.setattr(encoder, "for_fastokens", lambda spec: json.dumps(spec | wrong))
     monkeypatch.setattr(encoder, "find_recipe", lambda *_: None)
-    monkeypatch.setattr(backends, "_SPARE_BYTES", 0)
     fresh = encoder.Encoder(gpt2.encoder.json, GPT2)
-    assert fresh.encode(["Hello world"])[0].tolist() == [15496, 995]
+    # The reference would get a shorter text in any case.
+    assert np.array_equal(fresh.encode(["Hello" + " international" * 30_000])[0], [15496, *[3230] * 30_000])
     assert fresh.backends.fastokens() is None
 
 
@@ -149,7 +160,8 @@ def test_long_documents_get_the_ids_of_tokenizing_each_whole(tmp_path):
     long = ("\n".join(real_texts()) * 60)[: 2 * 10**6]
     texts = ["short", long, " " * 200_000, long, long, "short"]
     found = documents(writers.parquet(tmp_path / "a.parquet", text=texts), {"path": GPT2, "add_eos": False})
-    expected = {text: reference(GPT2).encode(text).ids for text in set(texts)}
+    distinct = list(set(texts))
+    expected = {text: encoding.ids for text, encoding in zip(distinct, reference(GPT2).encode_batch_fast(distinct))}
     assert found == [expected[text] for text in texts]
 
 

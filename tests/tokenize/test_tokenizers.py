@@ -49,13 +49,12 @@ def test_a_damaged_char_vocabulary_is_refused(tmp_path, damage):
         load_tokenizer({"type": "char", "path": tmp_path})
 
 
-def test_without_unknown_a_missing_character_is_named_with_its_place(tmp_path, monkeypatch):
-    monkeypatch.setattr(base, "_BATCH_BYTES", 4)
+def test_without_unknown_a_missing_character_is_named_with_its_place(tmp_path):
     config = {"type": "char", "path": tmp_path / "chars", "include_unknown": False}
     char = fit_tokenizer(config, ["aé"])
     assert char.encode("éa") == [4, 3]
     char.validate_corpus(["a", "é"])
-    texts = ["a", "aaaaaa", "éaß"]
+    texts = ["a", "a" * 2**21, "éaß"]  # The long text keeps the last one out of the first batch.
     with pytest.raises(DataError, match=r"Text 2 has 'ß' \(U\+00DF\) at character 2"):
         char.validate_corpus(iter(texts))
     with pytest.raises(DataError, match="a.parquet, record 2, has 'ß'"):
@@ -123,8 +122,8 @@ def test_fitting_gives_the_same_tokenizer_on_every_run(tmp_path):
 
 
 @pytest.mark.parametrize("config", [{"type": "char"}, BPE])
-def test_fitting_streams_its_texts(monkeypatch, config):
-    monkeypatch.setattr(base, "_BATCH_BYTES", 10_000)
+def test_fitting_streams_its_texts(config):
+    """The texts come to 3 MB, which is several batches."""
     alive = most = 0
 
     class Counted(str):
@@ -134,10 +133,10 @@ def test_fitting_streams_its_texts(monkeypatch, config):
 
     def texts():
         nonlocal alive, most
-        for _ in range(2000):
+        for _ in range(100):
             alive += 1
             most = max(most, alive)
-            yield Counted("some words " * 50)
+            yield Counted("some words " * 50 + "z" * 30_000)
 
     assert len(fit_tokenizer(config, texts()).encode("some words")) <= 10
     assert most < 50

@@ -1,5 +1,6 @@
 """The compiled loops against `tokenizers`. Tiny alphabets make ties, unknowns and merges across spaces common."""
 
+import base64
 import itertools
 import json
 import os
@@ -9,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
 import pytest
 import tokenizers
@@ -16,7 +18,6 @@ from huggingface_hub import hf_hub_download
 
 from raypipe import load_tokenizer
 from raypipe.errors import SampleError
-from raypipe.tokenize import backends
 from raypipe.tokenize.encoder import Encoder
 from raypipe.tokenize.long_words import LONGEST_WORD
 from raypipe.tokenize.specs import split_bytes_by, with_parsed
@@ -39,12 +40,6 @@ LLAMA3 = (
     r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
 RARE += ["'S", "'ſ", "'Ll", "1234", "=\u0338", "\u1161", "\u0323", "\U0001d16d", "\U0001d165"]
-
-
-@pytest.fixture(autouse=True)
-def _backends_serve_at_once(monkeypatch):
-    monkeypatch.setattr(backends, "_SPARE_BYTES", 0)
-    monkeypatch.setattr(backends, "_FIRST_BYTES", 0)
 
 
 def texts_of(seed, count=400):
@@ -144,6 +139,13 @@ def encoder_of(spec, parse=False):
     return Encoder(json.dumps(with_parsed(spec, ["<s>"] * parse)), "A test's tokenizer")
 
 
+def warmed_up(encoder):
+    """Loads the loops, and encodes so much text that the reference no longer serves first."""
+    encoder.backends.words()
+    encoder.encode([" word" * 100_000])
+    return encoder
+
+
 def by_text(encoded):
     ids = iter(encoded[0].tolist())
     return [list(itertools.islice(ids, length)) for length in encoded[1].tolist()]
@@ -185,7 +187,7 @@ def test_texts_that_spell_an_added_token_go_to_another_engine(layout, parse):
     spec = spec_of(layout)
     size = len(spec["model"]["vocab"])
     spec["added_tokens"] += [added("t s", size, False, lstrip=True), added("(.", size + 1, False)]
-    encoder = encoder_of(spec, parse)
+    encoder = warmed_up(encoder_of(spec, parse))
     assert_alike(encoder, [*texts_of(1), "a (.", "a  t s"], encoder.encode)
     assert_alike(encoder, ["a (."], encoder.encode)
     assert encoder.backends.encode_one("a (.") is None
@@ -238,9 +240,13 @@ def test_what_the_loops_do_not_know_has_no_recipe(layout, change):
 
 
 @pytest.mark.model
-def test_another_map_of_characters_has_no_recipe(monkeypatch):
-    monkeypatch.setattr(recipe, "_NMT_NFKC", "another")
-    assert encoder_of(spec_of("unigram")).backends._recipe is None
+def test_another_map_of_characters_has_no_recipe():
+    normalizer = (spec := spec_of("unigram"))["normalizer"]
+    changed = base64.b64decode(normalizer["precompiled_charsmap"]).replace(b"\0fi\0", b"\0st\0")
+    normalizer["precompiled_charsmap"] = base64.b64encode(changed).decode()
+    encoder = encoder_of(spec)
+    assert encoder.reference.normalizer.normalize_str("ﬁ") == "st"
+    assert encoder.backends.words() is None
 
 
 @pytest.mark.model
@@ -255,7 +261,7 @@ def test_scores_are_those_that_the_reference_parsed():
 
 def test_loops_that_get_a_probe_wrong_are_not_used(monkeypatch):
     monkeypatch.setattr(recipe, "_cuts_of_gpt2", lambda _: recipe._cuts((recipe.BETWEEN, b" ", recipe._ANY)))
-    encoder = encoder_of(spec_of("smollm2"))
+    encoder = warmed_up(encoder_of(spec_of("smollm2")))
     assert_alike(encoder, texts_of(0), encoder.encode)
     assert encoder.backends.words() is None
 
@@ -283,7 +289,7 @@ def test_words_that_share_a_slot_are_told_apart(monkeypatch):
 
 
 def test_an_interrupted_call_leaves_no_word_without_its_ids(monkeypatch):
-    encoder = encoder_of(spec_of("mistral"))
+    encoder = warmed_up(encoder_of(spec_of("mistral")))
     words = encoder.backends.words()
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):  # noqa: PT012
         patch.setattr(words, "_model", lambda *_: 1 / 0)
@@ -292,18 +298,26 @@ def test_an_interrupted_call_leaves_no_word_without_its_ids(monkeypatch):
 
 
 def test_threads_may_share_an_encoder_and_start_their_own(monkeypatch):
-    monkeypatch.setattr(backend, "_THREAD_BYTES", 100)
     monkeypatch.setenv("RAYON_NUM_THREADS", "3")
     monkeypatch.setenv("TOKENIZERS_PARALLELISM", "true")
+    assert encoder_of(spec_of("smollm2")).backends.words()  # Until the loops are compiled, fastokens would serve.
     encoder = encoder_of(spec_of("smollm2"))
-    batches = [["", "a " * 9000, ""], *map(texts_of, range(24))]
+
+    def check(texts):
+        """Each text is repeated until the batch has enough bytes for three threads."""
+        copies = 400_000 // len("".join(texts).encode()) + 1
+        ids, lengths = encoder.encode(string_array(texts).take(np.arange(len(texts)).repeat(copies)))
+        expected = by_text(encoder.encode_by_reference(texts))
+        assert np.array_equal(lengths, np.repeat(list(map(len, expected)), copies))
+        assert np.array_equal(ids, np.concatenate([np.tile(np.uint32(its), copies) for its in expected]))
+
     with ThreadPoolExecutor(4) as pool:
-        list(pool.map(lambda texts: assert_alike(encoder, texts, encoder.encode), batches))
+        list(pool.map(check, [["", " words" * 70_000, ""], *map(texts_of, range(24))]))
     assert len(encoder.backends.words()._idle) <= 4 * 3
 
 
 def test_what_the_loops_refuse_goes_to_the_reference(monkeypatch):
-    encoder = encoder_of(spec_of("mistral"))
+    encoder = warmed_up(encoder_of(spec_of("mistral")))
     assert encoder.backends.words()
     for damaged in b"\xff", b"\x80", b"\xc0\xaf", b"\xe4\xb8", b"\xe4a\xad", b"\xed\xbf\xbf", b"\xf4\x90\x80\x80":
         with pytest.raises(UnicodeDecodeError):
@@ -344,7 +358,6 @@ for count in 1000, 100_000:
 
 
 def test_an_enormous_word_is_encoded_whether_or_not_the_loops_are_compiled_yet(monkeypatch):
-    monkeypatch.setattr(backends, "_FIRST_BYTES", 2**26)
     monkeypatch.setattr(backend.WordBackend, "has_compiled_bpe", lambda: False)
     tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE({one: n for n, one in enumerate(byte_characters())}, []))
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
