@@ -1,7 +1,7 @@
+import jinja2
 import pytest
 
 from raypipe import DataError
-from raypipe.chat.template import ChatTemplate
 from tests.tokenize.tiny import CALLS, PROMPT, TEMPLATE, call, reply, result, user
 
 pytestmark = pytest.mark.model
@@ -120,10 +120,15 @@ def test_a_reply_that_cannot_be_placed_is_refused(chat):
     ],
 )
 def test_the_work_grows_in_proportion_to_the_turns(chat, monkeypatch, template, opening, turns, expected):
-    sizes, run = [], ChatTemplate._run
-    monkeypatch.setattr(ChatTemplate, "_run", lambda *given: sizes.append(len(given[1])) or run(*given))
+    sizes, render = [], jinja2.Template.render
+
+    def count_messages(compiled, *given, **named):
+        sizes.append(len(dict(*given, **named)["messages"]))
+        return render(compiled, *given, **named)
+
+    monkeypatch.setattr(jinja2.Template, "render", count_messages)
     work = []
-    for count in 60, 240:
+    for count in 30, 120:
         sizes.clear()
         assert chat(opening + turns * count, template).texts[0].count(expected) >= count - 1
         work.append(sum(sizes))

@@ -111,7 +111,6 @@ def test_a_stencil_gives_what_rendering_gives(monkeypatch, name, train_on):
 
 @pytest.mark.parametrize("template", UNTRACED)
 def test_a_template_that_reads_contents_is_run_for_each_chat(monkeypatch, template):
-    monkeypatch.setattr("raypipe.chat.replies.ReplyFinder._around_messages", lambda *_: ["", "", "", "", "<eos>"])
     chats = [
         [user(question), reply("a\n"), user("<b>"), reply()] for question in ["a", "12", "os>", "<e", "s>", 'A"b <']
     ]
