@@ -4,10 +4,9 @@ import numpy as np
 import pytest
 
 from raypipe import DataError
-from raypipe.stages import reading
 from raypipe.util.documents import Documents
 from tests import writers
-from tests.support import numbered, pipeline, plain, random_lengths, run
+from tests.support import numbered, pipeline, random_lengths, run, segments_of
 
 
 def write_tokens(form, path, documents):
@@ -46,17 +45,25 @@ def test_pieces_read_together_are_the_pieces_read_apart(tmp_path, form, files):
             assert together.token_column(name).tolist() == apart.token_column(name).tolist()
 
 
+def tokens_read(paths, splits=1):
+    """Each token of one pass, with its file, its record, its place in that record and its label."""
+    return sorted(
+        (segment.file, segment.record, place, token, label)
+        for batch in run(pipeline(paths, labels="shifted", splits=splits, global_size=64), splits)
+        for segment, ids, labels in zip(batch.segments(), segments_of(batch), segments_of(batch, "labels"))
+        for place, (token, label) in enumerate(zip(ids, labels), segment.offset)
+    )
+
+
 @pytest.mark.parametrize(
     "forms", [["llmq", "llmq masked", "llmc", "llmq"], ["megatron", "datatrove", "datatrove masked", "matrix"]]
 )
-@pytest.mark.parametrize("splits", [1, 3])
-def test_only_files_that_are_stored_alike_are_read_together(tmp_path, monkeypatch, forms, splits):
+def test_only_files_that_are_stored_alike_are_read_together(tmp_path, forms):
     for number, form in enumerate(2 * sorted(forms)):
         write_tokens(form, tmp_path / str(number), numbered(random_lengths(20, 9, number), first=500 * number))
-    source = pipeline([tmp_path, tmp_path / "0.*[ns]"], labels="shifted", splits=splits)
-    together = list(map(plain, run(source, splits)))
-    monkeypatch.setattr(reading._SourceReader, "_group", lambda _, pieces: [[piece] for piece in pieces])
-    assert together == list(map(plain, run(source, splits)))
+    alone = [tokens_read(tmp_path / f"{number}.*[nsy]") for number in range(8)]
+    for splits in 1, 3:
+        assert tokens_read([tmp_path, tmp_path / "0.*[ns]"], splits) == sorted(writers.flat([*alone, alone[0]]))
 
 
 @pytest.mark.parametrize("form", ["megatron", "datatrove", "llmq", "llmq masked", "matrix"])
