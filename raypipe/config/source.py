@@ -12,7 +12,7 @@ from raypipe.config.condition import check_condition
 from raypipe.config.hub import as_hub_url, at_revision
 from raypipe.config.section import Natural, Overlong, PathText, Positive, Section, Weight, anchor, check_schedule
 from raypipe.config.transform import Transform
-from raypipe.errors import ConfigError
+from raypipe.errors import ConfigError, mask_signatures
 from raypipe.objects.data import Data, is_object
 from raypipe.util import order_constants
 from raypipe.util.digest import digest_bytes
@@ -216,6 +216,11 @@ class SourceConfig(Section):
     def given_paths(self) -> tuple[str, ...]:
         """The source's `path` as a tuple, whether one path was given or several."""
         return (self.path,) if isinstance(self.path, str) else self.path
+
+    @property
+    def has_signed_link(self) -> bool:
+        """Whether a path is a link with a signature or token. That is part of the file's name, which is then secret."""
+        return any(path.startswith(("http://", "https://")) and mask_signatures(path) != path for path in self.paths)
 
     @property
     def kept_names(self) -> tuple[str, ...]:

@@ -53,6 +53,11 @@ def index_sources(config: Config, start_workers: Callable[[], Workers]) -> Index
     manifests = [shown(source.manifest or "") for source in sources]
     if shared := [manifest for manifest in manifests if manifests.count(manifest) > 1]:
         raise ConfigError(f"Two sources name the manifest {shared[0]}. Give each a manifest of its own.")
+    if signed := [source for source in sources if source.has_signed_link]:
+        raise ConfigError(
+            f"Source {source_name(signed[0])!r} has a signed link, whose secret a manifest would store. Remove its "
+            "`manifest`, or name the files by a URL that needs no signature, such as one with `s3://`."
+        )
     start_once = cache(start_workers)
     return Indexed([_Indexer(ReadSettings.of(config, source)).run(start_once) for source in sources])
 
@@ -65,7 +70,8 @@ def pin_sources(config: Config, folder: str, workers: Workers | None) -> Config:
     """
     sources = list(config.sources)
     for number, source in enumerate(sources):
-        if source.manifest or source.data or any(path.startswith("hf://") for path in source.paths):
+        is_on_hub = any(path.startswith("hf://") for path in source.paths)
+        if source.manifest or source.data or is_on_hub or source.has_signed_link:
             continue
         before, mark, options = folder.partition("?") if "://" in folder else (folder, "", "")
         url = f"{before.rstrip('/')}/{pinned_name(source)}{mark}{options}"

@@ -60,7 +60,8 @@ class RememberedCatalogs:
             cache.remember(["catalog", self._source.paths, catalog.fingerprint], rows)
             return _with_fingerprint(catalog.fingerprint, fingerprints)
 
-        if not (self._source.data or any(file.commit for file in files)):  # Objects and commits never change.
+        # Objects and commits never change, and a signed link must not be written down.
+        if not (self._source.data or any(file.commit for file in files) or self._source.has_signed_link):
             cache.update(self._key, append)
             cache.update(self._wider_key, partial(_with_fingerprint, catalog.fingerprint))
 

@@ -87,6 +87,21 @@ def test_files_are_named_without_their_secrets(site, tmp_path):
     assert f"Basic {base64.b64encode(f'me:{SECRET}/'.encode()).decode()}" in site.tokens
 
 
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("query", ["X-Amz-Signature={}&id=7", "sv=1&sig={}/a"])
+def test_a_signed_link_is_stored_nowhere(site, tmp_path, monkeypatch, query, stream):
+    monkeypatch.setenv("RAYPIPE_CACHE_DIR", str(tmp_path / "cache"))
+    signed = {"path": f"{site.url}/data/a.parquet?{query.format(SECRET)}", "stream": stream, "name": "signed"}
+    with pytest.raises(ConfigError, match="'signed' has a signed link.*Remove its `manifest`"):
+        index(signed | {"manifest": tmp_path / "manifest"})
+    writers.parquet(tmp_path / "data/b.parquet", input_ids=[[4]])
+    sources = [signed | {"holdout": 1}, {"path": f"{site.url}/data/b.parquet?id=7", "stream": stream}]
+    pinned = pipeline(sources).pinned(tmp_path / "pins")
+    assert [bool(source.manifest) for source in pinned.config.sources] == [False, True]
+    assert sum(len(batch.segments()) for batch in run(pinned)) == 2
+    assert not [path for path in tmp_path.rglob("*") if path.is_file() and SECRET.encode() in path.read_bytes()]
+
+
 def test_links_that_differ_only_in_a_secret_are_two_files(site):
     assert len(documents({"path": [f"{site.url}/data/a.parquet?key={key}" for key in ("one", "two")]})) == 4
 
