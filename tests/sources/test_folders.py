@@ -6,11 +6,10 @@ import os
 import tarfile
 import zipfile
 
-import psutil
 import pytest
 
 from raypipe import DataError
-from tests import writers
+from tests import spy, writers
 from tests.support import documents, pipeline, refusal, remedy, texts
 
 
@@ -193,9 +192,9 @@ def test_a_saved_dataset_is_its_listed_shards_and_splits_are_not_mixed(tmp_path)
 
 def test_line_offsets_are_cached_elsewhere_until_the_file_changes(tmp_path, monkeypatch):
     def is_scanned_to_count(records):
-        before = psutil.Process().io_counters().read_chars
-        assert pipeline(path).num_samples == records
-        return psutil.Process().io_counters().read_chars - before >= path.stat().st_size
+        spy.watch(monkeypatch, (reads := []).append)
+        assert pipeline(url).num_samples == records
+        return sum(read.size for read in reads) >= path.stat().st_size
 
     def write(*stored):
         """A column that is not read brings the file to the same size each time, which is far more than its head."""
@@ -204,16 +203,17 @@ def test_line_offsets_are_cached_elsewhere_until_the_file_changes(tmp_path, monk
 
     monkeypatch.setenv("RAYPIPE_CACHE_DIR", str(tmp_path / "cache"))
     path = write(*(stored := [[1], [2]] * 20))
+    url = f"spy://{path}"
     assert [is_scanned_to_count(40), is_scanned_to_count(40)] == [True, False]
-    assert (documents(path, seq_len=8), os.listdir(path.parent)) == (stored, ["a.jsonl"])
+    assert (documents(url, seq_len=8), os.listdir(path.parent)) == (stored, ["a.jsonl"])
 
     stamp = path.stat().st_mtime_ns
     write(*(stored := [[3, 4]] * 25))
     os.utime(path, ns=(stamp + 1000, stamp + 1000))
-    assert documents(path, seq_len=8) == stored
+    assert documents(url, seq_len=8) == stored
     for entry in (tmp_path / "cache").glob("*.json"):
         entry.write_text(entry.read_text().replace("2000000", "1999999"))
     assert is_scanned_to_count(25)
-    assert documents(path, seq_len=8) == stored
+    assert documents(url, seq_len=8) == stored
     monkeypatch.setenv("RAYPIPE_CACHE_DIR", str(path / "cannot be made"))
     assert is_scanned_to_count(25)
