@@ -7,7 +7,7 @@ import numpy as np
 from raypipe.tokenize.words.recipe import BEFORE, BETWEEN, Recipe
 from raypipe.tokenize.words.vocabularies import MARK
 from raypipe.util.arrays import Array
-from raypipe.util.compiled import compiled, signed, unsigned
+from raypipe.util.compiled import compiled, compiled_step, signed, unsigned
 
 _MOST_WORDS, _MOST_BYTES, _MOST_IDS = 3 * 2**17, 2**23, 2**22
 """The most words, bytes of words and ids in a cache. At any of these it is emptied, so it stays within about 45 MiB."""
@@ -27,6 +27,7 @@ _MASKS = _MASKS.view(np.int64)
 _WORDS_AT_ONCE = 256
 _SCATTER = -0x61C8864680B583EB
 _LEADS = ("never", "always", "if missing")
+_ALWAYS, _IF_MISSING = _LEADS.index("always"), _LEADS.index("if missing")
 _SPACE, _MARK = ord(" "), int.from_bytes(MARK.encode(), "little")
 
 
@@ -118,47 +119,19 @@ def _look_up(
     num_words, num_bytes, mask = first_new, signed(byte_offsets[first_new]), len(keys) - 4
     num_found = num_gaps = num_known = 0
     for number in range(len(stops)):
-        source, size = offsets[number], offsets[number + 1] - offsets[number]
-        if source < 0 or size < 0 or source + size > len(data):
-            raise ValueError("A text lies outside its array.")
-        for at in range(unsigned(size)):
-            text[at + unsigned(1)] = data[unsigned(source) + at]
-        text[0], text[size + 1] = _SPACE, 0
-        has_lead = (text[1] == _SPACE) | (eights[1] & 0xFFFFFF == _MARK)
-        start = 1 - ((lead == 1) | (lead == 2) & (not has_lead))
-
-        # This loop has no branch, as no processor could predict where words end.
-        count = pending = 0
-        for at in range(start, size):
-            rule = cuts[unsigned(eights[unsigned(at)] & 0xFFFF)]
-            ends[unsigned(count)] = at
-            count += (pending | rule & BEFORE != 0) & (at > start)
-            pending = rule & BETWEEN
-        ends[count] = size
-        count += pending != 0
-        ends[count] = size + 1
-        count += size > 0
-
+        size = offsets[number + 1] - offsets[number]
+        start = _copy_text(data, offsets[number], size, lead, text, eights)
+        count = _find_ends(eights, start, size, cuts, ends)
         for word in range(count):
             row = unsigned(word % _WORDS_AT_ONCE)
-            if not row:  # Reading the next slots with no branch lets the processor wait for many of them at once.
-                at = start
-                for ahead in range(unsigned(min(count - word, _WORDS_AT_ONCE))):
-                    length = min(ends[unsigned(word) + ahead] - at, _KEY_BYTES + 1)
-                    low = eights[unsigned(at)] & _MASKS[unsigned(min(length, _KEY_BYTES)), 0]
-                    high = eights[unsigned(at + 8)] & _MASKS[unsigned(length & _KEY_BYTES), 1] | length << 56
-                    slot = (low ^ low >> 29 ^ high * _SCATTER) * _SCATTER >> 38 & mask
-                    sought[ahead, 0], sought[ahead, 1], sought[ahead, 2] = low, high, slot
-                    sought[ahead, 3] = keys[unsigned(slot + 1)]
-                    at = signed(ends[unsigned(word) + ahead])
+            if not row:
+                _seek_ahead(eights, start, ends[word:count], keys, sought)
             low, high, slot, length = sought[row, 0], sought[row, 1], sought[row, 2], ends[unsigned(word)] - start
             if length > _KEY_BYTES:
-                at = 0
-                while at < length:
-                    at += 8
-                    low = (low ^ low >> 29) * _SCATTER + eights[start + min(at, length) - 8]
-                high, slot = high | length, (low ^ low >> 29) * _SCATTER >> 38 & mask
+                low, high = _hash_long_word(eights, start, length, low), high | length
+                slot = (low ^ low >> 29) * _SCATTER >> 38 & mask
 
+            # `held` becomes what the word's slot holds: its count of ids, or `_NUMBERED` plus its number.
             held = -1
             while keys[unsigned(slot + 1)]:
                 if (keys[unsigned(slot)] == low) & (keys[unsigned(slot + 1)] == high):
@@ -172,7 +145,7 @@ def _look_up(
                         break
                 held, slot = -1, slot + 4 & mask
 
-            if held < 0:
+            if held < 0:  # The word is new, and `slot` is free.
                 held, slots[num_words] = _NUMBERED + num_words, 0
                 if num_words < most_words:
                     keys[slot], keys[slot + 1], values[2 * slot + 7] = low, high, held
@@ -196,6 +169,62 @@ def _look_up(
             start += length
         stops[number, 0], stops[number, 1] = num_found, num_gaps
     return num_words, num_bytes, num_found + num_known
+
+
+@compiled_step
+def _copy_text(data: Array, source: int, size: int, lead: int, text: Array, eights: Array) -> int:
+    """Copies one text to `text`, after a space. Gives the place where its first word starts, which is 0 or 1."""
+    if source < 0 or size < 0 or source + size > len(data):
+        raise ValueError("A text lies outside its array.")
+    for at in range(unsigned(size)):
+        text[at + unsigned(1)] = data[unsigned(source) + at]
+    text[0], text[size + 1] = _SPACE, 0
+    has_lead = (text[1] == _SPACE) | (eights[1] & 0xFFFFFF == _MARK)
+    return 0 if lead == _ALWAYS or (lead == _IF_MISSING and not has_lead) else 1
+
+
+@compiled_step
+def _find_ends(eights: Array, start: int, size: int, cuts: Array, ends: Array) -> int:
+    """Writes the place at which each word ends to `ends`, and gives the number of words.
+
+    The loop has no branch, as no processor could predict where words end. It writes every place, and keeps a place by
+    counting it.
+    """
+    count = pending = 0
+    for at in range(start, size):
+        rule = cuts[unsigned(eights[unsigned(at)] & 0xFFFF)]
+        ends[unsigned(count)] = at
+        count += (pending | rule & BEFORE != 0) & (at > start)
+        pending = rule & BETWEEN
+    ends[count] = size
+    count += pending != 0
+    ends[count] = size + 1
+    return count + (size > 0)
+
+
+@compiled_step
+def _seek_ahead(eights: Array, start: int, ends: Array, keys: Array, sought: Array) -> None:
+    """Fills a row of `sought` for each of the next words, with the two halves of its key and its first slot.
+
+    The row's last number is read from that slot, and is never used. Reading with no branch lets the processor wait for
+    many slots at once.
+    """
+    for word in range(unsigned(min(len(ends), _WORDS_AT_ONCE))):
+        length = min(ends[word] - start, _KEY_BYTES + 1)
+        low = eights[unsigned(start)] & _MASKS[unsigned(min(length, _KEY_BYTES)), 0]
+        high = eights[unsigned(start + 8)] & _MASKS[unsigned(length & _KEY_BYTES), 1] | length << 56
+        slot = (low ^ low >> 29 ^ high * _SCATTER) * _SCATTER >> 38 & len(keys) - 4
+        sought[word, 0], sought[word, 1], sought[word, 2] = low, high, slot
+        sought[word, 3] = keys[unsigned(slot + 1)]
+        start = signed(ends[word])
+
+
+@compiled_step
+def _hash_long_word(eights: Array, start: int, length: int, hashed: int) -> int:
+    """Mixes in the word's bytes, eight at a time. The last eight may overlap those before them."""
+    for stop in range(8, length + 8, 8):
+        hashed = (hashed ^ hashed >> 29) * _SCATTER + eights[start + min(stop, length) - 8]
+    return hashed
 
 
 @compiled
