@@ -7,6 +7,16 @@ from ray.cluster_utils import Cluster
 from raypipe.engine.ray_data.start import private_start
 from tests import spy
 
+QUICK_RAY = {
+    # Ray takes a node for dead after five failed checks, which are otherwise three seconds apart.
+    "RAY_health_check_initial_delay_ms": "1000",
+    "RAY_health_check_period_ms": "500",
+    # A worker takes seconds to start, so none is started in vain or ended for being idle.
+    "RAY_enable_worker_prestart": "0",
+    "RAY_prestart_worker_first_driver": "0",
+    "RAY_idle_worker_killing_time_threshold_ms": "600000",
+}
+
 
 def pytest_itemcollected(item):
     item.add_marker(pytest.mark.drill)
@@ -18,7 +28,9 @@ def running_cluster(head, *others):
     from huggingface_hub.constants import HF_HOME
 
     with ExitStack() as stack:
-        stack.enter_context(pytest.MonkeyPatch.context()).setenv("HF_HOME", HF_HOME)  # The nodes get another home.
+        patch = stack.enter_context(pytest.MonkeyPatch.context())
+        for name, value in (QUICK_RAY | {"HF_HOME": HF_HOME}).items():  # The nodes get another home.
+            patch.setenv(name, value)
         with private_start():
             cluster = Cluster(initialize_head=True, head_node_args={"include_dashboard": False} | head)
             stack.callback(cluster.shutdown)
