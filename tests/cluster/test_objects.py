@@ -2,6 +2,7 @@
 
 import gc
 import os
+import shutil
 import time
 
 import numpy as np
@@ -9,7 +10,7 @@ import pyarrow as pa
 import pytest
 import ray
 
-from raypipe import DataError
+from raypipe import DataError, RaypipeError
 from tests.cluster.support import same_on_both_engines
 from tests.objects import makers
 from tests.support import documents, pipeline, plain, run, texts
@@ -62,6 +63,17 @@ def test_a_pipeline_that_follows_a_dropped_one_gets_a_holder_that_lives(tmp_path
         source = pipeline(ROWS[2:], BYTES)
         gc.collect()
         assert source.prepare(tmp_path / str(turn)).sources
+
+
+def test_a_holder_that_cannot_load_its_rows_says_why(tmp_path):
+    import datasets
+
+    datasets.Dataset.from_list(ROWS[3:]).save_to_disk(tmp_path / "saved")
+    source = pipeline(datasets.load_from_disk(tmp_path / "saved"), BYTES, **SMALL)
+    assert source.num_samples == 297
+    shutil.rmtree(tmp_path / "saved")  # This process has the file mapped, but the holder must open it.
+    with pytest.raises(RaypipeError, match="cannot be read on the node that holds it: .*saved"):
+        run(source, engine="ray", read_ahead=0)
 
 
 def test_an_object_is_prepared(tmp_path):

@@ -7,9 +7,8 @@ The actor is named by the object's content. If it is lost with its owner, any ra
 import copy
 import weakref
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from functools import cached_property
 from typing import Any
 
 import pyarrow as pa
@@ -40,15 +39,17 @@ _started: dict[str, str] = {}
 
 class Holder:
     def __init__(self, parcel: list[Any] | bytes) -> None:
-        """The parcel is a list of one reference to the rows, and may be pickled."""
-        (self._reference,) = cloudpickle.loads(parcel) if isinstance(parcel, bytes) else parcel
+        """The parcel is a list of one reference to the rows, and may be pickled.
 
-    @cached_property
-    def _rows(self) -> Rows:
-        return ray.get(self._reference)
+        The holder lets go of the reference at once, because Ray can deadlock while it ends an actor that still borrows
+        one. If the rows cannot be unpickled on this node, the future keeps the error for `take` to raise.
+        """
+        (reference,) = cloudpickle.loads(parcel) if isinstance(parcel, bytes) else parcel
+        with ThreadPoolExecutor(1) as pool:
+            self._rows: Future[Rows] = pool.submit(ray.get, reference)
 
     def take(self, runs: Sequence[range], names: Sequence[str]) -> pa.Table:
-        return copy_rows(self._rows.take(runs, names))
+        return copy_rows(self._rows.result().take(runs, names))
 
 
 class SharedRows(Rows):
