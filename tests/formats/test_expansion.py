@@ -181,11 +181,11 @@ def test_one_part_may_take_more_than_its_share_as_long_as_the_file_is_within_its
             writer.write_table(part)
     # The file expands by more than any ratio allows, so its limit is the size that every file may have.
     monkeypatch.setattr(expansion, "FREE_BYTES", 4_500_000)
-    source = {"path": path, "stream": stream, "overlong": "truncate"}
-    assert texts(source, seq_len=8) == [text[:8] for text in stored]
+    source = {"path": path, "stream": stream}
+    assert texts(source, seq_len=4000) == stored
     monkeypatch.setattr(expansion, "FREE_BYTES", 4_030_000)
     with pytest.raises(DataError, match="expands beyond its limit of 4,030,000"):
-        texts(source, seq_len=8)
+        texts(source, seq_len=4000)
 
 
 @pytest.mark.parametrize("version", ["1.0", "2.0"])

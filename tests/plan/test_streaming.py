@@ -160,7 +160,7 @@ def test_a_pass_decodes_every_byte_once_also_if_the_loop_is_left_and_asks_for_mo
         while loader.epoch < 3:
             assert loader.has_next()
             next(iter(loader))
-    assert 1 <= total(reads) / stored_bytes(tmp_path) <= 1.2  # Each file's head is also read to tell its syntax.
+    assert 1 <= total(reads) / stored_bytes(tmp_path) <= 1.1  # Each file's head is also read to tell its syntax.
 
 
 def test_a_late_resume_decodes_the_open_files_and_parses_nothing_that_it_skips(tmp_path, reads, monkeypatch):

@@ -170,7 +170,7 @@ def test_a_large_cache_makes_room_from_samples_and_keeps_what_is_recent(cache, m
     assert 0 < max(scans.values()) < 128  # The cache has 256 subfolders.
     assert len(scans) < 50  # One scan makes room for several of the hundred writes.
     assert all(store.get(name) == b"new" for name in names[3000:])
-    assert 2900 <= len(entries(cache)) <= 3000
+    assert 2950 <= len(entries(cache)) <= 3000
 
 
 def test_a_lower_limit_shrinks_the_cache_at_the_next_write(tmp_path, cache):
