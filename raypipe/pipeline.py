@@ -358,6 +358,7 @@ class Pipeline:
 
         Manifests that the folder lacks are written first, so call this in one process only. A file that is damaged or
         lost later can then be put on a blocklist, on any machine. A data set on the hub is pinned to a commit instead.
+        A source with a signed link is not pinned, because its manifest would hold the signature.
         """
         from raypipe.export.commit_pins import CommitPins
         from raypipe.export.index import pin_sources

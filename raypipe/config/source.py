@@ -219,7 +219,7 @@ class SourceConfig(Section):
 
     @property
     def has_signed_link(self) -> bool:
-        """Whether a path is a link with a signature or token. That is part of the file's name, which is then secret."""
+        """Whether one of the source's paths is a link with a signature or token, which its file's name then holds."""
         return any(path.startswith(("http://", "https://")) and mask_signatures(path) != path for path in self.paths)
 
     @property

@@ -91,7 +91,7 @@ class TextReader(Reader):
         return [data]
 
     def parse(self, loaded: list[bytes]) -> pa.Table:
-        return pa.Table.from_arrays([string_array(list(map(self._decode, loaded)))], schema=_SCHEMA)
+        return pa.Table.from_arrays([string_array(map(self._decode, loaded))], schema=_SCHEMA)
 
     def _decode(self, data: bytes) -> str:
         try:
